@@ -1,0 +1,8 @@
+"""The Nature torso and its gradient step, on sparse C++ kernels for the CPU or on plain XLA."""
+
+from batch_rl.kernels.descent import descend
+from batch_rl.kernels.optimizers import adam, rmsprop
+from batch_rl.kernels.paths import instruction_set, resolve_path, use_path
+from batch_rl.kernels.torso import NatureTorso
+
+__all__ = ["NatureTorso", "adam", "descend", "instruction_set", "resolve_path", "rmsprop", "use_path"]
