@@ -1,24 +1,32 @@
 """optax's Adam and RMSProp, labelled with their settings so that a kernel can take the same step."""
 
+from typing import Any
+
+import jax.numpy as jnp
 import optax
 
-
-class Adam(optax.GradientTransformation):
-    """`optax.adam`, with the settings that it was built from."""
-
-    learning_rate: float
-    b1: float
-    b2: float
-    eps: float
+from batch_rl.kernels.calls import Rule, Settings
 
 
-class RMSProp(optax.GradientTransformation):
-    """`optax.rmsprop` without momentum, with the settings that it was built from."""
+class Fusable(optax.GradientTransformation):
+    """An optax chain whose first state holds the moments, and whose step the kernels know."""
 
-    learning_rate: float
-    decay: float
-    eps: float
-    centered: bool
+    rule: Rule
+    settings: Settings
+
+    @property
+    def moment_names(self) -> tuple[str, ...]:
+        return ("nu",) if self.rule == Rule.RMSPROP else ("nu", "mu")
+
+    def settings_at(self, state: Any) -> Settings:
+        """The settings of the step that starts from `state`."""
+        if self.rule != Rule.ADAM:
+            return self.settings
+        count, settings = optax.safe_increment(state[0].count), self.settings
+        return settings._replace(
+            rate=settings.rate / (1 - jnp.power(settings.m_decay, count)),
+            correction=1 / (1 - jnp.power(settings.v_decay, count)),
+        )
 
 
 def adam(
@@ -26,11 +34,9 @@ def adam(
 ) -> optax.GradientTransformation:
     """`optax.adam`. `descend` fuses it into the kernels unless the rate is a schedule."""
     plain = optax.adam(learning_rate, b1=b1, b2=b2, eps=eps)
-    if not isinstance(learning_rate, int | float):
+    if callable(learning_rate):
         return plain
-    labelled = Adam(plain.init, plain.update)
-    labelled.learning_rate, labelled.b1, labelled.b2, labelled.eps = learning_rate, b1, b2, eps
-    return labelled
+    return _label(plain, Rule.ADAM, learning_rate, eps, b1, b2)
 
 
 def rmsprop(
@@ -53,9 +59,20 @@ def rmsprop(
         centered=centered,
         momentum=momentum or None,
     )
-    if momentum or not isinstance(learning_rate, int | float):
+    if momentum or callable(learning_rate):
         return plain
-    labelled = RMSProp(plain.init, plain.update)
-    labelled.learning_rate, labelled.decay, labelled.eps = learning_rate, decay, eps
-    labelled.centered = centered
+    return _label(
+        plain, Rule.CENTERED_RMSPROP if centered else Rule.RMSPROP, learning_rate, eps, decay, decay
+    )
+
+
+def _label(
+    plain: optax.GradientTransformation, rule: Rule, rate: float, eps: float, m_decay: float, v_decay: float
+) -> Fusable:
+    labelled = Fusable(plain.init, plain.update)
+    labelled.rule = rule
+    # 1 - decay is taken in double precision, as in optax: float32 would be off by 1e-5 for 0.999.
+    labelled.settings = Settings(
+        rate=rate, eps=eps, m_decay=m_decay, m_gain=1 - m_decay, v_decay=v_decay, v_gain=1 - v_decay
+    )
     return labelled

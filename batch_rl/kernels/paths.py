@@ -1,17 +1,67 @@
+"""The choice between the sparse CPU kernels and plain XLA."""
+
 import contextlib
-from batch_rl.errors import UserError
+import contextvars
+from collections.abc import Iterator
+
+import jax
+
+from batch_rl.errors import UserError, suggest
+from batch_rl.kernels import native
+
+_PATHS = ("sparse", "xla")
+_path = contextvars.ContextVar("compute_path", default="xla")
 
 
 def resolve_path(requested: str) -> tuple[str, str | None]:
-    if requested not in ("auto", "xla"):
-        raise UserError("The sparse kernels are not built.")
-    return "xla", None
+    """Turns 'auto', 'sparse' or 'xla' into the path to use, and a note if that is a fallback."""
+    _check_name(requested, ("auto", *_PATHS))
+    if requested == "xla":
+        return "xla", None
+    if (backend := jax.default_backend()) != "cpu":
+        if requested == "sparse":
+            raise UserError(
+                f"The sparse path runs on the CPU, but JAX uses the {backend}. "
+                "Choose 'auto', or set JAX_PLATFORMS=cpu."
+            )
+        return "xla", None
+    try:
+        native.load()
+    except native.Unavailable as error:
+        if requested == "sparse":
+            raise
+        return "xla", f"Using plain XLA, which is several times slower. {error}"
+    return "sparse", None
 
 
 def instruction_set() -> str:
-    return "none"
+    """'avx512', 'avx2' or 'portable'; 'none' without the kernels."""
+    try:
+        return native.load().instruction_set
+    except native.Unavailable:
+        return "none"
 
 
 @contextlib.contextmanager
-def use_path(path):
-    yield
+def use_path(path: str) -> Iterator[None]:
+    """Sets the path of the torsos that are traced inside.
+
+    JAX's caches do not know of it: a jitted function keeps the path of its first trace.
+    """
+    _check_name(path, _PATHS)
+    token = _path.set(path)
+    try:
+        yield
+    finally:
+        _path.reset(token)
+
+
+def current_path() -> str:
+    return _path.get()
+
+
+def _check_name(name: str, choices: tuple[str, ...]) -> None:
+    if name not in choices:
+        raise UserError(
+            f"The compute path is {name!r}, not one of {', '.join(choices)}.{suggest(name, choices)}"
+        )

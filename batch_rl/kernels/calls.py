@@ -1,0 +1,97 @@
+"""The two native calls as JAX functions. csrc/handlers.cc is the other side."""
+
+import enum
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from batch_rl.kernels import native
+
+CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # channels, window, stride
+FEATURES = 512
+
+
+class Weights(NamedTuple):
+    """The torso's float32 parameters in Flax's layout: three convolutions, then the dense layer."""
+
+    kernels: tuple[jax.Array, ...]
+    biases: tuple[jax.Array, ...]
+
+
+class Rule(enum.IntEnum):
+    """What the backward pass makes of the dense kernel. Mirrors csrc/torso.h, as does Settings."""
+
+    GRADIENT = 0
+    ADAM = 1
+    RMSPROP = 2
+    CENTERED_RMSPROP = 3
+
+
+class Settings(NamedTuple):
+    rate: ArrayLike = 0.0
+    eps: ArrayLike = 0.0
+    correction: ArrayLike = 1.0
+    m_decay: ArrayLike = 0.0
+    m_gain: ArrayLike = 0.0
+    v_decay: ArrayLike = 0.0
+    v_gain: ArrayLike = 0.0
+
+
+class Step(NamedTuple):
+    rule: Rule = Rule.GRADIENT
+    settings: Settings = Settings()
+    moments: tuple[jax.Array, ...] = ()  # of the dense kernel: v, then m if the rule has one
+
+
+def kernel_shapes(planes: int, height: int, width: int) -> list[tuple[int, ...]]:
+    shapes: list[tuple[int, ...]] = []
+    for channels, window, stride in CONVOLUTIONS:
+        shapes.append((window, window, planes, channels))
+        planes, height, width = channels, -(-height // stride), -(-width // stride)
+    return [*shapes, (height * width * planes, FEATURES)]
+
+
+def forward(weights: Weights, images: jax.Array, *, keep_tape: bool) -> tuple[jax.Array, jax.Array]:
+    """Returns the features of uint8 images (batch, planes, height, width), and the tape for `backward`."""
+    # The native code trusts these shapes.
+    shapes = kernel_shapes(*images.shape[1:])
+    expected = shapes + [shape[-1:] for shape in shapes]
+    if (found := [array.shape for array in (*weights.kernels, *weights.biases)]) != expected:
+        raise ValueError(f"Images of shape {images.shape} need weights of shapes {expected}, not {found}.")
+    library = native.load()
+    results = (
+        jax.ShapeDtypeStruct((len(images), FEATURES), jnp.float32),
+        jax.ShapeDtypeStruct((library.tape_bytes(images.shape) if keep_tape else 0,), jnp.uint8),
+    )
+    call = jax.ffi.ffi_call(native.FORWARD, results, vmap_method="sequential")
+    features, tape = call(images, *weights.kernels, *weights.biases)
+    return features, tape
+
+
+def backward(
+    weights: Weights,
+    image_shape: tuple[int, ...],
+    features: jax.Array,
+    tape: jax.Array,
+    cotangent: jax.Array,
+    step: Step,
+) -> tuple[Weights, tuple[jax.Array, ...]]:
+    """Returns the weights' gradients and the new moments.
+
+    Under an optimiser's rule, the new dense kernel takes the place of its gradient. If that kernel
+    holds a non-finite weight, the dense bias's gradient holds a NaN.
+    """
+    settings = jnp.stack([jnp.asarray(value, jnp.float32) for value in step.settings])
+    inputs = (tape, features, cotangent, settings, *weights.kernels, *step.moments)
+    results = [
+        jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (*weights.kernels, *weights.biases, *step.moments)
+    ]
+    # Input -> result, for the dense kernel and its moments.
+    aliases = {7: 3} | {8 + i: 8 + i for i in range(len(step.moments))} if step.moments else {}
+    call = jax.ffi.ffi_call(native.BACKWARD, results, vmap_method="sequential", input_output_aliases=aliases)
+    planes, height, width = map(np.int32, image_shape[1:])
+    out = tuple(call(*inputs, planes=planes, height=height, width=width, rule=np.int32(step.rule)))
+    return Weights(out[:4], out[4:8]), out[8:]

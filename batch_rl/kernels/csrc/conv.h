@@ -1,0 +1,142 @@
+// A convolution and its ReLU, forward and backward, on a reference and the differences from it.
+#pragma once
+
+#include "simd.h"
+
+namespace batch_rl {
+namespace {
+
+// Loops run over taps outermost, so that one tap's [kIn][kOut] weights stay in L1.
+template <int kLayer>
+class Conv {
+ public:
+  static constexpr int kIn = kChannels[kLayer], kOut = kChannels[kLayer + 1], kTapSize = kIn * kOut;
+
+  Conv(const Plan& plan, const Tape& tape)
+      : links_(plan.links[kLayer]), in_(tape.levels[kLayer]), out_(tape.levels[kLayer + 1]) {}
+
+  int taps() const { return links_.taps; }
+
+  // Fills `sums` [position][kOut] with the reference's values before ReLU, and its row of the output.
+  void ForwardReference(Range range, const float* kernel, const float* bias, float* sums) const {
+    for (int p = range.begin; p < range.end; ++p) Copy<kOut>(sums + p * kOut, bias);
+    for (int tap = 0; tap < taps(); ++tap) {
+      for (int p = range.begin; p < range.end; ++p) {
+        const int q = links_.source[p * taps() + tap];
+        if (q < 0) continue;
+        AddProduct<kOut>(sums + p * kOut, in_.nonzero(kReference, q), in_.values(kReference, q),
+                         kernel + tap * kTapSize);
+      }
+    }
+    for (int p = range.begin; p < range.end; ++p) {
+      float* values = out_.values(kReference, p);
+      for (int i = 0; i < kOut; i += kLanes) Store(values + i, Relu(Load(sums + p * kOut + i)));
+      out_.nonzero(kReference, p) = out_.firing(kReference, p) = Nonzero<kOut>(values);
+    }
+  }
+
+  // By linearity, a sample's sums are the reference's plus the convolution of its differences.
+  void ForwardSample(int row, const float* kernel, const float* reference_sums) const {
+    out_.DeactivateAll(row);
+    for (int tap = 0; tap < taps(); ++tap) ForEachLink(row, tap, [&](int, int p) { out_.Activate(row, p); });
+    ForEachActive(out_, row, [&](int p) { Copy<kOut>(out_.values(row, p), reference_sums + p * kOut); });
+    for (int tap = 0; tap < taps(); ++tap) {
+      ForEachLink(row, tap, [&](int q, int p) {
+        AddProduct<kOut>(out_.values(row, p), in_.nonzero(row, q), in_.values(row, q),
+                         kernel + tap * kTapSize);
+      });
+    }
+    ForEachActive(out_, row, [&](int p) {
+      float* values = out_.values(row, p);
+      const float* base = out_.values(kReference, p);
+      Mask firing = 0, nonzero = 0;
+      BATCH_RL_UNROLL
+      for (int i = 0; i < kOut; i += kLanes) {
+        Vec v = Relu(Load(values + i));
+        firing |= NonzeroLanes(v) << i;
+        if (kLayer + 1 < kLayers) v -= Load(base + i);
+        nonzero |= NonzeroLanes(v) << i;
+        Store(values + i, v);
+      }
+      out_.firing(row, p) = firing;
+      out_.nonzero(row, p) = nonzero;
+    });
+  }
+
+  // In the functions below, `deltas` are gradients of the sums before ReLU. A sample has them at
+  // its active positions, and the reference's row holds their total over the whole batch.
+
+  void KernelGradient(int tap, const Level& deltas, float* gradient) const {
+    float* matrix = gradient + tap * kTapSize;
+    std::fill_n(matrix, kTapSize, 0.0f);
+    for (int row = 0; row < in_.rows; ++row) {
+      ForEachLink(row, tap, [&](int q, int p) {
+        AddOuter<kOut>(matrix, in_.nonzero(row, q), in_.values(row, q), deltas.values(row, p));
+      });
+    }
+  }
+
+  void BiasGradient(const Level& deltas, float* gradient) const {
+    Zero<kOut>(gradient);
+    for (int p = 0; p < links_.outputs; ++p) Add<kOut>(gradient, deltas.values(kReference, p));
+  }
+
+  void Transpose(const float* kernel, float* transposed) const {
+    for (int start = 0; start < taps() * kTapSize; start += kTapSize) {
+      for (int o = 0; o < kOut; ++o) {
+        for (int i = 0; i < kIn; ++i) transposed[start + o * kIn + i] = kernel[start + i * kOut + o];
+      }
+    }
+  }
+
+  // The gradient of one row's inputs. An active input feeds only active outputs.
+  void InputGradient(int row, const float* transposed, const Level& deltas, const Level& below) const {
+    ForEachActive(in_, row, [&](int q) { Zero<kIn>(below.values(row, q)); });
+    for (int tap = 0; tap < taps(); ++tap) {
+      ForEachLink(row, tap, [&](int q, int p) {
+        AddProduct<kIn>(below.values(row, q), deltas.nonzero(row, p), deltas.values(row, p),
+                        transposed + tap * kTapSize);
+      });
+    }
+  }
+
+  // Turns input gradients into the deltas of the layer below. The inactive samples share the
+  // reference's ReLU, so their sum is enough: the batch's total less the active samples.
+  void GateInputGradients(Range range, const Level& below) const {
+    for (int q = range.begin; q < range.end; ++q) {
+      float* total = below.values(kReference, q);
+      Vec inactive[kIn / kLanes], active[kIn / kLanes] = {};
+      for (int i = 0; i < kIn; i += kLanes) inactive[i / kLanes] = Load(total + i);
+      for (int row = 1; row < in_.rows; ++row) {
+        if (!in_.IsActive(row, q)) continue;
+        float* values = below.values(row, q);
+        const Mask firing = below.nonzero(row, q) = in_.firing(row, q);
+        BATCH_RL_UNROLL
+        for (int i = 0; i < kIn; i += kLanes) {
+          const Vec gradient = Load(values + i), delta = Select(firing >> i, gradient);
+          inactive[i / kLanes] -= gradient;
+          active[i / kLanes] += delta;
+          Store(values + i, delta);
+        }
+      }
+      for (int i = 0; i < kIn; i += kLanes) {
+        Store(total + i, active[i / kLanes] + Select(in_.firing(kReference, q) >> i, inactive[i / kLanes]));
+      }
+      below.nonzero(kReference, q) = Nonzero<kIn>(total);
+    }
+  }
+
+ private:
+  // Calls visit(input, output) for each active input of a row that a tap reads.
+  template <typename Visit>
+  BATCH_RL_INLINE void ForEachLink(int row, int tap, const Visit& visit) const {
+    const int* target = &links_.target[tap * links_.inputs];
+    ForEach(in_.active(row), &links_.linked[tap * in_.words], in_.words, [&](int q) { visit(q, target[q]); });
+  }
+
+  const Links& links_;
+  const Level in_, out_;
+};
+
+}  // namespace
+}  // namespace batch_rl

@@ -1,0 +1,125 @@
+// The library's entry points: XLA's FFI handlers, and a few plain functions for ctypes.
+// calls.py checks the shapes of the parameters.
+#include <new>
+
+#include "torso.h"
+#include "xla/ffi/api/ffi.h"
+
+#define BATCH_RL_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace batch_rl {
+namespace {
+
+namespace ffi = xla::ffi;
+using Floats = ffi::Buffer<ffi::F32>;
+
+// More threads than this would mostly spin: the loops are short, and memory sets the pace.
+constexpr int kMostThreads = 8;
+
+std::atomic<const Kernels*> selected{&kPortable};
+
+// The variants that this CPU can run, best first.
+std::vector<const Kernels*> Supported() {
+  std::vector<const Kernels*> variants;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2")) {
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512vl")) {
+      variants.push_back(&kAvx512);
+    }
+    variants.push_back(&kAvx2);
+  }
+#endif
+  variants.push_back(&kPortable);
+  return variants;
+}
+
+template <typename Call>
+ffi::Error Run(void (*pass)(const Call&, Team&), const Call& call, ffi::ThreadPool& pool) {
+  try {
+    Team team(pool, std::min<int>(pool.num_threads(), kMostThreads) - 1);
+    pass(call, team);
+    return ffi::Error::Success();
+  } catch (const std::bad_alloc&) {
+    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "No memory for the sparse kernels' scratch space");
+  }
+}
+
+// `parameters` are the four kernels, then the four biases. An empty tape means "keep none".
+ffi::Error Forward(ffi::ThreadPool pool, ffi::BufferR4<ffi::U8> images, ffi::RemainingArgs parameters,
+                   ffi::Result<Floats> features, ffi::ResultBuffer<ffi::U8> tape) {
+  const auto shape = images.dimensions();
+  ForwardCall call{PlanFor(shape[1], shape[2], shape[3]), int(shape[0]), images.typed_data()};
+  for (int i = 0; i <= kLayers; ++i) {
+    call.kernels[i] = parameters.get<Floats>(i)->typed_data();
+    call.biases[i] = parameters.get<Floats>(kLayers + 1 + i)->typed_data();
+  }
+  call.features = features->typed_data();
+  call.tape = tape->element_count() ? tape->typed_data() : nullptr;
+  return Run(selected.load()->forward, call, pool);
+}
+
+// `inputs` are the four kernels; `results` are for the four kernels, then the four biases. Unless
+// the rule is kGradient, both go on with v and, if the rule has it, m, which must be aliased.
+ffi::Error Backward(ffi::ThreadPool pool, int32_t planes, int32_t height, int32_t width, int32_t rule,
+                    ffi::Buffer<ffi::U8> tape, Floats features, Floats cotangent, Floats settings,
+                    ffi::RemainingArgs inputs, ffi::RemainingRets results) {
+  const auto result = [&](size_t i) {
+    return i < results.size() ? (*results.get<Floats>(i))->typed_data() : nullptr;
+  };
+  BackwardCall call{PlanFor(planes, height, width), int(features.dimensions()[0]), tape.typed_data(),
+                    features.typed_data(), cotangent.typed_data()};
+  for (int i = 0; i <= kLayers; ++i) {
+    call.kernels[i] = inputs.get<Floats>(i)->typed_data();
+    call.kernel_results[i] = result(i);
+    call.bias_gradients[i] = result(kLayers + 1 + i);
+  }
+  call.rule = Rule(rule);
+  std::memcpy(&call.settings, settings.typed_data(), sizeof call.settings);
+  call.v = result(2 * (kLayers + 1));
+  call.m = result(2 * (kLayers + 1) + 1);
+  return Run(selected.load()->backward, call, pool);
+}
+
+XLA_FFI_DEFINE_HANDLER(kForward, Forward,
+                       ffi::Ffi::Bind()
+                           .Ctx<ffi::ThreadPool>()
+                           .Arg<ffi::BufferR4<ffi::U8>>()
+                           .RemainingArgs()
+                           .Ret<Floats>()
+                           .Ret<ffi::Buffer<ffi::U8>>());
+
+XLA_FFI_DEFINE_HANDLER(kBackward, Backward,
+                       ffi::Ffi::Bind()
+                           .Ctx<ffi::ThreadPool>()
+                           .Attr<int32_t>("planes")
+                           .Attr<int32_t>("height")
+                           .Attr<int32_t>("width")
+                           .Attr<int32_t>("rule")
+                           .Arg<ffi::Buffer<ffi::U8>>()
+                           .Arg<Floats>()
+                           .Arg<Floats>()
+                           .Arg<Floats>()
+                           .RemainingArgs()
+                           .RemainingRets());
+
+}  // namespace
+
+BATCH_RL_EXPORT XLA_FFI_Error* batch_rl_forward(XLA_FFI_CallFrame* frame) { return kForward(frame); }
+BATCH_RL_EXPORT XLA_FFI_Error* batch_rl_backward(XLA_FFI_CallFrame* frame) { return kBackward(frame); }
+
+BATCH_RL_EXPORT size_t batch_rl_tape_bytes(int batch, int planes, int height, int width) {
+  Arena arena;
+  Tape{arena, PlanFor(planes, height, width), batch};
+  return arena.bytes();
+}
+
+// The name of the index-th best instruction set of this CPU, or null after the last.
+BATCH_RL_EXPORT const char* batch_rl_instruction_set(int index) {
+  const auto variants = Supported();
+  return size_t(index) < variants.size() ? variants[index]->name : nullptr;
+}
+
+BATCH_RL_EXPORT void batch_rl_select(int index) { selected = Supported().at(index); }
+
+}  // namespace batch_rl

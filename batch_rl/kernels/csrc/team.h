@@ -1,0 +1,112 @@
+// Runs loops on the calling thread and on whichever threads of XLA's pool turn up.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <thread>
+
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
+
+namespace batch_rl {
+
+// Treats denormals as zero while it lives, as XLA's own code does. The moments of a unit that never
+// fires decay into that range, where arithmetic is many times slower.
+class FlushDenormals {
+ public:
+#if defined(__x86_64__)
+  FlushDenormals() : saved_(_mm_getcsr()) { _mm_setcsr(saved_ | 0x8040); }
+  ~FlushDenormals() { _mm_setcsr(saved_); }
+
+ private:
+  unsigned saved_;
+#elif defined(__aarch64__)
+  FlushDenormals() {
+    asm volatile("mrs %0, fpcr" : "=r"(saved_));
+    asm volatile("msr fpcr, %0" : : "r"(saved_ | (1 << 24)));
+  }
+  ~FlushDenormals() { asm volatile("msr fpcr, %0" : : "r"(saved_)); }
+
+ private:
+  uint64_t saved_;
+#else
+  FlushDenormals() {}
+#endif
+};
+
+// The caller claims tasks from the same counter as its helpers, and waits only for tasks that are
+// already running. So it finishes even if no helper ever starts, which happens when the pool is
+// busy with other branches of the graph. Helpers spin between the loops of one kernel call, since
+// waking a thread takes longer than most of those loops.
+class Team {
+ public:
+  template <typename Pool>
+  Team(Pool& pool, int helpers) : board_(std::make_shared<Board>()) {
+    for (int i = 0; i < helpers; ++i) pool.Schedule([board = board_] { Help(*board); });
+  }
+  Team(const Team&) = delete;
+  ~Team() { board_->closed.store(true, std::memory_order_relaxed); }
+
+  // Calls task(0) ... task(count - 1), starting them in that order, and returns when all are done.
+  template <typename Task>
+  void For(int count, const Task& task) {
+    Board& board = *board_;
+    board.call = [](const void* erased, int index) { (*static_cast<const Task*>(erased))(index); };
+    board.task = &task;
+    board.count = count;
+    board.finished.store(0, std::memory_order_relaxed);
+    board.unclaimed.store(count, std::memory_order_release);
+    while (RunOne(board)) {
+    }
+    for (int spins = 0; board.finished.load(std::memory_order_acquire) < count;) Relax(spins);
+  }
+
+ private:
+  // Shared, because a helper may start after the call has returned.
+  struct Board {
+    void (*call)(const void*, int) = nullptr;
+    const void* task = nullptr;
+    int count = 0;
+    std::atomic<int> unclaimed{0};
+    std::atomic<int> finished{0};
+    std::atomic<bool> closed{false};
+  };
+
+  static bool RunOne(Board& board) {
+    int left = board.unclaimed.load(std::memory_order_relaxed);
+    while (left > 0) {
+      if (board.unclaimed.compare_exchange_weak(left, left - 1, std::memory_order_acquire)) {
+        // The loop cannot end before this task does, so its description is stable.
+        board.call(board.task, board.count - left);
+        board.finished.fetch_add(1, std::memory_order_release);
+        return true;
+      }
+    }
+    return false;
+  }
+
+  static void Help(Board& board) {
+    FlushDenormals flush;
+    for (int spins = 0; !board.closed.load(std::memory_order_relaxed); Relax(spins)) {
+      while (RunOne(board)) spins = 0;
+    }
+  }
+
+  // Gives up the core after a few microseconds, in case the awaited thread needs it.
+  static void Relax(int& spins) {
+    if (spins >= 200) return std::this_thread::yield();
+    ++spins;
+#if defined(__x86_64__)
+    _mm_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+  }
+
+  FlushDenormals flush_;
+  std::shared_ptr<Board> board_;
+};
+
+}  // namespace batch_rl

@@ -1,0 +1,114 @@
+// What the handlers pass to the kernels, whichever instruction set those were compiled for.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <type_traits>
+
+#include "memory.h"
+#include "plan.h"
+#include "team.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+namespace batch_rl {
+
+// Row 0 of a level is the reference, and row n + 1 is sample n.
+constexpr int kReference = 0;
+
+// Values of shape [row][position][channel]. Only a row's active positions hold anything.
+struct Level {
+  Level() = default;
+  Level(Arena& arena, int rows, int positions, int channels)
+      : rows(rows), positions(positions), channels(channels), words(CeilDiv(positions, 64)) {
+    values_ = arena.Take<float>(Index(rows, 0) * channels);
+    nonzero_ = arena.Take<Mask>(Index(rows, 0));
+    firing_ = arena.Take<Mask>(Index(rows, 0));
+    active_ = arena.Take<Mask>(size_t(rows) * words);
+  }
+
+  float* values(int row, int position) const { return values_ + Index(row, position) * channels; }
+  // The channels whose value is not zero.
+  Mask& nonzero(int row, int position) const { return nonzero_[Index(row, position)]; }
+  // The channels that ReLU let through.
+  Mask& firing(int row, int position) const { return firing_[Index(row, position)]; }
+  // The positions where a sample may differ from the reference; for the reference, all of them.
+  Mask* active(int row) const { return active_ + size_t(row) * words; }
+  bool IsActive(int row, int position) const { return active(row)[position / 64] >> position % 64 & 1; }
+  void Activate(int row, int position) const { active(row)[position / 64] |= Mask{1} << position % 64; }
+  void DeactivateAll(int row) const { std::fill_n(active(row), words, 0); }
+  void ActivateAll(int row) const {
+    std::fill_n(active(row), words, ~Mask{0});
+    active(row)[words - 1] >>= words * 64 - positions;
+  }
+
+  int rows = 0, positions = 0, channels = 0, words = 0;
+
+ private:
+  size_t Index(int row, int position) const { return size_t(row) * positions + position; }
+
+  float* values_ = nullptr;
+  Mask *nonzero_ = nullptr, *firing_ = nullptr, *active_ = nullptr;
+};
+
+// What the forward pass leaves for the backward pass. A sample's values are its differences from
+// the reference, except in the last level, which holds the activations themselves.
+struct Tape {
+  Tape(Arena& arena, const Plan& plan, int batch) {
+    for (int i = 0; i <= kLayers; ++i) levels[i] = Level(arena, batch + 1, plan.positions(i), kChannels[i]);
+  }
+  Level levels[kLayers + 1];
+};
+
+// An optimiser's step. The plain gradient is the step "replace the weight by its gradient".
+enum class Rule : int32_t { kGradient, kAdam, kRmsProp, kCenteredRmsProp };
+
+// With m and v the running means of g and g^2:
+//   Adam:    w -= rate * m / (sqrt(v * correction) + eps), where `rate` holds m's bias correction
+//   RMSProp: w -= rate * g / sqrt(v - m^2 + eps), without m unless centred
+struct Settings {
+  float rate, eps, correction, m_decay, m_gain, v_decay, v_gain;
+};
+
+// Parameters are in Flax's layout; the dense layer's come last.
+struct ForwardCall {
+  const Plan& plan;
+  int batch;
+  const uint8_t* images;  // [batch][plane][y][x]
+  const float* kernels[kLayers + 1];
+  const float* biases[kLayers + 1];
+  float* features;  // [batch][kFeatures]
+  void* tape;       // null if no backward pass follows
+};
+
+struct BackwardCall {
+  const Plan& plan;
+  int batch;
+  void* tape;  // only read
+  const float* features;
+  const float* cotangent;  // of the features
+  const float* kernels[kLayers + 1];
+  float* kernel_results[kLayers + 1];  // gradients; for the dense layer, whatever `rule` makes
+  float* bias_gradients[kLayers + 1];
+  Rule rule;
+  Settings settings;
+  float *m, *v;  // of the dense kernel, updated in place
+};
+
+struct Kernels {
+  const char* name;
+  void (*forward)(const ForwardCall&, Team&);
+  void (*backward)(const BackwardCall&, Team&);
+};
+
+extern const Kernels kPortable;
+#if defined(__x86_64__)
+extern const Kernels kAvx2, kAvx512;
+#endif
+
+}  // namespace batch_rl

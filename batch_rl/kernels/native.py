@@ -1,0 +1,74 @@
+"""Finds the compiled library, picks its instruction set, and registers its handlers with XLA."""
+
+import ctypes
+import functools
+import importlib.machinery
+import itertools
+import os
+from pathlib import Path
+
+import jax
+
+from batch_rl.errors import UserError
+
+FORWARD = "batch_rl_forward"
+BACKWARD = "batch_rl_backward"
+INSTRUCTION_SET_VARIABLE = "BATCH_RL_INSTRUCTION_SET"
+
+_FOLDER = Path(__file__).parent / "csrc"
+_REINSTALL = "reinstall batch_rl (pip install --force-reinstall --no-deps .)"
+
+
+class Unavailable(UserError):
+    """The kernels cannot run. The message names the cause and the fix."""
+
+
+class Library:
+    """The loaded kernels."""
+
+    def __init__(self, path: Path) -> None:
+        self._dll = ctypes.CDLL(str(path))
+        self._dll.batch_rl_tape_bytes.restype = ctypes.c_size_t
+        self._dll.batch_rl_instruction_set.restype = ctypes.c_char_p
+        names = itertools.takewhile(bool, map(self._dll.batch_rl_instruction_set, itertools.count()))
+        self.instruction_sets: list[str] = [name.decode() for name in names]  # this CPU's, best first
+        self.select(os.environ.get(INSTRUCTION_SET_VARIABLE) or self.instruction_sets[0])
+
+    def select(self, name: str) -> None:
+        """Switches every later call, compiled ones too, to an instruction set."""
+        if name not in self.instruction_sets:
+            raise UserError(
+                f"{INSTRUCTION_SET_VARIABLE} is {name!r}, but this CPU offers "
+                f"{', '.join(self.instruction_sets)}. Name one of those, or unset it."
+            )
+        self._dll.batch_rl_select(self.instruction_sets.index(name))
+        self.instruction_set = name
+
+    def register(self) -> None:
+        # With the back end up, a refused handler raises here. Before, it would break the back end.
+        jax.devices("cpu")
+        for name in (FORWARD, BACKWARD):
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(self._dll[name]), platform="cpu")
+
+    def tape_bytes(self, shape: tuple[int, ...]) -> int:
+        """The size of what a forward pass keeps of images (batch, planes, height, width)."""
+        return int(self._dll.batch_rl_tape_bytes(*shape))
+
+
+@functools.cache
+def load() -> Library:
+    """Returns the registered library, or raises Unavailable."""
+    candidates = (_FOLDER / f"native{suffix}" for suffix in importlib.machinery.EXTENSION_SUFFIXES)
+    path = next((path for path in candidates if path.exists()), None)
+    if path is None:
+        raise Unavailable(f"The CPU kernels were not built. Install a C++17 compiler, then {_REINSTALL}.")
+    try:
+        library = Library(path)
+        library.register()
+    except (OSError, AttributeError, RuntimeError) as error:
+        cause = " ".join(str(error).split())
+        raise Unavailable(
+            f"The CPU kernels do not load with jax {jax.__version__} ({cause}). "
+            f"To rebuild them, {_REINSTALL}."
+        ) from error
+    return library

@@ -1,0 +1,83 @@
+"""Choosing a path, and falling back."""
+
+import functools
+import importlib.machinery
+from pathlib import Path
+
+import jax
+import pytest
+
+from batch_rl.errors import UserError
+from batch_rl.kernels import instruction_set, native, paths, resolve_path, use_path
+
+
+@pytest.fixture
+def reload_library(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(native, "load", functools.cache(native.load.__wrapped__))
+
+
+def assert_falls_back(cause: str) -> None:
+    path, note = resolve_path("auto")
+    assert path == "xla"
+    assert note is not None and cause in note and "reinstall" in note and "\n" not in note
+    assert instruction_set() == "none"
+    assert resolve_path("xla") == ("xla", None)
+    with pytest.raises(UserError, match=cause):
+        resolve_path("sparse")
+
+
+def test_auto_picks_the_kernels(library: native.Library, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    assert resolve_path("auto") == resolve_path("sparse") == ("sparse", None)
+    assert instruction_set() in library.instruction_sets
+
+
+def test_a_gpu_takes_xla_without_a_note(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert resolve_path("auto") == ("xla", None)
+    with pytest.raises(UserError, match="JAX_PLATFORMS=cpu"):
+        resolve_path("sparse")
+
+
+def test_unknown_names_are_refused() -> None:
+    with pytest.raises(UserError, match="Did you mean sparse"):
+        resolve_path("spares")
+    with pytest.raises(UserError, match="auto"), use_path("auto"):
+        pass
+
+
+def test_use_path_nests_and_restores() -> None:
+    with use_path("sparse"):
+        with use_path("xla"):
+            assert paths.current_path() == "xla"
+        assert paths.current_path() == "sparse"
+    assert paths.current_path() == "xla"
+
+
+@pytest.mark.usefixtures("reload_library")
+def test_missing_library(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(native, "_FOLDER", tmp_path)
+    assert_falls_back("not built")
+
+
+@pytest.mark.usefixtures("reload_library")
+def test_damaged_library(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    (tmp_path / f"native{importlib.machinery.EXTENSION_SUFFIXES[0]}").write_text("not a library")
+    monkeypatch.setattr(native, "_FOLDER", tmp_path)
+    assert_falls_back("do not load")
+
+
+@pytest.mark.usefixtures("library", "reload_library")
+def test_handler_that_jaxlib_refuses(monkeypatch: pytest.MonkeyPatch) -> None:
+    def refuse(*args: object, **kwargs: object) -> None:
+        raise jax.errors.JaxRuntimeError("incompatible\nAPI version")
+
+    monkeypatch.setattr(jax.ffi, "register_ffi_target", refuse)
+    assert_falls_back("incompatible API version")
+
+
+@pytest.mark.usefixtures("library", "reload_library")
+def test_unknown_instruction_set(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv(native.INSTRUCTION_SET_VARIABLE, "mmx")
+    with pytest.raises(UserError, match="portable"):
+        resolve_path("auto")

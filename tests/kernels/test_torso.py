@@ -1,0 +1,194 @@
+"""The sparse torso against Flax's own layers."""
+
+import functools
+import hashlib
+import os
+import subprocess
+import sys
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from batch_rl.kernels import NatureTorso, calls, use_path
+
+pytestmark = pytest.mark.usefixtures("library")
+
+Shape = tuple[int, int, int, int]  # batch, height, width, stack
+KINDS = ("sprites", "noise", "zeros", "identical")
+
+
+class FlaxTorso(nn.Module):
+    @nn.compact
+    def __call__(self, states: jax.Array) -> jax.Array:
+        init = nn.initializers.xavier_uniform()
+        x = states.astype(jnp.float32) / 255
+        x = nn.relu(nn.Conv(32, (8, 8), (4, 4), kernel_init=init)(x))
+        x = nn.relu(nn.Conv(64, (4, 4), (2, 2), kernel_init=init)(x))
+        x = nn.relu(nn.Conv(64, (3, 3), (1, 1), kernel_init=init)(x))
+        return nn.relu(nn.Dense(512, kernel_init=init)(x.reshape(len(x), -1)))
+
+
+def make_states(rng: np.random.Generator, shape: Shape, kind: str = "sprites") -> np.ndarray:
+    if kind == "noise":
+        return rng.integers(256, size=shape, dtype=np.uint8)
+    states = np.zeros(shape, np.uint8)
+    if kind != "zeros":
+        states[:, shape[1] // 4 :] = 87
+        states[:, :, -3:] = 200
+        for state in states:
+            for _ in range(3):
+                y, x, plane = rng.integers(shape[1:])
+                state[y : y + 3, x : x + 2, plane:] = rng.integers(256)
+    return states[[0] * len(states)] if kind == "identical" else states
+
+
+def make_variables(rng: np.random.Generator, shape: Shape) -> Any:
+    _, height, width, stack = shape
+    names = ("Conv_0", "Conv_1", "Conv_2", "Dense_0")
+    layers = {
+        name: {
+            "kernel": rng.standard_normal(size, np.float32) * float(np.sqrt(2 / np.prod(size[:-1]))),
+            "bias": rng.standard_normal(size[-1], np.float32) / 10,
+        }
+        for name, size in zip(names, calls.kernel_shapes(stack, height, width), strict=True)
+    }
+    return {"params": layers}
+
+
+def apply(path: str, variables: Any, states: Any) -> Any:
+    if path == "flax":
+        return FlaxTorso().apply(variables, states)
+    with use_path(path):
+        return NatureTorso().apply(variables, states)
+
+
+features = jax.jit(apply, static_argnums=0)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def features_and_gradients(path: str, variables: Any, states: Any, cotangent: Any) -> Any:
+    values, pull_back = jax.vjp(lambda v: apply(path, v, states), variables)
+    return values, pull_back(cotangent)
+
+
+def assert_close(actual: Any, expected: Any) -> None:
+    for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert np.abs(np.asarray(a) - np.asarray(e)).max() <= 2e-5 * np.abs(np.asarray(e)).max() + 1e-6
+
+
+def check(shape: Shape, kind: str, seed: int, path: str = "sparse") -> None:
+    rng = np.random.default_rng(seed)
+    variables, states = make_variables(rng, shape), make_states(rng, shape, kind)
+    cotangent = rng.standard_normal((len(states), 512), np.float32)
+    actual = features_and_gradients(path, variables, states, cotangent)
+    assert_close(actual, features_and_gradients("flax", variables, states, cotangent))
+    assert_close(features(path, variables, states), actual[0])
+
+
+@pytest.mark.usefixtures("each_instruction_set")
+@pytest.mark.parametrize(
+    "shape", [(5, 84, 84, 4), (1, 84, 84, 4), (3, 13, 103, 5), (2, 1, 1, 1), (260, 9, 6, 2)], ids=str
+)
+def test_values_and_gradients_match_flax(shape: Shape) -> None:
+    for kind in KINDS:
+        check(shape, kind, seed=0)
+
+
+@settings(max_examples=8, derandomize=True, deadline=None, database=None)
+@given(
+    shape=st.tuples(st.integers(1, 9), st.integers(1, 40), st.integers(1, 110), st.integers(1, 9)),
+    kind=st.sampled_from(KINDS),
+    seed=st.integers(0, 1000),
+)
+def test_any_shape_matches_flax(shape: Shape, kind: str, seed: int) -> None:
+    check(shape, kind, seed)
+
+
+def test_xla_path_matches_flax() -> None:
+    check((3, 13, 103, 5), "noise", seed=0, path="xla")
+
+
+@pytest.mark.parametrize("path", ["sparse", "xla"])
+def test_initial_parameters_are_those_of_flax_layers(path: str) -> None:
+    states, key = np.zeros((1, 8, 8, 4), np.uint8), jax.random.key(0)
+    with use_path(path):
+        ours = NatureTorso().init(key, states)
+    jax.tree.map(np.testing.assert_array_equal, ours, FlaxTorso().init(key, states))
+
+
+def test_other_inputs_take_xla() -> None:
+    rng, shape = np.random.default_rng(0), (2, 8, 8, 4)
+    variables, states = make_variables(rng, shape), make_states(rng, shape)
+    assert_close(features("sparse", variables, states / 2), features("flax", variables, states / 2))
+    assert features("sparse", variables, states[:0]).shape == (0, 512)
+
+
+def test_independent_branches_do_not_deadlock() -> None:
+    rng, shape = np.random.default_rng(0), (4, 30, 30, 4)
+    variables, batches = make_variables(rng, shape), [make_states(rng, shape) for _ in range(8)]
+
+    def total(variables: Any) -> jax.Array:
+        return jnp.stack([apply("sparse", variables, states).sum() for states in batches]).sum()
+
+    gradient = jax.jit(jax.grad(total))
+    first = gradient(variables)
+    ones = np.ones((32, 512), np.float32)
+    assert_close(first, features_and_gradients("flax", variables, np.concatenate(batches), ones)[1][0])
+    for _ in range(20):
+        assert jax.tree.all(jax.tree.map(np.array_equal, gradient(variables), first))
+
+
+def test_vmap() -> None:
+    rng, shape = np.random.default_rng(0), (6, 8, 8, 4)
+    variables, states = make_variables(rng, shape), make_states(rng, shape)
+    mapped = jax.vmap(lambda states: apply("sparse", variables, states))(states.reshape(2, 3, 8, 8, 4))
+    assert_close(mapped.reshape(6, 512), features("flax", variables, states))
+
+
+@pytest.mark.usefixtures("each_instruction_set")
+@pytest.mark.parametrize("batch", [1, 3])
+def test_non_finite_weights_reach_the_features(batch: int) -> None:
+    rng, shape = np.random.default_rng(0), (batch, 8, 8, 4)
+    for layer in ("Conv_0", "Conv_1", "Conv_2"):
+        for name, value in (("kernel", np.nan), ("kernel", -np.inf), ("bias", np.nan)):
+            variables = make_variables(rng, shape)
+            variables["params"][layer][name].flat[0] = value
+            assert np.isnan(features("sparse", variables, make_states(rng, shape, "zeros"))).all()
+
+
+def test_weights_of_the_wrong_shape_never_reach_native_code() -> None:
+    weights = calls.Weights((jnp.zeros(3),) * 4, (jnp.zeros(3),) * 4)
+    with pytest.raises(ValueError, match="need weights of shapes"):
+        calls.forward(weights, jnp.zeros((1, 4, 8, 8), jnp.uint8), keep_tape=False)
+
+
+def test_xla_path_lowers_for_cuda_without_the_kernels() -> None:
+    rng, shape = np.random.default_rng(0), (2, 8, 8, 4)
+    inputs = make_variables(rng, shape), make_states(rng, shape), np.ones((2, 512), np.float32)
+    lowered = features_and_gradients.trace("xla", *inputs).lower(lowering_platforms=("cuda",))
+    assert "custom_call" not in lowered.as_text()
+    assert "@batch_rl_backward" in features_and_gradients.lower("sparse", *inputs).as_text()
+
+
+def digest() -> str:
+    """Hashes the bits of one forward and backward pass."""
+    rng, shape = np.random.default_rng(0), (16, 84, 84, 4)
+    inputs = make_variables(rng, shape), make_states(rng, shape), np.ones((16, 512), np.float32)
+    arrays = jax.tree.leaves(features_and_gradients("sparse", *inputs))
+    return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="Needs CPU affinity.")
+def test_bits_do_not_depend_on_the_number_of_threads() -> None:
+    on_one_core = (
+        "import os, runpy; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); "
+        f"print(runpy.run_path({__file__!r})['digest']())"
+    )
+    result = subprocess.run([sys.executable, "-c", on_one_core], capture_output=True, text=True, check=True)
+    assert result.stdout.strip() == digest()
