@@ -1,0 +1,219 @@
+"""`open_dataset`, and the view of one or more runs that it returns."""
+
+import dataclasses
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, overload
+
+import numpy as np
+
+from batch_rl.dataset._discovery import PathLike, find_runs
+from batch_rl.dataset._files import Array, damaged
+from batch_rl.dataset._gather import Gather
+from batch_rl.dataset._layout import RunFolder, shard_file_name
+from batch_rl.dataset._manifest import EnvironmentSpec, Manifest, differences, read_manifest
+from batch_rl.dataset._shard import Shard, StoredEpisode
+from batch_rl.dataset._subsets import Selection, concatenate, parse_subset
+from batch_rl.dataset._views import Batch, Episode, SequenceBatch, make_batch, make_sequences
+from batch_rl.errors import UserError
+
+Run = tuple[RunFolder, Manifest]
+Seed = int | Sequence[int] | np.random.Generator | None
+
+# Without these in common, two runs cannot share a batch.
+_SHAPE_FIELDS = ("observation_shape", "observation_dtype", "stack_size", "action_ids")
+
+
+def open_dataset(
+    paths: PathLike | Iterable[PathLike], *, preload: bool = False, allow_mixed: bool = False
+) -> "Dataset":
+    """Opens the shards that are finished now. Reads no frames.
+
+    Args:
+        paths: a run folder, its `replay_logs`, a game's folder of runs, or a list of these.
+        preload: keep the compressed frames in memory, for file systems on which small reads are slow.
+        allow_mixed: accept runs that differ in game or settings, if their frames and actions fit together.
+    """
+    data = open_runs(read_runs(paths), allow_mixed=allow_mixed)
+    if preload:
+        data._preload()
+    return data
+
+
+def read_runs(paths: PathLike | Iterable[PathLike]) -> list[Run]:
+    """The runs under `paths` that have a finished shard, each once."""
+    runs: dict[Path, Run] = {}
+    for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        found = [(folder, read_manifest(folder)) for folder in find_runs(path)]
+        if not any(manifest.shards for _, manifest in found):
+            folder, manifest = found[0]
+            why = "it is an offline training run" if manifest.source else "no iteration has finished yet"
+            raise UserError(f"{folder.root} holds no data: {why}.")
+        runs.update({folder.root.resolve(): (folder, m) for folder, m in found if m.shards})
+    if not runs:
+        raise UserError("No dataset was named. Give at least one run folder.")
+    return list(runs.values())
+
+
+def open_runs(runs: Sequence[Run], *, allow_mixed: bool = False, need_frames: bool = True) -> "Dataset":
+    shards: list[Shard] = []
+    parts = []
+    for number, (folder, manifest) in enumerate(runs):
+        _check_alike(runs[0], (folder, manifest), allow_mixed)
+        _check_present(folder, manifest, need_frames)
+        for info in manifest.shards:
+            shard = Shard(folder, manifest, info)
+            table = shard.table
+            zeros = np.zeros(info.episodes, np.int32)
+            parts.append(
+                Selection(
+                    run=zeros + number,
+                    shard=zeros + len(shards),
+                    shard_index=zeros + info.index,
+                    episode=np.arange(info.episodes),
+                    start=zeros,
+                    stop=table.length,
+                    stream_row=info.first_row + table.first_row,
+                    raw_return=table.raw_return,
+                )
+            )
+            shards.append(shard)
+    return Dataset(runs, shards, concatenate(parts))
+
+
+def _check_alike(first: Run, other: Run, allow_mixed: bool) -> None:
+    specs = [dataclasses.asdict(manifest.environment) for _, manifest in (first, other)]
+    if allow_mixed:
+        specs = [{name: spec[name] for name in _SHAPE_FIELDS} for spec in specs]
+    if found := differences(*specs):
+        fix = "" if allow_mixed else ", or mix them on purpose with allow_mixed=True"
+        raise UserError(
+            f"{first[0].root} and {other[0].root} differ ({'; '.join(found[:3])}). Open them apart{fix}."
+        )
+
+
+def _check_present(folder: RunFolder, manifest: Manifest, need_frames: bool) -> None:
+    present = set(os.listdir(folder.replay_logs)) if folder.replay_logs.is_dir() else set()
+    fields = ("observation", "action", "reward") if need_frames else ("action", "reward")
+    for info, field in itertools.product(manifest.shards, fields):
+        if shard_file_name(field, info.index) not in present:
+            raise damaged(folder.shard_file(field, info.index), FileNotFoundError())
+
+
+def check_positive(**values: Any) -> None:
+    for name, value in values.items():
+        if not isinstance(value, int | np.integer) or value < 1:
+            raise UserError(f"{name} must be a whole number of at least 1, not {value!r}.")
+
+
+class Dataset:
+    """Logged steps, read straight from the compressed files. Get one from `open_dataset`."""
+
+    def __init__(self, runs: Sequence[Run], shards: Sequence[Shard], selection: Selection):
+        self._runs = runs
+        self._shards = shards
+        self._selection = selection
+        self._ends = np.cumsum(selection.steps)
+
+    def __repr__(self) -> str:
+        size = f"runs={len(self.runs)}, steps={self.num_steps}, episodes={self.num_episodes}"
+        return f"Dataset({self.environment.game!r}, {size})"
+
+    @property
+    def environment(self) -> EnvironmentSpec:
+        """The game and its settings; those of the first run, if runs were mixed."""
+        return self._runs[0][1].environment
+
+    @property
+    def runs(self) -> list[Path]:
+        """The run folders that hold the selected steps."""
+        return [self._runs[number][0].root for number in np.unique(self._selection.run)]
+
+    @property
+    def num_actions(self) -> int:
+        return self.environment.num_actions
+
+    @property
+    def num_steps(self) -> int:
+        return int(self._ends[-1])
+
+    @property
+    def num_episodes(self) -> int:
+        return len(self._ends)
+
+    @property
+    def returns(self) -> Array:
+        """(num_episodes,) float64: each episode's raw return."""
+        return self._selection.raw_return.copy()
+
+    @property
+    def episodes(self) -> Sequence[Episode]:
+        return _Episodes(self)
+
+    def subset(self, spec: str, seed: int = 0) -> "Dataset":
+        """A view of some steps, such as "10%", "paper:1%", "top:5%" or "shards:0-9". Copies no data."""
+        rng = np.random.default_rng(seed)
+        selection = self._selection
+        for rule in parse_subset(spec):
+            selection = rule(selection, rng)
+            if not len(selection.run):
+                raise UserError(f"The subset '{spec}' selects none of these {self.num_steps:,} steps.")
+        return Dataset(self._runs, self._shards, selection)
+
+    def batches(
+        self, batch_size: int = 32, seed: Seed = None, *, n_step: int = 1, gamma: float = 0.99
+    ) -> Iterator[Batch]:
+        """Endless batches of transitions, drawn uniformly over the steps with replacement."""
+        check_positive(batch_size=batch_size, n_step=n_step)
+        rng = np.random.default_rng(seed)
+        draws = (Gather(self._draw(rng, batch_size), n_step, gamma) for _ in itertools.count())
+        return (make_batch(draw.result(), self.environment.stack_size) for draw in draws)
+
+    def sequences(self, length: int, batch_size: int = 32, seed: Seed = None) -> Iterator[SequenceBatch]:
+        """Endless batches of windows. Each starts at a uniformly drawn step and stays in its episode."""
+        check_positive(length=length, batch_size=batch_size)
+        rng = np.random.default_rng(seed)
+        draws = (self._locate(rng.integers(self.num_steps, size=batch_size)) for _ in itertools.count())
+        return (make_sequences(windows, length) for windows in draws)
+
+    def _draw(self, rng: np.random.Generator, count: int) -> list[tuple[StoredEpisode, int]]:
+        return [window[:2] for window in self._locate(rng.integers(self.num_steps, size=count))]
+
+    def _locate(self, positions: Array) -> list[tuple[StoredEpisode, int, int]]:
+        """Per position among the selected steps: its episode, its step, and where the selection stops."""
+        rows = np.searchsorted(self._ends, positions, side="right")
+        selection = self._selection
+        stops = selection.stop[rows]
+        steps = stops - (self._ends[rows] - positions)
+        columns = (selection.shard[rows], selection.episode[rows], steps, stops)
+        return [
+            (StoredEpisode(self._shards[shard], episode), step, stop)
+            for shard, episode, step, stop in zip(*(column.tolist() for column in columns), strict=True)
+        ]
+
+    def _preload(self) -> None:
+        for number in np.unique(self._selection.shard):
+            self._shards[number].preload()
+
+
+class _Episodes(Sequence[Episode]):
+    def __init__(self, data: Dataset):
+        self._data = data
+
+    def __len__(self) -> int:
+        return self._data.num_episodes
+
+    @overload
+    def __getitem__(self, index: int) -> Episode: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Episode]: ...
+    def __getitem__(self, index: int | slice) -> Episode | list[Episode]:
+        if isinstance(index, slice):
+            return [self[i] for i in range(len(self))[index]]
+        if not -len(self) <= index < len(self):
+            raise IndexError(f"There is no episode {index}: the dataset has {len(self)}.")
+        rows = self._data._selection
+        stored = StoredEpisode(self._data._shards[rows.shard[index]], int(rows.episode[index]))
+        return Episode(stored, int(rows.start[index]), int(rows.stop[index]))
