@@ -1,0 +1,4 @@
+"""Atari with sticky actions, Gymnasium environments, and pools of emulators.
+
+The public names are exported by `batch_rl`.
+"""

@@ -1,0 +1,47 @@
+"""Game names, in every spelling that users type."""
+
+import functools
+import re
+from typing import NamedTuple
+
+from batch_rl.errors import UserError, suggest
+
+# The games of the 2019 DQN Replay Dataset.
+_GAMES = """
+AirRaid Alien Amidar Assault Asterix Asteroids Atlantis BankHeist BattleZone BeamRider Berzerk Bowling Boxing
+Breakout Carnival Centipede ChopperCommand CrazyClimber DemonAttack DoubleDunk ElevatorAction Enduro
+FishingDerby Freeway Frostbite Gopher Gravitar Hero IceHockey Jamesbond JourneyEscape Kangaroo Krull
+KungFuMaster MontezumaRevenge MsPacman NameThisGame Phoenix Pitfall Pong Pooyan PrivateEye Qbert Riverraid
+RoadRunner Robotank Seaquest Skiing Solaris SpaceInvaders StarGunner Tennis TimePilot Tutankham UpNDown
+Venture VideoPinball WizardOfWor YarsRevenge Zaxxon
+"""
+GAMES = tuple(_GAMES.split())
+
+_TWO_PLAYER = ("Combat", "Joust", "MazeCraze", "Warlords")
+_ID = re.compile(r"(?:ALE/)?(.*?)(?:NoFrameskip|Deterministic)?(?:-v([045]))?", re.IGNORECASE | re.DOTALL)
+
+
+class Game(NamedTuple):
+    name: str
+    implied_sticky: bool | None  # What a Gym id's version means: -v0 is sticky and -v4 is not.
+
+
+@functools.cache
+def rom_ids() -> dict[str, str]:
+    """ale-py's id for each canonical name."""
+    from ale_py import roms
+
+    return {rom.title().replace("_", ""): rom for rom in sorted(roms.get_all_rom_ids())}
+
+
+def parse_game(text: str) -> Game:
+    match = _ID.fullmatch(text.strip())
+    assert match  # The pattern matches any text.
+    letters = re.sub(r"[\s_.'*-]", "", match[1]).lower()
+    name = next((name for name in rom_ids() if name.lower() == letters), None)
+    if name is None:
+        hint = suggest(letters, rom_ids()) or " Games are named like Breakout, Pong or MsPacman."
+        raise UserError(f"Unknown game '{text}'.{hint}")
+    if name in _TWO_PLAYER:
+        raise UserError(f"{name} has no one-player game, so an agent cannot play it. Choose another game.")
+    return Game(name, {"0": True, "4": False}.get(match[2]))

@@ -1,0 +1,57 @@
+"""A dataset's environment as a Gymnasium one. Only `make_env` imports this, as it needs Gymnasium."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from batch_rl.dataset._files import Array
+from batch_rl.dataset._manifest import EnvironmentSpec
+from batch_rl.envs._atari import AtariEmulator
+from batch_rl.envs._emulator import Emulator, stuck_frames
+from batch_rl.errors import UserError
+
+
+class DatasetEnv(gymnasium.Env[Array, Any]):
+    """Observations are stacked like `Batch.state`. Rewards are raw, so that they sum to the score."""
+
+    def __init__(self, spec: EnvironmentSpec, noop_max: int, render_mode: str | None):
+        modes = ["rgb_array"] if spec.kind == "atari" else []
+        if render_mode not in (None, *modes):
+            raise UserError(
+                f"render_mode must be None, or 'rgb_array' for an Atari game, not {render_mode!r}."
+            )
+        self.metadata = {"render_modes": modes, "render_fps": 60 // spec.frame_skip}
+        self.render_mode = render_mode
+        self._spec = spec
+        self._emulator = Emulator(spec, noop_max)
+        self._power_on = self._emulator.reset(0)[1] if spec.kind == "atari" else None
+        self._state = np.zeros((*spec.observation_shape, spec.stack_size), spec.observation_dtype)
+        low, high = (0, 255) if spec.observation_dtype == "uint8" else (-np.inf, np.inf)
+        self.observation_space = gymnasium.spaces.Box(low, high, self._state.shape, self._state.dtype.type)
+        self.action_space = gymnasium.spaces.Discrete(spec.num_actions)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Array, dict[str, Any]]:
+        super().reset(seed=seed)
+        # Some games remember earlier episodes, and a seeded reset must not.
+        start = None if seed is None else self._power_on
+        frame, _ = self._emulator.reset(int(self.np_random.integers(2**31)), start)
+        self._state = np.zeros_like(self._state)
+        return self._push(frame), {}
+
+    def step(self, action: int) -> tuple[Array, float, bool, bool, dict[str, Any]]:
+        if not 0 <= action < self._spec.num_actions:
+            raise UserError(f"An action must lie in 0-{self._spec.num_actions - 1}, not {action}.")
+        stuck = stuck_frames(self._spec, self.np_random.random(1)).item()
+        frame, reward, ended, truncated = self._emulator.step(int(action), stuck)
+        return self._push(frame), reward, ended and not truncated, truncated, {}
+
+    def render(self) -> Any:
+        game = self._emulator.game
+        return game.ale.getScreenRGB() if self.render_mode and isinstance(game, AtariEmulator) else None
+
+    def _push(self, frame: Array) -> Array:
+        self._state = np.concatenate([self._state[..., 1:], frame[..., None]], axis=-1)
+        return self._state.copy()
