@@ -1,0 +1,63 @@
+"""A network that acts."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from batch_rl import kernels
+from batch_rl.agents._compute import Compute
+from batch_rl.agents._exploration import checked, epsilon_greedy
+from batch_rl.agents._interfaces import NetworkOutput
+from batch_rl.agents._settings import Agent
+from batch_rl.dataset._files import Array
+from batch_rl.dataset._manifest import EnvironmentSpec
+from batch_rl.errors import UserError
+
+Weights = Any  # A Flax dictionary of variables. None for an agent without a network.
+
+
+class Policy:
+    """Holds no weights, so that training and evaluation share it and its compiled code."""
+
+    def __init__(self, agent: Agent, spec: EnvironmentSpec, compute: Compute):
+        self.spec = spec
+        self.compute = compute
+        self.network: Any = agent.network(num_actions=spec.num_actions) if agent.network else None
+        self._explore = agent.exploration
+        self._preferences = jax.jit(self._trace_preferences)
+
+    def init(self, key: jax.Array) -> Weights:
+        states = jnp.zeros(
+            (1, *self.spec.observation_shape, self.spec.stack_size), self.spec.observation_dtype
+        )
+        return self.network.init(key, states)
+
+    def weight_shapes(self) -> Weights:
+        return self.network and jax.eval_shape(self.init, jax.random.PRNGKey(0))
+
+    def apply(self, weights: Weights, frames: jax.Array | Array) -> NetworkOutput:
+        """The network on (B, stack_size, *frame), the order in which the host keeps frames."""
+        output = self.network.apply(weights, jnp.moveaxis(frames, 1, -1))
+        output = output if isinstance(output, NetworkOutput) else NetworkOutput(q_values=output)
+        shape = (len(frames), self.spec.num_actions)
+        if (found := getattr(output.preferences, "shape", None)) != shape:
+            raise UserError(
+                f"Agent.network must return an array of shape (batch, actions) = {shape}, or a NetworkOutput "
+                f"with such q_values or scores. Its shape is {found}."
+            )
+        return output
+
+    def _trace_preferences(self, weights: Weights, frames: jax.Array) -> jax.Array:
+        with kernels.use_path(self.compute.kernels):
+            return self.apply(weights, frames).preferences
+
+    def probabilities(self, weights: Weights, frames: Array, epsilon: float) -> Array:
+        """(N, A): the chance of each action in each of the states (N, stack_size, *frame)."""
+        shape = (len(frames), self.spec.num_actions)
+        if weights is None or (epsilon == 1 and self._explore is epsilon_greedy):
+            return np.full(shape, 1 / shape[1])
+        preferences = self.compute.to_host(self._preferences(weights, self.compute.to_device(frames)))
+        probabilities = self._explore(preferences, epsilon)
+        return probabilities if self._explore is epsilon_greedy else checked(probabilities, shape)
