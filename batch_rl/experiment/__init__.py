@@ -1,0 +1,1 @@
+"""What the online and offline runners share: gin loading, checkpoints, metrics, progress and evaluation."""

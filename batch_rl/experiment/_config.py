@@ -1,0 +1,280 @@
+"""From gin files, bindings and flags to a checked `Config`."""
+
+import dataclasses
+import functools
+import importlib
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import gin
+
+from batch_rl.dataset._subsets import parse_subset
+from batch_rl.envs._games import parse_game
+from batch_rl.errors import UserError, suggest
+from batch_rl.experiment._catalog import CUSTOM, PARTS, PRESETS, SETTINGS, parameters
+from batch_rl.experiment._gin_source import Binding, Import, Macro, Reference, read_statements
+from batch_rl.experiment._gin_values import checked_value, read_bare_word
+from batch_rl.experiment._legacy import OLD_IMPORTS, translate
+from batch_rl.experiment._settings import Config
+
+_ONLINE_ONLY = {
+    "Runner.num_envs",
+    "Runner.behaviour_policy",
+    "Agent.min_replay_history",
+    "Agent.epsilon_train",
+    "Agent.epsilon_decay_period",
+    "Agent.replay_capacity",
+}
+
+
+def load_config(
+    files: Sequence[str] = (),
+    bindings: Sequence[str] = (),
+    *,
+    offline: bool = False,
+    agent_name: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    text: str = "",
+) -> Config:
+    """Reads `text`, the files and the bindings, in that order. `overrides` win over all of them.
+
+    Users' own configurables are bound in gin's global state, so a process has one config at a time.
+    """
+    statements = read_statements(files, bindings, text)
+    imports = _run_imports([s for s in statements if isinstance(s, Import)])
+    given = _expand_macros([s for s in statements if isinstance(s, Binding)])
+    name, translated, notes = translate(given, agent_name, offline)
+    for key, value in (overrides or {}).items():
+        selector, _, parameter = key.partition(".")
+        translated.append(Binding(selector, parameter, value, "The command line"))
+
+    values: dict[str, Any] = {}
+    users: dict[str, Binding] = {}
+    for binding in translated:
+        if (ours := _our_name(binding.selector)) is None:
+            users[binding.name] = dataclasses.replace(binding, value=read_bare_word(binding.value))
+        else:
+            key, value = _check_binding(dataclasses.replace(binding, selector=ours))
+            values[key] = value
+    _settle_game(values)
+    effective = _with_defaults(name, values, list(users.values()), offline, notes)
+    _bind_in_gin(effective, list(users.values()))
+    sections = {
+        selector: cls(
+            **{key: _resolve(value, effective) for key, value in _section(effective, selector).items()}
+        )
+        for selector, cls in SETTINGS.items()
+    }
+    config = Config(
+        runner=sections["Runner"],
+        environment=sections["Environment"],
+        agent=sections["Agent"],
+        optimizer=sections["Optimizer"],
+        data=sections["OfflineData"],
+        bindings={
+            key: repr(value)
+            for key, value in {**effective, **{k: users[k].value for k in sorted(users)}}.items()
+        },
+        imports=imports,
+        notes=tuple(dict.fromkeys(notes)),
+    )
+    (_check_offline if offline else _check_online)(config)
+    return config
+
+
+def _run_imports(imports: Sequence[Import]) -> tuple[str, ...]:
+    wanted = {statement.module: statement for statement in imports if not OLD_IMPORTS.match(statement.module)}
+    for module, statement in wanted.items():
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
+            raise UserError(
+                f"{statement.where}: cannot import {module} ({error}). Install it, or put it on PYTHONPATH."
+            ) from error
+    return tuple(wanted)
+
+
+def _expand_macros(bindings: Sequence[Binding]) -> list[Binding]:
+    """Replaces each `%name` that the files define. Any other is left for gin, as a constant."""
+    macros = {binding.name: binding.value for binding in bindings if not binding.parameter}
+    used = set()
+
+    def expand(value: Any, binding: Binding, depth: int = 0) -> Any:
+        if depth > 20:
+            raise binding.error(f"The macros in {binding.name} refer to each other in a circle.")
+        if isinstance(value, Macro) and value.name in macros:
+            used.add(value.name)
+            return expand(macros[value.name], binding, depth + 1)
+        if isinstance(value, dict):
+            return {key: expand(entry, binding, depth + 1) for key, entry in value.items()}
+        if isinstance(value, list | tuple):
+            return type(value)(expand(entry, binding, depth + 1) for entry in value)
+        return value
+
+    expanded = [dataclasses.replace(b, value=expand(b.value, b)) for b in bindings if b.parameter]
+    for binding in bindings:
+        if not binding.parameter and binding.name not in used:
+            owners = [selector for selector in SETTINGS if binding.name in parameters(selector)]
+            if owners:  # Surely a binding that lost its selector.
+                raise binding.error(f"{binding.name} alone sets nothing. Write {owners[0]}.{binding.name}.")
+    return expanded
+
+
+def _our_name(selector: str) -> str | None:
+    """The short name of a settings class or shipped part, or None for anything else."""
+    name = selector.removeprefix("batch_rl.")
+    if name in PARTS and name == selector:
+        try:
+            gin.get_configurable(name)
+        except KeyError:
+            raise UserError(
+                f"Both batch_rl and an imported module define {name}. Rename yours, or put its module's name "
+                f"before it and write batch_rl.{name} for ours."
+            ) from None
+    return name if name in SETTINGS or name in PARTS else None
+
+
+def _check_binding(binding: Binding) -> tuple[str, Any]:
+    known = parameters(binding.selector)
+    if binding.parameter not in known:
+        everything = [f"{owner}.{name}" for owner in (*SETTINGS, *PARTS) for name in parameters(owner)]
+        elsewhere = [name for name in everything if name.endswith(f".{binding.parameter}")]
+        hint = suggest(binding.name, elsewhere or everything) or f" It has: {', '.join(known) or 'none'}."
+        raise binding.error(f"{binding.selector} has no parameter '{binding.parameter}'.{hint}")
+    value = checked_value(binding, known[binding.parameter].annotation)
+    if isinstance(value, Reference):
+        if ours := _our_name(value.name):
+            return binding.name, Reference(ours)  # `@dqn_loss()` can only mean `@dqn_loss`.
+        try:
+            gin.get_configurable(value.name)
+        except (ValueError, KeyError):
+            hint = suggest(value.name, PARTS) or " Mark it with @gin.configurable, and import its module."
+            raise binding.error(f"gin does not know {value!r}.{hint}") from None
+    return binding.name, value
+
+
+def _settle_game(values: dict[str, Any]) -> None:
+    typed = values.get("Environment.game_name")
+    if typed is None:
+        return
+    values["Environment.game_name"], implied = parse_game(typed)
+    if implied is not None and values.setdefault("Environment.sticky_actions", implied) != implied:
+        raise UserError(
+            f"The id {typed} means sticky actions {'on' if implied else 'off'}, but the config has them "
+            f"{'off' if implied else 'on'}. Name the game as {values['Environment.game_name']}, or pass "
+            f"--{'' if implied else 'no'}sticky_actions."
+        )
+
+
+def _references(value: Any) -> Iterator[Reference]:
+    if isinstance(value, Reference):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for entry in value.values() if isinstance(value, dict) else value:
+            yield from _references(entry)
+
+
+def _with_defaults(
+    name: str, values: dict[str, Any], users: Sequence[Binding], offline: bool, notes: list[str]
+) -> dict[str, Any]:
+    """Every parameter that this run uses, bound or not."""
+    if name not in PRESETS and not any(
+        f"Agent.{part}" in values for part in ("network", "loss", "exploration")
+    ):
+        raise UserError(
+            f"Unknown agent '{name}'.{suggest(name, PRESETS)} Use one of {', '.join(PRESETS)}, "
+            "or bind Agent.loss or Agent.network for an agent of your own."
+        )
+    chosen = {
+        "Agent.exploration": Reference("epsilon_greedy"),
+        **PRESETS.get(name, CUSTOM).bindings,
+        **values,
+    }
+    chosen["Agent.name"] = name
+    named = {_our_name(r.name) for r in _references([*chosen.values(), *(b.value for b in users)])}
+    selectors = [s for s in SETTINGS if offline or s != "OfflineData"] + [s for s in PARTS if s in named]
+    effective = {
+        key: chosen.get(key, parameter.default)
+        for selector in selectors
+        for parameter in parameters(selector).values()
+        if not ((key := f"{selector}.{parameter.name}") in _ONLINE_ONLY and offline)
+    }
+    if unused := [key for key in values if key not in effective]:
+        mode = "offline" if offline else "online"
+        notes.append(f"Ignored, as the {mode} {name} agent does not use them: {', '.join(unused)}.")
+    return effective
+
+
+def _section(values: Mapping[str, Any], selector: str) -> dict[str, Any]:
+    return {key.partition(".")[2]: value for key, value in values.items() if key.startswith(f"{selector}.")}
+
+
+def _bind_in_gin(effective: Mapping[str, Any], users: Sequence[Binding]) -> None:
+    gin.clear_config()
+    for key, value in effective.items():
+        if key.partition(".")[0] in PARTS:
+            gin.bind_parameter(f"batch_rl.{key}", value)
+    for binding in users:
+        try:
+            gin.get_configurable(binding.selector)
+        except (ValueError, KeyError):
+            old_names = ["LoggedDQNAgent", "LoggedRunner", "FixedReplayRunner", "create_atari_environment"]
+            hint = suggest(binding.selector.rpartition(".")[2], [*SETTINGS, *PARTS, *old_names])
+            raise binding.error(
+                f"{binding.name} is not supported: nothing is called {binding.selector}."
+                + (hint or " If it is yours, import its module in the gin file.")
+            ) from None
+        try:
+            gin.parse_config(f"{binding.name} = {binding.value!r}")
+        except (ValueError, KeyError, SyntaxError) as error:
+            raise binding.error(str(error).splitlines()[0]) from None
+
+
+def _resolve(value: Any, effective: Mapping[str, Any]) -> Any:
+    """The callable that a reference names, with its bindings."""
+    if not isinstance(value, Reference):
+        return value
+    if value.name in PARTS:
+        arguments = _section(effective, value.name)
+        return functools.partial(PARTS[value.name], **arguments) if arguments else PARTS[value.name]
+    configurable = gin.get_configurable(value.name)
+    if value.call and inspect.isclass(configurable) and hasattr(configurable, "apply"):
+        return configurable  # `@MyNetwork()`: a module can be built only once the actions are known.
+    return configurable() if value.call else configurable
+
+
+def _check_online(config: Config) -> None:
+    agent, runner, environment = config.agent, config.runner, config.environment
+    if (environment.game_name is None) == (environment.gym_id is None):
+        raise UserError(
+            "No game is chosen. Pass --game=Breakout, or bind Environment.gym_id."
+            if environment.gym_id is None
+            else f"The config plays {environment.gym_id}, so it cannot also play {environment.game_name}. "
+            "Drop --game, or pass an Atari config such as configs/dqn.gin."
+        )
+    if runner.training_steps < 1:
+        raise UserError("Runner.training_steps must be at least 1 in an online run.")
+    if (agent.network is None) != (agent.loss is None) or (agent.network is None and agent.name != "random"):
+        raise UserError("Bind both Agent.network and Agent.loss, or use Agent.name = 'random' and neither.")
+    if agent.network is None or runner.behaviour_policy:
+        return
+    if agent.replay_capacity < agent.min_replay_history:
+        raise UserError(
+            f"replay_capacity ({agent.replay_capacity:,}) is smaller than the warm-up, min_replay_history "
+            f"({agent.min_replay_history:,}). Raise the first or lower the second."
+        )
+    if agent.replay_capacity < (least := runner.num_envs * (agent.update_horizon + 1)):
+        raise UserError(f"replay_capacity must be at least {least}, for these emulators and update_horizon.")
+
+
+def _check_offline(config: Config) -> None:
+    parse_subset(config.data.subset)
+    if config.agent.replay_scheme != "uniform":
+        raise UserError("replay_scheme = 'prioritized' is not supported offline. Set it to 'uniform'.")
+    if config.agent.network is None or config.agent.loss is None:
+        raise UserError(
+            f"The {config.agent.name} agent learns nothing offline. Use a config in configs/offline."
+        )
+    if 0 < config.runner.training_steps < config.agent.update_period:
+        raise UserError("Runner.training_steps must be 0, or at least Agent.update_period.")

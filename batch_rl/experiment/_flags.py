@@ -1,0 +1,104 @@
+"""The training flags, for both `train.py` programs and the commands that take the same ones."""
+
+import argparse
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from absl.flags import argparse_flags
+
+from batch_rl.errors import UserError
+from batch_rl.experiment._machine import prepare_jax
+
+if TYPE_CHECKING:
+    from batch_rl.experiment._settings import Config
+
+
+class Parser(argparse_flags.ArgumentParser):
+    """Takes absl's own flags too, such as --flagfile and the --alsologtostderr of old scripts."""
+
+    def __init__(self, **options: Any):
+        from absl import logging  # noqa: F401  (defines its flags)
+
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See {self.prog} --help.")
+
+
+def boolean(text: str) -> bool:
+    if text.lower() not in ("true", "false", "1", "0"):
+        raise argparse.ArgumentTypeError(f"'{text}' is neither true nor false")
+    return text.lower() in ("true", "1")
+
+
+def add_sticky_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--sticky_actions",
+        nargs="?",
+        const=True,
+        type=boolean,
+        metavar="BOOL",
+        help="switch sticky actions on",
+    )
+    parser.add_argument(
+        "--nosticky_actions", dest="sticky_actions", action="store_const", const=False, help="switch them off"
+    )
+
+
+def add_config_flags(parser: argparse.ArgumentParser) -> None:
+    """The flags that choose an experiment, but for its game and seed."""
+    parser.add_argument("--gin_files", action="append", default=[], metavar="FILE", help="repeatable")
+    parser.add_argument(
+        "--gin_bindings",
+        action="append",
+        default=[],
+        metavar="BINDING",
+        help="repeatable; wins over the files",
+    )
+    parser.add_argument("--agent_name", help="must agree with the config, if that selects an agent")
+    add_sticky_flags(parser)
+
+
+def add_run_flags(parser: argparse.ArgumentParser) -> None:
+    add_config_flags(parser)
+    parser.add_argument("--game", help="short for Environment.game_name")
+    parser.add_argument("--seed", type=int, help="short for Runner.seed")
+
+
+def add_data_flags(parser: argparse.ArgumentParser, *, required: bool) -> None:
+    parser.add_argument(
+        "--replay_dir",
+        action="append",
+        required=required,
+        metavar="FOLDER",
+        help="a run, or a game's folder of runs; repeatable",
+    )
+    parser.add_argument(
+        "--subset", help="short for OfflineData.subset: 10%%, paper:1%%, top:5%%, shards:0-9 ..."
+    )
+
+
+def add_output_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--base_dir", metavar="FOLDER", help="the run folder; an existing run is resumed")
+    parser.add_argument(
+        "--dry_run", action="store_true", help="check and print the config, and write nothing"
+    )
+
+
+def config_from_flags(flags: argparse.Namespace, *, offline: bool) -> "Config":
+    prepare_jax()
+    from batch_rl.experiment._config import load_config
+
+    shorthands = {
+        "Environment.game_name": "game",
+        "Environment.sticky_actions": "sticky_actions",
+        "Runner.seed": "seed",
+        "OfflineData.subset": "subset",
+    }
+    given = {key: getattr(flags, flag, None) for key, flag in shorthands.items()}
+    return load_config(
+        flags.gin_files,
+        flags.gin_bindings,
+        offline=offline,
+        agent_name=flags.agent_name,
+        overrides={key: value for key, value in given.items() if value is not None},
+    )

@@ -1,0 +1,63 @@
+"""A progress bar on a terminal, and plain periodic lines anywhere else."""
+
+import sys
+import time
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+_PLAIN_SECONDS = 30
+
+
+def format_duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "?"
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days}d {hours}h"
+    return f"{hours}h {minutes:02}m" if hours else f"{minutes}m {seconds:02}s"
+
+
+def format_bytes(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.1f} TB"
+
+
+class ProgressBar:
+    """Shows one task on standard error. Lines printed meanwhile appear above the bar."""
+
+    def __init__(self) -> None:
+        self._bar: Progress | None = None
+        self._printed = time.monotonic() - _PLAIN_SECONDS + 10
+
+    def __enter__(self) -> Self:
+        if sys.stderr.isatty():
+            self._bar = Progress(
+                BarColumn(bar_width=12),
+                TaskProgressColumn(),
+                TextColumn("{task.description}", markup=False),
+                console=Console(stderr=True, soft_wrap=True),
+                auto_refresh=False,
+                transient=True,
+                redirect_stdout=sys.stdout.isatty(),
+            )
+            self._task = self._bar.add_task("", total=1)
+            self._bar.start()
+        return self
+
+    def show(self, share_done: float, text: str) -> None:
+        if self._bar:
+            self._bar.update(self._task, completed=share_done, description=text, refresh=True)
+        elif time.monotonic() - self._printed >= _PLAIN_SECONDS:
+            self._printed = time.monotonic()
+            print(f"{share_done:4.0%} {text}", file=sys.stderr, flush=True)
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar:
+            self._bar.stop()
