@@ -1,7 +1,7 @@
 // A convolution and its ReLU, forward and backward, on a reference and the differences from it.
 #pragma once
 
-#include "simd.h"
+#include "products.h"
 
 namespace batch_rl {
 namespace {
@@ -21,12 +21,12 @@ class Conv {
   void ForwardReference(Range range, const float* kernel, const float* bias, float* sums) const {
     for (int p = range.begin; p < range.end; ++p) Copy<kOut>(sums + p * kOut, bias);
     for (int tap = 0; tap < taps(); ++tap) {
+      Products<kOut> products(kernel + tap * kTapSize);
       for (int p = range.begin; p < range.end; ++p) {
         const int q = links_.source[p * taps() + tap];
-        if (q < 0) continue;
-        AddProduct<kOut>(sums + p * kOut, in_.nonzero(kReference, q), in_.values(kReference, q),
-                         kernel + tap * kTapSize);
+        if (q >= 0) products.Push(sums + p * kOut, in_.values(kReference, q), in_.nonzero(kReference, q));
       }
+      products.Flush();
     }
     for (int p = range.begin; p < range.end; ++p) {
       float* values = out_.values(kReference, p);
@@ -41,16 +41,16 @@ class Conv {
     for (int tap = 0; tap < taps(); ++tap) ForEachLink(row, tap, [&](int, int p) { out_.Activate(row, p); });
     ForEachActive(out_, row, [&](int p) { Copy<kOut>(out_.values(row, p), reference_sums + p * kOut); });
     for (int tap = 0; tap < taps(); ++tap) {
+      Products<kOut> products(kernel + tap * kTapSize);
       ForEachLink(row, tap, [&](int q, int p) {
-        AddProduct<kOut>(out_.values(row, p), in_.nonzero(row, q), in_.values(row, q),
-                         kernel + tap * kTapSize);
+        products.Push(out_.values(row, p), in_.values(row, q), in_.nonzero(row, q));
       });
+      products.Flush();
     }
     ForEachActive(out_, row, [&](int p) {
       float* values = out_.values(row, p);
       const float* base = out_.values(kReference, p);
       Mask firing = 0, nonzero = 0;
-      BATCH_RL_UNROLL
       for (int i = 0; i < kOut; i += kLanes) {
         Vec v = Relu(Load(values + i));
         firing |= NonzeroLanes(v) << i;
@@ -69,11 +69,13 @@ class Conv {
   void KernelGradient(int tap, const Level& deltas, float* gradient) const {
     float* matrix = gradient + tap * kTapSize;
     std::fill_n(matrix, kTapSize, 0.0f);
+    OuterProducts<kOut> products(matrix);
     for (int row = 0; row < in_.rows; ++row) {
       ForEachLink(row, tap, [&](int q, int p) {
-        AddOuter<kOut>(matrix, in_.nonzero(row, q), in_.values(row, q), deltas.values(row, p));
+        products.Push(in_.values(row, q), in_.nonzero(row, q), deltas.values(row, p));
       });
     }
+    products.Flush();
   }
 
   void BiasGradient(const Level& deltas, float* gradient) const {
@@ -93,10 +95,11 @@ class Conv {
   void InputGradient(int row, const float* transposed, const Level& deltas, const Level& below) const {
     ForEachActive(in_, row, [&](int q) { Zero<kIn>(below.values(row, q)); });
     for (int tap = 0; tap < taps(); ++tap) {
+      Products<kIn> products(transposed + tap * kTapSize);
       ForEachLink(row, tap, [&](int q, int p) {
-        AddProduct<kIn>(below.values(row, q), deltas.nonzero(row, p), deltas.values(row, p),
-                        transposed + tap * kTapSize);
+        products.Push(below.values(row, q), deltas.values(row, p), deltas.nonzero(row, p));
       });
+      products.Flush();
     }
   }
 
@@ -111,7 +114,6 @@ class Conv {
         if (!in_.IsActive(row, q)) continue;
         float* values = below.values(row, q);
         const Mask firing = below.nonzero(row, q) = in_.firing(row, q);
-        BATCH_RL_UNROLL
         for (int i = 0; i < kIn; i += kLanes) {
           const Vec gradient = Load(values + i), delta = Select(firing >> i, gradient);
           inactive[i / kLanes] -= gradient;

@@ -39,8 +39,7 @@ class Prefetcher {
   BATCH_RL_INLINE void Advance() {
     for (int i = 0; i < pieces_per_call_ && rows_; ++i) {
       const float* piece = slab_ + __builtin_ctzll(rows_) * kFeatures + piece_ * kPiece;
-      BATCH_RL_UNROLL
-      for (int j = 0; j < kPiece; j += kLineFloats) __builtin_prefetch(piece + j, 0, 2);
+      for (int j = 0; j < kPiece; j += kLineFloats) Prefetch(piece + j);
       if (++piece_ == kPieces) piece_ = 0, Pop(rows_);
     }
   }
@@ -89,9 +88,24 @@ inline void DenseForward(Range range, const Level& in, const float* kernel, floa
 // The same for a single image, which is the reference. No weight is used twice, so nothing is packed.
 inline void DenseForwardReference(Range range, const Level& in, const float* kernel, float* sums) {
   Zero<kFeatures>(sums);
+  constexpr int kStreams = 4;  // rows read side by side, to keep more requests to memory in flight
   for (int p = range.begin; p < range.end; ++p) {
-    AddProduct<kFeatures, kFeatures>(sums, in.nonzero(kReference, p), in.values(kReference, p),
-                                     kernel + p * kSlab);
+    for (Mask left = in.nonzero(kReference, p); left;) {
+      WithConstant<kStreams>(std::min(__builtin_popcountll(left), int{kStreams}), [&](auto count) {
+        const float* rows[count.value];
+        float inputs[count.value];
+        for (int j = 0; j < count.value; ++j) {
+          const size_t c = Pop(left);
+          rows[j] = kernel + p * kSlab + c * kFeatures;
+          inputs[j] = in.values(kReference, p)[c];
+        }
+        for (int i = 0; i < kFeatures; i += kLanes) {
+          Vec sum = Load(sums + i);
+          for (int j = 0; j < count.value; ++j) sum += inputs[j] * Load(rows[j] + i);
+          Store(sums + i, sum);
+        }
+      });
+    }
   }
 }
 
@@ -100,34 +114,50 @@ template <Rule kRule>
 BATCH_RL_INLINE Vec Step(const Settings& s, Vec w, Vec g, float* ms, float* vs, size_t index) {
   if (kRule == Rule::kGradient) return g;
   const Vec v = s.v_decay * Load(vs + index) + s.v_gain * (g * g);
-  Store(vs + index, v);
-  if (kRule == Rule::kRmsProp) return w - s.rate * g / Sqrt(v + s.eps);
+  if (kRule == Rule::kRmsProp) return Store(vs + index, v), w - s.rate * g / Sqrt(v + s.eps);
+  // Loads before stores: the arrays tend to share their page offsets, which stalls a load behind a store.
   const Vec m = s.m_decay * Load(ms + index) + s.m_gain * g;
+  Store(vs + index, v);
   Store(ms + index, m);
   if (kRule == Rule::kCenteredRmsProp) return w - s.rate * g / Sqrt(v - m * m + s.eps);
   return w - s.rate * m / (Sqrt(v * s.correction) + s.eps);
 }
 
-// One non-zero input of a row of the kernel.
+// The backward pass works on blocks of kBlock rows, a tile of columns at a time. Then the output's
+// deltas for the tile stay in L1, and the next block arrives from memory meanwhile.
+constexpr int kBlock = 8;
+constexpr int kTileVecs = kLanes == 16 ? 8 : 4;  // of weights and of gradient: half of the registers
+constexpr int kTile = kTileVecs * kLanes;
+
+// A non-zero input of a row of the kernel.
 struct Term {
-  Vec dot;             // lanes of (row of the kernel) . delta
-  const float* delta;  // [kFeatures]
+  int row;  // of the level
   float input;
-  int row;
 };
 
-// For each row of the kernel in turn: the gradient of its input, its own gradient, and the step.
-// The kernel's gradient lives only in registers. `output_deltas` is [batch][kFeatures]; `rows` and
-// `terms` are room for the batch. Returns the Poison of the weights.
+struct DenseBackwardMemory {
+  DenseBackwardMemory() = default;
+  DenseBackwardMemory(Arena& arena, int batch)
+      : rows(arena.Take<int>(batch)),
+        terms(arena.Take<Term>(size_t(batch) * kBlock)),
+        dots(arena.Take<Vec>(size_t(batch) * kBlock)) {}
+  int* rows;
+  Term* terms;
+  Vec* dots;  // per term: lanes of (row of the kernel) . delta
+};
+
+// For each row of the kernel: the gradient of its input, its own gradient, and the step. The
+// kernel's gradient lives only in registers. Returns the Poison of the weights.
 template <Rule kRule>
 float DenseBackward(Range range, const BackwardCall& call, const Level& in, const float* output_deltas,
-                    const Level& below, int* rows, Term* terms) {
-  constexpr int kVecs = kLanes == 16 ? 8 : 4;  // of weights and of gradient: half of the registers
-  constexpr size_t kAhead = 2 * kFeatures;
+                    const Level& below, const DenseBackwardMemory& memory) {
   constexpr bool kHasM = kRule == Rule::kAdam || kRule == Rule::kCenteredRmsProp;
   const Settings settings = call.settings;
   const float* const kernel = call.kernels[kLayers];
   float *const result = call.kernel_results[kLayers], *const m = call.m, *const v = call.v;
+  int* const rows = memory.rows;
+  Term* const terms = memory.terms;
+  Vec* const dots = memory.dots;
   alignas(64) float inactive_delta[kFeatures];
   Vec poison = {};
   Cast cast{rows};
@@ -138,52 +168,67 @@ float DenseBackward(Range range, const BackwardCall& call, const Level& in, cons
     for (int row = 1; row < in.rows; ++row) {
       if (in.IsActive(row, p)) {
         Zero<kDenseIn>(below.values(row, p));
-      } else {
-        Add<kFeatures>(inactive_delta, output_deltas + size_t(row - 1) * kFeatures);
+        continue;
+      }
+      for (int column = 0; column < kFeatures; column += kTile) {
+        Add<kTile>(inactive_delta + column, output_deltas + size_t(column) * in.rows + row * kTile);
       }
     }
-    for (int c = 0; c < kDenseIn; ++c) {
-      Term* end = terms;
-      for (int i = 0; i < cast.count && cast.channels >> c & 1; ++i) {
-        end->row = rows[i];
-        end += in.nonzero(rows[i], p) >> c & 1;
-      }
-      for (Term* term = terms; term < end; ++term) {
-        const int row = term->row;
-        term->dot = Vec{};
-        term->delta = row == kReference ? inactive_delta : output_deltas + size_t(row - 1) * kFeatures;
-        term->input = in.values(row, p)[c];
-      }
-      for (int column = 0; column < kFeatures; column += kVecs * kLanes) {
-        const size_t index = p * kSlab + c * kFeatures + column;
-        BATCH_RL_UNROLL
-        for (int i = 0; i < kVecs * kLanes; i += kLineFloats) {
-          __builtin_prefetch(kernel + index + kAhead + i);
-          if (kHasM) __builtin_prefetch(m + index + kAhead + i);
-          if (kRule != Rule::kGradient) __builtin_prefetch(v + index + kAhead + i);
+    for (int first = 0; first < kDenseIn; first += kBlock) {
+      // Channel first + c has its terms from c * batch on.
+      const int batch = call.batch;
+      int counts[kBlock] = {};
+      for (int i = 0; i < cast.count; ++i) {
+        const float* inputs = in.values(rows[i], p) + first;
+        for (Mask left = in.nonzero(rows[i], p) >> first & ((Mask{1} << kBlock) - 1); left;) {
+          const size_t c = Pop(left), k = c * batch + counts[c]++;
+          terms[k] = {rows[i], inputs[c]};
+          dots[k] = Vec{};
         }
-        Vec w[kVecs], g[kVecs];
-        BATCH_RL_UNROLL
-        for (int i = 0; i < kVecs; ++i) w[i] = Load(kernel + index + i * kLanes), g[i] = Vec{};
-        for (Term* term = terms; term < end; ++term) {
-          Vec dots[2] = {term->dot, Vec{}};
-          BATCH_RL_UNROLL
-          for (int i = 0; i < kVecs; ++i) {
-            const Vec delta = Load(term->delta + column + i * kLanes);
-            g[i] += term->input * delta;
-            dots[i % 2] += w[i] * delta;
+      }
+      const size_t block = p * kSlab + first * kFeatures;
+      size_t ahead = block + kBlock * kFeatures;
+      for (int column = 0; column < kFeatures; column += kTile) {
+        const float* tile = output_deltas + size_t(column) * in.rows;
+        for (int c = 0; c < kBlock; ++c, ahead += kTile) {
+          const size_t index = block + c * kFeatures + column;
+          Vec w[kTileVecs], g[kTileVecs];
+          for (int i = 0; i < kTileVecs; ++i) w[i] = Load(kernel + index + i * kLanes), g[i] = Vec{};
+          // Requests are spread through the arithmetic. In a burst they would fill the queue and stall it.
+          size_t requested = 0;
+          const auto request_line = [&] {
+            Prefetch(kernel + ahead + requested);
+            if (kHasM) Prefetch(m + ahead + requested);
+            requested += kLineFloats;
+          };
+          for (size_t k = size_t(c) * batch, end = k + counts[c]; k < end; ++k) {
+            const Term term = terms[k];
+            const float* deltas =
+                Pinned(term.row == kReference ? inactive_delta + column : tile + term.row * kTile);
+            if (requested < kTile) request_line();
+            Vec even = dots[k], odd = {};
+            for (int i = 0; i < kTileVecs; ++i) {
+              const Vec delta = Pinned(Load(deltas + i * kLanes));
+              g[i] += term.input * delta;
+              (i % 2 ? odd : even) += w[i] * delta;
+            }
+            dots[k] = even + odd;
           }
-          term->dot = dots[0] + dots[1];
+          while (requested < kTile) request_line();
+          Vec checked = {};
+          for (int i = 0; i < kTileVecs; ++i) {
+            checked += w[i] * 0;
+            Store(result + index + i * kLanes, Step<kRule>(settings, w[i], g[i], m, v, index + i * kLanes));
+            if (kRule != Rule::kGradient && i * kLanes % kLineFloats == 0) Prefetch(v + ahead + i * kLanes);
+          }
+          poison += checked;
         }
-        Vec checked = {};
-        BATCH_RL_UNROLL
-        for (int i = 0; i < kVecs; ++i) {
-          checked += w[i] * 0;
-          Store(result + index + i * kLanes, Step<kRule>(settings, w[i], g[i], m, v, index + i * kLanes));
-        }
-        poison += checked;
       }
-      for (Term* term = terms; term < end; ++term) below.values(term->row, p)[c] = SumLanes(term->dot);
+      for (int c = 0; c < kBlock; ++c) {
+        for (size_t k = size_t(c) * batch, end = k + counts[c]; k < end; ++k) {
+          below.values(terms[k].row, p)[first + c] = SumLanes(dots[k]);
+        }
+      }
     }
     float* total = below.values(kReference, p);
     for (int i = 0; i < cast.count - cast.has_reference; ++i) {

@@ -34,6 +34,10 @@ std::vector<const Kernels*> Supported() {
   return variants;
 }
 
+// True now and then. Weights stay at one address for a whole run, so that is often enough for a
+// system call. The period is prime, so that every call of a training loop gets its turn.
+bool Occasionally(std::atomic<unsigned>& calls) { return ++calls % 31 == 0; }
+
 template <typename Call>
 ffi::Error Run(void (*pass)(const Call&, Team&), const Call& call, ffi::ThreadPool& pool) {
   try {
@@ -56,6 +60,8 @@ ffi::Error Forward(ffi::ThreadPool pool, ffi::BufferR4<ffi::U8> images, ffi::Rem
   }
   call.features = features->typed_data();
   call.tape = tape->element_count() ? tape->typed_data() : nullptr;
+  static std::atomic<unsigned> calls;
+  if (Occasionally(calls)) PreferHugePages(call.kernels[kLayers], parameters.get<Floats>(kLayers)->size_bytes());
   return Run(selected.load()->forward, call, pool);
 }
 
@@ -78,6 +84,10 @@ ffi::Error Backward(ffi::ThreadPool pool, int32_t planes, int32_t height, int32_
   std::memcpy(&call.settings, settings.typed_data(), sizeof call.settings);
   call.v = result(2 * (kLayers + 1));
   call.m = result(2 * (kLayers + 1) + 1);
+  static std::atomic<unsigned> calls;
+  if (Occasionally(calls)) {
+    for (float* moment : {call.m, call.v}) PreferHugePages(moment, inputs.get<Floats>(kLayers)->size_bytes());
+  }
   return Run(selected.load()->backward, call, pool);
 }
 

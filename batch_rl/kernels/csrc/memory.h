@@ -7,6 +7,10 @@
 #include <mutex>
 #include <vector>
 
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
+
 #if defined(__SANITIZE_ADDRESS__)
 #include <sanitizer/asan_interface.h>
 #else
@@ -15,6 +19,22 @@
 #endif
 
 namespace batch_rl {
+
+// Asks Linux to move the whole 2 MB pages inside an array onto huge pages, as NumPy does for its own
+// arrays and XLA does not. Streaming the dense kernel otherwise misses the TLB every other row.
+// Where the system has no huge pages, this does nothing.
+inline void PreferHugePages([[maybe_unused]] const void* array, [[maybe_unused]] size_t bytes) {
+#if defined(__linux__)
+  constexpr uintptr_t kPage = 2 << 20;
+  constexpr int kCollapse = 25;  // MADV_COLLAPSE of Linux 6.1, which older headers lack
+  const uintptr_t start = reinterpret_cast<uintptr_t>(array);
+  const uintptr_t begin = (start + kPage - 1) / kPage * kPage, end = (start + bytes) / kPage * kPage;
+  if (array && begin < end) {
+    madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+    madvise(reinterpret_cast<void*>(begin), end - begin, kCollapse);
+  }
+#endif
+}
 
 // Hands out consecutive arrays, each on its own cache lines. Without memory it only measures.
 class Arena {

@@ -25,7 +25,6 @@ struct ForwardMemory {
       : borrowed(call.tape), tape(call.tape ? borrowed : arena, call.plan, call.batch) {
     const Plan& plan = call.plan;
     image = arena.Take<uint8_t>(plan.planes * plan.height * plan.width);
-    strips = arena.Take<Strip>(CountStrips(plan));
     first_kernel = arena.Take<float>(plan.links[0].taps * Conv<0>::kTapSize);
     for (int i = 0; i < kLayers; ++i) sums[i] = arena.Take<float>(plan.positions(i + 1) * kChannels[i + 1]);
     for (int i = 0; i < kDenseParts; ++i) {
@@ -37,7 +36,6 @@ struct ForwardMemory {
   Arena borrowed;
   Tape tape;
   uint8_t* image;  // the reference
-  Strip* strips;
   float* first_kernel;
   float* sums[kLayers];
   float* dense_sums[kDenseParts];
@@ -85,7 +83,7 @@ void Forward(const ForwardCall& call, Team& team) {
   team.For(2, [&](int task) {
     if (task == 1) return void(poison = PrepareKernels(call, memory.first_kernel));
     if (!single) Vote(call.images, call.batch, image_size, memory.image);
-    ReadReference(plan, single ? call.images : memory.image, memory.strips, levels[0]);
+    ReadReference(plan, single ? call.images : memory.image, levels[0]);
   });
   ForwardReference<0>(call, memory, team);
   ForwardReference<1>(call, memory, team);
@@ -95,7 +93,7 @@ void Forward(const ForwardCall& call, Team& team) {
     for (int i = 0; i <= kLayers; ++i) levels[i].DeactivateAll(1);
   } else {
     team.For(call.batch, [&](int n) {
-      ReadSample(plan, call.images + size_t(n) * image_size, memory.strips, levels[0], n + 1);
+      ReadSample(plan, call.images + size_t(n) * image_size, memory.image, levels[0], n + 1);
       Conv<0>(plan, memory.tape).ForwardSample(n + 1, memory.first_kernel, memory.sums[0]);
       Conv<1>(plan, memory.tape).ForwardSample(n + 1, call.kernels[1], memory.sums[1]);
       Conv<2>(plan, memory.tape).ForwardSample(n + 1, call.kernels[2], memory.sums[2]);
@@ -124,15 +122,14 @@ struct BackwardMemory {
 
   BackwardMemory(Arena& arena, const BackwardCall& call) {
     const Plan& plan = call.plan;
-    output_deltas = arena.Take<float>(size_t(call.batch) * kFeatures);
+    output_deltas = arena.Take<float>(size_t(call.batch + 1) * kFeatures);
     first_gradient = arena.Take<float>(plan.links[0].taps * Conv<0>::kTapSize);
     for (int i = 1; i <= kLayers; ++i) deltas[i] = Level(arena, call.batch + 1, plan.positions(i), kChannels[i]);
     for (int i = 1; i < kLayers; ++i) {
       transposed[i] = arena.Take<float>(plan.links[i].taps * kChannels[i] * kChannels[i + 1]);
     }
     for (int i = 0; i < kDenseParts; ++i) {
-      dense_rows[i] = arena.Take<int>(call.batch);
-      terms[i] = arena.Take<Term>(call.batch);
+      dense[i] = DenseBackwardMemory(arena, call.batch);
     }
   }
 
@@ -140,19 +137,20 @@ struct BackwardMemory {
   float* first_gradient;
   Level deltas[kLayers + 1];
   float* transposed[kLayers];
-  int* dense_rows[kDenseParts];
-  Term* terms[kDenseParts];
+  DenseBackwardMemory dense[kDenseParts];
 };
 
 inline void BackwardDense(const BackwardCall& call, const Tape& tape, const BackwardMemory& memory,
                           Team& team) {
   float* bias_gradient = call.bias_gradients[kLayers];
   Zero<kFeatures>(bias_gradient);
-  for (size_t start = 0; start < size_t(call.batch) * kFeatures; start += kFeatures) {
-    for (size_t i = start; i < start + kFeatures; i += kLanes) {
-      Store(memory.output_deltas + i, Select(NonzeroLanes(Load(call.features + i)), Load(call.cotangent + i)));
+  for (size_t n = 0; n < size_t(call.batch); ++n) {
+    for (size_t i = 0; i < kFeatures; i += kLanes) {
+      const Mask firing = NonzeroLanes(Load(call.features + n * kFeatures + i));
+      const Vec delta = Select(firing, Load(call.cotangent + n * kFeatures + i));
+      Store(memory.output_deltas + (i / kTile * (call.batch + 1) + n + 1) * kTile + i % kTile, delta);
+      Store(bias_gradient + i, Load(bias_gradient + i) + delta);
     }
-    Add<kFeatures>(bias_gradient, memory.output_deltas + start);
   }
 
   const auto backward = call.rule == Rule::kGradient  ? DenseBackward<Rule::kGradient>
@@ -165,7 +163,7 @@ inline void BackwardDense(const BackwardCall& call, const Tape& tape, const Back
   team.For(memory.kDenseParts + 2, [&](int part) {
     if (part < memory.kDenseParts) {
       poisons[part] = backward(Range(in.positions, memory.kDenseParts, part), call, in, memory.output_deltas,
-                               memory.deltas[kLayers], memory.dense_rows[part], memory.terms[part]);
+                               memory.deltas[kLayers], memory.dense[part]);
     } else if (part == memory.kDenseParts) {
       Conv<2>(call.plan, tape).Transpose(call.kernels[2], memory.transposed[2]);
     } else {

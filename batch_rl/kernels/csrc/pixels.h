@@ -16,15 +16,26 @@ BATCH_RL_INLINE Bytes LoadBytes(const uint8_t* from) {
   return bytes;
 }
 
+BATCH_RL_INLINE Mask NonzeroBytes(Bytes bytes) {
+#if BATCH_RL_LANES >= 8
+  return uint32_t(_mm256_movemask_epi8(__m256i(bytes != 0)));
+#else
+  Mask set = 0;
+  for (int i = 0; i < kBytes; ++i) set |= Mask{bytes[i] != 0} << i;
+  return set;
+#endif
+}
+
 // Boyer and Moore's vote: finds each pixel's majority value if it has one. Any other outcome costs
-// only time, so the vote stops at the 255 images that a byte can count.
+// only time, and a few images are enough to find the background.
 inline void Vote(const uint8_t* images, int batch, int size, uint8_t* winner) {
+  constexpr int kVoters = 15;
   std::memcpy(winner, images, size);
   constexpr int kBlock = 32;  // vectors whose counts stay in L1 while the images stream past
   for (int start = 0; start + kBytes <= size; start += kBlock * kBytes) {
     const int count = std::min(kBlock, (size - start) / kBytes);
     Bytes leads[kBlock] = {};
-    for (int n = 0; n < std::min(batch, 255); ++n) {
+    for (int n = 0; n < std::min(batch, kVoters); ++n) {
       for (int i = 0; i < count; ++i) {
         uint8_t* leader = winner + start + i * kBytes;
         const Bytes pixels = LoadBytes(images + size_t(n) * size + start + i * kBytes);
@@ -36,86 +47,103 @@ inline void Vote(const uint8_t* images, int batch, int size, uint8_t* winner) {
   }
 }
 
-// Four planes' worth of one row of cells, zero-padded: 16 lines of `kSpan` cells.
-struct Strip {
-  static constexpr int kSpan = 24, kLines = kCell * kCell;
-  alignas(64) uint8_t lines[kLines][kSpan * kCell];
+// The 16 lines of an image that a row of cells covers: 4 lines of 4 planes.
+class CellRow {
+ public:
+  static constexpr int kLines = kCell * kCell;
 
-  void Read(const Plan& plan, const uint8_t* image, int group, int cell_row, int first_cell) {
-    const int offset = first_cell * kCell - plan.left;
-    const int begin = std::max(offset, 0), count = std::min(offset + kSpan * kCell, plan.width) - begin;
-    std::memset(lines, 0, sizeof lines);
-    for (int i = 0; i < kLines && count > 0; ++i) {
-      const int plane = group * kCell + i / kCell, y = cell_row * kCell + i % kCell - plan.top;
-      if (plane >= plan.planes || y < 0 || y >= plan.height) continue;
-      std::memcpy(lines[i] + begin - offset, image + (plane * plan.height + y) * plan.width + begin, count);
+  // `index` counts rows of cells through all the groups of planes.
+  CellRow(const Plan& plan, const uint8_t* image, int index) : plan_(plan) {
+    for (int i = 0; i < kLines; ++i) {
+      const int plane = index / plan.cell_rows * kCell + i / kCell;
+      const int y = index % plan.cell_rows * kCell + i % kCell - plan.top;
+      const bool inside = plane < plan.planes && y >= 0 && y < plan.height;
+      lines_[i] = inside ? image + (plane * plan.height + y) * plan.width : plan.blank_line.data();
     }
   }
 
-  // The set of cells that hold a different pixel.
-  Mask Differences(const Strip& other) const {
-    uint32_t cells[kSpan];
-    for (int x = 0; x < kSpan * kCell; x += kBytes) {
+  // Calls visit(column) for each cell that differs from the other's.
+  template <typename Visit>
+  BATCH_RL_INLINE void ForEachDifference(const CellRow& other, const Visit& visit) const {
+    if (plan_.width < kBytes) {
+      for (int column = 0; column < plan_.cell_columns; ++column) visit(column);
+      return;
+    }
+    for (int start = 0, next = 0; start < plan_.width; start += kBytes) {
+      const int x = std::min(start, plan_.width - kBytes);
       Bytes any = {};
-      for (int i = 0; i < kLines; ++i) any |= LoadBytes(lines[i] + x) ^ LoadBytes(other.lines[i] + x);
-      std::memcpy(cells + x / kCell, &any, kBytes);
+      for (int i = 0; i < kLines; ++i) any |= LoadBytes(lines_[i] + x) ^ LoadBytes(other.lines_[i] + x);
+      for (Mask pixels = NonzeroBytes(any); pixels;) {
+        const int column = (x + Pop(pixels) + plan_.left) / kCell;
+        if (column >= next) visit(column), next = column + 1;
+        pixels &= ~Mask{0} << std::min((column + 1) * kCell - plan_.left - x, 63);
+      }
     }
-    Mask set = 0;
-    for (int i = 0; i < kSpan; ++i) set |= Mask{cells[i] != 0} << i;
-    return set;
   }
 
-  void ReadCell(int cell, float* out) const {
-    uint8_t pixels[kChannels[0]];
-    BATCH_RL_UNROLL
-    for (int i = 0; i < kLines; ++i) std::memcpy(pixels + i * kCell, lines[i] + cell * kCell, kCell);
-    for (int i = 0; i < kChannels[0]; ++i) out[i] = pixels[i];
+  BATCH_RL_INLINE void ReadCell(int column, Vec* out) const {
+    const int x = column * kCell - plan_.left;
+    if (x >= 0 && x + kCell <= plan_.width) {
+      for (int i = 0; i < kChannels[0] / kLanes; ++i) out[i] = ReadQuads(lines_ + i * kLanes / kCell, x);
+      return;
+    }
+    float pixels[kLines][kCell] = {};
+    for (int dx = std::max(-x, 0); dx < kCell && x + dx < plan_.width; ++dx) {
+      for (int i = 0; i < kLines; ++i) pixels[i][dx] = lines_[i][x + dx];
+    }
+    std::memcpy(out, pixels, sizeof pixels);
   }
+
+ private:
+  // Four pixels from each of kLanes / 4 lines.
+  static BATCH_RL_INLINE Vec ReadQuads(const uint8_t* const* lines, int x) {
+    int32_t quads[4] = {};
+    for (int i = 0; i < kLanes / kCell; ++i) std::memcpy(&quads[i], lines[i] + x, kCell);
+#if BATCH_RL_LANES == 16
+    const __m128i bytes = _mm_setr_epi32(quads[0], quads[1], quads[2], quads[3]);
+    return __builtin_convertvector(Ints(_mm512_maskz_cvtepu8_epi32(0xffff, bytes)), Vec);
+#elif BATCH_RL_LANES == 8
+    return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_setr_epi32(quads[0], quads[1], 0, 0)));
+#else
+    const uint8_t* bytes = reinterpret_cast<const uint8_t*>(quads);
+    return __builtin_convertvector((Ints{bytes[0], bytes[1], bytes[2], bytes[3]}), Vec);
+#endif
+  }
+
+  const Plan& plan_;
+  const uint8_t* lines_[kLines];
 };
 
-inline int CountStrips(const Plan& plan) {
-  return plan.groups * plan.cell_rows * CeilDiv(plan.cell_columns, Strip::kSpan);
-}
-
-// Calls visit(strip, its index, its first position, its number of cells) for each strip of an image.
-template <typename Visit>
-BATCH_RL_INLINE void ForEachStrip(const Plan& plan, const uint8_t* image, const Visit& visit) {
-  Strip strip;
-  for (int row = 0, index = 0; row < plan.groups * plan.cell_rows; ++row) {
-    for (int column = 0; column < plan.cell_columns; column += Strip::kSpan) {
-      strip.Read(plan, image, row / plan.cell_rows, row % plan.cell_rows, column);
-      const int cells = plan.cell_columns - column;
-      visit(strip, index++, row * plan.cell_columns + column, std::min(cells, Strip::kSpan));
+inline void ReadReference(const Plan& plan, const uint8_t* image, const Level& level) {
+  level.ActivateAll(kReference);
+  for (int index = 0, position = 0; index < plan.groups * plan.cell_rows; ++index) {
+    const CellRow cells(plan, image, index);
+    for (int column = 0; column < plan.cell_columns; ++column, ++position) {
+      Vec pixels[kChannels[0] / kLanes];
+      cells.ReadCell(column, pixels);
+      float* values = level.values(kReference, position);
+      for (int i = 0; i < kChannels[0]; i += kLanes) Store(values + i, pixels[i / kLanes]);
+      level.nonzero(kReference, position) = Nonzero<kChannels[0]>(values);
     }
   }
 }
 
-inline void ReadReference(const Plan& plan, const uint8_t* image, Strip* strips, const Level& level) {
-  level.ActivateAll(kReference);
-  ForEachStrip(plan, image, [&](const Strip& strip, int index, int first, int cells) {
-    strips[index] = strip;
-    for (int cell = 0; cell < cells; ++cell) {
-      float* values = level.values(kReference, first + cell);
-      strip.ReadCell(cell, values);
-      level.nonzero(kReference, first + cell) = Nonzero<kChannels[0]>(values);
-    }
-  });
-}
-
-inline void ReadSample(const Plan& plan, const uint8_t* image, const Strip* reference, const Level& level,
+inline void ReadSample(const Plan& plan, const uint8_t* image, const uint8_t* reference, const Level& level,
                        int row) {
   level.DeactivateAll(row);
-  ForEachStrip(plan, image, [&](const Strip& strip, int index, int first, int) {
-    for (Mask cells = strip.Differences(reference[index]); cells;) {
-      const int cell = Pop(cells), position = first + cell;
+  for (int index = 0; index < plan.groups * plan.cell_rows; ++index) {
+    const CellRow cells(plan, image, index);
+    cells.ForEachDifference(CellRow(plan, reference, index), [&](int column) {
+      const int position = index * plan.cell_columns + column;
+      Vec pixels[kChannels[0] / kLanes];
+      cells.ReadCell(column, pixels);
       float* values = level.values(row, position);
       const float* base = level.values(kReference, position);
-      strip.ReadCell(cell, values);
-      for (int i = 0; i < kChannels[0]; i += kLanes) Store(values + i, Load(values + i) - Load(base + i));
+      for (int i = 0; i < kChannels[0]; i += kLanes) Store(values + i, pixels[i / kLanes] - Load(base + i));
       level.nonzero(row, position) = Nonzero<kChannels[0]>(values);
       level.Activate(row, position);
-    }
-  });
+    });
+  }
 }
 
 }  // namespace

@@ -60,6 +60,7 @@ Plan Build(int planes, int height, int width) {
   plan.cell_rows = y0.outputs + 1;
   plan.cell_columns = x0.outputs + 1;
   plan.groups = CeilDiv(planes, kCell);
+  plan.blank_line.assign(width, 0);
   plan.links[0] =
       Link({plan.cell_rows, y0.outputs, 2, 1, 0}, {plan.cell_columns, x0.outputs, 2, 1, 0}, plan.groups);
   plan.links[1] = Link(y1, x1);

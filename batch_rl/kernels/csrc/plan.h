@@ -34,6 +34,7 @@ struct Plan {
   int groups;  // of 4 planes; a position of level 0 is (group, cell row, cell column)
   Links links[kLayers];
   std::vector<int> first_kernel_row;  // [tap][channel of a cell]: its row in Conv_0's kernel, or -1
+  std::vector<uint8_t> blank_line;    // stands in for lines of padding
 
   int positions(int level) const { return level ? links[level - 1].outputs : links[0].inputs; }
 };

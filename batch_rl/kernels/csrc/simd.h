@@ -3,7 +3,6 @@
 #pragma once
 
 #define BATCH_RL_INLINE inline __attribute__((always_inline))
-#define BATCH_RL_UNROLL _Pragma("GCC unroll 16")
 
 namespace batch_rl {
 namespace {
@@ -11,10 +10,28 @@ namespace {
 constexpr int kLanes = BATCH_RL_LANES;
 constexpr int kLineFloats = 16;  // in a cache line
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef float UnalignedVec __attribute__((vector_size(4 * kLanes), aligned(4)));
 
 BATCH_RL_INLINE Vec Load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
 BATCH_RL_INLINE void Store(float* to, Vec v) { *reinterpret_cast<UnalignedVec*>(to) = v; }
+
+// Into L2. The address may lie past the end of an array: a prefetch never faults.
+BATCH_RL_INLINE void Prefetch(const float* address) { __builtin_prefetch(address, 0, 2); }
+
+// Hides where a value came from. GCC otherwise repeats a load for each of its uses, and computes
+// each address of a row separately.
+template <typename T>
+BATCH_RL_INLINE T* Pinned(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+BATCH_RL_INLINE Vec Pinned(Vec v) {
+#if defined(__x86_64__)
+  asm("" : "+v"(v));
+#endif
+  return v;
+}
 
 // NaN counts as non-zero, and Relu keeps it, so that it reaches the loss.
 // Select zeroes the lanes whose bit is clear.
@@ -23,7 +40,6 @@ BATCH_RL_INLINE Mask NonzeroLanes(Vec v) { return _mm512_cmp_ps_mask(v, Vec{}, _
 BATCH_RL_INLINE Vec Select(Mask lanes, Vec v) { return _mm512_maskz_mov_ps(__mmask16(lanes), v); }
 BATCH_RL_INLINE Vec Sqrt(Vec v) { return _mm512_maskz_sqrt_ps(0xffff, v); }
 #else
-typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 #if BATCH_RL_LANES == 8
 constexpr Ints kLaneBits = {1, 2, 4, 8, 16, 32, 64, 128};
 BATCH_RL_INLINE Mask NonzeroLanes(Vec v) { return _mm256_movemask_ps(Vec(v != 0)); }
@@ -53,7 +69,6 @@ BATCH_RL_INLINE float SumLanes(Vec v) {
   typedef float Quad __attribute__((vector_size(16)));
   Quad quads[kLanes / 4];
   std::memcpy(quads, &v, sizeof v);
-  BATCH_RL_UNROLL
   for (int i = 1; i < kLanes / 4; ++i) quads[0] += quads[i];
   return (quads[0][0] + quads[0][2]) + (quads[0][1] + quads[0][3]);
 }
@@ -78,28 +93,36 @@ BATCH_RL_INLINE void ForEachActive(const Level& level, int row, const Visit& vis
   ForEach(level.active(row), level.active(row), level.words, visit);
 }
 
+// Calls visit(std::integral_constant<int, size>) for a size of 1 to kMost.
+template <int kMost, typename Visit>
+BATCH_RL_INLINE void WithConstant(int size, const Visit& visit) {
+  if (size == kMost) return visit(std::integral_constant<int, kMost>());
+  if constexpr (kMost > 1) WithConstant<kMost - 1>(size, visit);
+}
+
 template <int N>
 BATCH_RL_INLINE void Zero(float* to) {
-  BATCH_RL_UNROLL
   for (int i = 0; i < N; i += kLanes) Store(to + i, Vec{});
 }
 
 template <int N>
 BATCH_RL_INLINE void Copy(float* to, const float* from) {
-  BATCH_RL_UNROLL
   for (int i = 0; i < N; i += kLanes) Store(to + i, Load(from + i));
 }
 
 template <int N>
 BATCH_RL_INLINE void Add(float* to, const float* from) {
-  BATCH_RL_UNROLL
   for (int i = 0; i < N; i += kLanes) Store(to + i, Load(to + i) + Load(from + i));
+}
+
+template <int kVecs>
+BATCH_RL_INLINE void AddVecs(float* to, const Vec* from) {
+  for (int i = 0; i < kVecs; ++i) Store(to + i * kLanes, Load(to + i * kLanes) + from[i]);
 }
 
 template <int N>
 BATCH_RL_INLINE Mask Nonzero(const float* values) {
   Mask set = 0;
-  BATCH_RL_UNROLL
   for (int i = 0; i < N; i += kLanes) set |= NonzeroLanes(Load(values + i)) << i;
   return set;
 }
@@ -115,45 +138,18 @@ inline float Poison(const float* values, size_t count) {
 }
 
 // out[0:N] += x[c] * matrix[c][0:N], over the channels c of a set.
-template <int N, int kStride = N>
-BATCH_RL_INLINE void AddProduct(float* out, Mask channels, const float* x, const float* matrix) {
-  // Eight sums in flight hide the latency of an FMA. Narrow outputs get them from two channels at once.
-  constexpr int kVecs = std::min(N / kLanes, 8);
-  for (int column = 0; column < N; column += kVecs * kLanes) {
-    Vec even[kVecs], odd[kVecs];
-    BATCH_RL_UNROLL
-    for (int i = 0; i < kVecs; ++i) even[i] = Load(out + column + i * kLanes), odd[i] = Vec{};
-    for (Mask left = channels; left;) {
-      const size_t c = Pop(left);
-      const float* row = matrix + c * kStride + column;
-      BATCH_RL_UNROLL
-      for (int i = 0; i < kVecs; ++i) even[i] += x[c] * Load(row + i * kLanes);
-      if (kVecs == 8 || !left) continue;
-      const size_t d = Pop(left);
-      row = matrix + d * kStride + column;
-      BATCH_RL_UNROLL
-      for (int i = 0; i < kVecs; ++i) odd[i] += x[d] * Load(row + i * kLanes);
-    }
-    BATCH_RL_UNROLL
-    for (int i = 0; i < kVecs; ++i) Store(out + column + i * kLanes, kVecs == 8 ? even[i] : even[i] + odd[i]);
-  }
-}
-
-// matrix[c][0:N] += x[c] * y[0:N], over the channels c of a set.
 template <int N>
-BATCH_RL_INLINE void AddOuter(float* matrix, Mask channels, const float* x, const float* y) {
-  constexpr int kVecs = std::min(N / kLanes, 8);
+BATCH_RL_INLINE void AddProduct(float* out, Mask channels, const float* x, const float* matrix) {
+  constexpr int kVecs = 8;  // sums in flight, to hide the latency of an FMA
   for (int column = 0; column < N; column += kVecs * kLanes) {
-    Vec held[kVecs];
-    BATCH_RL_UNROLL
-    for (int i = 0; i < kVecs; ++i) held[i] = Load(y + column + i * kLanes);
+    Vec sums[kVecs];
+    for (int i = 0; i < kVecs; ++i) sums[i] = Load(out + column + i * kLanes);
     for (Mask left = channels; left;) {
       const size_t c = Pop(left);
-      const float scale = x[c];
-      float* row = matrix + c * N + column;
-      BATCH_RL_UNROLL
-      for (int i = 0; i < kVecs; ++i) Store(row + i * kLanes, Load(row + i * kLanes) + scale * held[i]);
+      const float* row = Pinned(matrix + c * N + column);
+      for (int i = 0; i < kVecs; ++i) sums[i] += x[c] * Load(row + i * kLanes);
     }
+    for (int i = 0; i < kVecs; ++i) Store(out + column + i * kLanes, sums[i]);
   }
 }
 
