@@ -41,7 +41,10 @@ def play(game: str, steps: int) -> np.ndarray:
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     ale = ale_py.ALEInterface()
     ale.setInt("random_seed", 0)
-    ale.loadROM(roms.get_rom_path("".join(f"_{c.lower()}" if c.isupper() else c for c in game).lstrip("_")))
+    rom = roms.get_rom_path("".join(f"_{c.lower()}" if c.isupper() else c for c in game).lstrip("_"))
+    if rom is None:
+        raise SystemExit(f"There is no game called {game}.")
+    ale.loadROM(rom)
     actions = ale.getMinimalActionSet()
     frames = []
     for choice in np.random.default_rng(0).integers(len(actions), size=steps):
@@ -60,7 +63,7 @@ def measure(
     frames: np.ndarray, path: str, optimizer: optax.GradientTransformation, seconds: float
 ) -> tuple[float, float]:
     """Returns the median milliseconds of an update and of an acting call, interleaved as in training."""
-    network = QNetwork()
+    network: Any = QNetwork()
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
     def update(online: Any, state: Any, target: Any, windows: jax.Array, actions: jax.Array) -> Any:

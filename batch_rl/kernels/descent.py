@@ -106,7 +106,7 @@ def _descend_fused(
     for index, gradient in zip(site.indices, torso_results, strict=True):
         if index != dense:
             leaves[index] += gradient
-    updates, opt_state = optimizer.update(structure.unflatten(leaves), opt_state, variables)
+    updates, opt_state = optimizer.update(jax.tree.unflatten(structure, leaves), opt_state, variables)
     variables = _with_leaf(optax.apply_updates(variables, updates), dense, torso_results[_DENSE_KERNEL])
     new_moments = {
         name: _with_leaf(getattr(opt_state[0], name), dense, moment)
@@ -120,4 +120,4 @@ def _descend_fused(
 def _with_leaf(tree: Any, index: int, leaf: jax.Array) -> Any:
     leaves, structure = jax.tree.flatten(tree)
     leaves[index] = leaf
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)

@@ -65,7 +65,8 @@ def make_states(seed: int) -> np.ndarray:
 
 @pytest.fixture(scope="module")
 def initial() -> Any:
-    return jax.device_get(jax.jit(Network().init)(jax.random.key(0), make_states(0)))
+    rng, shapes = np.random.default_rng(0), jax.eval_shape(Network().init, jax.random.key(0), make_states(0))
+    return jax.tree.map(lambda leaf: rng.standard_normal(leaf.shape, np.float32) / 25, shapes)
 
 
 def train(step: Any, optimizer: optax.GradientTransformation, initial: Any) -> Any:
@@ -73,7 +74,7 @@ def train(step: Any, optimizer: optax.GradientTransformation, initial: Any) -> A
     state = optimizer.init(variables)
     for seed in range(4):
         variables, state, loss, aux = step(variables, state, make_states(seed))
-    return jax.tree.map(np.subtract, variables, initial), state, loss, aux
+    return jax.tree.map(np.subtract, jax.device_get(variables), initial), state, loss, aux
 
 
 def assert_same_training(actual: Any, expected: Any) -> None:

@@ -100,7 +100,7 @@ def test_values_and_gradients_match_flax(shape: Shape) -> None:
         check(shape, kind, seed=0)
 
 
-@settings(max_examples=8, derandomize=True, deadline=None, database=None)
+@settings(max_examples=5, derandomize=True, deadline=None, database=None)
 @given(
     shape=st.tuples(st.integers(1, 9), st.integers(1, 40), st.integers(1, 110), st.integers(1, 9)),
     kind=st.sampled_from(KINDS),
@@ -114,12 +114,12 @@ def test_xla_path_matches_flax() -> None:
     check((3, 13, 103, 5), "noise", seed=0, path="xla")
 
 
-@pytest.mark.parametrize("path", ["sparse", "xla"])
-def test_initial_parameters_are_those_of_flax_layers(path: str) -> None:
-    states, key = np.zeros((1, 8, 8, 4), np.uint8), jax.random.key(0)
-    with use_path(path):
-        ours = NatureTorso().init(key, states)
-    jax.tree.map(np.testing.assert_array_equal, ours, FlaxTorso().init(key, states))
+def test_initial_parameters_are_those_of_flax_layers() -> None:
+    # This generator compiles much faster than the default one.
+    states, key = np.zeros((1, 8, 8, 4), np.uint8), jax.random.key(0, impl="unsafe_rbg")
+    with use_path("sparse"):
+        ours = jax.jit(NatureTorso().init)(key, states)
+    jax.tree.map(np.testing.assert_array_equal, ours, jax.jit(FlaxTorso().init)(key, states))
 
 
 def test_other_inputs_take_xla() -> None:

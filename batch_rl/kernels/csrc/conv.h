@@ -69,7 +69,7 @@ class Conv {
   void KernelGradient(int tap, const Level& deltas, float* gradient) const {
     float* matrix = gradient + tap * kTapSize;
     std::fill_n(matrix, kTapSize, 0.0f);
-    OuterProducts<kOut> products(matrix);
+    OuterProducts<kIn, kOut> products(matrix);
     for (int row = 0; row < in_.rows; ++row) {
       ForEachLink(row, tap, [&](int q, int p) {
         products.Push(in_.values(row, q), in_.nonzero(row, q), deltas.values(row, p));

@@ -61,7 +61,8 @@ ffi::Error Forward(ffi::ThreadPool pool, ffi::BufferR4<ffi::U8> images, ffi::Rem
   call.features = features->typed_data();
   call.tape = tape->element_count() ? tape->typed_data() : nullptr;
   static std::atomic<unsigned> calls;
-  if (Occasionally(calls)) PreferHugePages(call.kernels[kLayers], parameters.get<Floats>(kLayers)->size_bytes());
+  if (Occasionally(calls))
+    PreferHugePages(call.kernels[kLayers], parameters.get<Floats>(kLayers)->size_bytes());
   return Run(selected.load()->forward, call, pool);
 }
 

@@ -4,6 +4,7 @@
 
 #include "conv.h"
 #include "dense.h"
+#include "dense_backward.h"
 #include "pixels.h"
 
 namespace batch_rl {
@@ -77,13 +78,16 @@ void Forward(const ForwardCall& call, Team& team) {
   const Plan& plan = call.plan;
   const Level* levels = memory.tape.levels;
   const int image_size = plan.planes * plan.height * plan.width;
-  const bool single = call.batch == 1;
+  const bool single = call.batch == 1;  // then the image is its own reference
 
   float poison = 0;
   team.For(2, [&](int task) {
-    if (task == 1) return void(poison = PrepareKernels(call, memory.first_kernel));
-    if (!single) Vote(call.images, call.batch, image_size, memory.image);
-    ReadReference(plan, single ? call.images : memory.image, levels[0]);
+    if (task == 0) {
+      if (!single) Vote(call.images, call.batch, image_size, memory.image);
+      ReadReference(plan, single ? call.images : memory.image, levels[0]);
+    } else {
+      poison = PrepareKernels(call, memory.first_kernel);
+    }
   });
   ForwardReference<0>(call, memory, team);
   ForwardReference<1>(call, memory, team);
@@ -107,12 +111,11 @@ void Forward(const ForwardCall& call, Team& team) {
     if (single) return DenseForwardReference(range, last, call.kernels[kLayers], sums + kFeatures);
     DenseForward(range, last, call.kernels[kLayers], sums, memory.dense_rows[part]);
   });
-  team.For(CeilDiv(call.batch, 8), [&](int part) {
-    for (size_t i = size_t(part) * 8 * kFeatures; i < size_t(std::min(part * 8 + 8, call.batch)) * kFeatures;
-         i += kLanes) {
-      Vec sum = Load(call.biases[kLayers] + i % kFeatures) + poison;
-      for (const float* sums : memory.dense_sums) sum += Load(sums + kFeatures + i);
-      Store(call.features + i, Relu(sum));
+  team.For(call.batch, [&](int n) {
+    for (int i = 0; i < kFeatures; i += kLanes) {
+      Vec sum = Load(call.biases[kLayers] + i) + poison;
+      for (const float* sums : memory.dense_sums) sum += Load(sums + size_t(n + 1) * kFeatures + i);
+      Store(call.features + size_t(n) * kFeatures + i, Relu(sum));
     }
   });
 }
@@ -122,9 +125,10 @@ struct BackwardMemory {
 
   BackwardMemory(Arena& arena, const BackwardCall& call) {
     const Plan& plan = call.plan;
-    output_deltas = arena.Take<float>(size_t(call.batch + 1) * kFeatures);
+    output_deltas = {arena.Take<float>(size_t(call.batch) * kFeatures), size_t(call.batch)};
     first_gradient = arena.Take<float>(plan.links[0].taps * Conv<0>::kTapSize);
-    for (int i = 1; i <= kLayers; ++i) deltas[i] = Level(arena, call.batch + 1, plan.positions(i), kChannels[i]);
+    for (int i = 1; i <= kLayers; ++i)
+      deltas[i] = Level(arena, call.batch + 1, plan.positions(i), kChannels[i]);
     for (int i = 1; i < kLayers; ++i) {
       transposed[i] = arena.Take<float>(plan.links[i].taps * kChannels[i] * kChannels[i + 1]);
     }
@@ -133,7 +137,7 @@ struct BackwardMemory {
     }
   }
 
-  float* output_deltas;
+  OutputDeltas output_deltas;
   float* first_gradient;
   Level deltas[kLayers + 1];
   float* transposed[kLayers];
@@ -148,15 +152,15 @@ inline void BackwardDense(const BackwardCall& call, const Tape& tape, const Back
     for (size_t i = 0; i < kFeatures; i += kLanes) {
       const Mask firing = NonzeroLanes(Load(call.features + n * kFeatures + i));
       const Vec delta = Select(firing, Load(call.cotangent + n * kFeatures + i));
-      Store(memory.output_deltas + (i / kTile * (call.batch + 1) + n + 1) * kTile + i % kTile, delta);
+      Store(memory.output_deltas.at(n, i), delta);
       Store(bias_gradient + i, Load(bias_gradient + i) + delta);
     }
   }
 
-  const auto backward = call.rule == Rule::kGradient  ? DenseBackward<Rule::kGradient>
-                        : call.rule == Rule::kAdam    ? DenseBackward<Rule::kAdam>
-                        : call.rule == Rule::kRmsProp ? DenseBackward<Rule::kRmsProp>
-                                                      : DenseBackward<Rule::kCenteredRmsProp>;
+  const auto backward = call.rule == Rule::kGradient  ? DenseBackward<Rule::kGradient>::Run
+                        : call.rule == Rule::kAdam    ? DenseBackward<Rule::kAdam>::Run
+                        : call.rule == Rule::kRmsProp ? DenseBackward<Rule::kRmsProp>::Run
+                                                      : DenseBackward<Rule::kCenteredRmsProp>::Run;
   const Level& in = tape.levels[kLayers];
   float poisons[memory.kDenseParts];
   // The two transposes ride along, to fill the time while the last part finishes.

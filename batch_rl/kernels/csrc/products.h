@@ -59,13 +59,16 @@ class Products {
   int count_ = 0;
 };
 
-// A queue of matrix[c][0:N] += x[c] * y[0:N].
-template <int N>
+// A queue of matrix[c][0:N] += x[c] * y[0:N], for c below kIn.
+template <int kIn, int N>
 class OuterProducts {
  public:
   explicit OuterProducts(float* matrix) : matrix_(matrix) {}
 
   BATCH_RL_INLINE void Push(const float* x, Mask nonzero, const float* y) {
+    // The dense layer's pass has pushed the tape out of the caches.
+    for (int i = 0; i < kIn; i += kLineFloats) __builtin_prefetch(x + i);
+    for (int i = 0; i < N; i += kLineFloats) __builtin_prefetch(y + i);
     xs_[count_] = x, ys_[count_] = y, channels_ |= nonzero;
     if (++count_ == kDepth) Flush();
   }

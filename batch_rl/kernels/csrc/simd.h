@@ -1,5 +1,6 @@
-// Vectors of BATCH_RL_LANES floats, and the sparse products that everything else is made of.
-// Like every header that passes.h includes, this is compiled once per instruction set.
+// Vectors of BATCH_RL_LANES floats, and the small operations that everything else is made of.
+// Like every header that passes.h includes, this is compiled once per instruction set. Arrays of
+// vectors become registers only at -O3, which unrolls the short loops over them.
 #pragma once
 
 #define BATCH_RL_INLINE inline __attribute__((always_inline))

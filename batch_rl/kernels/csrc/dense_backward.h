@@ -1,0 +1,183 @@
+// The dense layer's backward pass and optimiser step, in one pass over its kernel and moments.
+// The kernel's gradient lives only in registers.
+#pragma once
+
+#include "dense.h"
+
+namespace batch_rl {
+namespace {
+
+// The pass works on blocks of kBlock rows of the kernel, a tile of columns at a time. Then the
+// output's deltas for the tile stay in L1, and the next block arrives from memory meanwhile.
+constexpr int kBlock = 8;
+constexpr int kTileVecs = kLanes == 16 ? 8 : 4;  // of weights and of gradient: half of the registers
+constexpr int kTile = kTileVecs * kLanes;
+
+// The deltas of the layer's output, as [tile][sample][kTile].
+struct OutputDeltas {
+  float* at(size_t sample, size_t column) const {
+    return data + (column / kTile * batch + sample) * kTile + column % kTile;
+  }
+  float* data;
+  size_t batch;
+};
+
+// A non-zero input of a row of the kernel.
+struct Term {
+  int row;  // of the level
+  float input;
+};
+
+struct DenseBackwardMemory {
+  DenseBackwardMemory() = default;
+  DenseBackwardMemory(Arena& arena, size_t batch)
+      : rows(arena.Take<int>(batch)),
+        terms(arena.Take<Term>(kBlock * batch)),
+        dots(arena.Take<Vec>(kBlock * batch)) {}
+  int* rows;
+  Term* terms;  // [row of the block][up to batch]
+  Vec* dots;    // per term: lanes of (row of the kernel) . delta
+};
+
+// Applies a rule to the kLanes weights at `index`.
+template <Rule kRule>
+BATCH_RL_INLINE Vec Step(const Settings& s, Vec w, Vec g, float* ms, float* vs, size_t index) {
+  if (kRule == Rule::kGradient) return g;
+  const Vec v = s.v_decay * Load(vs + index) + s.v_gain * (g * g);
+  if (kRule == Rule::kRmsProp) {
+    Store(vs + index, v);
+    return w - s.rate * g / Sqrt(v + s.eps);
+  }
+  // Loads before stores: the arrays tend to share their page offsets, which stalls a load behind a store.
+  const Vec m = s.m_decay * Load(ms + index) + s.m_gain * g;
+  Store(vs + index, v);
+  Store(ms + index, m);
+  if (kRule == Rule::kCenteredRmsProp) return w - s.rate * g / Sqrt(v - m * m + s.eps);
+  return w - s.rate * m / (Sqrt(v * s.correction) + s.eps);
+}
+
+template <Rule kRule>
+class DenseBackward {
+ public:
+  // Handles a range of positions, and writes their deltas to `below`. Returns the Poison of the weights.
+  static float Run(Range range, const BackwardCall& call, const Level& in, OutputDeltas deltas,
+                   const Level& below, const DenseBackwardMemory& memory) {
+    DenseBackward pass(call, in, deltas, below, memory);
+    for (int p = range.begin; p < range.end; ++p) {
+      pass.BeginPosition(p);
+      for (int first = 0; first < kDenseIn; first += kBlock) pass.DoBlock(p, first);
+      pass.EndPosition(p);
+    }
+    return SumLanes(pass.poison_);
+  }
+
+ private:
+  static constexpr bool kHasV = kRule != Rule::kGradient, kHasM = kHasV && kRule != Rule::kRmsProp;
+
+  DenseBackward(const BackwardCall& call, const Level& in, OutputDeltas deltas, const Level& below,
+                const DenseBackwardMemory& memory)
+      : call_(call), in_(in), below_(below), deltas_(deltas), memory_(memory), lineup_{memory.rows} {}
+
+  void BeginPosition(int p) {
+    lineup_.Read(in_, p);
+    for (int i = 0; i < lineup_.count; ++i) Zero<kDenseIn>(below_.values(lineup_.rows[i], p));
+    Zero<kDenseIn>(below_.values(kReference, p));
+    Zero<kFeatures>(inactive_delta_);
+    for (int row = 1; row < in_.rows; ++row) {
+      if (in_.IsActive(row, p)) continue;
+      for (int i = 0; i < kFeatures; i += kTile) Add<kTile>(inactive_delta_ + i, deltas_.at(row - 1, i));
+    }
+  }
+
+  // So far the reference's row holds only the inactive samples' deltas.
+  void EndPosition(int p) {
+    float* total = below_.values(kReference, p);
+    for (int i = 0; i < lineup_.count - lineup_.has_reference; ++i) {
+      const int row = lineup_.rows[i];
+      Add<kDenseIn>(total, below_.values(row, p));
+      below_.nonzero(row, p) = in_.nonzero(row, p);
+    }
+    below_.nonzero(kReference, p) = Nonzero<kDenseIn>(total);
+  }
+
+  // An input of zero adds nothing to the kernel's gradient, and ReLU would drop its own.
+  void DoBlock(int p, int first) {
+    Term* const terms = memory_.terms;
+    Vec* const dots = memory_.dots;
+    const size_t batch = deltas_.batch;
+    int counts[kBlock] = {};
+    for (int i = 0; i < lineup_.count; ++i) {
+      const int row = lineup_.rows[i];
+      const float* inputs = in_.values(row, p) + first;
+      for (Mask left = in_.nonzero(row, p) >> first & ((1 << kBlock) - 1); left;) {
+        const size_t c = Pop(left), k = c * batch + counts[c]++;
+        terms[k] = {row, inputs[c]};
+        dots[k] = Vec{};
+      }
+    }
+    const size_t block = p * kSlab + first * kFeatures;
+    size_t ahead = block + kBlock * kFeatures;
+    for (int column = 0; column < kFeatures; column += kTile) {
+      for (int c = 0; c < kBlock; ++c, ahead += kTile) {
+        DoTile(block + c * kFeatures + column, ahead, column, terms + c * batch, dots + c * batch, counts[c]);
+      }
+    }
+    for (int c = 0; c < kBlock; ++c) {
+      for (size_t k = c * batch, end = k + counts[c]; k < end; ++k) {
+        below_.values(terms[k].row, p)[first + c] = SumLanes(dots[k]);
+      }
+    }
+  }
+
+  // Steps the kTile weights at `index`, and requests those at `ahead`. The requests are spread
+  // through the arithmetic: in a burst they would fill the queue and stall it.
+  BATCH_RL_INLINE void DoTile(size_t index, size_t ahead, int column, const Term* terms, Vec* dots,
+                              int count) {
+    const Settings settings = call_.settings;
+    const float* const kernel = call_.kernels[kLayers];
+    float *const result = call_.kernel_results[kLayers], *const m = call_.m, *const v = call_.v;
+    const float* const tile = deltas_.at(0, column);
+    size_t requested = 0;
+    const auto request_line = [&] {
+      Prefetch(kernel + ahead + requested);
+      if (kHasM) Prefetch(m + ahead + requested);
+      requested += kLineFloats;
+    };
+
+    Vec w[kTileVecs], g[kTileVecs];
+    for (int i = 0; i < kTileVecs; ++i) w[i] = Load(kernel + index + i * kLanes), g[i] = Vec{};
+    for (int k = 0; k < count; ++k) {
+      const Term term = terms[k];
+      const float* deltas =
+          Pinned(term.row == kReference ? inactive_delta_ + column : tile + size_t(term.row - 1) * kTile);
+      if (requested < kTile) request_line();
+      Vec even = dots[k], odd = {};
+      for (int i = 0; i < kTileVecs; ++i) {
+        const Vec delta = Pinned(Load(deltas + i * kLanes));
+        g[i] += term.input * delta;
+        (i % 2 ? odd : even) += w[i] * delta;
+      }
+      dots[k] = even + odd;
+    }
+    while (requested < kTile) request_line();
+
+    Vec poison = {};
+    for (int i = 0; i < kTileVecs; ++i) {
+      poison += w[i] * 0;
+      Store(result + index + i * kLanes, Step<kRule>(settings, w[i], g[i], m, v, index + i * kLanes));
+      if (kHasV && i * kLanes % kLineFloats == 0) Prefetch(v + ahead + i * kLanes);
+    }
+    poison_ += poison;
+  }
+
+  const BackwardCall& call_;
+  const Level in_, below_;
+  const OutputDeltas deltas_;
+  const DenseBackwardMemory memory_;
+  Lineup lineup_;
+  Vec poison_ = {};
+  alignas(64) float inactive_delta_[kFeatures];  // summed over the samples that the reference stands for
+};
+
+}  // namespace
+}  // namespace batch_rl
