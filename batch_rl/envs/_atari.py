@@ -110,6 +110,7 @@ class AtariEmulator:
         Returns the frame, the raw reward, whether the game is over, and whether ALE cut it off (never).
         """
         ale, skip = self.ale, self._skip
+        first_pooled = max(0, skip - 2)
         reward = 0
         over = False
         for frame in range(skip):
@@ -117,12 +118,10 @@ class AtariEmulator:
                 self._held = self._actions[action]
             reward += ale.act(self._held)
             over = ale.game_over(with_truncation=False)
-            if skip == 1:
-                ale.getScreenGrayscale(self._screens[0])
-            elif over:  # As in Dopamine, the last frame pools whichever screens were grabbed before.
+            if frame >= first_pooled:
+                ale.getScreenGrayscale(self._screens[frame - first_pooled])
+            if over:  # As in Dopamine, a step that ends early pools screens left from the step before.
                 break
-            elif frame >= skip - 2:
-                ale.getScreenGrayscale(self._screens[frame - (skip - 2)])
         return self._observe(), float(reward), over, False
 
     def _observe(self) -> Array:

@@ -49,8 +49,8 @@ def _read(descriptor: int, size: int) -> bytes:
 
 def main() -> None:
     # Ctrl-C and schedulers signal the whole process group. The pool decides when its workers stop.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
     job = json.loads(sys.argv[1])
     spec = parse_spec(job["spec"])
     slots = np.frombuffer(mmap.mmap(job["memory"], 0), slot_dtype(spec))
