@@ -24,9 +24,9 @@ from batch_rl.experiment._metrics import Record, Stopwatch
 from batch_rl.experiment._prefetch import Prefetcher
 from batch_rl.experiment._program import StopFlag
 from batch_rl.experiment._run import OnStep
-from batch_rl.experiment._saved import Saved, load_policy, named_arrays
+from batch_rl.experiment._saved import load_policy, named_arrays
 from batch_rl.experiment._settings import Config
-from batch_rl.experiment._store import Store
+from batch_rl.experiment._store import Checkpoint, Store
 
 _RECENT_EPISODES = 20  # That the progress bar's return is the mean of.
 
@@ -68,45 +68,47 @@ class OnlineTrainer:
             f"Plan: {runner.num_iterations} iterations of {runner.training_steps:,} steps, on {emulators}"
         ]
 
-    def start(self, store: Store, checkpoint: Saved | None, stop: StopFlag) -> None:
+    def start(self, checkpoint: Checkpoint | None, stop: StopFlag) -> None:
         runner = self.config.runner
         self._pool = Pool(self.policy.spec, runner.num_envs, self._workers)
         self._recorder = Recorder(self._pool)
         if self._learner and checkpoint:
-            self._learner.state = checkpoint.tree("learner", self._learner.state_shapes())
+            self._learner.state = checkpoint.saved.tree("learner", self._learner.state_shapes())
         elif self._learner:
             self._learner.initialise()
         elif checkpoint:
-            self._frozen = checkpoint.tree("weights", self.policy.weight_shapes())
+            self._frozen = checkpoint.saved.tree("weights", self.policy.weight_shapes())
         elif runner.behaviour_policy:
             self._frozen = load_policy(runner.behaviour_policy).weights(self.policy)
 
         # Saved emulator states are tied to the version of ale-py, which would accept a foreign one silently.
-        saved_ale = checkpoint and checkpoint.record["platform"]["ale-py"]
+        saved_ale = checkpoint and checkpoint.saved.record["platform"]["ale-py"]
         if checkpoint and (saved_ale == library_versions()["ale-py"] or self.policy.spec.kind != "atari"):
-            self._recorder.restore(checkpoint.arrays, stop)
+            self._recorder.restore(checkpoint.saved.arrays, stop)
         else:
             if checkpoint:
                 print(f"Note: The unfinished episodes were begun by ale-py {saved_ale}, and are dropped.")
             self._recorder.begin(
                 reset_seeds(random_stream(runner.seed, Stream.FIRST_EPISODES).random(runner.num_envs))
             )
-        self._replay.tick = checkpoint.record["tick"] if checkpoint else 0
+        self._replay.tick = checkpoint.saved.record["tick"] if checkpoint else 0
         if self._learner and checkpoint:
-            self._replay.restore(self._replay.tick, self._recent_episodes(store), checkpoint.arrays)
+            self._replay.restore(
+                self._replay.tick, self._recent_episodes(checkpoint), checkpoint.saved.arrays
+            )
         elif self._learner:
             for emulator, episode in self._recorder.playing.items():
                 self._replay.add(emulator, episode)
 
-    def _recent_episodes(self, store: Store) -> list[list[BlockEpisode]]:
+    def _recent_episodes(self, checkpoint: Checkpoint) -> list[list[BlockEpisode]]:
         """Per emulator, the episodes that cover the replay window, read back from the newest shards."""
         playing = self._recorder.playing
         episodes: list[list[BlockEpisode]] = [[playing[i]] for i in sorted(playing)]
         lacking = [self._replay.window - own[0].length for own in episodes]
-        for info in reversed(store.manifest.shards):
+        for info in reversed(checkpoint.manifest.shards):
             if max(lacking) <= 0:
                 break
-            shard = Shard(store.folder, store.manifest, info)
+            shard = Shard(checkpoint.folder, checkpoint.manifest, info)
             shard.preload()
             (emulators,) = shard.read_sidecar("episode_emulator")
             for number, emulator in reversed(list(enumerate(emulators.tolist()))):

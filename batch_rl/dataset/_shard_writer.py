@@ -1,7 +1,7 @@
 """Writes finished episodes as a shard and its sidecar."""
 
-import zlib
-from collections.abc import Sequence
+import copy
+from collections.abc import Iterable, Sequence
 from typing import Any, BinaryIO
 
 import deflate
@@ -17,8 +17,26 @@ def write_shard(
     folder: RunFolder, index: int, first_row: int, episodes: Sequence[EpisodeLog], platform: dict[str, Any]
 ) -> ShardInfo:
     """Writes the files. The shard counts only once the caller has put the result in the manifest."""
+    header = frames_header(episodes[0].spec, int(_episode_rows(episodes).sum()))
+    return stream_shard(folder, index, first_row, header, episodes, platform)
+
+
+def stream_shard(
+    folder: RunFolder,
+    index: int,
+    first_row: int,
+    header: bytes,
+    stream: Iterable[EpisodeLog],
+    platform: dict[str, Any],
+) -> ShardInfo:
+    """`write_shard` for episodes that need not all be in memory, given their `frames_header`."""
+    episodes = []
     with atomic_write(folder, folder.shard_file("observation", index)) as file:
-        block_sizes, frames_checksum = write_frames(file, episodes)
+        frames = FramesWriter(file, header)
+        for episode in stream:
+            frames.add(episode)
+            episodes.append(copy.copy(episode))
+            episodes[-1].blocks = []
     arrays = _row_arrays(episodes)
     for name, values in arrays.items():
         with atomic_write(folder, folder.shard_file(name, index)) as file:
@@ -27,7 +45,7 @@ def write_shard(
     with atomic_write(folder, folder.sidecar(index)) as file:
         # Block sizes have no checksum in the manifest: another libdeflate may rebuild the same frames
         # into other sizes, and a wrong size cannot pass the blocks' own CRCs.
-        write_archive(file, {**sidecar, "block_size": block_sizes}, compress=True)
+        write_archive(file, {**sidecar, "block_size": frames.block_sizes}, compress=True)
     checksums = {name: checksum(values) for name, values in {**arrays, **sidecar}.items()}
     return ShardInfo(
         index=index,
@@ -36,7 +54,7 @@ def write_shard(
         steps=sum(episode.length for episode in episodes),
         episodes=len(episodes),
         mean_return=float(sidecar["episode_return"].mean()),
-        checksums={"observation": frames_checksum, **checksums},
+        checksums={"observation": frames.checksum, **checksums},
         platform=platform,
     )
 
@@ -45,17 +63,23 @@ def frames_header(spec: EnvironmentSpec, rows: int) -> bytes:
     return npy_header((rows, *spec.observation_shape), spec.observation_dtype)
 
 
-def write_frames(file: BinaryIO, episodes: Sequence[EpisodeLog]) -> tuple[Array, int]:
-    """Writes an observation file. Returns the size of each gzip member, header first, and the checksum."""
-    spec = episodes[0].spec
-    rows = sum(episode.length + spec.stack_size - 1 for episode in episodes)
-    sizes = [file.write(compress(frames_header(spec, rows)))]
-    crc = zlib.crc32(b"")
-    for episode in episodes:
+class FramesWriter:
+    """Writes an observation file: the header, and then each episode's blocks as they are."""
+
+    def __init__(self, file: BinaryIO, header: bytes):
+        self._file = file
+        self._sizes = [file.write(compress(header))]
+        self.checksum = 0
+
+    def add(self, episode: EpisodeLog) -> None:
         for index, block in enumerate(episode.blocks):
-            sizes.append(file.write(block))
-            crc = deflate.crc32(episode.block(index), crc)
-    return np.array(sizes, np.uint32), crc
+            self._sizes.append(self._file.write(block))
+            self.checksum = deflate.crc32(episode.block(index), self.checksum)
+
+    @property
+    def block_sizes(self) -> Array:
+        """Of each gzip member, header first."""
+        return np.array(self._sizes, np.uint32)
 
 
 def invalid_range(rows: int, stack_size: int) -> Array:

@@ -11,8 +11,8 @@ from batch_rl.dataset._files import Array
 from batch_rl.errors import UserError
 
 _MILLION = 1_000_000
-# d4rl-atari's three stretches of a 50M-step run, in fiftieths.
-_STRETCHES = {"mixed": 0, "medium": 9, "expert": 49}
+# Where d4rl-atari's stretches start, in fiftieths of a run: 2019 shards 1 and 10, and the last million rows.
+_STRETCHES = {"mixed": 1, "medium": 10, "expert": 49}
 _SPELLINGS = "10%, paper:1%, first:20%, last:10%, top:5%, shards:0-9, million:3, mixed, medium, expert or all"
 
 

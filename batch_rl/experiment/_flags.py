@@ -30,6 +30,21 @@ def boolean(text: str) -> bool:
     return text.lower() in ("true", "1")
 
 
+def natural(text: str, least: int = 0) -> int:
+    """A whole number, also as 1e6 or 1_000_000."""
+    try:
+        number = float(text)
+    except ValueError:
+        number = -1
+    if not least <= number < 2**53 or number != int(number):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number of at least {least}")
+    return int(number)
+
+
+def positive(text: str) -> int:
+    return natural(text, 1)
+
+
 def add_sticky_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--sticky_actions",
@@ -75,6 +90,14 @@ def add_data_flags(parser: argparse.ArgumentParser, *, required: bool) -> None:
     parser.add_argument(
         "--subset", help="short for OfflineData.subset: 10%%, paper:1%%, top:5%%, shards:0-9 ..."
     )
+
+
+def add_policy_flags(parser: argparse.ArgumentParser) -> None:
+    """The flags of the commands that play a saved policy."""
+    parser.add_argument("path", metavar="RUN", help="a run folder, online or offline, or a policy file")
+    parser.add_argument("--iteration", type=int, metavar="K", help="default: the last policy that was saved")
+    parser.add_argument("--seed", type=natural, default=0, help="default: 0")
+    add_sticky_flags(parser)
 
 
 def add_output_flags(parser: argparse.ArgumentParser) -> None:

@@ -34,6 +34,25 @@ _PART_OF = {
     "c51": {"num_atoms": "CategoricalNetwork", "vmax": "CategoricalNetwork"},
     "multi_head_dqn": {"num_heads": "MultiHeadNetwork", "transform_strategy": "multi_head_loss"},
 }
+# Where the old classes' defaults differ from ours.
+_CLASS_DEFAULTS: dict[str, dict[str, Any]] = {
+    "quantile": {"Agent.target_update_period": 10_000, "Agent.epsilon_eval": 0.05},
+    "multi_head_dqn": {
+        "MultiHeadNetwork.num_heads": 1,
+        "Optimizer.name": "rmsprop",
+        "Optimizer.learning_rate": 2.5e-4,
+        "Optimizer.eps": 1e-5,
+    },
+}
+_ONLINE_CLASS_DEFAULTS: dict[str, dict[str, Any]] = {
+    "quantile": {
+        "Agent.replay_scheme": "prioritized",
+        "Agent.min_replay_history": 50_000,
+        "Agent.epsilon_train": 0.1,
+        "Agent.epsilon_decay_period": 1_000_000,
+    },
+    "c51": {"Agent.replay_scheme": "prioritized"},
+}
 _BUFFER = re.compile(r"(Wrapped|OutOfGraph|)(Logged|Fixed|)(Prioritized|)ReplayBuffer")
 _RENAMED = {
     "create_atari_environment.game_name": "Environment.game_name",
@@ -156,7 +175,8 @@ class _Translator:
         self._out: list[Binding] = []
         self._notes: list[str] = []
         self._flavour: _Flavour | None = None
-        self._subsets: dict[str, Binding] = {}
+        self._subsets: dict[int, Binding] = {}  # By the order in which they apply.
+        self._train_only: Binding | None = None
 
     def apply_class_defaults(self, bindings: Sequence[Binding]) -> None:
         """In a file written for an old class, what is not bound has that class's default."""
@@ -167,8 +187,11 @@ class _Translator:
                     self._select_optimizer(dataclasses.replace(binding, value="adam"))
                     if self._family == "dqn":
                         self._emit(binding, "dqn_loss.loss_type", "mse")
-                if self._family in ("quantile", "c51") and not self._offline:
-                    self._emit(binding, "Agent.replay_scheme", "prioritized")
+                for name, value in _CLASS_DEFAULTS.get(self._family, {}).items():
+                    self._emit(binding, name, value)
+                if not self._offline:
+                    for name, value in _ONLINE_CLASS_DEFAULTS.get(self._family, {}).items():
+                        self._emit(binding, name, value)
                 return
 
     def _selected(self, match: re.Match[str]) -> bool:
@@ -217,8 +240,10 @@ class _Translator:
         if name in _RENAMED:
             self._emit(binding, _RENAMED[name], binding.value)
         elif name == "create_runner.schedule" and value == "continuous_train":
-            self._out.insert(0, Binding("Runner", "evaluation_steps", 0, "create_runner.schedule"))
-        elif name != "create_agent.agent_name" and value != "continuous_train_and_eval":
+            self._train_only = binding
+        elif name == "create_runner.schedule" and value == "continuous_train_and_eval":
+            self._train_only = None
+        elif name != "create_agent.agent_name":
             raise binding.error(f"{binding.name} = {value!r} is not supported.{suggest(name, _RENAMED)}")
 
     def _add_agent(self, binding: Binding) -> None:
@@ -234,7 +259,7 @@ class _Translator:
             self._emit(binding, f"{parts[parameter]}.{parameter}", value)
         elif parameter == "replay_suffix" and self._offline:
             if read_bare_word(value) is not None:
-                self._subsets["a"] = dataclasses.replace(binding, value=f"million:{read_bare_word(value)}")
+                self._subsets[0] = dataclasses.replace(binding, value=f"million:{read_bare_word(value)}")
         elif parameter == "seed":
             self._emit(binding, "Runner.seed", value)
         elif parameter == "epsilon_fn" and str(value).endswith("linearly_decaying_epsilon"):
@@ -258,7 +283,7 @@ class _Translator:
             raise binding.error(f"{binding.name} must be a whole number of at least 1, not {value!r}.")
         else:  # The old buffer kept the first rows of each million-row shard.
             subset = "all" if value >= 1_000_000 else f"paper:{value / 10_000:.6g}%"
-            self._subsets["b"] = dataclasses.replace(binding, value=subset)
+            self._subsets[1] = dataclasses.replace(binding, value=subset)
 
     def _select_optimizer(self, binding: Binding) -> None:
         value = read_bare_word(binding.value)
@@ -266,7 +291,7 @@ class _Translator:
         if key not in _FLAVOURS:
             raise binding.error(f"{binding.name} = {value!r} is not supported. Use Adam or RMSProp.")
         self._flavour = _FLAVOURS[key]
-        # First, so that the optimiser's own bindings win wherever they stand.
+        # First, so that the optimiser's own bindings win wherever they stand. An earlier choice is void.
         kept = [b for b in self._out if b.selector != "Optimizer"]
         self._out = [
             *(Binding("Optimizer", *item, binding.where) for item in self._flavour.defaults.items()),
@@ -297,6 +322,7 @@ class _Translator:
                 )
         if subsets := [b for _, b in sorted(self._subsets.items()) if b.value != "all"]:
             self._emit(subsets[0], "OfflineData.subset", "+".join(binding.value for binding in subsets))
-        if any(binding.where == "create_runner.schedule" for binding in self._out):
-            self._out.append(Binding("Runner", "evaluation_steps", 0, "create_runner.schedule"))
+        if self._train_only:
+            self._emit(self._train_only, "Runner.evaluation_steps", 0)
+            self._notes.append("create_runner.schedule = 'continuous_train' switches evaluation off.")
         return Translation(self._name, self._out, self._notes)

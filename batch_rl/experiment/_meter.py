@@ -39,6 +39,7 @@ class Meter:
         if now - then >= _REFRESH_SECONDS / 2 and steps > earlier_steps:
             self._rate = (steps - earlier_steps) / (now - then)
         self._return = self._return if latest_return is None else latest_return
+        self._lock.report(steps_in_iteration=steps)
         self._show(
             "training", min(1.0, steps / self._runner.training_steps), f"{self._rate or 0:,.0f} steps/s"
         )

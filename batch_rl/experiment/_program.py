@@ -11,6 +11,9 @@ from typing import NoReturn
 
 from batch_rl.errors import UserError
 
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)  # The last is Slurm's warning of a time limit.
+LAUNCHER_PIPE = "BATCH_RL_LAUNCHER_PIPE"  # Names a descriptor that closes when the launcher ends.
+
 
 class Stopped(BaseException):
     """A signal asked the program to stop."""
@@ -41,7 +44,7 @@ def stop_on_signals() -> Iterator[StopFlag]:
         flag.signal_number = number
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # A second Ctrl-C ends the process at once.
 
-    previous = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    previous = {number: signal.signal(number, handle) for number in STOP_SIGNALS}
     try:
         yield flag
     except UserError:
@@ -52,8 +55,15 @@ def stop_on_signals() -> Iterator[StopFlag]:
             signal.signal(number, handler)
 
 
+def _end_with_launcher(descriptor: int) -> None:
+    os.read(descriptor, 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
 def run_program(body: Callable[[], int | None]) -> NoReturn:
     """Exits with the body's status: 1 after a user's mistake, and 128 plus the number of a signal."""
+    if pipe := os.environ.pop(LAUNCHER_PIPE, None):
+        threading.Thread(target=_end_with_launcher, args=(int(pipe),), daemon=True).start()
     try:
         status = body() or 0
         sys.stdout.flush()

@@ -7,6 +7,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
+_BAR_SECONDS = 0.2
 _PLAIN_SECONDS = 30
 
 
@@ -34,7 +35,7 @@ class ProgressBar:
 
     def __init__(self) -> None:
         self._bar: Progress | None = None
-        self._printed = time.monotonic() - _PLAIN_SECONDS + 10
+        self._due = 0.0 if sys.stderr.isatty() else time.monotonic() + _PLAIN_SECONDS / 6
 
     def __enter__(self) -> Self:
         if sys.stderr.isatty():
@@ -52,10 +53,13 @@ class ProgressBar:
         return self
 
     def show(self, share_done: float, text: str) -> None:
+        now = time.monotonic()
+        if now < self._due:
+            return
+        self._due = now + (_BAR_SECONDS if self._bar else _PLAIN_SECONDS)
         if self._bar:
             self._bar.update(self._task, completed=share_done, description=text, refresh=True)
-        elif time.monotonic() - self._printed >= _PLAIN_SECONDS:
-            self._printed = time.monotonic()
+        else:
             print(f"{share_done:4.0%} {text}", file=sys.stderr, flush=True)
 
     def __exit__(self, *_: object) -> None:

@@ -22,9 +22,9 @@ from batch_rl.experiment._meter import Meter
 from batch_rl.experiment._metrics import MetricsLog, Record, Stopwatch
 from batch_rl.experiment._program import StopFlag, stop_on_signals
 from batch_rl.experiment._progress import ProgressBar
-from batch_rl.experiment._saved import Saved, save_policy
+from batch_rl.experiment._saved import save_policy
 from batch_rl.experiment._settings import Config
-from batch_rl.experiment._store import Store, existing_run, run_folder
+from batch_rl.experiment._store import Checkpoint, Store, existing_run, run_folder
 
 # Told the steps done in this iteration, and the latest return if there is one.
 OnStep = Callable[[int, float | None], None]
@@ -44,7 +44,7 @@ class Trainer(Protocol):
     def describe(self) -> list[str]:
         """Lines to print first."""
 
-    def start(self, store: Store, checkpoint: Saved | None, stop: StopFlag) -> None: ...
+    def start(self, checkpoint: Checkpoint | None, stop: StopFlag) -> None: ...
 
     def train(self, iteration: int, watch: Stopwatch, on_step: OnStep) -> Record:
         """Trains one iteration. Returns its metrics, with `steps` in all and its own `train_steps`."""
@@ -60,7 +60,7 @@ class Trainer(Protocol):
     def close(self) -> None: ...
 
 
-def print_header(trainer: Trainer, folder: RunFolder | None) -> None:
+def print_header(trainer: Trainer, details: Sequence[str]) -> None:
     config, spec, compute = trainer.config, trainer.policy.spec, trainer.policy.compute
     platform = describe_platform(compute.path)
     cores = f"{platform['cores']} core{'s' * (platform['cores'] > 1)}"
@@ -68,8 +68,7 @@ def print_header(trainer: Trainer, folder: RunFolder | None) -> None:
         f"Game: {spec.game}   Sticky actions: {on_or_off(spec)}   "
         f"Agent: {config.agent.name}   Seed: {config.runner.seed}",
         f"Device: {platform['device']} ({cores})   Compute path: {platform['compute_path']}",
-        *([f"Output folder: {folder.root}"] if folder else []),
-        *trainer.describe(),
+        *details,
         *(f"Note: {note}" for note in (unused_gpu_note(), compute.note, *config.notes) if note),
     ]
     print("\n".join(lines), flush=True)
@@ -87,23 +86,21 @@ def launch(
     trainer = make_trainer(folder)
     if folder:
         existing_run(folder, trainer.manifest)
-    print_header(trainer, folder)
+    print_header(trainer, [f"Output folder: {folder.root if folder else 'none yet'}", *trainer.describe()])
     print(f"\n{trainer.config.text}", end="")
 
 
-def run(trainer: Trainer, folder: RunFolder) -> list[Record]:
-    """Runs the iterations that the folder lacks. Returns the metrics of all that it has."""
+def run(trainer: Trainer, folder: RunFolder) -> None:
+    """Runs the iterations that the folder lacks."""
     existing_run(folder, trainer.manifest)  # Before the lock, so that a refusal writes nothing.
-    print_header(trainer, folder)
+    print_header(trainer, [f"Output folder: {folder.root}", *trainer.describe()])
     with contextlib.ExitStack() as stack:
         lock = stack.enter_context(RunLock(folder))
         stop = stack.enter_context(stop_on_signals())
         store = Store(folder, lock, trainer.manifest)
         stack.callback(trainer.close)
-        loop = _Loop(trainer, store, lock, stop, stack)
-        loop.run()
+        _Loop(trainer, store, lock, stop, stack).run()
     print(f"Finished {store.manifest.iterations} iterations in {folder.root}", flush=True)
-    return loop.metrics.records
 
 
 class _Loop:
@@ -115,9 +112,9 @@ class _Loop:
         self._platform = describe_platform(trainer.policy.compute.path)
         self._warned = False
         self._checkpoint = store.load_checkpoint()
-        trainer.start(store, self._checkpoint, stop)
+        trainer.start(self._checkpoint, stop)
         store.begin(trainer.config.text)
-        self.metrics = stack.enter_context(
+        self._metrics = stack.enter_context(
             contextlib.closing(MetricsLog(store.folder, store.manifest.iterations))
         )
         self._meter = Meter(runner, stack.enter_context(ProgressBar()), lock, stop)
@@ -137,7 +134,7 @@ class _Loop:
     def run(self) -> None:
         first = self._store.manifest.iterations
         if self._checkpoint:
-            self._resume(self._checkpoint.record, first)
+            self._resume(self._checkpoint.saved.record, first)
             self._checkpoint = None
         for iteration in range(first, self._runner.num_iterations):
             watch = Stopwatch(self._trainer.parts)
@@ -163,7 +160,7 @@ class _Loop:
             print("The run is complete. Raise Runner.num_iterations to extend it.", flush=True)
             if not self._store.folder.policy(first - 1).exists():  # num_iterations was lowered to end here.
                 self._save_policy(first - 1)
-        if not self.metrics.records or self.metrics.records[-1]["iteration"] != first - 1:
+        if not self._metrics.records or self._metrics.records[-1]["iteration"] != first - 1:
             self._evaluate(dict(saved["metrics"]))
 
     def _on_step(self, steps: int, latest_return: float | None) -> None:
@@ -256,5 +253,5 @@ class _Loop:
             "seconds": total,
             **{f"share_{part}": seconds / total for part, seconds in parts.items()},
         }
-        self.metrics.append(record)
+        self._metrics.append(record)
         self._meter.finished(record)

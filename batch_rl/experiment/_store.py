@@ -4,7 +4,7 @@ import dataclasses
 import os
 import shutil
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from batch_rl.dataset._discovery import PathLike, full_path
 from batch_rl.dataset._files import Array, atomic_write, damaged
@@ -78,6 +78,14 @@ def _identity(manifest: Manifest) -> dict[str, Any]:
     return {**environment, **fixed}
 
 
+class Checkpoint(NamedTuple):
+    """The state after a run's last finished iteration, and the run that it belongs to."""
+
+    saved: _saved.Saved
+    folder: RunFolder
+    manifest: Manifest
+
+
 class Store:
     """The writable side of a run folder. The caller holds its lock."""
 
@@ -88,15 +96,14 @@ class Store:
         progress = {"iterations": found.iterations, "shards": found.shards} if found else {}
         self.manifest = dataclasses.replace(wanted, **progress)  # type: ignore[arg-type]
 
-    def load_checkpoint(self) -> _saved.Saved | None:
-        """The checkpoint of the last finished iteration."""
+    def load_checkpoint(self) -> Checkpoint | None:
         if not self.manifest.iterations:
             return None
         path = self.folder.checkpoint(self.manifest.iterations - 1)
         checkpoint = _saved.load(path)
         if checkpoint.record.get("commit") != _commit_id(self.manifest):
             raise damaged(path, "it belongs to another run or iteration")
-        return checkpoint
+        return Checkpoint(checkpoint, self.folder, self.manifest)
 
     def begin(self, config_text: str) -> None:
         """Discards whatever is newer than the manifest, and records the config."""

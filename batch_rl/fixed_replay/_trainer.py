@@ -18,9 +18,9 @@ from batch_rl.experiment._metrics import Record, Stopwatch
 from batch_rl.experiment._prefetch import Prefetcher
 from batch_rl.experiment._program import StopFlag
 from batch_rl.experiment._run import OnStep
-from batch_rl.experiment._saved import Saved, load_policy, named_arrays
+from batch_rl.experiment._saved import load_policy, named_arrays
 from batch_rl.experiment._settings import Config
-from batch_rl.experiment._store import Store, existing_run
+from batch_rl.experiment._store import Checkpoint, Store, existing_run
 from batch_rl.fixed_replay._source import select_data
 
 _UPDATES_PER_ROUND = 4  # Divides the published iteration and target periods: 62,500 and 2,000 updates.
@@ -41,7 +41,7 @@ class OfflineTrainer:
         self.config = config
         runner, agent = config.runner, config.agent
         self._source = select_data(config, replay_dirs, folder)
-        data = self._source.data
+        self.data = data = self._source.data
         spec, self._notes = offline_environment(config, data.environment)
         if runner.evaluation_steps:
             check_playable(spec)
@@ -68,13 +68,13 @@ class OfflineTrainer:
         plan = f"Plan: {self.config.runner.num_iterations} iterations of {self._updates:,} updates"
         return [plan, *self._source.lines, *(f"Note: {note}" for note in self._notes)]
 
-    def start(self, store: Store, checkpoint: Saved | None, stop: StopFlag) -> None:
+    def start(self, checkpoint: Checkpoint | None, stop: StopFlag) -> None:
         if checkpoint:
-            self._learner.state = checkpoint.tree("learner", self._learner.state_shapes())
+            self._learner.state = checkpoint.saved.tree("learner", self._learner.state_shapes())
         else:
             self._learner.initialise(self._initial)
         if self.config.data.preload:
-            self._source.data._preload()
+            self.data._preload()
 
     def train(self, iteration: int, watch: Stopwatch, on_step: OnStep) -> Record:
         agent, compute = self.config.agent, self.policy.compute
@@ -82,21 +82,16 @@ class OfflineTrainer:
         rng = random_stream(self.config.runner.seed, Stream.SAMPLING, iteration)
         before = iteration * self._updates * period
         steps = range(before + period, before + self._updates * period + 1, period)
-        rounds = [
-            steps[first : first + _UPDATES_PER_ROUND] for first in range(0, len(steps), _UPDATES_PER_ROUND)
-        ]
 
-        def draw(number: int) -> Gather | None:
-            if number == len(rounds):
-                return None
-            return self._prefetcher.gather(
-                self._source.data._draw(rng, len(rounds[number]) * agent.batch_size)
-            )
+        def draw(first: int) -> Gather | None:
+            size = len(steps[first : first + _UPDATES_PER_ROUND]) * agent.batch_size
+            return self._prefetcher.gather(self.data._draw(rng, size)) if size else None
 
         ahead = draw(0)
-        for number, due in enumerate(rounds):
+        for first in range(0, len(steps), _UPDATES_PER_ROUND):
             assert ahead
-            gather, ahead = ahead, draw(number + 1)
+            due = steps[first : first + _UPDATES_PER_ROUND]
+            gather, ahead = ahead, draw(first + _UPDATES_PER_ROUND)
             batches = gather.result()
             watch.lap("waiting_for_data")
             losses = self._learner.learn(batches, due)

@@ -1,0 +1,174 @@
+"""Lets a stock Dopamine JAX agent log into this format, and train from it. Needs the `dopamine` extra.
+
+Import this module before Dopamine itself: it stands in for two packages without which Dopamine's agents
+do not import.
+"""
+
+import contextlib
+import importlib
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+
+from batch_rl.dataset._dataset import Dataset, check_positive
+from batch_rl.dataset._discovery import PathLike
+from batch_rl.dataset._manifest import EnvironmentSpec
+from batch_rl.dataset._writer import DatasetWriter, custom_environment
+from batch_rl.envs._atari import atari_environment
+from batch_rl.errors import UserError, require
+
+__all__ = ["log_experience", "train_offline"]
+
+
+class _Placeholder(types.ModuleType):
+    """A module with every attribute, none of which can be called."""
+
+    def __getattr__(self, name: str) -> "_Placeholder":
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return _Placeholder(f"{self.__name__}.{name}")
+
+    def __mro_entries__(self, bases: object) -> tuple[type]:
+        return (object,)  # Dopamine subclasses one attribute as it is imported.
+
+    def __call__(self, *_: Any, **__: Any) -> NoReturn:
+        raise UserError(f"{self.__name__} is only a placeholder, as its package does not import here.")
+
+
+def _stand_in(module: str) -> None:
+    try:
+        importlib.import_module(module)
+    except (ImportError, AttributeError):
+        parts = module.split(".")
+        for name in [name for name in sys.modules if name.partition(".")[0] == parts[0]]:
+            del sys.modules[name]
+        for count in range(1, len(parts) + 1):
+            sys.modules[".".join(parts[:count])] = _Placeholder(".".join(parts[:count]))
+
+
+require("dopamine", "dopamine")
+# Only Dopamine's PPO and continuous-control code calls these. It does not declare the first, and the second
+# fails on current JAX.
+_stand_in("baselines.common.atari_wrappers")
+_stand_in("tensorflow_probability.substrates.jax")
+
+
+@contextlib.contextmanager
+def log_experience(runner: Any, path: PathLike, *, shard_steps: int = 250_000) -> Iterator[None]:
+    """Logs the training episodes that a Dopamine `Runner` plays inside the `with` block into a new folder."""
+    environment, agent = runner._environment, runner._agent
+    with DatasetWriter(
+        path, _describe(runner), agent=type(agent).__name__, shard_steps=shard_steps
+    ) as writer:
+        runner._environment = logging = _LoggingEnvironment(environment, agent, writer)
+        try:
+            yield
+        finally:
+            runner._environment = environment
+            logging.end_episode(truncated=True)
+
+
+def _describe(runner: Any) -> EnvironmentSpec:
+    environment, agent = runner._environment, runner._agent
+    inner = environment.environment.unwrapped
+    if not hasattr(inner, "ale"):
+        shape, actions = environment.observation_space.shape, int(environment.action_space.n)
+        return custom_environment(inner.spec.id, shape, actions, observation_dtype=np.float32)
+    stickiness = inner.ale.getFloat("repeat_action_probability")
+    spec = atari_environment(
+        inner._game,
+        sticky_actions=stickiness > 0,
+        frame_skip=environment.frame_skip,
+        screen_size=environment.screen_size,
+        stack_size=agent.stack_size,
+        max_episode_steps=runner._max_steps_per_episode,
+    )
+    if (spec.sticky_probability, spec.num_actions) != (stickiness, environment.action_space.n):
+        raise UserError("Only the minimal action set, with sticky probability 0 or 0.25, can be logged.")
+    return spec
+
+
+class _LoggingEnvironment:
+    """Wraps the environment, since the agent sees neither raw rewards nor final frames."""
+
+    def __init__(self, environment: Any, agent: Any, writer: DatasetWriter):
+        self._environment, self._agent, self._writer = environment, agent, writer
+        self._frames: list[Any] = []  # Empty during evaluation.
+        self._actions: list[int] = []
+        self._rewards: list[float] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._environment, name)
+
+    def reset(self) -> Any:
+        self.end_episode(truncated=True)  # The runner's time limit tells the environment nothing.
+        observation = self._environment.reset()
+        if not self._agent.eval_mode:
+            self._add_frame(observation)
+        return observation
+
+    def step(self, action: Any) -> Any:
+        result = self._environment.step(action)
+        if self._frames:
+            self._add_frame(result[0])
+            self._actions.append(int(action))
+            self._rewards.append(float(result[1]))
+            if self._environment.game_over:
+                self.end_episode(truncated=False)
+        return result
+
+    def _add_frame(self, observation: Any) -> None:
+        self._frames.append(np.array(observation).reshape(self._writer._spec.observation_shape))
+
+    def end_episode(self, *, truncated: bool) -> None:
+        frames, actions, rewards = self._frames, self._actions, self._rewards
+        self._frames, self._actions, self._rewards = [], [], []
+        if actions:
+            self._writer.add_episode(frames, actions, rewards, truncated=truncated)
+
+
+def train_offline(agent: Any, data: Dataset, updates: int, *, seed: int | None = None) -> None:
+    """Makes `updates` of the agent's own training steps on batches from `data`.
+
+    Time-outs count as terminal, as in the 2019 data. The agent keeps its own replay buffer, untouched.
+    """
+    check_positive(updates=updates)
+    if agent._replay_scheme != "uniform":
+        raise UserError("Offline batches are uniform. Create the agent with replay_scheme='uniform'.")
+    if (agent.num_actions, agent.stack_size) != (data.num_actions, data.environment.stack_size):
+        raise UserError(
+            f"The agent has {agent.num_actions} actions and stacks {agent.stack_size} frames, but the data "
+            f"has {data.num_actions} and {data.environment.stack_size}."
+        )
+    own = agent._replay
+    agent._replay = _DatasetReplay(agent, data, seed)
+    try:
+        for _ in range(updates * agent.update_period):
+            agent._train_step()
+    finally:
+        agent._replay = own
+
+
+class _DatasetReplay:
+    """As much of Dopamine's `ReplayBuffer` as a training step uses."""
+
+    def __init__(self, agent: Any, data: Dataset, seed: int | None):
+        self.add_count = agent.min_replay_history + 1
+        self._shape = (-1, *agent.observation_shape, agent.stack_size)
+        self._batches = data.batches(
+            agent._replay._batch_size, seed, n_step=agent.update_horizon, gamma=agent.gamma
+        )
+
+    def sample(self, *, with_sample_metadata: bool) -> tuple[Any, None]:
+        batch = next(self._batches)
+        elements = types.SimpleNamespace(
+            state=batch.state.reshape(self._shape),
+            action=batch.action,
+            reward=batch.reward,
+            next_state=batch.next_state.reshape(self._shape),
+            is_terminal=batch.terminal | batch.truncated,
+        )
+        return elements, None

@@ -1,0 +1,55 @@
+import os
+import tempfile
+
+import pytest
+from helpers import SMALL_ATARI, train
+from hypothesis import HealthCheck, settings
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    # The tests compile the same few programs many times, in many processes.
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        cache = tempfile.TemporaryDirectory(prefix="batch_rl_jax_")
+        config.add_cleanup(cache.cleanup)
+        os.environ.update(
+            JAX_COMPILATION_CACHE_DIR=cache.name, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0"
+        )
+
+
+@pytest.fixture(scope="session")
+def atari_run(tmp_path_factory):
+    """Three small iterations of DQN on Breakout, with a policy for each. Copy it before changing it."""
+    folder = tmp_path_factory.mktemp("data") / "Breakout" / "1"
+    train(folder, *SMALL_ATARI, "Runner.policy_period=1")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def full_size_run(tmp_path_factory):
+    """Random play of Breakout at 84x84, in which some episodes end and some time out."""
+    folder = tmp_path_factory.mktemp("data") / "Breakout" / "1"
+    bindings = ("Runner.num_iterations=2", "Runner.training_steps=700", "Runner.max_steps_per_episode=180")
+    train(folder, "--game=Breakout", "--seed=1", *bindings, config="random.gin")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def cartpole_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data") / "CartPole-v1" / "1"
+    train(folder, "--seed=1", "Runner.num_iterations=6", "Runner.evaluation_steps=0", config="cartpole.gin")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def dopamine():
+    pytest.importorskip("dopamine", reason="needs the dopamine extra")
+    import batch_rl.interop.dopamine
+
+    return batch_rl.interop.dopamine

@@ -1,0 +1,138 @@
+"""What many tests share. Arguments that start with "--" are flags, and the others are gin bindings."""
+
+import hashlib
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+from batch_rl import DatasetWriter, custom_environment
+
+REPOSITORY = Path(__file__).parents[1]
+FIXTURES = Path(__file__).parent / "fixtures"
+
+# The real emulator, network and loop on small frames.
+SMALL_ATARI = (
+    "--game=Breakout",
+    "--seed=1",
+    "Environment.screen_size=24",
+    "Runner.num_iterations=3",
+    "Runner.training_steps=150",
+    "Runner.evaluation_steps=0",
+    "Runner.max_steps_per_episode=70",
+    "Runner.num_eval_envs=2",
+    "Runner.num_workers=0",
+    "Agent.min_replay_history=60",
+    "Agent.epsilon_decay_period=100",
+    "Agent.epsilon_train=0.2",
+    "Agent.target_update_period=40",
+    "Agent.replay_capacity=240",
+    "Agent.batch_size=8",
+)
+
+
+def as_flags(arguments):
+    return [a if a.startswith("--") else f"--gin_bindings={a}" for a in map(str, arguments)]
+
+
+def train_flags(folder, *arguments, config="dqn_adam.gin"):
+    return [f"--base_dir={folder}", f"--gin_files=configs/{config}", *as_flags(arguments)]
+
+
+def train(folder, *arguments, config="dqn_adam.gin"):
+    from batch_rl.baselines.train import _main
+
+    _main(train_flags(folder, *arguments, config=config))
+    return folder
+
+
+def train_offline(folder, data, *arguments, config="dqn.gin"):
+    from batch_rl.fixed_replay.train import _main
+
+    _main([f"--replay_dir={data}", *train_flags(folder, *arguments, config=f"offline/{config}")])
+    return folder
+
+
+def train_command(folder, *arguments, config="dqn_adam.gin"):
+    return [sys.executable, "-m", "batch_rl.baselines.train", *train_flags(folder, *arguments, config=config)]
+
+
+def cli(*arguments):
+    """Runs a `batch-rl` command in this process, and returns its exit status."""
+    from batch_rl.cli import _dispatch
+
+    return _dispatch(list(map(str, arguments))) or 0
+
+
+def run(command, **options):
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=300, **options)
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.05)
+    return result
+
+
+def digests(folder, *patterns):
+    """A hash per file; by default of the shards and sidecars."""
+    paths = [path for pattern in patterns or ("replay_logs/*", "meta/*") for path in folder.glob(pattern)]
+    assert paths
+    return {str(p.relative_to(folder)): hashlib.md5(p.read_bytes()).hexdigest() for p in paths if p.is_file()}
+
+
+def metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def manifest(folder):
+    return json.loads((folder / "manifest.json").read_text())
+
+
+def last_weights(folder):
+    path = max((folder / "policies").iterdir(), key=lambda path: int(path.name.split(".")[1]))
+    with np.load(path) as arrays:
+        return {name: arrays[name] for name in arrays if name != "record"}
+
+
+def assert_same_weights(folder, other):
+    np.testing.assert_equal(last_weights(folder), last_weights(other))
+
+
+def toy_episode(number, length, rewards=None, truncated=False):
+    """An episode whose frame t is [number + 1, t + 1], so that any frame says where it came from."""
+    frames = np.stack([np.full(length + 1, number + 1), np.arange(1, length + 2)], axis=1).astype(np.uint8)
+    return {
+        "observations": frames,
+        "actions": (np.arange(length) + number) % 3,
+        "rewards": np.arange(length) % 5 - 2.0 if rewards is None else np.array(rewards, float),
+        "truncated": truncated,
+    }
+
+
+def write_toy(folder, episodes, *, stack_size=4, clip_rewards=False, name="toy", **options):
+    spec = custom_environment(name, (2,), 5, stack_size=stack_size, clip_rewards=clip_rewards)
+    with DatasetWriter(folder, spec, **options) as writer:
+        for episode in episodes:
+            writer.add_episode(**episode)
+    return folder
+
+
+def assert_same_steps(data, other, *, final_frames=True):
+    assert (data.num_steps, data.num_episodes) == (other.num_steps, other.num_episodes)
+    for ours, theirs in zip(data.episodes, other.episodes, strict=True):
+        stop = None if final_frames else -1
+        np.testing.assert_array_equal(ours.observations[:stop], theirs.observations[:stop])
+        np.testing.assert_array_equal(ours.actions, theirs.actions)
+        np.testing.assert_array_equal(ours.rewards, theirs.rewards)
+
+
+def flip_byte(path, at=None):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2 if at is None else at] ^= 0x55
+    path.write_bytes(data)
