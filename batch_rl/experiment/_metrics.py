@@ -26,10 +26,13 @@ class Stopwatch:
         self._last = now
 
 
-def read_metrics(folder: RunFolder) -> list[Record]:
-    """The whole lines of a run's metrics. A kill can leave the last one cut off."""
+def read_metrics(folder: RunFolder, tail_bytes: int | None = None) -> list[Record]:
+    """The whole lines of a run's metrics, or of their tail. A kill can leave the last line cut off."""
     try:
-        lines = folder.metrics.read_bytes().split(b"\n")[:-1]
+        with folder.metrics.open("rb") as file:
+            if tail_bytes:
+                file.seek(max(0, file.seek(0, os.SEEK_END) - tail_bytes))
+            lines = file.read().split(b"\n")[:-1]
     except FileNotFoundError:
         return []
     records = []

@@ -67,15 +67,19 @@ def existing_run(folder: RunFolder, wanted: Manifest) -> Manifest | None:
     return found if found.iterations else None
 
 
+def experiment_settings(manifest: Manifest) -> dict[str, str]:
+    """The bindings that decide what a run learns and logs."""
+    return {key: value for key, value in manifest.settings.items() if not key.startswith(_FREE_SETTINGS)}
+
+
 def _identity(manifest: Manifest) -> dict[str, Any]:
     spec = manifest.environment
-    fixed = {key: value for key, value in manifest.settings.items() if not key.startswith(_FREE_SETTINGS)}
     environment = {
         "game": spec.game,
         "sticky_actions": spec.sticky_probability > 0,
         **dataclasses.asdict(spec),
     }
-    return {**environment, **fixed}
+    return {**environment, **experiment_settings(manifest)}
 
 
 class Checkpoint(NamedTuple):

@@ -1,0 +1,51 @@
+"""`batch-rl`: launch, inspect and convert runs."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+from batch_rl.errors import UserError, suggest
+from batch_rl.experiment._flags import Parser
+from batch_rl.experiment._program import run_program
+
+__all__ = ["main"]
+
+# Each is a module with `add_flags` and `run`, imported only when it is used.
+_COMMANDS = {
+    "launch": "train games x seeds, on this machine or on Slurm",
+    "status": "show the state of every run under a folder",
+    "inspect": "show a dataset's settings, size and returns",
+    "verify": "check a dataset's checksums and invariants",
+    "report": "write an HTML page, and a CSV table, about runs",
+    "evaluate": "score a saved policy",
+    "collect": "log a dataset from a saved policy",
+    "render": "replay an episode into a colour GIF or MP4",
+    "rebuild": "restore observation files from the sidecars",
+    "export": "write a dataset in another tool's format",
+    "import": "turn data in the 2019 layout into a run folder",
+    "bench": "measure this machine's speed, and project a whole run",
+}
+_USAGE = "\n".join(
+    [
+        "usage: batch-rl COMMAND [--help] ...\n",
+        *(f"  {name:10}{summary}" for name, summary in _COMMANDS.items()),
+        "\nTo train one run: python -m batch_rl.baselines.train, or python -m batch_rl.fixed_replay.train.",
+    ]
+)
+
+
+def _dispatch(argv: Sequence[str]) -> int | None:
+    if not argv or argv[0] in ("-h", "--help", "help"):
+        print(_USAGE)
+        return 0 if argv else 2
+    name = argv[0]
+    if name not in _COMMANDS:
+        raise UserError(f"Unknown command '{name}'.{suggest(name, _COMMANDS)} See batch-rl --help.")
+    command = importlib.import_module(f"batch_rl.cli._{name}")
+    parser = Parser(prog=f"batch-rl {name}", description=command.__doc__)
+    command.add_flags(parser)
+    return command.run(parser.parse_args(argv[1:]))
+
+
+def main() -> None:
+    run_program(lambda: _dispatch(sys.argv[1:]))

@@ -1,0 +1,34 @@
+"""Logs a dataset from a frozen policy into an ordinary run folder. Run the same command again to resume."""
+
+import argparse
+
+from batch_rl.experiment._flags import add_policy_flags, positive
+from batch_rl.experiment._machine import prepare_jax
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add_policy_flags(parser)
+    parser.add_argument("destination", metavar="DEST", help="the new run folder")
+    parser.add_argument(
+        "--steps", type=positive, required=True, metavar="N", help="at least this many, in whole episodes"
+    )
+    parser.add_argument("--epsilon", type=float, default=0.01, help="default: 0.01")
+    parser.add_argument("--shard_steps", type=positive, default=250_000, metavar="N", help="default: 250,000")
+    parser.add_argument("--num_envs", type=positive, default=1, metavar="N", help="emulators; default: 1")
+
+
+def run(flags: argparse.Namespace) -> None:
+    prepare_jax()
+    from batch_rl.experiment._saved import load_policy
+    from batch_rl.tools._policies import collect
+
+    collect(
+        load_policy(flags.path, flags.iteration),
+        flags.destination,
+        steps=flags.steps,
+        shard_steps=flags.shard_steps,
+        epsilon=flags.epsilon,
+        sticky_actions=flags.sticky_actions,
+        num_envs=flags.num_envs,
+        seed=flags.seed,
+    )

@@ -1,0 +1,40 @@
+"""Turns one run of the 2019 DQN Replay Dataset, or some of its shards, into a run folder."""
+
+import argparse
+
+from batch_rl.dataset._discovery import full_path
+from batch_rl.experiment._environment import on_or_off
+from batch_rl.experiment._flags import add_sticky_flags
+from batch_rl.experiment._progress import ProgressBar
+from batch_rl.interop._import import import_run
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "source", metavar="SRC", help="a folder with replay_logs, or with d4rl-atari's numbered folders"
+    )
+    parser.add_argument("destination", metavar="DEST", help="a new folder")
+    parser.add_argument("--game", help="by default, from the path")
+    add_sticky_flags(parser)
+
+
+def run(flags: argparse.Namespace) -> None:
+    with ProgressBar() as bar:
+        report = import_run(flags.source, flags.destination, flags.game, flags.sticky_actions, bar.show)
+    manifest = report.manifest
+    spec = manifest.environment
+    print(
+        f"Wrote {full_path(flags.destination)}: {spec.game}, sticky actions {on_or_off(spec)}, "
+        f"{manifest.num_steps:,} steps in {sum(shard.episodes for shard in manifest.shards):,} episodes"
+    )
+    facts = {
+        "Shards": ", ".join(str(shard.index) for shard in manifest.shards),
+        "Gaps before shards": ", ".join(map(str, report.gaps)) or "none",
+        "Episodes joined across shards": f"{report.joined_episodes:,}",
+        "Misplaced rows put back": f"{report.mended_rows:,}",
+        "Stale or unwritten rows dropped": f"{report.stale_rows:,}",
+        "Padding rows, not counted as steps": f"{report.padding_rows:,}",
+        "Rows of incomplete episodes dropped": f"{report.partial_rows:,}",
+        "Marked as lacking": ", ".join(manifest.missing),
+    }
+    print("\n".join(f"  {name}: {value}" for name, value in facts.items()))

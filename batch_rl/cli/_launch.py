@@ -1,0 +1,107 @@
+"""Trains every game with every seed, in ROOT/GAME/SEED. Launch again to skip finished runs and resume the rest."""
+
+import argparse
+import dataclasses
+import shlex
+from typing import TYPE_CHECKING
+
+from batch_rl.errors import UserError
+from batch_rl.experiment._flags import add_config_flags, natural, positive
+from batch_rl.experiment._progress import format_bytes
+from batch_rl.jobs import _slurm
+from batch_rl.jobs._cost import plan_slots, visible_gpus
+from batch_rl.jobs._job import Job
+from batch_rl.jobs._local import is_running, run_locally
+
+if TYPE_CHECKING:
+    from batch_rl.jobs._plan import Plan
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--root", required=True, metavar="FOLDER")
+    parser.add_argument(
+        "--games", help="such as Breakout,Pong, or all; default: the config's, or the datasets'"
+    )
+    parser.add_argument("--seeds", default="1-5", help="such as 0,3,7; default: 1-5")
+    add_config_flags(parser)
+    parser.add_argument("--replay_root", metavar="FOLDER", help="train offline, seed i on FOLDER/GAME/i")
+    parser.add_argument("--subset", help="of each dataset, offline")
+    parser.add_argument("--executor", choices=("local", "slurm"), default="local")
+    parser.add_argument(
+        "--max_parallel", type=positive, metavar="N", help="jobs at once; default: as many as fit"
+    )
+    parser.add_argument(
+        "--max_retries", type=natural, default=2, metavar="N", help="of a job that crashes; default: 2"
+    )
+    parser.add_argument(
+        "--dry_run", action="store_true", help="print the jobs and what they need, and start none"
+    )
+    slurm = parser.add_argument_group("with --executor=slurm")
+    slurm.add_argument("--partition")
+    slurm.add_argument("--account")
+    slurm.add_argument("--time", help="limit before a job is requeued, such as 12:00:00; default: 24 hours")
+    slurm.add_argument(
+        "--cpus", type=positive, metavar="N", help="per Slurm job; default: what its runs need"
+    )
+    slurm.add_argument("--gpus", type=natural, metavar="N", help="per Slurm job; default: 0")
+    slurm.add_argument("--mem", help="per Slurm job, such as 8G; default: what its runs need")
+    slurm.add_argument("--runs_per_gpu", type=positive, metavar="N", help="runs that share a GPU; default: 1")
+    slurm.add_argument(
+        "--setup", action="append", metavar="LINE", help="a shell line such as 'module load cuda'; repeatable"
+    )
+    slurm.add_argument(
+        "--sbatch", action="append", metavar="NAME=VALUE", help="any other sbatch option; repeatable"
+    )
+
+
+def _slurm_options(flags: argparse.Namespace) -> _slurm.SlurmOptions | None:
+    fields = (field.name for field in dataclasses.fields(_slurm.SlurmOptions))
+    given = {name: getattr(flags, name) for name in fields if getattr(flags, name) is not None}
+    if flags.executor == "slurm":
+        return _slurm.SlurmOptions(**given)
+    if stray := [name for name in given if name != "max_parallel"]:
+        raise UserError(f"--{stray[0]} applies only to Slurm. Add --executor=slurm, or drop it.")
+    return None
+
+
+def run(flags: argparse.Namespace) -> int:
+    slurm = _slurm_options(flags)
+    from batch_rl.jobs._plan import Plan
+
+    plan = Plan(flags)
+    num_envs = plan.config.runner.num_envs
+    unfinished = [job for job in plan.jobs if not job.finished]
+    todo = _slurm.not_queued([job for job in unfinished if not is_running(job)])
+    gpus = visible_gpus()
+    slots = plan_slots(len(todo), num_envs, flags.max_parallel, gpu=bool(gpus))
+    where = f"{slots.parallel} at a time, on {slots.cores} core{'s' * (slots.cores > 1)} each"
+    if slurm:
+        asked = slurm.parameters(num_envs)
+        where = (
+            f"on Slurm, {slurm.runs_per_task} per job of {asked['cpus_per_task']} CPUs and {slurm.gpus} GPUs"
+        )
+    print(
+        f"{len(plan.jobs)} runs under {plan.root}: {len(plan.jobs) - len(unfinished)} finished, "
+        f"{len(unfinished) - len(todo)} already queued or running, {len(todo)} to run"
+        + f" {where}"
+        * bool(todo),
+        *(f"Note: {note}" for note in plan.config.notes),
+        sep="\n",
+        flush=True,
+    )
+    if flags.dry_run:
+        _print_plan(plan, todo)
+    elif todo and slurm:
+        array = _slurm.submit(plan.root, todo, slurm, num_envs, flags.max_retries)
+        print(f"Submitted Slurm job {array}. Follow it with: batch-rl status {shlex.quote(str(plan.root))}")
+    elif not slurm:
+        return run_locally(plan.jobs, todo, slots, gpus, flags.max_retries)
+    return 0
+
+
+def _print_plan(plan: "Plan", todo: list[Job]) -> None:
+    for job in todo:
+        print(f"{job.name}: {shlex.join(job.command)}")
+    disk, files = plan.needs()
+    size = " to ".join(dict.fromkeys(map(format_bytes, disk)))
+    print(f"Estimate for all {len(plan.jobs)} runs when finished: {size} of disk, in {files:,} files")

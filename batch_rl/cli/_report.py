@@ -1,0 +1,47 @@
+"""Writes one self-contained HTML page about the online and offline runs under the PATHs."""
+
+import argparse
+import os
+from pathlib import Path
+
+from batch_rl.dataset._discovery import find_runs, full_path
+from batch_rl.errors import UserError
+from batch_rl.experiment._progress import ProgressBar
+from batch_rl.tools._report._page import render_page
+from batch_rl.tools._report._runs import RunSummary, read_run, to_csv
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "paths", nargs="+", metavar="PATH", help="a run, or a folder up to four levels above runs"
+    )
+    parser.add_argument("--output", default="report.html", metavar="FILE", help="default: report.html")
+    parser.add_argument(
+        "--csv", nargs="?", const="report.csv", metavar="FILE", help="also write a row per run"
+    )
+
+
+def run(flags: argparse.Namespace) -> None:
+    folders = dict.fromkeys(folder for path in flags.paths for folder in find_runs(path, depth=4))
+    with ProgressBar() as bar:
+        runs: list[RunSummary] = []
+        for folder in folders:
+            bar.show(len(runs) / len(folders) / 2, "reading runs")
+            runs.append(read_run(folder))
+        _write(full_path(flags.output), render_page(runs, lambda share: bar.show((1 + share) / 2, "drawing")))
+    if flags.csv:
+        _write(full_path(flags.csv), to_csv(runs))
+
+
+def _write(path: Path, text: str) -> None:
+    temporary = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            temporary.write_text(text, encoding="utf-8", errors="replace")
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+    except OSError as error:
+        raise UserError(f"Could not write {path}: {error.strerror}.") from error
+    print(f"Wrote {path}")

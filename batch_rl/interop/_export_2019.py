@@ -1,0 +1,76 @@
+"""Writes a dataset as the 2019 tools expect it: one stream of rows, cut into shards of equal length."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from batch_rl.dataset._dataset import Dataset
+from batch_rl.dataset._episode import compress
+from batch_rl.dataset._files import Array, npy_bytes
+from batch_rl.dataset._layout import ROW_FIELDS, shard_file_name
+from batch_rl.dataset._shard_writer import frames_header
+from batch_rl.interop._import import ENVIRONMENT_FILE
+
+_CHUNK_ROWS = 512
+
+
+def export_2019(
+    data: Dataset, folder: Path, shard_rows: int, d4rl_names: bool, on_progress: Callable[[float], None]
+) -> int:
+    """Returns the number of rows in the stream."""
+    spec = data.environment
+    ends = np.cumsum(data._selection.steps + spec.stack_size - 1)
+    total = int(ends[-1])
+    capacity = min(shard_rows, total)
+    shards = -(-total // capacity)
+    (folder / ENVIRONMENT_FILE).write_text(json.dumps(dataclasses.asdict(spec), indent=1) + "\n")
+    for index in range(shards):
+        directory = folder / (str(index) if d4rl_names else "replay_logs")
+        directory.mkdir(exist_ok=True)
+        first = index * capacity
+        count = min(capacity, total - first)
+
+        def path(field: str, directory: Path = directory, index: int = index) -> Path:
+            return directory / (f"{field}.gz" if d4rl_names else shard_file_name(field, index))
+
+        # The last shard ends in the previous one's rows, as in 2019: readers would take zeros for data.
+        stretches = [(first, first + count), (first + count - capacity, first)]
+        columns: list[list[Array]] = []
+        written = 0
+        with path("observation").open("wb") as file:
+            file.write(compress(frames_header(spec, capacity)))
+            for start, stop in stretches:
+                for frames, *small in _chunks(data, ends, start, stop):
+                    file.write(compress(frames.tobytes()))
+                    columns.append(small)
+                    written += len(frames)
+                    on_progress((index + written / capacity) / shards)
+        arrays = dict(zip(ROW_FIELDS[1:], map(np.concatenate, zip(*columns, strict=True)), strict=True))
+        arrays["add_count"] = np.array(count, np.int64)
+        if not d4rl_names:
+            arrays["invalid_range"] = np.arange(count - 1, count + spec.stack_size, dtype=np.int64) % capacity
+        for field, values in arrays.items():
+            path(field).write_bytes(compress(npy_bytes(values)))
+    return total
+
+
+def _chunks(data: Dataset, ends: Array, start: int, stop: int) -> Iterator[tuple[Array, Array, Array, Array]]:
+    """Frames, actions, rewards and terminals for rows `start` to `stop` of the stream."""
+    padding = data.environment.stack_size - 1
+    while start < stop:
+        number = int(np.searchsorted(ends, start, side="right"))
+        episode = data.episodes[number]
+        rows = padding + len(episode)
+        actions, rewards = (np.pad(column, (padding, 0)) for column in (episode.actions, episode.rewards))
+        terminals = (np.arange(rows) == rows - 1).astype(np.uint8)
+        begins = int(ends[number]) - rows
+        last = min(rows, stop - begins)
+        for low in range(start - begins, last, _CHUNK_ROWS):
+            high = min(last, low + _CHUNK_ROWS)
+            frames = episode._stored.rows(episode._steps.start + low, high - low)
+            frames[: max(0, padding - low)] = 0  # Already so, unless a subset cut off the episode's start.
+            yield frames, actions[low:high], rewards[low:high], terminals[low:high]
+        start = begins + last

@@ -1,0 +1,54 @@
+"""Writes a dataset in Minari's HDF5 format, without loss."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from batch_rl.dataset._dataset import Dataset
+from batch_rl.errors import require
+
+
+def export_minari(data: Dataset, folder: Path, dataset_id: str, on_progress: Callable[[float], None]) -> None:
+    minari = require("minari", "minari")
+    require("h5py", "minari")
+    from gymnasium import spaces
+    from minari.data_collector import EpisodeBuffer
+    from minari.dataset.minari_storage import MinariStorage
+
+    spec = data.environment
+    low, high = (0, 255) if spec.observation_dtype == "uint8" else (-np.inf, np.inf)
+    storage = MinariStorage.new(
+        folder / "data",
+        observation_space=spaces.Box(
+            low, high, spec.observation_shape, np.dtype(spec.observation_dtype).type
+        ),
+        action_space=spaces.Discrete(spec.num_actions),
+        data_format="hdf5",
+        jpeg_encoding=False,  # Minari's default would store frames lossily.
+    )
+    storage.update_metadata(
+        {
+            "dataset_id": dataset_id,
+            "minari_version": minari.__version__,
+            "algorithm_name": data._runs[0][1].agent,
+            "description": f"{spec.game}, exported from batch_rl. Observations are single frames; rewards are raw.",
+            "batch_rl_environment": dataclasses.asdict(spec),
+        }
+    )
+    for number, episode in enumerate(data.episodes):
+        last = np.arange(len(episode)) == len(episode) - 1
+        raw, chances = episode.raw_rewards, episode.action_probabilities
+        # Minari's infos begin with the reset's, so entry t + 1 belongs to step t.
+        infos = None if chances is None else {"action_probability": np.pad(chances, (1, 0))}
+        buffer = EpisodeBuffer(
+            observations=episode.observations,
+            actions=episode.actions.astype(np.int64),
+            rewards=episode.rewards if raw is None else raw,
+            terminations=last & (not episode.truncated),
+            truncations=last & episode.truncated,
+            infos=infos,
+        )
+        storage.update_episodes([buffer])
+        on_progress((number + 1) / data.num_episodes)

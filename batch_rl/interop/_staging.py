@@ -1,0 +1,32 @@
+"""A destination that appears whole or not at all."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from batch_rl.dataset._discovery import PathLike, full_path
+from batch_rl.errors import UserError
+
+
+@contextlib.contextmanager
+def staged_folder(destination: PathLike, sources: Sequence[Path]) -> Iterator[Path]:
+    """A hidden folder that is renamed to `destination` if the block succeeds, and removed if it fails."""
+    final = full_path(destination).resolve()
+    if final.exists() and (not final.is_dir() or any(final.iterdir())):
+        raise UserError(f"{final} exists and is not an empty folder. Name a new one.")
+    for source in sources:
+        if final.is_relative_to(source.resolve()):
+            raise UserError(f"{final} lies inside the source, {source}. Name a folder outside it.")
+    staging = final.with_name(f".{final.name}.partial-{os.getpid()}")
+    try:
+        staging.mkdir(parents=True)
+        yield staging
+        staging.replace(final)
+    except OSError as error:
+        raise UserError(
+            f"Could not write {final}: {error.strerror or error}. The source is unchanged."
+        ) from error
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)

@@ -1,0 +1,32 @@
+"""Episodes in the form that d3rlpy takes. Needs d3rlpy, but neither JAX nor an emulator."""
+
+from typing import Any
+
+import numpy as np
+
+from batch_rl.dataset._dataset import Dataset
+from batch_rl.errors import require
+
+__all__ = ["to_episodes"]
+
+
+def to_episodes(data: Dataset) -> list[Any]:
+    """A `d3rlpy.dataset.Episode` per episode, in memory: 7 kB a step for Atari, so take a subset first.
+
+    Frames are single, (1, height, width): stack them with d3rlpy's `FrameStackTransitionPicker`.
+    """
+    episode_type = require("d3rlpy.dataset", "d3rlpy").Episode
+    episodes = []
+    for episode in data.episodes:
+        # d3rlpy learns nothing from the last row of an episode that timed out, so that row is the final frame.
+        extra = int(episode.truncated)
+        frames = episode.observations[: len(episode) + extra]
+        episodes.append(
+            episode_type(
+                observations=frames[:, None] if frames.ndim == 3 else frames,
+                actions=np.pad(episode.actions, (0, extra))[:, None],
+                rewards=np.pad(episode.rewards, (0, extra))[:, None],
+                terminated=not episode.truncated,
+            )
+        )
+    return episodes

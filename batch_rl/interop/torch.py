@@ -1,0 +1,65 @@
+"""PyTorch datasets over a `batch_rl.Dataset`. Needs the `torch` extra.
+
+Both have an item per step. The `DataLoader` deals the indices out, so workers never repeat each other.
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from batch_rl.dataset._dataset import Dataset, check_positive
+from batch_rl.dataset._gather import Gather
+from batch_rl.dataset._shard import StoredEpisode
+from batch_rl.dataset._views import Batch, SequenceBatch, make_batch, make_sequences
+from batch_rl.errors import require
+
+__all__ = ["SequenceDataset", "TransitionDataset"]
+
+_Base: Any = object if TYPE_CHECKING else require("torch.utils.data", "torch").Dataset
+
+
+class _StepDataset(_Base):
+    def __init__(self, data: Dataset):
+        self._data = data
+
+    def __len__(self) -> int:
+        return self._data.num_steps
+
+    def __getitem__(self, index: int) -> Any:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        positions = np.array(indices)
+        if positions.min() < -len(self) or positions.max() >= len(self):
+            raise IndexError(f"The dataset has only {len(self)} steps.")
+        batch = self._read(self._data._locate(positions % len(self)))
+        return [type(batch)(*fields) for fields in zip(*batch, strict=True)]
+
+    def _read(self, windows: list[tuple[StoredEpisode, int, int]]) -> Batch | SequenceBatch:
+        raise NotImplementedError
+
+
+class TransitionDataset(_StepDataset):
+    """Item i is the transition that starts at step i. A `DataLoader` collates them into a `Batch` of tensors."""
+
+    def __init__(self, data: Dataset, *, n_step: int = 1, gamma: float = 0.99):
+        check_positive(n_step=n_step)
+        super().__init__(data)
+        self._n_step, self._gamma = n_step, gamma
+
+    def _read(self, windows: list[tuple[StoredEpisode, int, int]]) -> Batch:
+        transitions = Gather([window[:2] for window in windows], self._n_step, self._gamma).result()
+        return make_batch(transitions, self._data.environment.stack_size)
+
+
+class SequenceDataset(_StepDataset):
+    """Item i is the window that starts at step i. A `DataLoader` collates them into a `SequenceBatch`."""
+
+    def __init__(self, data: Dataset, length: int):
+        check_positive(length=length)
+        super().__init__(data)
+        self._length = length
+
+    def _read(self, windows: list[tuple[StoredEpisode, int, int]]) -> SequenceBatch:
+        return make_sequences(windows, self._length)

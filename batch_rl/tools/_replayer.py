@@ -1,0 +1,172 @@
+"""Plays a run's episodes again on all cores, to check its frames or to rebuild them."""
+
+import collections
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable, Container, Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from typing import Self
+
+import numpy as np
+
+from batch_rl.dataset._dataset import Run
+from batch_rl.dataset._episode import EpisodeLog
+from batch_rl.dataset._files import atomic_write, read_archive, write_archive
+from batch_rl.dataset._shard import Shard, StoredEpisode
+from batch_rl.dataset._shard_writer import FramesWriter, frames_header
+from batch_rl.dataset._verify import collecting, verify_frames
+from batch_rl.envs._emulator import check_playable
+from batch_rl.errors import UserError
+from batch_rl.experiment._machine import usable_cores
+from batch_rl.tools._resimulate import Script, play_all, read_scripts
+
+_STEPS_PER_TASK = 10_000  # Loading a ROM costs about as much as 300 steps.
+
+OnSteps = Callable[[int], None]
+_Task = tuple[list[int], Future[tuple[list[EpisodeLog], bytes]]]
+
+
+def _start_worker() -> None:
+    def end_with_parent() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent
+        parent.join()
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=end_with_parent, daemon=True).start()
+
+
+class Replayer:
+    """Ask for a run's shards in order: without usable start states, each depends on all before it."""
+
+    def __init__(self, run: Run):
+        folder, manifest = run
+        self.shards = [Shard(folder, manifest, info) for info in manifest.shards]
+        self._spec = manifest.environment
+        self._cores = usable_cores()
+        self._pool = ProcessPoolExecutor(self._cores, multiprocessing.get_context("spawn"), _start_worker)
+        self._played = 0  # Shards that `_next_starts` follow.
+        self._next_starts: dict[int, bytes] = {}  # By emulator, in this ale-py's format.
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def episodes(self, shard: Shard, wanted: Container[int]) -> Iterator[tuple[int, EpisodeLog]]:
+        """The wanted episodes of a shard as the emulator gives them, in order."""
+        scripts = read_scripts(shard)
+        check_playable(self._spec)
+        try:
+            if scripts[0].start is not None:
+                yield from self._from_states([(i, script) for i, script in enumerate(scripts) if i in wanted])
+                return
+            while self._played <= self.shards.index(shard):
+                logs = self._in_order(read_scripts(self.shards[self._played]))
+                self._played += 1
+            yield from ((i, log) for i, log in enumerate(logs) if i in wanted)
+        except BrokenProcessPool:
+            raise UserError(
+                "An emulator process died. If the system killed it, free some memory and retry."
+            ) from None
+
+    def _from_states(self, scripts: Sequence[tuple[int, Script]]) -> Iterator[tuple[int, EpisodeLog]]:
+        steps = np.cumsum([len(script.actions) for _, script in scripts])
+        per_task = min(_STEPS_PER_TASK, steps.max(initial=0) // self._cores + 1)
+        running: collections.deque[_Task] = collections.deque()
+        for task in np.unique(steps // per_task):
+            chunk = [scripts[i] for i in np.flatnonzero(steps // per_task == task).tolist()]
+            running.append(
+                ([i for i, _ in chunk], self._pool.submit(play_all, self._spec, [s for _, s in chunk]))
+            )
+            if len(running) > 2 * self._cores:
+                yield from _numbered(running.popleft())
+        for task in running:
+            yield from _numbered(task)
+
+    def _in_order(self, scripts: Sequence[Script]) -> list[EpisodeLog]:
+        tasks: dict[int, _Task] = {}
+        for emulator in sorted({script.emulator for script in scripts}):
+            numbers = [i for i, script in enumerate(scripts) if script.emulator == emulator]
+            first, *rest = (scripts[i] for i in numbers)
+            chain = [first._replace(start=first.start or self._next_starts.get(emulator)), *rest]
+            tasks[emulator] = numbers, self._pool.submit(play_all, self._spec, chain)
+        self._next_starts.update({emulator: future.result()[1] for emulator, (_, future) in tasks.items()})
+        logs = dict(pair for task in tasks.values() for pair in _numbered(task))
+        return [logs[number] for number in sorted(logs)]
+
+
+def _numbered(task: _Task) -> Iterator[tuple[int, EpisodeLog]]:
+    return zip(task[0], task[1].result()[0], strict=True)
+
+
+def _difference(log: EpisodeLog, stored: StoredEpisode, *, frames: bool) -> str | None:
+    if (log.length, log.ended, log.truncated) != (stored.length, True, stored.truncated):
+        return "ends"
+    if not np.array_equal(log.raw_rewards, stored.shard.raw_rewards[stored.span]):
+        return "rewards"
+    blocks = range(len(log.blocks) if frames else 0)
+    if log.last_frame() != stored.last_frame() or any(log.block(i) != stored.block(i) for i in blocks):
+        return "frames"
+    return None
+
+
+def check_against_emulator(run: Run, count: int, on_steps: OnSteps) -> list[str]:
+    """Plays `count` episodes spread evenly over the run. Returns a line per problem."""
+    total = sum(info.episodes for info in run[1].shards)
+    chosen = np.unique(np.linspace(0, total - 1, count).round().astype(int))
+    problems: list[str] = []
+    first = 0
+    with Replayer(run) as replayer:
+        for shard in replayer.shards:
+            wanted = set((chosen - first).tolist()) & set(range(shard.info.episodes))
+            for number, log in replayer.episodes(shard, wanted) if wanted else ():
+                on_steps(log.length)
+                if what := _difference(log, StoredEpisode(shard, number), frames=True):
+                    problems.append(
+                        f"Episode {first + number} of {run[0].root}: the stored {what} are not the emulator's."
+                    )
+            first += shard.info.episodes
+    return problems
+
+
+def rebuild(run: Run, on_steps: OnSteps) -> list[int]:
+    """Restores the observation files that are missing or damaged. Returns their shards' numbers."""
+    rebuilt = []
+    with Replayer(run) as replayer:
+        for shard in replayer.shards:
+            problems: list[str] = []
+            with collecting(problems):
+                verify_frames(shard)
+            if problems:
+                _rebuild_shard(shard, replayer, on_steps)
+                rebuilt.append(shard.info.index)
+            else:
+                on_steps(shard.info.steps)
+    return rebuilt
+
+
+def _rebuild_shard(shard: Shard, replayer: Replayer, on_steps: OnSteps) -> None:
+    failure = UserError(
+        f"The emulator does not reproduce shard {shard.info.index} of {shard.folder.root}, so it was not "
+        f"rebuilt. Install the ale-py version that made it, {shard.info.platform.get('ale-py')}."
+    )
+    with atomic_write(shard.folder, shard.frames_path) as file:
+        frames = FramesWriter(file, frames_header(shard.spec, shard.info.rows))
+        for number, log in replayer.episodes(shard, range(shard.info.episodes)):
+            if _difference(log, StoredEpisode(shard, number), frames=False):
+                raise failure
+            frames.add(log)
+            on_steps(log.length)
+        if frames.checksum != shard.info.checksums["observation"]:
+            raise failure
+    path = shard.folder.sidecar(shard.info.index)
+    sidecar = read_archive(path)
+    if not np.array_equal(sidecar["block_size"], frames.block_sizes):  # Another version of libdeflate.
+        with atomic_write(shard.folder, path) as file:
+            write_archive(file, {**sidecar, "block_size": frames.block_sizes}, compress=True)

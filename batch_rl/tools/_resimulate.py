@@ -1,0 +1,139 @@
+"""Plays logged episodes again, from their start states and their executed actions."""
+
+import importlib.metadata
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import ale_py
+import numpy as np
+
+from batch_rl.dataset._episode import EpisodeLog
+from batch_rl.dataset._files import Array
+from batch_rl.dataset._manifest import EnvironmentSpec, read_manifest
+from batch_rl.dataset._shard import Shard, StoredEpisode
+from batch_rl.dataset._views import Episode
+from batch_rl.envs._atari import AtariEmulator
+from batch_rl.envs._emulator import Emulator
+from batch_rl.errors import UserError
+
+
+class Script(NamedTuple):
+    """All that decides an episode."""
+
+    emulator: int
+    start: bytes | None  # None if the saved state is of no use here: then it follows the emulator's last one.
+    actions: Array
+    stuck_frames: Array
+
+
+def read_scripts(shard: Shard) -> list[Script]:
+    if "start_state" in shard.missing:
+        raise UserError(
+            f"{shard.folder.root} has no emulator states or sticky draws, so it cannot be played again."
+        )
+    # ALE accepts a damaged or foreign state silently. The reader has checked the first, and this the second.
+    usable = shard.spec.kind != "atari" or shard.info.platform["ale-py"] == importlib.metadata.version(
+        "ale-py"
+    )
+    emulators, stuck = shard.read_sidecar("episode_emulator", "stuck_frames")
+    episodes = (StoredEpisode(shard, number) for number in range(shard.info.episodes))
+    return [
+        Script(emulator, start if usable else None, np.array(episode.actions), stuck[episode.span])
+        for episode, emulator, start in zip(episodes, emulators.tolist(), shard.start_states(), strict=True)
+    ]
+
+
+def play(emulator: Emulator, spec: EnvironmentSpec, script: Script) -> EpisodeLog:
+    """The episode as it is logged. It is short, or has not ended, if the emulator went another way."""
+    log = EpisodeLog(spec, emulator.reset(0, script.start)[0])
+    for action, stuck in zip(script.actions.tolist(), script.stuck_frames.tolist(), strict=True):
+        frame, reward, ended, truncated = emulator.step(action, stuck)
+        log.add_step(action, reward, frame, ended=ended, truncated=truncated)
+        if ended:
+            break
+    return log
+
+
+def play_all(spec: EnvironmentSpec, scripts: Sequence[Script]) -> tuple[list[EpisodeLog], bytes]:
+    """Plays scripts in turn on a fresh emulator. Also returns the start of the episode that would follow."""
+    emulator = Emulator(spec)
+    return [play(emulator, spec, script) for script in scripts], emulator.reset(0)[1]
+
+
+class NativeFrame(NamedTuple):
+    """One frame of the console: 1/60 of a second."""
+
+    step: int  # Of the episode. -1 for the screen after the reset.
+    action: int  # ALE's id of the action that was executed; see `EnvironmentSpec.action_ids`.
+    reward: float
+    rgb: Array  # (height, 160, 3) uint8
+    ram: Array  # (128,) uint8
+
+
+def _executed(spec: EnvironmentSpec, script: Script) -> Array:
+    executed = np.empty((len(script.actions), spec.frame_skip), np.int32)
+    held = ale_py.Action.NOOP.value
+    for row, action, stuck in zip(
+        executed, script.actions.tolist(), script.stuck_frames.tolist(), strict=True
+    ):
+        row[:stuck], row[stuck:] = held, spec.action_ids[action]
+        held = row[-1]
+    return executed
+
+
+def _atari_script(episode: Episode) -> Script:
+    stored = episode._stored
+    if stored.spec.kind != "atari":
+        raise UserError(
+            f"Only Atari episodes have screens and executed actions, and {stored.spec.game} is not Atari."
+        )
+    return read_scripts(stored.shard)[stored.number]
+
+
+def executed_actions(episode: Episode) -> Array:
+    """(T, frame_skip) int32: ALE's id of the action that each frame executed, sticky repeats included."""
+    return _executed(episode._stored.spec, _atari_script(episode))[episode._steps]
+
+
+def resimulate(episode: Episode) -> Iterator[NativeFrame]:
+    """Plays an Atari episode again, and yields every frame in colour, with the console's memory."""
+    return _native_frames(episode, _atari_script(episode))
+
+
+def _native_frames(episode: Episode, script: Script) -> Iterator[NativeFrame]:
+    stored = episode._stored
+    emulator = Emulator(stored.spec)
+    if script.start is None:
+        for earlier in _earlier_scripts(stored, script.emulator):
+            play(emulator, stored.spec, earlier)
+    emulator.reset(0, script.start)
+    assert isinstance(emulator.game, AtariEmulator)
+    ale = emulator.game.ale
+    if episode._steps.start == 0:
+        yield NativeFrame(-1, ale_py.Action.NOOP.value, 0.0, ale.getScreenRGB(), ale.getRAM())
+    rewards = stored.shard.raw_rewards[stored.span]
+    for step, actions in enumerate(_executed(stored.spec, script)[: episode._steps.stop].tolist()):
+        total = 0.0
+        for action in actions:
+            reward = float(ale.act(ale_py.Action(action)))
+            total += reward
+            if step >= episode._steps.start:
+                yield NativeFrame(step, action, reward, ale.getScreenRGB(), ale.getRAM())
+            if over := ale.game_over(with_truncation=False):
+                break
+        if total != rewards[step] or over != (step == stored.length - 1 and not stored.truncated):
+            raise UserError(
+                f"The emulator left the logged episode at step {step}. Install the ale-py version that made the "
+                f"data, {stored.shard.info.platform['ale-py']}."
+            )
+
+
+def _earlier_scripts(stored: StoredEpisode, emulator: int) -> Iterator[Script]:
+    folder, index = stored.shard.folder, stored.shard.info.index
+    manifest = read_manifest(folder)
+    for info in manifest.shards:
+        if info.index <= index:
+            scripts = read_scripts(Shard(folder, manifest, info))[
+                : stored.number if info.index == index else None
+            ]
+            yield from (script for script in scripts if script.emulator == emulator)

@@ -1,0 +1,76 @@
+"""Writes an Atari episode's screens as a GIF or an MP4, a frame at a time."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from PIL import GifImagePlugin, Image
+
+from batch_rl.dataset._files import Array
+from batch_rl.errors import UserError, require
+
+
+def write_video(screens: Iterator[Array], path: Path) -> None:
+    """`screens` are RGB, 60 to the second."""
+    writers = {".gif": _write_gif, ".mp4": _write_mp4}
+    if path.suffix.lower() not in writers:
+        raise UserError(f"{path} must end in .gif or .mp4.")
+    temporary = path.with_name(f".{os.getpid()}.partial{path.suffix}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        temporary.touch()
+        try:
+            writers[path.suffix.lower()](screens, temporary)
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+    except OSError as error:
+        raise UserError(f"Could not write {path}: {error.strerror or error}.") from error
+
+
+def _write_gif(screens: Iterator[Array], path: Path) -> None:
+    # Every third screen: GIF counts in hundredths of a second, and an odd stride shows sprites that flicker.
+    # Pillow's `save` would hold the whole episode in memory, so the frames are written one by one.
+    previous = None
+    with path.open("wb") as file:
+        for screen in itertools.islice(screens, 0, None, 3):
+            left, top, right, bottom = 0, 0, screen.shape[1], screen.shape[0]
+            if previous is None:
+                file.writelines(GifImagePlugin.getheader(_indexed(screen), info={"loop": 0})[0])
+            else:
+                left, top, right, bottom = Image.fromarray((screen != previous).any(axis=2)).getbbox() or (
+                    0,
+                    0,
+                    1,
+                    1,
+                )
+            patch = _indexed(screen[top:bottom, left:right])
+            file.writelines(GifImagePlugin.getdata(patch, (left, top), duration=50, include_color_table=True))
+            previous = screen
+        file.write(b";")
+
+
+def _indexed(rgb: Array) -> Image.Image:
+    """The same colours exactly, in a palette. The console has at most 128."""
+    colours, indices = np.unique(rgb @ np.array([1 << 16, 1 << 8, 1]), return_inverse=True)
+    image = Image.fromarray(indices.reshape(rgb.shape[:2]).astype(np.uint8))
+    image.putpalette((colours[:, None] >> [16, 8, 0]).astype(np.uint8).tobytes())
+    return image
+
+
+def _write_mp4(screens: Iterator[Array], path: Path) -> None:
+    ffmpeg = require("imageio_ffmpeg", "video")
+    first = next(screens)
+    # Doubled, since H.264 as players accept it keeps colour at half the resolution.
+    options = ["-vf", "scale=2*iw:2*ih:flags=neighbor"]
+    writer = ffmpeg.write_frames(
+        str(path), first.shape[1::-1], fps=60, quality=8, macro_block_size=1, output_params=options
+    )
+    writer.send(None)
+    try:
+        for screen in itertools.chain([first], screens):
+            writer.send(screen)
+    finally:
+        writer.close()

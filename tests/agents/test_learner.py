@@ -1,0 +1,156 @@
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+from helpers import SMALL_ATARI, digests, last_weights, manifest, metrics, train, train_offline
+
+from batch_rl import UserError, atari_environment, custom_environment
+from batch_rl.agents._compute import Compute
+from batch_rl.agents._learner import Learner
+from batch_rl.agents._policy import Policy
+from batch_rl.dataset._gather import Transitions
+from batch_rl.experiment._config import load_config
+
+VECTORS = custom_environment("toy", (3,), 2, observation_dtype=np.float32)
+
+
+def make_learner(*bindings, spec=VECTORS, path="xla", config="dqn_adam.gin", **changes):
+    config = load_config([f"configs/{config}"], ["Agent.batch_size=3", *bindings])
+    agent = dataclasses.replace(config.agent, **changes)
+    learner = Learner(agent, config.optimizer, Policy(agent, spec, Compute(path)), seed=0)
+    learner.initialise()
+    return learner
+
+
+def batches(count=1, spec=VECTORS):
+    """In each: an ordinary step, a game over and a time-out."""
+    shape = (3 * count, spec.stack_size + 1, *spec.observation_shape)
+    frames = np.random.default_rng(0).uniform(0, 5, shape).astype(spec.observation_dtype)
+    columns = (
+        np.int32([0, 1, 0]),
+        np.float32([1, 2, 3]),
+        np.float32([0.5] * 3),
+        np.bool_([0, 1, 0]),
+        np.bool_([0, 0, 1]),
+    )
+    return Transitions(frames, *(np.tile(column, count) for column in columns))
+
+
+@pytest.mark.parametrize(("bootstrap", "expected"), [(False, [0.5, 0, 0]), (True, [0.5, 0, 0.5])])
+def test_time_outs_bootstrap_only_on_request(bootstrap, expected):
+    learner = make_learner(f"Agent.bootstrap_on_timeout={bootstrap}", loss=lambda inputs: inputs.discount)
+    assert learner.learn(batches(), [4])[0].tolist() == expected
+
+
+@pytest.mark.parametrize("double_q", [False, True])
+def test_double_q_lets_the_online_network_choose(double_q):
+    def gap(inputs):
+        return abs(inputs.next_chooser.q_values - inputs.next_online.q_values).sum(axis=1)
+
+    learner = make_learner(f"Agent.double_q={double_q}", loss=gap)
+    learner.state = learner.state._replace(target=jax.tree.map(lambda w: 2 * w, learner.state.target))
+    assert (learner.learn(batches(), [4])[0].max() == 0) == double_q
+
+
+def test_importance_weights_scale_each_examples_loss():
+    learner = make_learner(loss=lambda inputs: inputs.reward)
+    assert learner.learn(batches(), [4], np.float32([1, 0.5, 0]))[0].tolist() == [1, 2, 3]
+    assert learner.take_metrics()["loss"] == pytest.approx(2 / 3)
+
+
+@pytest.mark.parametrize("path", ["xla", "accelerator"])
+def test_the_target_syncs_at_its_period_even_inside_a_round(path):
+    reference = make_learner()
+    reference.learn(batches(2), [4, 8])
+    learner = make_learner("Agent.target_update_period=8", path=path)
+    learner.learn(batches(3), [4, 8, 12])
+    jax.tree.map(np.testing.assert_array_equal, learner.state.target, reference.state.online)
+    assert not np.array_equal(*(jax.tree.leaves(w)[0] for w in (learner.state.target, learner.state.online)))
+
+
+def test_a_non_finite_loss_stops_the_run_before_it_commits(tmp_path):
+    with pytest.raises(UserError, match=r"loss became (nan|inf)"):
+        train(tmp_path, *SMALL_ATARI, "Optimizer.learning_rate=1e18")
+    assert manifest(tmp_path)["iterations"] == 0
+
+
+def test_a_network_and_loss_that_do_not_fit_are_refused():
+    with pytest.raises(UserError, match="belong together"):
+        make_learner("Agent.loss=@quantile_loss").check()
+    with pytest.raises(UserError, match="a loss per example"):
+        make_learner(loss=lambda inputs: inputs.reward.mean()).check()
+
+
+def assert_close_weights(folder, other, start):
+    ours, theirs, before = map(last_weights, (folder, other, start))
+    for name in ours:
+        assert np.linalg.norm(ours[name] - theirs[name]) <= 0.02 * np.linalg.norm(theirs[name] - before[name])
+
+
+@pytest.mark.parametrize("scheme", ["uniform", "prioritized"])
+def test_the_accelerator_path_learns_as_the_cpu_path_does_online(tmp_path, scheme):
+    # Random actions, so that rounding cannot change the data.
+    options = (
+        "Runner.num_iterations=1",
+        "Runner.training_steps=900",
+        "Runner.evaluation_steps=20",
+        "Runner.num_envs=8",
+        "Agent.epsilon_train=1",
+        f"Agent.replay_scheme={scheme}",
+    )
+    runs = [
+        train(tmp_path / path, *options, f"Runner.compute_path={path}", config="cartpole.gin")
+        for path in ("xla", "accelerator")
+    ]
+    start = train(tmp_path / "start", *options, "Agent.min_replay_history=9000", config="cartpole.gin")
+    assert digests(runs[0]) == digests(runs[1])
+    assert (
+        metrics(runs[0])[0]["updates"]
+        == metrics(runs[1])[0]["updates"]
+        == (metrics(runs[0])[0]["steps"] - 500) // 2
+    )
+    assert_close_weights(*runs, start)
+
+
+def test_the_accelerator_path_learns_as_the_sparse_path_does_offline(atari_run, tmp_path):
+    options = (
+        "Runner.num_iterations=1",
+        "Runner.training_steps=72",
+        "Runner.evaluation_steps=0",
+        "Agent.target_update_period=24",
+    )
+    runs = [
+        train_offline(tmp_path / path, atari_run, *options, f"Runner.compute_path={path}")
+        for path in ("auto", "accelerator")
+    ]
+    assert_close_weights(
+        *runs, train_offline(tmp_path / "start", atari_run, *options, "Runner.training_steps=0")
+    )
+
+
+def test_the_accelerator_path_makes_no_implicit_transfer_and_donates_its_state():
+    learner = make_learner(path="accelerator")
+    before = jax.tree.leaves(learner.state.online)[0]
+    with jax.transfer_guard("disallow"):
+        learner.learn(batches(4), [7988, 7992, 7996, 8000], np.ones(12, np.float32))
+        learner._policy.probabilities(learner.snapshot(), batches().frames[:, :1], 0.1)
+        assert learner.take_metrics()["loss"] > 0
+    assert before.is_deleted()
+
+
+def test_the_accelerator_path_lowers_for_cuda_with_no_cpu_kernel():
+    spec = atari_environment("Pong")
+
+    def lowered(path, platform):
+        config = load_config(["configs/dqn_fast.gin"], ["Agent.batch_size=3"])
+        policy = Policy(config.agent, spec, Compute(path))
+        learner = Learner(config.agent, config.optimizer, policy, 0)
+        state, batch = learner.state_shapes(), batches(4, spec)
+        update = learner._update.trace(state._replace(target=None), state.target, batch, None, 4)
+        act = policy._preferences.trace(state.online, batch.frames[:, :4])
+        return [traced.lower(lowering_platforms=(platform,)).as_text() for traced in (update, act)]
+
+    for text in lowered("accelerator", "cuda"):
+        assert "convolution" in text and "batch_rl" not in text and "scatter" not in text
+    assert all("custom_call @batch_rl" in text for text in lowered("sparse", "cpu"))

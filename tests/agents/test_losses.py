@@ -1,0 +1,113 @@
+"""Each loss on a case worked by hand: one transition, two actions."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from batch_rl.agents import LossInputs, NetworkOutput, _losses
+from batch_rl.agents._exploration import draw_actions, epsilon_greedy, linear_epsilon
+from batch_rl.agents._networks import constrain
+
+
+def output(q_values=None, heads=None, **more):
+    if heads is not None:
+        heads = jnp.array([heads], float)
+    q_values = heads.mean(axis=-1) if q_values is None else jnp.array([q_values], float)
+    return NetworkOutput(q_values, heads, **more)
+
+
+def inputs(online, target, *, chooser=None, reward=1.0, discount=0.5):
+    chooser = chooser or target
+    return LossInputs(
+        online,
+        target,
+        chooser,
+        chooser,
+        jnp.array([0]),
+        jnp.array([reward]),
+        jnp.array([discount]),
+        jax.random.key(0),
+    )
+
+
+def test_dqn():
+    case = inputs(output([0.5, 9]), output([2, 4]))  # Target 1 + 0.5 * 4 = 3, error 2.5.
+    assert _losses.dqn_loss(case).item() == 2.0
+    assert _losses.dqn_loss(case, "mse").item() == 6.25
+    assert _losses.dqn_loss(case._replace(discount=jnp.zeros(1))).item() == 0.125
+    assert (
+        _losses.dqn_loss(case._replace(next_chooser=output([7, 0])), "mse").item() == 2.25
+    )  # Double Q: 1 + 0.5 * 2.
+
+
+def test_ensemble():
+    # Head 0's target is 1 + 0.5 * 4 = 3 and head 1's is 1 + 0.5 * 2 = 2: errors 3 and 0.5.
+    case = inputs(output(heads=[[0, 1.5], [9, 9]]), output(heads=[[4, 0], [0, 2]]))
+    assert _losses.multi_head_loss(case).item() == (2.5 + 0.125) / 2
+
+
+def test_rem_mixes_and_then_maximises(monkeypatch):
+    monkeypatch.setattr(jax.random, "uniform", lambda key, shape: jnp.array([[0.1], [0.3]]))
+    # Weights 1/4 and 3/4. Mixed next values 1 and 1.5, so the target is 1.75; the mixed value is 1.125.
+    case = inputs(output(heads=[[0, 1.5], [9, 9]]), output(heads=[[4, 0], [0, 2]]))
+    assert _losses.multi_head_loss(case, "STOCHASTIC").item() == pytest.approx(0.625**2 / 2)
+
+
+# Levels 1/4 and 3/4. Targets 2 and 4. Quantile 0 has errors 2 and 4: (1.5 + 3.5) / 2 / 4.
+# Quantile 2.5 has errors -0.5 and 1.5: (0.125 / 4 + 1 * 3 / 4) / 2.
+QUANTILE_LOSS = 0.625 + 0.390625
+
+
+def quantile_case():
+    return inputs(output(heads=[[0, 2.5], [1.25, 1.25]]), output(heads=[[0, 1], [2, 6]]))
+
+
+def test_quantile():
+    assert _losses.quantile_loss(quantile_case()).item() == QUANTILE_LOSS
+
+
+def test_cql():
+    loss, logged = _losses.cql_loss(quantile_case(), minq_weight=4)  # Both actions are worth 1.25.
+    assert loss.item() == pytest.approx(QUANTILE_LOSS + 4 * math.log(2))
+    assert logged["cql_penalty"].item() == pytest.approx(math.log(2))
+
+
+def test_c51():
+    # Atoms -1, 0, 1 with masses 1/2, 1/4, 1/4 move to 0.25, 0.75, 1 (clipped from 1.25).
+    # So atom 0 gets 3/8 + 1/16, and atom 1 gets 1/8 + 3/16 + 1/4.
+    support = jnp.array([-1.0, 0, 1])
+    online = output([0, 0], np.log([[0.25, 0.25, 0.5], [0.3, 0.3, 0.4]]), extras=support)
+    target = output([0, 1], np.log([[0.1, 0.1, 0.8], [0.5, 0.25, 0.25]]), extras=support)
+    expected = 7 / 16 * math.log(4) + 9 / 16 * math.log(2)
+    assert _losses.categorical_loss(inputs(online, target, reward=0.75)).item() == pytest.approx(expected)
+
+
+def test_bcq():
+    next_values, next_logits = jnp.array([[1.0, 5]]), jnp.log(jnp.array([[0.8, 0.2]]))
+    assert constrain(next_values, next_logits, 0.2).tolist() == [[1, 5]]
+    next_online = NetworkOutput(next_values, scores=constrain(next_values, next_logits, 0.3))
+    # Only action 0 is allowed, so the target is 1 + 0.5 * 2 and the error 1.5.
+    case = inputs(output([0.5, 9], logits=jnp.array([[2.0, 2]])), output([2, 4]))._replace(
+        next_online=next_online
+    )
+    assert _losses.bcq_loss(case)[0].item() == pytest.approx(1 + math.log(2) + 0.01 * 4)
+
+
+def test_bc():
+    loss, logged = _losses.bc_loss(
+        inputs(NetworkOutput(logits=jnp.log(jnp.array([[1.0, 3]]))), NetworkOutput())
+    )
+    assert (loss.item(), logged["accuracy"].item()) == (pytest.approx(math.log(4)), False)
+
+
+def test_exploration():
+    schedule = [linear_epsilon(step, 20_000, 250_000, 0.01) for step in (0, 20_000, 145_000, 270_000, 10**7)]
+    assert schedule == pytest.approx([1, 1, 0.505, 0.01, 0.01])
+    probabilities = epsilon_greedy(np.array([[0, 3, 1, 2]] * 3), 0.2)
+    assert probabilities[0] == pytest.approx([0.05, 0.85, 0.05, 0.05])
+    actions, chances = draw_actions(probabilities, np.array([0.04, 0.5, 0.96]))
+    assert (actions.tolist(), chances) == ([0, 1, 3], pytest.approx([0.05, 0.85, 0.05]))
+    assert draw_actions(np.array([[0.0, 1, 0]] * 2), np.array([0, 1 - 2**-53]))[0].tolist() == [1, 1]

@@ -1,0 +1,133 @@
+import dataclasses
+
+import ale_py
+import cv2
+import numpy as np
+import pytest
+from gymnasium.utils.env_checker import check_env
+from helpers import train
+
+from batch_rl import UserError, atari_environment, make_env, open_dataset
+from batch_rl.envs._atari import AtariEmulator, _load, _rom_path
+from batch_rl.envs._emulator import Emulator, stuck_frames
+from batch_rl.envs._games import GAMES, parse_game
+from batch_rl.tools import executed_actions
+
+
+@pytest.mark.parametrize(
+    "typed",
+    ["ms_pacman", "ms-pacman", "mspacman", "ALE/MsPacman-v5", "Ms. Pac-Man", "MsPacmanNoFrameskip-v4"],
+)
+def test_spellings_of_a_game(typed):
+    assert parse_game(typed).name == "MsPacman"
+
+
+def test_bad_games():
+    assert parse_game("RiverRaid").name == "Riverraid"
+    with pytest.raises(UserError, match="Did you mean Breakout"):
+        parse_game("Brekout")
+    with pytest.raises(UserError, match="no one-player game"):
+        parse_game("Combat")
+
+
+def test_all_sixty_games_run():
+    assert len(set(GAMES)) == 60
+    for game in GAMES:
+        spec = atari_environment(game)
+        emulator = Emulator(spec)
+        emulator.reset(0)
+        frames = [emulator.step(step % spec.num_actions, 0)[0] for step in range(20)]
+        assert (spec.game, frames[-1].shape, frames[-1].dtype) == (game, (84, 84), np.uint8)
+        assert np.ptp(frames) > 0
+
+
+def test_stuck_frames_by_hand():
+    draws = np.array([0.9, 0.25, 0.24, 0.06, 0.015, 0.003])
+    assert stuck_frames(atari_environment("Pong"), draws).tolist() == [0, 0, 1, 2, 3, 4]
+    assert not stuck_frames(atari_environment("Pong", sticky_actions=False), np.zeros(3)).any()
+
+
+def test_a_step_that_sticks_throughout_is_ales_own_stickiness():
+    ale = ale_py.ALEInterface()
+    ale.setFloat("repeat_action_probability", 1.0)
+    ale.loadROM(str(_rom_path("Pong")))
+    ale.reset_game()
+    ours = AtariEmulator(atari_environment("Pong"))
+    ours.reset(0)
+    for _ in range(30):
+        ours.step(2, 4)
+        for _ in range(4):
+            ale.act(ale_py.Action.RIGHT)
+    np.testing.assert_array_equal(ours.ale.getRAM(), ale.getRAM())
+
+
+def test_the_held_action_is_the_last_one_executed():
+    ours, ale = AtariEmulator(atari_environment("Pong")), _load("Pong")
+    ours.reset(0)
+    ale.reset_game()
+    noop, right, left = ale_py.Action.NOOP, ale_py.Action.RIGHT, ale_py.Action.LEFT
+    script = [(0, 0, [noop] * 4)] * 20 + [
+        (2, 1, [noop, *[right] * 3]),
+        (3, 4, [right] * 4),
+        (0, 2, [right, right, noop, noop]),
+        (3, 0, [left] * 4),
+    ]
+    for action, stuck, executed in script:
+        ours.step(action, stuck)
+        for frame_action in executed:
+            ale.act(frame_action)
+        np.testing.assert_array_equal(ours.ale.getRAM(), ale.getRAM())
+
+
+@pytest.mark.parametrize(("flag", "share"), [("--sticky_actions", 0.25), ("--nosticky_actions", 0)])
+def test_share_of_first_frames_that_keep_the_old_action(tmp_path, flag, share):
+    train(
+        tmp_path,
+        flag,
+        "Runner.num_iterations=1",
+        "Runner.training_steps=1500",
+        "Runner.num_workers=0",
+        config="random.gin",
+    )
+    data = open_dataset(tmp_path)
+    kept = []
+    for episode in data.episodes:
+        executed, chosen = executed_actions(episode), np.take(data.environment.action_ids, episode.actions)
+        kept += (executed[1:, 0] == executed[:-1, -1])[chosen[1:] != executed[:-1, -1]].tolist()
+    assert np.mean(kept) == pytest.approx(share, abs=0.04 if share else 0)
+
+
+def test_without_frame_skip_each_observation_is_the_current_screen():
+    emulator = AtariEmulator(atari_environment("Breakout", frame_skip=1))
+    emulator.reset(0)
+    over = False
+    while not over:
+        frame, _, over, _ = emulator.step(1, 0)
+        screen = cv2.resize(emulator.ale.getScreenGrayscale(), (84, 84), interpolation=cv2.INTER_AREA)
+        np.testing.assert_array_equal(frame, screen)
+
+
+def test_another_rom_is_refused_showing_both():
+    with pytest.raises(UserError, match=r"ROM 0123.*installed one is f34f08e5"):
+        make_env(dataclasses.replace(atari_environment("Breakout"), rom_md5="0123"))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_make_env_is_a_gymnasium_environment_that_replays_the_data(tmp_path):
+    options = (
+        "--game=Assault",
+        "--nosticky_actions",
+        "Runner.num_iterations=1",
+        "Runner.training_steps=1",
+        "Runner.max_steps_per_episode=40",
+    )
+    data = open_dataset(train(tmp_path, *options, config="random.gin"))
+    check_env(make_env(data, sticky_actions=True, noop_max=5))
+    env, episode = make_env(data, render_mode="rgb_array"), data.episodes[0]
+    state, _ = env.reset(seed=3)
+    assert state.shape == (84, 84, 4) and not state[..., :3].any()
+    for step, action in enumerate(episode.actions):
+        np.testing.assert_array_equal(state[..., -1], episode.observations[step])
+        state, reward, over, truncated, _ = env.step(action)
+        assert (reward, over, truncated) == (episode.raw_rewards[step], False, step == 39)
+    assert env.render().shape == (210, 160, 3)

@@ -1,0 +1,90 @@
+"""Minari, PyTorch and d3rlpy, each with the real package."""
+
+import json
+import os
+import sys
+
+import numpy as np
+import pytest
+from helpers import REPOSITORY, cli, run, toy_episode, write_toy
+
+from batch_rl import UserError, open_dataset
+
+
+def test_minari_loads_an_export_without_loss(full_size_run, tmp_path, monkeypatch):
+    minari = pytest.importorskip("minari", reason="needs the minari extra")
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    cli("export", full_size_run, tmp_path / "breakout-v0", "--format=minari")
+    theirs, ours = minari.load_dataset("breakout-v0"), open_dataset(full_size_run)
+    assert theirs.total_steps == ours.num_steps
+    for loaded, episode in zip(theirs, ours.episodes, strict=True):
+        np.testing.assert_array_equal(loaded.observations, episode.observations)
+        np.testing.assert_array_equal(
+            [loaded.actions, loaded.rewards], [episode.actions, episode.raw_rewards]
+        )
+        np.testing.assert_array_equal(loaded.infos["action_probability"][1:], episode.action_probabilities)
+        assert (loaded.truncations.sum(), loaded.terminations.sum()) == (
+            episode.truncated,
+            not episode.truncated,
+        )
+
+
+def test_a_missing_extra_gets_its_install_command(full_size_run, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "minari", None)
+    with pytest.raises(UserError, match=r"pip install '\.\[minari\]'"):
+        cli("export", full_size_run, tmp_path / "out", "--format=minari")
+    assert not list(tmp_path.iterdir())
+
+
+def run_with(package, script, *arguments):
+    """PyTorch gets its own process, as it must not fork one that has loaded JAX."""
+    python = os.environ.get("BATCH_RL_PEER_PYTHON", sys.executable)
+    if run([python, "-c", f"import importlib.util as u; assert u.find_spec('{package}')"]).returncode:
+        pytest.skip(f"needs {package}")
+    result = run([python, "-c", script, *arguments], env={**os.environ, "PYTHONPATH": str(REPOSITORY)})
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+LOADER = """
+import json, sys, torch, batch_rl
+from batch_rl.interop.torch import SequenceDataset, TransitionDataset
+data = batch_rl.open_dataset(sys.argv[1])
+next(data.batches(200))  # Fills caches that a spawned worker must not be sent.
+def load(dataset, context):
+    return list(torch.utils.data.DataLoader(dataset, 8, shuffle=True, num_workers=2, multiprocessing_context=context))
+transitions, windows = load(TransitionDataset(data), "spawn"), load(SequenceDataset(data, 3), "fork")
+print(json.dumps([
+    sorted(torch.cat([batch.state[..., -1] for batch in transitions]).tolist()),
+    sum(int(batch.terminal.sum()) for batch in transitions),
+    sum(int(batch.mask.sum()) for batch in windows),
+]))
+"""
+
+
+def test_a_multi_worker_data_loader_gives_each_step_once(tmp_path):
+    write_toy(tmp_path, [toy_episode(0, 20), toy_episode(1, 30)])
+    steps, terminals, window_steps = run_with("torch", LOADER, tmp_path)
+    assert steps == [[1, t] for t in range(1, 21)] + [[2, t] for t in range(1, 31)]
+    assert (terminals, window_steps) == (2, 3 * 50 - 2 * 3)
+
+
+D3RLPY = """
+import json, sys, d3rlpy, batch_rl, numpy as np
+from batch_rl.interop.d3rlpy import to_episodes
+data = batch_rl.open_dataset(sys.argv[1])
+picker = d3rlpy.dataset.FrameStackTransitionPicker(4)
+episodes = to_episodes(data)
+buffer = d3rlpy.dataset.create_infinite_replay_buffer(episodes, transition_picker=picker)
+transition = picker(episodes[0], 9)
+assert np.array_equal(transition.observation, data.episodes[0].observations[6:10])
+assert transition.action == data.episodes[0].actions[9]
+print(json.dumps([buffer.transition_count, buffer.sample_transition_batch(5).observations.shape]))
+"""
+
+
+def test_d3rlpy_takes_the_episodes(full_size_run):
+    assert run_with("d3rlpy", D3RLPY, full_size_run) == [
+        open_dataset(full_size_run).num_steps,
+        [5, 4, 84, 84],
+    ]
