@@ -1,0 +1,98 @@
+"""What runs need: cores, memory, disk and files."""
+
+import os
+import shutil
+import subprocess
+import time
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from batch_rl.dataset._episode import EpisodeLog
+from batch_rl.dataset._layout import SHARD_FIELDS
+from batch_rl.dataset._manifest import EnvironmentSpec
+from batch_rl.envs._emulator import Emulator
+from batch_rl.experiment._machine import usable_cores, usable_memory
+
+if TYPE_CHECKING:
+    from batch_rl.experiment._settings import Config
+
+# Skilled play moves more of the screen than random play. See "Skilled play" in docs/performance.md.
+SKILLED_SLOWDOWN = 1.5  # Of a sparse update.
+SKILLED_GROWTH = 2.0  # Of a compressed frame.
+MEMORY_PER_RUN = 1_500_000_000  # Bytes, with a full replay.
+
+
+class RandomPlay(NamedTuple):
+    steps_per_second: float  # Of the emulator alone.
+    bytes_per_step: float  # Of the compressed frames.
+    episodes: list[EpisodeLog]
+
+
+def random_play(spec: EnvironmentSpec, *, steps: int = 300, seconds: float = 0.0) -> RandomPlay:
+    """Plays at least that many steps and that long."""
+    emulator, rng = Emulator(spec), np.random.default_rng(0)
+    episodes: list[EpisodeLog] = []
+    spent, played = 0.0, 0
+    while spent < seconds or played < steps:
+        began = time.perf_counter()
+        first = None if episodes and not episodes[-1].ended else emulator.reset(len(episodes))[0]
+        action = int(rng.integers(spec.num_actions))
+        frame, reward, ended, truncated = emulator.step(action, 0)
+        spent, played = spent + time.perf_counter() - began, played + 1
+        if first is not None:
+            episodes.append(EpisodeLog(spec, first))
+        episodes[-1].add_step(action, reward, frame, ended=ended, truncated=truncated)
+    size = sum(len(block) for episode in episodes for block in episode.blocks if isinstance(block, bytes))
+    return RandomPlay(played / spent, size / played, episodes)
+
+
+def _count_policies(config: "Config") -> int:
+    runner = config.runner
+    return len({*range(0, runner.num_iterations, runner.policy_period), runner.num_iterations - 1})
+
+
+def disk_range(config: "Config", bytes_per_step: float, weight_bytes: int) -> list[float]:
+    """A finished run's bytes, if its frames stay like random play's and if they become skilled play's."""
+    frames = config.runner.num_iterations * config.runner.training_steps * bytes_per_step
+    weights = (
+        _count_policies(config) + 2 * 4
+    ) * weight_bytes  # Two checkpoints: both networks, both moments.
+    return [frames + weights, SKILLED_GROWTH * frames + weights]
+
+
+def count_files(config: "Config", *, offline: bool) -> int:
+    shards = 0 if offline else config.runner.num_iterations * (len(SHARD_FIELDS) + 1)
+    # The manifest, config, metrics, TensorBoard events, lock, job record and log.
+    return shards + _count_policies(config) + min(2, config.runner.num_iterations) + 7
+
+
+def cores_needed(num_envs: int, *, gpu: bool) -> int:
+    """A core for the loop, one per four emulators if there are many, and one to feed a GPU."""
+    return 1 + (-(-num_envs // 4) if num_envs > 1 else 0) + gpu
+
+
+class Slots(NamedTuple):
+    parallel: int  # Jobs at once.
+    cores: int  # Per job.
+
+
+def plan_slots(jobs: int, num_envs: int, max_parallel: int | None, *, gpu: bool) -> Slots:
+    cores = usable_cores()
+    fitting = min(cores // cores_needed(num_envs, gpu=gpu), usable_memory() // MEMORY_PER_RUN)
+    parallel = max(1, min(jobs, max_parallel or fitting))
+    return Slots(parallel, max(1, cores // parallel))
+
+
+def visible_gpus() -> list[str]:
+    """The ids that CUDA_VISIBLE_DEVICES may name. Found without starting JAX, which would hold a GPU."""
+    if os.environ.get("JAX_PLATFORMS") == "cpu":
+        return []
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is not None:
+        return [name for name in listed.replace(" ", "").split(",") if name and not name.startswith("-")]
+    if not shutil.which("nvidia-smi"):
+        return []
+    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    result = subprocess.run(query, capture_output=True, text=True, check=False)
+    return result.stdout.split() if result.returncode == 0 else []

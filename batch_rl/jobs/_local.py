@@ -1,0 +1,63 @@
+"""The default executor: jobs on this machine, under one live table."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Sequence
+
+from rich.live import Live
+from rich.text import Text
+
+from batch_rl.dataset._lock import is_alive, read_status
+from batch_rl.experiment._program import stop_on_signals
+from batch_rl.jobs._cost import Slots
+from batch_rl.jobs._job import Job, update_record
+from batch_rl.jobs._status import format_table, read_state
+from batch_rl.jobs._supervisor import Supervisor
+
+_PLAIN_SECONDS = 60
+
+
+def is_running(job: Job) -> bool:
+    status = read_status(job.folder)
+    return status is not None and is_alive(status)
+
+
+def mark_launched(job: Job) -> None:
+    update_record(job.folder, iterations=job.iterations, launch_time=time.time(), error=None, slurm_job=None)
+
+
+def run_locally(
+    jobs: Sequence[Job], todo: Sequence[Job], slots: Slots, gpus: Sequence[str], max_retries: int
+) -> int:
+    """Runs `todo`, and shows all of `jobs`. Returns the exit status."""
+    for job in todo:
+        mark_launched(job)
+    supervisor = Supervisor(todo, slots, gpus, max_retries)
+
+    def table(max_rows: int | None = None) -> str:
+        return format_table([read_state(job.folder, job.name) for job in jobs], max_rows)
+
+    live = Live(auto_refresh=False, transient=True) if sys.stdout.isatty() else None
+    due = time.monotonic() + (0 if live else _PLAIN_SECONDS / 4)
+    with stop_on_signals() as stop, live or contextlib.nullcontext():
+
+        def on_poll() -> None:
+            nonlocal due
+            stop.check()
+            if time.monotonic() < due:
+                return
+            if live:
+                text = Text(table(max(1, live.console.height - 4)), no_wrap=True, overflow="ellipsis")
+                live.update(text, refresh=True)
+            else:
+                print(table(20), end="\n\n", flush=True)
+            due = time.monotonic() + (1 + len(jobs) / 100 if live else _PLAIN_SECONDS)
+
+        supervisor.run(on_poll)
+    print(table(), flush=True)
+    for job in supervisor.stopped:
+        print(f"{job.name} was stopped by a signal. Launch again to resume it.", file=sys.stderr)
+    for job, reason in supervisor.failed.items():
+        print(f"{job.name} failed {max_retries + 1} times: {reason}\n  Log: {job.log}", file=sys.stderr)
+    return int(bool(supervisor.failed or supervisor.stopped))

@@ -1,0 +1,117 @@
+"""The state of runs, from their folders alone, whatever started them."""
+
+import collections
+import json
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from batch_rl.dataset._discovery import subfolders
+from batch_rl.dataset._layout import RunFolder
+from batch_rl.dataset._lock import is_alive, read_status
+from batch_rl.experiment._metrics import read_metrics
+from batch_rl.experiment._progress import format_duration
+from batch_rl.jobs._job import has_record, read_record
+
+_SILENT_SECONDS = 900  # A live run that takes no step for this long is stalled.
+_TAIL_BYTES = 8192
+
+
+class RunState(NamedTuple):
+    name: str
+    path: str
+    state: str  # "finished", "running", "stalled", "failed" or "not started".
+    iteration: int  # How many have finished.
+    num_iterations: int | None
+    steps_per_second: float | None
+    latest_return: float | None
+    seconds_left: float | None
+    detail: str
+
+
+def find_jobs(root: Path, depth: int = 3) -> list[RunFolder]:
+    """Runs, and folders in which the launcher means to start one."""
+    folder = RunFolder(root)
+    if has_record(root) or folder.manifest.exists():
+        return [folder]
+    return [found for child in subfolders(root) for found in find_jobs(child, depth - 1)] if depth else []
+
+
+def _read_iterations(folder: RunFolder) -> tuple[int, int | None]:
+    """Finished and planned. Reads only the manifest's head: parsing 300 whole ones takes seconds."""
+    try:
+        with folder.manifest.open("rb") as file:
+            head = b"".join(iter(lambda: _until_shards(file.readline()), b""))
+    except FileNotFoundError:
+        return 0, None
+    fields = json.loads(head.rstrip().removesuffix(b",") + b"}")
+    return fields["iterations"], fields["planned_iterations"]
+
+
+def _until_shards(line: bytes) -> bytes:
+    return b"" if line.startswith(b' "shards":') else line
+
+
+def read_state(folder: RunFolder, name: str) -> RunState:
+    record, status = read_record(folder), read_status(folder)
+    try:
+        done, planned = _read_iterations(folder)
+    except (OSError, ValueError, KeyError):
+        return RunState(
+            name, str(folder.root), "failed", 0, None, None, None, None, "manifest.json is damaged"
+        )
+    last = (read_metrics(folder, _TAIL_BYTES) or [{}])[-1]
+    rate, score, left = (
+        last.get("train_steps_per_second"),
+        last.get("train_return", last.get("eval_return")),
+        None,
+    )
+    complete = done > 0 and (planned is None or (done >= planned and last.get("iteration") == done - 1))
+    # A launch newer than the run's last writer says what is wanted now.
+    relaunched = record.get("launch_time", 0) > (status["heartbeat"] if status else 0)
+    if relaunched:
+        planned = record["iterations"]
+        complete = complete and done >= planned
+    if status and is_alive(status):
+        silent = time.time() - status.get("progress_time", status["heartbeat"])
+        state, detail = "running", "evaluating" if status.get("phase") == "evaluating" else ""
+        if silent > _SILENT_SECONDS:
+            state, detail = "stalled", f"no step for {format_duration(silent)}"
+        rate, left = status.get("steps_per_second") or rate, status.get("seconds_left")
+        score = score if status.get("latest_return") is None else status["latest_return"]
+    elif complete:
+        state, detail = "finished", ""
+    elif record.get("error") and (not status or record["error_time"] >= status["heartbeat"]):
+        state, detail = "failed", record["error"]
+    elif relaunched or not status:
+        state = "stalled" if done else "not started"
+        detail = (
+            f"submitted as Slurm job {record['slurm_job']}"
+            if record.get("slurm_job")
+            else "not yet resumed" * bool(done)
+        )
+    elif status["state"] == "failed":
+        state, detail = "failed", status["error"]
+    else:
+        state, detail = "stalled", "its process is gone" if status["state"] == "running" else "stopped"
+    return RunState(name, str(folder.root), state, done, planned, rate, score, left, detail)
+
+
+def format_table(runs: Sequence[RunState], max_rows: int | None = None) -> str:
+    """When rows must be left out, those of running and failed runs are kept."""
+    shown = list(runs)
+    if max_rows is not None and len(runs) > max_rows:
+        urgent = sorted(runs, key=lambda run: {"running": 0, "failed": 1}.get(run.state, 2))[:max_rows]
+        shown = [run for run in runs if run in urgent]
+    width = max(len(name) for name in ("run", *(run.name for run in shown)))
+    lines = [f"{'run':{width}}  {'state':11}  {'iterations':>10}  {'steps/s':>7}  {'return':>9}  {'left':>7}"]
+    for run in shown:
+        progress = f"{run.iteration}/{run.num_iterations}" if run.num_iterations else str(run.iteration)
+        rate = "" if run.steps_per_second is None else f"{run.steps_per_second:,.0f}"
+        score = "" if run.latest_return is None else f"{run.latest_return:,.1f}"
+        left = "" if run.seconds_left is None else format_duration(run.seconds_left)
+        cells = f"{run.name:{width}}  {run.state:11}  {progress:>10}  {rate:>7}  {score:>9}  {left:>7}"
+        lines.append(f"{cells}  {' '.join(run.detail.split())}".rstrip())
+    counts = collections.Counter(run.state for run in runs)
+    return "\n".join([*lines, ", ".join(f"{count} {state}" for state, count in counts.items())])

@@ -1,0 +1,151 @@
+"""Runs jobs as child processes on this machine: shares out cores and GPUs, and resumes those that crash."""
+
+import collections
+import contextlib
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from batch_rl.dataset._files import write_failed
+from batch_rl.experiment._machine import core_ids
+from batch_rl.experiment._program import LAUNCHER_PIPE, STOP_SIGNALS
+from batch_rl.jobs._cost import Slots
+from batch_rl.jobs._job import Job, update_record
+
+_POLL_SECONDS = 0.2
+_STOP_SECONDS = 30  # A job gets this long to finish a commit before it is killed.
+
+
+class _Running(NamedTuple):
+    job: Job
+    process: "subprocess.Popen[bytes]"
+    cores: list[int]
+    gpu: str | None
+    log_start: int
+
+
+@contextlib.contextmanager
+def _pinned(cores: Sequence[int]) -> Iterator[None]:
+    """Children inherit this thread's cores, so that they count them as a command run by hand would."""
+    if sys.platform != "linux":
+        yield
+        return
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cores)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
+
+
+class Supervisor:
+    def __init__(self, jobs: Sequence[Job], slots: Slots, gpus: Sequence[str], max_retries: int):
+        self._waiting = collections.deque(jobs)
+        self._slots, self._gpus, self._max_retries = slots, gpus, max_retries
+        self._cores = core_ids()
+        self._running: list[_Running] = []
+        self._crashes: collections.Counter[str] = collections.Counter()
+        self.failed: dict[Job, str] = {}  # With the reason.
+        self.stopped: list[Job] = []  # By a signal from elsewhere.
+
+    def run(self, on_poll: Callable[[], None] = lambda: None) -> None:
+        """Returns when every job has ended. If `on_poll` raises, the jobs are stopped first."""
+        # Each job watches this pipe, which closes however the launcher ends.
+        pipe, keep_open = os.pipe()
+        try:
+            while self._waiting or self._running:
+                while self._waiting and self._has_room(self._waiting[0]):
+                    self._start(self._waiting.popleft(), pipe)
+                time.sleep(_POLL_SECONDS)
+                on_poll()
+                for entry in [entry for entry in self._running if entry.process.poll() is not None]:
+                    self._running.remove(entry)
+                    self._ended(entry)
+        finally:
+            self.stop()
+            os.close(pipe)
+            os.close(keep_open)
+
+    def stop(self) -> None:
+        for entry in self._running:
+            entry.process.terminate()
+        deadline = time.monotonic() + _STOP_SECONDS
+        for entry in self._running:
+            try:
+                entry.process.wait(max(0, deadline - time.monotonic()))
+            except subprocess.TimeoutExpired:
+                entry.process.kill()
+                entry.process.wait(_STOP_SECONDS)
+
+    def _core_count(self, job: Job) -> int:
+        return min(job.cores or self._slots.cores, len(self._cores))
+
+    def _has_room(self, job: Job) -> bool:
+        # Cores are shared only if more jobs at once were asked for than there are cores.
+        shared = self._slots.parallel > len(self._cores)
+        taken = sum(len(entry.cores) for entry in self._running)
+        return len(self._running) < self._slots.parallel and (
+            shared or taken + self._core_count(job) <= len(self._cores)
+        )
+
+    def _start(self, job: Job, pipe: int) -> None:
+        core_load = collections.Counter(core for entry in self._running for core in entry.cores)
+        cores = sorted(self._cores, key=lambda core: core_load[core])[: self._core_count(job)]
+        gpu_load = collections.Counter(entry.gpu for entry in self._running)
+        gpu = min(self._gpus, key=lambda name: gpu_load[name], default=None)
+        environment = {**os.environ, LAUNCHER_PIPE: str(pipe)}
+        if gpu is not None:
+            environment.update(CUDA_VISIBLE_DEVICES=gpu, XLA_PYTHON_CLIENT_PREALLOCATE="false")
+        update_record(job.folder, cores=len(cores), error=None)
+        try:
+            with job.log.open("ab") as log, _pinned(cores):
+                log.write(os.fsencode(f"$ {shlex.join(job.command)}\n"))
+                log.flush()
+                start = log.tell()
+                # In a session of its own, a job hears of Ctrl-C only once, from the launcher.
+                process = subprocess.Popen(
+                    job.command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=subprocess.STDOUT,
+                    env=environment,
+                    pass_fds=(pipe,),
+                    start_new_session=True,
+                )
+        except OSError as error:
+            raise write_failed(job.log, error) from error
+        self._running.append(_Running(job, process, cores, gpu, start))
+
+    def _ended(self, entry: _Running) -> None:
+        job, status = entry.job, entry.process.returncode
+        if status == 0:
+            return
+        if status - 128 in STOP_SIGNALS or -status in STOP_SIGNALS:
+            self.stopped.append(job)
+            return
+        self._crashes[job.name] += 1
+        if self._crashes[job.name] <= self._max_retries:
+            self._waiting.appendleft(job)
+            return
+        self.failed[job] = reason = _reason(entry)
+        update_record(job.folder, error=reason, error_time=time.time())
+
+
+def _reason(entry: _Running) -> str:
+    status = entry.process.returncode
+    if status < 0:
+        hint = " (out of memory?)" if status == -signal.SIGKILL else ""
+        return f"killed by signal {-status}, {signal.strsignal(-status)}{hint}"
+    try:
+        with entry.job.log.open("rb") as log:
+            log.seek(max(entry.log_start, log.seek(0, os.SEEK_END) - 4096))
+            lines = log.read().decode(errors="replace").strip().splitlines()
+    except OSError:
+        lines = []
+    errors = [line for line in lines if "Error" in line.partition(":")[0]]
+    return (errors or lines or [f"exit status {status}"])[-1].removeprefix("Error: ")

@@ -1,0 +1,206 @@
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+from helpers import as_flags, cli, digests, flip_byte, manifest, run, wait_for
+
+from batch_rl import UserError
+from batch_rl.dataset._layout import RunFolder
+from batch_rl.dataset._lock import read_status
+from batch_rl.experiment._machine import core_ids
+from batch_rl.jobs import _cost
+from batch_rl.jobs._cost import Slots, plan_slots
+from batch_rl.jobs._job import Job
+from batch_rl.jobs._plan import parse_seeds
+from batch_rl.jobs._supervisor import Supervisor
+
+TINY = [
+    "--gin_files=configs/cartpole.gin",
+    *as_flags(["Runner.num_iterations=2", "Runner.training_steps=300", "Runner.evaluation_steps=0"]),
+]
+
+
+def states(root, capsys):
+    capsys.readouterr()
+    cli("status", root, "--json")
+    return {run["name"]: run["state"] for run in json.loads(capsys.readouterr().out)}
+
+
+def test_seeds():
+    assert parse_seeds("0, 3-5,4") == [0, 3, 4, 5]
+    for text in ("5-1", "one", "", "1-99999999"):
+        with pytest.raises(UserError, match="--seeds"):
+            parse_seeds(text)
+
+
+@pytest.mark.parametrize(
+    ("cores", "gigabytes", "num_envs", "max_parallel", "expected"),
+    [
+        (2, 24, 1, None, (2, 1)),
+        (20, 64, 1, None, (5, 4)),
+        (20, 4, 1, None, (2, 10)),
+        (16, 64, 16, None, (3, 5)),
+        (2, 1, 16, None, (1, 2)),
+        (2, 24, 1, 5, (5, 1)),
+    ],
+)
+def test_how_five_jobs_share_a_machine(monkeypatch, cores, gigabytes, num_envs, max_parallel, expected):
+    monkeypatch.setattr(_cost, "usable_cores", lambda: cores)
+    monkeypatch.setattr(_cost, "usable_memory", lambda: gigabytes * 10**9)
+    assert plan_slots(5, num_envs, max_parallel, gpu=False) == expected
+
+
+def test_a_dry_run_and_refusals_write_nothing(tmp_path, capsys):
+    root = f"--root={tmp_path}/my data"
+    cli(
+        "launch",
+        root,
+        "--games=breakout,Pong",
+        "--gin_files=configs/dqn.gin",
+        "--nosticky_actions",
+        "--dry_run",
+    )
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) == 12 and "of disk, in 14,300 files" in lines[-1]
+    assert shlex.split(lines[10])[2:] == [
+        "-m",
+        "batch_rl.baselines.train",
+        f"--base_dir={tmp_path}/my data/Pong/5",
+        "--gin_files=configs/dqn.gin",
+        "--game=Pong",
+        "--seed=5",
+        "--nosticky_actions",
+    ]
+    for flag, message in [
+        ("--games=Pong,Brekout", "Did you mean Breakout"),
+        ("--gin_bindings=Agent.gama=1", "Did you mean Agent.gamma"),
+        ("--partition=gpu", "only to Slurm"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            cli("launch", root, "--gin_files=configs/dqn.gin", flag)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux pins cores")
+def test_launch_relaunch_and_offline(tmp_path, capsys):
+    data, game = tmp_path / "data", tmp_path / "data/CartPole-v1"
+    assert cli("launch", f"--root={data}", "--seeds=1-2", *TINY, f"--max_parallel={len(core_ids())}") == 0
+    assert states(data, capsys) == {"CartPole-v1/1": "finished", "CartPole-v1/2": "finished"}
+    cores = manifest(game / "2")["shards"][0]["platform"]["cores"]
+    assert cores == max(1, len(core_ids()) // 2)
+
+    # One job now has the machine to itself, and still keeps its core count.
+    longer, before = "--gin_bindings=Runner.num_iterations=3", digests(game / "1", "**/*")
+    assert cli("launch", f"--root={data}", "--seeds=2", *TINY, longer) == 0
+    assert cli("launch", f"--root={data}", "--seeds=1-2", *TINY) == 0
+    assert digests(game / "1", "**/*") == before
+    assert [shard["platform"]["cores"] for shard in manifest(game / "2")["shards"]] == [cores] * 3
+    pinned = ["taskset", "-c", ",".join(map(str, core_ids()[:cores]))]
+    run(
+        [
+            *pinned,
+            sys.executable,
+            "-m",
+            "batch_rl.baselines.train",
+            f"--base_dir={tmp_path}/by_hand",
+            "--seed=2",
+            *TINY,
+            longer,
+        ]
+    )
+    assert digests(tmp_path / "by_hand") == digests(game / "2")
+    with pytest.raises(UserError, match="other settings"):
+        cli("launch", f"--root={data}", *TINY, "--gin_bindings=Agent.gamma=0.5")
+
+    offline = (
+        f"--root={tmp_path}/runs",
+        f"--replay_root={data}",
+        "--gin_files=configs/offline/bc.gin",
+        *TINY[1:],
+        "--subset=50%",
+    )
+    with pytest.raises(UserError, match="CartPole-v1/3 does not exist"):
+        cli("launch", *offline)
+    assert cli("launch", *offline, "--seeds=1-2") == 0
+    for seed in (1, 2):
+        record = manifest(tmp_path / f"runs/CartPole-v1/{seed}")
+        assert (record["seed"], record["source"]["runs"][0]["path"]) == (seed, str(game / str(seed)))
+
+    flip_byte(game / "1/checkpoints/checkpoint.1.npz")
+    capsys.readouterr()
+    assert cli("launch", f"--root={data}", "--seeds=1,3", *TINY, longer, "--max_retries=1") == 1
+    assert (
+        f"CartPole-v1/1 failed 2 times: {game}/1/checkpoints/checkpoint.1.npz is damaged"
+        in capsys.readouterr().err
+    )
+    assert list(states(data, capsys).values()) == ["failed", "finished", "finished"]
+
+
+def script_job(folder, script):
+    return Job(folder.name, RunFolder(folder), (sys.executable, "-c", script), 1, 1, False, None)
+
+
+def test_gpus_are_shared_out_in_turn_within_the_visible_ones(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
+    monkeypatch.delenv("JAX_PLATFORMS", raising=False)
+    script = (
+        "import os; print(os.environ['CUDA_VISIBLE_DEVICES'], os.environ['XLA_PYTHON_CLIENT_PREALLOCATE'])"
+    )
+    jobs = [script_job(tmp_path / str(i), script) for i in range(3)]
+    Supervisor(jobs, Slots(len(core_ids()) + 3, 1), _cost.visible_gpus(), 0).run()
+    assert [job.log.read_text().splitlines()[-1] for job in jobs] == ["3 false", "5 false", "3 false"]
+
+
+def test_a_crashed_job_is_resumed_a_bounded_number_of_times(tmp_path):
+    job = script_job(tmp_path, "import os; os.kill(os.getpid(), 9)")
+    supervisor = Supervisor([job], Slots(1, 1), [], max_retries=2)
+    supervisor.run()
+    assert job.log.read_text().count("$ ") == 3
+    assert "out of memory" in supervisor.failed[job]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_launcher_that_ends_leaves_no_jobs(tmp_path, capsys, number):
+    command = [
+        sys.executable,
+        "-m",
+        "batch_rl",
+        "launch",
+        f"--root={tmp_path}",
+        "--seeds=1-2",
+        "--max_parallel=1",
+        *TINY,
+        "--gin_bindings=Runner.num_iterations=10000",
+    ]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as launcher:
+        try:
+            folder = RunFolder(tmp_path / "CartPole-v1/1")
+            wait_for(lambda: folder.checkpoints.exists())
+            assert list(states(tmp_path, capsys).values()) == ["running", "not started"]
+            job = psutil.Process(read_status(folder)["pid"])
+            launcher.send_signal(number)
+            assert launcher.wait(60) == (130 if number == signal.SIGINT else -9)
+        finally:
+            launcher.kill()
+    wait_for(lambda: not job.is_running() or job.status() == psutil.STATUS_ZOMBIE)
+    assert list(states(tmp_path, capsys).values()) == ["stalled", "not started"]
+
+
+def test_status_of_a_run_on_another_node(tmp_path, capsys):
+    (tmp_path / ".job.json").write_text("{}")
+    claim = tmp_path / ".lock/0.json"
+    claim.parent.mkdir()
+    for progress_age, heartbeat_age, expected in [
+        (0, 0, "running"),
+        (5000, 0, "stalled"),
+        (0, 5000, "stalled"),
+    ]:
+        claim.write_text(json.dumps({"machine": "far", "progress_time": time.time() - progress_age}))
+        os.utime(claim, (time.time() - heartbeat_age,) * 2)
+        assert list(states(tmp_path, capsys).values()) == [expected]

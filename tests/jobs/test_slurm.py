@@ -1,0 +1,149 @@
+"""Against the Slurm that scripts/slurm.sh starts. Never against a cluster that happens to be on the PATH."""
+
+import os
+import subprocess
+
+import pytest
+from helpers import as_flags, cli, digests, manifest, run, wait_for
+
+from batch_rl import UserError
+from batch_rl.dataset._layout import RunFolder
+from batch_rl.dataset._lock import is_alive, read_status
+from batch_rl.jobs._job import read_record
+from batch_rl.jobs._slurm import SlurmOptions, parse_minutes, queued_jobs
+from batch_rl.jobs._status import read_state
+
+needs_slurm = pytest.mark.skipif(
+    not os.environ.get("BATCH_RL_TEST_SLURM"), reason="needs the Slurm of scripts/slurm.sh"
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "minutes"),
+    [("90", 90), ("1:30", 2), ("12:00:00", 720), ("2-0", 2880), ("1-01:30", 1530), ("12h", 720)],
+)
+def test_time_limits(text, minutes):
+    assert parse_minutes(text) == minutes
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"time": "soon"},
+        {"mem": "lots"},
+        {"partition": "a\nrm -rf ~"},
+        {"sbatch": ["comment=a\nb"]},
+        {"sbatch": ["a b=c"]},
+        {"sbatch": ["array=1"]},
+    ],
+)
+def test_bad_options_never_reach_a_job_script(options):
+    with pytest.raises(UserError):
+        SlurmOptions(**options).parameters(1)
+
+
+def launch(root, *flags, steps=400, iterations=4):
+    bindings = (
+        f"Runner.num_iterations={iterations}",
+        f"Runner.training_steps={steps}",
+        "Runner.evaluation_steps=0",
+    )
+    assert (
+        cli("launch", f"--root={root}", "--gin_files=configs/cartpole.gin", *as_flags(bindings), *flags) == 0
+    )
+    return RunFolder(root / "CartPole-v1/1")
+
+
+def slurm(root, *flags, **options):
+    return launch(root, "--executor=slurm", "--seeds=1", "--cpus=1", "--mem=1G", *flags, **options)
+
+
+def wait_until_gone(folder):
+    job = read_record(folder)["slurm_job"]
+
+    def gone():
+        run(["scontrol", "update", f"JobId={job}", "StartTime=now"])  # Skips the pause after a requeue.
+        return job not in queued_jobs()
+
+    wait_for(gone)
+    return read_state(folder, "")
+
+
+def warn_of_the_end(folder, restarts):
+    """Sends the signal that Slurm sends before a time limit, once the job's nth incarnation is training."""
+    job = read_record(folder)["slurm_job"]
+
+    def training():
+        run(["scontrol", "update", f"JobId={job}", "StartTime=now"])
+        status = read_status(folder)
+        return (
+            status
+            and is_alive(status)
+            and status["slurm_restarts"] == restarts
+            and status.get("steps_per_second")
+        )
+
+    wait_for(training)
+    subprocess.run(["scancel", "--signal=USR2", job], check=True)
+
+
+@needs_slurm
+def test_an_array_with_options_is_not_submitted_twice(tmp_path, capsys):
+    root = tmp_path / "my data"
+    flags = (
+        "--seeds=1-3",
+        "--runs_per_gpu=2",
+        "--max_parallel=1",
+        "--partition=test",
+        "--account=lab",
+        "--time=10",
+        "--sbatch=comment=a; touch $HOME/b",
+        f"--setup=echo ready >> {tmp_path}/setup",
+    )
+    folder = slurm(root, *flags, iterations=1)
+    shown = run(["scontrol", "show", "job", read_record(folder)["slurm_job"]]).stdout
+    for expected in (
+        "Account=lab",
+        "TimeLimit=00:10:00",
+        "ArrayTaskThrottle=1",
+        "Comment=a; touch $HOME/b",
+        "MinMemoryNode=1G",
+    ):
+        assert expected in shown
+    slurm(root, *flags, iterations=1)
+    assert "3 already queued or running, 0 to run" in capsys.readouterr().out
+    assert [wait_until_gone(RunFolder(root / f"CartPole-v1/{seed}")).state for seed in (1, 2, 3)] == [
+        "finished"
+    ] * 3
+    assert (tmp_path / "setup").read_text() == "ready\nready\n"
+
+
+@needs_slurm
+def test_a_requeued_job_ends_in_the_same_bytes(tmp_path):
+    folder = slurm(tmp_path / "slurm", "--time=1", steps=1500, iterations=12)
+    warn_of_the_end(folder, None)
+    assert wait_until_gone(folder).state == "finished"
+    assert read_status(folder)["slurm_restarts"] == "1"
+    cores = manifest(folder.root)["shards"][0]["platform"]["cores"]
+    unbroken = launch(tmp_path / "local", "--seeds=1", steps=1500, iterations=12)
+    assert manifest(unbroken.root)["shards"][0]["platform"]["cores"] == cores
+    assert digests(folder.root) == digests(unbroken.root)
+
+
+@needs_slurm
+def test_two_time_outs_with_no_new_shard_fail_and_name_the_time(tmp_path):
+    folder = slurm(tmp_path, "--time=1", steps=10**8)
+    warn_of_the_end(folder, None)
+    warn_of_the_end(folder, "1")
+    state = wait_until_gone(folder)
+    assert (
+        state.state == "failed" and "2 times with no new shard. An iteration needs at least" in state.detail
+    )
+
+
+@needs_slurm
+def test_a_job_that_finds_no_gpu_fails_at_once_and_a_refusal_is_reported(tmp_path):
+    state = wait_until_gone(slurm(tmp_path, "--gpus=1", "--setup=export JAX_PLATFORMS=cpu"))
+    assert (state.state, state.iteration) == ("failed", 0) and "asked for a GPU" in state.detail
+    with pytest.raises(UserError, match=r"sbatch refused.*partition"):
+        slurm(tmp_path, "--partition=nowhere")
