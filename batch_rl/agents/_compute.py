@@ -34,6 +34,9 @@ class Compute:
 
 
 def choose_compute(requested: ComputePath) -> Compute:
+    # On a CPU the loop needs each result at once, so handing calls to another thread only adds wake-ups.
+    # This takes effect only if JAX has not started yet, and changes no result.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
     if requested == "accelerator" or (requested == "auto" and jax.default_backend() != "cpu"):
         return Compute("accelerator")
     return Compute(*kernels.resolve_path(requested))

@@ -1,5 +1,9 @@
 """From a network's preferences to actions and their probabilities, in numpy."""
 
+import bisect
+import functools
+import itertools
+
 import numpy as np
 
 from batch_rl.dataset._files import Array
@@ -14,10 +18,13 @@ def linear_epsilon(step: int, warmup_steps: int, decay_steps: int, final: float)
 
 def epsilon_greedy(preferences: Array, epsilon: float) -> Array:
     """The best action, or with probability epsilon any action."""
-    count, num_actions = preferences.shape
-    probabilities = np.full((count, num_actions), epsilon / num_actions)
-    probabilities[np.arange(count), preferences.argmax(axis=1)] += 1 - epsilon
-    return probabilities
+    return _epsilon_table(preferences.shape[1], epsilon)[preferences.argmax(axis=1)]
+
+
+@functools.lru_cache(maxsize=4)
+def _epsilon_table(num_actions: int, epsilon: float) -> Array:
+    """Row a holds the probabilities when a is the best action."""
+    return epsilon / num_actions + (1 - epsilon) * np.eye(num_actions)
 
 
 def checked(probabilities: Array, shape: tuple[int, ...]) -> Array:
@@ -28,8 +35,11 @@ def checked(probabilities: Array, shape: tuple[int, ...]) -> Array:
     return result
 
 
-def draw_actions(probabilities: Array, uniform: Array) -> tuple[Array, Array]:
-    """An action per row from a draw in [0, 1), and its probability."""
-    cumulative = probabilities.cumsum(axis=1)
-    actions = (cumulative > uniform[:, None] * cumulative[:, -1:]).argmax(axis=1)
-    return actions, probabilities[np.arange(len(actions)), actions]
+def draw_actions(probabilities: Array, uniform: Array) -> tuple[list[int], list[float]]:
+    """An action per row from a draw in [0, 1), and its probability. Lists beat numpy at this size."""
+    actions, chances = [], []
+    for row, draw in zip(probabilities.tolist(), uniform.tolist(), strict=True):
+        cumulative = list(itertools.accumulate(row))
+        actions.append(bisect.bisect_right(cumulative, draw * cumulative[-1]))
+        chances.append(row[actions[-1]])
+    return actions, chances

@@ -26,7 +26,7 @@ class Policy:
         self.compute = compute
         self.network: Any = agent.network(num_actions=spec.num_actions) if agent.network else None
         self._explore = agent.exploration
-        self._preferences = jax.jit(self._trace_preferences)
+        self._preferences = jax.jit(self._trace_preferences, static_argnums=2)
 
     def init(self, key: jax.Array) -> Weights:
         states = jnp.zeros(
@@ -49,15 +49,19 @@ class Policy:
             )
         return output
 
-    def _trace_preferences(self, weights: Weights, frames: jax.Array) -> jax.Array:
-        with kernels.use_path(self.compute.kernels):
+    def _trace_preferences(self, weights: Weights, frames: jax.Array, threads: int | None) -> jax.Array:
+        with kernels.use_path(self.compute.kernels, threads):
             return self.apply(weights, frames).preferences
 
-    def probabilities(self, weights: Weights, frames: Array, epsilon: float) -> Array:
+    def probabilities(
+        self, weights: Weights, frames: Array, epsilon: float, threads: int | None = None
+    ) -> Array:
         """(N, A): the chance of each action in each of the states (N, stack_size, *frame)."""
         shape = (len(frames), self.spec.num_actions)
         if weights is None or (epsilon == 1 and self._explore is epsilon_greedy):
             return np.full(shape, 1 / shape[1])
-        preferences = self.compute.to_host(self._preferences(weights, self.compute.to_device(frames)))
+        preferences = self.compute.to_host(
+            self._preferences(weights, self.compute.to_device(frames), threads)
+        )
         probabilities = self._explore(preferences, epsilon)
         return probabilities if self._explore is epsilon_greedy else checked(probabilities, shape)

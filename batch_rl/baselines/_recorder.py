@@ -34,9 +34,9 @@ class Recorder:
     def record(self, move: Move, begun: dict[int, bytes]) -> list[EpisodeLog]:
         """Logs the step that the pool has just finished. Returns the episodes that began."""
         pool = self._pool
-        columns = (move.actions, move.probabilities, move.stuck, pool.rewards, pool.ended, pool.truncated)
+        columns = (move.stuck, pool.rewards, pool.ended, pool.truncated)
         for i, (action, chance, stuck, reward, ended, truncated) in enumerate(
-            zip(*(column.tolist() for column in columns), strict=True)
+            zip(move.actions, move.probabilities, *(column.tolist() for column in columns), strict=True)
         ):
             if action == IDLE:
                 continue
@@ -82,11 +82,11 @@ class Recorder:
                 [np.pad(c, (longest - len(c), 0), constant_values=filler) for c in columns], axis=1
             )
 
-        for step in zip(
+        for actions, chances, stuck in zip(
             by_tick("actions", IDLE), by_tick("probabilities", 0), by_tick("stuck_frames", 0), strict=True
         ):
             stop.check()
-            move = Move(*step, seeds=seeds)
+            move = Move(actions.tolist(), chances.tolist(), stuck, seeds)
             pool.send(move.actions, move.stuck, move.seeds)
             self.record(move, pool.receive())
         for i, episode in self.playing.items():

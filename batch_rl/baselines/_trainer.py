@@ -17,11 +17,10 @@ from batch_rl.dataset._manifest import Manifest
 from batch_rl.dataset._shard import Shard, StoredEpisode
 from batch_rl.dataset._shard_writer import write_shard
 from batch_rl.envs._pool import Pool
-from batch_rl.experiment._acting import Stream, count_workers, draw_move, random_stream, reset_seeds
+from batch_rl.experiment._acting import Chance, Stream, count_workers, random_stream, reset_seeds
 from batch_rl.experiment._environment import online_environment
 from batch_rl.experiment._machine import library_versions
 from batch_rl.experiment._metrics import Record, Stopwatch
-from batch_rl.experiment._prefetch import Prefetcher
 from batch_rl.experiment._program import StopFlag
 from batch_rl.experiment._run import OnStep
 from batch_rl.experiment._saved import load_policy, named_arrays
@@ -49,7 +48,7 @@ class OnlineTrainer:
             settings=config.bindings,
             planned_iterations=runner.num_iterations,
         )
-        self._workers = count_workers(runner.num_workers, spec, runner.num_envs)
+        self._workers = count_workers(runner.num_workers, spec, runner.num_envs, self.policy.compute)
         self._learner: Learner | None = None
         self._frozen: Weights = None
         if agent.network and not runner.behaviour_policy:
@@ -58,7 +57,9 @@ class OnlineTrainer:
         self._replay = (PrioritizedReplay if agent.replay_scheme == "prioritized" else Replay)(
             agent, runner.num_envs
         )
-        self._prefetcher = Prefetcher(agent, self.policy.compute, busy_cores=1 + self._workers)
+        self._rounds = self._learner and Rounds(
+            agent, runner.num_envs, self._workers, self._learner, self._replay, self.policy.compute
+        )
         self._pool: Pool | None = None
 
     def describe(self) -> list[str]:
@@ -118,20 +119,20 @@ class OnlineTrainer:
         return [own[::-1] for own in episodes]
 
     def train(self, iteration: int, watch: Stopwatch, on_step: OnStep) -> Record:
-        runner, agent, policy = self.config.runner, self.config.agent, self.policy
+        runner, policy = self.config.runner, self.policy
         pool, recorder, replay, learner = self._pool, self._recorder, self._replay, self._learner
         assert pool
-        rng = random_stream(runner.seed, Stream.ACTING, iteration)
-        sampling = random_stream(runner.seed, Stream.SAMPLING, iteration)
-        rounds = learner and Rounds(
-            agent, pool.size, learner, replay, self._prefetcher, policy.compute, sampling
-        )
+        chance = Chance(policy.spec, pool.size, random_stream(runner.seed, Stream.ACTING, iteration))
+        rounds, threads = self._rounds, None
+        if rounds:
+            rounds.begin(random_stream(runner.seed, Stream.SAMPLING, iteration))
+            threads = rounds.acting_threads
         first_tick = replay.tick
         recent_return = None
         while recorder.finished_steps < runner.training_steps:
             epsilon = self._epsilon()
             weights = learner.state.online if learner else self._frozen
-            move = draw_move(policy.probabilities(weights, recorder.stacks.frames, epsilon), policy.spec, rng)
+            move = chance.move(policy.probabilities(weights, recorder.stacks.frames, epsilon, threads))
             watch.lap("acting")
             pool.send(move.actions, move.stuck, move.seeds)
             watch.lap("emulating")
@@ -187,6 +188,7 @@ class OnlineTrainer:
         return self._learner.snapshot() if self._learner else self._frozen
 
     def close(self) -> None:
-        self._prefetcher.close()
+        if self._rounds:
+            self._rounds.close()
         if self._pool:
             self._pool.close()

@@ -136,7 +136,10 @@ class EpisodeLog(BlockEpisode):
 
     def block(self, index: int) -> Buffer:
         block = self.blocks[index]
-        return block if isinstance(block, bytearray) else deflate.gzip_decompress(block)
+        if isinstance(block, bytearray):
+            return block
+        # Without the gzip wrapper, which skips a CRC that bytes made in this process do not need.
+        return deflate.deflate_decompress(memoryview(block)[10:-8], BLOCK_ROWS * self.spec._frame_bytes)
 
     def last_frame(self) -> Buffer:
         return deflate.gzip_decompress(self._final)

@@ -73,8 +73,8 @@ class Gather:
 
     def result(self) -> Transitions:
         self.fill()
-        for helper in self._helpers:
-            if not helper.cancel():
+        while self._helpers:
+            if not (helper := self._helpers.pop()).cancel():
                 helper.result()
         return self._out
 

@@ -1,10 +1,12 @@
 """What training and evaluation share about playing: random streams, frame stacks and a step's draws."""
 
 import enum
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from batch_rl.agents._compute import Compute
 from batch_rl.agents._exploration import draw_actions
 from batch_rl.dataset._files import Array
 from batch_rl.dataset._manifest import EnvironmentSpec
@@ -31,12 +33,13 @@ def reset_seeds(uniform: Array) -> Array:
     return (uniform * 2**53).astype(np.int64)
 
 
-def count_workers(requested: int | None, spec: EnvironmentSpec, num_envs: int) -> int:
+def count_workers(requested: int | None, spec: EnvironmentSpec, num_envs: int, compute: Compute) -> int:
     """Emulator processes: one per core, unless there is one core or a step costs less than a message."""
     if requested is not None:
         return min(requested, num_envs)
     cores = usable_cores()
-    if spec.kind != "atari" or cores == 1:
+    # On a CPU, a lone emulator leaves the other cores to the learner.
+    if spec.kind != "atari" or cores == 1 or (num_envs == 1 and not compute.accelerator):
         return 0
     spare = cores if cores <= 4 else cores - cores // 4  # A large machine keeps cores for the sampler.
     return -(-num_envs // -(-num_envs // spare))  # The fewest that give the same emulators per worker.
@@ -45,16 +48,26 @@ def count_workers(requested: int | None, spec: EnvironmentSpec, num_envs: int) -
 class Move(NamedTuple):
     """Per emulator, all that chance decides in a step."""
 
-    actions: Array
-    probabilities: Array
+    actions: list[int]
+    probabilities: list[float]
     stuck: Array
     seeds: Array  # For the next episode, should this one end.
 
 
-def draw_move(probabilities: Array, spec: EnvironmentSpec, rng: np.random.Generator) -> Move:
-    action_draws, sticky_draws, seed_draws = rng.random((3, len(probabilities)))
-    actions, chances = draw_actions(probabilities, action_draws)
-    return Move(actions, chances, stuck_frames(spec, sticky_draws), reset_seeds(seed_draws))
+class Chance:
+    """Draws moves. Its numbers come many steps at a time, since numpy's cost per call would outweigh a step's."""
+
+    def __init__(self, spec: EnvironmentSpec, num_envs: int, rng: np.random.Generator):
+        def draws() -> Iterator[tuple[Array, Array, Array]]:
+            while True:
+                actions, sticky, seeds = rng.random((256, 3, num_envs)).swapaxes(0, 1)
+                yield from zip(actions, stuck_frames(spec, sticky), reset_seeds(seeds), strict=True)
+
+        self._draws = draws()
+
+    def move(self, probabilities: Array) -> Move:
+        action_draws, stuck, seeds = next(self._draws)
+        return Move(*draw_actions(probabilities, action_draws), stuck, seeds)
 
 
 class FrameStacks:

@@ -11,7 +11,7 @@ from batch_rl.agents._policy import Policy, Weights
 from batch_rl.dataset._manifest import EnvironmentSpec
 from batch_rl.envs._group import IDLE
 from batch_rl.envs._pool import Pool
-from batch_rl.experiment._acting import FrameStacks, count_workers, draw_move, reset_seeds
+from batch_rl.experiment._acting import Chance, FrameStacks, count_workers, reset_seeds
 
 SAME_TRAJECTORY = (
     "All evaluation episodes were the same trajectory, so they are one sample and not many. "
@@ -57,10 +57,11 @@ class Evaluation:
     ) -> Scores:
         """`on_step` receives the steps played and the episodes finished, and may raise to stop."""
         size = self.num_envs if self.steps else min(self.num_envs, self.episodes)
-        workers = count_workers(self.num_workers, self.spec, size)
+        workers = count_workers(self.num_workers, self.spec, size, policy.compute)
         with Pool(self.spec, size, workers, self.noop_max) as pool:
             stacks = FrameStacks(pool)
             stacks.advance(pool.reset(reset_seeds(rng.random(size))))
+            chance = Chance(self.spec, size, rng)
             playing = np.ones(size, np.bool_)
             returns, lengths = np.zeros(size), np.zeros(size, np.int64)
             traces = [0] * size  # Running checksums of each episode's frames.
@@ -72,7 +73,7 @@ class Evaluation:
                 rows = np.resize(active, min(size, 1 << (len(active) - 1).bit_length()))
                 chances = policy.probabilities(weights, stacks.frames[rows], self.epsilon)
                 probabilities[active] = chances[: len(active)]
-                move = draw_move(probabilities, self.spec, rng)
+                move = chance.move(probabilities)
                 pool.send(np.where(playing, move.actions, IDLE), move.stuck, move.seeds)
                 for i in active.tolist():
                     traces[i] = zlib.crc32(stacks.frames[i, -1:].data, traces[i])

@@ -110,7 +110,5 @@ def prepare_jax() -> None:
     flags = os.environ.get("XLA_FLAGS", "")
     if "xla_gpu_deterministic_ops" not in flags:
         os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_deterministic_ops=true".strip()
-    # The loop needs each result at once, so handing a call to another thread only adds two wake-ups.
-    os.environ.setdefault("JAX_CPU_ENABLE_ASYNC_DISPATCH", "false")
     # By default JAX takes 75% of a GPU's memory, and a second seed then fails to start.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

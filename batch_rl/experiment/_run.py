@@ -128,7 +128,7 @@ class _Loop:
         if runner.concurrent_evaluation is not None:
             return runner.concurrent_evaluation
         # On a CPU, updates use every core.
-        busy = 2 + count_workers(runner.num_workers, policy.spec, runner.num_envs)
+        busy = 2 + count_workers(runner.num_workers, policy.spec, runner.num_envs, policy.compute)
         return policy.compute.accelerator and usable_cores() >= busy + 2
 
     def run(self) -> None:

@@ -94,9 +94,9 @@ class OfflineTrainer:
             gather, ahead = ahead, draw(first + _UPDATES_PER_ROUND)
             batches = gather.result()
             watch.lap("waiting_for_data")
-            losses = self._learner.learn(batches, due)
+            self._learner.learn(batches, due)
             if not compute.accelerator:
-                losses[-1].block_until_ready()
+                self._learner.wait()
             watch.lap("learning")
             on_step(due[-1] - before, None)
         learned = self._learner.take_metrics()

@@ -67,12 +67,10 @@ def read_state(folder: RunFolder, name: str) -> RunState:
         last.get("train_return", last.get("eval_return")),
         None,
     )
-    complete = done > 0 and (planned is None or (done >= planned and last.get("iteration") == done - 1))
-    # A launch newer than the run's last writer says what is wanted now.
-    relaunched = record.get("launch_time", 0) > (status["heartbeat"] if status else 0)
-    if relaunched:
+    launched = record.get("launch_time", 0)
+    if launched > (folder.manifest.stat().st_mtime if planned else 0):  # The launch has the newer plan.
         planned = record["iterations"]
-        complete = complete and done >= planned
+    complete = done > 0 and (planned is None or (done >= planned and last.get("iteration") == done - 1))
     if status and is_alive(status):
         silent = time.time() - status.get("progress_time", status["heartbeat"])
         state, detail = "running", "evaluating" if status.get("phase") == "evaluating" else ""
@@ -84,7 +82,7 @@ def read_state(folder: RunFolder, name: str) -> RunState:
         state, detail = "finished", ""
     elif record.get("error") and (not status or record["error_time"] >= status["heartbeat"]):
         state, detail = "failed", record["error"]
-    elif relaunched or not status:
+    elif not status or launched > status["heartbeat"]:
         state = "stalled" if done else "not started"
         detail = (
             f"submitted as Slurm job {record['slurm_job']}"

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from batch_rl.kernels import native
+from batch_rl.kernels import native, paths
 
 CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # channels, window, stride
 FEATURES = 512
@@ -67,7 +67,7 @@ def forward(weights: Weights, images: jax.Array, *, keep_tape: bool) -> tuple[ja
         jax.ShapeDtypeStruct((library.tape_bytes(images.shape) if keep_tape else 0,), jnp.uint8),
     )
     call = jax.ffi.ffi_call(native.FORWARD, results, vmap_method="sequential")
-    features, tape = call(images, *weights.kernels, *weights.biases)
+    features, tape = call(images, *weights.kernels, *weights.biases, threads=np.int32(paths.forward_threads()))
     return features, tape
 
 

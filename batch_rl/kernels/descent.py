@@ -1,6 +1,7 @@
-"""One gradient step, with the optimiser fused into the torso's backward pass where that is valid."""
+"""A gradient step in two halves, with the optimiser fused into the torso's backward pass where valid."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -21,27 +22,50 @@ _DENSE_KERNEL, _DENSE_BIAS = 3, 7  # among the leaves of Weights
 class _Site(NamedTuple):
     """The one torso call of a loss."""
 
-    indices: list[int]  # of its weights among the leaves of the variables
+    indices: tuple[int, ...]  # of its weights among the leaves of the variables
     image_shape: tuple[int, ...]
 
 
-def descend(
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Gradient:
+    """A gradient. If `site` is set, the torso's part of it is still to be computed, from `backward_inputs`."""
+
+    leaves: list[jax.Array | None]
+    backward_inputs: tuple[jax.Array, ...] = ()  # the features, the tape and the features' cotangent
+    site: _Site | None = field(default=None, metadata={"static": True})
+
+
+def differentiate(
     loss_fn: Callable[[Variables], tuple[jax.Array, Aux]],
+    variables: Variables,
+    optimizer: optax.GradientTransformation,
+) -> tuple[Gradient, jax.Array, Aux]:
+    """The half of a step that only reads the variables. `loss_fn` may be traced twice."""
+    sparse = paths.current_path() == "sparse"
+    if sparse and isinstance(optimizer, Fusable) and (site := _find_site(loss_fn, variables)):
+        return _differentiate_to_features(loss_fn, variables, site)
+    (loss, aux), gradients = jax.value_and_grad(loss_fn, has_aux=True)(variables)
+    return Gradient(jax.tree.leaves(gradients)), loss, aux
+
+
+def descend(
+    gradient: Gradient,
     variables: Variables,
     opt_state: optax.OptState,
     optimizer: optax.GradientTransformation,
-) -> tuple[Variables, optax.OptState, jax.Array, Aux]:
-    """Returns the new variables and optimiser state, and the (loss, aux) of the old variables.
+) -> tuple[Variables, optax.OptState, jax.Array]:
+    """The half that changes them. Also says whether the weights that the forward pass skipped are finite.
 
     Call it under `jax.jit` with `variables` and `opt_state` donated, or XLA copies the dense kernel
-    and its moments first. `loss_fn` may be traced twice.
+    and its moments first.
     """
-    sparse = paths.current_path() == "sparse"
-    if sparse and isinstance(optimizer, Fusable) and (site := _find_site(loss_fn, variables)):
-        return _descend_fused(loss_fn, variables, opt_state, optimizer, site)
-    (loss, aux), gradients = jax.value_and_grad(loss_fn, has_aux=True)(variables)
+    if gradient.site:
+        assert isinstance(optimizer, Fusable)
+        return _descend_fused(gradient, variables, opt_state, optimizer, gradient.site)
+    gradients = jax.tree.unflatten(jax.tree.structure(variables), gradient.leaves)
     updates, opt_state = optimizer.update(gradients, opt_state, variables)
-    return optax.apply_updates(variables, updates), opt_state, loss, aux
+    return optax.apply_updates(variables, updates), opt_state, jnp.array(True)
 
 
 def _find_site(loss_fn: _LossFn, variables: Any) -> _Site | None:
@@ -52,7 +76,8 @@ def _find_site(loss_fn: _LossFn, variables: Any) -> _Site | None:
         index_of = {id(leaf): i for i, leaf in enumerate(jax.tree.leaves(variables))}
 
         def record(weights: Weights, images: jax.Array) -> jax.Array:
-            sites.append(_Site([index_of.get(id(x), -1) for x in jax.tree.leaves(weights)], images.shape))
+            indices = tuple(index_of.get(id(x), -1) for x in jax.tree.leaves(weights))
+            sites.append(_Site(indices, images.shape))
             return torso.sparse_features(weights, images)
 
         with torso.intercept(record):
@@ -74,9 +99,7 @@ def _find_site(loss_fn: _LossFn, variables: Any) -> _Site | None:
     return site if direct else None
 
 
-def _descend_fused(
-    loss_fn: _LossFn, variables: Any, opt_state: Any, optimizer: Fusable, site: _Site
-) -> tuple[Any, Any, jax.Array, Any]:
+def _differentiate_to_features(loss_fn: _LossFn, variables: Any, site: _Site) -> tuple[Gradient, jax.Array, Any]:
     def probed_loss(variables: Any, probe: jax.Array) -> tuple[jax.Array, Any]:
         """Hides the torso from autodiff. The gradient of `probe` is the features' cotangent."""
         recorded = []
@@ -84,7 +107,7 @@ def _descend_fused(
         def run(weights: Weights, images: jax.Array) -> jax.Array:
             weights = jax.lax.stop_gradient(weights)
             features, tape = calls.forward(weights, images, keep_tape=True)
-            recorded.append((weights, features, tape))
+            recorded.append((features, tape))
             return features + probe
 
         with torso.intercept(run):
@@ -92,9 +115,20 @@ def _descend_fused(
         return loss, (aux, *recorded)
 
     probe = jnp.zeros((site.image_shape[0], calls.FEATURES), jnp.float32)
-    differentiate = jax.value_and_grad(probed_loss, argnums=(0, 1), has_aux=True)
-    (loss, (aux, (weights, features, tape))), (gradients, cotangent) = differentiate(variables, probe)
+    with_gradients = jax.value_and_grad(probed_loss, argnums=(0, 1), has_aux=True)
+    (loss, (aux, (features, tape))), (gradients, cotangent) = with_gradients(variables, probe)
+    leaves = jax.tree.leaves(gradients)
+    leaves[site.indices[_DENSE_KERNEL]] = None  # 16 MB of zeros
+    return Gradient(leaves, (features, tape, cotangent), site), loss, aux
 
+
+def _descend_fused(
+    gradient: Gradient, variables: Any, opt_state: Any, optimizer: Fusable, site: _Site
+) -> tuple[Any, Any, jax.Array]:
+    parameters, structure = jax.tree.flatten(variables)
+    own = tuple(parameters[index] for index in site.indices)
+    weights = Weights(own[: _DENSE_KERNEL + 1], own[_DENSE_KERNEL + 1 :])
+    features, tape, cotangent = gradient.backward_inputs
     dense = site.indices[_DENSE_KERNEL]
     moments = tuple(jax.tree.leaves(getattr(opt_state[0], name))[dense] for name in optimizer.moment_names)
     step = calls.Step(optimizer.rule, optimizer.settings_at(opt_state), moments)
@@ -102,10 +136,9 @@ def _descend_fused(
     torso_results = jax.tree.leaves(results)
 
     # optax steps the whole tree. XLA drops its work on the dense kernel, which is replaced below.
-    leaves, structure = jax.tree.flatten(gradients)
-    for index, gradient in zip(site.indices, torso_results, strict=True):
-        if index != dense:
-            leaves[index] += gradient
+    leaves: list[Any] = list(gradient.leaves)
+    for index, result in zip(site.indices, torso_results, strict=True):
+        leaves[index] = jnp.zeros_like(result) if index == dense else leaves[index] + result
     updates, opt_state = optimizer.update(jax.tree.unflatten(structure, leaves), opt_state, variables)
     variables = _with_leaf(optax.apply_updates(variables, updates), dense, torso_results[_DENSE_KERNEL])
     new_moments = {
@@ -113,8 +146,8 @@ def _descend_fused(
         for name, moment in zip(optimizer.moment_names, moments, strict=True)
     }
     # The forward pass skips weights that meet only zeros; this is how a non-finite one is reported.
-    loss = jnp.where(jnp.isnan(torso_results[_DENSE_BIAS][0]), jnp.nan, loss)
-    return variables, (opt_state[0]._replace(**new_moments), *opt_state[1:]), loss, aux
+    finite = ~jnp.isnan(torso_results[_DENSE_BIAS][0])
+    return variables, (opt_state[0]._replace(**new_moments), *opt_state[1:]), finite
 
 
 def _with_leaf(tree: Any, index: int, leaf: jax.Array) -> Any:

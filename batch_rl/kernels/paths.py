@@ -10,7 +10,8 @@ from batch_rl.errors import UserError, suggest
 from batch_rl.kernels import native
 
 _PATHS = ("sparse", "xla")
-_path = contextvars.ContextVar("compute_path", default="xla")
+_ALL_THREADS = 2**31 - 1
+_path = contextvars.ContextVar("compute_path", default=("xla", _ALL_THREADS))
 
 
 def resolve_path(requested: str) -> tuple[str, str | None]:
@@ -43,13 +44,13 @@ def instruction_set() -> str:
 
 
 @contextlib.contextmanager
-def use_path(path: str) -> Iterator[None]:
-    """Sets the path of the torsos that are traced inside.
+def use_path(path: str, threads: int | None = None) -> Iterator[None]:
+    """Sets the path of the torsos that are traced inside, and the most threads of a sparse forward pass.
 
     JAX's caches do not know of it: a jitted function keeps the path of its first trace.
     """
     _check_name(path, _PATHS)
-    token = _path.set(path)
+    token = _path.set((path, threads or _ALL_THREADS))
     try:
         yield
     finally:
@@ -57,7 +58,11 @@ def use_path(path: str) -> Iterator[None]:
 
 
 def current_path() -> str:
-    return _path.get()
+    return _path.get()[0]
+
+
+def forward_threads() -> int:
+    return _path.get()[1]
 
 
 def _check_name(name: str, choices: tuple[str, ...]) -> None:

@@ -101,16 +101,17 @@ def measure(
         batches = [Gather(draw(), agent.update_horizon, agent.gamma).result() for _ in range(16)]
         learner, cycle = Learner(agent, planned.optimizer, policy, 0), itertools.cycle(batches)
         learner.initialise()
-        step = [agent.update_period]
-        rates["update"] = _rate(
-            lambda: jax.block_until_ready(learner.learn(next(cycle), step)), seconds * 0.12
-        )
+
+        def update() -> None:
+            learner.learn(next(cycle), [agent.update_period])
+            learner.wait()
+
+        rates["update"] = _rate(update, seconds * 0.12)
         states = np.resize(batches[0].frames, (planned.runner.num_envs, *batches[0].frames.shape[1:]))[
             :, : spec.stack_size
         ].copy()
         calls = _rate(lambda: policy.probabilities(learner.state.online, states, 0.0), seconds * 0.04)
         rates["acting"] = calls * len(states)
-        del learner
 
     on_part(0.4, "the real loop")
     watch = Stopwatch(trainer.parts)

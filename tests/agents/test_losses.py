@@ -109,5 +109,5 @@ def test_exploration():
     probabilities = epsilon_greedy(np.array([[0, 3, 1, 2]] * 3), 0.2)
     assert probabilities[0] == pytest.approx([0.05, 0.85, 0.05, 0.05])
     actions, chances = draw_actions(probabilities, np.array([0.04, 0.5, 0.96]))
-    assert (actions.tolist(), chances) == ([0, 1, 3], pytest.approx([0.05, 0.85, 0.05]))
-    assert draw_actions(np.array([[0.0, 1, 0]] * 2), np.array([0, 1 - 2**-53]))[0].tolist() == [1, 1]
+    assert (actions, chances) == ([0, 1, 3], pytest.approx([0.05, 0.85, 0.05]))
+    assert draw_actions(np.array([[0.0, 1, 0]] * 2), np.array([0, 1 - 2**-53]))[0] == [1, 1]

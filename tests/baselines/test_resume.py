@@ -86,6 +86,15 @@ def test_bytes_do_not_depend_on_the_number_of_workers(tmp_path):
     assert digests(runs[0]) == digests(runs[1])
 
 
+def test_preparing_updates_while_acting_changes_nothing(tmp_path, monkeypatch):
+    runs = []
+    for cores in (1, 2):
+        monkeypatch.setattr("batch_rl.baselines._rounds.usable_cores", lambda cores=cores: cores)
+        runs.append(train(tmp_path / str(cores), *SMALL_ATARI, "Agent.replay_scheme='prioritized'"))
+    assert digests(runs[0]) == digests(runs[1])
+    assert_same_weights(*runs)
+
+
 def test_seeds_give_different_streams(tmp_path):
     options = ("Runner.num_iterations=1", "Runner.training_steps=1", "Runner.max_steps_per_episode=30")
     runs = [train(tmp_path / str(seed), f"--seed={seed}", *options, config="random.gin") for seed in range(5)]

@@ -13,6 +13,9 @@ from batch_rl.jobs._job import read_record
 from batch_rl.jobs._slurm import SlurmOptions, parse_minutes, queued_jobs
 from batch_rl.jobs._status import read_state
 
+# Now and not in a test: its import closes logging's streams, which during a test are pytest's.
+pytest.importorskip("submitit", reason="needs the slurm extra")
+
 needs_slurm = pytest.mark.skipif(
     not os.environ.get("BATCH_RL_TEST_SLURM"), reason="needs the Slurm of scripts/slurm.sh"
 )

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 import pytest
 
-from batch_rl.kernels import NatureTorso, adam, descend, rmsprop, use_path
+from batch_rl.kernels import NatureTorso, adam, descend, differentiate, rmsprop, use_path
 
 pytestmark = pytest.mark.usefixtures("library")
 
@@ -53,7 +53,9 @@ def make_step(path: str, optimizer: optax.GradientTransformation, outputs: Outpu
             return jnp.square(errors).mean(), errors
 
         with use_path(path):
-            return descend(loss_fn, variables, state, optimizer)
+            gradient, loss, aux = differentiate(loss_fn, variables, optimizer)
+            variables, state, finite = descend(gradient, variables, state, optimizer)
+            return variables, state, jnp.where(finite, loss, jnp.nan), aux
 
     return jax.jit(step, donate_argnums=(0, 1))
 

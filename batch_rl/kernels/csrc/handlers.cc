@@ -39,9 +39,9 @@ std::vector<const Kernels*> Supported() {
 bool Occasionally(std::atomic<unsigned>& calls) { return ++calls % 31 == 0; }
 
 template <typename Call>
-ffi::Error Run(void (*pass)(const Call&, Team&), const Call& call, ffi::ThreadPool& pool) {
+ffi::Error Run(void (*pass)(const Call&, Team&), const Call& call, ffi::ThreadPool& pool, int threads) {
   try {
-    Team team(pool, std::min<int>(pool.num_threads(), kMostThreads) - 1);
+    Team team(pool, std::min({int(pool.num_threads()), int{kMostThreads}, threads}) - 1);
     pass(call, team);
     return ffi::Error::Success();
   } catch (const std::bad_alloc&) {
@@ -50,8 +50,9 @@ ffi::Error Run(void (*pass)(const Call&, Team&), const Call& call, ffi::ThreadPo
 }
 
 // `parameters` are the four kernels, then the four biases. An empty tape means "keep none".
-ffi::Error Forward(ffi::ThreadPool pool, ffi::BufferR4<ffi::U8> images, ffi::RemainingArgs parameters,
-                   ffi::Result<Floats> features, ffi::ResultBuffer<ffi::U8> tape) {
+ffi::Error Forward(ffi::ThreadPool pool, int32_t threads, ffi::BufferR4<ffi::U8> images,
+                   ffi::RemainingArgs parameters, ffi::Result<Floats> features,
+                   ffi::ResultBuffer<ffi::U8> tape) {
   const auto shape = images.dimensions();
   ForwardCall call{PlanFor(shape[1], shape[2], shape[3]), int(shape[0]), images.typed_data()};
   for (int i = 0; i <= kLayers; ++i) {
@@ -63,7 +64,7 @@ ffi::Error Forward(ffi::ThreadPool pool, ffi::BufferR4<ffi::U8> images, ffi::Rem
   static std::atomic<unsigned> calls;
   if (Occasionally(calls))
     PreferHugePages(call.kernels[kLayers], parameters.get<Floats>(kLayers)->size_bytes());
-  return Run(selected.load()->forward, call, pool);
+  return Run(selected.load()->forward, call, pool, threads);
 }
 
 // `inputs` are the four kernels; `results` are for the four kernels, then the four biases. Unless
@@ -89,12 +90,13 @@ ffi::Error Backward(ffi::ThreadPool pool, int32_t planes, int32_t height, int32_
   if (Occasionally(calls)) {
     for (float* moment : {call.m, call.v}) PreferHugePages(moment, inputs.get<Floats>(kLayers)->size_bytes());
   }
-  return Run(selected.load()->backward, call, pool);
+  return Run(selected.load()->backward, call, pool, kMostThreads);
 }
 
 XLA_FFI_DEFINE_HANDLER(kForward, Forward,
                        ffi::Ffi::Bind()
                            .Ctx<ffi::ThreadPool>()
+                           .Attr<int32_t>("threads")
                            .Arg<ffi::BufferR4<ffi::U8>>()
                            .RemainingArgs()
                            .Ret<Floats>()
