@@ -1,0 +1,120 @@
+"""What the benchmarks share. Each side of a comparison runs in a process of its own."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).parent
+WARM_UP_STEPS = 2_000  # Of random play, before anything is timed.
+EPISODE_STEPS = 1_000  # An untrained agent can wait for ever to serve, so both sides' episodes are capped.
+
+
+def start(
+    arguments: Sequence[object], *, python: str = sys.executable, cores: str | None = None
+) -> subprocess.Popen[str]:
+    paths = os.pathsep.join([str(HERE), str(HERE.parent)])
+    command = [*(["taskset", "-c", cores] if cores else []), python, *map(str, arguments)]
+    environment = {**os.environ, "PYTHONPATH": paths, "TF_CPP_MIN_LOG_LEVEL": "3"}
+    return subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=environment
+    )
+
+
+def finish(process: subprocess.Popen[str]) -> str:
+    output, _ = process.communicate()
+    if process.returncode:
+        sys.exit(f"{process.args!r} failed:\n{output}")
+    return output
+
+
+def bindings(*settings: str) -> list[str]:
+    return [f"--gin_bindings={setting}" for setting in settings]
+
+
+def last_metrics(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])
+
+
+def train(folder: Path, *flags: str, offline: bool = False, cores: str | None = None) -> dict[str, Any]:
+    """Runs the real entry point, and returns its last iteration's metrics."""
+    module = f"batch_rl.{'fixed_replay' if offline else 'baselines'}.train"
+    finish(start(["-m", module, f"--base_dir={folder}", *flags], cores=cores))
+    return last_metrics(folder)
+
+
+def learning_flags(game: str, steps: int, config: str = "dqn_adam.gin") -> list[str]:
+    """Two iterations. The first warms up and compiles; the second learns at epsilon 0.01, logs and commits."""
+    return [
+        f"--gin_files=configs/{config}",
+        f"--game={game}",
+        *bindings(
+            "Runner.num_iterations=2",
+            f"Runner.training_steps={steps}",
+            "Runner.evaluation_steps=0",
+            f"Runner.max_steps_per_episode={EPISODE_STEPS}",
+            f"Agent.min_replay_history={WARM_UP_STEPS}",
+            "Agent.epsilon_decay_period=0",
+        ),
+    ]
+
+
+class Peer:
+    """A function of peers.py, set up once in its own process and then timed on request."""
+
+    def __init__(self, name: str, *arguments: object, python: str = sys.executable, cores: str | None = None):
+        read, self._requests = os.pipe()
+        paths = os.pathsep.join([str(HERE), str(HERE.parent)])
+        self._process = subprocess.Popen(
+            [
+                *(["taskset", "-c", cores] if cores else []),
+                python,
+                HERE / "peers.py",
+                name,
+                *map(str, arguments),
+            ],
+            stdin=read,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            env={**os.environ, "PYTHONPATH": paths, "TF_CPP_MIN_LOG_LEVEL": "3"},
+        )
+        os.close(read)
+        self._answer()  # Its set-up must not overlap anyone's timing.
+
+    def _answer(self) -> float:
+        assert self._process.stdout
+        lines = []
+        for line in self._process.stdout:
+            if "RATE " in line:
+                return float(line.rpartition("RATE ")[2])
+            lines.append(line)
+        sys.exit(f"{self._process.args!r} failed:\n{''.join(lines)}")
+
+    def rate(self, what: str = "run") -> float:
+        os.write(self._requests, f"{what}\n".encode())
+        return self._answer()
+
+    def close(self) -> None:
+        os.close(self._requests)
+        self._process.communicate()
+
+
+def compare(title: str, unit: str, sides: Mapping[str, Callable[[], float]], repeats: int) -> None:
+    """Times the sides alternately. Prints medians, and each side's ratio to the first within a round."""
+    rounds = [{name: measure() for name, measure in sides.items()} for _ in range(repeats)]
+    base = next(iter(sides))
+    print(title)
+    for name in sides:
+        ratios = [entry[name] / entry[base] for entry in rounds]
+        spread = (
+            f"{statistics.median(ratios):5.2f}x ({min(ratios):.2f}-{max(ratios):.2f})" if name != base else ""
+        )
+        print(
+            f"  {name:42}{statistics.median(entry[name] for entry in rounds):9,.1f} {unit}  {spread}",
+            flush=True,
+        )
