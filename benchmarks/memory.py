@@ -8,7 +8,9 @@ from pathlib import Path
 
 import psutil
 from common import bindings, compare, finish, start
-from training import resumed_rate
+
+from batch_rl.dataset._layout import RunFolder
+from batch_rl.dataset._lock import read_status
 
 SHARD_STEPS = 250_000
 
@@ -56,9 +58,31 @@ def fill(root: Path) -> None:
         )
 
 
+def resumed_rate(run: Path, scratch: Path, seconds: float = 10) -> float:
+    """Steps per second of a real run's next iteration, on a copy, read from its live status."""
+    folder = RunFolder(shutil.copytree(run, scratch, ignore=shutil.ignore_patterns(".lock")))
+    flags = [
+        f"--base_dir={scratch}",
+        f"--gin_files={folder.config}",
+        *bindings("Runner.num_iterations=100000"),
+    ]
+    with start(["-m", "batch_rl.baselines.train", *flags]) as process:
+        marks: list[tuple[float, int]] = []
+        while not marks or marks[-1][0] - marks[0][0] < seconds:
+            assert process.poll() is None, process.communicate()
+            time.sleep(1)
+            status = read_status(folder) or {}
+            if status.get("steps_in_iteration", 0) > 200:
+                marks.append((status["progress_time"], status["steps_in_iteration"]))
+        process.terminate()
+        process.communicate()
+    shutil.rmtree(scratch)
+    return (marks[-1][1] - marks[0][1]) / (marks[-1][0] - marks[0][0])
+
+
 def speed(root: Path) -> None:
     sides = {
-        name: lambda name=name: resumed_rate(root / name / "Seaquest/1", root / "scratch", None)
+        name: lambda name=name: resumed_rate(root / name / "Seaquest/1", root / "scratch")
         for name in ("small", "full")
     }
     compare("Learning with a small and a full replay", "steps/s", sides, 3)

@@ -53,7 +53,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path, help="a run folder with a full-size first shard")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--peer_python", help="a Python with d3rlpy, deflate and psutil")
+    parser.add_argument("--peer_python", help="a Python with d3rlpy, opencv, deflate and psutil")
     flags = parser.parse_args()
     source = RunFolder(flags.run.absolute())
     with tempfile.TemporaryDirectory() as root, contextlib.ExitStack() as stack:
@@ -67,7 +67,6 @@ def main() -> None:
 
         buffers = stack.enter_context(contextlib.closing(Peer("dopamine_buffers", source.root, cores="0")))
         reader = stack.enter_context(contextlib.closing(Peer("our_reader", large[0], cores="0")))
-        reader.rate()  # Reaches every shard once.
         sides = {
             "Dopamine's classic buffer, from memory": lambda: buffers.rate("classic"),
             "Dopamine's JAX buffer, from memory": lambda: buffers.rate("jax"),

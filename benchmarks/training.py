@@ -3,38 +3,20 @@
 import argparse
 import contextlib
 import itertools
-import shutil
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
-from common import Peer, bindings, compare, learning_flags, start, train
-
-from batch_rl.dataset._layout import RunFolder
-from batch_rl.dataset._lock import read_status
+from common import Peer, bindings, compare, learning_flags, train
 
 
-def resumed_rate(run: Path, scratch: Path, cores: str | None, seconds: float = 10) -> float:
-    """Steps per second of a real run's next iteration, on a copy, read from its live status."""
-    folder = RunFolder(shutil.copytree(run, scratch, ignore=shutil.ignore_patterns(".lock")))
-    flags = [
-        f"--base_dir={scratch}",
-        f"--gin_files={folder.config}",
-        *bindings("Runner.num_iterations=100000"),
-    ]
-    with start(["-m", "batch_rl.baselines.train", *flags], cores=cores) as process:
-        marks: list[tuple[float, int]] = []
-        while not marks or marks[-1][0] - marks[0][0] < seconds:
-            assert process.poll() is None, process.communicate()
-            time.sleep(1)
-            status = read_status(folder) or {}
-            if status.get("steps_in_iteration", 0) > 200:
-                marks.append((status["progress_time"], status["steps_in_iteration"]))
-        process.terminate()
-        process.communicate()
-    shutil.rmtree(scratch)
-    return (marks[-1][1] - marks[0][1]) / (marks[-1][0] - marks[0][0])
+def skilled_rate(folder: Path, cores: str | None) -> float:
+    """Breakout with a scripted player and whole games, so that the replay holds the frames of skilled play."""
+    script = bindings("import skilled", "Agent.exploration=@follow_ball", "Runner.max_steps_per_episode=5000")
+    metrics = train(folder, *learning_flags("Breakout", 3000), *script, cores=cores)
+    size = (folder / "replay_logs/$store$_observation_ckpt.1.gz").stat().st_size / metrics["train_steps"]
+    print(f"    (return {metrics['train_return']:.0f}, {size:.0f} bytes per frame)")
+    return metrics["train_steps_per_second"]
 
 
 def measure(game: str, flags: argparse.Namespace, root: Path) -> None:
@@ -47,10 +29,8 @@ def measure(game: str, flags: argparse.Namespace, root: Path) -> None:
                 "train_steps_per_second"
             ],
         }
-        if flags.skilled and flags.skilled.parent.name == game:
-            sides["batch_rl, resuming a trained run"] = lambda: resumed_rate(
-                flags.skilled, next(folders), flags.cores
-            )
+        if game == "Breakout":
+            sides["batch_rl, on skilled play"] = lambda: skilled_rate(next(folders), flags.cores)
         if flags.peer_python:
             peer = Peer("stable_baselines3", game, python=flags.peer_python, cores=flags.cores)
             sides["stable-baselines3 DQN (smaller network)"] = stack.enter_context(
@@ -58,7 +38,7 @@ def measure(game: str, flags: argparse.Namespace, root: Path) -> None:
             ).rate
         compare(f"Training, {game}, cores: {flags.cores or 'all'}", "steps/s", sides, flags.repeats)
         if flags.evaluation:
-            only = bindings("Runner.num_iterations=1", "Runner.evaluation_steps=24000")
+            only = bindings("Runner.num_iterations=1", "Runner.evaluation_steps=60000")
             sides = {
                 "Dopamine JaxDQNAgent": lambda: dopamine.rate("evaluate"),
                 "batch_rl": lambda: train(next(folders), *learning_flags(game, 1), *only, cores=flags.cores)[
@@ -74,7 +54,6 @@ def main() -> None:
     parser.add_argument("--cores", help="pin both sides, as taskset does: --cores=0")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--evaluation", action="store_true", help="also time evaluation")
-    parser.add_argument("--skilled", type=Path, metavar="ROOT/GAME/SEED", help="also time this trained run")
     parser.add_argument(
         "--peer_python", help="a Python with stable-baselines3, ale-py, opencv, deflate and psutil"
     )

@@ -135,11 +135,12 @@ def test_verify_names_every_damaged_file(atari_run, tmp_path, capsys):
     flip_byte(flipped)
     cut.write_bytes(cut.read_bytes()[:-9])
     deleted.unlink()
+    flip_byte(policy := folder / "policies/policy.1.npz")
     swapped = shutil.copy(logs / "$store$_action_ckpt.0.gz", logs / "$store$_action_ckpt.2.gz")
     capsys.readouterr()
     assert cli("verify", folder) == 1
     named = [line.partition(" is ")[0] for line in capsys.readouterr().out.splitlines()]
-    assert sorted(named) == sorted(map(str, (flipped, cut, deleted, swapped)))
+    assert sorted(named) == sorted(map(str, (flipped, cut, deleted, swapped, policy)))
 
 
 def test_verify_checks_invariants_that_checksums_cannot(tmp_path, monkeypatch, capsys):

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 
 from batch_rl.errors import UserError
 from batch_rl.experiment._flags import add_config_flags, natural, positive
+from batch_rl.experiment._machine import UNUSED_GPU
 from batch_rl.experiment._progress import format_bytes
 from batch_rl.jobs import _slurm
-from batch_rl.jobs._cost import plan_slots, visible_gpus
+from batch_rl.jobs._cost import jax_finds_gpu, plan_slots, visible_gpus
 from batch_rl.jobs._job import Job
 from batch_rl.jobs._local import is_running, run_locally
 
@@ -72,7 +73,12 @@ def run(flags: argparse.Namespace) -> int:
     num_envs = plan.config.runner.num_envs
     unfinished = [job for job in plan.jobs if not job.finished]
     todo = _slurm.not_queued([job for job in unfinished if not is_running(job)])
-    gpus = visible_gpus()
+    gpus, notes = [] if slurm else visible_gpus(), list(plan.config.notes)
+    if gpus and not jax_finds_gpu():
+        gpus = []
+        notes.append(UNUSED_GPU)
+    if plan.cpu_note and not (gpus or flags.gpus):
+        notes.append(plan.cpu_note)
     slots = plan_slots(len(todo), num_envs, flags.max_parallel, gpu=bool(gpus))
     where = f"{slots.parallel} at a time, on {slots.cores} core{'s' * (slots.cores > 1)} each"
     if slurm:
@@ -85,7 +91,7 @@ def run(flags: argparse.Namespace) -> int:
         f"{len(unfinished) - len(todo)} already queued or running, {len(todo)} to run"
         + f" {where}"
         * bool(todo),
-        *(f"Note: {note}" for note in plan.config.notes),
+        *(f"Note: {note}" for note in notes),
         sep="\n",
         flush=True,
     )

@@ -13,7 +13,7 @@ from batch_rl.tools._report._runs import RunSummary, read_run, to_csv
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "paths", nargs="+", metavar="PATH", help="a run, or a folder up to four levels above runs"
+        "paths", nargs="+", metavar="PATH", help="a run, or a folder up to three levels above runs"
     )
     parser.add_argument("--output", default="report.html", metavar="FILE", help="default: report.html")
     parser.add_argument(
@@ -22,7 +22,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    folders = dict.fromkeys(folder for path in flags.paths for folder in find_runs(path, depth=4))
+    folders = dict.fromkeys(folder for path in flags.paths for folder in find_runs(path))
     with ProgressBar() as bar:
         runs: list[RunSummary] = []
         for folder in folders:

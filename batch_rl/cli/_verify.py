@@ -1,4 +1,4 @@
-"""Checks every shard under PATH against its manifest and the format. Exits with 1 if any is damaged."""
+"""Checks the shards, policies and newest checkpoint of each run under PATH. Exits with 1 if any is damaged."""
 
 import argparse
 import itertools
@@ -6,10 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 from batch_rl.dataset._dataset import Run
 from batch_rl.dataset._discovery import find_runs
+from batch_rl.dataset._files import read_archive
+from batch_rl.dataset._layout import numbered_files
 from batch_rl.dataset._manifest import read_manifest
 from batch_rl.dataset._shard import Shard
 from batch_rl.dataset._verify import collecting, verify_shard
-from batch_rl.errors import UserError
 from batch_rl.experiment._flags import positive
 from batch_rl.experiment._machine import usable_cores
 from batch_rl.experiment._progress import ProgressBar
@@ -43,8 +44,10 @@ def run(flags: argparse.Namespace) -> int:
 
 def _verify(run: Run, resimulate: int | str | None, bar: ProgressBar, problems: list[str]) -> str:
     folder, manifest = run
-    if not manifest.shards:
-        raise UserError(f"{folder.root} holds no shards to verify.")
+    for iteration, path in (*numbered_files(folder.policies), *numbered_files(folder.checkpoints)[-1:]):
+        with collecting(problems):
+            if iteration < manifest.iterations:
+                read_archive(path)
     pool = ThreadPoolExecutor(min(4, usable_cores()))
     try:
         results = pool.map(lambda info: verify_shard(Shard(folder, manifest, info)), manifest.shards)
@@ -54,7 +57,7 @@ def _verify(run: Run, resimulate: int | str | None, bar: ProgressBar, problems: 
     finally:
         pool.shutdown(cancel_futures=True)
     summary = f"{len(manifest.shards)} shards, {manifest.num_steps:,} steps"
-    if resimulate is None or problems:
+    if resimulate is None or problems or not manifest.shards:
         return summary
     from batch_rl.tools._replayer import check_against_emulator
 

@@ -15,7 +15,7 @@ from batch_rl.dataset._gather import Gather
 from batch_rl.dataset._layout import RunFolder, shard_file_name
 from batch_rl.dataset._manifest import EnvironmentSpec, Manifest, differences, read_manifest
 from batch_rl.dataset._shard import Shard, StoredEpisode
-from batch_rl.dataset._subsets import Selection, concatenate, parse_subset
+from batch_rl.dataset._subsets import STRETCHES, Selection, concatenate, parse_subset
 from batch_rl.dataset._views import Batch, Episode, SequenceBatch, make_batch, make_sequences
 from batch_rl.errors import UserError
 
@@ -155,8 +155,14 @@ class Dataset:
     def subset(self, spec: str, seed: int = 0) -> "Dataset":
         """A view of some steps, such as "10%", "paper:1%", "top:5%" or "shards:0-9". Copies no data."""
         rng = np.random.default_rng(seed)
-        selection = self._selection
-        for rule in parse_subset(spec):
+        selection, rules = self._selection, parse_subset(spec)
+        for folder, manifest in self._runs if any(name in spec.lower() for name in STRETCHES) else ():
+            if manifest.num_rows > sum(shard.rows for shard in manifest.shards):
+                raise UserError(
+                    f"'{spec}' is a stretch of a whole run, and {folder.root} has only some of its shards. Name "
+                    "them: d4rl-atari's mixed, medium and expert are shards:1, shards:10 and shards:50."
+                )
+        for rule in rules:
             selection = rule(selection, rng)
             if not len(selection.run):
                 raise UserError(f"The subset '{spec}' selects none of these {self.num_steps:,} steps.")

@@ -9,6 +9,7 @@ from batch_rl.errors import UserError
 
 PathLike = str | os.PathLike[str]
 
+SEARCH_DEPTH = 3  # As in runs/AGENT/GAME/SEED.
 _2019_PATTERNS = (
     "$store$_action_ckpt.*.gz",
     "replay_logs/$store$_action_ckpt.*.gz",
@@ -31,30 +32,36 @@ def subfolders(path: Path) -> list[Path]:
 
 
 def runs_under(path: Path, depth: int) -> list[RunFolder]:
-    """The runs at `path` or up to `depth` folders below it."""
-    if os.path.isfile(RunFolder(path).manifest):
-        return [RunFolder(path)]
+    """The runs at `path` or up to `depth` folders below it. Data with no manifest is an error, never skipped."""
+    folder = RunFolder(path)
+    if os.path.isfile(folder.manifest):
+        return [folder]
+    if any(next(path.glob(pattern), None) for pattern in _2019_PATTERNS):
+        if folder.meta.is_dir():
+            raise UserError(f"{folder.manifest} is missing. Restore it from a copy.")
+        raise UserError(
+            f"{path} holds data in the 2019 layout. Convert it first:\n"
+            f"  batch-rl import {shlex.quote(str(path))} NEW_FOLDER"
+        )
     return [run for child in subfolders(path) for run in runs_under(child, depth - 1)] if depth else []
 
 
-def find_runs(path: PathLike, depth: int = 2) -> list[RunFolder]:
-    """The runs at a run folder, its `replay_logs`, a game's folder or a root of games. Never empty."""
+def named_folder(path: PathLike) -> Path:
+    """The folder that a user means: a run's `replay_logs` stands for the run."""
     root = full_path(path)
-    if not root.is_dir():
-        raise UserError(f"{root} is not a folder." if root.exists() else f"{root} does not exist.")
-    if root.name == "replay_logs":
-        root = root.parent
-    if runs := runs_under(root, depth):
+    if not os.path.isdir(root):
+        raise UserError(f"{root} is not a folder." if os.path.exists(root) else f"{root} does not exist.")
+    return root.parent if root.name == "replay_logs" else root
+
+
+def find_runs(path: PathLike) -> list[RunFolder]:
+    """The runs at a run folder, its `replay_logs`, a game's folder or a root of games. Never empty."""
+    root = named_folder(path)
+    if runs := runs_under(root, SEARCH_DEPTH):
         return runs
-    for folder in (root, *subfolders(root)):
-        if any(next(folder.glob(pattern), None) for pattern in _2019_PATTERNS):
-            if RunFolder(folder).meta.is_dir():
-                raise UserError(f"{RunFolder(folder).manifest} is missing. Restore it from a copy.")
-            raise UserError(
-                f"{folder} holds data in the 2019 layout. Convert it first:\n"
-                f"  batch-rl import {shlex.quote(str(folder))} NEW_FOLDER"
-            )
-    raise UserError(f"{root} holds no run: there is no manifest.json in it or in the folders below it.")
+    raise UserError(
+        f"{root} holds no run: there is no manifest.json in it, or up to {SEARCH_DEPTH} folders below."
+    )
 
 
 def find_run(path: PathLike) -> RunFolder:

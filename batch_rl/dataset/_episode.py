@@ -16,9 +16,9 @@ _LEVEL = 6
 Buffer = bytes | bytearray | memoryview
 
 
-def compress(data: Buffer) -> bytes:
+def compress(data: Buffer, level: int | None = None) -> bytes:
     """One gzip member with no time stamp."""
-    return bytes(deflate.gzip_compress(data, _LEVEL))
+    return bytes(deflate.gzip_compress(data, level or _LEVEL))
 
 
 def count_blocks(rows: Any) -> Any:

@@ -95,7 +95,7 @@ def _sync_folder(path: Path) -> None:
 
 def checksum(array: Array) -> int:
     """CRC-32 of an array's bytes in C order."""
-    return zlib.crc32(array.tobytes())
+    return deflate.crc32(array.tobytes())
 
 
 def npy_header(shape: tuple[int, ...], dtype: DTypeLike) -> bytes:

@@ -83,9 +83,7 @@ def stack_last(frames: Array) -> Array:
     """(B, stack, *frame) as a contiguous (B, *frame, stack)."""
     if frames.dtype != np.uint8 or frames.shape[1] != 4:
         return np.ascontiguousarray(np.moveaxis(frames, 1, -1))
-    # Four bytes interleave into one word several times faster than numpy transposes them.
-    words = frames[:, 3].astype("<u4")
-    for plane in (2, 1, 0):
-        words <<= 8
-        words |= frames[:, plane]
-    return words[..., None].view(np.uint8)
+    import cv2  # It interleaves bytes many times faster than numpy. Imported late, as opening data needs none.
+
+    planes = [frames[:, plane].reshape(len(frames), -1) for plane in range(4)]
+    return cv2.merge(planes).reshape(len(frames), *frames.shape[2:], 4)

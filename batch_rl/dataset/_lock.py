@@ -9,6 +9,7 @@ import contextlib
 import json
 import os
 import socket
+import sys
 import threading
 import time
 from pathlib import Path
@@ -127,9 +128,16 @@ class RunLock:
             and first.get("slurm_restarts") != self._status["slurm_restarts"]
         )
         deadline = time.monotonic() + STALE_SECONDS  # In case the other machine's clock is ahead.
+        waiting = False
         while not requeued and is_alive(status := _read_claim(path)) and time.monotonic() < deadline:
             if status.get("machine") == _machine() or status["heartbeat"] != first["heartbeat"]:
                 raise self._busy(status)
+            if not waiting:
+                print(
+                    f"Waiting up to {STALE_SECONDS:.0f} s to see if another machine still writes here.",
+                    file=sys.stderr,
+                )
+            waiting = True
             time.sleep(HEARTBEAT_SECONDS / 4)
 
     def _busy(self, status: dict[str, Any]) -> UserError:

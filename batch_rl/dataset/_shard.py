@@ -98,8 +98,11 @@ class Shard:
 
     @cached_property
     def final_frames(self) -> list[bytes]:
-        # Compressed again one by one: raw, those of a long run take gigabytes.
-        return [compress(frame.tobytes()) for frame in self.read_sidecar("final_frame")[0]]
+        """In blocks, like the other frames: raw, those of a long run take gigabytes."""
+        (frames,) = self.read_sidecar("final_frame")
+        return [
+            compress(frames[i : i + BLOCK_ROWS].tobytes(), level=1) for i in range(0, len(frames), BLOCK_ROWS)
+        ]
 
     def preload(self) -> None:
         """Reads all that sampling needs, so that it never touches the disk again."""
@@ -167,4 +170,8 @@ class StoredEpisode(BlockEpisode):
         return self.shard.inflate(self.shard.first_blocks[self.number] + index, rows * self.spec._frame_bytes)
 
     def last_frame(self) -> Buffer:
-        return deflate.gzip_decompress(self.shard.final_frames[self.number])
+        block, row = divmod(self.number, BLOCK_ROWS)
+        size = self.spec._frame_bytes
+        return memoryview(deflate.gzip_decompress(self.shard.final_frames[block]))[
+            row * size : (row + 1) * size
+        ]

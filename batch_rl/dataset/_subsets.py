@@ -12,7 +12,7 @@ from batch_rl.errors import UserError
 
 _MILLION = 1_000_000
 # Where d4rl-atari's stretches start, in fiftieths of a run: 2019 shards 1 and 10, and the last million rows.
-_STRETCHES = {"mixed": 1, "medium": 10, "expert": 49}
+STRETCHES = {"mixed": 1, "medium": 10, "expert": 49}
 _SPELLINGS = "10%, paper:1%, first:20%, last:10%, top:5%, shards:0-9, million:3, mixed, medium, expert or all"
 
 
@@ -51,8 +51,8 @@ def parse_subset(text: str) -> list[Rule]:
 
 
 def _parse_rule(text: str) -> Rule:
-    if text in _STRETCHES:
-        low = Fraction(_STRETCHES[text], 50)
+    if text in STRETCHES:
+        low = Fraction(STRETCHES[text], 50)
         return _per_run(lambda rows, _: _stretch(rows, low, low + Fraction(1, 50)))
     if match := re.fullmatch(r"(shards|million):(\d{1,9})(?:-(\d{1,9}))?", text):
         first, last = int(match[2]), int(match[3] or match[2])

@@ -1,9 +1,12 @@
 """From gin files, bindings and flags to a checked `Config`."""
 
 import dataclasses
+import difflib
 import functools
 import importlib
 import inspect
+import os
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -43,8 +46,9 @@ def load_config(
     """
     statements = read_statements(files, bindings, text)
     imports = _run_imports([s for s in statements if isinstance(s, Import)])
-    given = _expand_macros([s for s in statements if isinstance(s, Binding)])
+    given, unused = _expand_macros([s for s in statements if isinstance(s, Binding)])
     name, translated, notes = translate(given, agent_name, offline)
+    notes += map(_unused_macro_note, unused)
     for key, value in (overrides or {}).items():
         selector, _, parameter = key.partition(".")
         translated.append(Binding(selector, parameter, value, "The command line"))
@@ -85,6 +89,8 @@ def load_config(
 
 def _run_imports(imports: Sequence[Import]) -> tuple[str, ...]:
     wanted = {statement.module: statement for statement in imports if not OLD_IMPORTS.match(statement.module)}
+    if wanted and os.getcwd() not in sys.path:  # As under `python -m`, but not under `batch-rl`.
+        sys.path.append(os.getcwd())
     for module, statement in wanted.items():
         try:
             importlib.import_module(module)
@@ -95,8 +101,8 @@ def _run_imports(imports: Sequence[Import]) -> tuple[str, ...]:
     return tuple(wanted)
 
 
-def _expand_macros(bindings: Sequence[Binding]) -> list[Binding]:
-    """Replaces each `%name` that the files define. Any other is left for gin, as a constant."""
+def _expand_macros(bindings: Sequence[Binding]) -> tuple[list[Binding], list[Binding]]:
+    """Replaces each `%name` that is defined, and leaves any other to gin. Also returns the unused macros."""
     macros = {binding.name: binding.value for binding in bindings if not binding.parameter}
     used = set()
 
@@ -113,12 +119,19 @@ def _expand_macros(bindings: Sequence[Binding]) -> list[Binding]:
         return value
 
     expanded = [dataclasses.replace(b, value=expand(b.value, b)) for b in bindings if b.parameter]
-    for binding in bindings:
-        if not binding.parameter and binding.name not in used:
-            owners = [selector for selector in SETTINGS if binding.name in parameters(selector)]
-            if owners:  # Surely a binding that lost its selector.
-                raise binding.error(f"{binding.name} alone sets nothing. Write {owners[0]}.{binding.name}.")
-    return expanded
+    return expanded, [b for b in bindings if not b.parameter and b.name not in used]
+
+
+def _unused_macro_note(macro: Binding) -> str:
+    """Raises if it is more likely a binding that lost its selector."""
+    owners = {name: owner for owner in (*PARTS, *SETTINGS) for name in parameters(owner)}
+    close = [name for name in owners if name == f"{macro.name}_name"] or difflib.get_close_matches(
+        macro.name, owners
+    )
+    if macro.name in owners or macro.where == "--gin_bindings":
+        form = f"{owners[close[0]]}.{close[0]}" if close else "it as Class.parameter"
+        raise macro.error(f"{macro.name} alone sets nothing. Write {form}.")
+    return f"The macro {macro.name} is never used."
 
 
 def _our_name(selector: str) -> str | None:

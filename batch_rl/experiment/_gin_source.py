@@ -2,6 +2,7 @@
 
 import ast
 import codecs
+import os
 import re
 import tokenize
 from collections.abc import Iterator, Sequence
@@ -98,15 +99,19 @@ def read_statements(files: Sequence[str], bindings: Sequence[str], text: str = "
     return statements
 
 
-def find_config(name: str, beside: Path | None = None) -> Path:
-    """A file as named, or else the shipped config that goes by that name."""
-    shipped = next(
-        (new + name.removeprefix("./")[len(old) :] for old, new in _SHIPPED_NAMES.items()
-         if name.removeprefix("./").startswith(old)),
-        name,
-    )  # fmt: skip
-    for path in (*([beside / name] if beside else []), Path(name).expanduser(), SHIPPED / shipped):
-        if path.is_file():
+def find_config(name: str, beside: Path | None = None, *, included: bool = False) -> Path:
+    """A file as named, or else the shipped config of that path. Only an include may give a shipped one's bare name."""
+    plain = name.removeprefix("./")
+    shipped = [
+        SHIPPED / new / plain[len(old) :] for old, new in _SHIPPED_NAMES.items() if plain.startswith(old)
+    ]
+    for path in (
+        *([beside / name] if beside else []),
+        Path(name).expanduser(),
+        *shipped,
+        *[SHIPPED / name] * included,
+    ):
+        if os.path.isfile(path):
             return path
     known = [f"configs/{path.relative_to(SHIPPED)}" for path in SHIPPED.rglob("*.gin")]
     raise UserError(f"There is no gin file at {Path(name).absolute()}.{suggest(name, known)}")
@@ -146,7 +151,8 @@ def _parse(text: str, source: str, parents: tuple[Path, ...]) -> Iterator[Bindin
         where = f"{source}, line {statement.location.line_num}" if parents else source
         if isinstance(statement, config_parser.IncludeStatement):
             yield from _read_file(
-                find_config(statement.filename, parents[-1].parent if parents else None), parents
+                find_config(statement.filename, parents[-1].parent if parents else None, included=True),
+                parents,
             )
         elif isinstance(statement, config_parser.ImportStatement):
             yield Import(statement.module, where)

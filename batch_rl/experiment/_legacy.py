@@ -54,6 +54,7 @@ _ONLINE_CLASS_DEFAULTS: dict[str, dict[str, Any]] = {
     "c51": {"Agent.replay_scheme": "prioritized"},
 }
 _BUFFER = re.compile(r"(Wrapped|OutOfGraph|)(Logged|Fixed|)(Prioritized|)ReplayBuffer")
+_SAMPLER = "PrioritizedSamplingDistribution"
 _RENAMED = {
     "create_atari_environment.game_name": "Environment.game_name",
     "create_atari_environment.sticky_actions": "Environment.sticky_actions",
@@ -73,6 +74,7 @@ _IGNORED = {
 _FIXED = {
     "terminal_on_life_loss": False,
     "clip_rewards": True,
+    "priority_exponent": 1.0,
     "num_convex_combinations": 1,
     "anneal_learning_rate": False,
     "use_legacy_gym": False,
@@ -208,7 +210,7 @@ class _Translator:
         short, parameter = _short(binding), binding.parameter
         agent, buffer = _AGENT_CLASS.fullmatch(short), _BUFFER.fullmatch(short)
         runner = re.fullmatch(r"(Logged|FixedReplay|Train|)Runner", short)
-        others = ("create_runner", "create_agent", "create_atari_environment", "AtariPreprocessing")
+        others = ("create_runner", "create_agent", "create_atari_environment", "AtariPreprocessing", _SAMPLER)
         if not (agent or buffer or runner or short in others or short in _OPTIMIZER_SELECTORS):
             self._out.append(binding)
         elif "/" in binding.selector:
@@ -239,6 +241,8 @@ class _Translator:
         name, value = f"{_short(binding)}.{binding.parameter}", read_bare_word(binding.value)
         if name in _RENAMED:
             self._emit(binding, _RENAMED[name], binding.value)
+        elif name == f"{_SAMPLER}.max_capacity":
+            self._skip(binding, "the priorities follow the replay's capacity")
         elif name == "create_runner.schedule" and value == "continuous_train":
             self._train_only = binding
         elif name == "create_runner.schedule" and value == "continuous_train_and_eval":
@@ -321,6 +325,10 @@ class _Translator:
                     f"{binding.name} is not supported.{suggest(binding.parameter, flavour.names)}"
                 )
         if subsets := [b for _, b in sorted(self._subsets.items()) if b.value != "all"]:
+            if any(binding.name == "OfflineData.subset" for binding in self._out):
+                raise subsets[0].error(
+                    f"{subsets[0].name} and OfflineData.subset both choose a subset. Keep one."
+                )
             self._emit(subsets[0], "OfflineData.subset", "+".join(binding.value for binding in subsets))
         if self._train_only:
             self._emit(self._train_only, "Runner.evaluation_steps", 0)

@@ -12,6 +12,7 @@ from typing import Any
 
 import psutil
 
+UNUSED_GPU = "An NVIDIA GPU is installed, but JAX has only the CPU. To use it: pip install 'jax[cuda12]'"
 _LIBRARIES = ("batch_rl", "jax", "jaxlib", "flax", "optax", "numpy", "ale-py", "deflate")
 
 
@@ -101,7 +102,7 @@ def unused_gpu_note() -> str | None:
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or os.environ.get("JAX_PLATFORMS") == "cpu"
     installed = Path("/dev/nvidia0").exists() or (shutil.which("nvidia-smi") and Path("/dev/dxg").exists())
     if installed and not hidden and jax.default_backend() == "cpu":
-        return "An NVIDIA GPU is installed, but JAX has only the CPU. To use it: pip install 'jax[cuda12]'"
+        return UNUSED_GPU
     return None
 
 

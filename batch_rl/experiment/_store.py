@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from batch_rl.dataset._discovery import PathLike, full_path
+from batch_rl.dataset._discovery import SEARCH_DEPTH, PathLike, full_path, runs_under
 from batch_rl.dataset._files import Array, atomic_write, damaged
 from batch_rl.dataset._layout import RunFolder, numbered_files
 from batch_rl.dataset._lock import RunLock
@@ -53,6 +53,14 @@ def existing_run(folder: RunFolder, wanted: Manifest) -> Manifest | None:
         if taken := [path for path in others if path.is_dir() and any(path.iterdir())]:
             raise UserError(
                 f"{taken[0]} holds files, but {folder.manifest} is missing. Restore it, or start elsewhere."
+            )
+        if folder.config.exists():
+            raise UserError(
+                f"A new run would overwrite {folder.config}. Move that file, or use another base_dir."
+            )
+        if inner := runs_under(folder.root, SEARCH_DEPTH):
+            raise UserError(
+                f"{folder.root} holds other runs, such as {inner[0].root}. Use a folder for this one alone."
             )
         return None
     found = read_manifest(folder)
@@ -116,9 +124,9 @@ class Store:
             if iteration >= self.manifest.iterations:
                 path.unlink()
         self._prune()
+        write_manifest(self.folder, self.manifest)
         with atomic_write(self.folder, self.folder.config) as file:
             file.write(config_text.encode())
-        write_manifest(self.folder, self.manifest)
 
     def commit(self, manifest: Manifest, record: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
         """Writes the checkpoint, and then the manifest that makes the iteration's files count."""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from batch_rl.dataset._dataset import Dataset, Run, open_runs, read_runs
-from batch_rl.dataset._discovery import PathLike
+from batch_rl.dataset._discovery import PathLike, named_folder
 from batch_rl.dataset._layout import RunFolder
 from batch_rl.dataset._manifest import read_manifest
 from batch_rl.errors import UserError
@@ -25,7 +25,12 @@ def select_data(config: Config, replay_dirs: Sequence[PathLike], folder: RunFold
     lines = []
     earlier = read_manifest(folder) if folder and folder.manifest.exists() else None
     if folder and earlier and earlier.source and earlier.iterations:
-        pinned = _pin(runs, earlier.source["runs"], folder)
+        pinned = pin_runs(runs, earlier.source["runs"], folder)
+        named = {named_folder(path) for path in replay_dirs}
+        if added := named & ({run.root for run, _ in runs} - {run.root for run, _ in pinned}):
+            raise UserError(
+                f"{folder.root} was begun without {min(added)}. Drop it to resume, or use another base_dir."
+            )
         if sum(len(m.shards) for _, m in pinned) < sum(len(m.shards) for _, m in runs):
             lines.append(
                 "Note: The data has grown since this run began. It keeps to the shards that it began with."
@@ -66,7 +71,8 @@ def _describe(run: Run) -> dict[str, Any]:
     }
 
 
-def _pin(runs: Sequence[Run], recorded: Sequence[dict[str, Any]], folder: RunFolder) -> list[Run]:
+def pin_runs(runs: Sequence[Run], recorded: Sequence[dict[str, Any]], folder: RunFolder) -> list[Run]:
+    """The recorded shards of the recorded runs, wherever they are now."""
     pinned = []
     for entry in recorded:
         count = entry["shards"]

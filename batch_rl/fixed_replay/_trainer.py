@@ -6,12 +6,13 @@ from typing import Any
 from batch_rl.agents._compute import choose_compute
 from batch_rl.agents._learner import Learner
 from batch_rl.agents._policy import Policy, Weights
-from batch_rl.dataset._discovery import PathLike
+from batch_rl.dataset._discovery import PathLike, full_path
 from batch_rl.dataset._files import Array
 from batch_rl.dataset._gather import Gather
 from batch_rl.dataset._layout import RunFolder
 from batch_rl.dataset._manifest import Manifest
 from batch_rl.envs._emulator import check_playable
+from batch_rl.errors import UserError
 from batch_rl.experiment._acting import Stream, random_stream
 from batch_rl.experiment._environment import offline_environment
 from batch_rl.experiment._metrics import Record, Stopwatch
@@ -57,10 +58,23 @@ class OfflineTrainer:
         self._learner = Learner(agent, config.optimizer, self.policy, runner.seed)
         self._learner.check()
         self._initial: Weights = None
-        if init_checkpoint_dir and not (folder and existing_run(folder, self.manifest)):
-            policy = load_policy(init_checkpoint_dir)
+        earlier = existing_run(folder, self.manifest) if folder else None
+        began_from = earlier.source.get("initial_weights") if earlier and earlier.source else None
+        asked = init_checkpoint_dir and str(full_path(init_checkpoint_dir))
+        if earlier and asked and asked != began_from:
+            raise UserError(
+                f"This run began from {began_from or 'fresh weights'}, not from {asked}. "
+                "Drop --init_checkpoint_dir to resume it, or use another base_dir."
+            )
+        self._source.record["initial_weights"] = asked or began_from
+        if asked and not earlier:
+            policy = load_policy(asked)
             self._initial = policy.weights(self.policy)
             self._notes.append(f"Starting from the weights in {policy.saved.path}")
+        if not runner.training_steps and not (asked or began_from):
+            self._notes.append(
+                "With no training steps and no --init_checkpoint_dir, the network stays untrained."
+            )
         self._updates = runner.training_steps // agent.update_period  # Per iteration.
         self._prefetcher = Prefetcher(agent, self.policy.compute, busy_cores=1)
 

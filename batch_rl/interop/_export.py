@@ -1,18 +1,16 @@
 """Exports datasets: chooses the format, and keeps runs apart where the format has runs."""
 
-import os
 import shutil
 from collections.abc import Callable
-from pathlib import Path
 
 from batch_rl.dataset._dataset import Run, check_positive, open_runs, read_runs
-from batch_rl.dataset._discovery import PathLike, full_path
+from batch_rl.dataset._discovery import PathLike, full_path, named_folder
 from batch_rl.dataset._layout import SHARD_FIELDS, RunFolder
 from batch_rl.dataset._manifest import write_manifest
 from batch_rl.dataset._shard import Shard
 from batch_rl.errors import UserError
 from batch_rl.interop._export_2019 import export_2019
-from batch_rl.interop._export_minari import export_minari
+from batch_rl.interop._export_minari import dataset_id, export_minari
 from batch_rl.interop._old_shards import MAX_ROWS
 from batch_rl.interop._staging import staged_folder
 
@@ -38,20 +36,20 @@ def export(
     runs = read_runs(source)
     final = full_path(destination)
     if format_name == "minari":
+        name = dataset_id(final)
         data = open_runs(runs).subset(subset, seed)
         with staged_folder(final, [folder.root for folder, _ in runs]) as staging:
-            export_minari(data, staging, final.name, on_progress)
+            export_minari(data, staging, name, on_progress)
         return [f"{final}: {data.num_steps:,} steps in {data.num_episodes:,} episodes"]
 
     lines = []
-    common = Path(os.path.commonpath([folder.root for folder, _ in runs]))
     with staged_folder(final, [folder.root for folder, _ in runs]) as staging:
         for number, run in enumerate(runs):
 
             def show(share: float, done: int = number) -> None:
                 on_progress((done + share) / len(runs))
 
-            place = run[0].root.relative_to(common)
+            place = run[0].root.relative_to(named_folder(source))
             (staging / place).mkdir(parents=True, exist_ok=True)
             if format_name == "compact":
                 _export_compact(run, RunFolder(staging / place), show)

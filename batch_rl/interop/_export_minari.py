@@ -1,16 +1,29 @@
 """Writes a dataset in Minari's HDF5 format, without loss."""
 
 import dataclasses
+import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
 from batch_rl.dataset._dataset import Dataset
-from batch_rl.errors import require
+from batch_rl.dataset._discovery import full_path
+from batch_rl.errors import UserError, require
 
 
-def export_minari(data: Dataset, folder: Path, dataset_id: str, on_progress: Callable[[float], None]) -> None:
+def dataset_id(destination: Path) -> str:
+    """A dataset's id is its place in Minari's store. One with no version breaks the listing of the whole store."""
+    if not re.fullmatch(r"[\w-]+-v\d+", destination.name):
+        raise UserError(f"Minari needs a folder named like breakout-v0, not {destination.name}.")
+    store = full_path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets"))
+    return (
+        destination.relative_to(store).as_posix() if destination.is_relative_to(store) else destination.name
+    )
+
+
+def export_minari(data: Dataset, folder: Path, name: str, on_progress: Callable[[float], None]) -> None:
     minari = require("minari", "minari")
     require("h5py", "minari")
     from gymnasium import spaces
@@ -30,7 +43,7 @@ def export_minari(data: Dataset, folder: Path, dataset_id: str, on_progress: Cal
     )
     storage.update_metadata(
         {
-            "dataset_id": dataset_id,
+            "dataset_id": name,
             "minari_version": minari.__version__,
             "algorithm_name": data._runs[0][1].agent,
             "description": f"{spec.game}, exported from batch_rl. Observations are single frames; rewards are raw.",

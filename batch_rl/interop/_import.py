@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from batch_rl.dataset._discovery import PathLike, full_path
+from batch_rl.dataset._discovery import PathLike, named_folder
 from batch_rl.dataset._episode import EpisodeLog
-from batch_rl.dataset._files import Array, parsing
+from batch_rl.dataset._files import Array, damaged, parsing
 from batch_rl.dataset._layout import RunFolder
 from batch_rl.dataset._manifest import EnvironmentSpec, Manifest, parse_spec, write_manifest
 from batch_rl.dataset._shard_writer import frames_header, stream_shard
@@ -19,7 +19,7 @@ from batch_rl.envs._atari import atari_environment
 from batch_rl.envs._games import parse_game
 from batch_rl.envs._make_env import with_sticky_actions
 from batch_rl.errors import UserError
-from batch_rl.interop._old_shards import OldShard, find_old_shards, scan_shard
+from batch_rl.interop._old_shards import Files, OldShard, find_old_shards, scan_shard
 from batch_rl.interop._staging import staged_folder
 
 ENVIRONMENT_FILE = "environment.json"  # Written beside our own exports, whose settings may not be 2019's.
@@ -53,14 +53,16 @@ def import_run(
     sticky_actions: bool | None,
     on_progress: OnProgress,
 ) -> ImportReport:
-    root = full_path(source)
-    if not root.is_dir():
-        raise UserError(f"{root} is not a folder.")
-    if RunFolder(root.parent if root.name == "replay_logs" else root).manifest.exists():
+    root = named_folder(source)
+    if RunFolder(root).manifest.exists():
         raise UserError(f"{root} is already a run folder, and needs no import.")
     shards = find_old_shards(root)
-    spec = _environment(root, game, sticky_actions)
-    seed = next((int(p.name) for p in (root, root.parent) if p.name.isdecimal() and _game_of(p.parent)), None)
+    # The path is GAME, GAME/RUN, or d4rl-atari's GAME/RUN/K.
+    numbered = list(itertools.takewhile(lambda path: path.name.isdecimal(), (root, *root.parents)))
+    path_game = _game_of(numbered[-1].parent if numbered else root)
+    spec = _exported_environment(root, shards, game) or _2019_environment(root, game, path_game)
+    spec = with_sticky_actions(spec, sticky_actions)
+    seed = int(numbered[-1].name) if numbered and path_game else None
     report = ImportReport(Manifest(environment=spec, agent="imported", seed=seed, missing=_MISSING))
     with staged_folder(destination, [root]) as staging:
         folder = RunFolder(staging)
@@ -92,20 +94,31 @@ def _game_of(path: Path) -> str | None:
         return None
 
 
-def _environment(root: Path, game: str | None, sticky_actions: bool | None) -> EnvironmentSpec:
-    for path in (root / ENVIRONMENT_FILE, root.parent / ENVIRONMENT_FILE):
-        if path.is_file():
-            with parsing(path):
-                spec = parse_spec(dict(json.loads(path.read_bytes())))
-            if game and parse_game(game).name != spec.game:
-                raise UserError(f"--game is {game}, but {path} says {spec.game}. Drop the flag.")
-            return with_sticky_actions(spec, sticky_actions)
-    game = game or next(filter(None, map(_game_of, (root, *root.parents))), None)
-    if game is None:
-        raise UserError(f"No folder in {root} is named after a game. Pass one, such as --game=Breakout.")
+def _exported_environment(root: Path, shards: dict[int, Files], game: str | None) -> EnvironmentSpec | None:
+    path = next((p for p in (root / ENVIRONMENT_FILE, root.parent / ENVIRONMENT_FILE) if p.is_file()), None)
+    if path is None:
+        return None
+    with parsing(path):
+        spec = parse_spec(dict(json.loads(path.read_bytes())))
+    if game and parse_game(game).name != spec.game:
+        raise UserError(f"--game is {game}, but {path} says {spec.game}. Drop the flag.")
+    for files in shards.values():  # Without its count, a shard would be taken to have 2019's misplaced row.
+        if not files["add_count"].is_file():
+            raise damaged(files["add_count"], FileNotFoundError())
+    return spec
+
+
+def _2019_environment(root: Path, game: str | None, path_game: str | None) -> EnvironmentSpec:
+    if not (typed := game or path_game):
+        raise UserError(f"{root} is not named like GAME/RUN. Pass the game, such as --game=Breakout.")
+    name, implied_sticky = parse_game(typed)
+    if path_game not in (None, name):
+        raise UserError(
+            f"--game is {name}, but the path says {path_game}. Drop the flag, or rename the folder."
+        )
     # Half of the 2019 ROMs differ from today's, and the data does not say which it used.
     return dataclasses.replace(
-        atari_environment(game, sticky_actions=sticky_actions is not False), rom_md5=None
+        atari_environment(name, sticky_actions=implied_sticky is not False), rom_md5=None
     )
 
 

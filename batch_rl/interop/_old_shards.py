@@ -92,6 +92,7 @@ class OldShard:
     """A shard's real rows in time order: the misplaced last row if it leads, then the first `count`."""
 
     number: int
+    first_row: int  # In the whole run's stream.
     frames_path: Path
     capacity: int  # Rows in the files.
     count: int
@@ -100,11 +101,6 @@ class OldShard:
     reward: Array
     terminal: Array
     blank: Array  # Whether the frame is all zero.
-
-    @property
-    def first_row(self) -> int:
-        """In the whole run's stream."""
-        return self.number * self.capacity - (self.lead_frame is not None)
 
     def frames(self, spec: EnvironmentSpec) -> Iterator[Array]:
         if self.lead_frame is not None:
@@ -150,10 +146,13 @@ def scan_shard(
     else:  # d4rl-atari keeps no counts.
         count = _new_rows(terminal, blank, spec.stack_size - 1) if number == _LAST_2019_SHARD else rows - 1
     # The 2019 logger saved its buffer one row before it was full, so each later shard has that row at its end.
-    leads = number > 0 and count < rows and not (previous and previous.count == previous.capacity)
+    follows_full = previous is not None and previous.count == previous.capacity
+    leads = number > 0 and count < rows and not follows_full
     order = np.arange(-1 if leads else 0, count)
     return OldShard(
         number,
+        # Full shards need not be of one length: those of our own replay_logs are not.
+        previous.first_row + len(previous.action) if previous and follows_full else number * rows - leads,
         files["observation"],
         rows,
         count,

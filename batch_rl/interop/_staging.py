@@ -1,10 +1,14 @@
 """A destination that appears whole or not at all."""
 
 import contextlib
+import glob
 import os
 import shutil
+import socket
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+
+import psutil
 
 from batch_rl.dataset._discovery import PathLike, full_path
 from batch_rl.errors import UserError
@@ -19,7 +23,11 @@ def staged_folder(destination: PathLike, sources: Sequence[Path]) -> Iterator[Pa
     for source in sources:
         if final.is_relative_to(source.resolve()):
             raise UserError(f"{final} lies inside the source, {source}. Name a folder outside it.")
-    staging = final.with_name(f".{final.name}.partial-{os.getpid()}")
+    prefix = f".{final.name}.partial-{socket.gethostname()}-"
+    for stale in final.parent.glob(f"{glob.escape(prefix)}*"):  # Left by a conversion that was killed.
+        if (pid := stale.name.removeprefix(prefix)).isdecimal() and not psutil.pid_exists(int(pid)):
+            shutil.rmtree(stale, ignore_errors=True)
+    staging = final.with_name(f"{prefix}{os.getpid()}")
     try:
         staging.mkdir(parents=True)
         yield staging

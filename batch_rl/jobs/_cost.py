@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 import time
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -82,6 +83,12 @@ def plan_slots(jobs: int, num_envs: int, max_parallel: int | None, *, gpu: bool)
     fitting = min(cores // cores_needed(num_envs, gpu=gpu), usable_memory() // MEMORY_PER_RUN)
     parallel = max(1, min(jobs, max_parallel or fitting))
     return Slots(parallel, max(1, cores // parallel))
+
+
+def jax_finds_gpu() -> bool:
+    """Asks a JAX in another process, which lets go of the GPU when it ends."""
+    probe = [sys.executable, "-c", "import jax; jax.devices('gpu')"]
+    return subprocess.run(probe, capture_output=True, check=False).returncode == 0
 
 
 def visible_gpus() -> list[str]:

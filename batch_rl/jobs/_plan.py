@@ -23,6 +23,7 @@ from batch_rl.experiment._flags import config_from_flags
 from batch_rl.experiment._metrics import read_metrics
 from batch_rl.experiment._settings import Config
 from batch_rl.experiment._store import existing_run, run_folder
+from batch_rl.fixed_replay._source import pin_runs
 from batch_rl.fixed_replay._trainer import OfflineTrainer
 from batch_rl.jobs._cost import count_files, disk_range, random_play
 from batch_rl.jobs._job import Job, read_record
@@ -71,6 +72,7 @@ class Plan:
         data = self._data(first, seeds[0])
         self._trainer = OfflineTrainer(self.config, [data]) if data else OnlineTrainer(self.config)
         self._trainer.close()
+        self.cpu_note = self._trainer.policy.compute.note
         self.jobs = [self._job(game, seed) for game in games for seed in seeds]
 
     def _games(self) -> list[_Game]:
@@ -119,6 +121,8 @@ class Plan:
                 self._trainer.manifest, environment=spec or self._environment(game), settings=settings
             )
             found = existing_run(folder, wanted)
+        if data and found and found.source:
+            pin_runs(read_runs(data), found.source["runs"], folder)
         done = found.iterations if found else 0
         reported = any(record["iteration"] == done - 1 for record in read_metrics(folder))
         cores = (
@@ -133,7 +137,7 @@ class Plan:
             iterations=config.runner.num_iterations,
             training_steps=config.runner.training_steps,
             finished=done >= config.runner.num_iterations and reported,
-            cores=cores if done else None,
+            cores=cores if done and sys.platform == "linux" else None,  # Only Linux pins jobs.
         )
 
     def _command(self, folder: RunFolder, game: _Game, seed: int, data: Path | None) -> tuple[str, ...]:

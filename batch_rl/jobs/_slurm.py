@@ -5,7 +5,6 @@ import getpass
 import re
 import shutil
 import subprocess
-import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ from batch_rl.errors import UserError, require
 from batch_rl.experiment._machine import usable_cores
 from batch_rl.experiment._metrics import read_metrics
 from batch_rl.experiment._progress import format_duration
-from batch_rl.jobs._cost import MEMORY_PER_RUN, Slots, cores_needed, visible_gpus
+from batch_rl.jobs._cost import MEMORY_PER_RUN, Slots, cores_needed, jax_finds_gpu, visible_gpus
 from batch_rl.jobs._job import Job, read_record, update_record
 from batch_rl.jobs._local import mark_launched
 from batch_rl.jobs._status import read_state
@@ -140,10 +139,7 @@ class Task:
     def _find_gpus(self) -> list[str]:
         if not self.gpus:
             return []
-        probe = subprocess.run(
-            [sys.executable, "-c", "import jax; jax.devices('gpu')"], capture_output=True, check=False
-        )
-        if probe.returncode:
+        if not jax_finds_gpu():
             reason = (
                 "The job asked for a GPU, but JAX finds none. Install the `cuda` extra, and check --setup."
             )

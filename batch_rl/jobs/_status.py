@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from batch_rl.dataset._discovery import subfolders
+from batch_rl.dataset._discovery import SEARCH_DEPTH, subfolders
 from batch_rl.dataset._layout import RunFolder
 from batch_rl.dataset._lock import is_alive, read_status
 from batch_rl.experiment._metrics import read_metrics
@@ -30,7 +30,7 @@ class RunState(NamedTuple):
     detail: str
 
 
-def find_jobs(root: Path, depth: int = 3) -> list[RunFolder]:
+def find_jobs(root: Path, depth: int = SEARCH_DEPTH) -> list[RunFolder]:
     """Runs, and folders in which the launcher means to start one."""
     folder = RunFolder(root)
     if has_record(root) or folder.manifest.exists():

@@ -5,7 +5,18 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import SMALL_ATARI, cli, digests, manifest, metrics, run, train, train_command
+from helpers import (
+    SMALL_ATARI,
+    cli,
+    digests,
+    manifest,
+    metrics,
+    run,
+    toy_episode,
+    train,
+    train_command,
+    write_toy,
+)
 
 from batch_rl import UserError, open_dataset
 from batch_rl.experiment import _machine
@@ -100,6 +111,12 @@ def test_bad_base_dirs(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     with pytest.raises(UserError, match="file is not a folder"):
         train(tmp_path / "file/run")
+    write_toy(tmp_path / "game/1", [toy_episode(0, 3)])
+    with pytest.raises(UserError, match="holds other runs"):
+        train(tmp_path / "game")
+    (tmp_path / "config.gin").write_text("# Mine")
+    with pytest.raises(UserError, match="would overwrite"):
+        train(tmp_path)
     monkeypatch.setattr(os, "access", lambda *_: False)  # Root can write anywhere.
     with pytest.raises(UserError, match="read-only"):
         train(tmp_path / "run")

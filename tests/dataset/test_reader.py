@@ -117,6 +117,14 @@ def test_bad_paths_are_named(tmp_path):
         open_dataset(tmp_path)
 
 
+def test_a_run_that_lost_its_manifest_is_not_skipped(tmp_path):
+    for seed in "12":
+        write_toy(tmp_path / seed, [toy_episode(0, 3)])
+    (tmp_path / "2/manifest.json").unlink()
+    with pytest.raises(UserError, match=r"2/manifest\.json is missing"):
+        open_dataset(tmp_path)
+
+
 def test_runs_that_differ_are_not_mixed_silently(tmp_path):
     runs = [write_toy(tmp_path / name, [toy_episode(0, 3)], name=name) for name in ("left", "right")]
     with pytest.raises(UserError, match="game: left, not right"):

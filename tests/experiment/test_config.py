@@ -81,7 +81,9 @@ def test_bindings_with_one_meaning_are_understood(binding, key, value):
         ("Runer.training_steps=5", "Did you mean Runner?"),
         ("Runner.gamma=0.5", "Did you mean Agent.gamma?"),
         ("LoggedDQNAgent.gama=0.5", "Did you mean gamma?"),
-        ("training_steps=5", "Write Runner.training_steps"),
+        ("training_step=5", "Write Runner.training_steps"),
+        ("game=Breakout", "Write Environment.game_name"),
+        ("loss_type=mse", "Write dqn_loss.loss_type"),
         ("Runner.training_steps", "A binding looks like"),
         ("Environment.game_name='Pong", "A binding looks like"),
         ("Environment.sticky_actions='no way'", "must be True or False"),
@@ -127,6 +129,8 @@ def test_several_files_in_one_flag_and_the_order_of_precedence():
 
 
 def test_files_that_are_not_configs(tmp_path):
+    with pytest.raises(UserError, match="no gin file"):
+        load(config="./dqn.gin")  # The user's own, from the wrong folder: ours must not stand in.
     (tmp_path / "loop.gin").write_text("include 'loop.gin'")
     with pytest.raises(UserError, match="includes itself"):
         load(config=tmp_path / "loop.gin")

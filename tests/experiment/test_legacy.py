@@ -201,6 +201,23 @@ def test_unbound_parameters_have_the_old_defaults():
     )
 
 
+def test_two_ways_to_choose_a_subset_conflict():
+    with pytest.raises(UserError, match="both choose a subset"):
+        load_old(
+            "offline/dqn", "WrappedFixedReplayBuffer.replay_capacity=10000", "OfflineData.subset='top:5%'"
+        )
+
+
+def test_dopamines_distributional_agents():
+    bindings = [
+        "Environment.game_name='Pong'",
+        "JaxRainbowAgent.num_atoms=21",
+        "PrioritizedSamplingDistribution.max_capacity=1_000_000",
+    ]
+    config = load_config(bindings=bindings)
+    assert (config.agent.name, config.bindings["CategoricalNetwork.num_atoms"]) == ("c51", "21")
+
+
 def test_old_bindings_on_top_of_our_configs():
     def optimizer(name, *bindings):
         return load_config([f"configs/{name}.gin"], bindings).optimizer

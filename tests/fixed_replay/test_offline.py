@@ -68,6 +68,10 @@ def test_resume_is_exact_even_if_the_data_has_moved_and_grown(atari_run, tmp_pat
     grown = train(shutil.copytree(atari_run, tmp_path / "moved"), *SMALL_ATARI, "Runner.num_iterations=4")
     assert_same_weights(train_offline(tmp_path / "parts", grown, *options, config="rem.gin"), whole)
     assert "The data has grown" in capsys.readouterr().out
+    with pytest.raises(UserError, match="began from fresh weights"):
+        train_offline(whole, atari_run, *options, f"--init_checkpoint_dir={tmp_path}/parts", config="rem.gin")
+    with pytest.raises(UserError, match="was begun without"):
+        train_offline(whole, atari_run, *options, f"--replay_dir={grown}", config="rem.gin")
     with pytest.raises(UserError, match="--replay_dir does not hold"):
         train_offline(whole, write_toy(tmp_path / "other", [toy_episode(0, 9)]), *options, config="rem.gin")
 

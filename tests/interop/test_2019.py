@@ -106,6 +106,21 @@ def test_episodes_are_never_joined_across_a_gap(tmp_path, absent, kept):
     data = open_dataset(tmp_path / "new")
     assert_episodes(data, kept)
     assert (data.environment.game, data.environment.sticky_probability) == ("Pong", 0)
+    with pytest.raises(UserError, match="only some of its shards"):
+        data.subset("medium")
+
+
+def test_the_game_comes_only_from_its_place_in_the_path(tmp_path):
+    with pytest.raises(UserError, match="--game=Breakout"):
+        cli("import", write_2019(tmp_path / "phoenix/mine"), tmp_path / "new")
+    with pytest.raises(UserError, match="the path says Breakout"):
+        cli("import", write_2019(tmp_path / "Breakout/1"), tmp_path / "new", "--game=Pong")
+
+
+def test_a_bare_copy_of_our_own_replay_logs(full_size_run, tmp_path):
+    shutil.copytree(full_size_run / "replay_logs", tmp_path / "Breakout/1/replay_logs")
+    cli("import", tmp_path / "Breakout/1", tmp_path / "new")
+    assert_same_steps(open_dataset(tmp_path / "new"), open_dataset(full_size_run), final_frames=False)
 
 
 def test_d4rl_folders_have_no_counts_and_still_lose_their_stale_tail(tmp_path):
@@ -191,8 +206,7 @@ def test_import_of_an_export_gives_the_same_steps(tmp_path, layout, shard_rows):
 
 
 def test_a_subset_of_each_run_of_a_game(full_size_run, tmp_path):
-    for seed in "12":
-        shutil.copytree(full_size_run, tmp_path / "Breakout" / seed)
+    shutil.copytree(full_size_run, tmp_path / "Breakout/2")
     cli(
         "export",
         tmp_path / "Breakout",

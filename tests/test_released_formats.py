@@ -1,0 +1,57 @@
+"""What a released version stored must open whole in every later one. Never regenerate these fixtures."""
+
+import json
+import shutil
+
+import pytest
+from helpers import FIXTURES, cli, digests, last_weights, metrics
+
+from batch_rl import open_dataset
+
+V1 = FIXTURES / "v1"
+
+
+def resume(module, folder, *flags):
+    module._main(
+        [
+            f"--base_dir={folder}",
+            f"--gin_files={folder}/config.gin",
+            "--gin_bindings=Runner.num_iterations=3",
+            *flags,
+        ]
+    )
+    assert [line["iteration"] for line in metrics(folder)] == [0, 1, 2]
+
+
+def test_version_1_atari_data_reads_and_replays():
+    data = open_dataset(V1 / "atari")
+    assert (data.environment.game, data.num_steps, data.num_episodes) == ("Breakout", 80, 2)
+    assert data.episodes[1].observations.shape == (41, 84, 84)
+    assert cli("verify", V1 / "atari", "--resimulate=all") == 0
+
+
+def test_a_version_1_online_run_resumes(tmp_path):
+    from batch_rl.baselines import train
+
+    folder = shutil.copytree(V1 / "online", tmp_path / "run")
+    resume(train, folder)
+    assert digests(V1 / "online").items() < digests(folder).items()
+    assert cli("verify", folder, "--resimulate=all") == 0
+
+
+def test_a_version_1_offline_run_resumes(tmp_path):
+    from batch_rl.fixed_replay import train
+
+    resume(train, shutil.copytree(V1 / "offline", tmp_path / "run"), f"--replay_dir={V1}/online")
+
+
+@pytest.mark.parametrize("name", ["online", "offline"])
+def test_version_1_policies_play(name, capsys):
+    cli("evaluate", V1 / name, "--episodes=2", "--json")
+    assert len(json.loads(capsys.readouterr().out)["returns"]) == 2
+
+
+def test_the_torsos_weights_keep_their_version_1_names(atari_run):
+    layers = [f"NatureTorso_0/{name}" for name in ("Conv_0", "Conv_1", "Conv_2", "Dense_0")] + ["Dense_0"]
+    names = {f"weights/params/{layer}/{part}" for layer in layers for part in ("kernel", "bias")}
+    assert set(last_weights(atari_run)) == names
