@@ -1,5 +1,8 @@
 # Sourced by the other scripts. Defines `install EXTRAS`, which makes .venv and installs this checkout in it.
 
+# Modules are compiled on first import, which is quicker than compiling all of them on installing.
+unset PYTHONDONTWRITEBYTECODE
+
 find_python() {
     for candidate in "${PYTHON:-python3}" python3.{14,13,12,11} python; do
         if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then

@@ -8,4 +8,14 @@ from batch_rl.kernels.optimizers import adam, rmsprop
 from batch_rl.kernels.paths import instruction_set, resolve_path, use_path
 from batch_rl.kernels.torso import NatureTorso
 
-__all__ = ["Gradient", "NatureTorso", "adam", "descend", "differentiate", "instruction_set", "resolve_path", "rmsprop", "use_path"]
+__all__ = [
+    "Gradient",
+    "NatureTorso",
+    "adam",
+    "descend",
+    "differentiate",
+    "instruction_set",
+    "resolve_path",
+    "rmsprop",
+    "use_path",
+]

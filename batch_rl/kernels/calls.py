@@ -67,7 +67,9 @@ def forward(weights: Weights, images: jax.Array, *, keep_tape: bool) -> tuple[ja
         jax.ShapeDtypeStruct((library.tape_bytes(images.shape) if keep_tape else 0,), jnp.uint8),
     )
     call = jax.ffi.ffi_call(native.FORWARD, results, vmap_method="sequential")
-    features, tape = call(images, *weights.kernels, *weights.biases, threads=np.int32(paths.forward_threads()))
+    features, tape = call(
+        images, *weights.kernels, *weights.biases, threads=np.int32(paths.forward_threads())
+    )
     return features, tape
 
 

@@ -99,7 +99,9 @@ def _find_site(loss_fn: _LossFn, variables: Any) -> _Site | None:
     return site if direct else None
 
 
-def _differentiate_to_features(loss_fn: _LossFn, variables: Any, site: _Site) -> tuple[Gradient, jax.Array, Any]:
+def _differentiate_to_features(
+    loss_fn: _LossFn, variables: Any, site: _Site
+) -> tuple[Gradient, jax.Array, Any]:
     def probed_loss(variables: Any, probe: jax.Array) -> tuple[jax.Array, Any]:
         """Hides the torso from autodiff. The gradient of `probe` is the features' cotangent."""
         recorded = []
