@@ -38,7 +38,7 @@ def measure(game: str, flags: argparse.Namespace, root: Path) -> None:
             ).rate
         compare(f"Training, {game}, cores: {flags.cores or 'all'}", "steps/s", sides, flags.repeats)
         if flags.evaluation:
-            only = bindings("Runner.num_iterations=1", "Runner.evaluation_steps=60000")
+            only = bindings("Runner.num_iterations=1", "Runner.evaluation_steps=24000")
             sides = {
                 "Dopamine JaxDQNAgent": lambda: dopamine.rate("evaluate"),
                 "batch_rl": lambda: train(next(folders), *learning_flags(game, 1), *only, cores=flags.cores)[

@@ -137,7 +137,8 @@ def _unused_macro_note(macro: Binding) -> str:
 def _our_name(selector: str) -> str | None:
     """The short name of a settings class or shipped part, or None for anything else."""
     name = selector.removeprefix("batch_rl.")
-    if name in PARTS and name == selector:
+    # Dopamine has a QuantileNetwork too, which could not run here and so cannot be what is meant.
+    if name in PARTS and name == selector and not hasattr(sys.modules.get("dopamine.jax.networks"), name):
         try:
             gin.get_configurable(name)
         except KeyError:

@@ -1,7 +1,7 @@
 """Against the Slurm that scripts/slurm.sh starts. Never against a cluster that happens to be on the PATH."""
 
 import os
-import subprocess
+import time
 
 import pytest
 from helpers import as_flags, cli, digests, manifest, run, wait_for
@@ -61,33 +61,29 @@ def slurm(root, *flags, **options):
     return launch(root, "--executor=slurm", "--seeds=1", "--cpus=1", "--mem=1G", *flags, **options)
 
 
-def wait_until_gone(folder):
-    job = read_record(folder)["slurm_job"]
+def wait_until_gone(folder, warnings=0):
+    """Meanwhile sends the job's first incarnations, once they train, the signal that precedes a time limit."""
+    job, warned = read_record(folder)["slurm_job"], set()
 
     def gone():
-        run(["scontrol", "update", f"JobId={job}", "StartTime=now"])  # Skips the pause after a requeue.
-        return job not in queued_jobs()
-
-    wait_for(gone)
-    return read_state(folder, "")
-
-
-def warn_of_the_end(folder, restarts):
-    """Sends the signal that Slurm sends before a time limit, once the job's nth incarnation is training."""
-    job = read_record(folder)["slurm_job"]
-
-    def training():
-        run(["scontrol", "update", f"JobId={job}", "StartTime=now"])
+        time.sleep(0.3)
         status = read_status(folder)
-        return (
+        if (
             status
             and is_alive(status)
-            and status["slurm_restarts"] == restarts
             and status.get("steps_per_second")
-        )
+            and len(warned) < warnings
+            and status["pid"] not in warned
+        ):
+            warned.add(status["pid"])
+            run(["scancel", "--signal=USR2", job])
+        return job not in queued_jobs()
 
-    wait_for(training)
-    subprocess.run(["scancel", "--signal=USR2", job], check=True)
+    try:
+        wait_for(gone, seconds=240)
+    finally:
+        print(run(["scontrol", "show", "job", job]).stdout, run(["sinfo", "--list-reasons"]).stdout)
+    return read_state(folder, "")
 
 
 @needs_slurm
@@ -123,9 +119,8 @@ def test_an_array_with_options_is_not_submitted_twice(tmp_path, capsys):
 
 @needs_slurm
 def test_a_requeued_job_ends_in_the_same_bytes(tmp_path):
-    folder = slurm(tmp_path / "slurm", "--time=1", steps=1500, iterations=12)
-    warn_of_the_end(folder, None)
-    assert wait_until_gone(folder).state == "finished"
+    folder = slurm(tmp_path / "slurm", "--time=30", steps=1500, iterations=12)
+    assert wait_until_gone(folder, warnings=1).state == "finished"
     assert read_status(folder)["slurm_restarts"] == "1"
     cores = manifest(folder.root)["shards"][0]["platform"]["cores"]
     unbroken = launch(tmp_path / "local", "--seeds=1", steps=1500, iterations=12)
@@ -136,9 +131,7 @@ def test_a_requeued_job_ends_in_the_same_bytes(tmp_path):
 @needs_slurm
 def test_two_time_outs_with_no_new_shard_fail_and_name_the_time(tmp_path):
     folder = slurm(tmp_path, "--time=1", steps=10**8)
-    warn_of_the_end(folder, None)
-    warn_of_the_end(folder, "1")
-    state = wait_until_gone(folder)
+    state = wait_until_gone(folder, warnings=2)
     assert (
         state.state == "failed" and "2 times with no new shard. An iteration needs at least" in state.detail
     )
