@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 # Skilled play moves more of the screen than random play. See "Skilled play" in docs/performance.md.
 SKILLED_SLOWDOWN = 1.5  # Of a sparse update.
-SKILLED_GROWTH = 2.0  # Of a compressed frame.
+SKILLED_GROWTH = 1.5  # Of a compressed frame.
 MEMORY_PER_RUN = 1_500_000_000  # Bytes, with a full replay.
 
 
