@@ -85,28 +85,45 @@ inline void DenseForward(Range range, const Level& in, const float* kernel, floa
   }
 }
 
-// The same for a single image, which is the reference. No weight is used twice, so nothing is packed.
+// The next few rows of the kernel that a single image needs. They are read side by side, to keep more
+// requests to memory in flight.
+struct Streams {
+  static constexpr int kMost = 4;
+  const float* rows[kMost] = {};
+  float inputs[kMost] = {};
+  int count = 0;
+};
+
+// Adds the products of some rows, and meanwhile requests the rows that follow them.
+BATCH_RL_INLINE void AddStreams(const Streams& now, const Streams& next, float* sums) {
+  WithConstant<Streams::kMost>(now.count, [&](auto count) {
+    for (int line = 0; line < kFeatures; line += kLineFloats) {
+      for (int j = 0; j < next.count; ++j) Prefetch(next.rows[j] + line);
+      for (int i = line; i < line + kLineFloats; i += kLanes) {
+        Vec sum = Load(sums + i);
+        for (int j = 0; j < count.value; ++j) sum += now.inputs[j] * Load(now.rows[j] + i);
+        Store(sums + i, sum);
+      }
+    }
+  });
+}
+
+// DenseForward for a single image, which is the reference. No weight is used twice, so nothing is packed.
 inline void DenseForwardReference(Range range, const Level& in, const float* kernel, float* sums) {
   Zero<kFeatures>(sums);
-  constexpr int kStreams = 4;  // rows read side by side, to keep more requests to memory in flight
+  Streams now, next;
   for (int p = range.begin; p < range.end; ++p) {
     for (Mask left = in.nonzero(kReference, p); left;) {
-      WithConstant<kStreams>(std::min(__builtin_popcountll(left), int{kStreams}), [&](auto count) {
-        const float* rows[count.value];
-        float inputs[count.value];
-        for (int j = 0; j < count.value; ++j) {
-          const size_t c = Pop(left);
-          rows[j] = kernel + p * kSlab + c * kFeatures;
-          inputs[j] = in.values(kReference, p)[c];
-        }
-        for (int i = 0; i < kFeatures; i += kLanes) {
-          Vec sum = Load(sums + i);
-          for (int j = 0; j < count.value; ++j) sum += inputs[j] * Load(rows[j] + i);
-          Store(sums + i, sum);
-        }
-      });
+      const size_t c = Pop(left);
+      next.rows[next.count] = kernel + p * kSlab + c * kFeatures;
+      next.inputs[next.count] = in.values(kReference, p)[c];
+      if (++next.count < Streams::kMost) continue;
+      AddStreams(now, next, sums);
+      now = next, next.count = 0;
     }
   }
+  AddStreams(now, next, sums);
+  AddStreams(next, Streams{}, sums);
 }
 
 }  // namespace

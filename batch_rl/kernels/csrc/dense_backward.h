@@ -24,7 +24,8 @@ struct OutputDeltas {
 
 // A non-zero input of a row of the kernel.
 struct Term {
-  int row;  // of the level
+  const float* deltas;  // of the output, in the first tile
+  int row;              // of the level
   float input;
 };
 
@@ -33,10 +34,14 @@ struct DenseBackwardMemory {
   DenseBackwardMemory(Arena& arena, size_t batch)
       : rows(arena.Take<int>(batch)),
         terms(arena.Take<Term>(kBlock * batch)),
-        dots(arena.Take<Vec>(kBlock * batch)) {}
+        dots(arena.Take<Vec>(kBlock * batch)),
+        inactive{arena.Take<float>(batch * kFeatures), batch} {}
   int* rows;
   Term* terms;  // [row of the block][up to batch]
   Vec* dots;    // per term: lanes of (row of the kernel) . delta
+  // The deltas summed over the samples that the reference stands for. Only sample 0 is used: with the
+  // batch's layout, one offset finds a tile for every term.
+  OutputDeltas inactive;
 };
 
 // Applies a rule to the kLanes weights at `index`.
@@ -82,10 +87,10 @@ class DenseBackward {
     lineup_.Read(in_, p);
     for (int i = 0; i < lineup_.count; ++i) Zero<kDenseIn>(below_.values(lineup_.rows[i], p));
     Zero<kDenseIn>(below_.values(kReference, p));
-    Zero<kFeatures>(inactive_delta_);
+    for (int i = 0; i < kFeatures; i += kTile) Zero<kTile>(memory_.inactive.at(0, i));
     for (int row = 1; row < in_.rows; ++row) {
       if (in_.IsActive(row, p)) continue;
-      for (int i = 0; i < kFeatures; i += kTile) Add<kTile>(inactive_delta_ + i, deltas_.at(row - 1, i));
+      for (int i = 0; i < kFeatures; i += kTile) Add<kTile>(memory_.inactive.at(0, i), deltas_.at(row - 1, i));
     }
   }
 
@@ -109,22 +114,28 @@ class DenseBackward {
     for (int i = 0; i < lineup_.count; ++i) {
       const int row = lineup_.rows[i];
       const float* inputs = in_.values(row, p) + first;
+      const float* deltas = row == kReference ? memory_.inactive.data : deltas_.at(row - 1, 0);
       for (Mask left = in_.nonzero(row, p) >> first & ((1 << kBlock) - 1); left;) {
         const size_t c = Pop(left), k = c * batch + counts[c]++;
-        terms[k] = {row, inputs[c]};
+        terms[k] = {deltas, row, inputs[c]};
         dots[k] = Vec{};
       }
     }
-    const size_t block = p * kSlab + first * kFeatures;
-    size_t ahead = block + kBlock * kFeatures;
-    for (int column = 0; column < kFeatures; column += kTile) {
-      for (int c = 0; c < kBlock; ++c, ahead += kTile) {
-        DoTile(block + c * kFeatures + column, ahead, column, terms + c * batch, dots + c * batch, counts[c]);
-      }
-    }
+    DoTiles(p * kSlab + first * kFeatures, counts);
     for (int c = 0; c < kBlock; ++c) {
       for (size_t k = c * batch, end = k + counts[c]; k < end; ++k) {
         below_.values(terms[k].row, p)[first + c] = SumLanes(dots[k]);
+      }
+    }
+  }
+
+  // A function of its own, or GCC keeps the innermost loop's values on the stack.
+  __attribute__((noinline)) void DoTiles(size_t block, const int* counts) {
+    size_t ahead = block + kBlock * kFeatures;
+    for (int column = 0; column < kFeatures; column += kTile) {
+      for (int c = 0; c < kBlock; ++c, ahead += kTile) {
+        const size_t k = c * deltas_.batch;
+        DoTile(block + c * kFeatures + column, ahead, column, memory_.terms + k, memory_.dots + k, counts[c]);
       }
     }
   }
@@ -133,10 +144,9 @@ class DenseBackward {
   // through the arithmetic: in a burst they would fill the queue and stall it.
   BATCH_RL_INLINE void DoTile(size_t index, size_t ahead, int column, const Term* terms, Vec* dots,
                               int count) {
-    const Settings settings = call_.settings;
     const float* const kernel = call_.kernels[kLayers];
     float *const result = call_.kernel_results[kLayers], *const m = call_.m, *const v = call_.v;
-    const float* const tile = deltas_.at(0, column);
+    const size_t tile = column * deltas_.batch;
     size_t requested = 0;
     const auto request_line = [&] {
       Prefetch(kernel + ahead + requested);
@@ -144,13 +154,15 @@ class DenseBackward {
       requested += kLineFloats;
     };
 
+    constexpr bool kSpread = kTile > 2 * kLineFloats;  // Two lines are no burst.
+    while (!kSpread && requested < kTile) request_line();
+
     Vec w[kTileVecs], g[kTileVecs];
     for (int i = 0; i < kTileVecs; ++i) w[i] = Load(kernel + index + i * kLanes), g[i] = Vec{};
     for (int k = 0; k < count; ++k) {
       const Term term = terms[k];
-      const float* deltas =
-          Pinned(term.row == kReference ? inactive_delta_ + column : tile + size_t(term.row - 1) * kTile);
-      if (requested < kTile) request_line();
+      const float* deltas = Pinned(term.deltas + tile);
+      if (kSpread && requested < kTile) request_line();
       Vec even = dots[k], odd = {};
       for (int i = 0; i < kTileVecs; ++i) {
         const Vec delta = Pinned(Load(deltas + i * kLanes));
@@ -161,6 +173,7 @@ class DenseBackward {
     }
     while (requested < kTile) request_line();
 
+    const Settings settings = call_.settings;
     Vec poison = {};
     for (int i = 0; i < kTileVecs; ++i) {
       poison += w[i] * 0;
@@ -176,7 +189,6 @@ class DenseBackward {
   const DenseBackwardMemory memory_;
   Lineup lineup_;
   Vec poison_ = {};
-  alignas(64) float inactive_delta_[kFeatures];  // summed over the samples that the reference stands for
 };
 
 }  // namespace

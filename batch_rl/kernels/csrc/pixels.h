@@ -6,26 +6,6 @@
 namespace batch_rl {
 namespace {
 
-// AVX-512 would gain little: a line of an Atari frame has only 84 bytes.
-constexpr int kBytes = std::min(4 * kLanes, 32);
-typedef uint8_t Bytes __attribute__((vector_size(kBytes)));
-
-BATCH_RL_INLINE Bytes LoadBytes(const uint8_t* from) {
-  Bytes bytes;
-  std::memcpy(&bytes, from, kBytes);
-  return bytes;
-}
-
-BATCH_RL_INLINE Mask NonzeroBytes(Bytes bytes) {
-#if BATCH_RL_LANES >= 8
-  return uint32_t(_mm256_movemask_epi8(__m256i(bytes != 0)));
-#else
-  Mask set = 0;
-  for (int i = 0; i < kBytes; ++i) set |= Mask{bytes[i] != 0} << i;
-  return set;
-#endif
-}
-
 // Boyer and Moore's vote: finds each pixel's majority value if it has one. Any other outcome costs
 // only time, and a few images are enough to find the background.
 inline void Vote(const uint8_t* images, int batch, int size, uint8_t* winner) {

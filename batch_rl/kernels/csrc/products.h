@@ -1,6 +1,4 @@
-// Matrix products over scattered vectors, blocked for registers.
-// Several vectors share each load of a matrix row, so a channel is skipped only if all of them lack it.
-// That measured faster than skipping every zero, which pays a mispredicted branch per vector.
+// Matrix products over scattered vectors, in two forms that give the same bits.
 #pragma once
 
 #include "simd.h"
@@ -8,11 +6,28 @@
 namespace batch_rl {
 namespace {
 
+// Skipping every zero pays a load per product and a mispredicted branch per vector. In the blocked form
+// several vectors share each load, so a channel is skipped only if all of them lack it. The first measured
+// faster with AVX2, where one vector's sums just fill the pipelines, and the second with AVX-512.
+constexpr bool kSkipEveryZero = kLanes == 8;
+
+// out[0:N] += the sum of scale(i) * row(i)[0:N], over the members i of a set.
+template <int N, typename Scale, typename Row>
+BATCH_RL_INLINE void AddRows(float* out, Mask members, const Scale& scale, const Row& row) {
+  Vec sums[N / kLanes] = {};
+  while (members) {
+    const size_t member = Pop(members);
+    const float* values = Pinned(row(member));
+    for (int i = 0; i < N / kLanes; ++i) sums[i] += scale(member) * Load(values + i * kLanes);
+  }
+  AddVecs<N / kLanes>(out, sums);
+}
+
 // A block of sums that fits the registers: up to kHeight rows of kVecs vectors, for outputs N wide.
 template <int N>
 struct Block {
   static constexpr int kVecs = kLanes == 16 ? N / kLanes : 2;
-  static constexpr int kHeight = kLanes == 16 && kVecs == 2 ? 8 : kLanes == 4 ? 4 : 6;
+  static constexpr int kHeight = kLanes == 4 ? 4 : kVecs == 2 ? 8 : 6;
 };
 
 // A queue of out[0:N] += x . matrix. The outputs must be distinct.
@@ -22,11 +37,16 @@ class Products {
   explicit Products(const float* matrix) : matrix_(matrix) {}
 
   BATCH_RL_INLINE void Push(float* out, const float* x, Mask nonzero) {
-    outs_[count_] = out, xs_[count_] = x, channels_ |= nonzero;
-    if (++count_ == kHeight) Flush();
+    if constexpr (kSkipEveryZero) {
+      AddRows<N>(out, nonzero, [&](size_t c) { return x[c]; }, [&](size_t c) { return matrix_ + c * N; });
+    } else {
+      outs_[count_] = out, xs_[count_] = x, channels_ |= nonzero;
+      if (++count_ == kHeight) Flush();
+    }
   }
 
   void Flush() {
+    if constexpr (kSkipEveryZero) return;
     WithConstant<kHeight>(count_, [&](auto height) { Multiply<height.value>(); });
     count_ = 0, channels_ = 0;
   }
@@ -70,13 +90,18 @@ class OuterProducts {
     for (int i = 0; i < kIn; i += kLineFloats) __builtin_prefetch(x + i);
     for (int i = 0; i < N; i += kLineFloats) __builtin_prefetch(y + i);
     xs_[count_] = x, ys_[count_] = y, channels_ |= nonzero;
+    for (int i = 0; kSkipEveryZero && i < kIn / 8; ++i) nonzero_[i][count_] = nonzero >> 8 * i;
     if (++count_ == kDepth) Flush();
   }
 
   void Flush() {
     while (channels_) {
-      WithConstant<kHeight>(std::min(__builtin_popcountll(channels_), int{kHeight}),
-                            [&](auto height) { Multiply<height.value>(); });
+      if constexpr (kSkipEveryZero) {
+        AddChannel(Pop(channels_));
+      } else {
+        WithConstant<kHeight>(std::min(__builtin_popcountll(channels_), int{kHeight}),
+                              [&](auto height) { Multiply<height.value>(); });
+      }
     }
     count_ = 0;
   }
@@ -84,6 +109,13 @@ class OuterProducts {
  private:
   static constexpr int kVecs = Block<N>::kVecs, kHeight = Block<N>::kHeight;
   static constexpr int kDepth = 32;  // pairs that stay in L1 beside the matrix
+
+  BATCH_RL_INLINE void AddChannel(size_t c) {
+    static_assert(!kSkipEveryZero || kDepth == kBytes);
+    const Mask queued = (Mask{1} << count_) - 1;
+    const Mask pairs = NonzeroBytes(LoadBytes(nonzero_[c / 8]) & uint8_t(1 << c % 8)) & queued;
+    AddRows<N>(matrix_ + c * N, pairs, [&](size_t k) { return xs_[k][c]; }, [&](size_t k) { return ys_[k]; });
+  }
 
   // Takes the next kCount channels.
   template <int kCount>
@@ -105,6 +137,7 @@ class OuterProducts {
 
   float* matrix_;
   const float *xs_[kDepth], *ys_[kDepth];
+  uint8_t nonzero_[kIn / 8][kDepth] = {};  // [byte of the set of channels][pair]
   Mask channels_ = 0;
   int count_ = 0;
 };

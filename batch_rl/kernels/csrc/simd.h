@@ -74,6 +74,26 @@ BATCH_RL_INLINE float SumLanes(Vec v) {
   return (quads[0][0] + quads[0][2]) + (quads[0][1] + quads[0][3]);
 }
 
+// AVX-512 would gain little: a line of an Atari frame has only 84 bytes.
+constexpr int kBytes = std::min(4 * kLanes, 32);
+typedef uint8_t Bytes __attribute__((vector_size(kBytes)));
+
+BATCH_RL_INLINE Bytes LoadBytes(const uint8_t* from) {
+  Bytes bytes;
+  std::memcpy(&bytes, from, kBytes);
+  return bytes;
+}
+
+BATCH_RL_INLINE Mask NonzeroBytes(Bytes bytes) {
+#if BATCH_RL_LANES >= 8
+  return uint32_t(_mm256_movemask_epi8(__m256i(bytes != 0)));
+#else
+  Mask set = 0;
+  for (int i = 0; i < kBytes; ++i) set |= Mask{bytes[i] != 0} << i;
+  return set;
+#endif
+}
+
 // Removes the lowest member of a set, and returns it.
 BATCH_RL_INLINE size_t Pop(Mask& set) {
   const size_t lowest = __builtin_ctzll(set);
