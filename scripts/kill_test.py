@@ -11,6 +11,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
+
 BINDINGS = (
     "Environment.screen_size=24",
     "Runner.training_steps=120",
@@ -27,7 +29,9 @@ BINDINGS = (
 
 
 def start(folder: Path, num_envs: int, iterations: int) -> subprocess.Popen[bytes]:
-    settings = (*BINDINGS, f"Runner.num_envs={num_envs}", f"Runner.num_iterations={iterations}")
+    workers = 2 if num_envs > 1 else 0  # Set, so that worker processes are covered on one core too.
+    runner = {"num_envs": num_envs, "num_workers": workers, "num_iterations": iterations}
+    settings = (*BINDINGS, *(f"Runner.{name}={value}" for name, value in runner.items()))
     flags = [f"--base_dir={folder}", "--gin_files=configs/dqn_adam.gin", "--game=Breakout", "--seed=1"]
     command = [
         sys.executable,
@@ -70,10 +74,13 @@ def kill_once(folder: Path, num_envs: int, rng: random.Random) -> str:
 
 
 def contents(folder: Path, iterations: int) -> dict[str, object]:
+    """Every shard and sidecar, the manifest, and the last policy and checkpoint. Timings are left out."""
     patterns = ("replay_logs/*", "meta/*", "manifest.json", f"policies/policy.{iterations - 1}.npz")
     files: dict[str, object] = {
         path.name: path.read_bytes() for pattern in patterns for path in folder.glob(pattern)
     }
+    with np.load(folder / f"checkpoints/checkpoint.{iterations - 1}.npz") as checkpoint:
+        files["checkpoint"] = {name: checkpoint[name].tobytes() for name in checkpoint if name != "record"}
     records = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     return {**files, "metrics": [(r["iteration"], r["train_return"], r.get("loss")) for r in records]}
 
@@ -100,7 +107,7 @@ def main() -> int:
             f"DIFFERENT: {differing[:5]}" if differing else f"all {len(ours)} files equal the unbroken run's"
         )
         print(
-            f"{num_envs} emulators, {flags.kills} kills {dict(places)}, {iterations} iterations: {verdict}",
+            f"num_envs={num_envs}: {flags.kills} kills {dict(places)}, {iterations} iterations: {verdict}",
             flush=True,
         )
         failed |= bool(differing)

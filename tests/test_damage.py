@@ -85,6 +85,13 @@ def test_damaged_dataset_files(tmp_path, name):
     survives(tmp_path / name, read, seed=len(name))
 
 
+@pytest.mark.parametrize("field", ["terminal", "add_count", "invalid_range"])
+def test_damaged_files_that_only_verify_reads(tmp_path, field):
+    write_toy(tmp_path, [toy_episode(i, 20 + i) for i in range(3)])
+    (shard,) = open_dataset(tmp_path)._shards
+    survives(shard.folder.shard_file(field, 0), lambda: shard.read_array(field), seed=len(field))
+
+
 @pytest.mark.parametrize("name", ["checkpoints/checkpoint.0.npz", "policies/policy.0.npz"])
 def test_damaged_checkpoints_and_policies(tmp_path, name):
     options = (
