@@ -2,6 +2,8 @@
 
 import difflib
 import importlib
+import shlex
+import sys
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -22,7 +24,6 @@ def require(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise UserError(
-            f"This needs {module}, which did not import ({error}). "
-            f"In the batch_rl checkout, run: pip install '.[{extra}]'"
-        ) from error
+        # This interpreter's pip finds batch_rl installed, from wherever it came, and adds only the extra.
+        fix = shlex.join([sys.executable, "-m", "pip", "install", f"batch_rl[{extra}]"])
+        raise UserError(f"This needs {module}, which did not import ({error}). To add it: {fix}") from error

@@ -30,9 +30,7 @@ class LossInputs(NamedTuple):
     online: NetworkOutput  # The online network at the state.
     next_target: NetworkOutput  # The target network at the next state.
     next_online: NetworkOutput  # The online network at the next state.
-    next_chooser: (
-        NetworkOutput  # Whichever picks the next action: next_online with double_q, else next_target.
-    )
+    next_chooser: NetworkOutput  # Picks the next action: next_online with double_q, else next_target.
     action: jax.Array  # (B,) int32
     reward: jax.Array  # (B,): the discounted sum over the transition's steps.
     discount: jax.Array  # (B,): gamma ** steps, or 0 where nothing is bootstrapped.

@@ -42,13 +42,11 @@ class Optimizer:
     decay: float = 0.95
     momentum: float = 0.0
     centered: bool = True
-    initial_scale: float = (
-        1.0  # The mean square starts at 1 in TensorFlow, and at 0 in Dopamine's JAX agents.
-    )
+    initial_scale: float = 1.0  # Of the mean square: 1 in TensorFlow, and 0 in Dopamine's JAX agents.
 
     def build(self) -> optax.GradientTransformation:
         if self.name == "adam":
             return kernels.adam(self.learning_rate, self.beta1, self.beta2, self.eps)
         return kernels.rmsprop(
-            self.learning_rate, self.decay, self.eps, self.centered, self.initial_scale, self.momentum or None
+            self.learning_rate, self.decay, self.eps, self.centered, self.initial_scale, self.momentum
         )

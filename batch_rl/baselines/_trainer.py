@@ -19,13 +19,14 @@ from batch_rl.dataset._shard_writer import write_shard
 from batch_rl.envs._pool import Pool
 from batch_rl.experiment._acting import Chance, Stream, count_workers, random_stream, reset_seeds
 from batch_rl.experiment._environment import online_environment
+from batch_rl.experiment._loop import OnStep
 from batch_rl.experiment._machine import library_versions
 from batch_rl.experiment._metrics import Record, Stopwatch
 from batch_rl.experiment._program import StopFlag
-from batch_rl.experiment._run import OnStep
 from batch_rl.experiment._saved import load_policy, named_arrays
 from batch_rl.experiment._settings import Config
 from batch_rl.experiment._store import Checkpoint, Store
+from batch_rl.experiment._wording import counted
 
 _RECENT_EPISODES = 20  # That the progress bar's return is the mean of.
 
@@ -64,10 +65,11 @@ class OnlineTrainer:
 
     def describe(self) -> list[str]:
         runner = self.config.runner
-        emulators = f"{runner.num_envs} emulator{'s' * (runner.num_envs > 1)}"
-        return [
-            f"Plan: {runner.num_iterations} iterations of {runner.training_steps:,} steps, on {emulators}"
-        ]
+        iterations, emulators = (
+            counted(runner.num_iterations, "iteration"),
+            counted(runner.num_envs, "emulator"),
+        )
+        return [f"Plan: {iterations} of {runner.training_steps:,} steps, on {emulators}"]
 
     def start(self, checkpoint: Checkpoint | None, stop: StopFlag) -> None:
         runner = self.config.runner

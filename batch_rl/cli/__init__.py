@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from batch_rl.errors import UserError, suggest
 from batch_rl.experiment._flags import Parser
+from batch_rl.experiment._machine import library_versions
 from batch_rl.experiment._program import run_program
 
 __all__ = ["main"]
@@ -27,7 +28,7 @@ _COMMANDS = {
 }
 _USAGE = "\n".join(
     [
-        "usage: batch-rl COMMAND [--help] ...\n",
+        "usage: batch-rl COMMAND [--help] ..., or batch-rl --version\n",
         *(f"  {name:10}{summary}" for name, summary in _COMMANDS.items()),
         "\nTo train one run: python -m batch_rl.baselines.train, or python -m batch_rl.fixed_replay.train.",
     ]
@@ -39,6 +40,9 @@ def _dispatch(argv: Sequence[str]) -> int | None:
         print(_USAGE)
         return 0 if argv else 2
     name = argv[0]
+    if name == "--version":
+        print(", ".join(f"{library} {version}" for library, version in library_versions().items()))
+        return 0
     if name not in _COMMANDS:
         raise UserError(f"Unknown command '{name}'.{suggest(name, _COMMANDS)} See batch-rl --help.")
     command = importlib.import_module(f"batch_rl.cli._{name}")

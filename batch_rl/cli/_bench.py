@@ -6,9 +6,12 @@ import json
 from pathlib import Path
 from typing import Any
 
+from batch_rl.dataset._discovery import full_path
+from batch_rl.dataset._files import output_file
 from batch_rl.errors import UserError
 from batch_rl.experiment import _flags
-from batch_rl.experiment._progress import ProgressBar, format_bytes, format_duration
+from batch_rl.experiment._progress import ProgressBar
+from batch_rl.experiment._wording import format_bytes, format_duration
 
 _RATES = {
     "emulator": ("Emulator, one core", "steps/s"),
@@ -34,11 +37,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    earlier = _read_saved(Path(flags.compare)) if flags.compare else None
-    if flags.json and not Path(flags.json).absolute().parent.is_dir():
-        raise UserError(
-            f"--json names a file in {Path(flags.json).absolute().parent}, which is not a folder."
-        )
+    earlier = _read_saved(full_path(flags.compare)) if flags.compare else None
+    if flags.json and not (folder := full_path(flags.json).parent).is_dir():
+        raise UserError(f"--json names a file in {folder}, which is not a folder.")
     planned = _flags.config_from_flags(flags, offline=bool(flags.replay_dir))
     from batch_rl.baselines._trainer import OnlineTrainer
     from batch_rl.experiment._run import print_header
@@ -62,10 +63,8 @@ def run(flags: argparse.Namespace) -> None:
         )
     print("\n".join(["", *_rate_lines(figures, earlier), "", *_verdict_lines(figures)]))
     if flags.json:
-        try:
-            Path(flags.json).write_text(json.dumps(figures, indent=1) + "\n")
-        except OSError as error:
-            raise UserError(f"Could not write {flags.json}: {error.strerror}.") from error
+        with output_file(full_path(flags.json)) as temporary:
+            temporary.write_text(json.dumps(figures, indent=1) + "\n")
         print(f"Saved the figures in {flags.json}")
 
 

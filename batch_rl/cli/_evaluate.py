@@ -21,9 +21,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> None:
     prepare_jax()
-    from batch_rl.experiment._environment import on_or_off
     from batch_rl.experiment._evaluation import SAME_TRAJECTORY
     from batch_rl.experiment._saved import load_policy
+    from batch_rl.experiment._wording import on_or_off
     from batch_rl.tools._policies import evaluate
 
     saved = load_policy(flags.path, flags.iteration)

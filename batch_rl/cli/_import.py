@@ -3,9 +3,9 @@
 import argparse
 
 from batch_rl.dataset._discovery import full_path
-from batch_rl.experiment._environment import on_or_off
 from batch_rl.experiment._flags import add_sticky_flags
 from batch_rl.experiment._progress import ProgressBar
+from batch_rl.experiment._wording import on_or_off
 from batch_rl.interop._import import import_run
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from batch_rl.dataset._discovery import find_runs
 from batch_rl.dataset._layout import SHARD_FIELDS, RunFolder, numbered_files
 from batch_rl.dataset._manifest import FORMAT_VERSION, read_manifest
-from batch_rl.experiment._progress import format_bytes
+from batch_rl.experiment._wording import format_bytes
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 from batch_rl.errors import UserError
 from batch_rl.experiment._flags import add_config_flags, natural, positive
 from batch_rl.experiment._machine import UNUSED_GPU
-from batch_rl.experiment._progress import format_bytes
+from batch_rl.experiment._wording import counted, format_bytes
 from batch_rl.jobs import _slurm
-from batch_rl.jobs._cost import jax_finds_gpu, plan_slots, visible_gpus
 from batch_rl.jobs._job import Job
 from batch_rl.jobs._local import is_running, run_locally
+from batch_rl.jobs._resources import jax_finds_gpu, plan_slots, visible_gpus
+from batch_rl.jobs._slurm_options import SlurmOptions
 
 if TYPE_CHECKING:
     from batch_rl.jobs._plan import Plan
@@ -55,11 +56,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _slurm_options(flags: argparse.Namespace) -> _slurm.SlurmOptions | None:
-    fields = (field.name for field in dataclasses.fields(_slurm.SlurmOptions))
+def _slurm_options(flags: argparse.Namespace) -> SlurmOptions | None:
+    fields = (field.name for field in dataclasses.fields(SlurmOptions))
     given = {name: getattr(flags, name) for name in fields if getattr(flags, name) is not None}
     if flags.executor == "slurm":
-        return _slurm.SlurmOptions(**given)
+        return SlurmOptions(**given)
     if stray := [name for name in given if name != "max_parallel"]:
         raise UserError(f"--{stray[0]} applies only to Slurm. Add --executor=slurm, or drop it.")
     return None
@@ -80,20 +81,16 @@ def run(flags: argparse.Namespace) -> int:
     if plan.cpu_note and not (gpus or flags.gpus):
         notes.append(plan.cpu_note)
     slots = plan_slots(len(todo), num_envs, flags.max_parallel, gpu=bool(gpus))
-    where = f"{slots.parallel} at a time, on {slots.cores} core{'s' * (slots.cores > 1)} each"
+    where = f"{slots.parallel} at a time, on {counted(slots.cores, 'core')} each"
     if slurm:
-        asked = slurm.parameters(num_envs)
-        where = (
-            f"on Slurm, {slurm.runs_per_task} per job of {asked['cpus_per_task']} CPUs and {slurm.gpus} GPUs"
-        )
-    print(
-        f"{len(plan.jobs)} runs under {plan.root}: {len(plan.jobs) - len(unfinished)} finished, "
+        cpus = counted(slurm.parameters(num_envs)["cpus_per_task"], "CPU")
+        where = f"on Slurm, {slurm.runs_per_task} per job of {cpus} and {counted(slurm.gpus, 'GPU')}"
+    summary = (
+        f"{counted(len(plan.jobs), 'run')} under {plan.root}: {len(plan.jobs) - len(unfinished)} finished, "
         f"{len(unfinished) - len(todo)} already queued or running, {len(todo)} to run"
-        + f" {where}"
-        * bool(todo),
-        *(f"Note: {note}" for note in notes),
-        sep="\n",
-        flush=True,
+    )
+    print(
+        f"{summary} {where}" if todo else summary, *(f"Note: {note}" for note in notes), sep="\n", flush=True
     )
     if flags.dry_run:
         _print_plan(plan, todo)
@@ -110,4 +107,4 @@ def _print_plan(plan: "Plan", todo: list[Job]) -> None:
         print(f"{job.name}: {shlex.join(job.command)}")
     disk, files = plan.needs()
     size = " to ".join(dict.fromkeys(map(format_bytes, disk)))
-    print(f"Estimate for all {len(plan.jobs)} runs when finished: {size} of disk, in {files:,} files")
+    print(f"Estimate for {counted(len(plan.jobs), 'run')} when finished: {size} of disk, in {files:,} files")

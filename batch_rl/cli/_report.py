@@ -1,11 +1,10 @@
 """Writes one self-contained HTML page about the online and offline runs under the PATHs."""
 
 import argparse
-import os
 from pathlib import Path
 
 from batch_rl.dataset._discovery import find_runs, full_path
-from batch_rl.errors import UserError
+from batch_rl.dataset._files import output_file
 from batch_rl.experiment._progress import ProgressBar
 from batch_rl.tools._report._page import render_page
 from batch_rl.tools._report._runs import RunSummary, read_run, to_csv
@@ -34,14 +33,6 @@ def run(flags: argparse.Namespace) -> None:
 
 
 def _write(path: Path, text: str) -> None:
-    temporary = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            temporary.write_text(text, encoding="utf-8", errors="replace")
-            temporary.replace(path)
-        finally:
-            temporary.unlink(missing_ok=True)
-    except OSError as error:
-        raise UserError(f"Could not write {path}: {error.strerror}.") from error
+    with output_file(path) as temporary:
+        temporary.write_text(text, encoding="utf-8", errors="replace")
     print(f"Wrote {path}")

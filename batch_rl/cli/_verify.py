@@ -14,6 +14,7 @@ from batch_rl.dataset._verify import collecting, verify_shard
 from batch_rl.experiment._flags import positive
 from batch_rl.experiment._machine import usable_cores
 from batch_rl.experiment._progress import ProgressBar
+from batch_rl.experiment._wording import counted
 
 _SAMPLE = 10
 
@@ -56,7 +57,7 @@ def _verify(run: Run, resimulate: int | str | None, bar: ProgressBar, problems: 
             bar.show(done / len(manifest.shards), f"checking {folder.root}")
     finally:
         pool.shutdown(cancel_futures=True)
-    summary = f"{len(manifest.shards)} shards, {manifest.num_steps:,} steps"
+    summary = f"{counted(len(manifest.shards), 'shard')}, {manifest.num_steps:,} steps"
     if resimulate is None or problems or not manifest.shards:
         return summary
     from batch_rl.tools._replayer import check_against_emulator

@@ -77,6 +77,22 @@ def atomic_write(folder: RunFolder, path: Path) -> Iterator[BinaryIO]:
             temporary.unlink()
 
 
+@contextlib.contextmanager
+def output_file(path: Path) -> Iterator[Path]:
+    """For a file that is no part of a run: a temporary path, which becomes `path` if the block succeeds."""
+    temporary = path.with_name(f".{os.getpid()}.partial{path.suffix}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        temporary.touch()
+        try:
+            yield temporary
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+    except OSError as error:
+        raise UserError(f"Could not write {path}: {error.strerror or error}.") from error
+
+
 def write_failed(path: Path, error: OSError) -> UserError:
     return UserError(
         f"Could not write {path}: {error.strerror or error}. Finished iterations are intact: "

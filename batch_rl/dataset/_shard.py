@@ -172,6 +172,5 @@ class StoredEpisode(BlockEpisode):
     def last_frame(self) -> Buffer:
         block, row = divmod(self.number, BLOCK_ROWS)
         size = self.spec._frame_bytes
-        return memoryview(deflate.gzip_decompress(self.shard.final_frames[block]))[
-            row * size : (row + 1) * size
-        ]
+        frames = memoryview(deflate.gzip_decompress(self.shard.final_frames[block]))
+        return frames[row * size : (row + 1) * size]

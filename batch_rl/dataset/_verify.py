@@ -82,10 +82,7 @@ def _broken_rules(shard: Shard, arrays: dict[str, Array]) -> list[str]:
         "terminal must mark exactly the last step of each episode": np.array_equal(
             np.flatnonzero(arrays["terminal"]), ends - 1
         ),
-        "actions must index the action set": 0
-        <= arrays["action"].min()
-        <= arrays["action"].max()
-        < spec.num_actions,
+        "actions must index the action set": np.isin(arrays["action"], range(spec.num_actions)).all(),
         "rewards must follow from the raw rewards": np.array_equal(
             arrays["reward"], np.clip(raw, -1, 1) if spec.clip_rewards else raw
         ),

@@ -1,7 +1,6 @@
 """From gin files, bindings and flags to a checked `Config`."""
 
 import dataclasses
-import difflib
 import functools
 import importlib
 import inspect
@@ -12,13 +11,15 @@ from typing import Any
 
 import gin
 
-from batch_rl.dataset._subsets import parse_subset
 from batch_rl.envs._games import parse_game
 from batch_rl.errors import UserError, suggest
 from batch_rl.experiment._catalog import CUSTOM, PARTS, PRESETS, SETTINGS, parameters
-from batch_rl.experiment._gin_source import Binding, Import, Macro, Reference, read_statements
+from batch_rl.experiment._config_checks import check_offline, check_online
+from batch_rl.experiment._gin_macros import expand_macros, unused_macro_note
+from batch_rl.experiment._gin_source import Binding, Import, Reference, read_statements
 from batch_rl.experiment._gin_values import checked_value, read_bare_word
-from batch_rl.experiment._legacy import OLD_IMPORTS, translate
+from batch_rl.experiment._legacy import translate
+from batch_rl.experiment._legacy_names import OLD_IMPORTS
 from batch_rl.experiment._settings import Config
 
 _ONLINE_ONLY = {
@@ -46,9 +47,9 @@ def load_config(
     """
     statements = read_statements(files, bindings, text)
     imports = _run_imports([s for s in statements if isinstance(s, Import)])
-    given, unused = _expand_macros([s for s in statements if isinstance(s, Binding)])
+    given, unused = expand_macros([s for s in statements if isinstance(s, Binding)])
     name, translated, notes = translate(given, agent_name, offline)
-    notes += map(_unused_macro_note, unused)
+    notes += map(unused_macro_note, unused)
     for key, value in (overrides or {}).items():
         selector, _, parameter = key.partition(".")
         translated.append(Binding(selector, parameter, value, "The command line"))
@@ -83,7 +84,7 @@ def load_config(
         imports=imports,
         notes=tuple(dict.fromkeys(notes)),
     )
-    (_check_offline if offline else _check_online)(config)
+    (check_offline if offline else check_online)(config)
     return config
 
 
@@ -99,39 +100,6 @@ def _run_imports(imports: Sequence[Import]) -> tuple[str, ...]:
                 f"{statement.where}: cannot import {module} ({error}). Install it, or put it on PYTHONPATH."
             ) from error
     return tuple(wanted)
-
-
-def _expand_macros(bindings: Sequence[Binding]) -> tuple[list[Binding], list[Binding]]:
-    """Replaces each `%name` that is defined, and leaves any other to gin. Also returns the unused macros."""
-    macros = {binding.name: binding.value for binding in bindings if not binding.parameter}
-    used = set()
-
-    def expand(value: Any, binding: Binding, depth: int = 0) -> Any:
-        if depth > 20:
-            raise binding.error(f"The macros in {binding.name} refer to each other in a circle.")
-        if isinstance(value, Macro) and value.name in macros:
-            used.add(value.name)
-            return expand(macros[value.name], binding, depth + 1)
-        if isinstance(value, dict):
-            return {key: expand(entry, binding, depth + 1) for key, entry in value.items()}
-        if isinstance(value, list | tuple):
-            return type(value)(expand(entry, binding, depth + 1) for entry in value)
-        return value
-
-    expanded = [dataclasses.replace(b, value=expand(b.value, b)) for b in bindings if b.parameter]
-    return expanded, [b for b in bindings if not b.parameter and b.name not in used]
-
-
-def _unused_macro_note(macro: Binding) -> str:
-    """Raises if it is more likely a binding that lost its selector."""
-    owners = {name: owner for owner in (*PARTS, *SETTINGS) for name in parameters(owner)}
-    close = [name for name in owners if name == f"{macro.name}_name"] or difflib.get_close_matches(
-        macro.name, owners
-    )
-    if macro.name in owners or macro.where == "--gin_bindings":
-        form = f"{owners[close[0]]}.{close[0]}" if close else "it as Class.parameter"
-        raise macro.error(f"{macro.name} alone sets nothing. Write {form}.")
-    return f"The macro {macro.name} is never used."
 
 
 def _our_name(selector: str) -> str | None:
@@ -256,39 +224,3 @@ def _resolve(value: Any, effective: Mapping[str, Any]) -> Any:
     if value.call and inspect.isclass(configurable) and hasattr(configurable, "apply"):
         return configurable  # `@MyNetwork()`: a module can be built only once the actions are known.
     return configurable() if value.call else configurable
-
-
-def _check_online(config: Config) -> None:
-    agent, runner, environment = config.agent, config.runner, config.environment
-    if (environment.game_name is None) == (environment.gym_id is None):
-        raise UserError(
-            "No game is chosen. Pass --game=Breakout, or bind Environment.gym_id."
-            if environment.gym_id is None
-            else f"The config plays {environment.gym_id}, so it cannot also play {environment.game_name}. "
-            "Drop --game, or pass an Atari config such as configs/dqn.gin."
-        )
-    if runner.training_steps < 1:
-        raise UserError("Runner.training_steps must be at least 1 in an online run.")
-    if (agent.network is None) != (agent.loss is None) or (agent.network is None and agent.name != "random"):
-        raise UserError("Bind both Agent.network and Agent.loss, or use Agent.name = 'random' and neither.")
-    if agent.network is None or runner.behaviour_policy:
-        return
-    if agent.replay_capacity < agent.min_replay_history:
-        raise UserError(
-            f"replay_capacity ({agent.replay_capacity:,}) is smaller than the warm-up, min_replay_history "
-            f"({agent.min_replay_history:,}). Raise the first or lower the second."
-        )
-    if agent.replay_capacity < (least := runner.num_envs * (agent.update_horizon + 1)):
-        raise UserError(f"replay_capacity must be at least {least}, for these emulators and update_horizon.")
-
-
-def _check_offline(config: Config) -> None:
-    parse_subset(config.data.subset)
-    if config.agent.replay_scheme != "uniform":
-        raise UserError("replay_scheme = 'prioritized' is not supported offline. Set it to 'uniform'.")
-    if config.agent.network is None or config.agent.loss is None:
-        raise UserError(
-            f"The {config.agent.name} agent learns nothing offline. Use a config in configs/offline."
-        )
-    if 0 < config.runner.training_steps < config.agent.update_period:
-        raise UserError("Runner.training_steps must be 0, or at least Agent.update_period.")

@@ -8,6 +8,7 @@ from batch_rl.envs._gym import gym_environment
 from batch_rl.envs._make_env import with_sticky_actions
 from batch_rl.errors import UserError
 from batch_rl.experiment._settings import Config
+from batch_rl.experiment._wording import on_or_off
 
 _MAX_EPISODE_STEPS = 27_000
 
@@ -49,7 +50,3 @@ def offline_environment(config: Config, data: EnvironmentSpec) -> tuple[Environm
         )
     limit = config.runner.max_steps_per_episode or data.max_episode_steps
     return dataclasses.replace(spec, max_episode_steps=limit), notes
-
-
-def on_or_off(spec: EnvironmentSpec) -> str:
-    return "on" if spec.sticky_probability else "off"

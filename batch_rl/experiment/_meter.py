@@ -6,8 +6,9 @@ import time
 from batch_rl.dataset._lock import RunLock
 from batch_rl.experiment._metrics import Record
 from batch_rl.experiment._program import StopFlag
-from batch_rl.experiment._progress import ProgressBar, format_duration
+from batch_rl.experiment._progress import ProgressBar
 from batch_rl.experiment._settings import Runner
+from batch_rl.experiment._wording import format_duration
 
 _REFRESH_SECONDS = 0.5
 _WINDOW = 40  # Refreshes that the speed is averaged over.
@@ -84,9 +85,8 @@ class Meter:
             "train return {:,.1f}": record.get("train_return"),
             "eval return {:,.1f}": record["eval_return"],
             "loss {:.3g}": record.get("loss"),
-            "{:,.0f} steps/s" if online else "{:,.1f} updates/s": record[
-                "train_steps_per_second" if online else "updates_per_second"
-            ],
+            "{:,.0f} steps/s": record["train_steps_per_second"] if online else None,
+            "{:,.1f} updates/s": None if online else record["updates_per_second"],
         }
         text = ", ".join(form.format(value) for form, value in figures.items() if value is not None)
         print(f"Iteration {record['iteration']}: {record['steps']:,} steps, {text}", flush=True)

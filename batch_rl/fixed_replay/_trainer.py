@@ -15,13 +15,14 @@ from batch_rl.envs._emulator import check_playable
 from batch_rl.errors import UserError
 from batch_rl.experiment._acting import Stream, random_stream
 from batch_rl.experiment._environment import offline_environment
+from batch_rl.experiment._loop import OnStep
 from batch_rl.experiment._metrics import Record, Stopwatch
 from batch_rl.experiment._prefetch import Prefetcher
 from batch_rl.experiment._program import StopFlag
-from batch_rl.experiment._run import OnStep
 from batch_rl.experiment._saved import load_policy, named_arrays
 from batch_rl.experiment._settings import Config
 from batch_rl.experiment._store import Checkpoint, Store, existing_run
+from batch_rl.experiment._wording import counted
 from batch_rl.fixed_replay._source import select_data
 
 _UPDATES_PER_ROUND = 4  # Divides the published iteration and target periods: 62,500 and 2,000 updates.
@@ -79,7 +80,7 @@ class OfflineTrainer:
         self._prefetcher = Prefetcher(agent, self.policy.compute, busy_cores=1)
 
     def describe(self) -> list[str]:
-        plan = f"Plan: {self.config.runner.num_iterations} iterations of {self._updates:,} updates"
+        plan = f"Plan: {counted(self.config.runner.num_iterations, 'iteration')} of {self._updates:,} updates"
         return [plan, *self._source.lines, *(f"Note: {note}" for note in self._notes)]
 
     def start(self, checkpoint: Checkpoint | None, stop: StopFlag) -> None:

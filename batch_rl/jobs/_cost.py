@@ -1,9 +1,5 @@
-"""What runs need: cores, memory, disk and files."""
+"""Estimates of the disk and files that runs will take, from a little random play."""
 
-import os
-import shutil
-import subprocess
-import sys
 import time
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -13,7 +9,6 @@ from batch_rl.dataset._episode import EpisodeLog
 from batch_rl.dataset._layout import SHARD_FIELDS
 from batch_rl.dataset._manifest import EnvironmentSpec
 from batch_rl.envs._emulator import Emulator
-from batch_rl.experiment._machine import usable_cores, usable_memory
 
 if TYPE_CHECKING:
     from batch_rl.experiment._settings import Config
@@ -21,7 +16,6 @@ if TYPE_CHECKING:
 # Skilled play moves more of the screen than random play. See "Skilled play" in docs/performance.md.
 SKILLED_SLOWDOWN = 1.5  # Of a sparse update.
 SKILLED_GROWTH = 1.5  # Of a compressed frame.
-MEMORY_PER_RUN = 1_500_000_000  # Bytes, with a full replay.
 
 
 class RandomPlay(NamedTuple):
@@ -56,9 +50,8 @@ def _count_policies(config: "Config") -> int:
 def disk_range(config: "Config", bytes_per_step: float, weight_bytes: int) -> list[float]:
     """A finished run's bytes, if its frames stay like random play's and if they become skilled play's."""
     frames = config.runner.num_iterations * config.runner.training_steps * bytes_per_step
-    weights = (
-        _count_policies(config) + 2 * 4
-    ) * weight_bytes  # Two checkpoints: both networks, both moments.
+    copies = _count_policies(config) + 2 * 4  # Two checkpoints: both networks, both moments.
+    weights = copies * weight_bytes
     return [frames + weights, SKILLED_GROWTH * frames + weights]
 
 
@@ -66,40 +59,3 @@ def count_files(config: "Config", *, offline: bool) -> int:
     shards = 0 if offline else config.runner.num_iterations * (len(SHARD_FIELDS) + 1)
     # The manifest, config, metrics, TensorBoard events, lock, job record and log.
     return shards + _count_policies(config) + min(2, config.runner.num_iterations) + 7
-
-
-def cores_needed(num_envs: int, *, gpu: bool) -> int:
-    """A core for the loop, one per four emulators if there are many, and one to feed a GPU."""
-    return 1 + (-(-num_envs // 4) if num_envs > 1 else 0) + gpu
-
-
-class Slots(NamedTuple):
-    parallel: int  # Jobs at once.
-    cores: int  # Per job.
-
-
-def plan_slots(jobs: int, num_envs: int, max_parallel: int | None, *, gpu: bool) -> Slots:
-    cores = usable_cores()
-    fitting = min(cores // cores_needed(num_envs, gpu=gpu), usable_memory() // MEMORY_PER_RUN)
-    parallel = max(1, min(jobs, max_parallel or fitting))
-    return Slots(parallel, max(1, cores // parallel))
-
-
-def jax_finds_gpu() -> bool:
-    """Asks a JAX in another process, which lets go of the GPU when it ends."""
-    probe = [sys.executable, "-c", "import jax; jax.devices('gpu')"]
-    return subprocess.run(probe, capture_output=True, check=False).returncode == 0
-
-
-def visible_gpus() -> list[str]:
-    """The ids that CUDA_VISIBLE_DEVICES may name. Found without starting JAX, which would hold a GPU."""
-    if os.environ.get("JAX_PLATFORMS") == "cpu":
-        return []
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if listed is not None:
-        return [name for name in listed.replace(" ", "").split(",") if name and not name.startswith("-")]
-    if not shutil.which("nvidia-smi"):
-        return []
-    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-    result = subprocess.run(query, capture_output=True, text=True, check=False)
-    return result.stdout.split() if result.returncode == 0 else []

@@ -10,8 +10,8 @@ from rich.text import Text
 
 from batch_rl.dataset._lock import is_alive, read_status
 from batch_rl.experiment._program import stop_on_signals
-from batch_rl.jobs._cost import Slots
 from batch_rl.jobs._job import Job, update_record
+from batch_rl.jobs._resources import Slots
 from batch_rl.jobs._status import format_table, read_state
 from batch_rl.jobs._supervisor import Supervisor
 

@@ -32,7 +32,7 @@ MAX_JOBS = 10_000
 
 
 def parse_seeds(text: str) -> list[int]:
-    """ "1-5", "0,3" or a mix of them."""
+    """Reads a range such as 1-5, a list such as 0,3, or a mix of them."""
     seeds: list[int] = []
     for part in text.replace(" ", "").split(","):
         match = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", part)
@@ -179,6 +179,5 @@ class Plan:
             for game, config in self._configs.items()
         ]
         seeds = len(self.jobs) // len(self._configs)
-        return [seeds * sum(ends) for ends in zip(*ranges, strict=True)], len(self.jobs) * count_files(
-            self.config, offline=offline
-        )
+        files = len(self.jobs) * count_files(self.config, offline=offline)
+        return [seeds * sum(ends) for ends in zip(*ranges, strict=True)], files

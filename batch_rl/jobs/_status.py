@@ -11,7 +11,7 @@ from batch_rl.dataset._discovery import SEARCH_DEPTH, subfolders
 from batch_rl.dataset._layout import RunFolder
 from batch_rl.dataset._lock import is_alive, read_status
 from batch_rl.experiment._metrics import read_metrics
-from batch_rl.experiment._progress import format_duration
+from batch_rl.experiment._wording import format_duration
 from batch_rl.jobs._job import has_record, read_record
 
 _SILENT_SECONDS = 900  # A live run that takes no step for this long is stalled.
@@ -62,11 +62,8 @@ def read_state(folder: RunFolder, name: str) -> RunState:
             name, str(folder.root), "failed", 0, None, None, None, None, "manifest.json is damaged"
         )
     last = (read_metrics(folder, _TAIL_BYTES) or [{}])[-1]
-    rate, score, left = (
-        last.get("train_steps_per_second"),
-        last.get("train_return", last.get("eval_return")),
-        None,
-    )
+    rate, left = last.get("train_steps_per_second"), None
+    score = last.get("train_return", last.get("eval_return"))
     launched = record.get("launch_time", 0)
     if launched > (folder.manifest.stat().st_mtime if planned else 0):  # The launch has the newer plan.
         planned = record["iterations"]

@@ -30,24 +30,22 @@ class Fusable(optax.GradientTransformation):
 
 
 def adam(
-    learning_rate: optax.ScalarOrSchedule, b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8
+    learning_rate: float, b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8
 ) -> optax.GradientTransformation:
-    """`optax.adam`. `descend` fuses it into the kernels unless the rate is a schedule."""
+    """`optax.adam`, which `descend` fuses into the kernels."""
     plain = optax.adam(learning_rate, b1=b1, b2=b2, eps=eps)
-    if callable(learning_rate):
-        return plain
     return _label(plain, Rule.ADAM, learning_rate, eps, b1, b2)
 
 
 def rmsprop(
-    learning_rate: optax.ScalarOrSchedule,
+    learning_rate: float,
     decay: float = 0.9,
     eps: float = 1e-8,
     centered: bool = False,
     initial_scale: float = 0.0,
     momentum: float | None = None,
 ) -> optax.GradientTransformation:
-    """`optax.rmsprop`. `descend` fuses it into the kernels unless it has momentum or a schedule.
+    """`optax.rmsprop`. `descend` fuses it into the kernels unless it has momentum.
 
     A momentum of 0, TensorFlow's way to say "none", is taken as None.
     """
@@ -59,7 +57,7 @@ def rmsprop(
         centered=centered,
         momentum=momentum or None,
     )
-    if momentum or callable(learning_rate):
+    if momentum:
         return plain
     return _label(
         plain, Rule.CENTERED_RMSPROP if centered else Rule.RMSPROP, learning_rate, eps, decay, decay

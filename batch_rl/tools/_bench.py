@@ -1,9 +1,9 @@
-"""Times the parts of a training loop and then the real loop, and projects a whole run."""
+"""Times the parts of a training loop and then the real loop."""
 
 import contextlib
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,8 +11,9 @@ import numpy as np
 import psutil
 
 from batch_rl.agents._learner import Learner
+from batch_rl.agents._policy import Policy, Weights
 from batch_rl.baselines._trainer import OnlineTrainer
-from batch_rl.dataset._gather import Gather, Pick
+from batch_rl.dataset._gather import Gather, Pick, Transitions
 from batch_rl.experiment._acting import Stream, random_stream
 from batch_rl.experiment._evaluation import Evaluation
 from batch_rl.experiment._machine import describe_platform
@@ -20,7 +21,8 @@ from batch_rl.experiment._metrics import Stopwatch
 from batch_rl.experiment._program import StopFlag
 from batch_rl.experiment._settings import Config
 from batch_rl.fixed_replay._trainer import OfflineTrainer
-from batch_rl.jobs._cost import SKILLED_GROWTH, SKILLED_SLOWDOWN, disk_range, plan_slots, random_play
+from batch_rl.jobs._cost import random_play
+from batch_rl.tools._projection import project
 
 Trainer = OnlineTrainer | OfflineTrainer
 Figures = dict[str, Any]
@@ -48,12 +50,11 @@ class _TimeUp(Exception):
 def _rate(work: Callable[[], object], seconds: float) -> float:
     """Calls per second, after one call that may compile."""
     work()
-    began = time.perf_counter()
-    for calls in itertools.count(1):
+    began, calls = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - began) < seconds or not calls:
         work()
-        if (elapsed := time.perf_counter() - began) >= seconds:
-            return calls / elapsed
-    raise AssertionError
+        calls += 1
+    return calls / elapsed
 
 
 class _Window:
@@ -72,6 +73,47 @@ class _Window:
         elif self._began and now - self._began[0] >= self._seconds:
             self.rate = (steps - self._began[1]) / (now - self._began[0])
             raise _TimeUp
+
+
+def _network_rates(
+    trainer: Trainer, planned: Config, draw: Callable[[], Sequence[Pick]], seconds: float
+) -> dict[str, float]:
+    agent, policy = planned.agent, trainer.policy
+
+    def sample() -> Transitions:
+        return Gather(draw(), agent.update_horizon, agent.gamma).result()
+
+    def update() -> None:
+        learner.learn(next(batches), [agent.update_period])
+        learner.wait()
+
+    def act() -> None:
+        policy.probabilities(learner.state.online, states, 0.0)
+
+    batches = itertools.cycle([sample() for _ in range(16)])
+    stacks = sample().frames[:, : policy.spec.stack_size]
+    states = np.resize(stacks, (planned.runner.num_envs, *stacks.shape[1:]))
+    learner = Learner(agent, planned.optimizer, policy, 0)
+    learner.initialise()
+    return {
+        "sampling": _rate(sample, seconds * 0.2),
+        "update": _rate(update, seconds * 0.6),
+        "acting": _rate(act, seconds * 0.2) * len(states),
+    }
+
+
+def _evaluation_rate(policy: Policy, weights: Weights, planned: Config, seconds: float) -> float:
+    window = _Window(seconds, 100)
+    evaluation = Evaluation(
+        spec=policy.spec,
+        epsilon=planned.agent.epsilon_eval,
+        num_envs=planned.runner.num_eval_envs,
+        steps=10**15,
+        num_workers=planned.runner.num_workers,
+    )
+    with contextlib.suppress(_TimeUp):
+        evaluation.play(policy, weights, random_stream(0, Stream.EVALUATION), window)
+    return window.rate
 
 
 def measure(
@@ -95,23 +137,7 @@ def measure(
     steps = [(log, t) for log in logs for t in range(log.length)] if playable else []
     if agent.network:
         on_part(0.1, "sampling, updates and acting")
-        rates["sampling"] = _rate(
-            lambda: Gather(draw(), agent.update_horizon, agent.gamma).result(), seconds * 0.04
-        )
-        batches = [Gather(draw(), agent.update_horizon, agent.gamma).result() for _ in range(16)]
-        learner, cycle = Learner(agent, planned.optimizer, policy, 0), itertools.cycle(batches)
-        learner.initialise()
-
-        def update() -> None:
-            learner.learn(next(cycle), [agent.update_period])
-            learner.wait()
-
-        rates["update"] = _rate(update, seconds * 0.12)
-        states = np.resize(batches[0].frames, (planned.runner.num_envs, *batches[0].frames.shape[1:]))[
-            :, : spec.stack_size
-        ].copy()
-        calls = _rate(lambda: policy.probabilities(learner.state.online, states, 0.0), seconds * 0.04)
-        rates["acting"] = calls * len(states)
+        rates.update(_network_rates(trainer, planned, draw, seconds * 0.2))
 
     on_part(0.4, "the real loop")
     watch = Stopwatch(trainer.parts)
@@ -126,14 +152,7 @@ def measure(
         weights = trainer.weights()
     if playable and planned.runner.evaluation_steps:
         on_part(0.85, "evaluation")
-        window = _Window(seconds * 0.1, 100)
-        evaluation = Evaluation(
-            spec=spec, epsilon=agent.epsilon_eval, num_envs=planned.runner.num_eval_envs, steps=10**15,
-            num_workers=planned.runner.num_workers,
-        )  # fmt: skip
-        with contextlib.suppress(_TimeUp):
-            evaluation.play(policy, weights, random_stream(0, Stream.EVALUATION), window)
-        rates["evaluation"] = window.rate
+        rates["evaluation"] = _evaluation_rate(policy, weights, planned, seconds * 0.1)
 
     total = sum(watch.seconds.values())
     shares = {part: spent / total for part, spent in watch.seconds.items() if part != "evaluating"}
@@ -155,39 +174,7 @@ def measure(
         "shares": shares,
         "limit": limit,
         "advice": _ADVICE.get(limit) or _LEARNING_ADVICE[policy.compute.path],
-        "projection": _project(
+        "projection": project(
             planned, rates, shares, frame_bytes * online, weight_bytes, memory, policy.compute.path
         ),
-    }
-
-
-def _project(
-    config: Config,
-    rates: dict[str, float],
-    shares: dict[str, float],
-    frame_bytes: float,
-    weight_bytes: int,
-    memory: int,
-    path: str,
-) -> Figures:
-    """Each figure is a pair: at the measured rates, and allowing for skilled play."""
-    runner = config.runner
-    steps = runner.num_iterations * runner.training_steps
-    training = steps / rates["end_to_end"]
-    evaluating = runner.num_iterations * runner.evaluation_steps / rates.get("evaluation", np.inf)
-    slowdown = 1 + (SKILLED_SLOWDOWN - 1) * shares["learning"] * (path == "sparse")
-    growths = np.array([1, SKILLED_GROWTH])
-    seconds = training * np.array([1, slowdown]) + evaluating
-    ram = memory + min(steps, config.agent.replay_capacity) * frame_bytes * growths
-    disk = np.array(disk_range(config, frame_bytes, weight_bytes))
-    at_once = plan_slots(5, runner.num_envs, None, gpu=path == "accelerator").parallel
-    return {
-        "steps": steps,
-        "one_run": {"seconds": seconds.tolist(), "memory": ram.tolist(), "disk": disk.tolist()},
-        # Five in a row. Launched together they share the same cores, and take no longer.
-        "five_seeds": {
-            "seconds": (5 * seconds).tolist(),
-            "memory": (at_once * ram).tolist(),
-            "disk": (5 * disk).tolist(),
-        },
     }

@@ -32,9 +32,8 @@ def read_scripts(shard: Shard) -> list[Script]:
             f"{shard.folder.root} has no emulator states or sticky draws, so it cannot be played again."
         )
     # ALE accepts a damaged or foreign state silently. The reader has checked the first, and this the second.
-    usable = shard.spec.kind != "atari" or shard.info.platform["ale-py"] == importlib.metadata.version(
-        "ale-py"
-    )
+    installed = importlib.metadata.version("ale-py")
+    usable = shard.spec.kind != "atari" or shard.info.platform["ale-py"] == installed
     emulators, stuck = shard.read_sidecar("episode_emulator", "stuck_frames")
     episodes = (StoredEpisode(shard, number) for number in range(shard.info.episodes))
     return [
@@ -133,7 +132,6 @@ def _earlier_scripts(stored: StoredEpisode, emulator: int) -> Iterator[Script]:
     manifest = read_manifest(folder)
     for info in manifest.shards:
         if info.index <= index:
-            scripts = read_scripts(Shard(folder, manifest, info))[
-                : stored.number if info.index == index else None
-            ]
+            stop = stored.number if info.index == index else None
+            scripts = read_scripts(Shard(folder, manifest, info))[:stop]
             yield from (script for script in scripts if script.emulator == emulator)

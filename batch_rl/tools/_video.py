@@ -1,14 +1,13 @@
 """Writes an Atari episode's screens as a GIF or an MP4, a frame at a time."""
 
 import itertools
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 from PIL import GifImagePlugin, Image
 
-from batch_rl.dataset._files import Array
+from batch_rl.dataset._files import Array, output_file
 from batch_rl.errors import UserError, require
 
 
@@ -17,17 +16,8 @@ def write_video(screens: Iterator[Array], path: Path) -> None:
     writers = {".gif": _write_gif, ".mp4": _write_mp4}
     if path.suffix.lower() not in writers:
         raise UserError(f"{path} must end in .gif or .mp4.")
-    temporary = path.with_name(f".{os.getpid()}.partial{path.suffix}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        temporary.touch()
-        try:
-            writers[path.suffix.lower()](screens, temporary)
-            temporary.replace(path)
-        finally:
-            temporary.unlink(missing_ok=True)
-    except OSError as error:
-        raise UserError(f"Could not write {path}: {error.strerror or error}.") from error
+    with output_file(path) as temporary:
+        writers[path.suffix.lower()](screens, temporary)
 
 
 def _write_gif(screens: Iterator[Array], path: Path) -> None:
@@ -40,12 +30,8 @@ def _write_gif(screens: Iterator[Array], path: Path) -> None:
             if previous is None:
                 file.writelines(GifImagePlugin.getheader(_indexed(screen), info={"loop": 0})[0])
             else:
-                left, top, right, bottom = Image.fromarray((screen != previous).any(axis=2)).getbbox() or (
-                    0,
-                    0,
-                    1,
-                    1,
-                )
+                changed = Image.fromarray((screen != previous).any(axis=2)).getbbox()
+                left, top, right, bottom = changed or (0, 0, 1, 1)
             patch = _indexed(screen[top:bottom, left:right])
             file.writelines(GifImagePlugin.getdata(patch, (left, top), duration=50, include_color_table=True))
             previous = screen

@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 import shutil
 
@@ -14,6 +15,11 @@ def test_every_command_has_help(name, capsys):
     with pytest.raises(SystemExit) as stop:
         cli(name, "--help")
     assert stop.value.code == 0 and f"batch-rl {name}" in capsys.readouterr().out
+
+
+def test_version_names_the_libraries_that_the_bytes_depend_on(capsys):
+    cli("--version")
+    assert f"ale-py {importlib.metadata.version('ale-py')}" in capsys.readouterr().out
 
 
 def test_typing_slips():

@@ -31,7 +31,7 @@ def test_minari_loads_an_export_without_loss(full_size_run, tmp_path, monkeypatc
 
 def test_a_missing_extra_gets_its_install_command(full_size_run, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "minari", None)
-    with pytest.raises(UserError, match=r"pip install '\.\[minari\]'"):
+    with pytest.raises(UserError, match=r"pip install 'batch_rl\[minari\]'"):
         cli("export", full_size_run, tmp_path / "out-v0", "--format=minari")
     assert not list(tmp_path.iterdir())
 

@@ -14,10 +14,10 @@ from batch_rl import UserError
 from batch_rl.dataset._layout import RunFolder
 from batch_rl.dataset._lock import read_status
 from batch_rl.experiment._machine import core_ids
-from batch_rl.jobs import _cost
-from batch_rl.jobs._cost import Slots, plan_slots
+from batch_rl.jobs import _resources
 from batch_rl.jobs._job import Job
 from batch_rl.jobs._plan import parse_seeds
+from batch_rl.jobs._resources import Slots, plan_slots
 from batch_rl.jobs._supervisor import Supervisor
 
 TINY = [
@@ -51,8 +51,8 @@ def test_seeds():
     ],
 )
 def test_how_five_jobs_share_a_machine(monkeypatch, cores, gigabytes, num_envs, max_parallel, expected):
-    monkeypatch.setattr(_cost, "usable_cores", lambda: cores)
-    monkeypatch.setattr(_cost, "usable_memory", lambda: gigabytes * 10**9)
+    monkeypatch.setattr(_resources, "usable_cores", lambda: cores)
+    monkeypatch.setattr(_resources, "usable_memory", lambda: gigabytes * 10**9)
     assert plan_slots(5, num_envs, max_parallel, gpu=False) == expected
 
 
@@ -153,7 +153,7 @@ def test_gpus_are_shared_out_in_turn_within_the_visible_ones(tmp_path, monkeypat
         "import os; print(os.environ['CUDA_VISIBLE_DEVICES'], os.environ['XLA_PYTHON_CLIENT_PREALLOCATE'])"
     )
     jobs = [script_job(tmp_path / str(i), script) for i in range(3)]
-    Supervisor(jobs, Slots(len(core_ids()) + 3, 1), _cost.visible_gpus(), 0).run()
+    Supervisor(jobs, Slots(len(core_ids()) + 3, 1), _resources.visible_gpus(), 0).run()
     assert [job.log.read_text().splitlines()[-1] for job in jobs] == ["3 false", "5 false", "3 false"]
 
 

@@ -10,7 +10,8 @@ from batch_rl import UserError
 from batch_rl.dataset._layout import RunFolder
 from batch_rl.dataset._lock import is_alive, read_status
 from batch_rl.jobs._job import read_record
-from batch_rl.jobs._slurm import SlurmOptions, parse_minutes, queued_jobs
+from batch_rl.jobs._slurm import queued_jobs
+from batch_rl.jobs._slurm_options import SlurmOptions, parse_minutes
 from batch_rl.jobs._status import read_state
 
 # Now and not in a test: its import closes logging's streams, which during a test are pytest's.

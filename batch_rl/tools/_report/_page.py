@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from batch_rl.experiment._store import experiment_settings
+from batch_rl.experiment._wording import counted
 from batch_rl.tools._report import _charts
 from batch_rl.tools._report._runs import RunSummary, table_row
 from batch_rl.tools._report._statistics import interquartile_mean
@@ -102,7 +103,7 @@ def _online_section(label: str, runs: Sequence[RunSummary]) -> str:
         _image("frame", _charts.frame_image(frame), "A logged frame") for frame in runs[0].frames
     )
     return (
-        f"<h3>{html.escape(label)}: {len(runs)} run{'s' * (len(runs) > 1)}, {steps:,} steps</h3>"
+        f"<h3>{html.escape(label)}: {counted(len(runs), 'run')}, {steps:,} steps</h3>"
         f"{_image('chart', _charts.online_chart(runs), f'Curves and distributions of {label}')}"
         f"<div>{frames}</div>{_details(label, runs)}"
     )
@@ -123,13 +124,13 @@ def _offline_summary(experiments: dict[str, list[RunSummary]]) -> str:
                 "{:.2f} to {:.2f}".format(*estimate.interval) if estimate.interval else "needs more seeds"
             )
             rows.append((label, len(scores), sum(map(len, scores.values())), estimate.value, interval))
-    note = f" Left out: {left_out} runs with no evaluation, or with data no better than random play." * bool(
-        left_out
+    note = (
+        f" Left out: {counted(left_out, 'run')} with no evaluation, or with data no better than random play."
     )
     text = (
         "<h2>Offline agents</h2><p>Each run's last policy, scaled so that random play is 0 and the mean return of "
         "its data is 1. Interquartile mean over games and seeds, with a 95% stratified bootstrap interval."
-        f"{note}</p>"
+        f"{note if left_out else ''}</p>"
     )
     if not estimates:
         return text

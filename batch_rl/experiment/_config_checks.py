@@ -1,0 +1,41 @@
+"""Refuses settings that are valid one by one, and do not work together."""
+
+from batch_rl.dataset._subsets import parse_subset
+from batch_rl.errors import UserError
+from batch_rl.experiment._settings import Config
+
+
+def check_online(config: Config) -> None:
+    agent, runner, environment = config.agent, config.runner, config.environment
+    if (environment.game_name is None) == (environment.gym_id is None):
+        raise UserError(
+            "No game is chosen. Pass --game=Breakout, or bind Environment.gym_id."
+            if environment.gym_id is None
+            else f"The config plays {environment.gym_id}, so it cannot also play {environment.game_name}. "
+            "Drop --game, or pass an Atari config such as configs/dqn.gin."
+        )
+    if runner.training_steps < 1:
+        raise UserError("Runner.training_steps must be at least 1 in an online run.")
+    if (agent.network is None) != (agent.loss is None) or (agent.network is None and agent.name != "random"):
+        raise UserError("Bind both Agent.network and Agent.loss, or use Agent.name = 'random' and neither.")
+    if agent.network is None or runner.behaviour_policy:
+        return
+    if agent.replay_capacity < agent.min_replay_history:
+        raise UserError(
+            f"replay_capacity ({agent.replay_capacity:,}) is smaller than the warm-up, min_replay_history "
+            f"({agent.min_replay_history:,}). Raise the first or lower the second."
+        )
+    if agent.replay_capacity < (least := runner.num_envs * (agent.update_horizon + 1)):
+        raise UserError(f"replay_capacity must be at least {least}, for these emulators and update_horizon.")
+
+
+def check_offline(config: Config) -> None:
+    parse_subset(config.data.subset)
+    if config.agent.replay_scheme != "uniform":
+        raise UserError("replay_scheme = 'prioritized' is not supported offline. Set it to 'uniform'.")
+    if config.agent.network is None or config.agent.loss is None:
+        raise UserError(
+            f"The {config.agent.name} agent learns nothing offline. Use a config in configs/offline."
+        )
+    if 0 < config.runner.training_steps < config.agent.update_period:
+        raise UserError("Runner.training_steps must be 0, or at least Agent.update_period.")
