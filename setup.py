@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -46,4 +47,6 @@ def kernels() -> list[Extension]:
     return [extension]
 
 
-setup(ext_modules=kernels(), cmdclass={"build_py": BuildWithConfigs})
+# One wheel serves every Python from 3.11 on. Free-threaded builds have no such tag.
+wheel = {} if sysconfig.get_config_var("Py_GIL_DISABLED") else {"py_limited_api": "cp311"}
+setup(ext_modules=kernels(), cmdclass={"build_py": BuildWithConfigs}, options={"bdist_wheel": wheel})

@@ -5,6 +5,7 @@ import functools
 import importlib.machinery
 import itertools
 import os
+import shlex
 from pathlib import Path
 
 import jax
@@ -16,7 +17,7 @@ BACKWARD = "batch_rl_backward"
 INSTRUCTION_SET_VARIABLE = "BATCH_RL_INSTRUCTION_SET"
 
 _FOLDER = Path(__file__).parent / "csrc"
-_REINSTALL = "reinstall batch_rl (pip install --force-reinstall --no-deps .)"
+_ROOT = Path(__file__).parents[2]  # A clone, or site-packages.
 
 
 class Unavailable(UserError):
@@ -55,13 +56,20 @@ class Library:
         return int(self._dll.batch_rl_tape_bytes(*shape))
 
 
+def _how_to_build() -> str:
+    # In a clone, `python -m` imports the clone, where a plain `pip install .` leaves no library.
+    if (_ROOT / "setup.py").is_file():
+        return f"reinstall batch_rl in place: pip install -e {shlex.quote(str(_ROOT))}"
+    return "reinstall batch_rl from its source, with pip's --force-reinstall --no-deps --no-cache-dir."
+
+
 @functools.cache
 def load() -> Library:
     """Returns the registered library, or raises Unavailable."""
     candidates = (_FOLDER / f"native{suffix}" for suffix in importlib.machinery.EXTENSION_SUFFIXES)
     path = next((path for path in candidates if path.exists()), None)
     if path is None:
-        raise Unavailable(f"The CPU kernels were not built. Install a C++17 compiler, then {_REINSTALL}.")
+        raise Unavailable(f"The CPU kernels were not built. With a C++17 compiler at hand, {_how_to_build()}")
     try:
         library = Library(path)
         library.register()
@@ -69,6 +77,6 @@ def load() -> Library:
         cause = " ".join(str(error).split())
         raise Unavailable(
             f"The CPU kernels do not load with jax {jax.__version__} ({cause}). "
-            f"To rebuild them, {_REINSTALL}."
+            f"To rebuild them, {_how_to_build()}"
         ) from error
     return library

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.machinery
+import re
 from pathlib import Path
 
 import jax
@@ -19,7 +20,7 @@ def reload_library(monkeypatch: pytest.MonkeyPatch) -> None:
 def assert_falls_back(cause: str) -> None:
     path, note = resolve_path("auto")
     assert path == "xla"
-    assert note is not None and cause in note and "reinstall" in note and "\n" not in note
+    assert note is not None and re.search(cause, note) and "reinstall" in note and "\n" not in note
     assert instruction_set() == "none"
     assert resolve_path("xla") == ("xla", None)
     with pytest.raises(UserError, match=cause):
@@ -57,7 +58,9 @@ def test_use_path_nests_and_restores() -> None:
 @pytest.mark.usefixtures("reload_library")
 def test_missing_library(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setattr(native, "_FOLDER", tmp_path)
-    assert_falls_back("not built")
+    assert_falls_back("not built.*in place: pip install -e")
+    monkeypatch.setattr(native, "_ROOT", tmp_path)  # As in site-packages.
+    assert_falls_back("not built.*from its source")
 
 
 @pytest.mark.usefixtures("reload_library")
