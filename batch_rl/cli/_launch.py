@@ -90,7 +90,7 @@ def run(flags: argparse.Namespace) -> int:
         f"{len(unfinished) - len(todo)} already queued or running, {len(todo)} to run"
     )
     print(
-        f"{summary} {where}" if todo else summary, *(f"Note: {note}" for note in notes), sep="\n", flush=True
+        f"{summary}, {where}" if todo else summary, *(f"Note: {note}" for note in notes), sep="\n", flush=True
     )
     if flags.dry_run:
         _print_plan(plan, todo)

@@ -105,7 +105,13 @@ class Plan:
         return config_from_flags(flags, offline=self._data_root is not None)
 
     def _data(self, game: _Game, seed: int) -> Path | None:
-        return self._data_root and self._data_root / game.folder_name / str(seed)
+        path = self._data_root and self._data_root / game.folder_name / str(seed)
+        if path and not path.exists():
+            raise UserError(
+                f"{path} does not exist, and seed {seed} would learn from it. "
+                "Name the datasets that you have with --games and --seeds."
+            )
+        return path
 
     def _build_environment(self, game: _Game) -> EnvironmentSpec:
         return online_environment(self._configs[game])

@@ -125,7 +125,7 @@ def test_launch_relaunch_and_offline(tmp_path, capsys):
         *TINY[1:],
         "--subset=50%",
     )
-    with pytest.raises(UserError, match="CartPole-v1/3 does not exist"):
+    with pytest.raises(UserError, match=r"CartPole-v1/3 does not exist.*--seeds"):
         cli("launch", *offline)
     assert cli("launch", *offline, "--seeds=1-2") == 0
     for seed in (1, 2):
