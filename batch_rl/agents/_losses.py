@@ -10,6 +10,7 @@ import optax
 from batch_rl.agents._interfaces import LossInputs, select
 
 Logged = tuple[jax.Array, dict[str, jax.Array]]
+Pair = tuple[jax.Array, jax.Array]
 
 
 def td_error(inputs: LossInputs) -> jax.Array:
@@ -49,27 +50,49 @@ def quantile_loss(inputs: LossInputs, kappa: float = 1.0) -> jax.Array:
     return _quantile_huber(select(inputs.online.heads, inputs.action), targets, kappa)
 
 
-def _pairs(predicted: jax.Array, targets: jax.Array, kappa: float) -> tuple[jax.Array, jax.Array]:
-    """Per pair, (B, target, predicted): the loss's slope, and the factor that turns it into the loss."""
-    errors = targets[:, :, None] - predicted[:, None, :]
+def _against_target(predicted: jax.Array, target: jax.Array, kappa: float) -> Pair:
+    """The loss and its slope, each (B, predicted), against one target quantile (B,)."""
+    errors = target[:, None] - predicted
     levels = (jnp.arange(predicted.shape[1]) + 0.5) / predicted.shape[1]
     clipped = jnp.clip(errors, -kappa, kappa)
-    return jnp.where(errors < 0, 1 - levels, levels) * clipped, errors - clipped / 2
+    slope = jnp.where(errors < 0, 1 - levels, levels) * clipped
+    return slope * (errors - clipped / 2), slope
+
+
+def _sum_at_once(predicted: jax.Array, targets: jax.Array, kappa: float) -> Pair:
+    losses, slopes = jax.vmap(lambda target: _against_target(predicted, target, kappa))(targets.T)
+    return losses.sum(axis=0), slopes.sum(axis=0)
+
+
+def _sum_in_turn(predicted: jax.Array, targets: jax.Array, kappa: float) -> Pair:
+    """For the CPU, where XLA would write all the pairs to memory before it summed them."""
+
+    def add(sums: Pair, target: jax.Array) -> tuple[Pair, None]:
+        loss, slope = _against_target(predicted, target, kappa)
+        return (sums[0] + loss, sums[1] + slope), None
+
+    zeros = jnp.zeros(predicted.shape, jnp.result_type(predicted, targets))
+    return jax.lax.scan(add, (zeros, zeros), targets.T, unroll=4)[0]
+
+
+def _loss_and_slope(predicted: jax.Array, targets: jax.Array, kappa: float) -> Pair:
+    losses, slopes = jax.lax.platform_dependent(
+        cpu=lambda: _sum_in_turn(predicted, targets, kappa),
+        default=lambda: _sum_at_once(predicted, targets, kappa),
+    )
+    return losses.sum(axis=1) / targets.shape[1], slopes / targets.shape[1]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _quantile_huber(predicted: jax.Array, targets: jax.Array, kappa: float) -> jax.Array:
-    slope, lever = _pairs(predicted, targets, kappa)
-    return (slope * lever).mean(axis=1).sum(axis=1)
+    return _loss_and_slope(predicted, targets, kappa)[0]
 
 
 @_quantile_huber.defjvp
-def _quantile_huber_jvp(
-    kappa: float, primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
-) -> tuple[jax.Array, jax.Array]:
+def _quantile_huber_jvp(kappa: float, primals: Pair, tangents: Pair) -> Pair:
     # Written out, because automatic differentiation keeps several arrays of all 200 x 200 pairs.
-    slope, _ = _pairs(*primals, kappa)
-    return _quantile_huber(*primals, kappa), -(slope.mean(axis=1) * tangents[0]).sum(axis=1)
+    loss, slope = _loss_and_slope(*primals, kappa)
+    return loss, -(slope * tangents[0]).sum(axis=1)
 
 
 def categorical_loss(inputs: LossInputs) -> jax.Array:

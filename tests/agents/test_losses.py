@@ -69,6 +69,20 @@ def test_quantile():
     assert _losses.quantile_loss(quantile_case()).item() == QUANTILE_LOSS
 
 
+@pytest.mark.parametrize("total", [_losses._sum_in_turn, _losses._sum_at_once])
+def test_the_cpu_and_accelerator_sums_over_target_quantiles(total):
+    # Levels 1/4 and 3/4. The errors are (0.5, 3, -1) for the first quantile, and (-1.5, 1, -3) for the second.
+    losses, slopes = total(jnp.array([[0.0, 2]]), jnp.array([[0.5, 3, -1]]), 1.0)
+    assert losses.tolist() == [[(0.125 + 2.5) / 4 + 0.5 * 3 / 4, (1 + 2.5) / 4 + 0.5 * 3 / 4]]
+    assert slopes.tolist() == [[(0.5 + 1) / 4 - 3 / 4, -2 / 4 + 3 / 4]]
+
+
+def test_only_the_cpu_loops_over_target_quantiles():
+    traced = jax.jit(_losses.quantile_loss).trace(inputs(*[output(heads=np.ones((2, 200)))] * 2))
+    loops = {p: "while" in traced.lower(lowering_platforms=(p,)).as_text() for p in ("cpu", "cuda")}
+    assert loops == {"cpu": True, "cuda": False}
+
+
 def test_cql():
     loss, logged = _losses.cql_loss(quantile_case(), minq_weight=4)  # Both actions are worth 1.25.
     assert loss.item() == pytest.approx(QUANTILE_LOSS + 4 * math.log(2))
