@@ -44,7 +44,12 @@ def start(folder: Path, num_envs: int, iterations: int) -> subprocess.Popen[byte
         "JAX_COMPILATION_CACHE_DIR": str(folder.parent / "cache"),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
-    return subprocess.Popen(command, stdout=subprocess.PIPE, env={**os.environ, **cache})
+    with open(folder.parent / "stderr.txt", "wb") as stderr:
+        return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr, env={**os.environ, **cache})
+
+
+def errors(folder: Path) -> str:
+    return f"The run ended too soon, or failed:\n{(folder.parent / 'stderr.txt').read_text()}"
 
 
 def finished_iterations(folder: Path) -> int:
@@ -59,14 +64,14 @@ def kill_once(folder: Path, num_envs: int, rng: random.Random) -> str:
         process.stdout.readline()
         if rng.random() < 0.75:  # Otherwise while it resumes.
             while not (line := process.stdout.readline()).startswith(b"Iteration"):
-                assert line, "the run ended by itself"
+                assert line, errors(folder)
         if rng.random() < 0.4:  # Commits are brief, so they are aimed at.
             while process.poll() is None and not any(folder.glob(".staging/*.gz")):
                 time.sleep(0.001)
             time.sleep(rng.uniform(0, 0.04))
         else:
             time.sleep(rng.uniform(0, 0.6))
-        assert process.poll() is None, "the run ended by itself"
+        assert process.poll() is None, errors(folder)
         process.kill()
     done = finished_iterations(folder)
     in_commit = any(folder.glob(".staging/*")) or any(folder.glob(f"replay_logs/*.{done}.gz"))
@@ -100,7 +105,7 @@ def main() -> int:
             for folder in (broken, whole):
                 process = start(folder, num_envs, iterations)
                 process.communicate()
-                assert process.returncode == 0
+                assert process.returncode == 0, errors(folder)
             ours, theirs = contents(broken, iterations), contents(whole, iterations)
         differing = sorted(name for name in {*ours, *theirs} if ours.get(name) != theirs.get(name))
         verdict = (
