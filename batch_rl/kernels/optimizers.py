@@ -30,22 +30,24 @@ class Fusable(optax.GradientTransformation):
 
 
 def adam(
-    learning_rate: float, b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8
+    learning_rate: optax.ScalarOrSchedule, b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8
 ) -> optax.GradientTransformation:
-    """`optax.adam`, which `descend` fuses into the kernels."""
+    """`optax.adam`. `descend` fuses it into the kernels unless the rate is a schedule."""
     plain = optax.adam(learning_rate, b1=b1, b2=b2, eps=eps)
+    if callable(learning_rate):
+        return plain
     return _label(plain, Rule.ADAM, learning_rate, eps, b1, b2)
 
 
 def rmsprop(
-    learning_rate: float,
+    learning_rate: optax.ScalarOrSchedule,
     decay: float = 0.9,
     eps: float = 1e-8,
     centered: bool = False,
     initial_scale: float = 0.0,
     momentum: float | None = None,
 ) -> optax.GradientTransformation:
-    """`optax.rmsprop`. `descend` fuses it into the kernels unless it has momentum.
+    """`optax.rmsprop`. `descend` fuses it into the kernels unless it has momentum or a schedule.
 
     A momentum of 0, TensorFlow's way to say "none", is taken as None.
     """
@@ -57,7 +59,7 @@ def rmsprop(
         centered=centered,
         momentum=momentum or None,
     )
-    if momentum:
+    if momentum or callable(learning_rate):
         return plain
     return _label(
         plain, Rule.CENTERED_RMSPROP if centered else Rule.RMSPROP, learning_rate, eps, decay, decay

@@ -26,6 +26,7 @@ OPTIMIZERS = {
     ),
     "rmsprop": (rmsprop(1e-4, 0.95, 1e-5, momentum=0.0), optax.rmsprop(1e-4, 0.95, 1e-5)),
     "momentum": (rmsprop(1e-4, 0.95, 1e-5, momentum=0.9), optax.rmsprop(1e-4, 0.95, 1e-5, momentum=0.9)),
+    "schedule": (adam(lambda n: 1e-4 / (n + 1), eps=1e-4), optax.adam(lambda n: 1e-4 / (n + 1), eps=1e-4)),
     "unlabelled": (optax.adam(1e-4, eps=1e-4), optax.adam(1e-4, eps=1e-4)),
 }
 
