@@ -24,7 +24,12 @@ class Policy:
     def __init__(self, agent: Agent, spec: EnvironmentSpec, compute: Compute):
         self.spec = spec
         self.compute = compute
-        self.network: Any = agent.network(num_actions=spec.num_actions) if agent.network else None
+        try:
+            self.network: Any = agent.network(num_actions=spec.num_actions) if agent.network else None
+        except TypeError as error:
+            raise UserError(
+                f"Agent.network must be a Flax module that takes num_actions, such as @DQNNetwork ({error})."
+            ) from error
         self._explore = agent.exploration
         self._preferences = jax.jit(self._trace_preferences, static_argnums=2)
 

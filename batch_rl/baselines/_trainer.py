@@ -82,7 +82,10 @@ class OnlineTrainer:
         elif checkpoint:
             self._frozen = checkpoint.saved.tree("weights", self.policy.weight_shapes())
         elif runner.behaviour_policy:
-            self._frozen = load_policy(runner.behaviour_policy).weights(self.policy)
+            saved = load_policy(runner.behaviour_policy)
+            self._frozen = saved.weights(self.policy)
+            if saved.environment.game != self.policy.spec.game:
+                print(f"Note: {saved.saved.path} was trained on another game, {saved.environment.game}.")
 
         # Saved emulator states are tied to the version of ale-py, which would accept a foreign one silently.
         saved_ale = checkpoint and checkpoint.saved.record["platform"]["ale-py"]

@@ -14,7 +14,7 @@ import gin
 from batch_rl.envs._games import parse_game
 from batch_rl.errors import UserError, suggest
 from batch_rl.experiment._catalog import CUSTOM, PARTS, PRESETS, SETTINGS, parameters
-from batch_rl.experiment._config_checks import check_offline, check_online
+from batch_rl.experiment._config_checks import check_offline, check_online, idle_settings
 from batch_rl.experiment._gin_macros import expand_macros, unused_macro_note
 from batch_rl.experiment._gin_source import Binding, Import, Reference, read_statements
 from batch_rl.experiment._gin_values import checked_value, read_bare_word
@@ -52,6 +52,8 @@ def load_config(
     notes += map(unused_macro_note, unused)
     for key, value in (overrides or {}).items():
         selector, _, parameter = key.partition(".")
+        if key == "OfflineData.subset" and (earlier := [b for b in translated if b.name == key]):
+            notes += _replaced_subset(earlier[-1].value, value)
         translated.append(Binding(selector, parameter, value, "The command line"))
 
     values: dict[str, Any] = {}
@@ -64,6 +66,7 @@ def load_config(
             values[key] = value
     _settle_game(values)
     effective = _with_defaults(name, values, list(users.values()), offline, notes)
+    notes += idle_settings(effective)
     _bind_in_gin(effective, list(users.values()))
     sections = {
         selector: cls(
@@ -86,6 +89,12 @@ def load_config(
     )
     (check_offline if offline else check_online)(config)
     return config
+
+
+def _replaced_subset(bound: Any, flag: str) -> list[str]:
+    if bound in ("all", flag):
+        return []
+    return [f"--subset replaces the config's subset, {bound}. For both, pass --subset={bound}+{flag}."]
 
 
 def _run_imports(imports: Sequence[Import]) -> tuple[str, ...]:

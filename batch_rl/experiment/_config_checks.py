@@ -1,8 +1,28 @@
-"""Refuses settings that are valid one by one, and do not work together."""
+"""Refuses or reports settings that are valid one by one, and do not work together."""
 
+from collections.abc import Mapping
+from typing import Any
+
+from batch_rl.agents._settings import Optimizer
 from batch_rl.dataset._subsets import parse_subset
 from batch_rl.errors import UserError
 from batch_rl.experiment._settings import Config
+
+_NOT_USED_BY = {"adam": ("decay", "momentum", "centered", "initial_scale"), "rmsprop": ("beta1", "beta2")}
+
+
+def idle_settings(effective: Mapping[str, Any]) -> list[str]:
+    """Notes on values that leave a setting or a network with nothing to do."""
+    name = effective["Optimizer.name"]
+    notes = [
+        f"Optimizer.{key} is ignored: {name} has no such setting."
+        for key in _NOT_USED_BY[name]
+        if effective[f"Optimizer.{key}"] != getattr(Optimizer, key)
+    ]
+    # One head is the old class's default.
+    if effective.get("MultiHeadNetwork.num_heads") == 1 and "multi_head_loss.transform_strategy" in effective:
+        notes.append("With one head, this agent is plain DQN. REM and the ensemble have num_heads = 200.")
+    return notes
 
 
 def check_online(config: Config) -> None:
@@ -18,6 +38,8 @@ def check_online(config: Config) -> None:
         raise UserError("Runner.training_steps must be at least 1 in an online run.")
     if (agent.network is None) != (agent.loss is None) or (agent.network is None and agent.name != "random"):
         raise UserError("Bind both Agent.network and Agent.loss, or use Agent.name = 'random' and neither.")
+    if agent.network is None and runner.behaviour_policy:
+        raise UserError("The random agent cannot play Runner.behaviour_policy. Use `batch-rl collect`.")
     if agent.network is None or runner.behaviour_policy:
         return
     if agent.replay_capacity < agent.min_replay_history:

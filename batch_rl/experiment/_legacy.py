@@ -44,7 +44,15 @@ def translate(bindings: Sequence[Binding], agent_flag: str | None, offline: bool
         translator.apply_class_defaults(bindings)
     for binding in bindings:
         translator.add(binding)
-    return translator.finish()
+    translation = translator.finish()
+    chosen = (name := translation.agent_name, PRESETS.get(name, CUSTOM).family)
+    requests = {f"--agent_name={agent_flag}": agent_flag, "create_agent.agent_name": _requested(bindings)}
+    for origin, request in requests.items():
+        if request and _agent_name(request) not in chosen:
+            translation.notes.append(
+                f"{origin} is ignored: the other bindings select {name}. For {request}, pass its gin file."
+            )
+    return translation
 
 
 def _short(binding: Binding) -> str:
@@ -55,22 +63,29 @@ def _in_mode(prefix: str, offline: bool) -> bool:
     return not prefix.startswith("Logged" if offline else "Fixed")
 
 
-def _choose_agent(bindings: Sequence[Binding], flag: str | None, offline: bool) -> str:
-    def normal(name: Any) -> str:
-        text = str(read_bare_word(name))
-        return AGENT_NAMES.get(text.lower(), text.lower() if text.lower() in PRESETS else text)
+def _agent_name(typed: Any) -> str:
+    text = str(read_bare_word(typed))
+    return AGENT_NAMES.get(text.lower(), text.lower() if text.lower() in PRESETS else text)
 
-    ours = [normal(b.value) for b in bindings if b.name == "Agent.name"]
-    theirs = [normal(b.value) for b in bindings if (_short(b), b.parameter) == ("create_agent", "agent_name")]
+
+def _requested(bindings: Sequence[Binding]) -> str | None:
+    """The agent that `create_agent.agent_name` asks for."""
+    names = [b.value for b in bindings if (_short(b), b.parameter) == ("create_agent", "agent_name")]
+    return _agent_name(names[-1]) if names else None
+
+
+def _choose_agent(bindings: Sequence[Binding], flag: str | None, offline: bool) -> str:
+    ours = [_agent_name(b.value) for b in bindings if b.name == "Agent.name"]
+    theirs = _requested(bindings)
     classes = [match for binding in bindings if (match := AGENT_CLASS.fullmatch(_short(binding)))]
     bound = {FAMILIES[match["kind"]] for match in classes if _in_mode(match["prefix"], offline)}
-    flag = flag and normal(flag)
+    flag = flag and _agent_name(flag)
     if ours:
         name = ours[-1]
     elif flag and (flag in bound or not (bound or theirs) or PRESETS.get(flag, CUSTOM).family in bound):
         name = flag
-    elif theirs and (theirs[-1] in bound or not bound):
-        name = theirs[-1]
+    elif theirs and (theirs in bound or not bound):
+        name = theirs
     elif len(bound) > 1:
         raise UserError(
             f"The config binds several agents. Choose with --agent_name={'|'.join(sorted(bound))}."
@@ -95,6 +110,7 @@ class _Translator:
         self._flavour: Flavour | None = None
         self._subsets: dict[int, Binding] = {}  # By the order in which they apply.
         self._train_only: Binding | None = None
+        self._own_optimizer: list[str] = []  # What was bound under our name, since the last choice.
 
     def apply_class_defaults(self, bindings: Sequence[Binding]) -> None:
         """In a file written for an old class, what is not bound has that class's default."""
@@ -129,6 +145,8 @@ class _Translator:
         others = ("create_runner", "create_agent", "create_atari_environment", "AtariPreprocessing", SAMPLER)
         if not (agent or buffer or runner or short in others or short in OPTIMIZER_SELECTORS):
             self._out.append(binding)
+            if binding.selector == "Optimizer":
+                self._own_optimizer.append(binding.name)
         elif "/" in binding.selector:
             raise binding.error(f"{binding.name} has a scope, which batch_rl's own settings do not take.")
         elif agent and not self._selected(agent):
@@ -211,7 +229,13 @@ class _Translator:
         if key not in FLAVOURS:
             raise binding.error(f"{binding.name} = {value!r} is not supported. Use Adam or RMSProp.")
         self._flavour = FLAVOURS[key]
-        # First, so that the optimiser's own bindings win wherever they stand. An earlier choice is void.
+        if self._own_optimizer:
+            self._notes.append(
+                f"{binding.name} brings its own defaults, in place of the earlier "
+                f"{', '.join(dict.fromkeys(self._own_optimizer))}. To keep one, bind it afterwards."
+            )
+            self._own_optimizer = []
+        # First, so that the old optimiser's bindings win wherever they stand. An earlier choice is void.
         kept = [b for b in self._out if b.selector != "Optimizer"]
         self._out = [
             *(Binding("Optimizer", *item, binding.where) for item in self._flavour.defaults.items()),

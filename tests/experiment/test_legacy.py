@@ -244,3 +244,34 @@ def test_old_bindings_on_top_of_our_configs():
 def test_what_cannot_be_honoured_is_refused_by_name(binding):
     with pytest.raises(UserError, match=re.escape(binding.partition("=")[0]) + ".* not supported"):
         load_old("dqn", binding)
+
+
+@pytest.mark.parametrize(
+    ("name", "bindings", "options", "note"),
+    [
+        ("dqn_adam", ["create_agent.agent_name='jax_rainbow'"], {}, "agent_name is ignored.* select dqn"),
+        ("offline/multi_head_dqn", [], {"agent_name": "rem"}, "=rem is ignored.* select multi_head_dqn"),
+        ("offline/rem", ["FixedReplayMultiHeadDQNAgent.num_heads=1"], {}, "plain DQN"),
+        ("dqn_adam", ["Optimizer.momentum=0.9"], {}, "momentum is ignored: adam"),
+        ("dqn", ["Optimizer.beta1=0.5"], {}, "beta1 is ignored: rmsprop"),
+        (
+            "dqn",
+            ["Optimizer.learning_rate=1e-4", "LoggedDQNAgent.optimizer=@tf.train.AdamOptimizer()"],
+            {},
+            "in place of the earlier Optimizer.learning_rate",
+        ),
+        (
+            "offline/dqn",
+            ["FixedReplayDQNAgent.replay_suffix=3"],
+            {"overrides": {"OfflineData.subset": "10%"}},
+            r"--subset=million:3\+10%",
+        ),
+    ],
+)
+def test_a_setting_that_loses_to_another_is_reported(name, bindings, options, note):
+    def notes(*bindings, **options):
+        config = load_config(text=OLD_FILES[name][1], bindings=bindings, offline="offline" in name, **options)
+        return "\n".join(config.notes)
+
+    assert re.search(note, notes(*bindings, **options))
+    assert not re.search(note, notes())
