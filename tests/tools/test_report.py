@@ -1,4 +1,5 @@
 import csv
+import dataclasses
 import os
 import re
 import shutil
@@ -8,7 +9,8 @@ from helpers import cli, metrics, run, toy_episode, train_offline, write_toy
 
 from batch_rl import open_dataset
 from batch_rl.dataset._layout import RunFolder
-from batch_rl.tools._report._runs import read_run
+from batch_rl.tools._report._page import _experiments
+from batch_rl.tools._report._runs import data_levels, read_run
 from batch_rl.tools._report._statistics import interquartile_mean
 
 HOSTILE = "=<script>document.title='run'</script> $x^$"
@@ -66,6 +68,33 @@ def test_the_table_has_a_row_per_run(report, cartpole_run):
     random = float(rows[0]["random_return"])
     assert 19 < random < 26
     assert float(rows[0]["normalised_return"]) == pytest.approx((score - random) / (data - random))
+
+
+def altered(run, **changes):
+    return dataclasses.replace(run, manifest=dataclasses.replace(run.manifest, **changes))
+
+
+def on_data_of(run, agent, mean_return):
+    runs = [{**entry, "agent": agent} for entry in run.source["runs"]]
+    return altered(run, source={**run.source, "runs": runs, "mean_return": mean_return})
+
+
+def test_only_seeds_of_one_experiment_are_pooled(report, atari_run):
+    first, second = (read_run(RunFolder(report / f"bc/CartPole-v1/{seed}")) for seed in (1, 2))
+    runs = [on_data_of(first, "dqn", 90), on_data_of(second, "dqn", 110), on_data_of(first, "random", 20)]
+    sizes = {label: len(group) for label, group in _experiments(runs).items()}
+    assert sizes == {"bc on last:50% data": 2, "bc on last:50% data (played by random)": 1}
+    assert data_levels(runs) == {"last:50%, played by dqn": 100, "last:50%, played by random": 20}
+    online = read_run(RunFolder(atari_run))
+    slower = altered(online, environment=dataclasses.replace(online.manifest.environment, frame_skip=2))
+    assert list(_experiments([online, slower])) == ["dqn", "dqn (frame_skip 2)"]
+
+
+def test_scores_are_not_scaled_by_clipped_returns(report):
+    run = on_data_of(read_run(RunFolder(report / "bc/CartPole-v1/1")), "imported", 100)
+    clipped = altered(run, environment=dataclasses.replace(run.manifest.environment, clip_rewards=True))
+    assert run.normalised_return is not None and clipped.normalised_return is None
+    assert list(data_levels([clipped])) == ["last:50%, clipped rewards"]
 
 
 def test_the_page_is_self_contained_and_names_stay_text(report):

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import io
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 from PIL import Image
 
 from batch_rl.dataset._files import Array
-from batch_rl.tools._report._runs import RunSummary
+from batch_rl.tools._report._runs import RunSummary, data_levels
 from batch_rl.tools._report._statistics import Estimate
 
 _STYLE: Any = {
@@ -132,12 +133,8 @@ def offline_chart(groups: Mapping[str, Sequence[RunSummary]]) -> str:
         for label, group in groups.items():
             _curves(returns, group, "eval_return", label)
             _curves(speed, group, "updates_per_second", label)
-        levels = {
-            group[0].source["subset"]: np.mean([r.source["mean_return"] for r in group])
-            for group in groups.values()
-        }
-        for (subset, level), dashes in zip(levels.items(), ("--", ":", "-.") * len(levels), strict=False):
-            returns.axhline(level, color="grey", linestyle=dashes, label=f"data ({subset})")
+        for (name, level), dashes in zip(data_levels(runs).items(), itertools.cycle(("--", ":", "-."))):
+            returns.axhline(level, color="grey", linestyle=dashes, label=f"data ({name})")
         returns.legend()
         returns.set_title("Evaluation return")
         speed.set(title="Updates per second", ylim=(0, 1.1 * speed.get_ylim()[1]))

@@ -51,9 +51,12 @@ def _experiments(runs: Sequence[RunSummary]) -> dict[str, list[RunSummary]]:
         return f"{run.manifest.agent}{subset}{'' if sticky else ', no sticky actions'}"
 
     def settings(run: RunSummary) -> frozenset[tuple[str, str]]:
-        return frozenset(
-            item for item in experiment_settings(run.manifest).items() if item[0] != "Runner.seed"
-        )
+        own = {**experiment_settings(run.manifest), **run.data_kind}
+        own.pop("Runner.seed", None)
+        if (spec := run.manifest.environment).kind == "atari":  # Elsewhere these come with the game.
+            names = ("frame_skip", "observation_shape", "stack_size", "max_episode_steps")
+            own |= {f"environment.{name}": str(getattr(spec, name)) for name in names}
+        return frozenset(own.items())
 
     labelled = {}
     for name, namesakes in _group(runs, title).items():
@@ -125,7 +128,8 @@ def _offline_summary(experiments: dict[str, list[RunSummary]]) -> str:
             )
             rows.append((label, len(scores), sum(map(len, scores.values())), estimate.value, interval))
     note = (
-        f" Left out: {counted(left_out, 'run')} with no evaluation, or with data no better than random play."
+        f" Left out: {counted(left_out, 'run')} with no evaluation, with data no better than random play, "
+        "or with imported data, whose rewards are clipped."
     )
     text = (
         "<h2>Offline agents</h2><p>Each run's last policy, scaled so that random play is 0 and the mean return of "

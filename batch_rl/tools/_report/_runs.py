@@ -18,6 +18,7 @@ from batch_rl.experiment._metrics import Record, read_metrics
 
 _SAMPLED_SHARDS = 12  # Episodes and actions are read from this many shards, spread over the run.
 _RANDOM_STEPS = 10_000
+_NEVER_CLIPPED = ("Freeway", "IceHockey", "Pong", "Tennis")  # Their only rewards are 1 and -1.
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,21 @@ class RunSummary:
     def source(self) -> dict[str, Any]:
         """Empty for an online run."""
         return self.manifest.source or {}
+
+    @property
+    def data_kind(self) -> dict[str, str]:
+        """Offline, what tells one kind of dataset from another, whatever its game and seed."""
+        runs = self.source.get("runs", ())
+        return {
+            "data.played by": " and ".join(sorted({run["agent"] for run in runs})),
+            "data.shards": str(sum(run["shards"] for run in runs)),
+        }
+
+    @property
+    def clipped_data(self) -> bool:
+        """Offline, whether the data's returns are sums of clipped rewards, and so are no scores."""
+        imported = any(run["agent"] == "imported" for run in self.source.get("runs", ()))
+        return imported and self.manifest.environment.clip_rewards and self.game not in _NEVER_CLIPPED
 
     def curve(self, key: str) -> tuple[Array, Array]:
         """Steps and values."""
@@ -66,7 +82,7 @@ class RunSummary:
     def normalised_return(self) -> float | None:
         """Offline, of the last policy: 0 is random play, and 1 the data's mean return."""
         score, data = self.last("eval_return"), self.data_return
-        if not self.source or score is None or data is None:
+        if not self.source or score is None or data is None or self.clipped_data:
             return None
         mean, error = random_return(self.manifest.environment)
         # Data no better than random play gives no scale to measure on.
@@ -116,6 +132,17 @@ def read_run(folder: RunFolder) -> RunSummary:
         action_counts=action_counts,
         frames=frames,
     )
+
+
+def data_levels(runs: Sequence[RunSummary]) -> dict[str, float]:
+    """The mean return of each kind of data that these offline runs learned from, by a name for it."""
+    varied = [key for key in runs[0].data_kind if len({run.data_kind[key] for run in runs}) > 1]
+    returns: dict[str, list[float]] = {}
+    for run in runs:
+        words = [run.source["subset"], *(f"{key.partition('.')[2]} {run.data_kind[key]}" for key in varied)]
+        name = ", ".join(words + ["clipped rewards"] * run.clipped_data)
+        returns.setdefault(name, []).append(run.source["mean_return"])
+    return {name: float(np.mean(values)) for name, values in returns.items()}
 
 
 def table_row(run: RunSummary) -> dict[str, Any]:
