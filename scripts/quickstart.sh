@@ -26,5 +26,5 @@ These runs are far too short to play well. Try next, after \`source .venv/bin/ac
   batch-rl report data/quickstart runs/quickstart        a page of curves, in report.html
   batch-rl render $data            an episode as a colour GIF
   batch-rl bench --gin_files=configs/dqn.gin             how long a full run would take here
-  batch-rl launch --root=data --games=Breakout --gin_files=configs/laptop.gin    five real seeds
+  batch-rl launch --root=data/laptop --games=Breakout --gin_files=configs/laptop.gin    five real seeds
 TEXT

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from batch_rl.dataset._discovery import find_runs, full_path
 from batch_rl.dataset._files import output_file
+from batch_rl.errors import UserError
 from batch_rl.experiment._progress import ProgressBar
 from batch_rl.tools._report._page import render_page
 from batch_rl.tools._report._runs import RunSummary, read_run, to_csv
@@ -21,6 +22,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
+    if flags.csv and full_path(flags.csv).is_dir():
+        raise UserError(f"--csv names the folder {flags.csv}. Put the paths before it, or write --csv=FILE.")
     folders = dict.fromkeys(folder for path in flags.paths for folder in find_runs(path))
     with ProgressBar() as bar:
         runs: list[RunSummary] = []

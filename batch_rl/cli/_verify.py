@@ -3,6 +3,7 @@
 import argparse
 import itertools
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from batch_rl.dataset._dataset import Run
 from batch_rl.dataset._discovery import find_runs
@@ -45,10 +46,13 @@ def run(flags: argparse.Namespace) -> int:
 
 def _verify(run: Run, resimulate: int | str | None, bar: ProgressBar, problems: list[str]) -> str:
     folder, manifest = run
-    for iteration, path in (*numbered_files(folder.policies), *numbered_files(folder.checkpoints)[-1:]):
+    policies = [
+        path for iteration, path in numbered_files(folder.policies) if iteration < manifest.iterations
+    ]
+    checkpoint = folder.checkpoint(manifest.iterations - 1)
+    for path in filter(Path.exists, (*policies, checkpoint)):
         with collecting(problems):
-            if iteration < manifest.iterations:
-                read_archive(path)
+            read_archive(path)
     pool = ThreadPoolExecutor(min(4, usable_cores()))
     try:
         results = pool.map(lambda info: verify_shard(Shard(folder, manifest, info)), manifest.shards)
@@ -58,6 +62,8 @@ def _verify(run: Run, resimulate: int | str | None, bar: ProgressBar, problems: 
     finally:
         pool.shutdown(cancel_futures=True)
     summary = f"{counted(len(manifest.shards), 'shard')}, {manifest.num_steps:,} steps"
+    if manifest.settings and manifest.iterations and not checkpoint.exists():  # A published copy has none.
+        summary += f"; it cannot resume, as {checkpoint.relative_to(folder.root)} is missing"
     if resimulate is None or problems or not manifest.shards:
         return summary
     from batch_rl.tools._replayer import check_against_emulator

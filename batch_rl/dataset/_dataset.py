@@ -3,12 +3,14 @@
 import dataclasses
 import itertools
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, overload
+from typing import overload
 
 import numpy as np
 
+from batch_rl.dataset._arguments import Seed, check_gamma, check_positive, seeded
 from batch_rl.dataset._discovery import PathLike, find_runs
 from batch_rl.dataset._files import Array, damaged
 from batch_rl.dataset._gather import Gather
@@ -20,10 +22,10 @@ from batch_rl.dataset._views import Batch, Episode, SequenceBatch, make_batch, m
 from batch_rl.errors import UserError
 
 Run = tuple[RunFolder, Manifest]
-Seed = int | Sequence[int] | np.random.Generator | None
 
 # Without these in common, two runs cannot share a batch.
 _SHAPE_FIELDS = ("observation_shape", "observation_dtype", "stack_size", "action_ids")
+_SHARDS_IN_2019 = 50  # Whole ones. Only that data lacks a ROM hash.
 
 
 def open_dataset(
@@ -88,9 +90,13 @@ def _check_alike(first: Run, other: Run, allow_mixed: bool) -> None:
     if allow_mixed:
         specs = [{name: spec[name] for name in _SHAPE_FIELDS} for spec in specs]
     if found := differences(*specs):
-        fix = "" if allow_mixed else ", or mix them on purpose with allow_mixed=True"
+        fix = (
+            ""
+            if allow_mixed
+            else ". To read or train on both, set allow_mixed=True in open_dataset or OfflineData"
+        )
         raise UserError(
-            f"{first[0].root} and {other[0].root} differ ({'; '.join(found[:3])}). Open them apart{fix}."
+            f"{first[0].root} and {other[0].root} differ ({'; '.join(found[:3])}). Name one at a time{fix}."
         )
 
 
@@ -102,10 +108,21 @@ def _check_present(folder: RunFolder, manifest: Manifest, need_frames: bool) -> 
             raise damaged(folder.shard_file(field, info.index), FileNotFoundError())
 
 
-def check_positive(**values: Any) -> None:
-    for name, value in values.items():
-        if not isinstance(value, int | np.integer) or value < 1:
-            raise UserError(f"{name} must be a whole number of at least 1, not {value!r}.")
+def _check_whole(stretch: str, folder: RunFolder, manifest: Manifest) -> None:
+    """A named stretch promises a level of play, which only a whole run can keep."""
+    if manifest.num_rows > sum(shard.rows for shard in manifest.shards):
+        raise UserError(
+            f"'{stretch}' is a stretch of a whole run, and {folder.root} has only some of its shards. Name "
+            "them: d4rl-atari's mixed, medium and expert are shards:1, shards:10 and shards:50."
+        )
+    from_2019 = manifest.environment.kind == "atari" and manifest.environment.rom_md5 is None
+    planned = _SHARDS_IN_2019 if from_2019 else manifest.planned_iterations or 0
+    if (finished := manifest.shards[-1].index + 1) < planned:
+        warnings.warn(
+            f"{folder.root} has only {finished} of its {planned} shards. '{stretch}' is scaled to those, "
+            "so it holds earlier play than in the whole run.",
+            stacklevel=3,
+        )
 
 
 class Dataset:
@@ -154,14 +171,10 @@ class Dataset:
 
     def subset(self, spec: str, seed: int = 0) -> "Dataset":
         """A view of some steps, such as "10%", "paper:1%", "top:5%" or "shards:0-9". Copies no data."""
-        rng = np.random.default_rng(seed)
+        rng = seeded(seed)
         selection, rules = self._selection, parse_subset(spec)
         for folder, manifest in self._runs if any(name in spec.lower() for name in STRETCHES) else ():
-            if manifest.num_rows > sum(shard.rows for shard in manifest.shards):
-                raise UserError(
-                    f"'{spec}' is a stretch of a whole run, and {folder.root} has only some of its shards. Name "
-                    "them: d4rl-atari's mixed, medium and expert are shards:1, shards:10 and shards:50."
-                )
+            _check_whole(spec, folder, manifest)
         for rule in rules:
             selection = rule(selection, rng)
             if not len(selection.run):
@@ -173,14 +186,15 @@ class Dataset:
     ) -> Iterator[Batch]:
         """Endless batches of transitions, drawn uniformly over the steps with replacement."""
         check_positive(batch_size=batch_size, n_step=n_step)
-        rng = np.random.default_rng(seed)
+        check_gamma(gamma)
+        rng = seeded(seed)
         draws = (Gather(self._draw(rng, batch_size), n_step, gamma) for _ in itertools.count())
         return (make_batch(draw.result(), self.environment.stack_size) for draw in draws)
 
     def sequences(self, length: int, batch_size: int = 32, seed: Seed = None) -> Iterator[SequenceBatch]:
         """Endless batches of windows. Each starts at a uniformly drawn step and stays in its episode."""
         check_positive(length=length, batch_size=batch_size)
-        rng = np.random.default_rng(seed)
+        rng = seeded(seed)
         draws = (self._locate(rng.integers(self.num_steps, size=batch_size)) for _ in itertools.count())
         return (make_sequences(windows, length) for windows in draws)
 

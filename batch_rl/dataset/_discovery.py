@@ -19,7 +19,7 @@ _2019_PATTERNS = (
 
 
 def full_path(path: PathLike) -> Path:
-    return Path(os.path.abspath(Path(path).expanduser()))
+    return Path(os.path.abspath(os.path.expanduser(path)))
 
 
 def subfolders(path: Path) -> list[Path]:
@@ -40,7 +40,7 @@ def runs_under(path: Path, depth: int) -> list[RunFolder]:
         if folder.meta.is_dir():
             raise UserError(f"{folder.manifest} is missing. Restore it from a copy.")
         raise UserError(
-            f"{path} holds data in the 2019 layout. Convert it first:\n"
+            f"{path} holds data in the 2019 layout. Move it away from the runs, or convert it:\n"
             f"  batch-rl import {shlex.quote(str(path))} NEW_FOLDER"
         )
     return [run for child in subfolders(path) for run in runs_under(child, depth - 1)] if depth else []

@@ -39,8 +39,8 @@ _MAX_MEMBER_BYTES = 16 * 2**30
 
 
 def damaged(path: Path, reason: object) -> UserError:
-    is_frames = "observation_ckpt" in path.name
-    fix = "Restore it with `batch-rl rebuild`, or from a copy." if is_frames else "Restore it from a copy."
+    rebuild = ", or with `batch-rl rebuild` if batch_rl played it" if "observation_ckpt" in path.name else ""
+    fix = f"Restore it from a copy{rebuild}."
     if isinstance(reason, FileNotFoundError):
         return UserError(f"{path} is missing. {fix}")
     if isinstance(reason, PermissionError):

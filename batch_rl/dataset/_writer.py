@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from batch_rl.dataset._dataset import check_positive
+from batch_rl.dataset._arguments import check_positive
 from batch_rl.dataset._discovery import PathLike, full_path
 from batch_rl.dataset._episode import EpisodeLog
 from batch_rl.dataset._files import Array

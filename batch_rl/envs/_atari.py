@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 from ale_py import roms
 
+from batch_rl.dataset._arguments import as_switch, check_positive
 from batch_rl.dataset._files import Array
 from batch_rl.dataset._manifest import EnvironmentSpec
 from batch_rl.envs._games import parse_game, rom_ids
@@ -26,6 +27,7 @@ def atari_environment(
     max_episode_steps: int = 27_000,
 ) -> EnvironmentSpec:
     """Describes an Atari game under the 2019 protocol, for `make_env` and `DatasetWriter`."""
+    check_positive(frame_skip=frame_skip, screen_size=screen_size, stack_size=stack_size)
     name = parse_game(game).name
     actions = _load(name).getMinimalActionSet()
     return EnvironmentSpec(
@@ -38,7 +40,7 @@ def atari_environment(
         action_ids=tuple(action.value for action in actions),
         clip_rewards=True,
         max_episode_steps=max_episode_steps,
-        sticky_probability=STICKY_PROBABILITY if sticky_actions else 0.0,
+        sticky_probability=STICKY_PROBABILITY if as_switch("sticky_actions", sticky_actions) else 0.0,
         frame_skip=frame_skip,
         rom_md5=_rom_md5(name),
     )

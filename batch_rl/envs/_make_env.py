@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from batch_rl.dataset._arguments import as_switch, check_at_least
 from batch_rl.dataset._dataset import Dataset
 from batch_rl.dataset._manifest import EnvironmentSpec
 from batch_rl.envs._atari import STICKY_PROBABILITY
@@ -13,6 +14,7 @@ def with_sticky_actions(spec: EnvironmentSpec, sticky_actions: bool | None) -> E
     """`spec` with sticky actions switched on or off; None keeps its own setting."""
     if sticky_actions is None:
         return spec
+    sticky_actions = as_switch("sticky_actions", sticky_actions)
     if sticky_actions and spec.kind != "atari":
         raise UserError(f"Only Atari games have sticky actions, and {spec.game} is not one.")
     return dataclasses.replace(spec, sticky_probability=STICKY_PROBABILITY if sticky_actions else 0.0)
@@ -33,6 +35,11 @@ def make_env(
         noop_max: begin each Atari episode with 0 to this many frames of no action.
         render_mode: "rgb_array" makes `render` return the colour screen.
     """
+    if not isinstance(data, Dataset | EnvironmentSpec):
+        raise UserError(
+            f"make_env takes the result of open_dataset or atari_environment, not {type(data).__name__}."
+        )
+    check_at_least(0, noop_max=noop_max)
     require("gymnasium", "gym")
     from batch_rl.envs._gym_adapter import DatasetEnv
 

@@ -1,6 +1,7 @@
 """The training flags, for both `train.py` programs and the commands that take the same ones."""
 
 import argparse
+import os
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from absl.flags import argparse_flags
@@ -24,9 +25,15 @@ class Parser(argparse_flags.ArgumentParser):
         raise UserError(f"{message}. See {self.prog} --help.")
 
 
+def _rejection(text: str, reason: str) -> argparse.ArgumentTypeError:
+    # A flag whose value is optional takes the path that follows it.
+    is_path = os.path.exists(text) and not text.isdecimal()
+    return argparse.ArgumentTypeError(f"'{text}' is {reason}{'. Put the path before the flag' * is_path}")
+
+
 def boolean(text: str) -> bool:
     if text.lower() not in ("true", "false", "1", "0"):
-        raise argparse.ArgumentTypeError(f"'{text}' is neither true nor false")
+        raise _rejection(text, "neither true nor false")
     return text.lower() in ("true", "1")
 
 
@@ -37,7 +44,7 @@ def natural(text: str, least: int = 0) -> int:
     except ValueError:
         number = -1
     if not least <= number < 2**53 or number != int(number):
-        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number of at least {least}")
+        raise _rejection(text, f"not a whole number of at least {least}")
     return int(number)
 
 

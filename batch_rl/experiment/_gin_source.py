@@ -107,7 +107,7 @@ def find_config(name: str, beside: Path | None = None, *, included: bool = False
     ]
     for path in (
         *([beside / name] if beside else []),
-        Path(name).expanduser(),
+        Path(os.path.expanduser(name)),
         *shipped,
         *[SHIPPED / name] * included,
     ):

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import NoReturn
@@ -63,6 +64,7 @@ def _end_with_launcher(descriptor: int) -> None:
 def run_program(body: Callable[[], int | None]) -> NoReturn:
     """Exits with the body's status: 1 after a user's mistake, and 128 plus the number of a signal."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that a conversion clears up after itself.
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     if pipe := os.environ.pop(LAUNCHER_PIPE, None):
         threading.Thread(target=_end_with_launcher, args=(int(pipe),), daemon=True).start()
     try:

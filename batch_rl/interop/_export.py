@@ -3,7 +3,8 @@
 import shutil
 from collections.abc import Callable
 
-from batch_rl.dataset._dataset import Run, check_positive, open_runs, read_runs
+from batch_rl.dataset._arguments import check_positive
+from batch_rl.dataset._dataset import Run, open_runs, read_runs
 from batch_rl.dataset._discovery import PathLike, full_path, named_folder
 from batch_rl.dataset._layout import SHARD_FIELDS, RunFolder
 from batch_rl.dataset._manifest import write_manifest

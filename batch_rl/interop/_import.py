@@ -14,6 +14,7 @@ from batch_rl.envs._atari import atari_environment
 from batch_rl.envs._games import parse_game
 from batch_rl.envs._make_env import with_sticky_actions
 from batch_rl.errors import UserError
+from batch_rl.experiment._wording import on_or_off
 from batch_rl.interop._joiner import ImportReport, Joiner
 from batch_rl.interop._old_shards import Files, find_old_shards, scan_shard
 from batch_rl.interop._staging import staged_folder
@@ -45,8 +46,9 @@ def import_run(
     # The path is GAME, GAME/RUN, or d4rl-atari's GAME/RUN/K.
     numbered = list(itertools.takewhile(lambda path: path.name.isdecimal(), (root, *root.parents)))
     path_game = _game_of(numbered[-1].parent if numbered else root)
-    spec = _exported_environment(root, shards, game) or _2019_environment(root, game, path_game)
-    spec = with_sticky_actions(spec, sticky_actions)
+    spec = _exported_environment(root, shards, game, sticky_actions) or with_sticky_actions(
+        _2019_environment(root, game, path_game), sticky_actions
+    )
     seed = int(numbered[-1].name) if numbered and path_game else None
     report = ImportReport(Manifest(environment=spec, agent="imported", seed=seed, missing=_MISSING))
     with staged_folder(destination, [root]) as staging:
@@ -79,7 +81,9 @@ def _game_of(path: Path) -> str | None:
         return None
 
 
-def _exported_environment(root: Path, shards: dict[int, Files], game: str | None) -> EnvironmentSpec | None:
+def _exported_environment(
+    root: Path, shards: dict[int, Files], game: str | None, sticky_actions: bool | None
+) -> EnvironmentSpec | None:
     path = next((p for p in (root / ENVIRONMENT_FILE, root.parent / ENVIRONMENT_FILE) if p.is_file()), None)
     if path is None:
         return None
@@ -87,6 +91,8 @@ def _exported_environment(root: Path, shards: dict[int, Files], game: str | None
         spec = parse_spec(dict(json.loads(path.read_bytes())))
     if game and parse_game(game).name != spec.game:
         raise UserError(f"--game is {game}, but {path} says {spec.game}. Drop the flag.")
+    if sticky_actions not in (None, spec.sticky_probability > 0):
+        raise UserError(f"{path} says that sticky actions were {on_or_off(spec)}. Drop the flag.")
     for files in shards.values():  # Without its count, a shard would be taken to have 2019's misplaced row.
         if not files["add_count"].is_file():
             raise damaged(files["add_count"], FileNotFoundError())

@@ -13,7 +13,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from batch_rl.dataset._dataset import Dataset, check_positive
+from batch_rl.dataset._arguments import check_positive
+from batch_rl.dataset._dataset import Dataset
 from batch_rl.dataset._discovery import PathLike
 from batch_rl.dataset._manifest import EnvironmentSpec
 from batch_rl.dataset._writer import DatasetWriter, custom_environment

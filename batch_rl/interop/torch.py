@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from batch_rl.dataset._dataset import Dataset, check_positive
+from batch_rl.dataset._arguments import check_gamma, check_positive
+from batch_rl.dataset._dataset import Dataset
 from batch_rl.dataset._gather import Gather
 from batch_rl.dataset._shard import StoredEpisode
 from batch_rl.dataset._views import Batch, SequenceBatch, make_batch, make_sequences
@@ -45,6 +46,7 @@ class TransitionDataset(_StepDataset):
 
     def __init__(self, data: Dataset, *, n_step: int = 1, gamma: float = 0.99):
         check_positive(n_step=n_step)
+        check_gamma(gamma)
         super().__init__(data)
         self._n_step, self._gamma = n_step, gamma
 

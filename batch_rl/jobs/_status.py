@@ -10,6 +10,8 @@ from typing import NamedTuple
 from batch_rl.dataset._discovery import SEARCH_DEPTH, subfolders
 from batch_rl.dataset._layout import RunFolder
 from batch_rl.dataset._lock import is_alive, read_status
+from batch_rl.dataset._manifest import read_manifest
+from batch_rl.errors import UserError
 from batch_rl.experiment._metrics import read_metrics
 from batch_rl.experiment._wording import format_duration
 from batch_rl.jobs._job import has_record, read_record
@@ -45,7 +47,10 @@ def _read_iterations(folder: RunFolder) -> tuple[int, int | None]:
             head = b"".join(iter(lambda: _until_shards(file.readline()), b""))
     except FileNotFoundError:
         return 0, None
-    fields = json.loads(head.rstrip().removesuffix(b",") + b"}")
+    try:
+        fields = json.loads(head.rstrip().removesuffix(b",") + b"}")
+    except ValueError:  # Laid out anew, as by a JSON formatter, or damaged.
+        fields = vars(read_manifest(folder))
     return fields["iterations"], fields["planned_iterations"]
 
 
@@ -57,7 +62,7 @@ def read_state(folder: RunFolder, name: str) -> RunState:
     record, status = read_record(folder), read_status(folder)
     try:
         done, planned = _read_iterations(folder)
-    except (OSError, ValueError, KeyError):
+    except (OSError, KeyError, UserError):
         return RunState(
             name, str(folder.root), "failed", 0, None, None, None, None, "manifest.json is damaged"
         )

@@ -4,7 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import cli, digests, manifest, metrics, train_offline
+from helpers import cli, digests, flip_byte, manifest, metrics, train, train_offline
 
 from batch_rl import UserError, open_dataset
 from batch_rl.cli import _COMMANDS
@@ -27,6 +27,44 @@ def test_typing_slips():
         cli("inpsect")
     with pytest.raises(UserError, match="unrecognized arguments: --jsn"):
         cli("inspect", ".", "--jsn")
+    with pytest.raises(UserError, match="~no_such_user/data does not exist"):
+        cli("inspect", "~no_such_user/data")
+
+
+@pytest.mark.parametrize(
+    "words", ["verify --resimulate .", "evaluate --sticky_actions .", "report --csv . ."]
+)
+def test_a_path_that_a_flag_swallowed(words):
+    with pytest.raises(UserError, match=r"Put the paths? before"):
+        cli(*words.split())
+
+
+def test_verify_looks_at_the_checkpoint_that_a_resume_needs(cartpole_run, tmp_path, capsys):
+    run = shutil.copytree(cartpole_run, tmp_path / "run")
+    needed = run / "checkpoints/checkpoint.5.npz"
+    shutil.copy(needed, needed.with_name("checkpoint.6.npz"))  # As after a kill during a commit.
+    flip_byte(needed)
+    assert cli("verify", run) == 1 and f"{needed} is damaged" in capsys.readouterr().out
+    needed.unlink()
+    assert cli("verify", run) == 0 and "cannot resume" in capsys.readouterr().out
+    assert cli("verify", cartpole_run) == 0 and "cannot resume" not in capsys.readouterr().out
+
+
+def test_status_reads_a_reformatted_manifest(cartpole_run, tmp_path, capsys):
+    run = shutil.copytree(cartpole_run, tmp_path / "run")
+    for text, state in ((json.dumps(manifest(run), indent=4), "finished"), ("{", "damaged")):
+        (run / "manifest.json").write_text(text)
+        capsys.readouterr()
+        cli("status", run)
+        assert state in capsys.readouterr().out
+
+
+def test_a_behaviour_policy_needs_a_network(cartpole_run, tmp_path):
+    with pytest.raises(UserError, match="random agent cannot play"):
+        train(tmp_path, f"Runner.behaviour_policy='{cartpole_run}'", config="random.gin")
+    with pytest.raises(UserError, match="must be a Flax module"):
+        train(tmp_path, "Agent.network=@dqn_loss", config="cartpole.gin")
+    assert not list(tmp_path.iterdir())
 
 
 def test_inspect(atari_run, capsys):

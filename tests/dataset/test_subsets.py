@@ -87,3 +87,14 @@ def test_the_papers_subset_is_the_head_of_every_million_rows(tmp_path):
 def test_bad_subsets(folder, spec, message):
     with pytest.raises(UserError, match=message):
         open_dataset(folder).subset(spec)
+
+
+def test_a_named_stretch_of_an_unfinished_run_warns(tmp_path, recwarn):
+    run = RunFolder(write_toy(tmp_path, [toy_episode(i, 7) for i in range(4)], shard_steps=14))
+    write_manifest(run, dataclasses.replace(read_manifest(run), planned_iterations=2))
+    open_dataset(tmp_path).subset("expert")
+    write_manifest(run, dataclasses.replace(read_manifest(run), planned_iterations=200))
+    open_dataset(tmp_path).subset("last:2%")
+    assert not recwarn
+    with pytest.warns(UserWarning, match="only 2 of its 200 shards"):
+        assert numbers(open_dataset(tmp_path).subset("expert")) == [3]

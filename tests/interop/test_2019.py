@@ -94,6 +94,8 @@ def test_a_whole_run(tmp_path, capsys):
     assert data.episodes[0].raw_rewards is None and "final_frame" in record["missing"]
     assert cli("verify", tmp_path / "new") == 0
     assert digests(source, "**/*") == before
+    with pytest.warns(UserWarning, match="only 6 of its 50 shards"):
+        data.subset("expert")
 
 
 # Episodes end at rows 13, 36, 40, 81, 93, 186, 194, 209 and 219.
@@ -216,7 +218,9 @@ def test_a_subset_of_each_run_of_a_game(full_size_run, tmp_path):
         "--shard_rows=500",
     )
     assert load(tmp_path / "out/2/1/observation.gz").shape == (500, 84, 84)
-    cli("import", tmp_path / "out/2", tmp_path / "back")
+    with pytest.raises(UserError, match="sticky actions were on"):
+        cli("import", tmp_path / "out/2", tmp_path / "back", "--nosticky_actions")
+    cli("import", tmp_path / "out/2", tmp_path / "back", "--sticky_actions")
     assert_same_steps(
         open_dataset(tmp_path / "back"), open_dataset(full_size_run).subset("shards:1"), final_frames=False
     )
