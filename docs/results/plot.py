@@ -1,44 +1,67 @@
-"""Draws docs/images/breakout.png from the metrics files beside this script."""
+"""Draws breakout.png and prioritized.png in docs/images from the metrics files beside this script."""
 
 import json
 from pathlib import Path
+from typing import Any
 
 from matplotlib.figure import Figure
 
 HERE = Path(__file__).parent
-RUNS = {"adam": "batch_rl, 1 emulator", "adam_16_emulators": "batch_rl, 16 emulators"}
-# Training returns of five runs of Dopamine's JAX DQN with Adam (its baselines/atari/data): mean, min, max.
-PUBLISHED = [(1.8, 1.7, 1.9), (6.5, 6.4, 6.6), (15.2, 14.8, 15.6)]
-PUBLISHED_RERUN = [(1.8, 1.6, 1.9), (7.1, 5.6, 8.1), (14.2, 13.3, 14.5)]
+# Training returns by iteration in Dopamine's baselines/atari/data: the lowest and highest of five runs.
+PUBLISHED = {
+    "Adam": {
+        "Dopamine": [(1.7, 1.9), (6.4, 6.6), (14.8, 15.6)],
+        "Dopamine's rerun": [(1.6, 1.9), (5.6, 8.1), (13.3, 14.5)],
+    },
+    "the 2019 RMSProp": {"Dopamine": [(1.6, 1.7), (2.8, 3.3), (3.3, 4.5)]},
+}
+OURS = {
+    "Adam": {"adam": "1 emulator", "adam_16_emulators": "16 emulators"},
+    "the 2019 RMSProp": {"rmsprop": "1 emulator"},
+}
+
+
+def column(name: str, key: str) -> list[float]:
+    return [json.loads(line)[key] for line in (HERE / f"{name}.jsonl").read_text().splitlines()]
+
+
+def draw_returns(axes: Any, optimiser: str) -> None:
+    for (label, rows), colour in zip(PUBLISHED[optimiser].items(), ("0.2", "0.6"), strict=False):
+        style = {"color": colour, "alpha": 0.35, "linewidth": 0, "label": f"{label}, range of 5 runs"}
+        axes.fill_between(range(len(rows)), *zip(*rows, strict=True), **style)
+    for name, label in OURS[optimiser].items():
+        axes.plot(column(name, "train_return"), "o-", label=f"batch_rl, {label}")
+    axes.set(title=f"Breakout, DQN with {optimiser}", xlabel="iteration (250,000 steps)")
+    axes.set(ylabel="training return", xticks=range(3), ylim=0)
+
+
+def draw_speed(axes: Any) -> None:
+    edges = [25, *(steps / 1000 for steps in column("prioritized_speed", "steps"))]
+    for key, label in (
+        ("steps_per_cpu_second", "prioritised replay"),
+        ("control_steps_per_cpu_second", "dqn.gin on the other core, at the same time"),
+    ):
+        axes.stairs(column("prioritized_speed", key), edges, baseline=None, linewidth=2, label=label)
+    axes.axvline(200, color="grey", linestyle="--", linewidth=1)
+    axes.text(204, 145, "the replay wraps", color="0.3")
+    axes.set(xlabel="thousand steps of the prioritised run", ylabel="steps per CPU second", ylim=(0, 160))
+
+
+def save(figure: Figure, name: str, legend_at: str) -> None:
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(frameon=False, loc=legend_at)
+    figure.savefig(HERE.parent / "images" / name, dpi=100)
 
 
 def main() -> None:
-    figure = Figure(figsize=(6.4, 3.6), layout="constrained")
-    axes = figure.subplots()
-    for label, rows, colour in (("Dopamine", PUBLISHED, "0.2"), ("Dopamine's rerun", PUBLISHED_RERUN, "0.6")):
-        _, low, high = zip(*rows, strict=True)
-        axes.fill_between(
-            range(len(rows)),
-            low,
-            high,
-            color=colour,
-            alpha=0.35,
-            linewidth=0,
-            label=f"{label}, range of 5 runs",
-        )
-    for name, label in RUNS.items():
-        records = [json.loads(line) for line in (HERE / f"{name}.jsonl").read_text().splitlines()]
-        axes.plot([r["iteration"] for r in records], [r["train_return"] for r in records], "o-", label=label)
-    axes.set(
-        title="Breakout, DQN with Adam",
-        xlabel="iteration (250,000 steps)",
-        ylabel="training return",
-        xticks=range(3),
-        ylim=0,
-    )
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
-    figure.savefig(HERE.parent / "images/breakout.png", dpi=110)
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    for axes, optimiser in zip(figure.subplots(1, 2), OURS, strict=True):
+        draw_returns(axes, optimiser)
+    save(figure, "breakout.png", "upper left")
+    figure = Figure(figsize=(7, 3), layout="constrained")
+    draw_speed(figure.subplots())
+    save(figure, "prioritized.png", "lower right")
 
 
 if __name__ == "__main__":
