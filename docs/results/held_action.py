@@ -9,7 +9,8 @@ import batch_rl
 
 
 def main(dataset: str, name: str) -> None:
-    env, rng = batch_rl.make_env(batch_rl.open_dataset(dataset)), np.random.default_rng(0)
+    spec = batch_rl.open_dataset(dataset).environment
+    env, rng = batch_rl.make_env(spec), np.random.default_rng(0)
     held = ["NOOP", "FIRE", "RIGHT", "LEFT"].index(name)
     returns, lengths = [], []
     for seed in range(30):
@@ -23,7 +24,8 @@ def main(dataset: str, name: str) -> None:
             over = terminated or truncated
         returns.append(sum(rewards))
         lengths.append(len(rewards))
-    print(json.dumps({"policy": f"hold {name}", "returns": returns, "lengths": lengths}))
+    setting = {"policy": f"hold {name}", "sticky_actions": spec.sticky_probability > 0}
+    print(json.dumps({**setting, "returns": returns, "lengths": lengths}))
 
 
 if __name__ == "__main__":
