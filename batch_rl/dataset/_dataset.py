@@ -25,7 +25,7 @@ Run = tuple[RunFolder, Manifest]
 
 # Without these in common, two runs cannot share a batch.
 _SHAPE_FIELDS = ("observation_shape", "observation_dtype", "stack_size", "action_ids")
-_SHARDS_IN_2019 = 50  # Whole ones. Only that data lacks a ROM hash.
+_SHARDS_IN_2019 = 50  # Whole ones.
 
 
 def open_dataset(
@@ -115,6 +115,7 @@ def _check_whole(stretch: str, folder: RunFolder, manifest: Manifest) -> None:
             f"'{stretch}' is a stretch of a whole run, and {folder.root} has only some of its shards. Name "
             "them: d4rl-atari's mixed, medium and expert are shards:1, shards:10 and shards:50."
         )
+    # Only the 2019 data lacks a ROM hash.
     from_2019 = manifest.environment.kind == "atari" and manifest.environment.rom_md5 is None
     planned = _SHARDS_IN_2019 if from_2019 else manifest.planned_iterations or 0
     if (finished := manifest.shards[-1].index + 1) < planned:

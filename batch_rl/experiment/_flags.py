@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from absl.flags import argparse_flags
 
+from batch_rl.dataset._arguments import as_switch
 from batch_rl.errors import UserError
 from batch_rl.experiment._machine import prepare_jax
 
@@ -27,14 +28,16 @@ class Parser(argparse_flags.ArgumentParser):
 
 def _rejection(text: str, reason: str) -> argparse.ArgumentTypeError:
     # A flag whose value is optional takes the path that follows it.
-    is_path = os.path.exists(text) and not text.isdecimal()
-    return argparse.ArgumentTypeError(f"'{text}' is {reason}{'. Put the path before the flag' * is_path}")
+    if os.path.exists(text) and not text.isdecimal():
+        reason += ". Put the path before the flag"
+    return argparse.ArgumentTypeError(f"'{text}' is {reason}")
 
 
 def boolean(text: str) -> bool:
-    if text.lower() not in ("true", "false", "1", "0"):
-        raise _rejection(text, "neither true nor false")
-    return text.lower() in ("true", "1")
+    try:
+        return as_switch("The flag", text)
+    except UserError:
+        raise _rejection(text, "neither true nor false") from None
 
 
 def natural(text: str, least: int = 0) -> int:
