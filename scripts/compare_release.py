@@ -1,0 +1,123 @@
+"""Checks that the working tree keeps the promises of a release: compare_release.py 1d12c51
+
+It has four parts, and exits with 1 if any of them finds a difference.
+
+  names    Every public function, class, argument, command and flag of the release is still there.
+  configs  The release's gin files and gin names, old ones included, still mean the same settings.
+  bytes    A small matrix of runs writes the same shards, policies, checkpoints and losses.
+  resume   The release's unfinished runs continue to those same bytes.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from release import configs, matrix, names
+
+HERE = Path(__file__).absolute().parent
+
+
+@dataclass(frozen=True)
+class Tree:
+    """A version of batch_rl. Its code runs in other processes, in a folder that both versions share."""
+
+    source: Path
+    scratch: Path
+
+    def ask(self, question: str, argument: Any = None) -> Any:
+        """Calls a function of release/probe.py with this version imported."""
+        result = subprocess.run(
+            [sys.executable, "-m", "release.probe", question, self.source],
+            input=json.dumps(argument),
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, (self.source, HERE)))},
+            cwd=self.scratch,
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        if result.returncode:
+            sys.exit(f"Asking {self.source} for its {question} failed:\n{result.stderr}")
+        return json.loads(result.stdout)
+
+    def run(self, commands: dict[str, list[str]]) -> dict[str, dict[str, Any]]:
+        """Runs commands of the form [module, *flags]. Returns the `status` and `output` of each."""
+        return self.ask("results", commands)
+
+    def run_or_exit(self, commands: dict[str, list[str]]) -> None:
+        for name, result in self.run(commands).items():
+            if result["status"]:
+                sys.exit(f"The run '{name}' failed with {self.source}:\n{result['output']}")
+
+
+Finding = tuple[str, list[str]]  # What was checked, and the problems with it.
+
+
+def check_names(release: Tree, current: Tree) -> Iterator[Finding]:
+    old, new = release.ask("names"), current.ask("names")
+    yield f"{len(old)} functions, classes and attributes", names.broken_calls(old, new)
+    old, new = release.ask("flags"), current.ask("flags")
+    yield f"{sum(map(len, old.values()))} flags of {len(old)} commands", names.broken_flags(old, new)
+
+
+def check_configs(release: Tree, current: Tree) -> Iterator[Finding]:
+    commands = configs.dry_runs(release.source, release.scratch)
+    release.run_or_exit({"data": configs.DATA_COMMAND})
+    old = release.run(commands)
+    yield f"{len(old)} configs", configs.changed(old, current.run(commands))
+    # A printed config spells out every gin name that its run has.
+    spelt = configs.spelt_out(commands, old, release.scratch)
+    yield (
+        f"the same with all {len(configs.names(old))} gin names spelt out",
+        configs.changed(old, current.run(spelt)),
+    )
+
+
+def check_runs(release: Tree, current: Tree, parts: list[str]) -> Iterator[Finding]:
+    release.run_or_exit(matrix.commands("release"))
+    if "bytes" in parts:
+        current.run_or_exit(matrix.commands("current"))
+        yield from matrix.compare(release.scratch, "current", "bytes")
+    if "resume" in parts:
+        release.run_or_exit(matrix.commands("resumed", unfinished=True))
+        current.run_or_exit(matrix.commands("resumed"))
+        yield from matrix.compare(release.scratch, "resumed", "resume")
+
+
+def main() -> int:
+    everything = ["names", "configs", "bytes", "resume"]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("commit", help="the release")
+    parser.add_argument("--parts", nargs="+", choices=everything, default=everything)
+    flags = parser.parse_args()
+    checkout = subprocess.run(
+        [HERE / "checkout.sh", flags.commit],
+        env={**os.environ, "PYTHON": sys.executable},
+        stdout=subprocess.PIPE,
+        text=True,
+        check=False,
+    )
+    if checkout.returncode:
+        return 1
+    failed = False
+    with tempfile.TemporaryDirectory() as scratch:
+        trees = Tree(Path(checkout.stdout.strip()), Path(scratch)), Tree(HERE.parent, Path(scratch))
+        checks = [
+            check_names(*trees) if "names" in flags.parts else (),
+            check_configs(*trees) if "configs" in flags.parts else (),
+            check_runs(*trees, flags.parts) if {"bytes", "resume"} & set(flags.parts) else (),
+        ]
+        for subject, problems in (finding for check in checks for finding in check):
+            print(f"{'DIFFERENT' if problems else 'same':10}{subject}", *problems, sep="\n    ", flush=True)
+            failed |= bool(problems)
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

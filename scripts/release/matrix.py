@@ -1,0 +1,93 @@
+"""The matrix of small runs, and the comparison of what two versions wrote."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from release.configs import OFFLINE, ONLINE
+
+_ITERATIONS = 3
+# The replay wraps, the target syncs, and with several emulators unfinished episodes cross each checkpoint.
+_EVERY_RUN = """Runner.seed=1 Runner.policy_period=1 Runner.evaluation_steps=0 Runner.num_eval_envs=2
+    Agent.target_update_period=60 Agent.batch_size=8"""
+_ONLINE = """Runner.training_steps=250 Runner.max_steps_per_episode=170 Agent.min_replay_history=60
+    Agent.epsilon_decay_period=200 Agent.epsilon_train=0.2 Agent.replay_capacity=400"""
+_OFFLINE = "Runner.training_steps=88"
+_SMALL = "--game=Breakout Environment.screen_size=24"
+_PRIORITISED = "Agent.replay_scheme=prioritized"
+_ACCELERATOR = "Runner.compute_path=accelerator"
+_EVALUATED = "Runner.evaluation_steps=50"
+_OUTSIDE = """--gin_bindings=import\trelease.outside_agent Agent.name=mine Agent.network=@Narrow Narrow.width=9
+    Agent.loss=@small_values_loss small_values_loss.weight=0.5 Agent.exploration=@boltzmann"""
+_DATA = "--replay_dir=release/many-emulators"
+
+# A name, a shipped config, and flags or bindings.
+_RUNS = {
+    "one-emulator": ("dqn", f"--game=Breakout Runner.compute_path=sparse {_EVALUATED}"),
+    "many-emulators": ("dqn_adam", f"{_SMALL} Runner.num_envs=5 Runner.num_workers=2 --nosticky_actions"),
+    "prioritised": ("dqn_adam", f"{_SMALL} {_PRIORITISED}"),
+    "prioritised-many": ("c51", f"{_SMALL} {_PRIORITISED} Runner.num_envs=3 Agent.update_horizon=3"),
+    "xla": ("quantile", f"{_SMALL} Runner.compute_path=xla QuantileNetwork.num_atoms=5 Agent.double_q=True"),
+    "accelerator": ("dqn_adam", f"{_SMALL} {_ACCELERATOR} {_EVALUATED} Runner.concurrent_evaluation=True"),
+    "accelerator-many": ("rem", f"{_SMALL} {_ACCELERATOR} {_PRIORITISED} Runner.num_envs=10"),
+    "random": ("random", "--game=Qbert Runner.num_envs=2"),
+    "frozen": ("dqn_adam", f"{_SMALL} Runner.behaviour_policy='release/prioritised' {_EVALUATED}"),
+    "cartpole": ("cartpole", _EVALUATED),
+    "outside-agent": ("dqn_adam", f"{_SMALL} {_OUTSIDE}"),
+    "offline-cql": ("offline/cql", f"{_DATA} --subset=50% {_EVALUATED}"),
+    "offline-xla": ("offline/bcq", f"{_DATA} Runner.compute_path=xla Agent.update_horizon=2"),
+    "offline-accelerator": ("offline/multi_head_dqn", f"{_DATA} {_ACCELERATOR} OfflineData.preload=True"),
+    "offline-from-policy": ("offline/dqn", f"{_DATA} --init_checkpoint_dir=release/prioritised"),
+    "offline-cartpole": ("offline/bc", "--replay_dir=release/cartpole"),
+}
+_TIMING = re.compile(r"seconds|per_second|^share_")
+
+
+def commands(folder: str, *, unfinished: bool = False) -> dict[str, list[str]]:
+    """The commands that write the matrix into `folder`. Runs that read another one read it in "release"."""
+    found = {}
+    for name, (config, own) in _RUNS.items():
+        module, shared = (OFFLINE, _OFFLINE) if config.startswith("offline/") else (ONLINE, _ONLINE)
+        words = re.findall(r"[^ \n]+", f"{_EVERY_RUN} {shared} {own}")
+        words.append(f"Runner.num_iterations={_ITERATIONS - unfinished}")
+        flags = [word if word.startswith("--") else f"--gin_bindings={word}" for word in words]
+        found[name] = [module, f"--base_dir={folder}/{name}", f"--gin_files=configs/{config}.gin", *flags]
+    return found
+
+
+def _arrays(path: Path) -> dict[str, Any]:
+    with np.load(path) as arrays:
+        return {name: (arrays[name].dtype, arrays[name].tobytes()) for name in arrays if name != "record"}
+
+
+def _contents(run: Path, *, resumed: bool) -> dict[str, Any]:
+    """All that a run wrote, but for timings and the version number."""
+    # A policy holds the config, in which a resumed run's earlier policies have fewer iterations.
+    policies = f"policies/policy.{_ITERATIONS - 1 if resumed else '*'}.npz"
+    patterns = ("replay_logs/*", "meta/*", policies, "config.gin")
+    found: dict[str, Any] = {path.name: path.read_bytes() for p in patterns for path in run.glob(p)}
+    found |= {f"arrays of {path.name}": _arrays(path) for path in run.glob("[cp]*/*.npz")}
+    manifest = json.loads((run / "manifest.json").read_bytes())
+    del manifest["checksum"]
+    for shard in manifest["shards"]:
+        del shard["platform"]["batch_rl"]
+    for line in map(json.loads, (run / "metrics.jsonl").read_text().splitlines()):
+        found |= {
+            f"{key} of iteration {line['iteration']}": None if _TIMING.search(key) else value
+            for key, value in line.items()
+        }
+    return {**found, "manifest.json": manifest}
+
+
+def compare(scratch: Path, folder: str, part: str) -> Iterator[tuple[str, list[str]]]:
+    """Per run, a title and what differs from the release's run."""
+    for name in _RUNS:
+        old, new = (
+            _contents(scratch / side / name, resumed=part == "resume") for side in ("release", folder)
+        )
+        differing = [key for key in {**old, **new} if old.get(key, "absent") != new.get(key, "absent")]
+        yield f"{part}: {name} ({len(old)} files and metrics)", differing[:8]
