@@ -1,20 +1,21 @@
 """Generate the Atari DQN Replay Dataset, read it, and train offline agents on it.
 
-Importing this package loads neither JAX nor gin. Modules whose names start with an underscore are private.
+Importing this package loads neither JAX nor gin. docs/architecture.md lists what is public.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from batch_rl.dataset._dataset import Dataset, open_dataset
-from batch_rl.dataset._manifest import EnvironmentSpec
-from batch_rl.dataset._views import Batch, Episode, SequenceBatch
-from batch_rl.dataset._writer import DatasetWriter, custom_environment
+from batch_rl.dataset.manifest import EnvironmentSpec
+from batch_rl.dataset.reader import Dataset, open_dataset
+from batch_rl.dataset.views import Batch, Episode, SequenceBatch
+from batch_rl.dataset.writer import DatasetWriter, custom_environment
 from batch_rl.errors import UserError
+from batch_rl.training.api import train, train_offline
 
 if TYPE_CHECKING:
-    from batch_rl.envs._atari import atari_environment
-    from batch_rl.envs._make_env import make_env
+    from batch_rl.envs.atari import atari_environment
+    from batch_rl.envs.make_env import make_env
 
 __all__ = [
     "Batch",
@@ -28,10 +29,12 @@ __all__ = [
     "custom_environment",
     "make_env",
     "open_dataset",
+    "train",
+    "train_offline",
 ]
 
 # Reading data should not wait for ALE and OpenCV to load.
-_LAZY = {"atari_environment": "batch_rl.envs._atari", "make_env": "batch_rl.envs._make_env"}
+_LAZY = {"atari_environment": "batch_rl.envs.atari", "make_env": "batch_rl.envs.make_env"}
 
 
 def __getattr__(name: str) -> Any:

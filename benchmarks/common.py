@@ -9,16 +9,21 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-HERE = Path(__file__).parent
+HERE = Path(__file__).absolute().parent
 WARM_UP_STEPS = 2_000  # Of random play, before anything is timed.
 EPISODE_STEPS = 1_000  # An untrained agent can wait for ever to serve, so both sides' episodes are capped.
 
 
 def start(
-    arguments: Sequence[object], *, python: str = sys.executable, cores: str | None = None
+    arguments: Sequence[object],
+    *,
+    python: str = sys.executable,
+    cores: str | None = None,
+    source: Path = HERE.parent,
 ) -> subprocess.Popen[str]:
-    paths = os.pathsep.join([str(HERE), str(HERE.parent)])
-    command = [*(["taskset", "-c", cores] if cores else []), python, *map(str, arguments)]
+    """Starts Python with the batch_rl that is in `source`. -P keeps the working directory's from shadowing it."""
+    paths = os.pathsep.join([str(HERE), str(source)])
+    command = [*(["taskset", "-c", cores] if cores else []), python, "-P", *map(str, arguments)]
     environment = {**os.environ, "PYTHONPATH": paths, "TF_CPP_MIN_LOG_LEVEL": "3"}
     return subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=environment
@@ -36,14 +41,19 @@ def bindings(*settings: str) -> list[str]:
     return [f"--gin_bindings={setting}" for setting in settings]
 
 
+NEAR_FREE = bindings("import near_free", "Agent.network=@NearFree", "Runner.compute_path='accelerator'")
+
+
 def last_metrics(folder: Path) -> dict[str, Any]:
     return json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])
 
 
-def train(folder: Path, *flags: str, offline: bool = False, cores: str | None = None) -> dict[str, Any]:
+def train(
+    folder: Path, *flags: str, offline: bool = False, cores: str | None = None, source: Path = HERE.parent
+) -> dict[str, Any]:
     """Runs the real entry point, and returns its last iteration's metrics."""
     module = f"batch_rl.{'fixed_replay' if offline else 'baselines'}.train"
-    finish(start(["-m", module, f"--base_dir={folder}", *flags], cores=cores))
+    finish(start(["-m", module, f"--base_dir={folder}", *flags], cores=cores, source=source))
     return last_metrics(folder)
 
 

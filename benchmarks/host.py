@@ -7,11 +7,9 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from common import Peer, bindings, compare, learning_flags, train
+from common import NEAR_FREE, Peer, bindings, compare, learning_flags, train
 
-from batch_rl.experiment._machine import usable_cores
-
-NEAR_FREE = bindings("import near_free", "Agent.network=@NearFree", "Runner.compute_path='accelerator'")
+from batch_rl.system.machine import usable_cores
 
 
 def main() -> None:

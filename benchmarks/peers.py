@@ -135,7 +135,7 @@ def our_reader(folder: str) -> Rate:
 
 def bare_emulator(game: str) -> Rate:
     """ALE and the preprocessing, with random actions and nothing else."""
-    from batch_rl.jobs._cost import random_play
+    from batch_rl.jobs.cost import random_play
 
     spec = batch_rl.atari_environment(game, max_episode_steps=EPISODE_STEPS)
     return lambda _: random_play(spec, seconds=SECONDS / 2).steps_per_second

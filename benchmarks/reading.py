@@ -9,8 +9,8 @@ from pathlib import Path
 
 from common import Peer, bindings, compare, finish, start, train
 
-from batch_rl.dataset._layout import SHARD_FIELDS, RunFolder
-from batch_rl.dataset._manifest import read_manifest, write_manifest
+from batch_rl.dataset.layout import SHARD_FIELDS, RunFolder
+from batch_rl.dataset.manifest import read_manifest, write_manifest
 
 # Timed from before the import. 4,000 batches reach every shard many times.
 PROBE = """
@@ -24,7 +24,7 @@ next(batches)
 first = time.perf_counter() - began
 for _ in range(4000):
     next(batches)
-for shard in data._shards:
+for shard in batch_rl.dataset.reader.step_index(data).shards:
     shard.final_frames  # Otherwise loaded by the first batch that ends an episode there.
 import psutil
 memory = psutil.Process().memory_full_info().uss / 1e6

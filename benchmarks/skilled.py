@@ -6,7 +6,7 @@ import gc
 import gin
 import numpy as np
 
-from batch_rl.envs._atari import AtariEmulator
+from batch_rl.envs.atari import AtariEmulator
 
 PADDLE_X, BALL_X, BALL_Y = 72, 99, 101  # In the console's RAM.
 NOOP, FIRE, RIGHT, LEFT = range(4)

@@ -9,13 +9,13 @@ data=data/quickstart/Breakout/1
 run=runs/quickstart/Breakout/1
 
 printf '\n== 1. DQN plays Breakout, and every step is logged\n'
-.venv/bin/python -m batch_rl.baselines.train --base_dir=$data --gin_files=configs/quickstart.gin --game=Breakout --seed=1
+.venv/bin/batch-rl train --base_dir=$data --gin_files=configs/quickstart.gin --game=Breakout --seed=1
 
 printf '\n== 2. What it wrote\n'
 .venv/bin/batch-rl inspect $data
 
 printf '\n== 3. CQL learns from that data alone\n'
-.venv/bin/python -m batch_rl.fixed_replay.train --base_dir=$run --replay_dir=$data --gin_files=configs/offline/cql.gin \
+.venv/bin/batch-rl train-offline --base_dir=$run --replay_dir=$data --gin_files=configs/offline/cql.gin \
     --gin_bindings=Runner.{num_iterations=2,training_steps=2000,evaluation_steps=1000,max_steps_per_episode=500}
 
 cat <<TEXT

@@ -1,32 +1,42 @@
 #!/usr/bin/env bash
-# Installs what the tests need into .venv, then runs ruff, mypy and pytest. Arguments go to pytest.
+# Installs what the tests need into .venv, then runs ruff, mypy and pytest: test.sh [--quick] [pytest's arguments]
+# --quick leaves out the tests marked slow, and with them TensorFlow, PyTorch, the browser and Slurm.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/venv.sh
-install "[dev,dopamine,gym,minari,slurm,video]"
 export PATH="$PWD/.venv/bin:$PATH"
 
-if ! python -c 'import cv2' 2>/dev/null; then
-    # Dopamine asks for the OpenCV build that needs a display's libraries, and it overwrites ours.
-    pip install --quiet --force-reinstall --no-deps -c constraints.txt opencv-python-headless
-fi
-
-# PyTorch and d3rlpy get an environment of their own: d3rlpy pins other versions of Gym and Gymnasium.
-if [ -z "${BATCH_RL_PEER_PYTHON:-}" ]; then
-    if [ ! -e .venv/peers/installed ]; then
-        echo "Installing PyTorch and d3rlpy into .venv/peers."
-        python -m venv .venv/peers
-        .venv/peers/bin/pip install --quiet --disable-pip-version-check --no-compile torch==2.13.0 d3rlpy==2.8.1 deflate psutil \
-            opencv-python-headless
-        touch .venv/peers/installed
+install_everything() {
+    install "[dev,dopamine,gym,minari,slurm,video]"
+    if ! python -c 'import cv2' 2>/dev/null; then
+        # Dopamine asks for the OpenCV build that needs a display's libraries, and it overwrites ours.
+        pip install --quiet --force-reinstall --no-deps -c constraints.txt opencv-python-headless
     fi
-    export BATCH_RL_PEER_PYTHON="$PWD/.venv/peers/bin/python"
+
+    # PyTorch and d3rlpy get an environment of their own: d3rlpy pins other versions of Gym and Gymnasium.
+    if [ -z "${BATCH_RL_PEER_PYTHON:-}" ]; then
+        if [ ! -e .venv/peers/installed ]; then
+            echo "Installing PyTorch and d3rlpy into .venv/peers."
+            python -m venv .venv/peers
+            .venv/peers/bin/pip install --quiet --disable-pip-version-check --no-compile torch==2.13.0 d3rlpy==2.8.1 deflate psutil \
+                opencv-python-headless
+            touch .venv/peers/installed
+        fi
+        export BATCH_RL_PEER_PYTHON="$PWD/.venv/peers/bin/python"
+    fi
+    if [ -z "${BATCH_RL_TEST_SLURM:-}" ]; then
+        echo "The Slurm tests will be skipped. To run them too, as root on Debian: scripts/slurm.sh scripts/test.sh"
+    fi
+}
+
+if [ "${1:-}" = --quick ]; then
+    install "[dev,gym,slurm,video]"
+    set -- -m "not slow" "${@:2}"
+else
+    install_everything
 fi
 
 ruff check .
 ruff format --check .
 mypy
-if [ -z "${BATCH_RL_TEST_SLURM:-}" ]; then
-    echo "The Slurm tests will be skipped. To run them too, as root on Debian: scripts/slurm.sh scripts/test.sh"
-fi
 pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile "$@"

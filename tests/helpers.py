@@ -32,6 +32,14 @@ SMALL_ATARI = (
     "Agent.replay_capacity=240",
     "Agent.batch_size=8",
 )
+# Two iterations of six offline updates.
+BRIEF = (
+    "Runner.num_iterations=2",
+    "Runner.training_steps=24",
+    "Runner.evaluation_steps=0",
+    "Agent.target_update_period=16",
+    "Agent.batch_size=4",
+)
 
 
 def as_flags(arguments):

@@ -1,4 +1,4 @@
-"""A package imports only those before it, and the public surface is exactly what the docs promise."""
+"""A package imports only those before it and none of their private parts. The public surface is as documented."""
 
 import ast
 import importlib
@@ -9,11 +9,15 @@ from helpers import REPOSITORY, run
 
 LAYERS = [
     "errors",
+    "system",
     "dataset",
     "envs",
     "kernels",
     "agents",
-    "experiment",
+    "config",
+    "runs",
+    "replay",
+    "training",
     "baselines",
     "fixed_replay",
     "jobs",
@@ -21,62 +25,129 @@ LAYERS = [
     "tools",
     "cli",
     "__main__",
+    "__init__",
 ]
-SOURCES = sorted(
-    path for path in (REPOSITORY / "batch_rl").rglob("*.py") if path != REPOSITORY / "batch_rl/__init__.py"
-)
+# Module names, with "__init__" spelt out, and their code.
+SOURCES = {
+    ".".join(path.relative_to(REPOSITORY).with_suffix("").parts): path.read_text()
+    for path in sorted((REPOSITORY / "batch_rl").rglob("*.py"))
+}
+NAMED_TUPLE_API = {"_asdict", "_fields", "_replace"}
+DOPAMINES_OWN = ("batch_rl.interop.dopamine", "_replay")
 
 
-def imported(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+def is_private(name):
+    return name.startswith("_") and not name.startswith("__")
 
 
-def layer_of(path):
-    return path.relative_to(REPOSITORY).parts[1].removesuffix(".py")
+def layer_of(module):
+    return module.split(".")[1]
 
 
-def test_imports_follow_the_layers():
-    upward = [
-        (path.name, name)
-        for path in SOURCES
-        for name in imported(path)
-        if name.startswith("batch_rl.") and LAYERS.index(name.split(".")[1]) > LAYERS.index(layer_of(path))
+def imports(sources):
+    """Pairs of a module and a dotted name that it imports."""
+    for module, code in sources.items():
+        for node in ast.walk(ast.parse(code)):
+            if isinstance(node, ast.Import):
+                yield from ((module, alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                assert not node.level, f"{module} has a relative import"
+                yield from ((module, f"{node.module}.{alias.name}") for alias in node.names)
+
+
+def upward_imports(sources):
+    return [
+        (module, name)
+        for module, name in imports(sources)
+        if name.startswith("batch_rl.") and LAYERS.index(layer_of(name)) > LAYERS.index(layer_of(module))
     ]
-    assert len(SOURCES) > 50 and not upward
+
+
+def private_imports(sources):
+    """A private module may be imported only inside the package that holds it, and a private name not at all."""
+    found = []
+    for module, name in imports(sources):
+        parts = name.split(".")
+        for depth, part in enumerate(parts):
+            if parts[0] == "batch_rl" and is_private(part) and module.split(".")[:depth] != parts[:depth]:
+                found.append((module, name))
+    return found
+
+
+def private_attributes(sources):
+    """Uses of `x._name` in one package, where only others define `_name`."""
+    defined, used = {}, []
+    for module, code in sources.items():
+        for node in ast.walk(ast.parse(code)):
+            if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) not in ("self", "cls"):
+                used.append((module, node.attr))
+            elif isinstance(getattr(node, "ctx", None), ast.Store) or isinstance(
+                node, ast.FunctionDef | ast.ClassDef
+            ):
+                name = getattr(node, "attr", None) or getattr(node, "id", None) or getattr(node, "name", None)
+                defined.setdefault(name, set()).add(layer_of(module))
+    return [
+        (module, name)
+        for module, name in used
+        if is_private(name)
+        and (module, name) != DOPAMINES_OWN
+        and name not in NAMED_TUPLE_API
+        and name in defined
+        and layer_of(module) not in defined[name]
+    ]
+
+
+@pytest.mark.parametrize("check", [upward_imports, private_imports, private_attributes])
+def test_the_source_keeps_the_rule(check):
+    assert {layer_of(module) for module in SOURCES} == set(LAYERS)
+    assert check(SOURCES) == []
 
 
 @pytest.mark.parametrize(
-    ("library", "first_layer"), [("jax", "kernels"), ("flax", "kernels"), ("gin", "experiment")]
+    ("check", "code"),
+    [
+        (upward_imports, "def f():\n    import batch_rl.training.online"),
+        (private_imports, "from batch_rl.config._catalog import PARTS"),
+        (private_imports, "from batch_rl.envs import _worker"),
+        (private_imports, "from batch_rl.config.load import _resolve"),
+        (private_attributes, "print(episode._filled)"),
+    ],
 )
-def test_low_layers_stay_light(library, first_layer):
-    users = {
-        layer_of(path) for path in SOURCES if any(name.split(".")[0] == library for name in imported(path))
-    }
-    assert min(users, key=LAYERS.index) == first_layer
+def test_each_rule_catches_a_breach(check, code):
+    assert [module for module, _ in check({**SOURCES, "batch_rl.replay.new": code})] == [
+        "batch_rl.replay.new"
+    ]
 
 
-def test_entry_points_and_workers_import_without_jax():
-    modules = ", ".join(
-        f"batch_rl.{name}"
-        for name in (
-            "baselines.train",
-            "fixed_replay.train",
-            "cli._status",
-            "envs._worker",
-            "tools._replayer",
-        )
-    )
-    result = run([sys.executable, "-c", f"import sys, {modules}; print('jax' in sys.modules)"])
-    assert result.stdout == "False\n", result.stderr
+def layers_that_import(library):
+    return {layer_of(module) for module, name in imports(SOURCES) if name.split(".")[0] == library}
+
+
+def test_libraries_stay_in_their_layers():
+    assert min(layers_that_import("jax") | layers_that_import("flax"), key=LAYERS.index) == "kernels"
+    assert layers_that_import("gin") <= {"config", "interop"}
+    assert [module for module, name in imports(SOURCES) if name == "deflate"] == [
+        "batch_rl.dataset.compression"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("modules", "unwanted"),
+    [
+        ("baselines.train fixed_replay.train cli._launch envs._worker tools._replayer", "jax gin"),
+        ("cli._status cli._inspect cli._verify", "jax gin ale_py"),
+    ],
+)
+def test_what_must_start_quickly_loads_no_heavy_library(modules, unwanted):
+    code = "".join(f"import batch_rl.{name}; " for name in modules.split())
+    result = run([sys.executable, "-c", f"{code}import sys; batch_rl.train; print(*sys.modules)"])
+    assert "batch_rl" in result.stdout.split(), result.stderr
+    assert not set(unwanted.split()) & set(result.stdout.split())
 
 
 PUBLIC = {
     "batch_rl": "Batch Dataset DatasetWriter EnvironmentSpec Episode SequenceBatch UserError "
-    "atari_environment custom_environment make_env open_dataset",
+    "atari_environment custom_environment make_env open_dataset train train_offline",
     "batch_rl.agents": "LossInputs NatureTorso NetworkOutput dqn_loss quantile_loss select",
     "batch_rl.tools": "NativeFrame executed_actions resimulate",
 }
@@ -87,3 +158,5 @@ def test_the_public_names(name):
     module = importlib.import_module(name)
     assert sorted(module.__all__) == PUBLIC[name].split()
     assert all(callable(getattr(module, attribute)) for attribute in module.__all__)
+    documented = (REPOSITORY / "docs/architecture.md").read_text()
+    assert [attribute for attribute in module.__all__ if f"`{attribute}`" not in documented] == []

@@ -1,1 +1,1 @@
-"""Online training that logs every step. Run it as `python -m batch_rl.baselines.train`."""
+"""Only the entry point `python -m batch_rl.baselines.train`, which is also called `batch-rl train`."""

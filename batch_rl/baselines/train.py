@@ -1,24 +1,29 @@
 """Trains an agent online and logs every step that it takes. Run the same command again to resume."""
 
+import argparse
 from collections.abc import Sequence
 
-from batch_rl.experiment import _flags
-from batch_rl.experiment._program import run_program
+from batch_rl.config.flags import Parser, add_output_flags, add_run_flags, config_from_flags
+from batch_rl.system.program import run_program
 
 __all__: list[str] = []
 
 
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add_output_flags(parser)
+    add_run_flags(parser)
+
+
+def run(flags: argparse.Namespace) -> None:
+    from batch_rl.training.run import run_experiment  # Loads JAX, which --help should not wait for.
+
+    run_experiment(config_from_flags(flags, offline=False), flags.base_dir, dry_run=flags.dry_run)
+
+
 def _main(argv: Sequence[str] | None = None) -> None:
-    parser = _flags.Parser(prog="python -m batch_rl.baselines.train", description=__doc__)
-    _flags.add_output_flags(parser)
-    _flags.add_run_flags(parser)
-    flags = parser.parse_args(argv)
-    config = _flags.config_from_flags(flags, offline=False)
-
-    from batch_rl.baselines._trainer import OnlineTrainer
-    from batch_rl.experiment._run import launch
-
-    launch(lambda _: OnlineTrainer(config), flags.base_dir, dry_run=flags.dry_run)
+    parser = Parser(prog="python -m batch_rl.baselines.train", description=__doc__)
+    add_flags(parser)
+    run(parser.parse_args(argv))
 
 
 if __name__ == "__main__":

@@ -1,18 +1,20 @@
-"""`batch-rl`: launch, inspect and convert runs."""
+"""`batch-rl`: each command's flags, and what it prints. The work is done in the other packages."""
 
 import importlib
 import sys
 from collections.abc import Sequence
 
+from batch_rl.config.flags import Parser
 from batch_rl.errors import UserError, suggest
-from batch_rl.experiment._flags import Parser
-from batch_rl.experiment._machine import library_versions
-from batch_rl.experiment._program import run_program
+from batch_rl.system.machine import library_versions
+from batch_rl.system.program import run_program
 
 __all__ = ["main"]
 
 # Each is a module with `add_flags` and `run`, imported only when it is used.
 _COMMANDS = {
+    "train": "train one agent online, and log every step",
+    "train-offline": "train one agent on logged data",
     "launch": "train games x seeds, on this machine or on Slurm",
     "status": "show the state of every run under a folder",
     "inspect": "show a dataset's settings, size and returns",
@@ -26,11 +28,11 @@ _COMMANDS = {
     "import": "turn data in the 2019 layout into a run folder",
     "bench": "measure this machine's speed, and project a whole run",
 }
+_ENTRY_POINTS = {"train": "batch_rl.baselines.train", "train-offline": "batch_rl.fixed_replay.train"}
 _USAGE = "\n".join(
     [
         "usage: batch-rl COMMAND [--help] ..., or batch-rl --version\n",
-        *(f"  {name:10}{summary}" for name, summary in _COMMANDS.items()),
-        "\nTo train one run: python -m batch_rl.baselines.train, or python -m batch_rl.fixed_replay.train.",
+        *(f"  {name:15}{summary}" for name, summary in _COMMANDS.items()),
     ]
 )
 
@@ -45,7 +47,7 @@ def _dispatch(argv: Sequence[str]) -> int | None:
         return 0
     if name not in _COMMANDS:
         raise UserError(f"Unknown command '{name}'.{suggest(name, _COMMANDS)} See batch-rl --help.")
-    command = importlib.import_module(f"batch_rl.cli._{name}")
+    command = importlib.import_module(_ENTRY_POINTS.get(name, f"batch_rl.cli._{name}"))
     parser = Parser(prog=f"batch-rl {name}", description=command.__doc__)
     command.add_flags(parser)
     return command.run(parser.parse_args(argv[1:]))

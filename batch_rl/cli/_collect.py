@@ -2,8 +2,7 @@
 
 import argparse
 
-from batch_rl.experiment._flags import add_policy_flags, positive
-from batch_rl.experiment._machine import prepare_jax
+from batch_rl.config.flags import add_policy_flags, positive
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -18,9 +17,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    prepare_jax()
-    from batch_rl.experiment._saved import load_policy
-    from batch_rl.tools._policies import collect
+    from batch_rl.runs.saved import load_policy
+    from batch_rl.tools.policies import collect
 
     collect(
         load_policy(flags.path, flags.iteration),

@@ -2,13 +2,12 @@
 
 import argparse
 import json
+import statistics
 import sys
 
-import numpy as np
-
-from batch_rl.experiment._flags import add_policy_flags, positive
-from batch_rl.experiment._machine import prepare_jax
-from batch_rl.experiment._progress import ProgressBar
+from batch_rl.config.flags import add_policy_flags, positive
+from batch_rl.system.progress import ProgressBar
+from batch_rl.system.wording import on_or_off
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -20,15 +19,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    prepare_jax()
-    from batch_rl.experiment._evaluation import SAME_TRAJECTORY
-    from batch_rl.experiment._saved import load_policy
-    from batch_rl.experiment._wording import on_or_off
-    from batch_rl.tools._policies import evaluate
+    from batch_rl.runs.saved import load_policy
+    from batch_rl.tools.policies import evaluate
 
     saved = load_policy(flags.path, flags.iteration)
     with ProgressBar() as bar:
-        evaluation, scores = evaluate(
+        result, warning = evaluate(
             saved,
             episodes=flags.episodes,
             epsilon=flags.epsilon,
@@ -37,29 +33,16 @@ def run(flags: argparse.Namespace) -> None:
             seed=flags.seed,
             on_step=lambda steps, episodes: bar.show(episodes / flags.episodes, f"{steps:,} steps"),
         )
-    returns, spec = np.array(scores.returns), evaluation.spec
-    result = {
-        "policy": str(saved.saved.path),
-        "iteration": saved.iteration,
-        "game": spec.game,
-        "sticky_actions": spec.sticky_probability > 0,
-        "epsilon": evaluation.epsilon,
-        "noop_max": evaluation.noop_max,
-        "episodes": len(returns),
-        "mean_return": returns.mean(),
-        "std_return": returns.std(),
-        "returns": scores.returns,
-        "lengths": scores.lengths,
-    }
     if flags.json:
         print(json.dumps(result))
     else:
+        returns = result["returns"]
         print(
-            f"{saved.saved.path}: {spec.game}, sticky actions {on_or_off(spec)}, epsilon {evaluation.epsilon:g}"
+            f"{result['policy']}: {result['game']}, sticky actions {on_or_off(result['sticky_actions'])}, "
+            f"epsilon {result['epsilon']:g}\n"
+            f"Return over {len(returns)} episodes: mean {result['mean_return']:,.2f}, standard deviation "
+            f"{result['std_return']:,.2f}, min {min(returns):g}, median {statistics.median(returns):g}, "
+            f"max {max(returns):g}"
         )
-        print(
-            f"Return over {len(returns)} episodes: mean {returns.mean():,.2f}, standard deviation "
-            f"{returns.std():,.2f}, min {returns.min():g}, median {np.median(returns):g}, max {returns.max():g}"
-        )
-    if scores.all_alike:
-        print(f"Warning: {SAME_TRAJECTORY}", file=sys.stderr)
+    if warning:
+        print(f"Warning: {warning}", file=sys.stderr)

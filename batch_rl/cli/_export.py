@@ -2,9 +2,9 @@
 
 import argparse
 
-from batch_rl.experiment._flags import natural, positive
-from batch_rl.experiment._progress import ProgressBar
-from batch_rl.interop._export import export
+from batch_rl.config.flags import natural, positive
+from batch_rl.interop.export import export
+from batch_rl.system.progress import ProgressBar
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

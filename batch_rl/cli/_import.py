@@ -2,11 +2,11 @@
 
 import argparse
 
-from batch_rl.dataset._discovery import full_path
-from batch_rl.experiment._flags import add_sticky_flags
-from batch_rl.experiment._progress import ProgressBar
-from batch_rl.experiment._wording import on_or_off
-from batch_rl.interop._import import import_run
+from batch_rl.config.flags import add_sticky_flags
+from batch_rl.dataset.discovery import full_path
+from batch_rl.interop.import_2019 import import_run
+from batch_rl.system.progress import ProgressBar
+from batch_rl.system.wording import on_or_off
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +24,7 @@ def run(flags: argparse.Namespace) -> None:
     manifest = report.manifest
     spec = manifest.environment
     print(
-        f"Wrote {full_path(flags.destination)}: {spec.game}, sticky actions {on_or_off(spec)}, "
+        f"Wrote {full_path(flags.destination)}: {spec.game}, sticky actions {on_or_off(spec.sticky_probability)}, "
         f"{manifest.num_steps:,} steps in {sum(shard.episodes for shard in manifest.shards):,} episodes"
     )
     facts = {

@@ -1,14 +1,11 @@
 """Shows the settings, size and returns per shard of each run under PATH."""
 
 import argparse
-import dataclasses
 import json
 from typing import Any
 
-from batch_rl.dataset._discovery import find_runs
-from batch_rl.dataset._layout import SHARD_FIELDS, RunFolder, numbered_files
-from batch_rl.dataset._manifest import FORMAT_VERSION, read_manifest
-from batch_rl.experiment._wording import format_bytes
+from batch_rl.system.wording import format_bytes, on_or_off
+from batch_rl.tools.inspect import describe_runs
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -17,42 +14,21 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    runs = [_describe(folder) for folder in find_runs(flags.path)]
-    totals = {key: sum(run[key] for run in runs) for key in ("steps", "episodes", "bytes")}
+    facts = describe_runs(flags.path)
     if flags.json:
-        print(json.dumps({**totals, "runs": runs}, indent=1))
+        print(json.dumps(facts, indent=1))
         return
+    runs = facts["runs"]
     print("\n\n".join("\n".join(_lines(run)) for run in runs))
     if len(runs) > 1:
-        print(f"\nIn all: {len(runs)} runs, {totals['steps']:,} steps, {format_bytes(totals['bytes'])}")
-
-
-def _describe(folder: RunFolder) -> dict[str, Any]:
-    manifest = read_manifest(folder)
-    shards = []
-    for info in manifest.shards:
-        paths = [
-            folder.sidecar(info.index),
-            *(folder.shard_file(field, info.index) for field in SHARD_FIELDS),
-        ]
-        sizes = [path.stat().st_size for path in paths if path.exists()]
-        fields = {key: getattr(info, key) for key in ("index", "steps", "episodes", "mean_return")}
-        shards.append({**fields, "bytes": sum(sizes), "missing_files": len(paths) - len(sizes)})
-    return {
-        "path": str(folder.root),
-        "format_version": FORMAT_VERSION,
-        **dataclasses.asdict(dataclasses.replace(manifest, shards=())),
-        **{key: sum(shard[key] for shard in shards) for key in ("steps", "episodes", "bytes")},
-        "policies": [number for number, _ in numbered_files(folder.policies)],
-        "shards": shards,
-    }
+        print(f"\nIn all: {len(runs)} runs, {facts['steps']:,} steps, {format_bytes(facts['bytes'])}")
 
 
 def _lines(run: dict[str, Any]) -> list[str]:
     spec, source = run["environment"], run["source"]
     planned = f" of {run['planned_iterations']}" if run["planned_iterations"] else ""
     facts = {
-        "Game": f"{spec['game']}, sticky actions {'on' if spec['sticky_probability'] else 'off'}",
+        "Game": f"{spec['game']}, sticky actions {on_or_off(spec['sticky_probability'])}",
         "ROM MD5": spec["rom_md5"],
         "Agent": run["agent"] + ("" if run["seed"] is None else f", seed {run['seed']}"),
         "Frames": f"{spec['observation_dtype']} {spec['observation_shape']}, "

@@ -5,18 +5,14 @@ import dataclasses
 import shlex
 from typing import TYPE_CHECKING
 
+from batch_rl.config.flags import add_config_flags, natural, positive
 from batch_rl.errors import UserError
-from batch_rl.experiment._flags import add_config_flags, natural, positive
-from batch_rl.experiment._machine import UNUSED_GPU
-from batch_rl.experiment._wording import counted, format_bytes
-from batch_rl.jobs import _slurm
-from batch_rl.jobs._job import Job
-from batch_rl.jobs._local import is_running, run_locally
-from batch_rl.jobs._resources import jax_finds_gpu, plan_slots, visible_gpus
-from batch_rl.jobs._slurm_options import SlurmOptions
+from batch_rl.jobs.request import Request
+from batch_rl.jobs.slurm_options import SlurmOptions
+from batch_rl.system.wording import counted, format_bytes
 
 if TYPE_CHECKING:
-    from batch_rl.jobs._plan import Plan
+    from batch_rl.jobs.launch import Launch
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -68,43 +64,42 @@ def _slurm_options(flags: argparse.Namespace) -> SlurmOptions | None:
 
 def run(flags: argparse.Namespace) -> int:
     slurm = _slurm_options(flags)
-    from batch_rl.jobs._plan import Plan
+    from batch_rl.jobs.launch import Launch  # Loads JAX, which --help should not wait for.
 
-    plan = Plan(flags)
-    num_envs = plan.config.runner.num_envs
-    unfinished = [job for job in plan.jobs if not job.finished]
-    todo = _slurm.not_queued([job for job in unfinished if not is_running(job)])
-    gpus, notes = [] if slurm else visible_gpus(), list(plan.config.notes)
-    if gpus and not jax_finds_gpu():
-        gpus = []
-        notes.append(UNUSED_GPU)
-    if plan.cpu_note and not (gpus or flags.gpus):
-        notes.append(plan.cpu_note)
-    slots = plan_slots(len(todo), num_envs, flags.max_parallel, gpu=bool(gpus))
-    where = f"{slots.parallel} at a time, on {counted(slots.cores, 'core')} each"
-    if slurm:
-        cpus = counted(slurm.parameters(num_envs)["cpus_per_task"], "CPU")
-        where = f"on Slurm, {slurm.runs_per_task} per job of {cpus} and {counted(slurm.gpus, 'GPU')}"
-    summary = (
-        f"{counted(len(plan.jobs), 'run')} under {plan.root}: {len(plan.jobs) - len(unfinished)} finished, "
-        f"{len(unfinished) - len(todo)} already queued or running, {len(todo)} to run"
+    launch = Launch(
+        Request(**{field.name: getattr(flags, field.name) for field in dataclasses.fields(Request)}), slurm
     )
-    print(
-        f"{summary}, {where}" if todo else summary, *(f"Note: {note}" for note in notes), sep="\n", flush=True
-    )
+    print(_summary(launch, slurm), *(f"Note: {note}" for note in launch.notes), sep="\n", flush=True)
     if flags.dry_run:
-        _print_plan(plan, todo)
-    elif todo and slurm:
-        array = _slurm.submit(plan.root, todo, slurm, num_envs, flags.max_retries)
-        print(f"Submitted Slurm job {array}. Follow it with: batch-rl status {shlex.quote(str(plan.root))}")
+        _print_plan(launch)
     elif not slurm:
-        return run_locally(plan.jobs, todo, slots, gpus, flags.max_retries)
+        return launch.run_here()
+    elif launch.todo:
+        array = launch.submit(slurm)
+        print(
+            f"Submitted Slurm job {array}. Follow it with: batch-rl status {shlex.quote(str(launch.plan.root))}"
+        )
     return 0
 
 
-def _print_plan(plan: "Plan", todo: list[Job]) -> None:
-    for job in todo:
+def _summary(launch: "Launch", slurm: SlurmOptions | None) -> str:
+    jobs, unfinished, todo = len(launch.plan.jobs), len(launch.unfinished), len(launch.todo)
+    where = f"{launch.slots.parallel} at a time, on {counted(launch.slots.cores, 'core')} each"
+    if slurm:
+        cpus = counted(slurm.parameters(launch.num_envs)["cpus_per_task"], "CPU")
+        where = f"on Slurm, {slurm.runs_per_task} per job of {cpus} and {counted(slurm.gpus, 'GPU')}"
+    counts = (
+        f"{counted(jobs, 'run')} under {launch.plan.root}: {jobs - unfinished} finished, "
+        f"{unfinished - todo} already queued or running, {todo} to run"
+    )
+    return f"{counts}, {where}" if todo else counts
+
+
+def _print_plan(launch: "Launch") -> None:
+    for job in launch.todo:
         print(f"{job.name}: {shlex.join(job.command)}")
-    disk, files = plan.needs()
+    disk, files = launch.plan.needs()
     size = " to ".join(dict.fromkeys(map(format_bytes, disk)))
-    print(f"Estimate for {counted(len(plan.jobs), 'run')} when finished: {size} of disk, in {files:,} files")
+    print(
+        f"Estimate for {counted(len(launch.plan.jobs), 'run')} when finished: {size} of disk, in {files:,} files"
+    )

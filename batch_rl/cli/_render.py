@@ -1,17 +1,10 @@
 """Plays an episode again, and saves it as a colour GIF or MP4 at the console's full resolution."""
 
 import argparse
-import itertools
-from collections.abc import Iterator
 
-from batch_rl.dataset._dataset import open_runs, read_runs
-from batch_rl.dataset._discovery import full_path
-from batch_rl.dataset._files import Array
-from batch_rl.errors import UserError
-from batch_rl.experiment._flags import positive
-from batch_rl.experiment._progress import ProgressBar
-from batch_rl.tools import resimulate
-from batch_rl.tools._video import write_video
+from batch_rl.config.flags import positive
+from batch_rl.system.progress import ProgressBar
+from batch_rl.tools.render import render_episode
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -25,23 +18,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    data = open_runs(read_runs(flags.path), need_frames=False).subset(flags.subset)
-    try:
-        episode = data.episodes[flags.episode]
-    except IndexError as error:
-        raise UserError(str(error)) from None
-    output = full_path(
-        flags.output or f"{data.environment.game}_episode_{flags.episode % data.num_episodes}.gif"
-    )
-    steps = min(len(episode), flags.max_steps or len(episode))
-    limit = 1 + steps * data.environment.frame_skip
-    frames = itertools.islice(resimulate(episode), limit)
     with ProgressBar() as bar:
-
-        def screens() -> Iterator[Array]:
-            for done, frame in enumerate(frames):
-                bar.show(done / limit, "rendering")
-                yield frame.rgb
-
-        write_video(screens(), output)
-    print(f"Wrote {output}: {steps:,} steps of an episode with return {episode.raw_return:g}")
+        output, steps, raw_return = render_episode(
+            flags.path, flags.episode, flags.subset, flags.max_steps, flags.output, bar.show
+        )
+    print(f"Wrote {output}: {steps:,} steps of an episode with return {raw_return:g}")

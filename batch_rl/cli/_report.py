@@ -1,14 +1,11 @@
 """Writes one self-contained HTML page about the online and offline runs under the PATHs."""
 
 import argparse
-from pathlib import Path
 
-from batch_rl.dataset._discovery import find_runs, full_path
-from batch_rl.dataset._files import output_file
+from batch_rl.dataset.discovery import full_path
 from batch_rl.errors import UserError
-from batch_rl.experiment._progress import ProgressBar
-from batch_rl.tools._report._page import render_page
-from batch_rl.tools._report._runs import RunSummary, read_run, to_csv
+from batch_rl.system.progress import ProgressBar
+from batch_rl.tools.report import write_report
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -24,18 +21,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> None:
     if flags.csv and full_path(flags.csv).is_dir():
         raise UserError(f"--csv names the folder {flags.csv}. Put the paths before it, or write --csv=FILE.")
-    folders = dict.fromkeys(folder for path in flags.paths for folder in find_runs(path))
     with ProgressBar() as bar:
-        runs: list[RunSummary] = []
-        for folder in folders:
-            bar.show(len(runs) / len(folders) / 2, "reading runs")
-            runs.append(read_run(folder))
-        _write(full_path(flags.output), render_page(runs, lambda share: bar.show((1 + share) / 2, "drawing")))
-    if flags.csv:
-        _write(full_path(flags.csv), to_csv(runs))
-
-
-def _write(path: Path, text: str) -> None:
-    with output_file(path) as temporary:
-        temporary.write_text(text, encoding="utf-8", errors="replace")
-    print(f"Wrote {path}")
+        for path in write_report(flags.paths, flags.output, flags.csv, bar.show):
+            print(f"Wrote {path}")

@@ -3,9 +3,7 @@
 import argparse
 import json
 
-from batch_rl.dataset._discovery import full_path
-from batch_rl.errors import UserError
-from batch_rl.jobs._status import find_jobs, format_table, read_state
+from batch_rl.jobs.status import format_table, read_states
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -14,9 +12,5 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    root = full_path(flags.root)
-    folders = find_jobs(root)
-    if not folders:
-        raise UserError(f"{root} holds no runs." if root.is_dir() else f"{root} is not a folder.")
-    runs = [read_state(f, str(f.root.relative_to(root)) if f.root != root else root.name) for f in folders]
+    runs = read_states(flags.root)
     print(json.dumps([run._asdict() for run in runs], indent=1) if flags.json else format_table(runs))

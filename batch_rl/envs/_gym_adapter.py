@@ -5,11 +5,11 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from batch_rl.dataset._files import Array
-from batch_rl.dataset._manifest import EnvironmentSpec
-from batch_rl.envs._atari import AtariEmulator
-from batch_rl.envs._emulator import Emulator, stuck_frames
+from batch_rl.dataset.manifest import EnvironmentSpec
+from batch_rl.envs.atari import AtariEmulator
+from batch_rl.envs.emulator import Emulator, stuck_frames
 from batch_rl.errors import UserError
+from batch_rl.system.arrays import Array
 
 
 class DatasetEnv(gymnasium.Env[Array, Any]):

@@ -1,1 +1,1 @@
-"""Offline training on logged data. Run it as `python -m batch_rl.fixed_replay.train`."""
+"""Only the entry point `python -m batch_rl.fixed_replay.train`, which is also called `batch-rl train-offline`."""

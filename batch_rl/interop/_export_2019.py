@@ -7,12 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from batch_rl.dataset._dataset import Dataset
-from batch_rl.dataset._episode import compress
-from batch_rl.dataset._files import Array, npy_bytes
-from batch_rl.dataset._layout import ROW_FIELDS, shard_file_name
-from batch_rl.dataset._shard_writer import frames_header
-from batch_rl.interop._import import ENVIRONMENT_FILE
+from batch_rl.dataset.compression import compress
+from batch_rl.dataset.files import npy_bytes
+from batch_rl.dataset.layout import ROW_FIELDS, shard_file_name
+from batch_rl.dataset.reader import Dataset, step_index
+from batch_rl.dataset.shard_writer import frames_header
+from batch_rl.dataset.views import stored_steps
+from batch_rl.interop.import_2019 import ENVIRONMENT_FILE
+from batch_rl.system.arrays import Array
 
 _CHUNK_ROWS = 512
 
@@ -22,7 +24,7 @@ def export_2019(
 ) -> int:
     """Returns the number of rows in the stream."""
     spec = data.environment
-    ends = np.cumsum(data._selection.steps + spec.stack_size - 1)
+    ends = np.cumsum(step_index(data).selection.steps + spec.stack_size - 1)
     total = int(ends[-1])
     capacity = min(shard_rows, total)
     shards = -(-total // capacity)
@@ -63,6 +65,7 @@ def _chunks(data: Dataset, ends: Array, start: int, stop: int) -> Iterator[tuple
     while start < stop:
         number = int(np.searchsorted(ends, start, side="right"))
         episode = data.episodes[number]
+        stored, steps = stored_steps(episode)
         rows = padding + len(episode)
         actions, rewards = (np.pad(column, (padding, 0)) for column in (episode.actions, episode.rewards))
         terminals = (np.arange(rows) == rows - 1).astype(np.uint8)
@@ -70,7 +73,7 @@ def _chunks(data: Dataset, ends: Array, start: int, stop: int) -> Iterator[tuple
         last = min(rows, stop - begins)
         for low in range(start - begins, last, _CHUNK_ROWS):
             high = min(last, low + _CHUNK_ROWS)
-            frames = episode._stored.rows(episode._steps.start + low, high - low)
+            frames = stored.rows(steps.start + low, high - low)
             frames[: max(0, padding - low)] = 0  # Already so, unless a subset cut off the episode's start.
             yield frames, actions[low:high], rewards[low:high], terminals[low:high]
         start = begins + last

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from batch_rl.dataset._dataset import Dataset
-from batch_rl.dataset._discovery import full_path
+from batch_rl.dataset.discovery import full_path
+from batch_rl.dataset.reader import Dataset, step_index
 from batch_rl.errors import UserError, require
 
 
@@ -45,7 +45,7 @@ def export_minari(data: Dataset, folder: Path, name: str, on_progress: Callable[
         {
             "dataset_id": name,
             "minari_version": minari.__version__,
-            "algorithm_name": data._runs[0][1].agent,
+            "algorithm_name": step_index(data).runs[0][1].agent,
             "description": f"{spec.game}, exported from batch_rl. Observations are single frames; rewards are raw.",
             "batch_rl_environment": dataclasses.asdict(spec),
         }

@@ -9,11 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from batch_rl.dataset._discovery import subfolders
-from batch_rl.dataset._files import Array, parsing, read_npy_header
-from batch_rl.dataset._layout import ROW_FIELDS, shard_file_name
-from batch_rl.dataset._manifest import EnvironmentSpec
+from batch_rl.dataset.discovery import subfolders
+from batch_rl.dataset.files import parsing, read_npy_header
+from batch_rl.dataset.layout import ROW_FIELDS, shard_file_name
+from batch_rl.dataset.manifest import EnvironmentSpec
 from batch_rl.errors import UserError
+from batch_rl.system.arrays import Array
 
 MAX_ROWS = 20_000_000
 _LAST_2019_SHARD = 50
@@ -79,10 +80,11 @@ def frame_chunks(path: Path, spec: EnvironmentSpec, rows: int) -> Iterator[Array
         expected = (rows, *spec.observation_shape)
         if (shape, dtype) != (expected, np.dtype(spec.observation_dtype)):
             raise ValueError(f"it holds {dtype}{list(shape)}, not {spec.observation_dtype}{list(expected)}")
-        per_chunk = max(1, _CHUNK_BYTES // spec._frame_bytes)
+        frame_bytes = math.prod(shape[1:]) * dtype.itemsize
+        per_chunk = max(1, _CHUNK_BYTES // frame_bytes)
         for first in range(0, rows, per_chunk):
             count = min(per_chunk, rows - first)
-            yield np.frombuffer(file.read(count * spec._frame_bytes), dtype).reshape(count, *shape[1:])
+            yield np.frombuffer(file.read(count * frame_bytes), dtype).reshape(count, *shape[1:])
         if file.read(1):
             raise ValueError("it is longer than its header says")
 

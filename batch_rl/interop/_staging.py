@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from batch_rl.dataset._discovery import PathLike, full_path
+from batch_rl.dataset.discovery import PathLike, full_path
 from batch_rl.errors import UserError
 
 

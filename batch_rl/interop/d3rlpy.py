@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from batch_rl.dataset._dataset import Dataset
+from batch_rl.dataset.reader import Dataset
 from batch_rl.errors import require
 
 __all__ = ["to_episodes"]

@@ -13,12 +13,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from batch_rl.dataset._arguments import check_positive
-from batch_rl.dataset._dataset import Dataset
-from batch_rl.dataset._discovery import PathLike
-from batch_rl.dataset._manifest import EnvironmentSpec
-from batch_rl.dataset._writer import DatasetWriter, custom_environment
-from batch_rl.envs._atari import atari_environment
+from batch_rl.dataset.arguments import check_positive
+from batch_rl.dataset.discovery import PathLike
+from batch_rl.dataset.manifest import EnvironmentSpec
+from batch_rl.dataset.reader import Dataset
+from batch_rl.dataset.writer import DatasetWriter, custom_environment
+from batch_rl.envs.atari import atari_environment
 from batch_rl.errors import UserError, require
 
 __all__ = ["log_experience", "train_offline"]
@@ -61,10 +61,9 @@ _stand_in("tensorflow_probability.substrates.jax")
 def log_experience(runner: Any, path: PathLike, *, shard_steps: int = 250_000) -> Iterator[None]:
     """Logs the training episodes that a Dopamine `Runner` plays inside the `with` block into a new folder."""
     environment, agent = runner._environment, runner._agent
-    with DatasetWriter(
-        path, _describe(runner), agent=type(agent).__name__, shard_steps=shard_steps
-    ) as writer:
-        runner._environment = logging = _LoggingEnvironment(environment, agent, writer)
+    spec = _describe(runner)
+    with DatasetWriter(path, spec, agent=type(agent).__name__, shard_steps=shard_steps) as writer:
+        runner._environment = logging = _LoggingEnvironment(environment, agent, writer, spec)
         try:
             yield
         finally:
@@ -95,8 +94,9 @@ def _describe(runner: Any) -> EnvironmentSpec:
 class _LoggingEnvironment:
     """Wraps the environment, since the agent sees neither raw rewards nor final frames."""
 
-    def __init__(self, environment: Any, agent: Any, writer: DatasetWriter):
+    def __init__(self, environment: Any, agent: Any, writer: DatasetWriter, spec: EnvironmentSpec):
         self._environment, self._agent, self._writer = environment, agent, writer
+        self._frame_shape = spec.observation_shape
         self._frames: list[Any] = []  # Empty during evaluation.
         self._actions: list[int] = []
         self._rewards: list[float] = []
@@ -122,7 +122,7 @@ class _LoggingEnvironment:
         return result
 
     def _add_frame(self, observation: Any) -> None:
-        self._frames.append(np.array(observation).reshape(self._writer._spec.observation_shape))
+        self._frames.append(np.array(observation).reshape(self._frame_shape))
 
     def end_episode(self, *, truncated: bool) -> None:
         frames, actions, rewards = self._frames, self._actions, self._rewards

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from batch_rl.dataset._files import write_failed
-from batch_rl.dataset._layout import RunFolder
+from batch_rl.dataset.files import output_file
+from batch_rl.dataset.layout import RunFolder
 
 _RECORD = ".job.json"
 
@@ -40,11 +40,5 @@ def read_record(folder: RunFolder) -> dict[str, Any]:
 
 
 def update_record(folder: RunFolder, **fields: Any) -> None:
-    path = folder.root / _RECORD
-    temporary = path.with_suffix(f".{os.getpid()}.new")
-    try:
-        folder.root.mkdir(parents=True, exist_ok=True)
+    with output_file(folder.root / _RECORD) as temporary:
         temporary.write_text(json.dumps({**read_record(folder), **fields}))
-        temporary.replace(path)
-    except OSError as error:
-        raise write_failed(path, error) from error

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from rich.live import Live
 from rich.text import Text
 
-from batch_rl.dataset._lock import is_alive, read_status
-from batch_rl.experiment._program import stop_on_signals
+from batch_rl.dataset.lock import is_alive, read_status
 from batch_rl.jobs._job import Job, update_record
-from batch_rl.jobs._resources import Slots
-from batch_rl.jobs._status import format_table, read_state
 from batch_rl.jobs._supervisor import Supervisor
+from batch_rl.jobs.resources import Slots
+from batch_rl.jobs.status import format_table, read_state
+from batch_rl.system.program import stop_on_signals
 
 _PLAIN_SECONDS = 60
 

@@ -1,6 +1,5 @@
-"""From the launcher's flags to checked jobs. Nothing is written here."""
+"""From a launch's request to checked jobs. Nothing is written here."""
 
-import argparse
 import dataclasses
 import functools
 import re
@@ -11,22 +10,22 @@ from typing import NamedTuple
 
 import jax
 
-from batch_rl.baselines._trainer import OnlineTrainer
-from batch_rl.dataset._dataset import read_runs
-from batch_rl.dataset._discovery import full_path, runs_under, subfolders
-from batch_rl.dataset._layout import RunFolder
-from batch_rl.dataset._manifest import EnvironmentSpec, Manifest
-from batch_rl.envs._games import GAMES, parse_game
+from batch_rl.config.environment import offline_environment, online_environment
+from batch_rl.config.load import load_config, shorthands
+from batch_rl.config.settings import Config
+from batch_rl.dataset.discovery import full_path, runs_under, subfolders
+from batch_rl.dataset.layout import RunFolder
+from batch_rl.dataset.manifest import EnvironmentSpec, Manifest
+from batch_rl.dataset.reader import read_runs
+from batch_rl.envs.games import GAMES, parse_game
 from batch_rl.errors import UserError
-from batch_rl.experiment._environment import offline_environment, online_environment
-from batch_rl.experiment._flags import config_from_flags
-from batch_rl.experiment._metrics import read_metrics
-from batch_rl.experiment._settings import Config
-from batch_rl.experiment._store import existing_run, run_folder
-from batch_rl.fixed_replay._source import pin_runs
-from batch_rl.fixed_replay._trainer import OfflineTrainer
-from batch_rl.jobs._cost import count_files, disk_range, random_play
 from batch_rl.jobs._job import Job, read_record
+from batch_rl.jobs.cost import count_files, disk_range, random_play
+from batch_rl.jobs.request import Request
+from batch_rl.replay.selection import pin_runs
+from batch_rl.runs.metrics import read_metrics
+from batch_rl.runs.store import existing_run, run_folder
+from batch_rl.training.run import build_trainer
 
 MAX_JOBS = 10_000
 
@@ -55,28 +54,30 @@ class _Game(NamedTuple):
 class Plan:
     """Every game and seed, each checked against the config and against what its folder already holds."""
 
-    def __init__(self, flags: argparse.Namespace):
+    def __init__(self, request: Request):
         jax.config.update("jax_platforms", "cpu")  # Checking a config must not hold a GPU.
-        self._flags = flags
-        self.root = run_folder(flags.root).root
-        self._data_root = full_path(flags.replay_root) if flags.replay_root else None
-        if flags.subset and not self._data_root:
+        self._request = request
+        self.root = run_folder(request.root).root
+        self._data_root = full_path(request.replay_root) if request.replay_root else None
+        if request.subset and not self._data_root:
             raise UserError("--subset applies to offline runs. Add --replay_root, or drop it.")
-        seeds, games = parse_seeds(flags.seeds), self._games()
+        seeds, games = parse_seeds(request.seeds), self._games()
         if len(seeds) * len(games) > MAX_JOBS:
             raise UserError(f"That is more than the limit of {MAX_JOBS:,} jobs. Launch fewer at a time.")
         self._configs = {game: self._config(game) for game in games}
         self._environment = functools.cache(self._build_environment)
         first = games[0]
-        self.config = self._config(first)  # Last, so that gin holds its bindings.
+        self.config = self._configs[first]
         data = self._data(first, seeds[0])
-        self._trainer = OfflineTrainer(self.config, [data]) if data else OnlineTrainer(self.config)
-        self._trainer.close()
+        with self.config.activated():
+            self._trainer = build_trainer(self.config, [data] if data else None)
+            self._trainer.close()
+            self._weight_shapes = self._trainer.policy.weight_shapes()
         self.cpu_note = self._trainer.policy.compute.note
         self.jobs = [self._job(game, seed) for game in games for seed in seeds]
 
     def _games(self) -> list[_Game]:
-        text = self._flags.games
+        text = self._request.games
         if text is None and self._data_root:
             names = [
                 path.name
@@ -101,8 +102,16 @@ class Plan:
         return list({(name := parse_game(game).name): _Game(name, game) for game in typed}.values())
 
     def _config(self, game: _Game) -> Config:
-        flags = argparse.Namespace(**vars(self._flags), game=game.typed)
-        return config_from_flags(flags, offline=self._data_root is not None)
+        request = self._request
+        return load_config(
+            request.gin_files,
+            request.gin_bindings,
+            offline=self._data_root is not None,
+            agent_name=request.agent_name,
+            overrides=shorthands(
+                game=game.typed, sticky_actions=request.sticky_actions, subset=request.subset
+            ),
+        )
 
     def _data(self, game: _Game, seed: int) -> Path | None:
         path = self._data_root and self._data_root / game.folder_name / str(seed)
@@ -147,21 +156,21 @@ class Plan:
         )
 
     def _command(self, folder: RunFolder, game: _Game, seed: int, data: Path | None) -> tuple[str, ...]:
-        flags = self._flags
+        request = self._request
         values: Sequence[tuple[str, object]] = [
             ("base_dir", folder.root),
             ("replay_dir", data),
-            *(("gin_files", path) for path in flags.gin_files),
-            *(("gin_bindings", binding) for binding in flags.gin_bindings),
-            ("agent_name", flags.agent_name),
-            ("subset", flags.subset),
+            *(("gin_files", path) for path in request.gin_files),
+            *(("gin_bindings", binding) for binding in request.gin_bindings),
+            ("agent_name", request.agent_name),
+            ("subset", request.subset),
             ("game", game.typed),
             ("seed", seed),
         ]
         sticky = (
             []
-            if flags.sticky_actions is None
-            else [f"--{'' if flags.sticky_actions else 'no'}sticky_actions"]
+            if request.sticky_actions is None
+            else [f"--{'' if request.sticky_actions else 'no'}sticky_actions"]
         )
         module = f"batch_rl.{'fixed_replay' if data else 'baselines'}.train"
         return (
@@ -175,9 +184,7 @@ class Plan:
     def needs(self) -> tuple[list[float], int]:
         """The range of bytes, and the files, of all the runs when finished. Plays each game briefly."""
         offline = self._data_root is not None
-        weight_bytes = sum(
-            leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self._trainer.policy.weight_shapes())
-        )
+        weight_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self._weight_shapes))
         ranges = [
             disk_range(
                 config, 0 if offline else random_play(self._environment(game)).bytes_per_step, weight_bytes

@@ -11,17 +11,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from batch_rl.dataset._lock import read_status
+from batch_rl.dataset.lock import read_status
 from batch_rl.errors import UserError, require
-from batch_rl.experiment._machine import usable_cores
-from batch_rl.experiment._metrics import read_metrics
-from batch_rl.experiment._wording import format_duration
 from batch_rl.jobs._job import Job, read_record, update_record
 from batch_rl.jobs._local import mark_launched
-from batch_rl.jobs._resources import Slots, jax_finds_gpu, visible_gpus
-from batch_rl.jobs._slurm_options import SlurmOptions
-from batch_rl.jobs._status import read_state
 from batch_rl.jobs._supervisor import Supervisor
+from batch_rl.jobs.resources import Slots
+from batch_rl.jobs.slurm_options import SlurmOptions
+from batch_rl.jobs.status import read_state
+from batch_rl.runs.metrics import read_metrics
+from batch_rl.system.gpus import find_gpus
+from batch_rl.system.machine import usable_cores
+from batch_rl.system.wording import format_duration
 
 _MAX_IDLE_TIMEOUTS = 2
 _SIGNAL_SLACK_SECONDS = 60  # Slurm may send its warning this much earlier than asked.
@@ -60,16 +61,16 @@ class Task:
     def _unfinished(self) -> list[Job]:
         return [job for job in self.jobs if read_state(job.folder, job.name).state != "finished"]
 
-    def _find_gpus(self) -> list[str]:
+    def _find_gpus(self) -> Sequence[str]:
         if not self.gpus:
             return []
-        if not jax_finds_gpu():
+        if not (gpus := find_gpus(expected=True)).usable:
             reason = (
                 "The job asked for a GPU, but JAX finds none. Install the `cuda` extra, and check --setup."
             )
             self._fail(reason)
             raise UserError(reason)
-        return visible_gpus()
+        return gpus.ids
 
     def _fail(self, reason: str) -> None:
         for job in self._unfinished():

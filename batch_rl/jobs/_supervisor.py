@@ -11,11 +11,11 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from batch_rl.dataset._files import write_failed
-from batch_rl.experiment._machine import core_ids
-from batch_rl.experiment._program import LAUNCHER_PIPE, STOP_SIGNALS
+from batch_rl.dataset.files import write_failed
 from batch_rl.jobs._job import Job, update_record
-from batch_rl.jobs._resources import Slots
+from batch_rl.jobs.resources import Slots
+from batch_rl.system.machine import core_ids
+from batch_rl.system.program import LAUNCHER_PIPE, STOP_SIGNALS
 
 _POLL_SECONDS = 0.2
 _STOP_SECONDS = 30  # A job gets this long to finish a commit before it is killed.

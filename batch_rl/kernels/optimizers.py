@@ -32,7 +32,7 @@ class Fusable(optax.GradientTransformation):
 def adam(
     learning_rate: optax.ScalarOrSchedule, b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8
 ) -> optax.GradientTransformation:
-    """`optax.adam`. `descend` fuses it into the kernels unless the rate is a schedule."""
+    """`optax.adam`. The kernels can fuse it unless the rate is a schedule."""
     plain = optax.adam(learning_rate, b1=b1, b2=b2, eps=eps)
     if callable(learning_rate):
         return plain
@@ -47,7 +47,7 @@ def rmsprop(
     initial_scale: float = 0.0,
     momentum: float | None = None,
 ) -> optax.GradientTransformation:
-    """`optax.rmsprop`. `descend` fuses it into the kernels unless it has momentum or a schedule.
+    """`optax.rmsprop`. The kernels can fuse it unless it has momentum or a schedule.
 
     A momentum of 0, TensorFlow's way to say "none", is taken as None.
     """

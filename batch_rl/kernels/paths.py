@@ -6,17 +6,15 @@ from collections.abc import Iterator
 
 import jax
 
-from batch_rl.errors import UserError, suggest
+from batch_rl.errors import UserError
 from batch_rl.kernels import native
 
-_PATHS = ("sparse", "xla")
 _ALL_THREADS = 2**31 - 1
 _path = contextvars.ContextVar("compute_path", default=("xla", _ALL_THREADS))
 
 
 def resolve_path(requested: str) -> tuple[str, str | None]:
     """Turns 'auto', 'sparse' or 'xla' into the path to use, and a note if that is a fallback."""
-    _check_name(requested, ("auto", *_PATHS))
     if requested == "xla":
         return "xla", None
     if (backend := jax.default_backend()) != "cpu":
@@ -49,7 +47,6 @@ def use_path(path: str, threads: int | None = None) -> Iterator[None]:
 
     JAX's caches do not know of it: a jitted function keeps the path of its first trace.
     """
-    _check_name(path, _PATHS)
     token = _path.set((path, threads or _ALL_THREADS))
     try:
         yield
@@ -63,10 +60,3 @@ def current_path() -> str:
 
 def forward_threads() -> int:
     return _path.get()[1]
-
-
-def _check_name(name: str, choices: tuple[str, ...]) -> None:
-    if name not in choices:
-        raise UserError(
-            f"The compute path is {name!r}, not one of {', '.join(choices)}.{suggest(name, choices)}"
-        )

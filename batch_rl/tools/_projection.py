@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from batch_rl.experiment._settings import Config
-from batch_rl.jobs._cost import SKILLED_GROWTH, SKILLED_SLOWDOWN, disk_range
-from batch_rl.jobs._resources import plan_slots
+from batch_rl.config.settings import Config
+from batch_rl.jobs.cost import SKILLED_GROWTH, SKILLED_SLOWDOWN, disk_range
+from batch_rl.jobs.resources import plan_slots
 
 
 def project(

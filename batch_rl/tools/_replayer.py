@@ -12,15 +12,12 @@ from typing import Self
 
 import numpy as np
 
-from batch_rl.dataset._dataset import Run
-from batch_rl.dataset._episode import EpisodeLog
-from batch_rl.dataset._files import atomic_write, read_archive, write_archive
-from batch_rl.dataset._shard import Shard, StoredEpisode
-from batch_rl.dataset._shard_writer import FramesWriter, frames_header
-from batch_rl.dataset._verify import collecting, verify_frames
-from batch_rl.envs._emulator import check_playable
+from batch_rl.dataset.episode import EpisodeLog
+from batch_rl.dataset.index import Run
+from batch_rl.dataset.shard import Shard, StoredEpisode
+from batch_rl.envs.emulator import check_playable
 from batch_rl.errors import UserError
-from batch_rl.experiment._machine import usable_cores
+from batch_rl.system.machine import usable_cores
 from batch_rl.tools._resimulate import Script, play_all, read_scripts
 
 _STEPS_PER_TASK = 10_000  # Loading a ROM costs about as much as 300 steps.
@@ -105,7 +102,8 @@ def _numbered(task: _Task) -> Iterator[tuple[int, EpisodeLog]]:
     return zip(task[0], task[1].result()[0], strict=True)
 
 
-def _difference(log: EpisodeLog, stored: StoredEpisode, *, frames: bool) -> str | None:
+def difference(log: EpisodeLog, stored: StoredEpisode, *, frames: bool) -> str | None:
+    """Names what differs between an episode as played and as stored, if anything does."""
     if (log.length, log.ended, log.truncated) != (stored.length, True, stored.truncated):
         return "ends"
     if not np.array_equal(log.raw_rewards, stored.shard.raw_rewards[stored.span]):
@@ -127,46 +125,9 @@ def check_against_emulator(run: Run, count: int, on_steps: OnSteps) -> list[str]
             wanted = set((chosen - first).tolist()) & set(range(shard.info.episodes))
             for number, log in replayer.episodes(shard, wanted) if wanted else ():
                 on_steps(log.length)
-                if what := _difference(log, StoredEpisode(shard, number), frames=True):
+                if what := difference(log, StoredEpisode(shard, number), frames=True):
                     problems.append(
                         f"Episode {first + number} of {run[0].root}: the stored {what} are not the emulator's."
                     )
             first += shard.info.episodes
     return problems
-
-
-def rebuild(run: Run, on_steps: OnSteps) -> list[int]:
-    """Restores the observation files that are missing or damaged. Returns their shards' numbers."""
-    rebuilt = []
-    with Replayer(run) as replayer:
-        for shard in replayer.shards:
-            problems: list[str] = []
-            with collecting(problems):
-                verify_frames(shard)
-            if problems:
-                _rebuild_shard(shard, replayer, on_steps)
-                rebuilt.append(shard.info.index)
-            else:
-                on_steps(shard.info.steps)
-    return rebuilt
-
-
-def _rebuild_shard(shard: Shard, replayer: Replayer, on_steps: OnSteps) -> None:
-    failure = UserError(
-        f"The emulator does not reproduce shard {shard.info.index} of {shard.folder.root}, so it was not "
-        f"rebuilt. Install the ale-py version that made it, {shard.info.platform.get('ale-py')}."
-    )
-    with atomic_write(shard.folder, shard.frames_path) as file:
-        frames = FramesWriter(file, frames_header(shard.spec, shard.info.rows))
-        for number, log in replayer.episodes(shard, range(shard.info.episodes)):
-            if _difference(log, StoredEpisode(shard, number), frames=False):
-                raise failure
-            frames.add(log)
-            on_steps(log.length)
-        if frames.checksum != shard.info.checksums["observation"]:
-            raise failure
-    path = shard.folder.sidecar(shard.info.index)
-    sidecar = read_archive(path)
-    if not np.array_equal(sidecar["block_size"], frames.block_sizes):  # Another version of libdeflate.
-        with atomic_write(shard.folder, path) as file:
-            write_archive(file, {**sidecar, "block_size": frames.block_sizes}, compress=True)

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import ale_py
 import numpy as np
 
-from batch_rl.dataset._episode import EpisodeLog
-from batch_rl.dataset._files import Array
-from batch_rl.dataset._manifest import EnvironmentSpec, read_manifest
-from batch_rl.dataset._shard import Shard, StoredEpisode
-from batch_rl.dataset._views import Episode
-from batch_rl.envs._atari import AtariEmulator
-from batch_rl.envs._emulator import Emulator
+from batch_rl.dataset.episode import EpisodeLog
+from batch_rl.dataset.manifest import EnvironmentSpec, read_manifest
+from batch_rl.dataset.shard import Shard, StoredEpisode
+from batch_rl.dataset.views import Episode, stored_steps
+from batch_rl.envs.atari import AtariEmulator
+from batch_rl.envs.emulator import Emulator
 from batch_rl.errors import UserError
+from batch_rl.system.arrays import Array
 
 
 class Script(NamedTuple):
@@ -80,8 +80,7 @@ def _executed(spec: EnvironmentSpec, script: Script) -> Array:
     return executed
 
 
-def _atari_script(episode: Episode) -> Script:
-    stored = episode._stored
+def _atari_script(stored: StoredEpisode) -> Script:
     if stored.spec.kind != "atari":
         raise UserError(
             f"Only Atari episodes have screens and executed actions, and {stored.spec.game} is not Atari."
@@ -91,16 +90,17 @@ def _atari_script(episode: Episode) -> Script:
 
 def executed_actions(episode: Episode) -> Array:
     """(T, frame_skip) int32: ALE's id of the action that each frame executed, sticky repeats included."""
-    return _executed(episode._stored.spec, _atari_script(episode))[episode._steps]
+    stored, steps = stored_steps(episode)
+    return _executed(stored.spec, _atari_script(stored))[steps]
 
 
 def resimulate(episode: Episode) -> Iterator[NativeFrame]:
     """Plays an Atari episode again, and yields every frame in colour, with the console's memory."""
-    return _native_frames(episode, _atari_script(episode))
+    stored, steps = stored_steps(episode)
+    return _native_frames(stored, steps, _atari_script(stored))
 
 
-def _native_frames(episode: Episode, script: Script) -> Iterator[NativeFrame]:
-    stored = episode._stored
+def _native_frames(stored: StoredEpisode, steps: slice, script: Script) -> Iterator[NativeFrame]:
     emulator = Emulator(stored.spec)
     if script.start is None:
         for earlier in _earlier_scripts(stored, script.emulator):
@@ -108,15 +108,15 @@ def _native_frames(episode: Episode, script: Script) -> Iterator[NativeFrame]:
     emulator.reset(0, script.start)
     assert isinstance(emulator.game, AtariEmulator)
     ale = emulator.game.ale
-    if episode._steps.start == 0:
+    if steps.start == 0:
         yield NativeFrame(-1, ale_py.Action.NOOP.value, 0.0, ale.getScreenRGB(), ale.getRAM())
     rewards = stored.shard.raw_rewards[stored.span]
-    for step, actions in enumerate(_executed(stored.spec, script)[: episode._steps.stop].tolist()):
+    for step, actions in enumerate(_executed(stored.spec, script)[: steps.stop].tolist()):
         total = 0.0
         for action in actions:
             reward = float(ale.act(ale_py.Action(action)))
             total += reward
-            if step >= episode._steps.start:
+            if step >= steps.start:
                 yield NativeFrame(step, action, reward, ale.getScreenRGB(), ale.getRAM())
             if over := ale.game_over(with_truncation=False):
                 break

@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 from PIL import GifImagePlugin, Image
 
-from batch_rl.dataset._files import Array, output_file
+from batch_rl.dataset.files import output_file
 from batch_rl.errors import UserError, require
+from batch_rl.system.arrays import Array
 
 
 def write_video(screens: Iterator[Array], path: Path) -> None:

@@ -6,11 +6,11 @@ import pytest
 from helpers import SMALL_ATARI, digests, last_weights, manifest, metrics, train, train_offline
 
 from batch_rl import UserError, atari_environment, custom_environment
-from batch_rl.agents._compute import Compute
-from batch_rl.agents._learner import Learner
-from batch_rl.agents._policy import Policy
-from batch_rl.dataset._gather import Transitions
-from batch_rl.experiment._config import load_config
+from batch_rl.agents.compute import Compute
+from batch_rl.agents.learner import Learner
+from batch_rl.agents.policy import Policy
+from batch_rl.config.load import load_config
+from batch_rl.dataset.gather import Transitions
 
 VECTORS = custom_environment("toy", (3,), 2, observation_dtype=np.float32)
 
@@ -113,6 +113,7 @@ def test_the_accelerator_path_learns_as_the_cpu_path_does_online(tmp_path, schem
     assert_close_weights(*runs, start)
 
 
+@pytest.mark.slow
 def test_the_accelerator_path_learns_as_the_sparse_path_does_offline(atari_run, tmp_path):
     options = (
         "Runner.num_iterations=1",

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from batch_rl.agents import LossInputs, NetworkOutput, _losses
-from batch_rl.agents._exploration import draw_actions, epsilon_greedy, linear_epsilon
-from batch_rl.agents._networks import constrain
+from batch_rl.agents import LossInputs, NetworkOutput, losses
+from batch_rl.agents.exploration import draw_actions, epsilon_greedy, linear_epsilon
+from batch_rl.agents.networks import constrain
 
 
 def output(q_values=None, heads=None, **more):
@@ -35,25 +35,25 @@ def inputs(online, target, *, chooser=None, reward=1.0, discount=0.5):
 
 def test_dqn():
     case = inputs(output([0.5, 9]), output([2, 4]))  # Target 1 + 0.5 * 4 = 3, error 2.5.
-    assert _losses.dqn_loss(case).item() == 2.0
-    assert _losses.dqn_loss(case, "mse").item() == 6.25
-    assert _losses.dqn_loss(case._replace(discount=jnp.zeros(1))).item() == 0.125
+    assert losses.dqn_loss(case).item() == 2.0
+    assert losses.dqn_loss(case, "mse").item() == 6.25
+    assert losses.dqn_loss(case._replace(discount=jnp.zeros(1))).item() == 0.125
     assert (
-        _losses.dqn_loss(case._replace(next_chooser=output([7, 0])), "mse").item() == 2.25
+        losses.dqn_loss(case._replace(next_chooser=output([7, 0])), "mse").item() == 2.25
     )  # Double Q: 1 + 0.5 * 2.
 
 
 def test_ensemble():
     # Head 0's target is 1 + 0.5 * 4 = 3 and head 1's is 1 + 0.5 * 2 = 2: errors 3 and 0.5.
     case = inputs(output(heads=[[0, 1.5], [9, 9]]), output(heads=[[4, 0], [0, 2]]))
-    assert _losses.multi_head_loss(case).item() == (2.5 + 0.125) / 2
+    assert losses.multi_head_loss(case).item() == (2.5 + 0.125) / 2
 
 
 def test_rem_mixes_and_then_maximises(monkeypatch):
     monkeypatch.setattr(jax.random, "uniform", lambda key, shape: jnp.array([[0.1], [0.3]]))
     # Weights 1/4 and 3/4. Mixed next values 1 and 1.5, so the target is 1.75; the mixed value is 1.125.
     case = inputs(output(heads=[[0, 1.5], [9, 9]]), output(heads=[[4, 0], [0, 2]]))
-    assert _losses.multi_head_loss(case, "STOCHASTIC").item() == pytest.approx(0.625**2 / 2)
+    assert losses.multi_head_loss(case, "STOCHASTIC").item() == pytest.approx(0.625**2 / 2)
 
 
 # Levels 1/4 and 3/4. Targets 2 and 4. Quantile 0 has errors 2 and 4: (1.5 + 3.5) / 2 / 4.
@@ -66,10 +66,10 @@ def quantile_case():
 
 
 def test_quantile():
-    assert _losses.quantile_loss(quantile_case()).item() == QUANTILE_LOSS
+    assert losses.quantile_loss(quantile_case()).item() == QUANTILE_LOSS
 
 
-@pytest.mark.parametrize("total", [_losses._sum_in_turn, _losses._sum_at_once])
+@pytest.mark.parametrize("total", [losses._sum_in_turn, losses._sum_at_once])
 def test_the_cpu_and_accelerator_sums_over_target_quantiles(total):
     # Levels 1/4 and 3/4. The errors are (0.5, 3, -1) for the first quantile, and (-1.5, 1, -3) for the second.
     losses, slopes = total(jnp.array([[0.0, 2]]), jnp.array([[0.5, 3, -1]]), 1.0)
@@ -78,13 +78,13 @@ def test_the_cpu_and_accelerator_sums_over_target_quantiles(total):
 
 
 def test_only_the_cpu_loops_over_target_quantiles():
-    traced = jax.jit(_losses.quantile_loss).trace(inputs(*[output(heads=np.ones((2, 200)))] * 2))
+    traced = jax.jit(losses.quantile_loss).trace(inputs(*[output(heads=np.ones((2, 200)))] * 2))
     loops = {p: "while" in traced.lower(lowering_platforms=(p,)).as_text() for p in ("cpu", "cuda")}
     assert loops == {"cpu": True, "cuda": False}
 
 
 def test_cql():
-    loss, logged = _losses.cql_loss(quantile_case(), minq_weight=4)  # Both actions are worth 1.25.
+    loss, logged = losses.cql_loss(quantile_case(), minq_weight=4)  # Both actions are worth 1.25.
     assert loss.item() == pytest.approx(QUANTILE_LOSS + 4 * math.log(2))
     assert logged["cql_penalty"].item() == pytest.approx(math.log(2))
 
@@ -96,7 +96,7 @@ def test_c51():
     online = output([0, 0], np.log([[0.25, 0.25, 0.5], [0.3, 0.3, 0.4]]), extras=support)
     target = output([0, 1], np.log([[0.1, 0.1, 0.8], [0.5, 0.25, 0.25]]), extras=support)
     expected = 7 / 16 * math.log(4) + 9 / 16 * math.log(2)
-    assert _losses.categorical_loss(inputs(online, target, reward=0.75)).item() == pytest.approx(expected)
+    assert losses.categorical_loss(inputs(online, target, reward=0.75)).item() == pytest.approx(expected)
 
 
 def test_bcq():
@@ -107,11 +107,11 @@ def test_bcq():
     case = inputs(output([0.5, 9], logits=jnp.array([[2.0, 2]])), output([2, 4]))._replace(
         next_online=next_online
     )
-    assert _losses.bcq_loss(case)[0].item() == pytest.approx(1 + math.log(2) + 0.01 * 4)
+    assert losses.bcq_loss(case)[0].item() == pytest.approx(1 + math.log(2) + 0.01 * 4)
 
 
 def test_bc():
-    loss, logged = _losses.bc_loss(
+    loss, logged = losses.bc_loss(
         inputs(NetworkOutput(logits=jnp.log(jnp.array([[1.0, 3]]))), NetworkOutput())
     )
     assert (loss.item(), logged["accuracy"].item()) == (pytest.approx(math.log(4)), False)

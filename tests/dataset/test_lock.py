@@ -6,14 +6,14 @@ import time
 import pytest
 
 from batch_rl import UserError
-from batch_rl.dataset import _lock
-from batch_rl.dataset._layout import RunFolder
-from batch_rl.dataset._lock import RunLock, is_alive, read_status
+from batch_rl.dataset import lock
+from batch_rl.dataset.layout import RunFolder
+from batch_rl.dataset.lock import RunLock, is_alive, read_status
 
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(_lock, "HEARTBEAT_SECONDS", 0.04)
+    monkeypatch.setattr(lock, "HEARTBEAT_SECONDS", 0.04)
     return RunFolder(tmp_path)
 
 
@@ -50,7 +50,7 @@ def test_a_beating_heart_on_another_node_refuses(folder):
         done.set()
 
 
-@pytest.mark.parametrize("age", [3600, _lock.STALE_SECONDS - 0.3])
+@pytest.mark.parametrize("age", [3600, lock.STALE_SECONDS - 0.3])
 def test_a_dead_nodes_claim_is_taken_over(folder, age):
     claim_from_another_node(folder, age)
     with RunLock(folder):

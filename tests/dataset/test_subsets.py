@@ -5,8 +5,8 @@ import pytest
 from helpers import toy_episode, write_toy
 
 from batch_rl import UserError, open_dataset
-from batch_rl.dataset._layout import RunFolder
-from batch_rl.dataset._manifest import read_manifest, write_manifest
+from batch_rl.dataset.layout import RunFolder
+from batch_rl.dataset.manifest import read_manifest, write_manifest
 
 
 @pytest.fixture(scope="module")

@@ -8,9 +8,9 @@ from gymnasium.utils.env_checker import check_env
 from helpers import train
 
 from batch_rl import UserError, atari_environment, make_env, open_dataset
-from batch_rl.envs._atari import AtariEmulator, _load, _rom_path
-from batch_rl.envs._emulator import Emulator, stuck_frames
-from batch_rl.envs._games import GAMES, parse_game
+from batch_rl.envs.atari import AtariEmulator, _load, _rom_path
+from batch_rl.envs.emulator import Emulator, stuck_frames
+from batch_rl.envs.games import GAMES, parse_game
 from batch_rl.tools import executed_actions
 
 
@@ -30,6 +30,7 @@ def test_bad_games():
         parse_game("Combat")
 
 
+@pytest.mark.slow
 def test_all_sixty_games_run():
     assert len(set(GAMES)) == 60
     for game in GAMES:

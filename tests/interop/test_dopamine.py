@@ -11,15 +11,16 @@ import pytest
 from helpers import cli, manifest
 
 import batch_rl
-from batch_rl.agents import LossInputs, NetworkOutput, _losses
-from batch_rl.agents._compute import choose_compute
-from batch_rl.agents._learner import Learner
-from batch_rl.agents._policy import Policy
-from batch_rl.dataset._gather import Gather, stack_last
-from batch_rl.envs._emulator import Emulator
-from batch_rl.experiment._config import load_config
+from batch_rl.agents import LossInputs, NetworkOutput, losses
+from batch_rl.agents.compute import choose_compute
+from batch_rl.agents.learner import Learner
+from batch_rl.agents.policy import Policy
+from batch_rl.config.load import load_config
+from batch_rl.dataset.gather import Gather, stack_last
+from batch_rl.dataset.reader import step_index
+from batch_rl.envs.emulator import Emulator
 
-pytestmark = [pytest.mark.usefixtures("dopamine"), pytest.mark.filterwarnings("ignore")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("dopamine"), pytest.mark.filterwarnings("ignore")]
 
 
 @pytest.mark.parametrize(
@@ -54,7 +55,7 @@ def test_dopamines_buffer_loads_a_shard_and_gives_our_transitions(full_size_run)
     data = batch_rl.open_dataset(full_size_run).subset("shards:1")
     accepted = [row for row in range(rows) if buffer.is_valid_transition(row)]
     assert len(accepted) == data.num_steps - 1  # All but the shard's last row, and no padding.
-    ours = Gather([pick[:2] for pick in data._locate(np.arange(len(accepted)))], 1, 0.99).result()
+    ours = Gather([pick[:2] for pick in step_index(data).locate(np.arange(len(accepted)))], 1, 0.99).result()
     assert ours.terminal.any() and ours.truncated.any()
     state, action, reward, next_state, _, _, terminal, _ = buffer.sample_transition_batch(
         len(accepted), accepted
@@ -107,7 +108,9 @@ def test_ten_updates_match_dopamines(full_size_run, path, config_name, loss_type
     network, state = networks.NatureDQNNetwork(num_actions=4), optimizer.init(online)
     rng = np.random.default_rng(0)
     for update in range(1, 11):
-        last = data._locate(np.cumsum(data._selection.steps)[update % 3, None] - 1)[0][:2]
+        last = step_index(data).locate(np.cumsum(step_index(data).selection.steps)[update % 3, None] - 1)[0][
+            :2
+        ]
         batch = Gather([*data._draw(rng, 31), last], 1, 0.99).result()
         batch = batch._replace(reward=rng.integers(-1, 2, 32).astype(np.float32))
         states, next_states = stack_last(batch.frames[:, :4]), stack_last(batch.frames[:, 1:])
@@ -161,7 +164,7 @@ def test_distributional_losses_and_gradients_match_dopamines(kind):
             for h in (heads, target)
         )
         inputs = LossInputs(now, after, after, after, action, reward, 0.9 * (1 - terminal), None)
-        return (_losses.quantile_loss if kind == "quantile" else _losses.categorical_loss)(inputs)
+        return (losses.quantile_loss if kind == "quantile" else losses.categorical_loss)(inputs)
 
     np.testing.assert_allclose(ours(online), expected, rtol=1e-5)
     np.testing.assert_allclose(jax.grad(lambda h: ours(h).mean())(online), online - stepped, atol=1e-6)

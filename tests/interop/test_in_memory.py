@@ -11,6 +11,7 @@ from helpers import REPOSITORY, cli, run, toy_episode, write_toy
 from batch_rl import UserError, open_dataset
 
 
+@pytest.mark.slow
 def test_minari_loads_an_export_without_loss(full_size_run, tmp_path, monkeypatch):
     minari = pytest.importorskip("minari", reason="needs the minari extra")
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
@@ -62,6 +63,7 @@ print(json.dumps([
 """
 
 
+@pytest.mark.slow
 def test_a_multi_worker_data_loader_gives_each_step_once(tmp_path):
     write_toy(tmp_path, [toy_episode(0, 20), toy_episode(1, 30)])
     steps, terminals, window_steps = run_with("torch", LOADER, tmp_path)
@@ -83,6 +85,7 @@ print(json.dumps([buffer.transition_count, buffer.sample_transition_batch(5).obs
 """
 
 
+@pytest.mark.slow
 def test_d3rlpy_takes_the_episodes(full_size_run):
     assert run_with("d3rlpy", D3RLPY, full_size_run) == [
         open_dataset(full_size_run).num_steps,

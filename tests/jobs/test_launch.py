@@ -11,14 +11,14 @@ import pytest
 from helpers import as_flags, cli, digests, flip_byte, manifest, run, wait_for
 
 from batch_rl import UserError
-from batch_rl.dataset._layout import RunFolder
-from batch_rl.dataset._lock import read_status
-from batch_rl.experiment._machine import core_ids
-from batch_rl.jobs import _resources
+from batch_rl.dataset.layout import RunFolder
+from batch_rl.dataset.lock import read_status
+from batch_rl.jobs import resources
 from batch_rl.jobs._job import Job
 from batch_rl.jobs._plan import parse_seeds
-from batch_rl.jobs._resources import Slots, plan_slots
 from batch_rl.jobs._supervisor import Supervisor
+from batch_rl.jobs.resources import Slots, plan_slots
+from batch_rl.system.machine import core_ids
 
 TINY = [
     "--gin_files=configs/cartpole.gin",
@@ -51,8 +51,8 @@ def test_seeds():
     ],
 )
 def test_how_five_jobs_share_a_machine(monkeypatch, cores, gigabytes, num_envs, max_parallel, expected):
-    monkeypatch.setattr(_resources, "usable_cores", lambda: cores)
-    monkeypatch.setattr(_resources, "usable_memory", lambda: gigabytes * 10**9)
+    monkeypatch.setattr(resources, "usable_cores", lambda: cores)
+    monkeypatch.setattr(resources, "usable_memory", lambda: gigabytes * 10**9)
     assert plan_slots(5, num_envs, max_parallel, gpu=False) == expected
 
 
@@ -88,6 +88,7 @@ def test_a_dry_run_and_refusals_write_nothing(tmp_path, capsys):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux pins cores")
+@pytest.mark.slow
 def test_launch_relaunch_and_offline(tmp_path, capsys):
     data, game = tmp_path / "data", tmp_path / "data/CartPole-v1"
     assert cli("launch", f"--root={data}", "--seeds=1-2", *TINY, f"--max_parallel={len(core_ids())}") == 0
@@ -146,14 +147,12 @@ def script_job(folder, script):
     return Job(folder.name, RunFolder(folder), (sys.executable, "-c", script), 1, 1, False, None)
 
 
-def test_gpus_are_shared_out_in_turn_within_the_visible_ones(tmp_path, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
-    monkeypatch.delenv("JAX_PLATFORMS", raising=False)
+def test_gpus_are_shared_out_in_turn(tmp_path):
     script = (
         "import os; print(os.environ['CUDA_VISIBLE_DEVICES'], os.environ['XLA_PYTHON_CLIENT_PREALLOCATE'])"
     )
     jobs = [script_job(tmp_path / str(i), script) for i in range(3)]
-    Supervisor(jobs, Slots(len(core_ids()) + 3, 1), _resources.visible_gpus(), 0).run()
+    Supervisor(jobs, Slots(len(core_ids()) + 3, 1), ["3", "5"], 0).run()
     assert [job.log.read_text().splitlines()[-1] for job in jobs] == ["3 false", "5 false", "3 false"]
 
 
@@ -166,6 +165,7 @@ def test_a_crashed_job_is_resumed_a_bounded_number_of_times(tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_a_launcher_that_ends_leaves_no_jobs(tmp_path, capsys, number):
     command = [
         sys.executable,

@@ -7,12 +7,12 @@ import pytest
 from helpers import as_flags, cli, digests, manifest, run, wait_for
 
 from batch_rl import UserError
-from batch_rl.dataset._layout import RunFolder
-from batch_rl.dataset._lock import is_alive, read_status
+from batch_rl.dataset.layout import RunFolder
+from batch_rl.dataset.lock import is_alive, read_status
 from batch_rl.jobs._job import read_record
 from batch_rl.jobs._slurm import queued_jobs
-from batch_rl.jobs._slurm_options import SlurmOptions, parse_minutes
-from batch_rl.jobs._status import read_state
+from batch_rl.jobs.slurm_options import SlurmOptions, parse_minutes
+from batch_rl.jobs.status import read_state
 
 # Now and not in a test: its import closes logging's streams, which during a test are pytest's.
 pytest.importorskip("submitit", reason="needs the slurm extra")
@@ -88,6 +88,7 @@ def wait_until_gone(folder, warnings=0):
 
 
 @needs_slurm
+@pytest.mark.slow
 def test_an_array_with_options_is_not_submitted_twice(tmp_path, capsys):
     root = tmp_path / "my data"
     flags = (
@@ -119,6 +120,7 @@ def test_an_array_with_options_is_not_submitted_twice(tmp_path, capsys):
 
 
 @needs_slurm
+@pytest.mark.slow
 def test_a_requeued_job_ends_in_the_same_bytes(tmp_path):
     folder = slurm(tmp_path / "slurm", "--time=30", steps=1500, iterations=12)
     assert wait_until_gone(folder, warnings=1).state == "finished"
@@ -130,6 +132,7 @@ def test_a_requeued_job_ends_in_the_same_bytes(tmp_path):
 
 
 @needs_slurm
+@pytest.mark.slow
 def test_two_time_outs_with_no_new_shard_fail_and_name_the_time(tmp_path):
     folder = slurm(tmp_path, "--time=1", steps=10**8)
     state = wait_until_gone(folder, warnings=2)
@@ -139,6 +142,7 @@ def test_two_time_outs_with_no_new_shard_fail_and_name_the_time(tmp_path):
 
 
 @needs_slurm
+@pytest.mark.slow
 def test_a_job_that_finds_no_gpu_fails_at_once_and_a_refusal_is_reported(tmp_path):
     state = wait_until_gone(slurm(tmp_path, "--gpus=1", "--setup=export JAX_PLATFORMS=cpu"))
     assert (state.state, state.iteration) == ("failed", 0) and "asked for a GPU" in state.detail

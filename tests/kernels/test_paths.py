@@ -9,7 +9,8 @@ import jax
 import pytest
 
 from batch_rl.errors import UserError
-from batch_rl.kernels import instruction_set, native, paths, resolve_path, use_path
+from batch_rl.kernels import native, paths
+from batch_rl.kernels.paths import instruction_set, resolve_path, use_path
 
 
 @pytest.fixture
@@ -38,13 +39,6 @@ def test_a_gpu_takes_xla_without_a_note(monkeypatch: pytest.MonkeyPatch) -> None
     assert resolve_path("auto") == ("xla", None)
     with pytest.raises(UserError, match="JAX_PLATFORMS=cpu"):
         resolve_path("sparse")
-
-
-def test_unknown_names_are_refused() -> None:
-    with pytest.raises(UserError, match="Did you mean sparse"):
-        resolve_path("spares")
-    with pytest.raises(UserError, match="auto"), use_path("auto"):
-        pass
 
 
 def test_use_path_nests_and_restores() -> None:

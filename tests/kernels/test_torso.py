@@ -15,7 +15,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from batch_rl.kernels import NatureTorso, calls, use_path
+from batch_rl.kernels import calls
+from batch_rl.kernels.paths import use_path
+from batch_rl.kernels.torso import NatureTorso
 
 pytestmark = pytest.mark.usefixtures("library")
 

@@ -8,10 +8,10 @@ import pytest
 from helpers import cli, metrics, run, toy_episode, train_offline, write_toy
 
 from batch_rl import open_dataset
-from batch_rl.dataset._layout import RunFolder
-from batch_rl.tools._report._page import _experiments
-from batch_rl.tools._report._runs import data_levels, read_run
-from batch_rl.tools._report._statistics import interquartile_mean
+from batch_rl.dataset.layout import RunFolder
+from batch_rl.tools.report._page import _experiments
+from batch_rl.tools.report._runs import data_levels, read_run
+from batch_rl.tools.report._statistics import interquartile_mean
 
 HOSTILE = "=<script>document.title='run'</script> $x^$"
 
@@ -104,6 +104,7 @@ def test_the_page_is_self_contained_and_names_stay_text(report):
     assert "bc on last:50% data" in page and "95% interval" in page
 
 
+@pytest.mark.slow
 def test_a_real_browser_draws_every_picture(report, tmp_path):
     browser = shutil.which("chromium") or shutil.which("google-chrome")
     if not browser:

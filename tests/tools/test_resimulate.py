@@ -8,13 +8,13 @@ from helpers import assert_same_steps, cli, digests, flip_byte, toy_episode, tra
 from PIL import Image, ImageSequence
 
 from batch_rl import UserError, open_dataset
-from batch_rl.dataset import _episode
-from batch_rl.dataset._layout import RunFolder
-from batch_rl.dataset._manifest import read_manifest, write_manifest
-from batch_rl.dataset._shard import Shard, StoredEpisode
-from batch_rl.envs._atari import AtariEmulator
+from batch_rl.dataset import compression
+from batch_rl.dataset.layout import RunFolder
+from batch_rl.dataset.manifest import read_manifest, write_manifest
+from batch_rl.dataset.shard import Shard, StoredEpisode
+from batch_rl.envs.atari import AtariEmulator
 from batch_rl.tools import executed_actions, resimulate
-from batch_rl.tools._replayer import _difference
+from batch_rl.tools._replayer import difference
 from batch_rl.tools._resimulate import play_all, read_scripts
 
 REMEMBERING = [
@@ -53,7 +53,7 @@ def test_a_later_episode_replays_alone_from_its_start_state(tmp_path, game):
     manifest = read_manifest(folder)
     shard = Shard(folder, manifest, manifest.shards[1])
     (log,), _ = play_all(shard.spec, read_scripts(shard)[-1:])
-    assert _difference(log, StoredEpisode(shard, shard.info.episodes - 1), frames=True) is None
+    assert difference(log, StoredEpisode(shard, shard.info.episodes - 1), frames=True) is None
 
 
 def test_native_frames_pool_into_the_stored_observations(full_size_run):
@@ -128,7 +128,7 @@ def test_with_another_ale_version_each_emulator_plays_from_the_start(tmp_path):
 
 
 def test_rebuild_with_another_compressor_and_a_gym_environment(tmp_path, monkeypatch):
-    monkeypatch.setattr(_episode, "_LEVEL", 0)
+    monkeypatch.setattr(compression, "_LEVEL", 0)
     options = ("Runner.num_iterations=1", "Runner.training_steps=100", "Runner.evaluation_steps=0")
     original = train(tmp_path / "original", *options, config="cartpole.gin")
     monkeypatch.undo()

@@ -1,0 +1,42 @@
+"""A gradient step in two halves: the first only reads the weights, and the second changes them.
+
+The plain step is `jax.grad` and optax, and runs on any device. On the sparse path, the kernels take the step
+instead wherever that gives the same result.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from batch_rl.kernels import fused, paths
+
+
+class Differentiated(NamedTuple):
+    gradient: Any  # For `descend`.
+    loss: jax.Array
+    aux: Any  # The loss function's second result.
+    why_unfused: str | None = None  # Set if the step is on the sparse path, and the kernels cannot take it.
+
+
+def differentiate(
+    loss_fn: Callable[[Any], tuple[jax.Array, Any]], variables: Any, optimizer: optax.GradientTransformation
+) -> Differentiated:
+    """Works out the gradient of `loss_fn`, which may be traced twice."""
+    site = fused.find_site(loss_fn, variables, optimizer) if paths.current_path() == "sparse" else None
+    if isinstance(site, fused.Site):
+        return Differentiated(*fused.differentiate(loss_fn, variables, site))
+    (loss, aux), gradient = jax.value_and_grad(loss_fn, has_aux=True)(variables)
+    return Differentiated(gradient, loss, aux, why_unfused=site)
+
+
+def descend(
+    gradient: Any, variables: Any, opt_state: optax.OptState, optimizer: optax.GradientTransformation
+) -> tuple[Any, optax.OptState, jax.Array]:
+    """Returns the new variables, the new optimiser state, and False if a weight is known not to be finite."""
+    if isinstance(gradient, fused.PartialGradient):
+        return fused.descend(gradient, variables, opt_state, optimizer)
+    updates, opt_state = optimizer.update(gradient, opt_state, variables)
+    return optax.apply_updates(variables, updates), opt_state, jnp.array(True)

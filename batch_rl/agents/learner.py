@@ -1,0 +1,143 @@
+"""The one learner. Online and offline training differ only in where its batches come from."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from batch_rl.agents.policy import Policy, Weights
+from batch_rl.agents.settings import Agent, Optimizer
+from batch_rl.agents.update import LearnerState, Prepared, Update
+from batch_rl.dataset.gather import Transitions
+from batch_rl.errors import UserError
+from batch_rl.system.arrays import Array
+
+_CALLS_PER_FETCH = 64  # Metrics are fetched late, so that the host never waits for them.
+
+
+class Learner:
+    def __init__(self, agent: Agent, optimizer: Optimizer, policy: Policy, seed: int):
+        self._agent = agent
+        self._policy = policy
+        self._optimizer = optimizer.build()
+        self._seed = seed
+        self._update = Update(agent, policy, self._optimizer)
+        self._prepare = jax.jit(self._update.prepare, static_argnums=3)
+        # These two get the state without the target weights, and overwrite it in place.
+        self._apply = jax.jit(self._update.apply, donate_argnums=0)
+        self._several = jax.jit(self._update.several, donate_argnums=0)
+        self._copy = jax.jit(lambda weights: jax.tree.map(jnp.copy, weights))
+        self._unfetched: list[jax.Array] = []
+        self._sums: list[Array] = []
+        self._counted = 0
+        self.state: LearnerState
+
+    def _fresh_state(self) -> LearnerState:
+        init_key, key = jax.random.split(jax.random.PRNGKey(self._seed))
+        weights = self._policy.init(init_key)
+        return LearnerState(weights, None, self._optimizer.init(weights), key, jnp.zeros((), jnp.int32))
+
+    def state_shapes(self) -> LearnerState:
+        shapes = jax.eval_shape(self._fresh_state)
+        return shapes._replace(target=shapes.online)
+
+    def initialise(self, weights: Weights = None) -> None:
+        """Starts from fresh weights, or from the ones given."""
+        state = jax.jit(self._fresh_state)()
+        online = state.online if weights is None else weights
+        self.state = state._replace(online=online, target=self._copy(online))
+
+    def check(self) -> list[str]:
+        """Traces an update without running it, so that a network and a loss that do not fit fail early.
+
+        Returns a note if the CPU kernels could learn from these frames, but cannot take their fastest step.
+        """
+        spec, size = self._policy.spec, self._agent.batch_size
+        frames = np.zeros((size, spec.stack_size + 1, *spec.observation_shape), spec.observation_dtype)
+        batch = Transitions(frames, *(np.zeros(size, kind) for kind in ("i4", "f4", "f4", "?", "?")))
+        self._prepare.trace(self.state_shapes(), batch, None, None)
+        images = frames.ndim == 4 and frames.dtype == np.uint8
+        if images and (reason := self._update.why_unfused):
+            return [f"Updates cannot take the CPU kernels' fused step, which is the fastest: {reason}."]
+        return []
+
+    def snapshot(self) -> Weights:
+        """A copy of the online weights that later updates leave alone."""
+        return self._copy(self.state.online)
+
+    def learn(
+        self, batches: Transitions, steps: Sequence[int], importance: Array | None = None
+    ) -> list[jax.Array]:
+        """Makes an update per entry of `steps`, each on the next `batch_size` transitions.
+
+        `steps` says at which step of the run each update falls due, and so when the target is synced.
+        Returns the examples' losses in pieces that are still on the device.
+        """
+        accelerator = self._policy.compute.accelerator
+        # Only two sizes of call get compiled: a whole round, and one update.
+        count = len(steps) if accelerator and not any(map(self._syncs_target, steps[:-1])) else 1
+        losses = []
+        for first in range(0, len(steps), count):
+            rows = slice(first * self._agent.batch_size, (first + count) * self._agent.batch_size)
+            piece = Transitions(*(column[rows] for column in batches))
+            weights = None if importance is None else importance[rows]
+            if accelerator:
+                losses.append(self._learn_on_device(piece, steps[first : first + count], weights))
+            else:
+                losses.append(self.apply(self.prepare(piece, weights), steps[first]))
+        return losses
+
+    def prepare(self, batch: Transitions, importance: Array | None, threads: int | None = None) -> Prepared:
+        """The half of a CPU update that changes nothing, and so can run on a thread while the agent acts."""
+        return self._prepare(self.state, batch, importance, threads)
+
+    def apply(self, prepared: Prepared, step: int) -> jax.Array:
+        """The other half. Returns the examples' losses."""
+        state, metrics = self._apply(self.state._replace(target=None), prepared)
+        self._advance(state, metrics, [step])
+        return prepared.losses
+
+    def wait(self) -> None:
+        self._unfetched[-1].block_until_ready()
+
+    def _learn_on_device(
+        self, batches: Transitions, steps: Sequence[int], importance: Array | None
+    ) -> jax.Array:
+        columns = np.array(
+            [*batches[1:], np.ones_like(batches.reward) if importance is None else importance], np.float32
+        )
+        inputs = jax.device_put((batches.frames, columns))
+        state, metrics, losses = self._several(self.state._replace(target=None), self.state.target, *inputs)
+        self._advance(state, metrics, steps)
+        return losses
+
+    def _syncs_target(self, step: int) -> bool:
+        period = self._agent.target_update_period
+        return step // period > (step - self._agent.update_period) // period
+
+    def _advance(self, state: LearnerState, metrics: jax.Array, steps: Sequence[int]) -> None:
+        target = self._copy(state.online) if self._syncs_target(steps[-1]) else self.state.target
+        self.state = state._replace(target=target)
+        self._unfetched.append(metrics)
+        self._counted += len(steps)
+        if len(self._unfetched) > _CALLS_PER_FETCH:
+            self._fetch(len(self._unfetched) // 2)
+
+    def take_metrics(self) -> dict[str, float]:
+        """Means over the updates since the last call."""
+        if not self._counted:
+            return {}
+        self._fetch(len(self._unfetched))
+        means = np.sum(self._sums, axis=0) / self._counted
+        self._sums, self._counted = [], 0
+        return dict(zip(self._update.metric_names, means.tolist(), strict=True))
+
+    def _fetch(self, calls: int) -> None:
+        fetched, self._unfetched = self._unfetched[:calls], self._unfetched[calls:]
+        self._sums.append(np.array(jax.device_get(fetched), np.float64).sum(axis=0))
+        if not np.isfinite(loss := self._sums[-1][0]):
+            raise UserError(
+                f"The loss became {loss}, so training has stopped. Finished iterations are intact. "
+                "Lower Optimizer.learning_rate, or check the rewards and the loss, in a new run."
+            )

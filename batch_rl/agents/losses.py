@@ -1,0 +1,129 @@
+"""Losses: pure functions from `LossInputs` to each example's loss."""
+
+import functools
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from batch_rl.agents.interfaces import LossInputs, select
+
+Logged = tuple[jax.Array, dict[str, jax.Array]]
+Pair = tuple[jax.Array, jax.Array]
+
+
+def td_error(inputs: LossInputs) -> jax.Array:
+    """(B,): the one-value bootstrap target minus the logged action's value."""
+    next_value = select(inputs.next_target.q_values, inputs.next_chooser.preferences.argmax(axis=1))
+    return inputs.reward + inputs.discount * next_value - select(inputs.online.q_values, inputs.action)
+
+
+def dqn_loss(inputs: LossInputs, loss_type: Literal["huber", "mse"] = "huber") -> jax.Array:
+    """Mnih et al. 2015, "Human-level control through deep reinforcement learning"."""
+    error = td_error(inputs)
+    return optax.huber_loss(error) if loss_type == "huber" else jnp.square(error)
+
+
+def multi_head_loss(
+    inputs: LossInputs, transform_strategy: Literal["IDENTITY", "STOCHASTIC"] = "IDENTITY"
+) -> jax.Array:
+    """Agarwal et al. 2020, "An Optimistic Perspective on Offline Reinforcement Learning".
+
+    IDENTITY is the ensemble, in which each head has its own target. STOCHASTIC is REM: one random convex
+    mixture of the heads per batch.
+    """
+    heads = [inputs.online.heads, inputs.next_target.heads, inputs.next_chooser.heads]
+    if transform_strategy == "STOCHASTIC":
+        weights = jax.random.uniform(inputs.key, (heads[0].shape[-1], 1))
+        heads = [values @ (weights / weights.sum()) for values in heads]
+    online, target, chooser = heads
+    next_value = jnp.sum(target * jax.nn.one_hot(chooser.argmax(axis=1), target.shape[1], axis=1), axis=1)
+    targets = inputs.reward[:, None] + inputs.discount[:, None] * next_value
+    return optax.huber_loss(targets - select(online, inputs.action)).mean(axis=-1)
+
+
+def quantile_loss(inputs: LossInputs, kappa: float = 1.0) -> jax.Array:
+    """Dabney et al. 2018, "Distributional Reinforcement Learning with Quantile Regression"."""
+    next_quantiles = select(inputs.next_target.heads, inputs.next_chooser.preferences.argmax(axis=1))
+    targets = inputs.reward[:, None] + inputs.discount[:, None] * next_quantiles
+    return _quantile_huber(select(inputs.online.heads, inputs.action), targets, kappa)
+
+
+def _against_target(predicted: jax.Array, target: jax.Array, kappa: float) -> Pair:
+    """The loss and its slope, each (B, predicted), against one target quantile (B,)."""
+    errors = target[:, None] - predicted
+    levels = (jnp.arange(predicted.shape[1]) + 0.5) / predicted.shape[1]
+    clipped = jnp.clip(errors, -kappa, kappa)
+    slope = jnp.where(errors < 0, 1 - levels, levels) * clipped
+    return slope * (errors - clipped / 2), slope
+
+
+def _sum_at_once(predicted: jax.Array, targets: jax.Array, kappa: float) -> Pair:
+    losses, slopes = jax.vmap(lambda target: _against_target(predicted, target, kappa))(targets.T)
+    return losses.sum(axis=0), slopes.sum(axis=0)
+
+
+def _sum_in_turn(predicted: jax.Array, targets: jax.Array, kappa: float) -> Pair:
+    """For the CPU, where XLA would write all the pairs to memory before it summed them."""
+
+    def add(sums: Pair, target: jax.Array) -> tuple[Pair, None]:
+        loss, slope = _against_target(predicted, target, kappa)
+        return (sums[0] + loss, sums[1] + slope), None
+
+    zeros = jnp.zeros(predicted.shape, jnp.result_type(predicted, targets))
+    return jax.lax.scan(add, (zeros, zeros), targets.T, unroll=4)[0]
+
+
+def _loss_and_slope(predicted: jax.Array, targets: jax.Array, kappa: float) -> Pair:
+    losses, slopes = jax.lax.platform_dependent(
+        cpu=lambda: _sum_in_turn(predicted, targets, kappa),
+        default=lambda: _sum_at_once(predicted, targets, kappa),
+    )
+    return losses.sum(axis=1) / targets.shape[1], slopes / targets.shape[1]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _quantile_huber(predicted: jax.Array, targets: jax.Array, kappa: float) -> jax.Array:
+    return _loss_and_slope(predicted, targets, kappa)[0]
+
+
+@_quantile_huber.defjvp
+def _quantile_huber_jvp(kappa: float, primals: Pair, tangents: Pair) -> Pair:
+    # Written out, because automatic differentiation keeps several arrays of all 200 x 200 pairs.
+    loss, slope = _loss_and_slope(*primals, kappa)
+    return loss, -(slope * tangents[0]).sum(axis=1)
+
+
+def categorical_loss(inputs: LossInputs) -> jax.Array:
+    """Bellemare et al. 2017, "A Distributional Perspective on Reinforcement Learning"."""
+    support = inputs.online.extras
+    masses = jax.nn.softmax(select(inputs.next_target.heads, inputs.next_chooser.preferences.argmax(axis=1)))
+    moved = jnp.clip(inputs.reward[:, None] + inputs.discount[:, None] * support, support[0], support[-1])
+    # Each moved atom shares its mass between its two neighbours on the support.
+    shares = jnp.maximum(0, 1 - jnp.abs(moved[:, :, None] - support) / (support[1] - support[0]))
+    projected = jnp.sum(masses[:, :, None] * shares, axis=1)
+    return optax.softmax_cross_entropy(select(inputs.online.heads, inputs.action), projected)
+
+
+def cql_loss(inputs: LossInputs, minq_weight: float = 1.0) -> Logged:
+    """Kumar et al. 2020, "Conservative Q-Learning for Offline Reinforcement Learning"."""
+    penalty = _cross_entropy(inputs.online.q_values, inputs.action)  # logsumexp Q(s) - Q(s, a)
+    return quantile_loss(inputs) + minq_weight * penalty, {"cql_penalty": penalty}
+
+
+def bcq_loss(inputs: LossInputs, logit_penalty: float = 0.01) -> Logged:
+    """Fujimoto et al. 2019, "Benchmarking Batch Deep Reinforcement Learning Algorithms"."""
+    imitation, logged = bc_loss(inputs)
+    values = dqn_loss(inputs._replace(next_chooser=inputs.next_online), "huber")
+    return values + imitation + logit_penalty * jnp.square(inputs.online.logits).mean(axis=1), logged
+
+
+def bc_loss(inputs: LossInputs) -> Logged:
+    """Behaviour cloning: cross-entropy on the logged action."""
+    logits = inputs.online.logits
+    return _cross_entropy(logits, inputs.action), {"accuracy": logits.argmax(axis=1) == inputs.action}
+
+
+def _cross_entropy(logits: jax.Array, action: jax.Array) -> jax.Array:
+    return -select(jax.nn.log_softmax(logits), action)

@@ -1,0 +1,125 @@
+"""The shipped networks. Each is a torso, which turns states into features, and a head of its own on top.
+
+States are whole batches, (B, *frame, stack_size). B is the batch, and A the actions.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import ClassVar
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from batch_rl.agents.interfaces import NetworkOutput
+from batch_rl.kernels.torso import NatureTorso
+
+_XAVIER = nn.initializers.xavier_uniform()
+_FAN_IN = nn.initializers.variance_scaling(1 / math.sqrt(3), "fan_in", "uniform")
+
+
+class Network(nn.Module):
+    """A torso and a head. Subclasses define the head, and `Agent.torso` replaces the torso."""
+
+    num_actions: int
+    hidden_sizes: Sequence[int] = (128, 128)  # Of the MLP that is the default torso if states are not frames.
+    torso: Callable[[], nn.Module] | None = dataclasses.field(default=None, kw_only=True)
+
+    dqn_init: ClassVar[bool] = False  # DQN starts from Xavier weights, and the others from smaller ones.
+
+    @nn.compact
+    def __call__(self, states: jax.Array) -> NetworkOutput:
+        return self.head(self.features(states))
+
+    def features(self, states: jax.Array) -> jax.Array:
+        """Applies the torso. Returns (B, features)."""
+        pixels = states.dtype == jnp.uint8
+        if self.torso is NatureTorso or (self.torso is None and pixels and states.ndim == 4):
+            return NatureTorso(kernel_init=_XAVIER if self.dqn_init else _FAN_IN)(states)
+        if self.torso:
+            return self.torso()(states).reshape(len(states), -1)
+        # The MLP is no module of its own, because stored policies name its layers Dense_0, Dense_1 and so on.
+        x = states.reshape(len(states), -1).astype(jnp.float32) / (255 if pixels else 1)
+        for width in self.hidden_sizes:
+            x = nn.relu(self.dense(width)(x))
+        return x
+
+    def head(self, features: jax.Array) -> NetworkOutput:
+        raise NotImplementedError
+
+    def dense(self, width: int) -> nn.Dense:
+        return nn.Dense(width, kernel_init=_XAVIER if self.dqn_init else _FAN_IN)
+
+    def per_action(self, features: jax.Array, count: int) -> jax.Array:
+        """Applies a linear layer with `count` outputs for each action. Returns (B, A, count)."""
+        return self.dense(self.num_actions * count)(features).reshape(-1, self.num_actions, count)
+
+
+class DQNNetwork(Network):
+    """One value per action."""
+
+    dqn_init: ClassVar[bool] = True
+
+    def head(self, features: jax.Array) -> NetworkOutput:
+        return NetworkOutput(q_values=self.per_action(features, 1)[..., 0])
+
+
+class MultiHeadNetwork(Network):
+    """An ensemble of values on one torso. It acts on their mean."""
+
+    num_heads: int = 200
+
+    def head(self, features: jax.Array) -> NetworkOutput:
+        heads = self.per_action(features, self.num_heads)
+        return NetworkOutput(q_values=heads.mean(axis=-1), heads=heads)
+
+
+class QuantileNetwork(Network):
+    """Quantiles of the return, at (i + 0.5) / num_atoms."""
+
+    num_atoms: int = 200
+
+    def head(self, features: jax.Array) -> NetworkOutput:
+        quantiles = self.per_action(features, self.num_atoms)
+        return NetworkOutput(q_values=quantiles.mean(axis=-1), heads=quantiles)
+
+
+class CategoricalNetwork(Network):
+    """Logits over returns spaced evenly on [-vmax, vmax]; `extras` holds those returns."""
+
+    num_atoms: int = 51
+    vmax: float = 10.0
+
+    def head(self, features: jax.Array) -> NetworkOutput:
+        logits = self.per_action(features, self.num_atoms)
+        support = jnp.linspace(-self.vmax, self.vmax, self.num_atoms)
+        return NetworkOutput(q_values=nn.softmax(logits) @ support, heads=logits, extras=support)
+
+
+class BCQNetwork(Network):
+    """Values and a model of the data's policy. It acts only as that policy plausibly would."""
+
+    threshold: float = 0.3  # An action is allowed if its probability exceeds this share of the largest.
+
+    dqn_init: ClassVar[bool] = True
+
+    def head(self, features: jax.Array) -> NetworkOutput:
+        q_values, logits = jnp.unstack(self.per_action(features, 2), axis=-1)
+        return NetworkOutput(q_values, logits=logits, scores=constrain(q_values, logits, self.threshold))
+
+
+def constrain(q_values: jax.Array, logits: jax.Array, threshold: float) -> jax.Array:
+    """The values of the actions that BCQ allows, and minus infinity for the others."""
+    ratio = jnp.exp(logits - logits.max(axis=-1, keepdims=True))
+    return jnp.where((ratio > threshold) | (ratio == 1), q_values, -jnp.inf)
+
+
+class BCNetwork(Network):
+    """Only a model of the data's policy. It takes the likeliest action."""
+
+    dqn_init: ClassVar[bool] = True
+
+    def head(self, features: jax.Array) -> NetworkOutput:
+        logits = self.per_action(features, 1)[..., 0]
+        return NetworkOutput(logits=logits, scores=logits)

@@ -1,0 +1,98 @@
+"""A network that acts."""
+
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from batch_rl.agents.compute import Compute
+from batch_rl.agents.exploration import checked, epsilon_greedy
+from batch_rl.agents.interfaces import NetworkOutput
+from batch_rl.agents.settings import Agent
+from batch_rl.dataset.manifest import EnvironmentSpec
+from batch_rl.errors import UserError
+from batch_rl.kernels.paths import use_path
+from batch_rl.system.arrays import Array
+
+Weights = Any  # A Flax dictionary of variables. None for an agent without a network.
+
+
+def _build_network(agent: Agent, num_actions: int) -> Any:
+    if agent.network is None:
+        return None
+    if agent.torso:
+        _check_torso(agent.torso)
+    options = {"torso": agent.torso} if agent.torso else {}
+    try:
+        return agent.network(num_actions=num_actions, **options)
+    except TypeError as error:
+        if options and "'torso'" in str(error):
+            raise UserError(
+                "Agent.torso is bound, but Agent.network has no field called torso. Give it one, or bind "
+                "only one of the two."
+            ) from error
+        raise UserError(
+            f"Agent.network must be a Flax module that takes num_actions, such as @DQNNetwork ({error})."
+        ) from error
+
+
+def _check_torso(torso: Callable[[], Any]) -> None:
+    rule = "Agent.torso must be a Flax module whose fields all have defaults or gin bindings, such as @NatureTorso"
+    try:
+        module = torso()
+    except TypeError as error:
+        raise UserError(f"{rule} ({str(error).splitlines()[0]}).") from error
+    if not isinstance(module, nn.Module):
+        raise UserError(f"{rule}. It gave {type(module).__name__}.")
+
+
+class Policy:
+    """Holds no weights, so that training and evaluation share it and its compiled code."""
+
+    def __init__(self, agent: Agent, spec: EnvironmentSpec, compute: Compute):
+        self.spec = spec
+        self.compute = compute
+        self.network = _build_network(agent, spec.num_actions)
+        self._explore = agent.exploration
+        self._preferences = jax.jit(self._trace_preferences, static_argnums=2)
+
+    def init(self, key: jax.Array) -> Weights:
+        states = jnp.zeros(
+            (1, *self.spec.observation_shape, self.spec.stack_size), self.spec.observation_dtype
+        )
+        return self.network.init(key, states)
+
+    def weight_shapes(self) -> Weights:
+        return self.network and jax.eval_shape(self.init, jax.random.PRNGKey(0))
+
+    def apply(self, weights: Weights, frames: jax.Array | Array) -> NetworkOutput:
+        """The network on (B, stack_size, *frame), the order in which the host keeps frames."""
+        output = self.network.apply(weights, jnp.moveaxis(frames, 1, -1))
+        output = output if isinstance(output, NetworkOutput) else NetworkOutput(q_values=output)
+        shape = (len(frames), self.spec.num_actions)
+        if (found := getattr(output.preferences, "shape", None)) != shape:
+            raise UserError(
+                f"Agent.network must return an array of shape (batch, actions) = {shape}, or a NetworkOutput "
+                f"with such q_values or scores. Its shape is {found}."
+            )
+        return output
+
+    def _trace_preferences(self, weights: Weights, frames: jax.Array, threads: int | None) -> jax.Array:
+        with use_path(self.compute.kernels, threads):
+            return self.apply(weights, frames).preferences
+
+    def probabilities(
+        self, weights: Weights, frames: Array, epsilon: float, threads: int | None = None
+    ) -> Array:
+        """(N, A): the chance of each action in each of the states (N, stack_size, *frame)."""
+        shape = (len(frames), self.spec.num_actions)
+        if weights is None or (epsilon == 1 and self._explore is epsilon_greedy):
+            return np.full(shape, 1 / shape[1])
+        preferences = self.compute.to_host(
+            self._preferences(weights, self.compute.to_device(frames), threads)
+        )
+        probabilities = self._explore(preferences, epsilon)
+        return probabilities if self._explore is epsilon_greedy else checked(probabilities, shape)

@@ -1,0 +1,131 @@
+"""What gin can name: the settings classes, the shipped networks and losses, and the agents made of them."""
+
+import inspect
+import sys
+from typing import Any, NamedTuple
+
+import gin
+
+from batch_rl.agents import losses, networks
+from batch_rl.agents.exploration import epsilon_greedy
+from batch_rl.agents.settings import Agent, Optimizer
+from batch_rl.config._statements import Reference
+from batch_rl.config._values import read_bare_word
+from batch_rl.config.settings import Environment, OfflineData, Runner
+from batch_rl.errors import UserError, suggest
+from batch_rl.kernels.torso import NatureTorso
+
+SETTINGS: dict[str, Any] = {cls.__name__: cls for cls in (Runner, Environment, OfflineData, Agent, Optimizer)}
+PARTS: dict[str, Any] = {
+    part.__name__: part
+    for part in (
+        networks.DQNNetwork,
+        networks.MultiHeadNetwork,
+        networks.QuantileNetwork,
+        networks.CategoricalNetwork,
+        networks.BCQNetwork,
+        networks.BCNetwork,
+        losses.dqn_loss,
+        losses.multi_head_loss,
+        losses.quantile_loss,
+        losses.categorical_loss,
+        losses.cql_loss,
+        losses.bcq_loss,
+        losses.bc_loss,
+        epsilon_greedy,
+    )
+}
+# Registered, so that users' own configurables can take them as arguments. The originals stay unwrapped.
+with gin.unlock_config():  # The program that calls `batch_rl.train` may have finalised a config of its own.
+    for _name, _part in PARTS.items():
+        gin.register(_name, module="batch_rl")(_part)
+# Not registered: users have been free to give gin this name themselves, and a second one would be ambiguous.
+UNREGISTERED = {"NatureTorso": NatureTorso}
+PARTS |= UNREGISTERED
+
+_NOT_BINDABLE = ("name", "parent", "torso", "kernel_init")  # Fields of Flax modules that batch_rl fills in.
+
+
+def parameters(name: str) -> dict[str, inspect.Parameter]:
+    """The bindable parameters of a settings class or a shipped part."""
+    hidden = _NOT_BINDABLE if name in PARTS else ()
+    return {
+        parameter.name: parameter
+        for parameter in inspect.signature({**SETTINGS, **PARTS}[name]).parameters.values()
+        if parameter.default is not parameter.empty and parameter.name not in hidden
+    }
+
+
+def our_name(selector: str) -> str | None:
+    """The short name of a settings class or shipped part, or None for anything else."""
+    name = selector.removeprefix("batch_rl.")
+    # Dopamine has a QuantileNetwork too, which could not run here and so cannot be what is meant.
+    if name in PARTS and name == selector and not hasattr(sys.modules.get("dopamine.jax.networks"), name):
+        try:
+            gin.get_configurable(name)
+        except KeyError:
+            raise UserError(
+                f"Both batch_rl and an imported module define {name}. Rename yours, or put its module's name "
+                f"before it and write batch_rl.{name} for ours."
+            ) from None
+        except ValueError:  # Gin does not know it.
+            return name
+        if name in UNREGISTERED:
+            return None
+    return name if name in SETTINGS or name in PARTS else None
+
+
+class Preset(NamedTuple):
+    family: str  # The `--agent_name` that agrees with it, besides its own.
+    bindings: dict[str, Any]  # Defaults that the config may override.
+
+
+def _preset(family: str, network: str, loss: str, adam: tuple[float, float] | None, **more: Any) -> Preset:
+    bindings = {"Agent.network": Reference(network), "Agent.loss": Reference(loss)}
+    optimizer = (
+        {"Optimizer.name": "adam", "Optimizer.learning_rate": adam[0], "Optimizer.eps": adam[1]}
+        if adam
+        else {}
+    )
+    return Preset(
+        family, {**bindings, **optimizer, **{f"{loss}.{key}": value for key, value in more.items()}}
+    )
+
+
+_QUANTILE_ADAM = (5e-5, 3.125e-4)  # Learning rate and epsilon.
+_DQN_ADAM = (6.25e-5, 1.5e-4)
+
+PRESETS = {
+    "dqn": _preset("dqn", "DQNNetwork", "dqn_loss", None),
+    "c51": _preset("c51", "CategoricalNetwork", "categorical_loss", (2.5e-4, 3.125e-4)),
+    "quantile": _preset("quantile", "QuantileNetwork", "quantile_loss", _QUANTILE_ADAM),
+    "cql": _preset("quantile", "QuantileNetwork", "cql_loss", _QUANTILE_ADAM),
+    "multi_head_dqn": _preset("multi_head_dqn", "MultiHeadNetwork", "multi_head_loss", _QUANTILE_ADAM),
+    "rem": _preset(
+        "multi_head_dqn",
+        "MultiHeadNetwork",
+        "multi_head_loss",
+        _QUANTILE_ADAM,
+        transform_strategy="STOCHASTIC",
+    ),
+    "bcq": _preset("bcq", "BCQNetwork", "bcq_loss", _DQN_ADAM),
+    "bc": _preset("bc", "BCNetwork", "bc_loss", _DQN_ADAM),
+    "random": Preset("random", {}),
+}
+# What an agent of the user's own starts from: any other name, with one of its parts bound.
+CUSTOM = _preset("dqn", "DQNNetwork", "dqn_loss", _DQN_ADAM)
+
+
+def agent_spelling(typed: Any) -> str:
+    """A shipped agent's name in lower case. Any other name stays as it was typed."""
+    text = str(read_bare_word(typed))
+    return text.lower() if text.lower() in PRESETS else text
+
+
+def check_agent_flag(flag: str | None, name: str) -> None:
+    """Refuses an `--agent_name` that is neither the config's agent nor that agent's family."""
+    if flag and flag not in (name, PRESETS.get(name, CUSTOM).family):
+        raise UserError(
+            f"--agent_name={flag} contradicts the config, which selects {name}.{suggest(flag, [name])} "
+            "Drop the flag, or pass that agent's gin file."
+        )

@@ -1,0 +1,72 @@
+"""Refuses or reports settings that are valid one by one, and do not work together."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from batch_rl.agents.networks import Network
+from batch_rl.agents.settings import Optimizer
+from batch_rl.config.settings import Config
+from batch_rl.dataset.subsets import parse_subset
+from batch_rl.errors import UserError
+
+_NOT_USED_BY = {"adam": ("decay", "momentum", "centered", "initial_scale"), "rmsprop": ("beta1", "beta2")}
+
+
+def idle_settings(effective: Mapping[str, Any]) -> list[str]:
+    """Notes on values that leave a setting or a network with nothing to do."""
+    name = effective["Optimizer.name"]
+    notes = [
+        f"Optimizer.{key} is ignored: {name} has no such setting."
+        for key in _NOT_USED_BY[name]
+        if effective[f"Optimizer.{key}"] != getattr(Optimizer, key)
+    ]
+    if effective["Agent.torso"] and effective["Agent.network"] is None:
+        notes.append("Agent.torso is ignored: this agent has no network.")
+    elif effective["Agent.torso"]:
+        notes += [
+            f"{key} is ignored: Agent.torso replaces that MLP."
+            for key, value in effective.items()
+            if key.endswith(".hidden_sizes") and value != Network.hidden_sizes
+        ]
+    # One head is the old class's default.
+    if effective.get("MultiHeadNetwork.num_heads") == 1 and "multi_head_loss.transform_strategy" in effective:
+        notes.append("With one head, this agent is plain DQN. REM and the ensemble have num_heads = 200.")
+    return notes
+
+
+def check_online(config: Config) -> None:
+    agent, runner, environment = config.agent, config.runner, config.environment
+    if (environment.game_name is None) == (environment.gym_id is None):
+        raise UserError(
+            "No game is chosen. Pass --game=Breakout, or bind Environment.gym_id."
+            if environment.gym_id is None
+            else f"The config plays {environment.gym_id}, so it cannot also play {environment.game_name}. "
+            "Drop --game, or pass an Atari config such as configs/dqn.gin."
+        )
+    if runner.training_steps < 1:
+        raise UserError("Runner.training_steps must be at least 1 in an online run.")
+    if (agent.network is None) != (agent.loss is None) or (agent.network is None and agent.name != "random"):
+        raise UserError("Bind both Agent.network and Agent.loss, or use Agent.name = 'random' and neither.")
+    if agent.network is None and runner.behaviour_policy:
+        raise UserError("The random agent cannot play Runner.behaviour_policy. Use `batch-rl collect`.")
+    if agent.network is None or runner.behaviour_policy:
+        return
+    if agent.replay_capacity < agent.min_replay_history:
+        raise UserError(
+            f"replay_capacity ({agent.replay_capacity:,}) is smaller than the warm-up, min_replay_history "
+            f"({agent.min_replay_history:,}). Raise the first or lower the second."
+        )
+    if agent.replay_capacity < (least := runner.num_envs * (agent.update_horizon + 1)):
+        raise UserError(f"replay_capacity must be at least {least}, for these emulators and update_horizon.")
+
+
+def check_offline(config: Config) -> None:
+    parse_subset(config.data.subset)
+    if config.agent.replay_scheme != "uniform":
+        raise UserError("replay_scheme = 'prioritized' is not supported offline. Set it to 'uniform'.")
+    if config.agent.network is None or config.agent.loss is None:
+        raise UserError(
+            f"The {config.agent.name} agent learns nothing offline. Use a config in configs/offline."
+        )
+    if 0 < config.runner.training_steps < config.agent.update_period:
+        raise UserError("Runner.training_steps must be 0, or at least Agent.update_period.")

@@ -1,0 +1,42 @@
+"""Gin's `%name` macros, expanded before any binding is checked."""
+
+import dataclasses
+import difflib
+from collections.abc import Sequence
+from typing import Any
+
+from batch_rl.config._catalog import PARTS, SETTINGS, parameters
+from batch_rl.config._statements import Binding, Macro
+
+
+def expand_macros(bindings: Sequence[Binding]) -> tuple[list[Binding], list[Binding]]:
+    """Replaces each `%name` that is defined, and leaves any other to gin. Also returns the unused macros."""
+    macros = {binding.name: binding.value for binding in bindings if not binding.parameter}
+    used = set()
+
+    def expand(value: Any, binding: Binding, depth: int = 0) -> Any:
+        if depth > 20:
+            raise binding.error(f"The macros in {binding.name} refer to each other in a circle.")
+        if isinstance(value, Macro) and value.name in macros:
+            used.add(value.name)
+            return expand(macros[value.name], binding, depth + 1)
+        if isinstance(value, dict):
+            return {key: expand(entry, binding, depth + 1) for key, entry in value.items()}
+        if isinstance(value, list | tuple):
+            return type(value)(expand(entry, binding, depth + 1) for entry in value)
+        return value
+
+    expanded = [dataclasses.replace(b, value=expand(b.value, b)) for b in bindings if b.parameter]
+    return expanded, [b for b in bindings if not b.parameter and b.name not in used]
+
+
+def unused_macro_note(macro: Binding) -> str:
+    """Raises if it is more likely a binding that lost its selector."""
+    owners = {name: owner for owner in (*PARTS, *SETTINGS) for name in parameters(owner)}
+    close = [name for name in owners if name == f"{macro.name}_name"] or difflib.get_close_matches(
+        macro.name, owners
+    )
+    if macro.name in owners or macro.where == "--gin_bindings":
+        form = f"{owners[close[0]]}.{close[0]}" if close else "it as Class.parameter"
+        raise macro.error(f"{macro.name} alone sets nothing. Write {form}.")
+    return f"The macro {macro.name} is never used."

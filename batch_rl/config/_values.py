@@ -1,0 +1,100 @@
+"""Checks each bound value against its parameter's type and range, and reads it where it has one meaning."""
+
+import collections.abc
+import math
+import re
+import types
+import typing
+from typing import Any
+
+from batch_rl.config._statements import BareWord, Binding, Reference
+
+_WORDS = {"true": True, "false": False, "none": None}
+_SHARE = (0, 1)
+_POSITIVE = (1e-300, math.inf)
+# Numbers that are not listed must be at least 0. The upper limits refuse typing slips that would hang.
+_RANGES: dict[str, tuple[float, float]] = {
+    "seed": (0, 2**32 - 1),
+    "num_iterations": (1, 100_000),
+    "max_steps_per_episode": (1, math.inf),
+    "num_envs": (1, 1024),
+    "num_eval_envs": (1, 1024),
+    "policy_period": (1, math.inf),
+    "frame_skip": (1, 255),
+    "screen_size": (8, 512),
+    "stack_size": (1, 64),
+    "gamma": _SHARE,
+    "update_horizon": (1, 1000),
+    "update_period": (1, math.inf),
+    "target_update_period": (1, math.inf),
+    "epsilon_train": _SHARE,
+    "epsilon_eval": _SHARE,
+    "replay_capacity": (1, 10**9),
+    "batch_size": (1, 65_536),
+    "learning_rate": _POSITIVE,
+    "eps": _POSITIVE,
+    "beta1": _SHARE,
+    "beta2": _SHARE,
+    "decay": _SHARE,
+    "num_heads": (1, 10_000),
+    "num_atoms": (2, 10_000),
+    "hidden_sizes": (1, 65_536),
+    "vmax": _POSITIVE,
+    "kappa": _POSITIVE,
+    "threshold": _SHARE,
+}
+
+
+def read_bare_word(value: Any) -> Any:
+    """A value for a parameter of unknown type: `false` is a boolean, and any other bare word is text."""
+    return _WORDS.get(value.text.lower(), value.text) if isinstance(value, BareWord) else value
+
+
+def checked_value(binding: Binding, annotation: Any) -> Any:
+    value = read_bare_word(binding.value)
+    if typing.get_origin(annotation) in (types.UnionType, typing.Union):  # Always "X | None".
+        if value is None:
+            return None
+        annotation = typing.get_args(annotation)[0]
+    origin, options = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is typing.Literal:
+        for option in options:
+            if (
+                isinstance(value, str)
+                and value.lower().replace("prioritised", "prioritized") == option.lower()
+            ):
+                return option
+        raise _wrong(binding, " or ".join(map(repr, options)))
+    if origin is collections.abc.Callable:
+        if isinstance(value, Reference):
+            return value
+        raise _wrong(binding, "a reference such as @my_function")
+    if origin is collections.abc.Sequence:
+        if isinstance(value, list | tuple):
+            return tuple(_number(binding, entry, int) for entry in value)
+        raise _wrong(binding, "a list such as (128, 128)")
+    if annotation in (int, float):
+        return _number(binding, value, annotation)
+    if annotation is bool and isinstance(value, str):
+        value = _WORDS.get(value.lower(), value)
+    if annotation is bool and type(value) is int and value in (0, 1):
+        value = bool(value)
+    if not isinstance(value, annotation):
+        raise _wrong(binding, "True or False" if annotation is bool else "text in quotes")
+    return value
+
+
+def _number(binding: Binding, value: Any, kind: type) -> int | float:
+    if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}(,\d{3}){2,}|[1-9]\d{0,2},000|\d+", value):
+        value = int(value.replace(",", ""))
+    if type(value) not in (int, float) or not abs(value) < 2**63 or (kind is int and value != int(value)):
+        raise _wrong(binding, "a whole number such as 1000" if kind is int else "a number such as 0.5")
+    low, high = limits = _RANGES.get(binding.parameter, (0, math.inf))
+    if not low <= value <= high:
+        bounded = f"at least {low}" if high == math.inf else f"between {low} and {high:,}"
+        raise _wrong(binding, "above 0" if limits == _POSITIVE else bounded)
+    return kind(value)
+
+
+def _wrong(binding: Binding, expected: str) -> Exception:
+    return binding.error(f"{binding.name} must be {expected}, not {repr(binding.value)[:60]}.")

@@ -1,0 +1,53 @@
+"""The environment that a config describes."""
+
+import dataclasses
+
+from batch_rl.config.settings import Config
+from batch_rl.dataset.manifest import EnvironmentSpec
+from batch_rl.envs.atari import atari_environment
+from batch_rl.envs.gym import gym_environment
+from batch_rl.envs.make_env import with_sticky_actions
+from batch_rl.errors import UserError
+from batch_rl.system.wording import on_or_off
+
+_MAX_EPISODE_STEPS = 27_000
+
+
+def online_environment(config: Config) -> EnvironmentSpec:
+    settings = config.environment
+    limit = config.runner.max_steps_per_episode or _MAX_EPISODE_STEPS
+    options = {name: value for name, value in dataclasses.asdict(settings).items() if value is not None}
+    if settings.gym_id is None:
+        return atari_environment(options.pop("game_name"), max_episode_steps=limit, **options)
+    for name in ("sticky_actions", "frame_skip", "screen_size"):
+        if options.get(name):
+            raise UserError(
+                f"Environment.{name} applies only to Atari games, and {settings.gym_id} is not one."
+            )
+    return gym_environment(settings.gym_id, settings.stack_size or 1, limit)
+
+
+def offline_environment(config: Config, data: EnvironmentSpec) -> tuple[EnvironmentSpec, list[str]]:
+    """Where an agent trained on `data` is evaluated, and notes on how that differs from the data."""
+    settings = config.environment
+    facts = {
+        "game": (settings.game_name or settings.gym_id, data.game),
+        "frame_skip": (settings.frame_skip, data.frame_skip),
+        "screen_size": (settings.screen_size, next(iter(data.observation_shape), None)),
+        "stack_size": (settings.stack_size, data.stack_size),
+    }
+    for name, (bound, actual) in facts.items():
+        if bound not in (None, actual):
+            raise UserError(
+                f"The config binds the {name} {bound}, but the dataset's is {actual}. Remove that binding"
+                + (f", or pass --game={actual}." if name == "game" and data.kind == "atari" else ".")
+            )
+    spec = with_sticky_actions(data, settings.sticky_actions)
+    notes = []
+    if spec != data:
+        notes.append(
+            f"Evaluating with sticky actions {on_or_off(spec.sticky_probability)}, as bound; "
+            f"the data's are {on_or_off(data.sticky_probability)}."
+        )
+    limit = config.runner.max_steps_per_episode or data.max_episode_steps
+    return dataclasses.replace(spec, max_episode_steps=limit), notes

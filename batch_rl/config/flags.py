@@ -1,0 +1,130 @@
+"""The training flags, for both `train.py` programs and the commands that take the same ones."""
+
+import argparse
+import os
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from absl.flags import argparse_flags
+
+from batch_rl.dataset.arguments import as_switch
+from batch_rl.errors import UserError
+
+if TYPE_CHECKING:
+    from batch_rl.config.settings import Config
+
+
+class Parser(argparse_flags.ArgumentParser):
+    """Takes absl's own flags too, such as --flagfile and the --alsologtostderr of old scripts."""
+
+    def __init__(self, **options: Any):
+        from absl import logging  # noqa: F401  (defines its flags)
+
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See {self.prog} --help.")
+
+
+def _rejection(text: str, reason: str) -> argparse.ArgumentTypeError:
+    # A flag whose value is optional takes the path that follows it.
+    if os.path.exists(text) and not text.isdecimal():
+        reason += ". Put the path before the flag"
+    return argparse.ArgumentTypeError(f"'{text}' is {reason}")
+
+
+def boolean(text: str) -> bool:
+    try:
+        return as_switch("The flag", text)
+    except UserError:
+        raise _rejection(text, "neither true nor false") from None
+
+
+def natural(text: str, least: int = 0) -> int:
+    """A whole number, also as 1e6 or 1_000_000."""
+    try:
+        number = float(text)
+    except ValueError:
+        number = -1
+    if not least <= number < 2**53 or number != int(number):
+        raise _rejection(text, f"not a whole number of at least {least}")
+    return int(number)
+
+
+def positive(text: str) -> int:
+    return natural(text, 1)
+
+
+def add_sticky_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--sticky_actions",
+        nargs="?",
+        const=True,
+        type=boolean,
+        metavar="BOOL",
+        help="switch sticky actions on",
+    )
+    parser.add_argument(
+        "--nosticky_actions", dest="sticky_actions", action="store_const", const=False, help="switch them off"
+    )
+
+
+def add_config_flags(parser: argparse.ArgumentParser) -> None:
+    """The flags that choose an experiment, but for its game and seed."""
+    parser.add_argument("--gin_files", action="append", default=[], metavar="FILE", help="repeatable")
+    parser.add_argument(
+        "--gin_bindings",
+        action="append",
+        default=[],
+        metavar="BINDING",
+        help="repeatable; wins over the files",
+    )
+    parser.add_argument("--agent_name", help="must agree with the config, if that selects an agent")
+    add_sticky_flags(parser)
+
+
+def add_run_flags(parser: argparse.ArgumentParser) -> None:
+    add_config_flags(parser)
+    parser.add_argument("--game", help="short for Environment.game_name")
+    parser.add_argument("--seed", type=int, help="short for Runner.seed")
+
+
+def add_data_flags(parser: argparse.ArgumentParser, *, required: bool) -> None:
+    parser.add_argument(
+        "--replay_dir",
+        action="append",
+        required=required,
+        metavar="FOLDER",
+        help="a run, or a game's folder of runs; repeatable",
+    )
+    parser.add_argument(
+        "--subset", help="short for OfflineData.subset: 10%%, paper:1%%, top:5%%, shards:0-9 ..."
+    )
+
+
+def add_policy_flags(parser: argparse.ArgumentParser) -> None:
+    """The flags of the commands that play a saved policy."""
+    parser.add_argument("path", metavar="RUN", help="a run folder, online or offline, or a policy file")
+    parser.add_argument("--iteration", type=int, metavar="K", help="default: the last policy that was saved")
+    parser.add_argument("--seed", type=natural, default=0, help="default: 0")
+    add_sticky_flags(parser)
+
+
+def add_output_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--base_dir", metavar="FOLDER", help="the run folder; an existing run is resumed")
+    parser.add_argument(
+        "--dry_run", action="store_true", help="check and print the config, and write nothing"
+    )
+
+
+def config_from_flags(flags: argparse.Namespace, *, offline: bool) -> "Config":
+    from batch_rl.config.load import load_config, shorthands  # Imports JAX, which --help should not wait for.
+
+    overrides = shorthands(
+        game=flags.game,
+        seed=flags.seed,
+        sticky_actions=flags.sticky_actions,
+        subset=getattr(flags, "subset", None),
+    )
+    return load_config(
+        flags.gin_files, flags.gin_bindings, offline=offline, agent_name=flags.agent_name, overrides=overrides
+    )

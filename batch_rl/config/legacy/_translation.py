@@ -1,0 +1,276 @@
+"""Translates the gin names of google-research/batch_rl and Dopamine into ours.
+
+A setting is honoured, reported as not applying, or refused by name. None is dropped silently.
+"""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from batch_rl.config._catalog import CUSTOM, PRESETS, agent_spelling, check_agent_flag, parameters
+from batch_rl.config._statements import Binding, Import, Reference
+from batch_rl.config._values import read_bare_word
+from batch_rl.config.legacy._names import (
+    AGENT_CLASS,
+    AGENT_NAMES,
+    BUFFER,
+    CLASS_DEFAULTS,
+    FAMILIES,
+    FIXED,
+    FLAVOURS,
+    IGNORED,
+    OLD_IMPORTS,
+    ONLINE_CLASS_DEFAULTS,
+    OPTIMIZER_SELECTORS,
+    PART_OF,
+    RENAMED,
+    RUNNER,
+    SAMPLER,
+    Flavour,
+    is_old,
+    short_selector,
+)
+from batch_rl.errors import UserError, suggest
+
+
+class Translation(NamedTuple):
+    imports: list[Import]
+    bindings: list[Binding]
+    agent_name: str
+    notes: list[str]
+
+
+def translate(
+    imports: Sequence[Import], bindings: Sequence[Binding], agent_flag: str | None, offline: bool
+) -> Translation:
+    """Chooses the agent, and rewrites old bindings. Ours and users' own pass through."""
+    translator = _Translator(_choose_agent(bindings, agent_flag, offline), offline)
+    if not any(binding.name == "Agent.name" for binding in bindings):
+        translator.apply_class_defaults(bindings)
+    for binding in bindings:
+        translator.add(binding)
+    translated, name, notes = translator.finish()
+    requests = {f"--agent_name={agent_flag}": agent_flag, "create_agent.agent_name": _requested(bindings)}
+    for origin, request in requests.items():
+        if request and _agent_name(request) not in (name, PRESETS.get(name, CUSTOM).family):
+            notes.append(
+                f"{origin} is ignored: the other bindings select {name}. For {request}, pass its gin file."
+            )
+    return Translation([s for s in imports if not OLD_IMPORTS.match(s.module)], translated, name, notes)
+
+
+def _in_mode(prefix: str, offline: bool) -> bool:
+    return not prefix.startswith("Logged" if offline else "Fixed")
+
+
+def _agent_name(typed: Any) -> str:
+    name = agent_spelling(typed)
+    return AGENT_NAMES.get(name.lower(), name)
+
+
+def _requested(bindings: Sequence[Binding]) -> str | None:
+    """The agent that `create_agent.agent_name` asks for."""
+    names = [b.value for b in bindings if (short_selector(b), b.parameter) == ("create_agent", "agent_name")]
+    return _agent_name(names[-1]) if names else None
+
+
+def _choose_agent(bindings: Sequence[Binding], flag: str | None, offline: bool) -> str:
+    ours = [_agent_name(b.value) for b in bindings if b.name == "Agent.name"]
+    theirs = _requested(bindings)
+    classes = [match for binding in bindings if (match := AGENT_CLASS.fullmatch(short_selector(binding)))]
+    bound = {FAMILIES[match["kind"]] for match in classes if _in_mode(match["prefix"], offline)}
+    flag = flag and _agent_name(flag)
+    if ours:
+        name = ours[-1]
+    elif flag and (flag in bound or not (bound or theirs) or PRESETS.get(flag, CUSTOM).family in bound):
+        name = flag
+    elif theirs and (theirs in bound or not bound):
+        name = theirs
+    elif len(bound) > 1:
+        raise UserError(
+            f"The config binds several agents. Choose with --agent_name={'|'.join(sorted(bound))}."
+        )
+    else:
+        name = bound.pop() if bound else "dqn"
+    check_agent_flag(flag, name)
+    return name
+
+
+class _Translator:
+    def __init__(self, name: str, offline: bool):
+        self._name = name
+        self._family = PRESETS.get(name, CUSTOM).family
+        self._offline = offline
+        self._out: list[Binding] = []
+        self._notes: list[str] = []
+        self._flavour: Flavour | None = None
+        self._subsets: dict[int, Binding] = {}  # By the order in which they apply.
+        self._train_only: Binding | None = None
+        self._own_optimizer: list[str] = []  # What was bound under our name, since the last choice.
+
+    def apply_class_defaults(self, bindings: Sequence[Binding]) -> None:
+        """In a file written for an old class, what is not bound has that class's default."""
+        for binding in bindings:
+            match = AGENT_CLASS.fullmatch(short_selector(binding))
+            if match and self._selected(match):
+                if match["prefix"] == "Jax":
+                    self._select_optimizer(dataclasses.replace(binding, value="adam"))
+                    if self._family == "dqn":
+                        self._emit(binding, "dqn_loss.loss_type", "mse")
+                for name, value in CLASS_DEFAULTS.get(self._family, {}).items():
+                    self._emit(binding, name, value)
+                if not self._offline:
+                    for name, value in ONLINE_CLASS_DEFAULTS.get(self._family, {}).items():
+                        self._emit(binding, name, value)
+                return
+
+    def _selected(self, match: re.Match[str]) -> bool:
+        return FAMILIES[match["kind"]] == self._family and _in_mode(match["prefix"], self._offline)
+
+    def _emit(self, origin: Binding, name: str, value: Any) -> None:
+        selector, _, parameter = name.partition(".")
+        self._out.append(Binding(selector, parameter, value, origin.where))
+
+    def _skip(self, binding: Binding, reason: str) -> None:
+        self._notes.append(f"{binding.name} is ignored: {reason}.")
+
+    def add(self, binding: Binding) -> None:
+        short, parameter = short_selector(binding), binding.parameter
+        agent, buffer = AGENT_CLASS.fullmatch(short), BUFFER.fullmatch(short)
+        runner = RUNNER.fullmatch(short)
+        if not is_old(binding):
+            self._out.append(binding)
+            if binding.selector == "Optimizer":
+                self._own_optimizer.append(binding.name)
+        elif "/" in binding.selector:
+            raise binding.error(f"{binding.name} has a scope, which batch_rl's own settings do not take.")
+        elif agent and not self._selected(agent):
+            self._skip(
+                binding, f"this run's agent is the {'offline' if self._offline else 'online'} {self._name}"
+            )
+        elif not _in_mode(runner[1] if runner else buffer[2] if buffer else "", self._offline):
+            self._skip(binding, f"this run is {'offline' if self._offline else 'online'}")
+        elif parameter in IGNORED:
+            self._skip(binding, IGNORED[parameter])
+        elif parameter in FIXED:
+            if read_bare_word(binding.value) != FIXED[parameter]:
+                raise binding.error(f"{binding.name} is not supported, except as {FIXED[parameter]}.")
+        elif agent:
+            self._add_agent(binding)
+        elif buffer:
+            self._add_buffer(binding)
+        elif runner:
+            self._emit(binding, f"Runner.{parameter}", binding.value)
+        elif short in OPTIMIZER_SELECTORS:
+            self._out.append(binding)  # `finish` knows which optimiser was selected.
+        else:
+            self._add_function(binding)
+
+    def _add_function(self, binding: Binding) -> None:
+        name, value = f"{short_selector(binding)}.{binding.parameter}", read_bare_word(binding.value)
+        if name in RENAMED:
+            self._emit(binding, RENAMED[name], binding.value)
+        elif name == f"{SAMPLER}.max_capacity":
+            self._skip(binding, "the priorities follow the replay's capacity")
+        elif name == "create_runner.schedule" and value == "continuous_train":
+            self._train_only = binding
+        elif name == "create_runner.schedule" and value == "continuous_train_and_eval":
+            self._train_only = None
+        elif name != "create_agent.agent_name":
+            raise binding.error(f"{binding.name} = {value!r} is not supported.{suggest(name, RENAMED)}")
+
+    def _add_agent(self, binding: Binding) -> None:
+        parameter, value = binding.parameter, binding.value
+        parts = PART_OF.get(self._family, {})
+        if parameter == "optimizer":
+            self._select_optimizer(binding)
+        elif parameter in parts:
+            if parameter == "minq_weight":
+                self._name = "cql"
+            if parameter == "transform_strategy":
+                self._name = "rem" if str(read_bare_word(value)).upper() == "STOCHASTIC" else "multi_head_dqn"
+            self._emit(binding, f"{parts[parameter]}.{parameter}", value)
+        elif parameter == "replay_suffix" and self._offline:
+            if read_bare_word(value) is not None:
+                self._subsets[0] = dataclasses.replace(binding, value=f"million:{read_bare_word(value)}")
+        elif parameter == "seed":
+            self._emit(binding, "Runner.seed", value)
+        elif parameter == "epsilon_fn" and str(value).endswith("linearly_decaying_epsilon"):
+            return  # The only schedule here.
+        elif parameter in parameters("Agent") and parameter != "name":
+            self._emit(binding, f"Agent.{parameter}", value)
+        else:
+            hint = suggest(parameter, [*parameters("Agent"), *parts, "optimizer"])
+            raise binding.error(f"{binding.name} is not supported.{hint}")
+
+    def _add_buffer(self, binding: Binding) -> None:
+        value = binding.value
+        if binding.parameter == "batch_size":
+            self._emit(binding, "Agent.batch_size", value)
+        elif binding.parameter not in ("replay_capacity", "max_capacity"):
+            hint = suggest(binding.parameter, ["batch_size", "replay_capacity"])
+            raise binding.error(f"{binding.name} is not supported.{hint}")
+        elif not self._offline:
+            self._emit(binding, "Agent.replay_capacity", value)
+        elif type(value) not in (int, float) or value < 1:
+            raise binding.error(f"{binding.name} must be a whole number of at least 1, not {value!r}.")
+        else:  # The old buffer kept the first rows of each million-row shard.
+            subset = "all" if value >= 1_000_000 else f"paper:{value / 10_000:.6g}%"
+            self._subsets[1] = dataclasses.replace(binding, value=subset)
+
+    def _select_optimizer(self, binding: Binding) -> None:
+        value = read_bare_word(binding.value)
+        key = value.name.rpartition(".")[2] if isinstance(value, Reference) else str(value)
+        if key not in FLAVOURS:
+            raise binding.error(f"{binding.name} = {value!r} is not supported. Use Adam or RMSProp.")
+        self._flavour = FLAVOURS[key]
+        if self._own_optimizer:
+            self._notes.append(
+                f"{binding.name} brings its own defaults, in place of the earlier "
+                f"{', '.join(dict.fromkeys(self._own_optimizer))}. To keep one, bind it afterwards."
+            )
+            self._own_optimizer = []
+        # First, so that the old optimiser's bindings win wherever they stand. An earlier choice is void.
+        kept = [b for b in self._out if b.selector != "Optimizer"]
+        self._out = [
+            *(Binding("Optimizer", *item, binding.where) for item in self._flavour.defaults.items()),
+            *kept,
+        ]
+
+    def finish(self) -> tuple[list[Binding], str, list[str]]:
+        """Returns the bindings, the agent's name and the notes."""
+        self._translate_optimizer()
+        if subsets := [b for _, b in sorted(self._subsets.items()) if b.value != "all"]:
+            if any(binding.name == "OfflineData.subset" for binding in self._out):
+                raise subsets[0].error(
+                    f"{subsets[0].name} and OfflineData.subset both choose a subset. Keep one."
+                )
+            self._emit(subsets[0], "OfflineData.subset", "+".join(binding.value for binding in subsets))
+        if self._train_only:
+            self._emit(self._train_only, "Runner.evaluation_steps", 0)
+            self._notes.append("create_runner.schedule = 'continuous_train' switches evaluation off.")
+        return self._out, self._name, self._notes
+
+    def _translate_optimizer(self) -> None:
+        pending, self._out = self._out, []
+        names = [read_bare_word(b.value) for b in pending if b.name == "Optimizer.name"]
+        default = PRESETS.get(self._name, CUSTOM).bindings.get("Optimizer.name", "rmsprop")
+        optimizer = names[-1] if names else default
+        usable = (
+            [self._flavour]
+            if self._flavour
+            else [f for f in FLAVOURS.values() if f.defaults["name"] == optimizer]
+        )
+        for binding in pending:
+            flavour = next((f for f in usable if f.selector == short_selector(binding)), None)
+            if short_selector(binding) not in OPTIMIZER_SELECTORS:
+                self._out.append(binding)
+            elif flavour is None:
+                self._skip(binding, "another optimiser is selected")
+            elif binding.parameter in flavour.names:
+                self._emit(binding, f"Optimizer.{flavour.names[binding.parameter]}", binding.value)
+            else:
+                raise binding.error(
+                    f"{binding.name} is not supported.{suggest(binding.parameter, flavour.names)}"
+                )

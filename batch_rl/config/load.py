@@ -1,0 +1,238 @@
+"""From gin files, bindings and flags to a checked `Config`."""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import gin
+
+from batch_rl.config import legacy
+from batch_rl.config._catalog import (
+    CUSTOM,
+    PARTS,
+    PRESETS,
+    SETTINGS,
+    agent_spelling,
+    check_agent_flag,
+    our_name,
+    parameters,
+)
+from batch_rl.config._checks import check_offline, check_online, idle_settings
+from batch_rl.config._macros import expand_macros, unused_macro_note
+from batch_rl.config._own_code import bound_in_gin, run_imports
+from batch_rl.config._statements import Binding, Import, Reference, read_statements
+from batch_rl.config._values import checked_value, read_bare_word
+from batch_rl.config.settings import Config
+from batch_rl.envs.games import parse_game
+from batch_rl.errors import UserError, suggest
+
+_ONLINE_ONLY = {
+    "Runner.num_envs",
+    "Runner.behaviour_policy",
+    "Agent.min_replay_history",
+    "Agent.epsilon_train",
+    "Agent.epsilon_decay_period",
+    "Agent.replay_capacity",
+}
+# These are newer than format version 1, and are recorded only where a config sets them. So a run that does not use
+# them has the settings, and writes the bytes, that it always had.
+_RECORDED_IF_SET = {"Agent.torso"}
+
+
+def load_config(
+    files: Sequence[str] = (),
+    bindings: Sequence[str] = (),
+    *,
+    offline: bool = False,
+    agent_name: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    text: str = "",
+) -> Config:
+    """Reads `text`, the files and the bindings, in that order. `overrides` win over all, unless None.
+
+    Gin's global state is left as it was: see `Config.activated`.
+    """
+    statements = read_statements(files, bindings, text)
+    imports = [s for s in statements if isinstance(s, Import)]
+    given, unused_macros = expand_macros([s for s in statements if isinstance(s, Binding)])
+    notes: list[str] = []
+    if legacy.has_old_names(imports, given, agent_name):
+        imports, given, name, notes = legacy.translate(imports, given, agent_name, offline)
+    else:
+        name = _choose_agent(given, agent_name)
+    modules = run_imports(imports)
+    notes += map(unused_macro_note, unused_macros)
+
+    values, users = _sort_bindings([*given, *_override_bindings(overrides or {}, given, notes)])
+    _settle_game(values)
+    effective = _with_defaults(name, values, users, offline, notes)
+    notes += idle_settings(effective)
+
+    activated: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    if modules or users or any(r.name not in PARTS for r in _references(effective)):
+        activated = functools.partial(bound_in_gin, effective, users, modules)
+    with activated():
+        sections = {selector: _build_section(selector, effective) for selector in SETTINGS}
+    recorded = {**effective, **{b.name: b.value for b in sorted(users, key=lambda b: b.name)}}
+    config = Config(
+        runner=sections["Runner"],
+        environment=sections["Environment"],
+        agent=sections["Agent"],
+        optimizer=sections["Optimizer"],
+        data=sections["OfflineData"],
+        bindings={k: repr(v) for k, v in recorded.items() if v is not None or k not in _RECORDED_IF_SET},
+        imports=modules,
+        notes=tuple(dict.fromkeys(notes)),
+        activated=activated,
+    )
+    (check_offline if offline else check_online)(config)
+    return config
+
+
+def shorthands(
+    *,
+    game: str | None = None,
+    seed: int | None = None,
+    sticky_actions: bool | None = None,
+    subset: str | None = None,
+) -> dict[str, Any]:
+    """The `overrides` that the flags and arguments of these names stand for."""
+    return {
+        "Environment.game_name": game,
+        "Environment.sticky_actions": sticky_actions,
+        "Runner.seed": seed,
+        "OfflineData.subset": subset,
+    }
+
+
+def _choose_agent(bindings: Sequence[Binding], flag: str | None) -> str:
+    flag = flag and agent_spelling(flag)
+    bound = [agent_spelling(binding.value) for binding in bindings if binding.name == "Agent.name"]
+    name = bound[-1] if bound else flag or "dqn"
+    check_agent_flag(flag, name)
+    return name
+
+
+def _override_bindings(
+    overrides: Mapping[str, Any], earlier: Sequence[Binding], notes: list[str]
+) -> list[Binding]:
+    bound = [binding.value for binding in earlier if binding.name == "OfflineData.subset"]
+    if bound and (flag := overrides.get("OfflineData.subset")) and bound[-1] not in ("all", flag):
+        notes.append(
+            f"--subset replaces the config's subset, {bound[-1]}. For both, pass --subset={bound[-1]}+{flag}."
+        )
+    bindings = []
+    for key, value in overrides.items():
+        selector, _, parameter = key.partition(".")
+        if value is not None:
+            bindings.append(Binding(selector, parameter, value, "The arguments"))
+    return bindings
+
+
+def _sort_bindings(bindings: Sequence[Binding]) -> tuple[dict[str, Any], list[Binding]]:
+    """Returns the checked values of our own parameters, and the bindings of the user's. The last one wins."""
+    values: dict[str, Any] = {}
+    users: dict[str, Binding] = {}
+    for binding in bindings:
+        if (ours := our_name(binding.selector)) is None:
+            users[binding.name] = dataclasses.replace(binding, value=read_bare_word(binding.value))
+        else:
+            key, value = _check_binding(dataclasses.replace(binding, selector=ours))
+            values[key] = value
+    return values, list(users.values())
+
+
+def _check_binding(binding: Binding) -> tuple[str, Any]:
+    known = parameters(binding.selector)
+    if binding.parameter not in known:
+        everything = [f"{owner}.{name}" for owner in (*SETTINGS, *PARTS) for name in parameters(owner)]
+        elsewhere = [name for name in everything if name.endswith(f".{binding.parameter}")]
+        hint = suggest(binding.name, elsewhere or everything) or f" It has: {', '.join(known) or 'none'}."
+        raise binding.error(f"{binding.selector} has no parameter '{binding.parameter}'.{hint}")
+    value = checked_value(binding, known[binding.parameter].annotation)
+    if isinstance(value, Reference):
+        if ours := our_name(value.name):
+            return binding.name, Reference(ours)  # `@dqn_loss()` can only mean `@dqn_loss`.
+        try:
+            gin.get_configurable(value.name)
+        except (ValueError, KeyError):
+            hint = suggest(value.name, PARTS) or " Mark it with @gin.configurable, and import its module."
+            raise binding.error(f"gin does not know {value!r}.{hint}") from None
+    return binding.name, value
+
+
+def _settle_game(values: dict[str, Any]) -> None:
+    typed = values.get("Environment.game_name")
+    if typed is None:
+        return
+    values["Environment.game_name"], implied = parse_game(typed)
+    if implied is not None and values.setdefault("Environment.sticky_actions", implied) != implied:
+        raise UserError(
+            f"The id {typed} means sticky actions {'on' if implied else 'off'}, but the config has them "
+            f"{'off' if implied else 'on'}. Name the game as {values['Environment.game_name']}, or pass "
+            f"--{'' if implied else 'no'}sticky_actions."
+        )
+
+
+def _references(value: Any) -> Iterator[Reference]:
+    if isinstance(value, Reference):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for entry in value.values() if isinstance(value, dict) else value:
+            yield from _references(entry)
+
+
+def _with_defaults(
+    name: str, values: dict[str, Any], users: Sequence[Binding], offline: bool, notes: list[str]
+) -> dict[str, Any]:
+    """Every parameter that this run uses, bound or not."""
+    if name not in PRESETS and not any(
+        f"Agent.{part}" in values for part in ("network", "torso", "loss", "exploration")
+    ):
+        raise UserError(
+            f"Unknown agent '{name}'.{suggest(name, PRESETS)} Use one of {', '.join(PRESETS)}, "
+            "or bind Agent.loss, Agent.torso or Agent.network for an agent of your own."
+        )
+    chosen = {
+        "Agent.exploration": Reference("epsilon_greedy"),
+        **PRESETS.get(name, CUSTOM).bindings,
+        **values,
+    }
+    chosen["Agent.name"] = name
+    named = {our_name(r.name) for r in _references([*chosen.values(), *(b.value for b in users)])}
+    selectors = [s for s in SETTINGS if offline or s != "OfflineData"] + [s for s in PARTS if s in named]
+    effective = {
+        key: chosen.get(key, parameter.default)
+        for selector in selectors
+        for parameter in parameters(selector).values()
+        if not ((key := f"{selector}.{parameter.name}") in _ONLINE_ONLY and offline)
+    }
+    if unused := [key for key in values if key not in effective]:
+        mode = "offline" if offline else "online"
+        notes.append(f"Ignored, as the {mode} {name} agent does not use them: {', '.join(unused)}.")
+    return effective
+
+
+def _section(values: Mapping[str, Any], selector: str) -> dict[str, Any]:
+    return {key.partition(".")[2]: value for key, value in values.items() if key.startswith(f"{selector}.")}
+
+
+def _build_section(selector: str, effective: Mapping[str, Any]) -> Any:
+    arguments = {key: _resolve(value, effective) for key, value in _section(effective, selector).items()}
+    return SETTINGS[selector](**arguments)
+
+
+def _resolve(value: Any, effective: Mapping[str, Any]) -> Any:
+    """The callable that a reference names, with its bindings."""
+    if not isinstance(value, Reference):
+        return value
+    if value.name in PARTS:
+        arguments = _section(effective, value.name)
+        return functools.partial(PARTS[value.name], **arguments) if arguments else PARTS[value.name]
+    configurable = gin.get_configurable(value.name)
+    if value.call and inspect.isclass(configurable) and hasattr(configurable, "apply"):
+        return configurable  # `@MyNetwork()`: a module can be built only once the actions are known.
+    return configurable() if value.call else configurable

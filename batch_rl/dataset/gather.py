@@ -1,0 +1,89 @@
+"""Turns chosen steps into arrays of n-step transitions. Online and offline training share this."""
+
+import itertools
+from collections.abc import Sequence
+from concurrent.futures import Executor, Future
+from typing import NamedTuple
+
+import numpy as np
+
+from batch_rl.dataset.episode import BlockEpisode
+from batch_rl.system.arrays import Array
+
+Pick = tuple[BlockEpisode, int]  # An episode, and a step of it.
+
+
+class Transitions(NamedTuple):
+    """Transitions in their compact form, as they travel to the device."""
+
+    # (B, W, *frame). The state is the first stack_size frames and the next state the last stack_size:
+    # W is stack_size + 1 for one-step transitions, whose states overlap, and else 2 * stack_size.
+    frames: Array
+    action: Array  # (B,) int32
+    reward: Array  # (B,) float32: the discounted sum over the transition's steps.
+    discount: Array  # (B,) float32: gamma ** steps, whether or not the episode ended.
+    terminal: Array  # (B,) bool: the game is over in the next state.
+    truncated: Array  # (B,) bool: the episode was cut off in the next state.
+
+
+class Gather:
+    """Transitions being filled in: a piece at a time, on other threads, or all at once by `result`."""
+
+    def __init__(self, picks: Sequence[Pick], horizon: int, gamma: float):
+        spec = picks[0][0].spec
+        size = len(picks)
+        self._stack = spec.stack_size
+        self._frame_bytes = spec._frame_bytes
+        self._width = self._stack + 1 if horizon == 1 else 2 * self._stack
+        self._horizon = horizon
+        self._gamma = gamma
+        self._todo = enumerate(picks)  # Shared by the threads: each pick is claimed once.
+        self._helpers: list[Future[None]] = []
+        self._out = Transitions(
+            frames=np.empty((size, self._width, *spec.observation_shape), spec.observation_dtype),
+            action=np.empty(size, np.int32),
+            reward=np.empty(size, np.float32),
+            discount=np.full(size, gamma, np.float32),
+            terminal=np.zeros(size, np.bool_),
+            truncated=np.zeros(size, np.bool_),
+        )
+
+    def fill(self, count: int | None = None) -> None:
+        """Fills in the next `count` transitions, or all that are left."""
+        out, stack, size, gamma = self._out, self._stack, self._frame_bytes, self._gamma
+        frames = out.frames.data.cast("B")
+        for i, (episode, step) in itertools.islice(self._todo, count):
+            at = i * self._width * size
+            if self._horizon == 1:
+                steps = 1
+                episode.copy_rows(step, stack + 1, frames, at)
+                out.reward[i] = episode.rewards[step]
+            else:
+                steps = min(self._horizon, episode.length - step)
+                window = episode.rows(step, stack + steps)
+                out.frames[i, :stack], out.frames[i, stack:] = window[:stack], window[steps:]
+                out.reward[i] = sum(episode.rewards[step + k] * gamma**k for k in range(steps))
+                out.discount[i] = gamma**steps
+            out.action[i] = episode.actions[step]
+            if episode.ended and step + steps == episode.length:
+                (out.truncated if episode.truncated else out.terminal)[i] = True
+
+    def start(self, executor: Executor, threads: int) -> None:
+        self._helpers = [executor.submit(self.fill) for _ in range(threads)]
+
+    def result(self) -> Transitions:
+        self.fill()
+        while self._helpers:
+            if not (helper := self._helpers.pop()).cancel():
+                helper.result()
+        return self._out
+
+
+def stack_last(frames: Array) -> Array:
+    """(B, stack, *frame) as a contiguous (B, *frame, stack)."""
+    if frames.dtype != np.uint8 or frames.shape[1] != 4:
+        return np.ascontiguousarray(np.moveaxis(frames, 1, -1))
+    import cv2  # It interleaves bytes many times faster than numpy. Imported late, as opening data needs none.
+
+    planes = [frames[:, plane].reshape(len(frames), -1) for plane in range(4)]
+    return cv2.merge(planes).reshape(len(frames), *frames.shape[2:], 4)

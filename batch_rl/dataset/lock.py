@@ -1,0 +1,178 @@
+"""One writer per run folder, on any file system, and that writer's live status.
+
+A claim is the file `.lock/<generation>.json`, created exclusively and refreshed by a heartbeat. A successor
+never deletes a dead claim to take its place, which two could do at once: it creates the next generation.
+A writer that was wrongly given up for dead finds the newer generation before it commits anything.
+"""
+
+import contextlib
+import json
+import os
+import socket
+import sys
+import threading
+import time
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+import psutil
+
+from batch_rl.dataset.files import write_failed
+from batch_rl.dataset.layout import RunFolder
+from batch_rl.errors import UserError
+
+HEARTBEAT_SECONDS = 2.0
+STALE_SECONDS = 90.0  # Longer than NFS caches a file's attributes by default.
+
+
+def _claims(folder: RunFolder) -> list[tuple[int, Path]]:
+    return sorted((int(path.stem), path) for path in folder.lock.glob("*.json") if path.stem.isdecimal())
+
+
+def _read_claim(path: Path) -> dict[str, Any]:
+    try:
+        beat = path.stat().st_mtime
+        text = path.read_bytes()
+    except OSError:
+        return {"state": "stopped", "heartbeat": 0.0}
+    try:
+        return {"state": "running", **json.loads(text), "heartbeat": beat}
+    except (ValueError, TypeError):  # Being created just now, or cut off by a crash.
+        return {"state": "running", "heartbeat": beat, "unsigned": True}
+
+
+def read_status(folder: RunFolder) -> dict[str, Any] | None:
+    """What the latest writer last reported, or None if there has been none.
+
+    Always holds `heartbeat` (a Unix time) and `state`: "running", "finished", "stopped" (by a signal) or
+    "failed" (see `error`). A writer that was killed stays "running": ask `is_alive`.
+    """
+    claims = _claims(folder)
+    return _read_claim(claims[-1][1]) if claims else None
+
+
+def is_alive(status: dict[str, Any]) -> bool:
+    """Whether the writer still runs: exactly on this machine, and by its heartbeat on another."""
+    if status["state"] != "running":
+        return False
+    if status.get("machine") != _machine():
+        patience = HEARTBEAT_SECONDS if status.get("unsigned") else STALE_SECONDS
+        return time.time() - status["heartbeat"] < patience
+    return _start_time(status["pid"]) == status["process_start"]
+
+
+def _machine() -> str:
+    """Names the space in which process ids mean something. Containers may share a host name."""
+    try:
+        return f"{socket.gethostname()} {os.readlink('/proc/self/ns/pid')}"
+    except OSError:
+        return socket.gethostname()
+
+
+def _start_time(pid: int) -> str | None:
+    """Tells a process from a later one with its id. None if it has ended."""
+    try:
+        process = psutil.Process(pid)
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return None
+        if psutil.LINUX:  # Ticks since boot: unlike create_time, they hold still when the clock is set.
+            return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19]
+        return str(process.create_time())
+    except (psutil.Error, OSError):
+        return None
+
+
+class RunLock:
+    """Holds a run folder for the length of a `with` block."""
+
+    def __init__(self, folder: RunFolder):
+        self._folder = folder
+        self._status: dict[str, Any] = {
+            "state": "running",
+            "host": socket.gethostname(),
+            "machine": _machine(),
+            "pid": os.getpid(),
+            "process_start": _start_time(os.getpid()),
+            "slurm_job": os.environ.get("SLURM_JOB_ID"),
+            "slurm_restarts": os.environ.get("SLURM_RESTART_COUNT"),
+        }
+        self._released = threading.Event()
+        self._heart = threading.Thread(target=self._beat, daemon=True)
+
+    def __enter__(self) -> Self:
+        try:
+            self._folder.lock.mkdir(parents=True, exist_ok=True)
+            claims = _claims(self._folder)
+            if claims:
+                self._outwait(claims[-1][1])
+            self._path = self._folder.lock / f"{claims[-1][0] + 1 if claims else 0}.json"
+            with self._path.open("x") as file:
+                json.dump(self._status, file)
+        except FileExistsError:
+            raise self._busy({}) from None
+        except OSError as error:
+            raise write_failed(self._folder.lock, error) from error
+        self.check()
+        for _, path in claims:
+            path.unlink(missing_ok=True)
+        self._heart.start()
+        return self
+
+    def _outwait(self, path: Path) -> None:
+        """Returns once the claim's writer is known to be gone, and raises if it is known to be there."""
+        first = _read_claim(path)
+        requeued = (
+            self._status["slurm_job"] is not None
+            and first.get("slurm_job") == self._status["slurm_job"]
+            and first.get("slurm_restarts") != self._status["slurm_restarts"]
+        )
+        deadline = time.monotonic() + STALE_SECONDS  # In case the other machine's clock is ahead.
+        waiting = False
+        while not requeued and is_alive(status := _read_claim(path)) and time.monotonic() < deadline:
+            if status.get("machine") == _machine() or status["heartbeat"] != first["heartbeat"]:
+                raise self._busy(status)
+            if not waiting:
+                print(
+                    f"Waiting up to {STALE_SECONDS:.0f} s to see if another machine still writes here.",
+                    file=sys.stderr,
+                )
+            waiting = True
+            time.sleep(HEARTBEAT_SECONDS / 4)
+
+    def _busy(self, status: dict[str, Any]) -> UserError:
+        who = f"process {status['pid']} on {status['host']}" if "pid" in status else "another process"
+        return UserError(f"{self._folder.root} is being written by {who}. Stop it, or use another folder.")
+
+    def check(self) -> None:
+        """Raises if another process has taken the folder over."""
+        claims = _claims(self._folder)
+        if not claims or claims[-1][1] != self._path:
+            raise UserError(f"{self._folder.root} was taken over or deleted by another process. Stopping.")
+
+    def report(self, **fields: Any) -> None:
+        """Adds fields to the status that the next heartbeat writes."""
+        self._status = {**self._status, **fields}
+
+    def _beat(self) -> None:
+        while not self._released.wait(HEARTBEAT_SECONDS):
+            self._write()
+
+    def _write(self) -> None:
+        # A full disk is reported by the commit that it breaks, not by a heartbeat.
+        with contextlib.suppress(OSError, UserError):
+            self.check()
+            temporary = self._path.with_suffix(".new")
+            temporary.write_text(json.dumps(self._status))
+            temporary.rename(self._path)
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._released.set()
+        self._heart.join()
+        if isinstance(error, Exception):
+            self.report(state="failed", error=str(error) if kind is UserError else repr(error))
+        else:
+            self.report(state="stopped" if error else "finished")
+        self._write()

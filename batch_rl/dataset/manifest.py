@@ -1,0 +1,131 @@
+"""The manifest: a run's settings and the list of what it has finished."""
+
+import dataclasses
+import functools
+import json
+import math
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from batch_rl.dataset.files import atomic_write, parsing
+from batch_rl.dataset.layout import RunFolder
+from batch_rl.errors import UserError
+
+FORMAT_VERSION = 1
+_MAX_BYTES = 256 * 2**20
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnvironmentSpec:
+    """All that is needed to read a dataset's frames and to build its environment again."""
+
+    game: str
+    kind: str  # "atari", "gym", or "custom" for one that batch_rl cannot build.
+    observation_shape: tuple[int, ...]
+    observation_dtype: str
+    stack_size: int
+    action_names: tuple[str, ...]
+    action_ids: tuple[int, ...]  # What the environment receives for each action index.
+    clip_rewards: bool
+    max_episode_steps: int | None = None
+    sticky_probability: float = 0.0  # Per frame.
+    frame_skip: int = 1
+    rom_md5: str | None = None
+
+    @property
+    def num_actions(self) -> int:
+        return len(self.action_names)
+
+    @functools.cached_property
+    def _frame_bytes(self) -> int:
+        return math.prod(self.observation_shape) * np.dtype(self.observation_dtype).itemsize
+
+
+def parse_spec(fields: Mapping[str, Any]) -> EnvironmentSpec:
+    """The inverse of `dataclasses.asdict` followed by JSON."""
+    values: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in fields.items()}
+    return EnvironmentSpec(**values)
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """One "name: old, not new" phrase for each entry that differs."""
+    return [
+        f"{key}: {old.get(key, 'unset')}, not {new.get(key, 'unset')}"
+        for key in {**old, **new}
+        if old.get(key) != new.get(key)
+    ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardInfo:
+    index: int
+    first_row: int  # Of this shard, if the run's shards were joined into one stream.
+    rows: int
+    steps: int
+    episodes: int
+    mean_return: float
+    checksums: dict[str, int]
+    platform: dict[str, Any]  # CPU, cores, compute path and library versions: what the bytes depend on.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    environment: EnvironmentSpec
+    agent: str
+    seed: int | None = None
+    num_envs: int = 1
+    missing: tuple[str, ...] = ()  # Sidecar fields that hold placeholders.
+    settings: dict[str, str] = field(default_factory=dict)  # The effective gin bindings.
+    planned_iterations: int | None = None
+    iterations: int = 0  # Finished ones.
+    shards: tuple[ShardInfo, ...] = ()
+    source: dict[str, Any] | None = None  # In an offline run, the data that it learns from.
+
+    @property
+    def num_steps(self) -> int:
+        return sum(shard.steps for shard in self.shards)
+
+    @property
+    def num_rows(self) -> int:
+        return self.shards[-1].first_row + self.shards[-1].rows if self.shards else 0
+
+    def with_shard(self, shard: ShardInfo) -> "Manifest":
+        return dataclasses.replace(self, shards=(*self.shards, shard), iterations=shard.index + 1)
+
+
+def _digest(fields: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(fields, sort_keys=True).encode())
+
+
+def write_manifest(folder: RunFolder, manifest: Manifest) -> None:
+    fields = {"format_version": FORMAT_VERSION, **dataclasses.asdict(manifest)}
+    with atomic_write(folder, folder.manifest) as file:
+        file.write(json.dumps({**fields, "checksum": _digest(fields)}, indent=1).encode() + b"\n")
+
+
+def read_manifest(folder: RunFolder) -> Manifest:
+    path = folder.manifest
+    with parsing(path):
+        if path.stat().st_size > _MAX_BYTES:
+            raise ValueError(f"larger than {_MAX_BYTES >> 20} MB")
+        fields = dict(json.loads(path.read_bytes()))
+        check_version(fields["format_version"], path)
+        if fields.pop("checksum") != _digest(fields):
+            raise ValueError("its checksum does not match; a manifest must not be edited")
+        del fields["format_version"]
+        fields["environment"] = parse_spec(fields["environment"])
+        fields["missing"] = tuple(fields["missing"])
+        fields["shards"] = tuple(ShardInfo(**shard) for shard in fields["shards"])
+        return Manifest(**fields)
+
+
+def check_version(version: object, path: object) -> None:
+    if version != FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format version {version}, and this batch_rl reads version {FORMAT_VERSION}. "
+            "Upgrade batch_rl."
+        )

@@ -1,0 +1,223 @@
+"""`open_dataset`, and the view of one or more runs that it returns."""
+
+import dataclasses
+import itertools
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import overload
+
+import numpy as np
+
+from batch_rl.dataset.arguments import Seed, check_gamma, check_positive, seeded
+from batch_rl.dataset.discovery import PathLike, find_runs
+from batch_rl.dataset.files import damaged
+from batch_rl.dataset.gather import Gather
+from batch_rl.dataset.index import Run, StepIndex
+from batch_rl.dataset.layout import RunFolder, shard_file_name
+from batch_rl.dataset.manifest import EnvironmentSpec, Manifest, differences, read_manifest
+from batch_rl.dataset.shard import Shard, StoredEpisode
+from batch_rl.dataset.subsets import STRETCHES, Selection, concatenate, parse_subset
+from batch_rl.dataset.views import Batch, Episode, SequenceBatch, make_batch, make_sequences
+from batch_rl.errors import UserError
+from batch_rl.system.arrays import Array
+
+# Without these in common, two runs cannot share a batch.
+_SHAPE_FIELDS = ("observation_shape", "observation_dtype", "stack_size", "action_ids")
+_SHARDS_IN_2019 = 50  # Whole ones.
+
+
+def open_dataset(
+    paths: PathLike | Iterable[PathLike], *, preload: bool = False, allow_mixed: bool = False
+) -> "Dataset":
+    """Opens the shards that are finished now. Reads no frames.
+
+    Args:
+        paths: a run folder, its `replay_logs`, a game's folder of runs, or a list of these.
+        preload: keep the compressed frames in memory, for file systems on which small reads are slow.
+        allow_mixed: accept runs that differ in game or settings, if their frames and actions fit together.
+    """
+    data = open_runs(read_runs(paths), allow_mixed=allow_mixed)
+    if preload:
+        data._index.preload()
+    return data
+
+
+def read_runs(paths: PathLike | Iterable[PathLike]) -> list[Run]:
+    """The runs under `paths` that have a finished shard, each once."""
+    runs: dict[Path, Run] = {}
+    for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        found = [(folder, read_manifest(folder)) for folder in find_runs(path)]
+        if not any(manifest.shards for _, manifest in found):
+            folder, manifest = found[0]
+            why = "it is an offline training run" if manifest.source else "no iteration has finished yet"
+            raise UserError(f"{folder.root} holds no data: {why}.")
+        runs.update({folder.root.resolve(): (folder, m) for folder, m in found if m.shards})
+    if not runs:
+        raise UserError("No dataset was named. Give at least one run folder.")
+    return list(runs.values())
+
+
+def open_runs(runs: Sequence[Run], *, allow_mixed: bool = False, need_frames: bool = True) -> "Dataset":
+    shards: list[Shard] = []
+    parts = []
+    for number, (folder, manifest) in enumerate(runs):
+        _check_alike(runs[0], (folder, manifest), allow_mixed)
+        _check_present(folder, manifest, need_frames)
+        for info in manifest.shards:
+            shard = Shard(folder, manifest, info)
+            table = shard.table
+            zeros = np.zeros(info.episodes, np.int32)
+            parts.append(
+                Selection(
+                    run=zeros + number,
+                    shard=zeros + len(shards),
+                    shard_index=zeros + info.index,
+                    episode=np.arange(info.episodes),
+                    start=zeros,
+                    stop=table.length,
+                    stream_row=info.first_row + table.first_row,
+                    raw_return=table.raw_return,
+                )
+            )
+            shards.append(shard)
+    return Dataset(StepIndex(runs, shards, concatenate(parts)))
+
+
+def _check_alike(first: Run, other: Run, allow_mixed: bool) -> None:
+    specs = [dataclasses.asdict(manifest.environment) for _, manifest in (first, other)]
+    if allow_mixed:
+        specs = [{name: spec[name] for name in _SHAPE_FIELDS} for spec in specs]
+    if found := differences(*specs):
+        fix = (
+            ""
+            if allow_mixed
+            else ". To read or train on both, set allow_mixed=True in open_dataset or OfflineData"
+        )
+        raise UserError(
+            f"{first[0].root} and {other[0].root} differ ({'; '.join(found[:3])}). Name one at a time{fix}."
+        )
+
+
+def _check_present(folder: RunFolder, manifest: Manifest, need_frames: bool) -> None:
+    present = set(os.listdir(folder.replay_logs)) if folder.replay_logs.is_dir() else set()
+    fields = ("observation", "action", "reward") if need_frames else ("action", "reward")
+    for info, field in itertools.product(manifest.shards, fields):
+        if shard_file_name(field, info.index) not in present:
+            raise damaged(folder.shard_file(field, info.index), FileNotFoundError())
+
+
+def _check_whole(stretch: str, folder: RunFolder, manifest: Manifest) -> None:
+    """A named stretch promises a level of play, which only a whole run can keep."""
+    if manifest.num_rows > sum(shard.rows for shard in manifest.shards):
+        raise UserError(
+            f"'{stretch}' is a stretch of a whole run, and {folder.root} has only some of its shards. Name "
+            "them: d4rl-atari's mixed, medium and expert are shards:1, shards:10 and shards:50."
+        )
+    # Only the 2019 data lacks a ROM hash.
+    from_2019 = manifest.environment.kind == "atari" and manifest.environment.rom_md5 is None
+    planned = _SHARDS_IN_2019 if from_2019 else manifest.planned_iterations or 0
+    if (finished := manifest.shards[-1].index + 1) < planned:
+        warnings.warn(
+            f"{folder.root} has only {finished} of its {planned} shards. '{stretch}' is scaled to those, "
+            "so it holds earlier play than in the whole run.",
+            stacklevel=3,
+        )
+
+
+class Dataset:
+    """Logged steps, read straight from the compressed files. Get one from `open_dataset`."""
+
+    def __init__(self, index: StepIndex):
+        self._index = index
+
+    def __repr__(self) -> str:
+        size = f"runs={len(self.runs)}, steps={self.num_steps}, episodes={self.num_episodes}"
+        return f"Dataset({self.environment.game!r}, {size})"
+
+    @property
+    def environment(self) -> EnvironmentSpec:
+        """The game and its settings; those of the first run, if runs were mixed."""
+        return self._index.runs[0][1].environment
+
+    @property
+    def runs(self) -> list[Path]:
+        """The run folders that hold the selected steps."""
+        return [self._index.runs[number][0].root for number in np.unique(self._index.selection.run)]
+
+    @property
+    def num_actions(self) -> int:
+        return self.environment.num_actions
+
+    @property
+    def num_steps(self) -> int:
+        return self._index.num_steps
+
+    @property
+    def num_episodes(self) -> int:
+        return len(self._index.selection.run)
+
+    @property
+    def returns(self) -> Array:
+        """(num_episodes,) float64: each episode's raw return."""
+        return self._index.selection.raw_return.copy()
+
+    @property
+    def episodes(self) -> Sequence[Episode]:
+        return _Episodes(self)
+
+    def subset(self, spec: str, seed: int = 0) -> "Dataset":
+        """A view of some steps, such as "10%", "paper:1%", "top:5%" or "shards:0-9". Copies no data."""
+        rng = seeded(seed)
+        selection, rules = self._index.selection, parse_subset(spec)
+        for folder, manifest in self._index.runs if any(name in spec.lower() for name in STRETCHES) else ():
+            _check_whole(spec, folder, manifest)
+        for rule in rules:
+            selection = rule(selection, rng)
+            if not len(selection.run):
+                raise UserError(f"The subset '{spec}' selects none of these {self.num_steps:,} steps.")
+        return Dataset(StepIndex(self._index.runs, self._index.shards, selection))
+
+    def batches(
+        self, batch_size: int = 32, seed: Seed = None, *, n_step: int = 1, gamma: float = 0.99
+    ) -> Iterator[Batch]:
+        """Endless batches of transitions, drawn uniformly over the steps with replacement."""
+        check_positive(batch_size=batch_size, n_step=n_step)
+        check_gamma(gamma)
+        rng = seeded(seed)
+        draws = (Gather(self._index.draw(rng, batch_size), n_step, gamma) for _ in itertools.count())
+        return (make_batch(draw.result(), self.environment.stack_size) for draw in draws)
+
+    def sequences(self, length: int, batch_size: int = 32, seed: Seed = None) -> Iterator[SequenceBatch]:
+        """Endless batches of windows. Each starts at a uniformly drawn step and stays in its episode."""
+        check_positive(length=length, batch_size=batch_size)
+        rng = seeded(seed)
+        draws = (self._index.draw_windows(rng, batch_size) for _ in itertools.count())
+        return (make_sequences(windows, length) for windows in draws)
+
+
+def step_index(data: Dataset) -> StepIndex:
+    """A dataset's index, for the rest of batch_rl. It is no attribute, because those of `Dataset` are public."""
+    return data._index
+
+
+class _Episodes(Sequence[Episode]):
+    def __init__(self, data: Dataset):
+        self._data = data
+
+    def __len__(self) -> int:
+        return self._data.num_episodes
+
+    @overload
+    def __getitem__(self, index: int) -> Episode: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Episode]: ...
+    def __getitem__(self, index: int | slice) -> Episode | list[Episode]:
+        if isinstance(index, slice):
+            return [self[i] for i in range(len(self))[index]]
+        if not -len(self) <= index < len(self):
+            raise IndexError(f"There is no episode {index}: the dataset has {len(self)}.")
+        rows = self._data._index.selection
+        stored = StoredEpisode(self._data._index.shards[rows.shard[index]], int(rows.episode[index]))
+        return Episode(stored, int(rows.start[index]), int(rows.stop[index]))

@@ -1,0 +1,177 @@
+"""Reads one shard, inflating only the blocks that are asked for."""
+
+import gzip
+import os
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from batch_rl.dataset.compression import Buffer, CompressionError, compress, inflate
+from batch_rl.dataset.episode import BLOCK_ROWS, BlockEpisode, count_blocks
+from batch_rl.dataset.files import checksum, damaged, parse_npy, parsing, read_archive
+from batch_rl.dataset.layout import RunFolder
+from batch_rl.dataset.manifest import Manifest, ShardInfo
+from batch_rl.system.arrays import Array
+
+
+class EpisodeTable(NamedTuple):
+    """A row per episode of a shard."""
+
+    first_row: Array
+    length: Array
+    raw_return: Array
+    truncated: Array
+
+
+class Shard:
+    """Loads each part on first use, checks it against the manifest, and keeps no file open."""
+
+    def __init__(self, folder: RunFolder, manifest: Manifest, info: ShardInfo):
+        self.folder = folder
+        self.spec = manifest.environment
+        self.missing = manifest.missing
+        self.info = info
+        self.frames_path = folder.shard_file("observation", info.index)
+        self._frames_name = os.fspath(self.frames_path)
+        self._preloaded: memoryview | None = None
+
+    def read_array(self, name: str) -> Array:
+        """One of the five small files in `replay_logs`."""
+        path = self.folder.shard_file(name, self.info.index)
+        with parsing(path), gzip.open(path) as file:
+            values = parse_npy(file.read(8 * self.info.rows + 4096))  # More than any of them holds.
+            if checksum(values) != self.info.checksums[name]:
+                raise ValueError("its checksum does not match the manifest")
+        return values
+
+    def read_sidecar(self, *names: str) -> list[Array]:
+        path = self.folder.sidecar(self.info.index)
+        arrays = read_archive(path, names)
+        for name, values in arrays.items():
+            if name != "block_size" and checksum(values) != self.info.checksums[name]:
+                raise damaged(path, f"the checksum of {name} does not match the manifest")
+        return list(arrays.values())
+
+    def start_states(self) -> list[bytes]:
+        """Per episode: the emulator's state before the reset, or the reset seed."""
+        states, offsets = self.read_sidecar("start_state", "start_state_offset")
+        return [part.tobytes() for part in np.split(states, offsets[1:-1])]
+
+    @cached_property
+    def table(self) -> EpisodeTable:
+        names = ("episode_first_row", "episode_length", "episode_return", "episode_truncated")
+        return EpisodeTable(*self.read_sidecar(*names))
+
+    @cached_property
+    def actions(self) -> memoryview:
+        return _narrowed(self.read_array("action")).data
+
+    @cached_property
+    def rewards(self) -> memoryview:
+        return _narrowed(self.read_array("reward")).data
+
+    @cached_property
+    def raw_rewards(self) -> Array:
+        return _narrowed(*self.read_sidecar("raw_reward"))
+
+    @cached_property
+    def probabilities(self) -> Array:
+        return self.read_sidecar("action_probability")[0]
+
+    @cached_property
+    def first_blocks(self) -> memoryview:
+        """Per episode, the number of its first gzip member. Member 0 is the `.npy` header."""
+        counts = count_blocks(self.table.length + self.spec.stack_size - 1)
+        return (1 + np.cumsum(counts) - counts).data
+
+    @cached_property
+    def offsets(self) -> memoryview:
+        """Where each gzip member starts, and where the last one ends."""
+        (sizes,) = self.read_sidecar("block_size")
+        if sizes.shape != (1 + count_blocks(self.table.length + self.spec.stack_size - 1).sum(),):
+            raise damaged(self.folder.sidecar(self.info.index), "it lists the wrong number of blocks")
+        offsets = np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+        with parsing(self.frames_path):
+            if (size := self.frames_path.stat().st_size) != offsets[-1]:
+                raise ValueError(f"it has {size} bytes, not {offsets[-1]}")
+        return offsets.data
+
+    @cached_property
+    def final_frames(self) -> list[bytes]:
+        """In blocks, like the other frames: raw, those of a long run take gigabytes."""
+        (frames,) = self.read_sidecar("final_frame")
+        return [
+            compress(frames[i : i + BLOCK_ROWS].tobytes(), level=1) for i in range(0, len(frames), BLOCK_ROWS)
+        ]
+
+    def preload(self) -> None:
+        """Reads all that sampling needs, so that it never touches the disk again."""
+        _ = self.offsets, self.actions, self.rewards, self.final_frames
+        with parsing(self.frames_path):
+            self._preloaded = memoryview(self.frames_path.read_bytes())
+
+    def inflate(self, member: int, size: int) -> Buffer:
+        """The `size` raw bytes of one gzip member, checked against its CRC."""
+        start, stop = self.offsets[member : member + 2]
+        try:
+            if self._preloaded is not None:
+                packed: Buffer = self._preloaded[start:stop]
+            else:
+                # Opening per read costs a few microseconds, and is safe under threads, forks and `ulimit -n`.
+                descriptor = os.open(self._frames_name, os.O_RDONLY)
+                try:
+                    packed = os.pread(descriptor, stop - start, start)
+                finally:
+                    os.close(descriptor)
+            data = inflate(packed, size)
+            if len(data) != size:
+                raise ValueError(f"block {member} has the wrong size")
+        except (OSError, ValueError, CompressionError) as error:
+            raise damaged(self.frames_path, error) from error
+        return data
+
+    def __reduce__(self) -> tuple[type["Shard"], tuple[RunFolder, Manifest, ShardInfo]]:
+        # Worker processes get the address of a shard, and load what they need.
+        manifest = Manifest(environment=self.spec, agent="", missing=self.missing)
+        return Shard, (self.folder, manifest, self.info)
+
+
+def _narrowed(values: Array) -> Array:
+    """The same values in a byte each, where they fit: a 50M-step run then indexes in 100 MB."""
+    with np.errstate(invalid="ignore"):
+        narrow = values.astype(np.int8)
+    return narrow if np.array_equal(narrow, values) else values.astype(values.dtype.name)
+
+
+class StoredEpisode(BlockEpisode):
+    """A cheap handle on one episode of a shard."""
+
+    __slots__ = ("actions", "ended", "first_row", "length", "number", "rewards", "shard", "spec", "truncated")
+
+    def __init__(self, shard: Shard, number: int):
+        table = shard.table
+        self.shard = shard
+        self.number = number
+        self.spec = shard.spec
+        self.first_row = first = table.first_row.item(number)
+        self.length = length = table.length.item(number)
+        self.ended = True
+        self.truncated = table.truncated.item(number)
+        self.actions = shard.actions[first : first + length]
+        self.rewards = shard.rewards[first : first + length]
+
+    @property
+    def span(self) -> slice:
+        """This episode's steps in the shard's per-row arrays."""
+        return slice(self.first_row, self.first_row + self.length)
+
+    def block(self, index: int) -> Buffer:
+        rows = min(BLOCK_ROWS, self.length + self.spec.stack_size - 1 - index * BLOCK_ROWS)
+        return self.shard.inflate(self.shard.first_blocks[self.number] + index, rows * self.spec._frame_bytes)
+
+    def last_frame(self) -> Buffer:
+        block, row = divmod(self.number, BLOCK_ROWS)
+        size = self.spec._frame_bytes
+        frames = memoryview(inflate(self.shard.final_frames[block]))
+        return frames[row * size : (row + 1) * size]

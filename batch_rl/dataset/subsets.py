@@ -1,0 +1,114 @@
+"""Selections of steps, and the one spelling of subsets that Python and `--subset` share."""
+
+import re
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+
+from batch_rl.errors import UserError
+from batch_rl.system.arrays import Array
+
+_MILLION = 1_000_000
+# Where d4rl-atari's stretches start, in fiftieths of a run: 2019 shards 1 and 10, and the last million rows.
+STRETCHES = {"mixed": 1, "medium": 10, "expert": 49}
+_SPELLINGS = "10%, paper:1%, first:20%, last:10%, top:5%, shards:0-9, million:3, mixed, medium, expert or all"
+
+
+class Selection(NamedTuple):
+    """A row per selected stretch of an episode, in the order of the data. Most are whole episodes."""
+
+    run: Array
+    shard: Array  # Position in the dataset's list of shards.
+    shard_index: Array  # The number in the shard's file names.
+    episode: Array  # Within the shard.
+    start: Array  # The first step selected.
+    stop: Array
+    stream_row: Array  # Of the episode's step 0, if its run's shards were joined.
+    raw_return: Array
+
+    @property
+    def steps(self) -> Array:
+        return self.stop - self.start
+
+    def take(self, rows: Array) -> "Selection":
+        return Selection(*(column[rows] for column in self))
+
+
+Rule = Callable[[Selection, np.random.Generator], Selection]
+
+
+def concatenate(parts: Sequence[Selection]) -> Selection:
+    return Selection(*(np.concatenate(columns) for columns in zip(*parts, strict=True)))
+
+
+def parse_subset(text: str) -> list[Rule]:
+    """The rules that `text` names; "a+b" is subset b of subset a."""
+    if not isinstance(text, str):
+        raise UserError(f"A subset is text such as '10%', not {text!r}.")
+    return [_parse_rule(part) for part in "".join(text.lower().split()).split("+") if part != "all"]
+
+
+def _parse_rule(text: str) -> Rule:
+    if text in STRETCHES:
+        low = Fraction(STRETCHES[text], 50)
+        return _per_run(lambda rows, _: _stretch(rows, low, low + Fraction(1, 50)))
+    if match := re.fullmatch(r"(shards|million):(\d{1,9})(?:-(\d{1,9}))?", text):
+        first, last = int(match[2]), int(match[3] or match[2])
+        if match[1] == "shards":
+            return lambda rows, _: _shards(rows, first, last)
+        return lambda rows, _: _cut(rows, first * _MILLION, (last + 1) * _MILLION)
+    match = re.fullmatch(r"(?:(paper|first|last|top):)?(\d{1,9}\.?\d{0,9}|\.\d{1,9})%", text)
+    if not match:
+        raise UserError(f"Unknown subset '{text}'. Use one such as {_SPELLINGS}.")
+    share = Fraction(match[2]) / 100
+    if not 0 < share <= 1:
+        raise UserError(f"The subset '{text}' needs a share above 0% and at most 100%.")
+    rules: dict[str | None, Rule] = {
+        None: _per_run(lambda rows, rng: _leading(rows, rng.permutation(len(rows.run)), share)),
+        "top": lambda rows, _: _leading(rows, np.argsort(-rows.raw_return, kind="stable"), share),
+        "first": _per_run(lambda rows, _: _stretch(rows, Fraction(0), share)),
+        "last": _per_run(lambda rows, _: _stretch(rows, 1 - share, Fraction(1))),
+        "paper": lambda rows, _: _heads_of_millions(rows, round(share * _MILLION)),
+    }
+    return rules[match[1]]
+
+
+def _per_run(rule: Rule) -> Rule:
+    return lambda rows, rng: concatenate([rule(rows.take(rows.run == r), rng) for r in np.unique(rows.run)])
+
+
+def _leading(rows: Selection, order: Array, share: Fraction) -> Selection:
+    """Whole episodes in `order`, until they hold `share` of the steps."""
+    steps = rows.steps[order]
+    return rows.take(np.sort(order[np.cumsum(steps) - steps < float(share * int(steps.sum()))]))
+
+
+def _stretch(rows: Selection, low: Fraction, high: Fraction) -> Selection:
+    """The whole episodes that touch the steps between two shares of the total."""
+    ends = np.cumsum(rows.steps)
+    total = int(ends[-1])
+    return rows.take((ends > float(low * total)) & (ends - rows.steps < float(high * total)))
+
+
+def _shards(rows: Selection, first: int, last: int) -> Selection:
+    for run in np.unique(rows.run):
+        present = np.unique(rows.shard_index[rows.run == run])
+        for index in (first, last):
+            if index not in present:
+                raise UserError(f"There is no shard {index}: a run has shards {present[0]}-{present[-1]}.")
+    return rows.take((rows.shard_index >= first) & (rows.shard_index <= last))
+
+
+def _cut(rows: Selection, first_row: int, stop_row: int) -> Selection:
+    """Exactly the steps in a range of each run's rows, cutting through episodes."""
+    start = np.maximum(rows.start, first_row - rows.stream_row)
+    stop = np.minimum(rows.stop, stop_row - rows.stream_row)
+    return rows._replace(start=start, stop=stop).take(start < stop)
+
+
+def _heads_of_millions(rows: Selection, count: int) -> Selection:
+    end = int((rows.stream_row + rows.stop).max())
+    heads = concatenate([_cut(rows, first, first + count) for first in range(0, end, _MILLION)])
+    return heads.take(np.argsort(heads.run, kind="stable"))

@@ -1,0 +1,51 @@
+"""One interface over Atari and Gymnasium, with the time limit and the draw of sticky actions."""
+
+import numpy as np
+
+from batch_rl.dataset.manifest import EnvironmentSpec
+from batch_rl.envs.atari import AtariEmulator, check_rom
+from batch_rl.envs.gym import GymEmulator
+from batch_rl.errors import UserError, require
+from batch_rl.system.arrays import Array
+
+
+def check_playable(spec: EnvironmentSpec) -> None:
+    """Raises unless this machine can build exactly the environment that `spec` describes."""
+    if spec.kind == "atari":
+        check_rom(spec)
+    elif spec.kind == "gym":
+        require("gymnasium", "gym")
+    else:
+        raise UserError(
+            f"batch_rl cannot play '{spec.game}', a custom environment. To train on its data, "
+            "set Runner.evaluation_steps=0."
+        )
+
+
+def stuck_frames(spec: EnvironmentSpec, uniform: Array) -> Array:
+    """For how many of a step's frames the held action sticks, given a draw in [0, 1) per step.
+
+    Each frame sticks with probability p, but once one does not, the held action is the chosen one and
+    later draws change nothing. So only the leading run counts, and it reaches k frames with probability p^k.
+    """
+    return (uniform[..., None] < spec.sticky_probability ** np.arange(1, spec.frame_skip + 1)).sum(axis=-1)
+
+
+class Emulator:
+    def __init__(self, spec: EnvironmentSpec, noop_max: int = 0):
+        check_playable(spec)
+        self.game = AtariEmulator(spec, noop_max) if spec.kind == "atari" else GymEmulator(spec)
+        self._limit = spec.max_episode_steps
+        self._steps = 0
+
+    def reset(self, seed: int, start: bytes | None = None) -> tuple[Array, bytes]:
+        """Begins a new episode, or the one that began at `start`. Returns its first frame and its start."""
+        self._steps = 0
+        return self.game.reset(seed, start)
+
+    def step(self, action: int, stuck: int) -> tuple[Array, float, bool, bool]:
+        """Returns the frame, the raw reward, whether the episode ended, and whether a limit ended it."""
+        frame, reward, over, cut_off = self.game.step(action, stuck)
+        self._steps += 1
+        truncated = not over and (cut_off or self._steps == self._limit)
+        return frame, reward, over or truncated, truncated

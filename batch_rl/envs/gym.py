@@ -1,0 +1,57 @@
+"""Gymnasium environments with discrete actions and array observations, behind the emulator interface."""
+
+from typing import Any
+
+import numpy as np
+
+from batch_rl.dataset.manifest import EnvironmentSpec
+from batch_rl.errors import UserError, require
+from batch_rl.system.arrays import Array
+
+
+def _make(gym_id: str) -> Any:
+    gymnasium = require("gymnasium", "gym")
+    try:
+        return gymnasium.make(gym_id)
+    except (gymnasium.error.Error, ImportError) as error:
+        raise UserError(f"Gymnasium cannot make '{gym_id}': {error}") from error
+
+
+def gym_environment(gym_id: str, stack_size: int, max_episode_steps: int) -> EnvironmentSpec:
+    spaces = require("gymnasium", "gym").spaces
+    with _make(gym_id) as env:
+        actions, observations = env.action_space, env.observation_space
+    if not isinstance(actions, spaces.Discrete) or not isinstance(observations, spaces.Box):
+        raise UserError(
+            f"{gym_id} has {type(actions).__name__} actions and {type(observations).__name__} observations. "
+            "Choose an environment with Discrete actions and Box observations."
+        )
+    ids = range(int(actions.start), int(actions.start + actions.n))
+    return EnvironmentSpec(
+        game=gym_id,
+        kind="gym",
+        observation_shape=tuple(observations.shape),
+        observation_dtype="uint8" if observations.dtype == np.uint8 else "float32",
+        stack_size=stack_size,
+        action_names=tuple(map(str, ids)),
+        action_ids=tuple(ids),
+        clip_rewards=False,
+        max_episode_steps=max_episode_steps,
+    )
+
+
+class GymEmulator:
+    """An episode's start state is its reset seed, as eight little-endian bytes."""
+
+    def __init__(self, spec: EnvironmentSpec):
+        self._env = _make(spec.game)
+        self._spec = spec
+
+    def reset(self, seed: int, start: bytes | None = None) -> tuple[Array, bytes]:
+        start = start or seed.to_bytes(8, "little")
+        observation, _ = self._env.reset(seed=int.from_bytes(start, "little"))
+        return np.array(observation, self._spec.observation_dtype), start
+
+    def step(self, action: int, stuck_frames: int) -> tuple[Array, float, bool, bool]:
+        observation, reward, over, cut_off, _ = self._env.step(self._spec.action_ids[action])
+        return np.array(observation, self._spec.observation_dtype), float(reward), bool(over), bool(cut_off)

@@ -1,0 +1,132 @@
+"""Emulators that step together, in this process or in workers. The results are the same either way."""
+
+import contextlib
+import dataclasses
+import json
+import mmap
+import os
+import subprocess
+import sys
+import tempfile
+from multiprocessing.connection import Pipe
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from batch_rl.dataset.manifest import EnvironmentSpec
+from batch_rl.envs import _worker
+from batch_rl.envs.group import RESET, Group, slot_dtype
+from batch_rl.errors import UserError
+from batch_rl.system.arrays import Array
+
+
+class Pool:
+    """Call `send`, do other work, then `receive`. The result arrays hold until the next `send`."""
+
+    def __init__(self, spec: EnvironmentSpec, size: int, workers: int = 0, noop_max: int = 0):
+        self.spec = spec
+        self.size = size
+        self._workers: list[_Worker] = []
+        self._group: Group | None = None
+        self._starts: dict[int, bytes] = {}
+        dtype = slot_dtype(spec)
+        if workers:
+            count = min(workers, size)
+            with open(_nameless_file(), "r+b") as file:
+                file.truncate(size * dtype.itemsize)
+                slots = np.frombuffer(mmap.mmap(file.fileno(), 0), dtype)
+                for k in range(count):
+                    self._workers.append(_Worker(spec, noop_max, file.fileno(), range(k, size, count)))
+        else:
+            slots = np.zeros(size, dtype)
+            self._group = Group(spec, noop_max, slots, range(size))
+        self._actions, self._stuck, self._seeds = slots["action"], slots["stuck"], slots["seed"]
+        self.frames: Array = slots["frame"]  # After the step: the final frame, if the episode ended.
+        self.rewards: Array = slots["reward"]
+        self.ended: Array = slots["ended"]
+        self.truncated: Array = slots["truncated"]
+        self.first_frames: Array = slots["first_frame"]  # Of the episodes that have just begun.
+
+    def reset(self, seeds: ArrayLike, starts: dict[int, bytes] | None = None) -> dict[int, bytes]:
+        """Begins an episode on every emulator, from `starts` where given. Returns each one's start."""
+        self.send(RESET, 0, seeds, starts)
+        return self.receive()
+
+    def send(
+        self, actions: ArrayLike, stuck: ArrayLike, seeds: ArrayLike, starts: dict[int, bytes] | None = None
+    ) -> None:
+        """Starts a step. An emulator whose episode ends begins the next one with its seed."""
+        self._actions[:], self._stuck[:], self._seeds[:] = actions, stuck, seeds
+        self._starts = starts or {}
+        for worker in self._workers:
+            worker.send(self._starts)
+
+    def receive(self) -> dict[int, bytes]:
+        """Finishes the step. Returns the start of each episode that has begun, by emulator."""
+        if self._group:
+            return self._group.step(self._starts)
+        begun = {}
+        for worker in self._workers:
+            begun.update(worker.receive())
+        return begun
+
+    def close(self) -> None:
+        while self._workers:
+            self._workers.pop().close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _nameless_file() -> int:
+    """Memory to share that has no name, so that nothing is left behind when its processes are killed."""
+    if sys.platform == "linux" and hasattr(os, "memfd_create"):
+        return os.memfd_create("batch_rl")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+class _Worker:
+    def __init__(self, spec: EnvironmentSpec, noop_max: int, memory: int, emulators: range):
+        self._pipe, far_end = Pipe()
+        job = {
+            "spec": dataclasses.asdict(spec),
+            "noop_max": noop_max,
+            "emulators": list(emulators),
+            "memory": memory,
+            "pipe": far_end.fileno(),
+        }
+        # A new interpreter: forking is unsafe once JAX is loaded, and `multiprocessing.Process` would import
+        # the user's main script again.
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", _worker.__name__, json.dumps(job)],
+            stdin=subprocess.DEVNULL,
+            pass_fds=(memory, far_end.fileno()),
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
+        )
+        far_end.close()
+
+    def send(self, starts: dict[int, bytes]) -> None:
+        with contextlib.suppress(ConnectionError):  # `receive` then says why the worker ended.
+            self._pipe.send(starts)
+
+    def receive(self) -> dict[int, bytes]:
+        try:
+            answer = self._pipe.recv()
+        except (EOFError, ConnectionError):
+            raise UserError(
+                f"An emulator worker (process {self.process.pid}) died with status {self.process.wait()}. "
+                "If the system killed it, free some memory. Run the same command again to continue."
+            ) from None
+        if isinstance(answer, UserError):
+            raise answer
+        return answer
+
+    def close(self) -> None:
+        self._pipe.close()
+        self.process.kill()
+        self.process.wait()

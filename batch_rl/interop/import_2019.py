@@ -1,0 +1,115 @@
+"""Turns a run in the 2019 layout into a run folder."""
+
+import dataclasses
+import itertools
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+from batch_rl.dataset.discovery import PathLike, named_folder
+from batch_rl.dataset.files import damaged, parsing
+from batch_rl.dataset.layout import RunFolder
+from batch_rl.dataset.manifest import EnvironmentSpec, Manifest, parse_spec, write_manifest
+from batch_rl.envs.atari import atari_environment
+from batch_rl.envs.games import parse_game
+from batch_rl.envs.make_env import with_sticky_actions
+from batch_rl.errors import UserError
+from batch_rl.interop._joiner import ImportReport, Joiner
+from batch_rl.interop._old_shards import Files, find_old_shards, scan_shard
+from batch_rl.interop._staging import staged_folder
+from batch_rl.system.wording import on_or_off
+
+ENVIRONMENT_FILE = "environment.json"  # Written beside our own exports, whose settings may not be 2019's.
+_MISSING = (
+    "raw_reward",
+    "action_probability",
+    "stuck_frames",
+    "final_frame",
+    "episode_truncated",
+    "start_state",
+)
+
+OnProgress = Callable[[float, str], None]
+
+
+def import_run(
+    source: PathLike,
+    destination: PathLike,
+    game: str | None,
+    sticky_actions: bool | None,
+    on_progress: OnProgress,
+) -> ImportReport:
+    root = named_folder(source)
+    if RunFolder(root).manifest.exists():
+        raise UserError(f"{root} is already a run folder, and needs no import.")
+    shards = find_old_shards(root)
+    # The path is GAME, GAME/RUN, or d4rl-atari's GAME/RUN/K.
+    numbered = list(itertools.takewhile(lambda path: path.name.isdecimal(), (root, *root.parents)))
+    path_game = _game_of(numbered[-1].parent if numbered else root)
+    spec = _exported_environment(root, shards, game, sticky_actions) or with_sticky_actions(
+        _2019_environment(root, game, path_game), sticky_actions
+    )
+    seed = int(numbered[-1].name) if numbered and path_game else None
+    report = ImportReport(Manifest(environment=spec, agent="imported", seed=seed, missing=_MISSING))
+    with staged_folder(destination, [root]) as staging:
+        folder = RunFolder(staging)
+        joiner = Joiner(spec, report)
+        previous = None
+        for position, (number, files) in enumerate(shards.items()):
+
+            def show(share: float, done: float = position, name: int = number) -> None:
+                on_progress((done + share / 2) / len(shards), f"shard {name}")
+
+            previous = previous if previous and previous.number == number - 1 else None
+            shard = scan_shard(number, files, spec, previous, show)
+            report.mended_rows += shard.lead_frame is not None
+            report.stale_rows += shard.capacity - len(shard.action)
+            joiner.write(folder, shard, lambda share, show=show: show(1 + share))  # type: ignore[misc]
+            previous = shard
+        joiner.drop_unfinished()
+        if not report.manifest.shards:
+            raise UserError(f"{root} holds no whole episode. Copy the neighbouring shards too.")
+        write_manifest(folder, report.manifest)
+        folder.staging.rmdir()
+    return report
+
+
+def _game_of(path: Path) -> str | None:
+    try:
+        return parse_game(path.name).name
+    except UserError:
+        return None
+
+
+def _exported_environment(
+    root: Path, shards: dict[int, Files], game: str | None, sticky_actions: bool | None
+) -> EnvironmentSpec | None:
+    path = next((p for p in (root / ENVIRONMENT_FILE, root.parent / ENVIRONMENT_FILE) if p.is_file()), None)
+    if path is None:
+        return None
+    with parsing(path):
+        spec = parse_spec(dict(json.loads(path.read_bytes())))
+    if game and parse_game(game).name != spec.game:
+        raise UserError(f"--game is {game}, but {path} says {spec.game}. Drop the flag.")
+    if sticky_actions not in (None, spec.sticky_probability > 0):
+        raise UserError(
+            f"{path} says that sticky actions were {on_or_off(spec.sticky_probability)}. Drop the flag."
+        )
+    for files in shards.values():  # Without its count, a shard would be taken to have 2019's misplaced row.
+        if not files["add_count"].is_file():
+            raise damaged(files["add_count"], FileNotFoundError())
+    return spec
+
+
+def _2019_environment(root: Path, game: str | None, path_game: str | None) -> EnvironmentSpec:
+    if not (typed := game or path_game):
+        raise UserError(f"{root} is not named like GAME/RUN. Pass the game, such as --game=Breakout.")
+    name, implied_sticky = parse_game(typed)
+    if path_game not in (None, name):
+        raise UserError(
+            f"--game is {name}, but the path says {path_game}. Drop the flag, or rename the folder."
+        )
+    # Half of the 2019 ROMs differ from today's, and the data does not say which it used.
+    return dataclasses.replace(
+        atari_environment(name, sticky_actions=implied_sticky is not False), rom_md5=None
+    )

@@ -1,0 +1,24 @@
+"""The cores and memory that jobs share."""
+
+from typing import NamedTuple
+
+from batch_rl.system.machine import usable_cores, usable_memory
+
+MEMORY_PER_RUN = 1_500_000_000  # Bytes, with a full replay.
+
+
+def cores_needed(num_envs: int, *, gpu: bool) -> int:
+    """A core for the loop, one per four emulators if there are many, and one to feed a GPU."""
+    return 1 + (-(-num_envs // 4) if num_envs > 1 else 0) + gpu
+
+
+class Slots(NamedTuple):
+    parallel: int  # Jobs at once.
+    cores: int  # Per job.
+
+
+def plan_slots(jobs: int, num_envs: int, max_parallel: int | None, *, gpu: bool) -> Slots:
+    cores = usable_cores()
+    fitting = min(cores // cores_needed(num_envs, gpu=gpu), usable_memory() // MEMORY_PER_RUN)
+    parallel = max(1, min(jobs, max_parallel or fitting))
+    return Slots(parallel, max(1, cores // parallel))

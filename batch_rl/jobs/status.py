@@ -1,0 +1,115 @@
+"""The state of runs, from their folders alone, whatever started them."""
+
+import collections
+import json
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from batch_rl.dataset.discovery import SEARCH_DEPTH, PathLike, full_path, subfolders
+from batch_rl.dataset.layout import RunFolder
+from batch_rl.dataset.lock import is_alive, read_status
+from batch_rl.errors import UserError
+from batch_rl.jobs._job import has_record, read_record
+from batch_rl.runs.metrics import read_metrics
+from batch_rl.system.wording import format_duration
+
+_SILENT_SECONDS = 900  # A live run that takes no step for this long is stalled.
+_TAIL_BYTES = 8192
+
+
+class RunState(NamedTuple):
+    name: str
+    path: str
+    state: str  # "finished", "running", "stalled", "failed" or "not started".
+    iteration: int  # How many have finished.
+    num_iterations: int | None
+    steps_per_second: float | None
+    latest_return: float | None
+    seconds_left: float | None
+    detail: str
+
+
+def read_states(path: PathLike) -> list[RunState]:
+    """The state of each run under `path`, named by its place there."""
+    root = full_path(path)
+    if not (folders := _find_jobs(root)):
+        raise UserError(f"{root} holds no runs." if root.is_dir() else f"{root} is not a folder.")
+    return [read_state(f, str(f.root.relative_to(root)) if f.root != root else root.name) for f in folders]
+
+
+def _find_jobs(root: Path, depth: int = SEARCH_DEPTH) -> list[RunFolder]:
+    """Runs, and folders in which the launcher means to start one."""
+    folder = RunFolder(root)
+    if has_record(root) or folder.manifest.exists():
+        return [folder]
+    return [found for child in subfolders(root) for found in _find_jobs(child, depth - 1)] if depth else []
+
+
+def _read_iterations(folder: RunFolder) -> tuple[int, int | None]:
+    """Returns how many have finished, and how many are planned. It skips the slow check of the manifest's checksum."""
+    try:
+        fields = json.loads(folder.manifest.read_bytes())
+    except FileNotFoundError:
+        return 0, None
+    return fields["iterations"], fields["planned_iterations"]
+
+
+def read_state(folder: RunFolder, name: str) -> RunState:
+    record, status = read_record(folder), read_status(folder)
+    try:
+        done, planned = _read_iterations(folder)
+    except (OSError, KeyError, TypeError, ValueError):
+        return RunState(
+            name, str(folder.root), "failed", 0, None, None, None, None, "manifest.json is damaged"
+        )
+    last = (read_metrics(folder, _TAIL_BYTES) or [{}])[-1]
+    rate, left = last.get("train_steps_per_second"), None
+    score = last.get("train_return", last.get("eval_return"))
+    launched = record.get("launch_time", 0)
+    if launched > (folder.manifest.stat().st_mtime if planned else 0):  # The launch has the newer plan.
+        planned = record["iterations"]
+    complete = done > 0 and (planned is None or (done >= planned and last.get("iteration") == done - 1))
+    if status and is_alive(status):
+        silent = time.time() - status.get("progress_time", status["heartbeat"])
+        state, detail = "running", "evaluating" if status.get("phase") == "evaluating" else ""
+        if silent > _SILENT_SECONDS:
+            state, detail = "stalled", f"no step for {format_duration(silent)}"
+        rate, left = status.get("steps_per_second") or rate, status.get("seconds_left")
+        score = score if status.get("latest_return") is None else status["latest_return"]
+    elif complete:
+        state, detail = "finished", ""
+    elif record.get("error") and (not status or record["error_time"] >= status["heartbeat"]):
+        state, detail = "failed", record["error"]
+    elif not status or launched > status["heartbeat"]:
+        state = "stalled" if done else "not started"
+        detail = (
+            f"submitted as Slurm job {record['slurm_job']}"
+            if record.get("slurm_job")
+            else "not yet resumed" * bool(done)
+        )
+    elif status["state"] == "failed":
+        state, detail = "failed", status["error"]
+    else:
+        state, detail = "stalled", "its process is gone" if status["state"] == "running" else "stopped"
+    return RunState(name, str(folder.root), state, done, planned, rate, score, left, detail)
+
+
+def format_table(runs: Sequence[RunState], max_rows: int | None = None) -> str:
+    """When rows must be left out, those of running and failed runs are kept."""
+    shown = list(runs)
+    if max_rows is not None and len(runs) > max_rows:
+        urgent = sorted(runs, key=lambda run: {"running": 0, "failed": 1}.get(run.state, 2))[:max_rows]
+        shown = [run for run in runs if run in urgent]
+    width = max(len(name) for name in ("run", *(run.name for run in shown)))
+    lines = [f"{'run':{width}}  {'state':11}  {'iterations':>10}  {'steps/s':>7}  {'return':>9}  {'left':>7}"]
+    for run in shown:
+        progress = f"{run.iteration}/{run.num_iterations}" if run.num_iterations else str(run.iteration)
+        rate = "" if run.steps_per_second is None else f"{run.steps_per_second:,.0f}"
+        score = "" if run.latest_return is None else f"{run.latest_return:,.1f}"
+        left = "" if run.seconds_left is None else format_duration(run.seconds_left)
+        cells = f"{run.name:{width}}  {run.state:11}  {progress:>10}  {rate:>7}  {score:>9}  {left:>7}"
+        lines.append(f"{cells}  {' '.join(run.detail.split())}".rstrip())
+    counts = collections.Counter(run.state for run in runs)
+    return "\n".join([*lines, ", ".join(f"{count} {state}" for state, count in counts.items())])

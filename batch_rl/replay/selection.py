@@ -1,0 +1,87 @@
+"""The data that an offline run learns from, held fixed when the run resumes."""
+
+import dataclasses
+import json
+import zlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from batch_rl.config.settings import Config
+from batch_rl.dataset.discovery import PathLike, named_folder
+from batch_rl.dataset.index import Run
+from batch_rl.dataset.layout import RunFolder
+from batch_rl.dataset.manifest import read_manifest
+from batch_rl.dataset.reader import Dataset, open_runs, read_runs
+from batch_rl.errors import UserError
+
+
+class SelectedData(NamedTuple):
+    data: Dataset
+    record: dict[str, Any]  # For the manifest.
+    lines: list[str]  # For the user.
+
+
+def select_data(config: Config, replay_dirs: Sequence[PathLike], folder: RunFolder | None) -> SelectedData:
+    runs = read_runs(replay_dirs)
+    lines = []
+    earlier = read_manifest(folder) if folder and folder.manifest.exists() else None
+    if folder and earlier and earlier.source and earlier.iterations:
+        pinned = pin_runs(runs, earlier.source["runs"], folder)
+        named = {named_folder(path) for path in replay_dirs}
+        if added := named & ({run.root for run, _ in runs} - {run.root for run, _ in pinned}):
+            raise UserError(
+                f"{folder.root} was begun without {min(added)}. Drop it to resume, or use another base_dir."
+            )
+        if sum(len(m.shards) for _, m in pinned) < sum(len(m.shards) for _, m in runs):
+            lines.append(
+                "Note: The data has grown since this run began. It keeps to the shards that it began with."
+            )
+        runs = pinned
+    whole = open_runs(runs, allow_mixed=config.data.allow_mixed)
+    data = whole.subset(config.data.subset, seed=config.runner.seed)
+    record = {
+        "runs": [_describe(run) for run in runs],
+        "subset": config.data.subset,
+        "steps": data.num_steps,
+        "episodes": data.num_episodes,
+        "mean_return": float(data.returns.mean()),
+    }
+    summary = (
+        f"Data: {data.num_steps:,} of {whole.num_steps:,} steps (subset {config.data.subset}), "
+        f"{data.num_episodes:,} episodes, mean return {record['mean_return']:,.1f}, from"
+    )
+    return SelectedData(data, record, [summary, *(f"  {path}" for path in data.runs), *lines])
+
+
+def _fingerprint(run: Run, shards: int) -> int:
+    """Identifies a run's first shards by their content, so that data may be moved."""
+    return zlib.crc32(
+        json.dumps([shard.checksums for shard in run[1].shards[:shards]], sort_keys=True).encode()
+    )
+
+
+def _describe(run: Run) -> dict[str, Any]:
+    folder, manifest = run
+    return {
+        "path": str(folder.root),
+        "agent": manifest.agent,
+        "seed": manifest.seed,
+        "shards": len(manifest.shards),
+        "fingerprint": _fingerprint(run, len(manifest.shards)),
+        "shard_returns": [shard.mean_return for shard in manifest.shards],
+    }
+
+
+def pin_runs(runs: Sequence[Run], recorded: Sequence[dict[str, Any]], folder: RunFolder) -> list[Run]:
+    """The recorded shards of the recorded runs, wherever they are now."""
+    pinned = []
+    for entry in recorded:
+        count = entry["shards"]
+        run = next((run for run in runs if _fingerprint(run, count) == entry["fingerprint"]), None)
+        if run is None:
+            raise UserError(
+                f"{folder.root} was trained on the data then at {entry['path']}, which --replay_dir does "
+                "not hold. Pass it to resume, or use another base_dir."
+            )
+        pinned.append((run[0], dataclasses.replace(run[1], shards=run[1].shards[:count])))
+    return pinned

@@ -1,0 +1,26 @@
+"""The batch source: all that a learner needs to know about where its batches come from."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import numpy as np
+
+from batch_rl.dataset.gather import Gather
+from batch_rl.system.arrays import Array
+
+
+class Draw(NamedTuple):
+    """Transitions that have been chosen. Their frames can be gathered later, and on any thread."""
+
+    gather: Gather  # `gather.result()` returns the batches, one after another.
+    importance: Array | None = None  # The weight of each example's loss, if they are not all equal.
+    places: Any = None  # Where the source found each example, if it will need to know that again.
+
+
+class BatchSource(Protocol):
+    def draw(self, rng: np.random.Generator, batches: int) -> Draw:
+        """Chooses `batches` batches of `Agent.batch_size` transitions. All chance comes from `rng`."""
+
+    def take_losses(self, draw: Draw, losses: Sequence[jax.Array]) -> None:
+        """Receives the loss of each example of a draw, in pieces that are still on the device."""

@@ -1,0 +1,74 @@
+"""Each iteration's metrics: a line of `metrics.jsonl`, and the same numbers for TensorBoard."""
+
+import contextlib
+import json
+import os
+import uuid
+from typing import Any
+
+from batch_rl.dataset.files import atomic_write, write_failed
+from batch_rl.dataset.layout import RunFolder
+
+Record = dict[str, Any]
+
+
+def read_metrics(folder: RunFolder, tail_bytes: int | None = None) -> list[Record]:
+    """The whole lines of a run's metrics, or of their tail. A kill can leave the last line cut off."""
+    try:
+        with folder.metrics.open("rb") as file:
+            if tail_bytes:
+                file.seek(max(0, file.seek(0, os.SEEK_END) - tail_bytes))
+            lines = file.read().split(b"\n")[:-1]
+    except FileNotFoundError:
+        return []
+    records = []
+    for line in lines:
+        try:
+            record = json.loads(line)
+        except ValueError:
+            continue
+        if isinstance(record, dict) and isinstance(record.get("iteration"), int):
+            records.append(record)
+    return records
+
+
+class MetricsLog:
+    def __init__(self, folder: RunFolder, finished_iterations: int):
+        """Drops the lines of iterations that the manifest does not list."""
+        self._folder = folder
+        self._events: Any = None
+        self.records = [r for r in read_metrics(folder) if r["iteration"] < finished_iterations]
+        with atomic_write(folder, folder.metrics) as file:
+            file.writelines(map(_line, self.records))
+
+    def append(self, record: Record) -> None:
+        try:
+            self._write_event(record)
+            with self._folder.metrics.open("ab") as file:
+                file.write(_line(record))
+        except OSError as error:
+            raise write_failed(self._folder.metrics, error) from error
+        self.records.append(record)
+
+    def _write_event(self, record: Record) -> None:
+        if self._events is None:
+            from tensorboardX import SummaryWriter  # Imported late, as `batch-rl status` only reads.
+
+            # The suffix keeps a run that resumes within the same second from overwriting its events. The queue
+            # has no limit, or it would block for ever once a full disk had ended the writer's thread.
+            self._events = SummaryWriter(
+                str(self._folder.root), max_queue=0, flush_secs=1, filename_suffix=f".{uuid.uuid4().hex[:8]}"
+            )
+        for name, value in record.items():
+            if isinstance(value, int | float) and name != "iteration":
+                self._events.add_scalar(name, value, record["iteration"])
+
+    def close(self) -> None:
+        if self._events is not None:
+            # The events are only a copy, and an error here would hide the one that has stopped the run.
+            with contextlib.suppress(OSError):
+                self._events.close()
+
+
+def _line(record: Record) -> bytes:
+    return json.dumps(record).encode() + b"\n"

@@ -1,0 +1,140 @@
+"""Checkpoints and policies: `.npz` files of named arrays, and a JSON record beside them."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+from batch_rl.agents.policy import Policy, Weights
+from batch_rl.dataset.discovery import PathLike, find_run, full_path
+from batch_rl.dataset.files import (
+    atomic_write,
+    damaged,
+    json_array,
+    parse_json_array,
+    parsing,
+    read_archive,
+    write_archive,
+)
+from batch_rl.dataset.layout import RunFolder, numbered_files
+from batch_rl.dataset.manifest import (
+    FORMAT_VERSION,
+    EnvironmentSpec,
+    check_version,
+    parse_spec,
+    read_manifest,
+)
+from batch_rl.errors import UserError
+from batch_rl.system.arrays import Array
+
+
+class Saved(NamedTuple):
+    path: Path
+    record: dict[str, Any]
+    arrays: dict[str, Array]
+
+    def tree(self, prefix: str, shapes: Any) -> Any:
+        """The arrays under `prefix` on the device, in the structure of `shapes`."""
+        leaves = []
+        for name, shape in _named_leaves(prefix, shapes).items():
+            array = self.arrays.get(name)
+            if array is None or (array.shape, array.dtype) != (shape.shape, shape.dtype):
+                found = "nothing" if array is None else f"{array.dtype}{list(array.shape)}"
+                raise UserError(
+                    f"{self.path} does not fit this agent: for {name} it holds {found}, not "
+                    f"{shape.dtype}{list(shape.shape)}. Use the network and game that it was saved with."
+                )
+            leaves.append(jax.numpy.array(array))  # A copy, which updates may then overwrite in place.
+        return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+
+
+def _named_leaves(prefix: str, tree: Any) -> dict[str, Any]:
+    return {
+        f"{prefix}/{jax.tree_util.keystr(path, simple=True, separator='/')}": leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def named_arrays(prefix: str, tree: Any) -> dict[str, Array]:
+    return jax.device_get(_named_leaves(prefix, tree))
+
+
+def save(folder: RunFolder, path: Path, record: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
+    header = json_array({"format_version": FORMAT_VERSION, "arrays": sorted(arrays), **record})
+    with atomic_write(folder, path) as file:
+        write_archive(file, {"record": header, **arrays}, compress=False)
+
+
+def load(path: Path) -> Saved:
+    arrays = read_archive(path)
+    with parsing(path):
+        record = parse_json_array(arrays.pop("record"))
+        check_version(record["format_version"], path)
+        if record["arrays"] != sorted(arrays):
+            raise ValueError("arrays are missing")
+    return Saved(path, record, arrays)
+
+
+class SavedPolicy(NamedTuple):
+    """Weights, with all that is needed to act on them elsewhere."""
+
+    saved: Saved
+    iteration: int
+    environment: EnvironmentSpec
+    config_text: str
+    offline: bool
+
+    def weights(self, policy: Policy) -> Weights:
+        return self.saved.tree("weights", policy.weight_shapes())
+
+
+def save_policy(
+    folder: RunFolder, iteration: int, weights: Any, spec: EnvironmentSpec, config_text: str, offline: bool
+) -> None:
+    record = {
+        "iteration": iteration,
+        "environment": dataclasses.asdict(spec),
+        "config": config_text,
+        "offline": offline,
+    }
+    save(folder, folder.policy(iteration), record, named_arrays("weights", weights))
+
+
+def load_policy(path: PathLike, iteration: int | None = None) -> SavedPolicy:
+    """Loads a policy file, or a run's policy of one iteration: by default the last that was saved."""
+    file = full_path(path)
+    if not file.is_file():
+        file = _find_policy(file, iteration)
+    saved = load(file)
+    record = saved.record
+    if "config" not in record:
+        raise UserError(f"{file} is not a policy. Name a run folder, or a file in its policies folder.")
+    try:
+        spec = parse_spec(record["environment"])
+        policy = SavedPolicy(saved, record["iteration"], spec, record["config"], record["offline"])
+    except (KeyError, TypeError) as error:
+        raise damaged(file, error) from error
+    if iteration not in (None, policy.iteration):
+        raise UserError(f"{file} is the policy of iteration {policy.iteration}, not {iteration}.")
+    return policy
+
+
+def _find_policy(path: Path, iteration: int | None) -> Path:
+    folder = RunFolder(path.parent if path.name in ("policies", "checkpoints") else path)
+    if not folder.policies.is_dir():
+        folder = find_run(folder.root)
+    files = dict(numbered_files(folder.policies))
+    if folder.manifest.exists():  # A policy newer than the manifest belongs to an unfinished commit.
+        finished = read_manifest(folder).iterations
+        files = {number: file for number, file in files.items() if number < finished}
+    if not files:
+        raise UserError(
+            f"{folder.root} has no saved policy. Runs save one every Runner.policy_period iterations."
+        )
+    if iteration is not None and iteration not in files:
+        raise UserError(
+            f"{folder.root} has policies of iterations {', '.join(map(str, files))}, not {iteration}."
+        )
+    return files[max(files) if iteration is None else iteration]

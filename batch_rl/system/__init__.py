@@ -1,0 +1,1 @@
+"""The machine and the terminal: cores, memory, GPUs, signals and progress bars. Imports no JAX."""

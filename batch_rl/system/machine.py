@@ -1,0 +1,78 @@
+"""The cores, memory and library versions that this process has."""
+
+import functools
+import importlib.metadata
+import math
+import os
+import platform
+import sys
+from pathlib import Path
+
+import psutil
+
+_LIBRARIES = ("batch_rl", "jax", "jaxlib", "flax", "optax", "numpy", "ale-py", "deflate")
+
+
+def core_ids() -> list[int]:
+    """The cores that this process may run on."""
+    if sys.platform == "linux":
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def _cgroup_values(v2_name: str, v1_controller: str, *v1_names: str) -> list[list[str]]:
+    """The words in a control file, for this process's cgroup and each one above it."""
+    try:
+        lines = Path("/proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return []
+    found = []
+    for _, controllers, group in (line.split(":", 2) for line in lines):
+        if controllers and v1_controller not in controllers.split(","):
+            continue
+        for level in (Path(group), *Path(group).parents):
+            folder = Path("/sys/fs/cgroup", controllers, level.relative_to("/"))
+            try:
+                names = v1_names if controllers else (v2_name,)
+                found.append([word for name in names for word in (folder / name).read_text().split()])
+            except OSError:
+                continue
+    return found
+
+
+def usable_cores() -> int:
+    """How many cores this process can keep busy, given its affinity and any cgroup quota."""
+    quotas = _cgroup_values("cpu.max", "cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+    limits = [math.ceil(int(quota) / int(period)) for quota, period in quotas if quota.isdecimal()]
+    return max(1, min([len(core_ids()), *limits]))
+
+
+def usable_memory() -> int:
+    """Bytes that new work may take, given what is free and any cgroup limit."""
+    limits = _cgroup_values("memory.max", "memory", "memory.limit_in_bytes")
+    return min([psutil.virtual_memory().available, *(int(limit) for (limit,) in limits if limit.isdecimal())])
+
+
+@functools.cache
+def cpu_name() -> str:
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        lines = []
+    fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+    if "model name" not in fields:
+        return platform.processor() or platform.machine()
+    # Virtual machines often hide the model, but not these numbers.
+    numbers = f" ({fields['cpu family']}/{fields['model']})" if {"cpu family", "model"} <= set(fields) else ""
+    return fields["model name"] + numbers
+
+
+@functools.cache
+def library_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in _LIBRARIES:
+        try:
+            versions[name] = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            versions[name] = "unknown"
+    return versions

@@ -1,0 +1,87 @@
+"""What every entry point shares: short errors, exit codes, and stopping on a signal."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import NoReturn
+
+from batch_rl.errors import UserError
+from batch_rl.system.gpus import jax_environment
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)  # The last is Slurm's warning of a time limit.
+LAUNCHER_PIPE = "BATCH_RL_LAUNCHER_PIPE"  # Names a descriptor that closes when the launcher ends.
+
+
+class Stopped(BaseException):
+    """A signal asked the program to stop."""
+
+    def __init__(self, signal_number: int):
+        self.signal_number = signal_number
+
+
+class StopFlag:
+    """Loops poll this. An exception from the handler itself could land in a commit, or be swallowed."""
+
+    def __init__(self) -> None:
+        self.signal_number: int | None = None
+
+    def check(self) -> None:
+        if self.signal_number is not None:
+            raise Stopped(self.signal_number)
+
+
+@contextlib.contextmanager
+def stop_on_signals() -> Iterator[StopFlag]:
+    flag = StopFlag()
+    if threading.current_thread() is not threading.main_thread():
+        yield flag
+        return
+
+    def handle(number: int, _: FrameType | None) -> None:
+        flag.signal_number = number
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # A second Ctrl-C ends the process at once.
+
+    previous = {number: signal.signal(number, handle) for number in STOP_SIGNALS}
+    try:
+        yield flag
+    except UserError:
+        flag.check()  # The same signal may have ended a worker that was still starting.
+        raise
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def _end_with_launcher(descriptor: int) -> None:
+    os.read(descriptor, 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def run_program(body: Callable[[], int | None]) -> NoReturn:
+    """Exits with the body's status: 1 after a user's mistake, and 128 plus the number of a signal."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that a conversion clears up after itself.
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    if pipe := os.environ.pop(LAUNCHER_PIPE, None):
+        threading.Thread(target=_end_with_launcher, args=(int(pipe),), daemon=True).start()
+    try:
+        with jax_environment():
+            status = body() or 0
+        sys.stdout.flush()
+    except UserError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        status = 1
+    except Stopped as stop:
+        print("Stopped. Finished iterations are saved: run the same command to continue.", file=sys.stderr)
+        status = 128 + stop.signal_number
+    except KeyboardInterrupt:
+        print("Stopped.", file=sys.stderr)
+        status = 128 + signal.SIGINT
+    except BrokenPipeError:  # As in `batch-rl inspect | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 128 + signal.SIGPIPE
+    sys.exit(status)

@@ -1,0 +1,35 @@
+"""The facts that `batch-rl inspect` shows."""
+
+import dataclasses
+from typing import Any
+
+from batch_rl.dataset.discovery import PathLike, find_runs
+from batch_rl.dataset.layout import SHARD_FIELDS, RunFolder, numbered_files
+from batch_rl.dataset.manifest import FORMAT_VERSION, read_manifest
+
+
+def describe_runs(path: PathLike) -> dict[str, Any]:
+    """Returns the total `steps`, `episodes` and `bytes` under `path`, and a record of each of its `runs`."""
+    runs = [_describe(folder) for folder in find_runs(path)]
+    return {**{key: sum(run[key] for run in runs) for key in ("steps", "episodes", "bytes")}, "runs": runs}
+
+
+def _describe(folder: RunFolder) -> dict[str, Any]:
+    manifest = read_manifest(folder)
+    shards = []
+    for info in manifest.shards:
+        paths = [
+            folder.sidecar(info.index),
+            *(folder.shard_file(field, info.index) for field in SHARD_FIELDS),
+        ]
+        sizes = [path.stat().st_size for path in paths if path.exists()]
+        fields = {key: getattr(info, key) for key in ("index", "steps", "episodes", "mean_return")}
+        shards.append({**fields, "bytes": sum(sizes), "missing_files": len(paths) - len(sizes)})
+    return {
+        "path": str(folder.root),
+        "format_version": FORMAT_VERSION,
+        **dataclasses.asdict(dataclasses.replace(manifest, shards=())),
+        **{key: sum(shard[key] for shard in shards) for key in ("steps", "episodes", "bytes")},
+        "policies": [number for number, _ in numbered_files(folder.policies)],
+        "shards": shards,
+    }

@@ -1,0 +1,104 @@
+"""Plays saved policies: to score them, or to collect a dataset."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from batch_rl.agents.compute import choose_compute
+from batch_rl.agents.policy import Policy
+from batch_rl.config.load import load_config
+from batch_rl.dataset.discovery import PathLike
+from batch_rl.envs.emulator import check_playable
+from batch_rl.envs.make_env import with_sticky_actions
+from batch_rl.runs.saved import SavedPolicy
+from batch_rl.training.evaluation import SAME_TRAJECTORY, Evaluation
+from batch_rl.training.run import run_experiment
+from batch_rl.training.streams import Stream, random_stream
+
+
+def evaluate(
+    saved: SavedPolicy,
+    *,
+    episodes: int,
+    epsilon: float | None,
+    sticky_actions: bool | None,
+    noop_max: int | None,
+    seed: int,
+    on_step: Callable[[int, int], None],
+) -> tuple[dict[str, Any], str | None]:
+    """Returns a record of the scores, and any warning about them. What is None stays as the policy's run had it."""
+    overrides = {"Agent.epsilon_eval": epsilon, "Runner.eval_noop_max": noop_max, "Runner.seed": seed}
+    config = load_config(text=saved.config_text, offline=saved.offline, overrides=overrides)
+    spec = with_sticky_actions(saved.environment, sticky_actions)
+    check_playable(spec)
+    evaluation = Evaluation(
+        spec=spec,
+        epsilon=config.agent.epsilon_eval,
+        num_envs=config.runner.num_eval_envs,
+        episodes=episodes,
+        noop_max=config.runner.eval_noop_max,
+    )
+    with config.activated():
+        policy = Policy(config.agent, spec, choose_compute("auto"))
+        scores = evaluation.play(
+            policy, saved.weights(policy), random_stream(seed, Stream.EVALUATION), on_step
+        )
+    record = {
+        "policy": str(saved.saved.path),
+        "iteration": saved.iteration,
+        "game": spec.game,
+        "sticky_actions": spec.sticky_probability > 0,
+        "epsilon": evaluation.epsilon,
+        "noop_max": evaluation.noop_max,
+        "episodes": len(scores.returns),
+        "mean_return": np.mean(scores.returns),
+        "std_return": np.std(scores.returns),
+        "returns": scores.returns,
+        "lengths": scores.lengths,
+    }
+    return record, SAME_TRAJECTORY if scores.all_alike else None
+
+
+def collect(
+    saved: SavedPolicy,
+    destination: PathLike,
+    *,
+    steps: int,
+    shard_steps: int,
+    epsilon: float,
+    sticky_actions: bool | None,
+    num_envs: int,
+    seed: int,
+) -> None:
+    """Runs the online loop with a frozen policy, so the result is an ordinary run folder."""
+    spec = with_sticky_actions(saved.environment, sticky_actions)
+    check_playable(spec)
+    iterations = -(-steps // shard_steps)
+    environment: dict[str, Any] = {"Environment.gym_id": spec.game}
+    if spec.kind == "atari":
+        environment = {
+            "Environment.game_name": spec.game,
+            "Environment.sticky_actions": spec.sticky_probability > 0,
+            "Environment.frame_skip": spec.frame_skip,
+            "Environment.screen_size": spec.observation_shape[0],
+        }
+    overrides = {
+        **environment,
+        "Environment.stack_size": spec.stack_size,
+        "Agent.epsilon_train": epsilon,
+        "Agent.replay_scheme": "uniform",
+        "Runner.behaviour_policy": str(saved.saved.path),
+        "Runner.seed": seed,
+        "Runner.num_iterations": iterations,
+        "Runner.training_steps": -(-steps // iterations),
+        "Runner.evaluation_steps": 0,
+        "Runner.max_steps_per_episode": spec.max_episode_steps,
+        "Runner.num_envs": num_envs,
+        "Runner.num_workers": None,
+        "Runner.compute_path": "auto",
+        "Runner.policy_period": 100_000,  # The policy never changes.
+    }
+    lines = (line for line in saved.config_text.splitlines() if not line.startswith("OfflineData."))
+    config = load_config(text="\n".join(lines), overrides=overrides)
+    run_experiment(config, destination)

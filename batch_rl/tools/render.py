@@ -1,0 +1,41 @@
+"""Plays a logged episode again, and saves its screens as a video."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+from batch_rl.dataset.discovery import PathLike, full_path
+from batch_rl.dataset.reader import open_runs, read_runs
+from batch_rl.errors import UserError
+from batch_rl.system.arrays import Array
+from batch_rl.system.progress import OnProgress
+from batch_rl.tools._resimulate import resimulate
+from batch_rl.tools._video import write_video
+
+
+def render_episode(
+    path: PathLike,
+    number: int,
+    subset: str,
+    max_steps: int | None,
+    output: PathLike | None,
+    on_progress: OnProgress,
+) -> tuple[Path, int, float]:
+    """Renders an episode of a subset. Returns the video's path, its steps and the episode's return."""
+    data = open_runs(read_runs(path), need_frames=False).subset(subset)
+    try:
+        episode = data.episodes[number]
+    except IndexError as error:
+        raise UserError(str(error)) from None
+    video = full_path(output or f"{data.environment.game}_episode_{number % data.num_episodes}.gif")
+    steps = min(len(episode), max_steps or len(episode))
+    limit = 1 + steps * data.environment.frame_skip
+    frames = itertools.islice(resimulate(episode), limit)
+
+    def screens() -> Iterator[Array]:
+        for done, frame in enumerate(frames):
+            on_progress(done / limit, "rendering")
+            yield frame.rgb
+
+    write_video(screens(), video)
+    return video, steps, episode.raw_return

@@ -1,0 +1,71 @@
+"""What training and evaluation share about playing: worker processes, a step's random draws and frame stacks."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from batch_rl.agents.compute import Compute
+from batch_rl.agents.exploration import draw_actions
+from batch_rl.dataset.manifest import EnvironmentSpec
+from batch_rl.envs.emulator import stuck_frames
+from batch_rl.envs.pool import Pool
+from batch_rl.system.arrays import Array
+from batch_rl.system.machine import usable_cores
+
+
+def reset_seeds(uniform: Array) -> Array:
+    return (uniform * 2**53).astype(np.int64)
+
+
+def count_workers(requested: int | None, spec: EnvironmentSpec, num_envs: int, compute: Compute) -> int:
+    """Emulator processes: one per core, unless there is one core or a step costs less than a message."""
+    if requested is not None:
+        return min(requested, num_envs)
+    cores = usable_cores()
+    # On a CPU, a lone emulator leaves the other cores to the learner.
+    if spec.kind != "atari" or cores == 1 or (num_envs == 1 and not compute.accelerator):
+        return 0
+    spare = cores if cores <= 4 else cores - cores // 4  # A large machine keeps cores for the sampler.
+    return -(-num_envs // -(-num_envs // spare))  # The fewest that give the same emulators per worker.
+
+
+class Move(NamedTuple):
+    """Per emulator, all that chance decides in a step."""
+
+    actions: list[int]
+    probabilities: list[float]
+    stuck: Array
+    seeds: Array  # For the next episode, should this one end.
+
+
+class Chance:
+    """Draws moves. Its numbers come many steps at a time, since numpy's cost per call would outweigh a step's."""
+
+    def __init__(self, spec: EnvironmentSpec, num_envs: int, rng: np.random.Generator):
+        def draws() -> Iterator[tuple[Array, Array, Array]]:
+            while True:
+                actions, sticky, seeds = rng.random((256, 3, num_envs)).swapaxes(0, 1)
+                yield from zip(actions, stuck_frames(spec, sticky), reset_seeds(seeds), strict=True)
+
+        self._draws = draws()
+
+    def move(self, probabilities: Array) -> Move:
+        action_draws, stuck, seeds = next(self._draws)
+        return Move(*draw_actions(probabilities, action_draws), stuck, seeds)
+
+
+class FrameStacks:
+    """The current state of each of a pool's emulators, as (N, stack_size, *frame)."""
+
+    def __init__(self, pool: Pool):
+        spec = pool.spec
+        self._pool = pool
+        self.frames = np.zeros((pool.size, spec.stack_size, *spec.observation_shape), spec.observation_dtype)
+
+    def advance(self, begun: dict[int, bytes]) -> None:
+        """Takes in the pool's latest step, given the episodes that began in it."""
+        self.frames = np.concatenate([self.frames[:, 1:], self._pool.frames[:, None]], axis=1)
+        for emulator in begun:
+            self.frames[emulator, :-1] = 0
+            self.frames[emulator, -1] = self._pool.first_frames[emulator]

@@ -1,0 +1,123 @@
+"""The half of an online run that plays the game and writes the data, whether or not anything learns."""
+
+from typing import Any
+
+import numpy as np
+
+from batch_rl.agents.policy import Policy, Weights
+from batch_rl.config.settings import Config
+from batch_rl.dataset.episode import EpisodeLog
+from batch_rl.dataset.manifest import Manifest
+from batch_rl.dataset.shard_writer import write_shard
+from batch_rl.envs.pool import Pool
+from batch_rl.runs.metrics import Record
+from batch_rl.runs.store import Checkpoint, Store
+from batch_rl.system.arrays import Array
+from batch_rl.system.machine import library_versions
+from batch_rl.system.program import StopFlag
+from batch_rl.system.wording import counted
+from batch_rl.training._acting import Chance, Move, count_workers, reset_seeds
+from batch_rl.training._recorder import Recorder
+from batch_rl.training.stopwatch import Stopwatch
+from batch_rl.training.streams import Stream, random_stream
+
+_RECENT_EPISODES = 20  # The progress bar shows the mean return of this many.
+
+
+class Actor:
+    """A step is `act` and then `log`. The caller may do other work in between, while the emulators run."""
+
+    def __init__(self, config: Config, policy: Policy):
+        self._runner = runner = config.runner
+        self._policy = policy
+        self.workers = count_workers(runner.num_workers, policy.spec, runner.num_envs, policy.compute)
+        self.manifest = Manifest(
+            environment=policy.spec,
+            agent=config.agent.name,
+            seed=runner.seed,
+            num_envs=runner.num_envs,
+            settings=config.bindings,
+            planned_iterations=runner.num_iterations,
+        )
+        self.plan = (
+            f"Plan: {counted(runner.num_iterations, 'iteration')} of {runner.training_steps:,} steps, "
+            f"on {counted(runner.num_envs, 'emulator')}"
+        )
+        self._pool: Pool | None = None
+
+    def start(self, checkpoint: Checkpoint | None, stop: StopFlag) -> list[EpisodeLog]:
+        """Starts the emulators, where the checkpoint left them if there is one. Returns each one's episode."""
+        runner, spec = self._runner, self._policy.spec
+        self._pool = Pool(spec, runner.num_envs, self.workers)
+        self._recorder = Recorder(self._pool)
+        # Saved emulator states are tied to the version of ale-py, which would accept a foreign one silently.
+        saved_ale = checkpoint and checkpoint.saved.record["platform"]["ale-py"]
+        if checkpoint and (saved_ale == library_versions()["ale-py"] or spec.kind != "atari"):
+            self._recorder.restore(checkpoint.saved.arrays, stop)
+        else:
+            if checkpoint:
+                print(f"Note: The unfinished episodes were begun by ale-py {saved_ale}, and are dropped.")
+            self._recorder.begin(
+                reset_seeds(random_stream(runner.seed, Stream.FIRST_EPISODES).random(runner.num_envs))
+            )
+        return [self._recorder.playing[emulator] for emulator in range(runner.num_envs)]
+
+    def begin(self, iteration: int) -> None:
+        rng = random_stream(self._runner.seed, Stream.ACTING, iteration)
+        self._chance = Chance(self._policy.spec, self._runner.num_envs, rng)
+        self.steps = 0  # Taken in this iteration.
+        self.recent_return: float | None = None
+
+    @property
+    def shard_is_full(self) -> bool:
+        """Only whole episodes count. Those that are still being played go into a later shard."""
+        return self._recorder.finished_steps >= self._runner.training_steps
+
+    def act(self, weights: Weights, epsilon: float, watch: Stopwatch, threads: int | None = None) -> Move:
+        """Chooses an action for each emulator, and sends it."""
+        assert self._pool
+        move = self._chance.move(
+            self._policy.probabilities(weights, self._recorder.stacks.frames, epsilon, threads)
+        )
+        watch.lap("acting")
+        self._pool.send(move.actions, move.stuck, move.seeds)
+        watch.lap("emulating")
+        return move
+
+    def log(self, move: Move, watch: Stopwatch) -> list[EpisodeLog]:
+        """Waits for the emulators, and adds the step to their episodes. Returns the episodes that have begun."""
+        assert self._pool
+        starts = self._pool.receive()
+        watch.lap("emulating")
+        begun = self._recorder.record(move, starts)
+        self.steps += self._runner.num_envs
+        if begun:
+            self.recent_return = _mean_return(self._recorder.finished[-_RECENT_EPISODES:])
+        return begun
+
+    def metrics(self) -> Record:
+        finished = self._recorder.finished
+        return {
+            "train_steps": self.steps,
+            "train_episodes": len(finished),
+            "train_return": _mean_return(finished),
+        }
+
+    def write_shard(self, store: Store, platform: dict[str, Any]) -> Manifest:
+        """Writes the episodes that have ended. Returns a manifest that lists the new shard."""
+        manifest, episodes = store.manifest, self._recorder.take_finished()
+        return manifest.with_shard(
+            write_shard(store.folder, manifest.iterations, manifest.num_rows, episodes, platform)
+        )
+
+    def arrays(self) -> dict[str, Array]:
+        """What a checkpoint must hold of the unfinished episodes."""
+        return self._recorder.arrays()
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.close()
+
+
+def _mean_return(episodes: list[EpisodeLog]) -> float:
+    return float(np.mean([episode.raw_return for episode in episodes]))

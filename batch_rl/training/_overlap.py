@@ -1,0 +1,50 @@
+"""Overlap: the next update's gradient is worked out on another thread while the agent acts.
+
+The weights stand still between two updates, so this gives exactly the result that waiting would give. Each side
+gets half of the cores.
+"""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from batch_rl.agents.compute import Compute
+from batch_rl.agents.learner import Learner
+from batch_rl.agents.settings import Agent
+from batch_rl.agents.update import Prepared
+from batch_rl.replay.source import Draw
+from batch_rl.system.machine import usable_cores
+
+
+def can_overlap(agent: Agent, num_envs: int, compute: Compute) -> bool:
+    """It takes ticks without an update, two cores, and our kernels, which can be told how many cores to use."""
+    return num_envs < agent.update_period and usable_cores() > 1 and compute.path == "sparse"
+
+
+class Overlap:
+    def __init__(self, learner: Learner):
+        self._learner = learner
+        self._executor = ThreadPoolExecutor(1)
+        self._pending: Future[Prepared] | None = None
+        cores = usable_cores()
+        self.acting_threads = cores // 2
+        self._threads = cores - self.acting_threads
+
+    def gather(self, draw: Draw) -> None:
+        """Gathers a draw's frames now, on both threads, so that `start` has only the network left to run."""
+        draw.gather.start(self._executor, 1)
+        draw.gather.result()
+
+    def start(self, draw: Draw) -> None:
+        self._pending = self._executor.submit(self._prepare, draw)
+
+    def take(self) -> Prepared | None:
+        """Waits for the update that was started. Returns None if none was."""
+        pending, self._pending = self._pending, None
+        return pending.result() if pending else None
+
+    def close(self) -> None:
+        self._executor.shutdown()
+
+    def _prepare(self, draw: Draw) -> Prepared:
+        prepared = self._learner.prepare(draw.gather.result(), draw.importance, self._threads)
+        prepared.metrics.block_until_ready()
+        return prepared

@@ -1,0 +1,115 @@
+"""`batch_rl.train` and `batch_rl.train_offline`: the two training commands, as functions."""
+
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from batch_rl.dataset.discovery import PathLike
+from batch_rl.errors import UserError
+from batch_rl.system.gpus import jax_environment
+
+Metrics = dict[str, Any]
+
+
+def train(
+    base_dir: PathLike,
+    *,
+    gin_files: PathLike | Iterable[PathLike] = (),
+    gin_bindings: str | Iterable[str] = (),
+    game: str | None = None,
+    seed: int | None = None,
+    sticky_actions: bool | None = None,
+    on_iteration: Callable[[Metrics], object] | None = None,
+) -> list[Metrics]:
+    """Trains an agent online and logs every step, as `batch-rl train` does. Call it again to resume.
+
+    Example:
+        metrics = batch_rl.train("data/Pong/1", gin_files=["configs/dqn.gin"], game="Pong", seed=1)
+        print(metrics[-1]["eval_return"])
+
+    Args:
+        base_dir: the run's folder.
+        gin_files: config files, read in order. The shipped ones, such as "configs/dqn.gin", are found from anywhere.
+        gin_bindings: lines such as "Runner.num_iterations = 10". They win over the files.
+        game: an Atari game, such as "Pong". This and the next two win over the config, unless they are None.
+        seed: the run's seed.
+        sticky_actions: whether the game sometimes repeats the last action in place of the chosen one.
+        on_iteration: called with the metrics of each new iteration, once it is saved and evaluated. If it raises,
+            the run stops, and can be resumed.
+
+    Returns:
+        A dict for each of the run's iterations, those of earlier calls included, as in its `metrics.jsonl`.
+
+    Raises:
+        UserError: for a mistake that the caller can mend, such as an unknown game or a full disk.
+    """
+    short = {"game": game, "seed": seed, "sticky_actions": sticky_actions}
+    return _run(base_dir, None, gin_files, gin_bindings, short, on_iteration)
+
+
+def train_offline(
+    base_dir: PathLike,
+    *,
+    replay_dir: PathLike | Iterable[PathLike],
+    gin_files: PathLike | Iterable[PathLike] = (),
+    gin_bindings: str | Iterable[str] = (),
+    subset: str | None = None,
+    seed: int | None = None,
+    on_iteration: Callable[[Metrics], object] | None = None,
+) -> list[Metrics]:
+    """Trains an agent on logged data, as `batch-rl train-offline` does. Call it again to resume.
+
+    Example:
+        metrics = batch_rl.train_offline(
+            "runs/cql/Pong/1", replay_dir="data/Pong/1", gin_files=["configs/offline/cql.gin"], subset="10%"
+        )
+
+    Args:
+        base_dir: the folder of this run, which is not the data's.
+        replay_dir: the data: a run's folder, a game's folder of runs, or a list of these.
+        subset: the part of the data to learn from, such as "10%" or "shards:0-9". None leaves it to the config.
+
+    The other arguments, the result and the errors are those of `train`.
+    """
+    if not (replay_dirs := _texts("replay_dir", replay_dir, "data/Pong/1")):
+        raise UserError("replay_dir is empty. Name the data's folder, such as 'data/Pong/1'.")
+    return _run(
+        base_dir, replay_dirs, gin_files, gin_bindings, {"subset": subset, "seed": seed}, on_iteration
+    )
+
+
+def _run(
+    base_dir: PathLike,
+    replay_dirs: list[str] | None,
+    gin_files: Any,
+    gin_bindings: Any,
+    short: dict[str, Any],
+    on_iteration: Callable[[Metrics], object] | None,
+) -> list[Metrics]:
+    if not (base_dir and isinstance(base_dir, str | os.PathLike)):
+        raise UserError(f"base_dir must name the run's folder, such as 'data/Pong/1', not {base_dir!r}.")
+    if not (on_iteration is None or callable(on_iteration)):  # Or it would fail only after a whole iteration.
+        raise UserError(f"on_iteration must be a function that takes a dict, not {on_iteration!r}.")
+    files = _texts("gin_files", gin_files, "configs/dqn.gin")
+    bindings = _texts("gin_bindings", gin_bindings, "Agent.gamma = 0.9")
+    short = {name: value.item() if isinstance(value, np.generic) else value for name, value in short.items()}
+    with jax_environment():
+        # Imported here, because `import batch_rl` must not load JAX.
+        from batch_rl.config.load import load_config, shorthands
+        from batch_rl.training.run import run_experiment
+
+        config = load_config(files, bindings, offline=replay_dirs is not None, overrides=shorthands(**short))
+        return run_experiment(
+            config, base_dir, replay_dirs=replay_dirs, handle_signals=False, on_iteration=on_iteration
+        )
+
+
+def _texts(name: str, given: Any, example: str) -> list[str]:
+    """Takes one string or path, or several of them."""
+    several = isinstance(given, Iterable) and not isinstance(given, str | dict)
+    entries = list(given) if several else [given]
+    if not all(isinstance(entry, str | os.PathLike) for entry in entries):
+        raise UserError(f"{name} must be a list of strings, such as [{example!r}], not {repr(given)[:60]}.")
+    return [os.fspath(entry) for entry in entries]

@@ -1,0 +1,133 @@
+"""An offline run: the agent learns from a dataset, and plays only to be evaluated.
+
+This is `online.py` without the playing, and `_loop.py` drives it in the same way. Periods are still counted in steps:
+each update stands for `update_period` of them, so that one config means the same online and offline.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from batch_rl.agents.compute import choose_compute
+from batch_rl.agents.learner import Learner
+from batch_rl.agents.policy import Policy, Weights
+from batch_rl.config.environment import offline_environment
+from batch_rl.config.settings import Config
+from batch_rl.dataset.discovery import PathLike, full_path
+from batch_rl.dataset.layout import RunFolder
+from batch_rl.dataset.manifest import Manifest
+from batch_rl.envs.emulator import check_playable
+from batch_rl.errors import UserError
+from batch_rl.replay.fixed import FixedReplay
+from batch_rl.replay.selection import select_data
+from batch_rl.runs.metrics import Record
+from batch_rl.runs.saved import load_policy, named_arrays
+from batch_rl.runs.store import Checkpoint, Store, existing_run
+from batch_rl.system.arrays import Array
+from batch_rl.system.program import StopFlag
+from batch_rl.system.wording import counted
+from batch_rl.training._rounds import Rounds
+from batch_rl.training.stopwatch import Stopwatch
+from batch_rl.training.streams import Stream, random_stream
+from batch_rl.training.trainer import OnStep
+
+_ROUND = 4  # Updates. It divides the published iteration and target periods: 62,500 and 2,000 updates.
+
+
+class OfflineTrainer:
+    parts = ("waiting_for_data", "learning", "logging", "evaluating")
+
+    def __init__(
+        self,
+        config: Config,
+        replay_dirs: Sequence[PathLike],
+        folder: RunFolder | None = None,
+        init_checkpoint_dir: PathLike | None = None,
+    ):
+        """Opens the data, and builds and checks the agent. Writes nothing."""
+        self.config = config
+        runner, agent = config.runner, config.agent
+        selected = select_data(config, replay_dirs, folder)
+        spec, self.notes = offline_environment(config, selected.data.environment)
+        if runner.evaluation_steps:
+            check_playable(spec)
+        compute = choose_compute(runner.compute_path)
+        self.policy = Policy(agent, spec, compute)
+        self._learner = Learner(agent, config.optimizer, self.policy, runner.seed)
+        self.notes += self._learner.check()
+        self.replay = FixedReplay(agent, selected.data)
+        self._rounds = Rounds(self._learner, self.replay, compute, busy_cores=1)
+        self._updates = runner.training_steps // agent.update_period  # Per iteration.
+        self.manifest = Manifest(
+            environment=spec,
+            agent=agent.name,
+            seed=runner.seed,
+            settings=config.bindings,
+            planned_iterations=runner.num_iterations,
+            source=selected.record,
+        )
+        self.plan = [
+            f"Plan: {counted(runner.num_iterations, 'iteration')} of {self._updates:,} updates",
+            *selected.lines,
+        ]
+        self._initial, selected.record["initial_weights"] = self._initial_weights(folder, init_checkpoint_dir)
+
+    def start(self, checkpoint: Checkpoint | None, stop: StopFlag) -> None:
+        """Starts afresh, or exactly where the checkpoint's iteration ended."""
+        if checkpoint:
+            self._learner.state = checkpoint.saved.tree("learner", self._learner.state_shapes())
+        else:
+            self._learner.initialise(self._initial)
+        if self.config.data.preload:
+            self.replay.preload()
+
+    def train(self, iteration: int, watch: Stopwatch, on_step: OnStep) -> Record:
+        """Makes an iteration's updates. One pass of the loop is one round of them."""
+        rounds, period = self._rounds, self.config.agent.update_period
+        rng = random_stream(self.config.runner.seed, Stream.SAMPLING, iteration)
+        steps = self._updates * period
+        before = iteration * steps
+        left = range(before + period, before + steps + 1, period)  # The steps at which updates fall due.
+        while left:
+            due, left = left[:_ROUND], left[_ROUND:]
+            draw = rounds.sample(rng, len(due), len(left[:_ROUND]))
+            watch.lap("waiting_for_data")
+            rounds.learn(draw, due)
+            watch.lap("learning")
+            on_step(due[-1] - before, None)
+        learned = rounds.finish()
+        watch.lap("learning")
+        return {"steps": before + steps, "train_steps": steps, **learned}
+
+    def write_data(self, store: Store, platform: dict[str, Any]) -> Manifest:
+        return store.manifest  # An offline run logs no steps.
+
+    def checkpoint(self) -> tuple[dict[str, Any], dict[str, Array]]:
+        return {}, named_arrays("learner", self._learner.state)
+
+    def weights(self) -> Weights:
+        return self._learner.snapshot()
+
+    def close(self) -> None:
+        self._rounds.close()
+
+    def _initial_weights(
+        self, folder: RunFolder | None, given: PathLike | None
+    ) -> tuple[Weights, str | None]:
+        """Returns the saved weights that a new run starts from, and the path that the run records for them."""
+        earlier = existing_run(folder, self.manifest) if folder else None
+        began_from = earlier.source.get("initial_weights") if earlier and earlier.source else None
+        asked = str(full_path(given)) if given else None
+        if earlier and asked and asked != began_from:
+            raise UserError(
+                f"This run began from {began_from or 'fresh weights'}, not from {asked}. "
+                "Drop --init_checkpoint_dir to resume it, or use another base_dir."
+            )
+        if asked and not earlier:
+            policy = load_policy(asked)
+            self.notes.append(f"Starting from the weights in {policy.saved.path}")
+            return policy.weights(self.policy), asked
+        if not self.config.runner.training_steps and not began_from:
+            self.notes.append(
+                "With no training steps and no --init_checkpoint_dir, the network stays untrained."
+            )
+        return None, began_from

@@ -1,0 +1,114 @@
+"""An online run: the agent plays, every step is logged, and the agent learns from its own log.
+
+A run is a series of iterations. `_loop.py` calls `start` once. For each iteration it then calls `train`, saves what
+`write_data` and `checkpoint` give it, and evaluates `weights`. `offline.py` is this file without the playing.
+"""
+
+from typing import Any
+
+from batch_rl.agents.compute import choose_compute
+from batch_rl.agents.learner import Learner
+from batch_rl.agents.policy import Policy, Weights
+from batch_rl.config.environment import online_environment
+from batch_rl.config.settings import Config
+from batch_rl.dataset.manifest import Manifest
+from batch_rl.replay.prioritized import PrioritizedReplay
+from batch_rl.replay.uniform import UniformReplay
+from batch_rl.runs.metrics import Record
+from batch_rl.runs.saved import named_arrays
+from batch_rl.runs.store import Checkpoint, Store
+from batch_rl.system.arrays import Array
+from batch_rl.system.program import StopFlag
+from batch_rl.training._actor import Actor
+from batch_rl.training._clock import Clock
+from batch_rl.training._overlap import can_overlap
+from batch_rl.training._rounds import Rounds
+from batch_rl.training.stopwatch import Stopwatch
+from batch_rl.training.streams import Stream, random_stream
+from batch_rl.training.trainer import OnStep
+
+_REPLAYS = {"uniform": UniformReplay, "prioritized": PrioritizedReplay}
+
+
+class OnlineTrainer:
+    parts = ("emulating", "acting", "sampling", "learning", "logging", "evaluating")
+
+    def __init__(self, config: Config):
+        """Builds and checks the agent. Starts no emulator and writes nothing."""
+        self.config = config
+        runner, agent = config.runner, config.agent
+        compute = choose_compute(runner.compute_path)
+        self.policy = Policy(agent, online_environment(config), compute)
+        self._learner = Learner(agent, config.optimizer, self.policy, runner.seed)
+        self.notes = self._learner.check()
+        self._actor = Actor(config, self.policy)
+        self._clock = Clock(agent, runner.num_envs)
+        self._replay = _REPLAYS[agent.replay_scheme](agent, runner.num_envs)
+        overlap = can_overlap(agent, runner.num_envs, compute)
+        self._rounds = Rounds(
+            self._learner, self._replay, compute, busy_cores=1 + self._actor.workers, overlap=overlap
+        )
+        self.manifest, self.plan = self._actor.manifest, [self._actor.plan]
+
+    def start(self, checkpoint: Checkpoint | None, stop: StopFlag) -> None:
+        """Starts afresh, or exactly where the checkpoint's iteration ended."""
+        playing = self._actor.start(checkpoint, stop)
+        if checkpoint:
+            self._learner.state = checkpoint.saved.tree("learner", self._learner.state_shapes())
+            self._clock.tick = checkpoint.saved.record["tick"]
+            self._replay.restore(checkpoint, playing, self._clock.tick)
+        else:
+            self._learner.initialise()
+            for episode in playing:
+                self._replay.add(episode.emulator, episode, 0)
+
+    def train(self, iteration: int, watch: Stopwatch, on_step: OnStep) -> Record:
+        """Plays and learns until a shard's worth of episodes has ended. One pass of the loop is one tick."""
+        runner, agent = self.config.runner, self.config.agent
+        actor, clock, replay, rounds = self._actor, self._clock, self._replay, self._rounds
+        rng = random_stream(runner.seed, Stream.SAMPLING, iteration)
+        # The ticks between two updates each gather this many transitions, and so a whole batch between them.
+        share = -(-agent.batch_size * runner.num_envs // max(1, agent.update_period - runner.num_envs))
+        actor.begin(iteration)
+        while not actor.shard_is_full:
+            # Act: the network chooses an action for each emulator, and the emulators begin their step.
+            move = actor.act(self._learner.state.online, clock.epsilon, watch, rounds.acting_threads)
+
+            # Learn meanwhile: after the warm-up, an update falls due every `update_period` steps.
+            if (due := clock.updates_due(clock.tick)) and replay.span:
+                draw = rounds.sample(rng, len(due), len(clock.updates_after(due)))
+                watch.lap("sampling")
+                rounds.learn(draw, due)
+                watch.lap("learning")
+            else:
+                rounds.gather_ahead(share)
+                watch.lap("sampling")
+
+            # Log: the step joins its episode, which both the replay buffer and the next shard read.
+            begun = actor.log(move, watch)
+            clock.tick += 1
+            for episode in begun:
+                replay.add(episode.emulator, episode, clock.tick)
+            on_step(actor.steps, actor.recent_return)
+            watch.lap("logging")
+        learned = rounds.finish()
+        watch.lap("learning")
+        return {"steps": clock.steps, **actor.metrics(), "epsilon": clock.epsilon, **learned}
+
+    def write_data(self, store: Store, platform: dict[str, Any]) -> Manifest:
+        return self._actor.write_shard(store, platform)
+
+    def checkpoint(self) -> tuple[dict[str, Any], dict[str, Array]]:
+        arrays = {
+            **named_arrays("learner", self._learner.state),
+            **self._replay.arrays(),
+            **self._actor.arrays(),
+        }
+        return {"tick": self._clock.tick}, arrays
+
+    def weights(self) -> Weights:
+        return self._learner.snapshot()
+
+    def close(self) -> None:
+        self._rounds.close()
+        self._actor.close()

@@ -1,0 +1,82 @@
+"""Starts a run: checks its folder, prints what it will do, and holds the folder's lock while the loop runs."""
+
+import contextlib
+from collections.abc import Sequence
+
+import jax
+
+from batch_rl.config.settings import Config
+from batch_rl.dataset.discovery import PathLike
+from batch_rl.dataset.layout import RunFolder
+from batch_rl.dataset.lock import RunLock
+from batch_rl.runs.metrics import Record
+from batch_rl.runs.platform import describe_platform
+from batch_rl.runs.store import Store, existing_run, run_folder
+from batch_rl.system.gpus import find_gpus
+from batch_rl.system.program import StopFlag, stop_on_signals
+from batch_rl.system.wording import counted, on_or_off
+from batch_rl.training._frozen import FrozenTrainer
+from batch_rl.training._loop import Loop, OnIteration
+from batch_rl.training.offline import OfflineTrainer
+from batch_rl.training.online import OnlineTrainer
+from batch_rl.training.trainer import Trainer
+
+
+def build_trainer(
+    config: Config,
+    replay_dirs: Sequence[PathLike] | None = None,
+    folder: RunFolder | None = None,
+    init_checkpoint_dir: PathLike | None = None,
+) -> Trainer:
+    """The trainer that a config asks for, which is offline if there are `replay_dirs`."""
+    if replay_dirs is not None:
+        return OfflineTrainer(config, replay_dirs, folder, init_checkpoint_dir)
+    learns = config.agent.network and not config.runner.behaviour_policy
+    return OnlineTrainer(config) if learns else FrozenTrainer(config)
+
+
+def run_experiment(
+    config: Config,
+    base_dir: PathLike | None,
+    *,
+    replay_dirs: Sequence[PathLike] | None = None,
+    init_checkpoint_dir: PathLike | None = None,
+    dry_run: bool = False,
+    handle_signals: bool = True,
+    on_iteration: OnIteration | None = None,
+) -> list[Record]:
+    """Runs the iterations that `base_dir` lacks, and returns the metrics of all that it then has.
+
+    A dry run only checks and prints the experiment. Without `handle_signals`, signals are the caller's business.
+    """
+    folder = run_folder(base_dir) if base_dir or not dry_run else None
+    with config.activated(), contextlib.ExitStack() as stack:
+        trainer = build_trainer(config, replay_dirs, folder, init_checkpoint_dir)
+        if folder:
+            existing_run(folder, trainer.manifest)  # Before the lock, so that a refusal writes nothing.
+        print_header(trainer, [f"Output folder: {folder.root if folder else 'none yet'}", *trainer.plan])
+        if dry_run or not folder:
+            print(f"\n{config.text}", end="")
+            return []
+        lock = stack.enter_context(RunLock(folder))
+        stop = stack.enter_context(stop_on_signals()) if handle_signals else StopFlag()
+        stack.callback(trainer.close)
+        store = Store(folder, lock, trainer.manifest)
+        records = Loop(trainer, store, lock, stop, on_iteration).run()
+    print(f"Finished {counted(store.manifest.iterations, 'iteration')} in {folder.root}", flush=True)
+    return records
+
+
+def print_header(trainer: Trainer, details: Sequence[str]) -> None:
+    config, spec, compute = trainer.config, trainer.policy.spec, trainer.policy.compute
+    platform = describe_platform(compute.path)
+    cores = counted(platform["cores"], "core")
+    unused_gpu = find_gpus().note if jax.default_backend() == "cpu" else None
+    lines = [
+        f"Game: {spec.game}   Sticky actions: {on_or_off(spec.sticky_probability)}   "
+        f"Agent: {config.agent.name}   Seed: {config.runner.seed}",
+        f"Device: {platform['device']} ({cores})   Compute path: {platform['compute_path']}",
+        *details,
+        *(f"Note: {note}" for note in (*trainer.notes, unused_gpu, compute.note, *config.notes) if note),
+    ]
+    print("\n".join(lines), flush=True)

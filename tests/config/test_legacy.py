@@ -1,0 +1,277 @@
+"""Gin files in the names of google-research/batch_rl and Dopamine mean the same experiment as ours."""
+
+import re
+
+import pytest
+
+from batch_rl import UserError
+from batch_rl.config.load import load_config
+
+IMPORTS = """
+import dopamine.discrete_domains.atari_lib
+import batch_rl.baselines.agents.dqn_agent
+import gin.tf.external_configurables
+"""
+RMSPROP = """
+{agent}.optimizer = @tf.train.RMSPropOptimizer()
+tf.train.RMSPropOptimizer.learning_rate = 0.00025
+tf.train.RMSPropOptimizer.decay = 0.95
+tf.train.RMSPropOptimizer.momentum = 0.0
+tf.train.RMSPropOptimizer.epsilon = 0.00001
+tf.train.RMSPropOptimizer.centered = True
+"""
+
+
+def adam(rate):
+    return f"""
+tf.train.AdamOptimizer.learning_rate = {rate}
+{{agent}}.optimizer = @tf.train.AdamOptimizer()
+tf.train.AdamOptimizer.epsilon = 0.0003125
+"""
+
+
+def old_file(agent, runner, buffer, extra):
+    values = {
+        "gamma": 0.99,
+        "update_horizon": 1,
+        "min_replay_history": 20000,
+        "update_period": 4,
+        "target_update_period": 8000,
+        "epsilon_train": 0.01,
+        "epsilon_eval": 0.001,
+        "epsilon_decay_period": 250000,
+        "tf_device": "/gpu:0",
+    }
+    lines = [
+        *(f"{agent}.{name} = {value!r}" for name, value in values.items()),
+        "atari_lib.create_atari_environment.game_name = 'Pong'",
+        "atari_lib.create_atari_environment.sticky_actions = True",
+        *(
+            f"{runner}.{b}"
+            for b in (
+                "num_iterations = 200",
+                "training_steps = 250000",
+                "evaluation_steps = 125000",
+                "max_steps_per_episode = 27000",
+            )
+        ),
+        f"{buffer}.{'max' if buffer == 'ReplayBuffer' else 'replay'}_capacity = 1000000",
+        f"{buffer}.batch_size = 32",
+    ]
+    return IMPORTS + "\n".join(lines) + "\n" + extra.format(agent=agent)
+
+
+UNIFORM = "{agent}.replay_scheme = 'uniform'\n"
+QUANTILE = "{agent}.num_atoms = 200\n" + UNIFORM + adam(0.00005)
+HEADS = "{agent}.num_heads = 200\n" + adam(0.00005)
+OFFLINE = ("FixedReplayRunner", "WrappedFixedReplayBuffer")
+JAX = """
+JaxDQNAgent.optimizer = 'adam'
+create_optimizer.learning_rate = 6.25e-5
+create_optimizer.eps = 1.5e-4
+create_agent.agent_name = 'jax_dqn'
+create_agent.debug_mode = True
+create_runner.schedule = 'continuous_train_and_eval'
+"""
+OLD_FILES = {
+    "dqn": ("dqn", old_file("LoggedDQNAgent", "Runner", "WrappedLoggedReplayBuffer", RMSPROP)),
+    "quantile": (
+        "quantile",
+        old_file("LoggedQuantileAgent", "LoggedRunner", "WrappedLoggedPrioritizedReplayBuffer", QUANTILE),
+    ),
+    "dqn_adam": ("dqn", old_file("JaxDQNAgent", "Runner", "ReplayBuffer", JAX)),
+    "offline/dqn": ("dqn", old_file("FixedReplayDQNAgent", *OFFLINE, RMSPROP)),
+    "offline/quantile": ("quantile", old_file("FixedReplayQuantileAgent", *OFFLINE, QUANTILE)),
+    "offline/cql": (
+        "quantile",
+        old_file("FixedReplayQuantileAgent", *OFFLINE, QUANTILE + "{agent}.minq_weight = 1.0"),
+    ),
+    "offline/multi_head_dqn": (
+        "multi_head_dqn",
+        old_file("FixedReplayMultiHeadDQNAgent", *OFFLINE, HEADS + "{agent}.transform_strategy = 'IDENTITY'"),
+    ),
+    "offline/rem": (
+        "multi_head_dqn",
+        old_file(
+            "FixedReplayMultiHeadDQNAgent", *OFFLINE, HEADS + "{agent}.transform_strategy = 'STOCHASTIC'"
+        ),
+    ),
+    "offline/c51": (
+        "c51",
+        old_file(
+            "FixedReplayRainbowAgent",
+            "FixedReplayRunner",
+            "WrappedPrioritizedReplayBuffer",
+            "{agent}.num_atoms = 51\n{agent}.vmax = 10.\ncreate_agent.agent_name = 'rainbow'\n"
+            + UNIFORM
+            + adam(0.00025),
+        ),
+    ),
+}
+
+
+def load_old(name, *bindings, agent_name=None):
+    return load_config(
+        text=OLD_FILES[name][1], bindings=bindings, offline="offline" in name, agent_name=agent_name
+    )
+
+
+@pytest.mark.parametrize("with_flag", [False, True])
+@pytest.mark.parametrize("name", OLD_FILES)
+def test_an_old_file_equals_ours(name, with_flag):
+    old = load_old(name, agent_name=OLD_FILES[name][0] if with_flag else None)
+    same = [
+        "Environment.game_name='Pong'",
+        "Environment.sticky_actions=True",
+        "Runner.max_steps_per_episode=27000",
+    ]
+    assert old.bindings == load_config([f"configs/{name}.gin"], same, offline="offline" in name).bindings
+    assert any("tf_device is ignored" in note for note in old.notes)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "dqn",
+        "quantile",
+        "random",
+        "offline/dqn",
+        "offline/c51",
+        "offline/quantile",
+        "offline/rem",
+        "offline/multi_head_dqn",
+    ],
+)
+def test_old_config_paths(name):
+    folder, _, agent = name.rpartition("/")
+    path = f"batch_rl/{'fixed_replay' if folder else 'baselines'}/configs/{agent}.gin"
+    assert load_config([path], offline=bool(folder)).agent.name == agent
+
+
+def test_the_random_agent():
+    config = load_config(
+        text=old_file("RandomAgent", "LoggedRunner", "WrappedLoggedReplayBuffer", RMSPROP),
+        agent_name="random",
+    )
+    assert (config.agent.name, config.agent.network) == ("random", None)
+
+
+@pytest.mark.parametrize(
+    ("bindings", "subset"),
+    [
+        (["WrappedFixedReplayBuffer.replay_capacity=10000"], "paper:1%"),
+        (["FixedReplayDQNAgent.replay_suffix=0"], "million:0"),
+        (
+            ["WrappedFixedReplayBuffer.replay_capacity=1e5", "FixedReplayDQNAgent.replay_suffix=49"],
+            "million:49+paper:10%",
+        ),
+    ],
+)
+def test_old_ways_to_take_a_subset(bindings, subset):
+    assert load_old("offline/dqn", *bindings).data.subset == subset
+
+
+def test_bindings_for_what_is_not_selected_are_reported_and_not_merged():
+    stray = [
+        "LoggedQuantileAgent.gamma=0.1",
+        "FixedReplayDQNAgent.gamma=0.2",
+        "FixedReplayRunner.num_iterations=3",
+        "tf.train.AdamOptimizer.learning_rate=1",
+    ]
+    config = load_old("dqn", *stray, agent_name="dqn")
+    assert config.bindings == load_old("dqn").bindings
+    assert all(any(binding.partition("=")[0] in note for note in config.notes) for binding in stray)
+    with pytest.raises(UserError, match=r"--agent_name=dqn\|quantile"):
+        load_old("dqn", *stray)
+    with pytest.raises(UserError, match="contradicts"):
+        load_old("quantile", agent_name="dqn")
+
+
+def test_unbound_parameters_have_the_old_defaults():
+    def bare(*bindings):
+        return load_config(bindings=["Environment.game_name='Pong'", *bindings])
+
+    optimizer = bare("JaxDQNAgent.optimizer='rmsprop'").optimizer
+    assert (optimizer.initial_scale, optimizer.decay, optimizer.centered) == (0, 0.999, False)
+    assert bare("LoggedDQNAgent.optimizer=@tf.train.AdamOptimizer()").optimizer.learning_rate == 1e-3
+    assert bare("LoggedQuantileAgent.gamma=0.9").agent.replay_scheme == "prioritized"
+    assert (
+        bare("create_runner.schedule='continuous_train'", "Runner.evaluation_steps=5").runner.evaluation_steps
+        == 0
+    )
+
+
+def test_two_ways_to_choose_a_subset_conflict():
+    with pytest.raises(UserError, match="both choose a subset"):
+        load_old(
+            "offline/dqn", "WrappedFixedReplayBuffer.replay_capacity=10000", "OfflineData.subset='top:5%'"
+        )
+
+
+def test_dopamines_distributional_agents():
+    bindings = [
+        "Environment.game_name='Pong'",
+        "JaxRainbowAgent.num_atoms=21",
+        "PrioritizedSamplingDistribution.max_capacity=1_000_000",
+    ]
+    config = load_config(bindings=bindings)
+    assert (config.agent.name, config.bindings["CategoricalNetwork.num_atoms"]) == ("c51", "21")
+
+
+def test_old_bindings_on_top_of_our_configs():
+    def optimizer(name, *bindings):
+        return load_config([f"configs/{name}.gin"], bindings).optimizer
+
+    assert optimizer("dqn", "tf.train.RMSPropOptimizer.learning_rate=0.5").learning_rate == 0.5
+    assert optimizer("dqn_adam", "create_optimizer.eps=0.5").eps == 0.5
+    switched = optimizer("dqn", "LoggedDQNAgent.optimizer=@tf.train.AdamOptimizer()")
+    assert (switched.name, switched.learning_rate) == ("adam", 1e-3)
+
+
+@pytest.mark.parametrize(
+    "binding",
+    [
+        "AtariPreprocessing.terminal_on_life_loss=True",
+        "Runner.clip_rewards=False",
+        "LoggedDQNAgent.optimizer=@tf.train.MomentumOptimizer()",
+        "LoggedDQNAgent.epsilon_fn=@dqn_agent.identity_epsilon",
+        "tf.train.RMSPropOptimizer.use_locking=True",
+        "WrappedLoggedReplayBuffer.max_sample_attempts=5",
+        "JaxImplicitQuantileAgent.kappa=1.0",
+        "create_runner.schedule='eval'",
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(binding):
+    with pytest.raises(UserError, match=re.escape(binding.partition("=")[0]) + ".* not supported"):
+        load_old("dqn", binding)
+
+
+@pytest.mark.parametrize(
+    ("name", "bindings", "options", "note"),
+    [
+        ("dqn_adam", ["create_agent.agent_name='jax_rainbow'"], {}, "agent_name is ignored.* select dqn"),
+        ("offline/multi_head_dqn", [], {"agent_name": "rem"}, "=rem is ignored.* select multi_head_dqn"),
+        ("offline/rem", ["FixedReplayMultiHeadDQNAgent.num_heads=1"], {}, "plain DQN"),
+        ("dqn_adam", ["Optimizer.momentum=0.9"], {}, "momentum is ignored: adam"),
+        ("dqn", ["Optimizer.beta1=0.5"], {}, "beta1 is ignored: rmsprop"),
+        (
+            "dqn",
+            ["Optimizer.learning_rate=1e-4", "LoggedDQNAgent.optimizer=@tf.train.AdamOptimizer()"],
+            {},
+            "in place of the earlier Optimizer.learning_rate",
+        ),
+        (
+            "offline/dqn",
+            ["FixedReplayDQNAgent.replay_suffix=3"],
+            {"overrides": {"OfflineData.subset": "10%"}},
+            r"--subset=million:3\+10%",
+        ),
+    ],
+)
+def test_a_setting_that_loses_to_another_is_reported(name, bindings, options, note):
+    def notes(*bindings, **options):
+        config = load_config(text=OLD_FILES[name][1], bindings=bindings, offline="offline" in name, **options)
+        return "\n".join(config.notes)
+
+    assert re.search(note, notes(*bindings, **options))
+    assert not re.search(note, notes())

@@ -1,0 +1,13 @@
+import dataclasses
+
+import pytest
+
+from batch_rl import UserError, atari_environment
+from batch_rl.envs.pool import Pool
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_emulator_that_cannot_start_says_why(workers):
+    spec = dataclasses.replace(atari_environment("Pong"), rom_md5="0" * 32)
+    with pytest.raises(UserError, match="0" * 32), Pool(spec, 1, workers) as pool:
+        pool.reset([0])

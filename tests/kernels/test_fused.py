@@ -1,0 +1,154 @@
+"""The kernels' fused gradient step against optax on plain XLA."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from batch_rl.agents._gradient import descend, differentiate
+from batch_rl.kernels.optimizers import adam, rmsprop
+from batch_rl.kernels.paths import use_path
+from batch_rl.kernels.torso import NatureTorso
+
+pytestmark = pytest.mark.usefixtures("library")
+
+SHAPE = (6, 36, 20, 4)
+DENSE_KERNEL = "f32[960,512]"
+# Ours, and optax's own.
+OPTIMIZERS = {
+    "adam": (adam(1e-4, 0.9, 0.999, 1.5e-4), optax.adam(1e-4, eps=1.5e-4)),
+    "centered": (
+        rmsprop(1e-3, 0.8, 1e-5, centered=True, initial_scale=0.01),
+        optax.rmsprop(1e-3, 0.8, 1e-5, centered=True, initial_scale=0.01),
+    ),
+    "rmsprop": (rmsprop(1e-4, 0.95, 1e-5, momentum=0.0), optax.rmsprop(1e-4, 0.95, 1e-5)),
+    "momentum": (rmsprop(1e-4, 0.95, 1e-5, momentum=0.9), optax.rmsprop(1e-4, 0.95, 1e-5, momentum=0.9)),
+    "schedule": (adam(lambda n: 1e-4 / (n + 1), eps=1e-4), optax.adam(lambda n: 1e-4 / (n + 1), eps=1e-4)),
+    "unlabelled": (optax.adam(1e-4, eps=1e-4), optax.adam(1e-4, eps=1e-4)),
+}
+
+Outputs = Callable[[Any, jax.Array], Any]
+
+
+class Network(nn.Module):
+    @nn.compact
+    def __call__(self, states: jax.Array) -> jax.Array:
+        return nn.Dense(3)(NatureTorso(name="torso")(states))
+
+
+def plain(variables: Any, states: jax.Array) -> Any:
+    return Network().apply(variables, states)
+
+
+def penalised(layer: str) -> Outputs:
+    return lambda v, states: plain(v, states) + jnp.square(v["params"]["torso"][layer]["kernel"]).mean() * 100
+
+
+def make_step(path: str, optimizer: optax.GradientTransformation, outputs: Outputs = plain) -> Any:
+    def step(variables: Any, state: Any, states: jax.Array) -> Any:
+        def loss_fn(variables: Any) -> tuple[jax.Array, jax.Array]:
+            errors = outputs(variables, states) - 1
+            return jnp.square(errors).mean(), errors
+
+        with use_path(path):
+            gradient, loss, aux, _ = differentiate(loss_fn, variables, optimizer)
+            variables, state, finite = descend(gradient, variables, state, optimizer)
+            return variables, state, jnp.where(finite, loss, jnp.nan), aux
+
+    return jax.jit(step, donate_argnums=(0, 1))
+
+
+def make_states(seed: int) -> np.ndarray:
+    rng = np.random.default_rng(seed)
+    return np.where(rng.random(SHAPE) < 0.001, 255, 87).astype(np.uint8)
+
+
+@pytest.fixture(scope="module")
+def initial() -> Any:
+    rng, shapes = np.random.default_rng(0), jax.eval_shape(Network().init, jax.random.key(0), make_states(0))
+    return jax.tree.map(lambda leaf: rng.standard_normal(leaf.shape, np.float32) / 25, shapes)
+
+
+def train(step: Any, optimizer: optax.GradientTransformation, initial: Any) -> Any:
+    variables = jax.tree.map(jnp.array, initial)
+    state = optimizer.init(variables)
+    for seed in range(4):
+        variables, state, loss, aux = step(variables, state, make_states(seed))
+    return jax.tree.map(np.subtract, jax.device_get(variables), initial), state, loss, aux
+
+
+def assert_same_training(actual: Any, expected: Any) -> None:
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for a, e in zip(*map(jax.tree.leaves, jax.device_get((actual, expected))), strict=True):
+        assert np.abs(a - e).max() <= 1e-3 * np.abs(e).max()
+
+
+def is_fused(step: Any, optimizer: optax.GradientTransformation, variables: Any) -> bool:
+    text = step.lower(variables, optimizer.init(variables), make_states(0)).as_text()
+    return bool(re.search(r"@batch_rl_backward.*rule = [1-9]", text))
+
+
+@pytest.fixture(scope="module", params=OPTIMIZERS)
+def case(request: pytest.FixtureRequest, initial: Any) -> Any:
+    ours, theirs = OPTIMIZERS[request.param]
+    return request.param, make_step("sparse", ours), train(make_step("xla", theirs), theirs, initial)
+
+
+@pytest.mark.usefixtures("each_instruction_set")
+def test_steps_match_optax(case: Any, initial: Any) -> None:
+    name, step, expected = case
+    optimizer = OPTIMIZERS[name][0]
+    assert is_fused(step, optimizer, initial) == (name in ("adam", "centered", "rmsprop"))
+    assert_same_training(train(step, optimizer, initial), expected)
+
+
+UNUSUAL_LOSSES: dict[str, tuple[Outputs, bool]] = {
+    "torso twice": (lambda v, x: plain(v, x) + plain(v, x[::-1] // 2), False),
+    "no torso": (lambda v, x: v["params"]["Dense_0"]["kernel"], False),
+    "dense penalty": (penalised("Dense_0"), False),
+    "conv penalty": (penalised("Conv_1"), True),
+    "scaled weights": (lambda v, x: plain(jax.tree.map(lambda w: w / 2, v), x), False),
+    "stopped gradient": (lambda v, x: jax.lax.stop_gradient(plain(v, x)), True),
+    "inner jit": (lambda v, x: jax.jit(lambda x: plain(v, x))(x), False),
+    "inner vmap": (lambda v, x: jax.vmap(lambda x: plain(v, x))(x.reshape(2, 3, *SHAPE[1:])), False),
+}
+
+
+@pytest.mark.parametrize("name", UNUSUAL_LOSSES)
+def test_fuses_only_where_that_is_valid(name: str, initial: Any) -> None:
+    (outputs, fusable), (ours, theirs) = UNUSUAL_LOSSES[name], OPTIMIZERS["adam"]
+    step = make_step("sparse", ours, outputs)
+    assert is_fused(step, ours, initial) == fusable
+    assert_same_training(
+        train(step, ours, initial), train(make_step("xla", theirs, outputs), theirs, initial)
+    )
+
+
+def test_only_the_kernels_touch_the_dense_kernel(initial: Any) -> None:
+    optimizer = OPTIMIZERS["adam"][0]
+    lowered = make_step("sparse", optimizer).lower(initial, optimizer.init(initial), make_states(0))
+    makers = re.findall(rf"= {re.escape(DENSE_KERNEL)}\S* ([\w-]+)\(", lowered.compile().as_text())
+    assert set(makers) == {"parameter", "get-tuple-element"}
+
+
+def test_inputs_that_were_not_donated_stay_intact(initial: Any) -> None:
+    optimizer = OPTIMIZERS["adam"][0]
+    variables = jax.tree.map(jnp.array, initial)
+    step = jax.jit(make_step("sparse", optimizer).__wrapped__)
+    jax.block_until_ready(step(variables, optimizer.init(variables), make_states(0)))
+    assert jax.tree.all(jax.tree.map(np.array_equal, variables, initial))
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_non_finite_weight_in_a_skipped_row_reaches_the_loss(value: float, initial: Any) -> None:
+    optimizer = OPTIMIZERS["adam"][0]
+    variables = jax.tree.map(np.array, initial)
+    variables["params"]["torso"]["Dense_0"]["kernel"][100, 7] = value
+    step = make_step("sparse", optimizer)
+    assert np.isnan(step(variables, optimizer.init(variables), np.zeros(SHAPE, np.uint8))[2])

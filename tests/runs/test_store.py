@@ -1,0 +1,136 @@
+"""A run folder holds whole iterations of one experiment, whatever happens to its writer."""
+
+import errno
+import os
+import shutil
+import signal
+import sys
+
+import pytest
+from helpers import (
+    SMALL_ATARI,
+    digests,
+    flip_byte,
+    manifest,
+    metrics,
+    run,
+    train,
+    train_command,
+)
+
+from batch_rl import UserError, open_dataset
+
+# Kills the program just before its nth rename into the run folder, or just after the last.
+KILLER = """
+import os, signal, sys
+from batch_rl.baselines.train import _main
+left, real = int(sys.argv[1]), os.replace
+def replace(source, target):
+    global left
+    left -= 1
+    if left == 0:
+        os.kill(os.getpid(), signal.SIGKILL)
+    real(source, target)
+    if left == 1 and sys.argv[2] == 'after':
+        os.kill(os.getpid(), signal.SIGKILL)
+os.replace = replace
+_main(sys.argv[3:])
+"""
+
+
+@pytest.mark.slow
+def test_killed_at_every_stage_of_a_commit(atari_run, tmp_path):
+    options = (*SMALL_ATARI, "Runner.policy_period=1")
+    train(tmp_path, *options, "Runner.num_iterations=1")
+    # A start renames 3 files. A commit renames 6 shard files, the sidecar, policy, checkpoint and manifest.
+    for rename, when in [*((n, "before") for n in (2, 4, 5, 10, 11, 12, 13)), (14, "after")]:
+        result = run([sys.executable, "-c", KILLER, rename, when, *train_command(tmp_path, *options)[3:]])
+        assert result.returncode == -signal.SIGKILL, result.stderr
+        assert manifest(tmp_path)["iterations"] == (1 if when == "before" else 2)
+        assert open_dataset(tmp_path).num_steps > 0
+        assert all(path.name.endswith(".gz") for path in (tmp_path / "replay_logs").iterdir())
+    assert len(metrics(tmp_path)) == 1  # The last kill came between the manifest and the metrics.
+    train(tmp_path, *options)
+    assert digests(tmp_path, "replay_logs/*", "meta/*", "policies/*.[12].npz", "manifest.json") == digests(
+        atari_run, "replay_logs/*", "meta/*", "policies/*.[12].npz", "manifest.json"
+    )
+    assert [line["loss"] for line in metrics(tmp_path)] == [line["loss"] for line in metrics(atari_run)]
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    if (
+        sys.platform != "linux"
+        or run(["mount", "-t", "tmpfs", "-o", "size=16m", "none", tmp_path]).returncode
+    ):
+        pytest.skip("mounting a small file system needs root on Linux")
+    yield tmp_path
+    run(["umount", "--lazy", tmp_path])
+
+
+def test_a_disk_that_really_fills(atari_run, small_disk):
+    with pytest.raises(UserError, match=r"No space left.*same command"):
+        train(small_disk, *SMALL_ATARI)
+    assert manifest(small_disk)["iterations"] in (1, 2)
+    assert run(["mount", "-o", "remount,size=64m", small_disk]).returncode == 0
+    assert digests(train(small_disk, *SMALL_ATARI)) == digests(atari_run)
+
+
+def test_a_write_that_fails_loses_only_its_iteration(atari_run, tmp_path, monkeypatch):
+    def fsync(descriptor):
+        if (tmp_path / "meta/meta.1.npz").exists():
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", fsync)
+        with pytest.raises(UserError, match=r"checkpoint\.1\.npz: No space left"):
+            train(tmp_path, *SMALL_ATARI)
+    assert digests(train(tmp_path, *SMALL_ATARI)) == digests(atari_run)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ("--game=Pong", "game: Breakout, not Pong"),
+        ("--seed=2", "Runner.seed: 1, not 2"),
+        ("--nosticky_actions", "sticky_actions: True, not False"),
+        ("Agent.gamma=0.5", "Agent.gamma: 0.99, not 0.5"),
+    ],
+)
+def test_other_settings_are_refused_and_nothing_is_written(atari_run, change, named):
+    before = digests(atari_run, "**/*")
+    with pytest.raises(UserError, match=named):
+        train(atari_run, *SMALL_ATARI, change)
+    assert digests(atari_run, "**/*") == before
+
+
+@pytest.mark.parametrize(
+    ("harm", "named"),
+    [
+        (lambda run: flip_byte(run / "checkpoints/checkpoint.2.npz"), r"checkpoint\.2\.npz is damaged"),
+        (lambda run: (run / "checkpoints/checkpoint.2.npz").unlink(), r"checkpoint\.2\.npz is missing"),
+        (
+            lambda run: shutil.copy(
+                run / "checkpoints/checkpoint.1.npz", run / "checkpoints/checkpoint.2.npz"
+            ),
+            "another run",
+        ),
+        (lambda run: (run / "manifest.json").unlink(), r"manifest\.json is missing"),
+    ],
+)
+def test_damage_is_never_a_silent_restart(atari_run, tmp_path, harm, named):
+    folder = shutil.copytree(atari_run, tmp_path / "run")
+    harm(folder)
+    with pytest.raises(UserError, match=named):
+        train(folder, *SMALL_ATARI, "Runner.num_iterations=4")
+    assert digests(folder) == digests(atari_run)
+
+
+def test_metrics_newer_than_the_manifest_are_discarded(atari_run, tmp_path):
+    folder = shutil.copytree(atari_run, tmp_path / "run")
+    with (folder / "metrics.jsonl").open("a") as file:
+        file.write('{"iteration": 3, "steps": -1}\n{"iteration": 4, "st')
+    train(folder, *SMALL_ATARI, "Runner.num_iterations=4")
+    assert [(line["iteration"], line["steps"] > 0) for line in metrics(folder)] == [
+        (i, True) for i in range(4)
+    ]

@@ -1,0 +1,54 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from helpers import cli, digests, manifest, train_offline
+
+from batch_rl import UserError, open_dataset
+
+
+def test_evaluate_needs_only_the_policy_file(cartpole_run, tmp_path, capsys):
+    def evaluate(*arguments):
+        capsys.readouterr()
+        cli("evaluate", *arguments, "--episodes=11", "--json")
+        return json.loads(capsys.readouterr().out)
+
+    alone = evaluate(shutil.copy(cartpole_run / "policies/policy.5.npz", tmp_path))
+    assert alone["returns"] == evaluate(cartpole_run)["returns"] == alone["lengths"]
+    assert (
+        len(alone["returns"]) == 11
+        and alone["mean_return"] > 80 > evaluate(cartpole_run, "--epsilon=1")["mean_return"]
+    )
+    with pytest.raises(UserError, match="policies of iterations 0, 5, not 3"):
+        cli("evaluate", cartpole_run, "--iteration=3")
+
+
+def test_collect_is_an_ordinary_resumable_run(atari_run, tmp_path):
+    options = ("--iteration=1", "--epsilon=0.4", "--seed=7", "--shard_steps=100")
+    cli("collect", atari_run, tmp_path / "whole", *options, "--steps=200")
+    cli("collect", atari_run, tmp_path / "parts", *options, "--steps=100")
+    cli("collect", atari_run, tmp_path / "parts", *options, "--steps=200")
+    assert digests(tmp_path / "parts") == digests(tmp_path / "whole")
+    data = open_dataset(tmp_path / "whole")
+    assert data.num_steps >= 200 and data.environment == open_dataset(atari_run).environment
+    assert np.unique(data.episodes[0].action_probabilities) == pytest.approx([0.1, 0.7])
+    with (
+        np.load(atari_run / "policies/policy.1.npz") as source,
+        np.load(tmp_path / "whole/policies/policy.1.npz") as copy,
+    ):
+        np.testing.assert_array_equal(
+            source["weights/params/Dense_0/kernel"], copy["weights/params/Dense_0/kernel"]
+        )
+
+
+def test_collect_from_an_offline_policy(cartpole_run, tmp_path):
+    options = ("Runner.num_iterations=1", "Runner.training_steps=4", "Runner.evaluation_steps=0")
+    cli(
+        "collect",
+        train_offline(tmp_path / "bc", cartpole_run, *options, config="bc.gin"),
+        tmp_path / "data",
+        "--steps=30",
+    )
+    assert manifest(tmp_path / "data")["agent"] == "bc"
+    assert cli("verify", tmp_path / "data") == 0

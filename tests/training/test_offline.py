@@ -1,0 +1,90 @@
+import shutil
+
+import pytest
+from helpers import (
+    BRIEF,
+    SMALL_ATARI,
+    assert_same_weights,
+    metrics,
+    toy_episode,
+    train,
+    train_offline,
+    write_toy,
+)
+
+from batch_rl import UserError
+
+SMALL_HEADS = {
+    "quantile": "QuantileNetwork.num_atoms=11",
+    "cql": "QuantileNetwork.num_atoms=11",
+    "rem": "MultiHeadNetwork.num_heads=5",
+    "multi_head_dqn": "MultiHeadNetwork.num_heads=5",
+    "c51": "CategoricalNetwork.vmax=100",
+}
+
+
+@pytest.mark.parametrize("agent", ["dqn", "c51", "quantile", "multi_head_dqn", "rem", "cql", "bcq", "bc"])
+@pytest.mark.slow
+def test_offline_agents_clearly_beat_random_play_on_cartpole(cartpole_run, tmp_path, agent):
+    options = (
+        "Runner.num_iterations=1",
+        "Runner.training_steps=20_000",
+        "Agent.update_horizon=5",
+        "Runner.evaluation_steps=1000",
+        "Agent.target_update_period=200",
+        "Optimizer.name='adam'",
+        "Optimizer.learning_rate=1e-3",
+        "Agent.bootstrap_on_timeout=True",
+    )
+    train_offline(
+        tmp_path, cartpole_run, *options, SMALL_HEADS.get(agent, "Runner.seed=0"), config=f"{agent}.gin"
+    )
+    (line,) = metrics(tmp_path)
+    assert line["eval_return"] > 70  # Random play lasts about 22 steps.
+    assert line["updates"] == 5000
+    logged = {"accuracy"} if agent == "bc" else {"td_error", "mean_value", "advantage"}
+    assert {"loss", "updates_per_second", "share_waiting_for_data", *logged} <= set(line)
+
+
+def test_resume_is_exact_even_if_the_data_has_moved_and_grown(atari_run, tmp_path, capsys):
+    options = (*BRIEF, "MultiHeadNetwork.num_heads=3", "--subset=50%")
+    whole = train_offline(tmp_path / "whole", atari_run, *options, config="rem.gin")
+    assert "(subset 50%), 5 episodes" in capsys.readouterr().out
+    train_offline(tmp_path / "parts", atari_run, *options, "Runner.num_iterations=1", config="rem.gin")
+    grown = train(shutil.copytree(atari_run, tmp_path / "moved"), *SMALL_ATARI, "Runner.num_iterations=4")
+    assert_same_weights(train_offline(tmp_path / "parts", grown, *options, config="rem.gin"), whole)
+    assert "The data has grown" in capsys.readouterr().out
+    with pytest.raises(UserError, match="began from fresh weights"):
+        train_offline(whole, atari_run, *options, f"--init_checkpoint_dir={tmp_path}/parts", config="rem.gin")
+    with pytest.raises(UserError, match="was begun without"):
+        train_offline(whole, atari_run, *options, f"--replay_dir={grown}", config="rem.gin")
+    with pytest.raises(UserError, match="--replay_dir does not hold"):
+        train_offline(whole, write_toy(tmp_path / "other", [toy_episode(0, 9)]), *options, config="rem.gin")
+
+
+def test_evaluation_takes_its_settings_from_the_data(tmp_path, capsys):
+    data = train(tmp_path / "data", *SMALL_ATARI, "--nosticky_actions", "Runner.num_iterations=1")
+    options = (
+        "Runner.num_iterations=1",
+        "Runner.training_steps=0",
+        "Runner.evaluation_steps=100",
+        "Runner.num_eval_envs=2",
+        "Agent.epsilon_eval=0",
+        "Runner.num_workers=0",
+    )
+    capsys.readouterr()
+    plain = train_offline(tmp_path / "plain", data, *options, f"--init_checkpoint_dir={data}")
+    output = capsys.readouterr().out
+    assert "Sticky actions: off" in output and str(data) in output and "the same trajectory" in output
+    assert metrics(plain)[0]["eval_steps"] == 140  # Two episodes, at the data's time limit.
+    assert_same_weights(plain, data)
+    train_offline(
+        tmp_path / "sticky",
+        data,
+        *options,
+        "--sticky_actions",
+        "Agent.epsilon_eval=0.5",
+        "Runner.eval_noop_max=30",
+    )
+    output = capsys.readouterr().out
+    assert "Evaluating with sticky actions on, as bound" in output and "the same trajectory" not in output

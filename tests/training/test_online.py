@@ -1,0 +1,59 @@
+import pytest
+from helpers import (
+    SMALL_ATARI,
+    cli,
+    metrics,
+    train,
+)
+
+from batch_rl import UserError, open_dataset
+
+
+def test_cartpole_is_learned(cartpole_run):
+    returns = [line["train_return"] for line in metrics(cartpole_run)]
+    assert returns[0] < 40 and max(returns) > 120
+
+
+def test_logged_probabilities_follow_epsilon(atari_run):
+    episodes = open_dataset(atari_run).episodes
+    assert set(episodes[0].action_probabilities[:60]) == {0.25}
+    assert sorted(set(episodes[-1].action_probabilities)) == pytest.approx([0.05, 0.85])
+
+
+@pytest.mark.parametrize("limit", [1, 2, 3, 10, 13, 16])
+def test_short_episodes_that_end_on_block_and_iteration_boundaries(tmp_path, limit):
+    options = (
+        f"Runner.max_steps_per_episode={limit}",
+        f"Runner.training_steps={2 * limit}",
+        "Runner.num_iterations=2",
+    )
+    data = open_dataset(train(tmp_path, *SMALL_ATARI, *options, "Agent.min_replay_history=0"))
+    assert [(len(episode), episode.truncated) for episode in data.episodes] == [(limit, True)] * 4
+    assert not next(data.batches(seed=0)).terminal.any()
+    assert cli("verify", tmp_path) == 0
+
+
+def test_policies_are_saved_every_tenth_iteration_and_last(tmp_path):
+    train(
+        tmp_path,
+        "Runner.num_iterations=13",
+        "Runner.training_steps=1",
+        "Runner.evaluation_steps=0",
+        config="cartpole.gin",
+    )
+    assert sorted(int(path.name.split(".")[1]) for path in (tmp_path / "policies").iterdir()) == [0, 10, 12]
+
+
+def test_an_environment_that_cannot_be_played_is_refused(tmp_path):
+    with pytest.raises(UserError, match="Discrete actions"):
+        train(tmp_path, "Environment.gym_id='Pendulum-v1'", config="cartpole.gin")
+    with pytest.raises(UserError, match="only to Atari"):
+        train(tmp_path, "--sticky_actions", config="cartpole.gin")
+
+
+def test_a_behaviour_policy_needs_a_network(cartpole_run, tmp_path):
+    with pytest.raises(UserError, match="random agent cannot play"):
+        train(tmp_path, f"Runner.behaviour_policy='{cartpole_run}'", config="random.gin")
+    with pytest.raises(UserError, match="must be a Flax module"):
+        train(tmp_path, "Agent.network=@dqn_loss", config="cartpole.gin")
+    assert not list(tmp_path.iterdir())
