@@ -42,9 +42,20 @@ def full_size_run(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def cartpole_run(tmp_path_factory):
+    """Six short iterations."""
+    return train_cartpole(tmp_path_factory, "Runner.training_steps=120")
+
+
+@pytest.fixture(scope="session")
+def skilled_run(tmp_path_factory):
+    """Six iterations in which the agent learns CartPole. Tests that use it are slow."""
+    return train_cartpole(tmp_path_factory)
+
+
+def train_cartpole(tmp_path_factory, *more):
     folder = tmp_path_factory.mktemp("data") / "CartPole-v1" / "1"
-    train(folder, "--seed=1", "Runner.num_iterations=6", "Runner.evaluation_steps=0", config="cartpole.gin")
-    return folder
+    options = ("--seed=1", "Runner.num_iterations=6", "Runner.evaluation_steps=0", *more)
+    return train(folder, *options, config="cartpole.gin")
 
 
 @pytest.fixture(scope="session")

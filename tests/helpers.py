@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from batch_rl import DatasetWriter, custom_environment
 
@@ -40,6 +41,11 @@ BRIEF = (
     "Agent.target_update_period=16",
     "Agent.batch_size=4",
 )
+
+
+def slow(*values):
+    """One case of a parametrised test, which `scripts/test.sh --quick` leaves out."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def as_flags(arguments):

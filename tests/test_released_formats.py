@@ -45,6 +45,19 @@ def test_a_version_1_offline_run_resumes(tmp_path):
     resume(train, shutil.copytree(V1 / "offline", tmp_path / "run"), f"--replay_dir={V1}/online")
 
 
+@pytest.mark.parametrize("name", ["atari", "online", "offline"])
+def test_the_config_of_a_version_1_run_gives_that_run_again(name, tmp_path):
+    command = ("train-offline", f"--replay_dir={V1}/online") if name == "offline" else ("train",)
+    cli(*command, f"--base_dir={tmp_path}", f"--gin_files={V1 / name}/config.gin")
+    # Another CPU may round differently, so the bytes need not be the same.
+    for key in ("steps", "train_return", "loss"):
+        ours, theirs = ([line.get(key, 0) for line in metrics(folder)] for folder in (tmp_path, V1 / name))
+        assert ours == pytest.approx(theirs, rel=1e-4)
+    if name != "offline":
+        ours, theirs = ([e.actions.tolist() for e in open_dataset(f).episodes] for f in (tmp_path, V1 / name))
+        assert ours == theirs
+
+
 @pytest.mark.parametrize("name", ["online", "offline"])
 def test_version_1_policies_play(name, capsys):
     cli("evaluate", V1 / name, "--episodes=2", "--json")

@@ -59,11 +59,11 @@ def test_importance_weights_scale_each_examples_loss():
     assert learner.take_metrics()["loss"] == pytest.approx(2 / 3)
 
 
-@pytest.mark.parametrize("path", ["xla", "accelerator"])
-def test_the_target_syncs_at_its_period_even_inside_a_round(path):
+@pytest.mark.parametrize(("path", "period"), [("xla", 8), ("xla", 7), ("accelerator", 8)])
+def test_the_target_syncs_at_the_first_update_after_its_period_even_inside_a_round(path, period):
     reference = make_learner()
     reference.learn(batches(2), [4, 8])
-    learner = make_learner("Agent.target_update_period=8", path=path)
+    learner = make_learner(f"Agent.target_update_period={period}", path=path)
     learner.learn(batches(3), [4, 8, 12])
     jax.tree.map(np.testing.assert_array_equal, learner.state.target, reference.state.online)
     assert not np.array_equal(*(jax.tree.leaves(w)[0] for w in (learner.state.target, learner.state.online)))

@@ -14,6 +14,7 @@ from helpers import (
     digests,
     last_weights,
     manifest,
+    slow,
     train,
     train_offline,
 )
@@ -56,7 +57,7 @@ STRIDED = ("Agent.torso=@Strided", "Strided.channels=3")
 UNFUSED = "cannot take the CPU kernels' fused step"
 
 
-@pytest.mark.parametrize("agent", [name for name in PRESETS if name != "random"])
+@pytest.mark.parametrize("agent", ["dqn", *(slow(name) for name in PRESETS if name not in ("dqn", "random"))])
 def test_every_built_in_agent_learns_on_it(atari_run, tmp_path, agent):
     train_offline(tmp_path, atari_run, *BRIEF, *STRIDED, config=f"{agent}.gin")
     weights = last_weights(tmp_path)
@@ -66,6 +67,7 @@ def test_every_built_in_agent_learns_on_it(atari_run, tmp_path, agent):
     assert weights["weights/params/Strided_0/Conv_0/bias"].all()  # It starts at zero.
 
 
+@pytest.mark.slow
 def test_it_goes_through_resume_evaluate_collect_and_bench(tmp_path, capsys):
     options = (*SMALL_ATARI, *STRIDED, "Runner.num_iterations=2")
     whole = train(tmp_path / "whole", *options)

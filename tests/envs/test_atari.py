@@ -132,3 +132,16 @@ def test_make_env_is_a_gymnasium_environment_that_replays_the_data(tmp_path):
         state, reward, over, truncated, _ = env.step(action)
         assert (reward, over, truncated) == (episode.raw_rewards[step], False, step == 39)
     assert env.render().shape == (210, 160, 3)
+
+
+def test_a_game_that_ends_on_its_last_allowed_step_was_not_cut_off():
+    def play(limit):
+        emulator = Emulator(atari_environment("Breakout", max_episode_steps=limit))
+        emulator.reset(0)
+        for steps in range(1, limit + 1):
+            _, _, ended, truncated = emulator.step(1, 0)
+            if ended:
+                return steps, truncated
+
+    length, _ = play(1000)
+    assert [play(length), play(length - 1)] == [(length, False), (length - 1, True)]

@@ -1,6 +1,7 @@
 import json
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -141,6 +142,16 @@ def test_launch_relaunch_and_offline(tmp_path, capsys):
         in capsys.readouterr().err
     )
     assert list(states(data, capsys).values()) == ["failed", "finished", "finished"]
+
+
+def test_a_run_that_lacks_its_last_evaluation_is_launched_again(cartpole_run, tmp_path, capsys):
+    run = shutil.copytree(cartpole_run, tmp_path / "CartPole-v1/1")
+    command = ("launch", f"--root={tmp_path}", "--seeds=1", f"--gin_files={run}/config.gin", "--dry_run")
+    cli(*command)
+    assert "1 finished" in capsys.readouterr().out
+    (run / "metrics.jsonl").write_bytes((run / "metrics.jsonl").read_bytes()[:-50])
+    cli(*command)
+    assert "1 to run" in capsys.readouterr().out
 
 
 def script_job(folder, script):

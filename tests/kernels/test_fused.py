@@ -120,6 +120,7 @@ UNUSUAL_LOSSES: dict[str, tuple[Outputs, bool]] = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", UNUSUAL_LOSSES)
 def test_fuses_only_where_that_is_valid(name: str, initial: Any) -> None:
     (outputs, fusable), (ours, theirs) = UNUSUAL_LOSSES[name], OPTIMIZERS["adam"]

@@ -187,6 +187,7 @@ def digest() -> str:
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="Needs CPU affinity.")
+@pytest.mark.slow
 def test_bits_do_not_depend_on_the_number_of_threads() -> None:
     on_one_core = (
         "import os, runpy; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); "

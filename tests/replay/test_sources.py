@@ -10,10 +10,13 @@ from scipy.stats import chisquare
 from batch_rl import custom_environment, open_dataset
 from batch_rl.agents.settings import Agent
 from batch_rl.dataset.episode import EpisodeLog
+from batch_rl.dataset.manifest import Manifest
 from batch_rl.replay._sum_tree import SumTree
 from batch_rl.replay.fixed import FixedReplay
 from batch_rl.replay.prioritized import PrioritizedReplay
 from batch_rl.replay.uniform import UniformReplay
+from batch_rl.runs.saved import Saved
+from batch_rl.runs.store import Checkpoint
 
 SPEC = custom_environment("toy", (2,), 1000, observation_dtype=np.int16, stack_size=2)
 
@@ -78,6 +81,20 @@ def test_priorities_are_roots_of_losses_and_a_new_step_gets_the_highest():
     give_losses(replay, replay.draw(np.random.default_rng(0), 1), [4, 9, 16, 81])
     next(steps)
     assert_drawn_in_proportion(replay, [2, 3, 4, 9, 9])
+
+
+def test_a_restored_replay_gives_a_new_step_the_highest_priority_yet_seen():
+    agent, episode = Agent(replay_capacity=8, batch_size=32), EpisodeLog(SPEC, np.int16([0, 0]))
+    first, restored = PrioritizedReplay(agent, 1), PrioritizedReplay(agent, 1)
+    first.add(0, episode, 0)
+    for tick in range(2):
+        episode.add_step(tick, 1.0, np.int16([0, tick + 1]))
+    for losses in ([4, 81], [4, 9]):
+        give_losses(first, first.draw(np.random.default_rng(0), 1), losses)
+    checkpoint = Checkpoint(Saved(None, {}, first.arrays()), None, Manifest(environment=SPEC, agent="dqn"))
+    restored.restore(checkpoint, [episode], 2)
+    episode.add_step(2, 1.0, np.int16([0, 3]))
+    assert_drawn_in_proportion(restored, [2, 3, 9])
 
 
 def test_a_late_loss_of_an_expired_step_does_not_reach_the_step_in_its_place():

@@ -134,3 +134,22 @@ def test_metrics_newer_than_the_manifest_are_discarded(atari_run, tmp_path):
     assert [(line["iteration"], line["steps"] > 0) for line in metrics(folder)] == [
         (i, True) for i in range(4)
     ]
+
+
+def test_a_run_killed_before_its_last_line_of_metrics_writes_it_on_resume(atari_run, tmp_path):
+    folder = shutil.copytree(atari_run, tmp_path / "run")
+    (folder / "metrics.jsonl").write_bytes((folder / "metrics.jsonl").read_bytes()[:-50])
+    train(folder, *SMALL_ATARI)
+    assert [line["loss"] for line in metrics(folder)] == [line["loss"] for line in metrics(atari_run)]
+
+
+def test_a_writer_that_is_taken_over_during_a_commit_leaves_the_manifest_alone(tmp_path, monkeypatch):
+    def replace(source, target, real=os.replace):
+        real(source, target)
+        if target.name == "checkpoint.1.npz":
+            (tmp_path / ".lock/9.json").write_text("{}")
+
+    monkeypatch.setattr(os, "replace", replace)
+    with pytest.raises(UserError, match="taken over"):
+        train(tmp_path, *SMALL_ATARI)
+    assert manifest(tmp_path)["iterations"] == 1

@@ -8,20 +8,24 @@ from helpers import cli, digests, manifest, train_offline
 from batch_rl import UserError, open_dataset
 
 
-def test_evaluate_needs_only_the_policy_file(cartpole_run, tmp_path, capsys):
+@pytest.mark.slow
+def test_evaluate_needs_only_the_policy_file(skilled_run, tmp_path, capsys):
     def evaluate(*arguments):
         capsys.readouterr()
         cli("evaluate", *arguments, "--episodes=11", "--json")
         return json.loads(capsys.readouterr().out)
 
-    alone = evaluate(shutil.copy(cartpole_run / "policies/policy.5.npz", tmp_path))
-    assert alone["returns"] == evaluate(cartpole_run)["returns"] == alone["lengths"]
+    alone = evaluate(shutil.copy(skilled_run / "policies/policy.5.npz", tmp_path))
+    assert alone["returns"] == evaluate(skilled_run)["returns"] == alone["lengths"]
     assert (
         len(alone["returns"]) == 11
-        and alone["mean_return"] > 80 > evaluate(cartpole_run, "--epsilon=1")["mean_return"]
+        and alone["mean_return"] > 80 > evaluate(skilled_run, "--epsilon=1")["mean_return"]
     )
+    assert evaluate(skilled_run, "--seed=1")["returns"] != alone["returns"]
+    run = shutil.copytree(skilled_run, tmp_path / "run")
+    shutil.copy(run / "policies/policy.5.npz", run / "policies/policy.6.npz")  # As after a kill in a commit.
     with pytest.raises(UserError, match="policies of iterations 0, 5, not 3"):
-        cli("evaluate", cartpole_run, "--iteration=3")
+        cli("evaluate", run, "--iteration=3")
 
 
 def test_collect_is_an_ordinary_resumable_run(atari_run, tmp_path):

@@ -13,6 +13,7 @@ from batch_rl.tools.report._page import _experiments
 from batch_rl.tools.report._runs import data_levels, read_run
 from batch_rl.tools.report._statistics import interquartile_mean
 
+pytestmark = pytest.mark.slow
 HOSTILE = "=<script>document.title='run'</script> $x^$"
 
 
@@ -34,7 +35,7 @@ def test_action_shares_leave_out_padding(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def report(tmp_path_factory, atari_run, cartpole_run):
+def report(tmp_path_factory, atari_run, skilled_run):
     root = tmp_path_factory.mktemp("report")
     options = (
         "Runner.num_iterations=2",
@@ -44,14 +45,14 @@ def report(tmp_path_factory, atari_run, cartpole_run):
     )
     for seed in (1, 2):
         train_offline(
-            root / f"bc/CartPole-v1/{seed}", cartpole_run, *options, f"--seed={seed}", config="bc.gin"
+            root / f"bc/CartPole-v1/{seed}", skilled_run, *options, f"--seed={seed}", config="bc.gin"
         )
     write_toy(root / "own", [toy_episode(0, 5)], name=HOSTILE, agent=HOSTILE)
-    cli("report", root, atari_run, cartpole_run, f"--output={root}/report.html", f"--csv={root}/report.csv")
+    cli("report", root, atari_run, skilled_run, f"--output={root}/report.html", f"--csv={root}/report.csv")
     return root
 
 
-def test_the_table_has_a_row_per_run(report, cartpole_run):
+def test_the_table_has_a_row_per_run(report, skilled_run):
     with (report / "report.csv").open() as file:
         rows = list(csv.DictReader(file))
     assert [(r["agent"], r["subset"], r["seed"]) for r in rows] == [
@@ -63,7 +64,7 @@ def test_the_table_has_a_row_per_run(report, cartpole_run):
     ]
     score, data = (
         metrics(report / "bc/CartPole-v1/1")[-1]["eval_return"],
-        open_dataset(cartpole_run).subset("last:50%").returns.mean(),
+        open_dataset(skilled_run).subset("last:50%").returns.mean(),
     )
     random = float(rows[0]["random_return"])
     assert 19 < random < 26
@@ -104,7 +105,6 @@ def test_the_page_is_self_contained_and_names_stay_text(report):
     assert "bc on last:50% data" in page and "95% interval" in page
 
 
-@pytest.mark.slow
 def test_a_real_browser_draws_every_picture(report, tmp_path):
     browser = shutil.which("chromium") or shutil.which("google-chrome")
     if not browser:

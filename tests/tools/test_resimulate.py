@@ -4,7 +4,7 @@ import shutil
 import cv2
 import numpy as np
 import pytest
-from helpers import assert_same_steps, cli, digests, flip_byte, toy_episode, train, write_toy
+from helpers import assert_same_steps, cli, digests, flip_byte, slow, toy_episode, train, write_toy
 from PIL import Image, ImageSequence
 
 from batch_rl import UserError, open_dataset
@@ -46,7 +46,7 @@ def as_if_made_by_another_ale(folder):
     write_manifest(RunFolder(folder), dataclasses.replace(manifest, shards=shards))
 
 
-@pytest.mark.parametrize("game", [*REMEMBERING, "Qbert"])
+@pytest.mark.parametrize("game", [REMEMBERING[0], *map(slow, REMEMBERING[1:]), "Qbert"])
 def test_a_later_episode_replays_alone_from_its_start_state(tmp_path, game):
     more = ["Runner.max_steps_per_episode=27000", "Runner.training_steps=400"] if game == "Qbert" else []
     folder = RunFolder(random_run(tmp_path, game, *more))
@@ -102,6 +102,16 @@ def test_verify_catches_frames_that_the_emulator_did_not_give(tmp_path, monkeypa
     with pytest.raises(UserError, match="does not reproduce shard 0"):
         cli("rebuild", forged)
     assert not (forged / "replay_logs/$store$_observation_ckpt.0.gz").exists()
+
+
+def test_whole_frames_that_the_manifest_does_not_list_are_neither_passed_nor_rebuilt(tmp_path, capsys):
+    folder = RunFolder(random_run(tmp_path, "Pong", "Runner.num_iterations=1", "Runner.training_steps=1"))
+    manifest = read_manifest(folder)
+    manifest.shards[0].checksums["observation"] += 1
+    write_manifest(folder, manifest)
+    assert cli("verify", tmp_path) == 1 and "does not match the manifest" in capsys.readouterr().out
+    with pytest.raises(UserError, match="does not reproduce shard 0"):
+        cli("rebuild", tmp_path)
 
 
 def test_a_compact_export_rebuilds_to_the_same_bytes(full_size_run, tmp_path):

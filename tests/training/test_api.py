@@ -60,6 +60,7 @@ def test_it_writes_the_commands_bytes_and_reports_each_iteration(atari_run, tmp_
     assert seen == list(zip(result, [1, 2, 3], strict=True))
 
 
+@pytest.mark.slow
 def test_offline_it_writes_the_commands_bytes(atari_run, tmp_path):
     flags = (f"--replay_dir={atari_run}", "--gin_files=configs/offline/bc.gin", "--subset=50%", "--seed=3")
     cli("train-offline", f"--base_dir={tmp_path}/command", *flags, *as_flags(BRIEF))
@@ -157,6 +158,7 @@ def test_calls_leave_nothing_behind_and_ignore_the_callers_gin(tmp_path, monkeyp
     assert process_state() == before and during == [before["signals"]] * 2
 
 
+@pytest.mark.slow
 def test_runs_on_threads_keep_their_own_settings(tmp_path):
     both_running = threading.Barrier(2, timeout=120)
     with ThreadPoolExecutor(4) as pool:

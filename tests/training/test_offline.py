@@ -1,5 +1,6 @@
 import shutil
 
+import numpy as np
 import pytest
 from helpers import (
     BRIEF,
@@ -12,6 +13,7 @@ from helpers import (
     write_toy,
 )
 
+import batch_rl
 from batch_rl import UserError
 
 SMALL_HEADS = {
@@ -25,7 +27,7 @@ SMALL_HEADS = {
 
 @pytest.mark.parametrize("agent", ["dqn", "c51", "quantile", "multi_head_dqn", "rem", "cql", "bcq", "bc"])
 @pytest.mark.slow
-def test_offline_agents_clearly_beat_random_play_on_cartpole(cartpole_run, tmp_path, agent):
+def test_offline_agents_clearly_beat_random_play_on_cartpole(skilled_run, tmp_path, agent):
     options = (
         "Runner.num_iterations=1",
         "Runner.training_steps=20_000",
@@ -37,7 +39,7 @@ def test_offline_agents_clearly_beat_random_play_on_cartpole(cartpole_run, tmp_p
         "Agent.bootstrap_on_timeout=True",
     )
     train_offline(
-        tmp_path, cartpole_run, *options, SMALL_HEADS.get(agent, "Runner.seed=0"), config=f"{agent}.gin"
+        tmp_path, skilled_run, *options, SMALL_HEADS.get(agent, "Runner.seed=0"), config=f"{agent}.gin"
     )
     (line,) = metrics(tmp_path)
     assert line["eval_return"] > 70  # Random play lasts about 22 steps.
@@ -63,7 +65,9 @@ def test_resume_is_exact_even_if_the_data_has_moved_and_grown(atari_run, tmp_pat
 
 
 def test_evaluation_takes_its_settings_from_the_data(tmp_path, capsys):
-    data = train(tmp_path / "data", *SMALL_ATARI, "--nosticky_actions", "Runner.num_iterations=1")
+    data = train(
+        tmp_path / "data", *SMALL_ATARI, "--game=Pong", "--nosticky_actions", "Runner.num_iterations=1"
+    )
     options = (
         "Runner.num_iterations=1",
         "Runner.training_steps=0",
@@ -78,13 +82,30 @@ def test_evaluation_takes_its_settings_from_the_data(tmp_path, capsys):
     assert "Sticky actions: off" in output and str(data) in output and "the same trajectory" in output
     assert metrics(plain)[0]["eval_steps"] == 140  # Two episodes, at the data's time limit.
     assert_same_weights(plain, data)
-    train_offline(
-        tmp_path / "sticky",
-        data,
-        *options,
-        "--sticky_actions",
-        "Agent.epsilon_eval=0.5",
-        "Runner.eval_noop_max=30",
-    )
+    train_offline(tmp_path / "noops", data, *options, "Runner.eval_noop_max=30")
+    assert "the same trajectory" not in capsys.readouterr().out
+    train_offline(tmp_path / "sticky", data, *options, "--sticky_actions", "Agent.epsilon_eval=0.5")
     output = capsys.readouterr().out
     assert "Evaluating with sticky actions on, as bound" in output and "the same trajectory" not in output
+
+
+def test_the_target_period_runs_on_across_iterations(cartpole_run, tmp_path):
+    def synced(iteration):
+        with np.load(tmp_path / f"checkpoints/checkpoint.{iteration}.npz") as saved:
+            return np.array_equal(
+                *(saved[f"learner/{w}/params/Dense_0/kernel"] for w in ("online", "target"))
+            )
+
+    train_offline(tmp_path, cartpole_run, *BRIEF, "Agent.target_update_period=48")  # Two iterations.
+    assert (synced(0), synced(1)) == (False, True)
+
+
+def test_preloaded_data_is_never_read_again(cartpole_run, tmp_path):
+    data = shutil.copytree(cartpole_run, tmp_path / "data")
+    lines = batch_rl.train_offline(
+        tmp_path / "run",
+        replay_dir=data,
+        gin_bindings=[*BRIEF, "OfflineData.preload=True"],
+        on_iteration=lambda _: shutil.rmtree(data, ignore_errors=True),
+    )
+    assert len(lines) == 2

@@ -9,8 +9,9 @@ from helpers import (
 from batch_rl import UserError, open_dataset
 
 
-def test_cartpole_is_learned(cartpole_run):
-    returns = [line["train_return"] for line in metrics(cartpole_run)]
+@pytest.mark.slow
+def test_cartpole_is_learned(skilled_run):
+    returns = [line["train_return"] for line in metrics(skilled_run)]
     assert returns[0] < 40 and max(returns) > 120
 
 
@@ -57,3 +58,19 @@ def test_a_behaviour_policy_needs_a_network(cartpole_run, tmp_path):
     with pytest.raises(UserError, match="must be a Flax module"):
         train(tmp_path, "Agent.network=@dqn_loss", config="cartpole.gin")
     assert not list(tmp_path.iterdir())
+
+
+def test_the_agent_acts_on_its_newest_weights_and_not_on_the_targets(tmp_path):
+    def actions(name, learning_rate):
+        options = (
+            *("Runner.num_iterations=1", "Runner.training_steps=200", "Runner.evaluation_steps=0"),
+            *(
+                "Agent.min_replay_history=10",
+                "Agent.epsilon_decay_period=0",
+                "Agent.target_update_period=1e6",
+            ),
+        )
+        train(tmp_path / name, *options, f"Optimizer.learning_rate={learning_rate}", config="cartpole.gin")
+        return [episode.actions.tolist() for episode in open_dataset(tmp_path / name).episodes]
+
+    assert actions("learning", 1e-3) != actions("still", 1e-30)

@@ -1,6 +1,5 @@
 """One seed drives everything: however a run is broken up, it writes the same bytes."""
 
-import functools
 import os
 import signal
 import subprocess
@@ -15,16 +14,17 @@ from helpers import (
     last_weights,
     manifest,
     metrics,
+    slow,
     train,
     train_command,
     wait_for,
 )
 
 from batch_rl import UserError, open_dataset
+from batch_rl.envs.gym import GymEmulator
 from batch_rl.system import machine
 
 ENDLESS = (*SMALL_ATARI, "Runner.num_iterations=1000")
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(
@@ -52,14 +52,15 @@ def test_same_bytes_again_with_evaluation_and_with_a_worker(atari_run, tmp_path,
             "quantile.gin", ("QuantileNetwork.num_atoms=5", "Agent.update_horizon=3", "Agent.double_q=True")
         ),
         slow("c51.gin", ("Agent.replay_scheme='prioritized'", "Agent.update_horizon=2")),
-        (
+        slow(
             "rem.gin",
             ("MultiHeadNetwork.num_heads=3", "Runner.num_envs=3", "Agent.replay_scheme='prioritized'"),
         ),
         slow(
             "dqn_adam.gin", ("Runner.num_envs=8", "Runner.compute_path='accelerator'", "Agent.batch_size=2")
         ),
-        ("random.gin", ("--game=Qbert", "Runner.num_envs=2")),
+        ("dqn_adam.gin", ("Runner.num_envs=2", "Agent.update_period=16")),
+        slow("random.gin", ("--game=Qbert", "Runner.num_envs=2")),
     ],
 )
 def test_an_extended_run_equals_an_unbroken_one(tmp_path, config, options):
@@ -80,6 +81,7 @@ def test_an_extended_run_equals_an_unbroken_one(tmp_path, config, options):
     ]
 
 
+@pytest.mark.slow
 def test_bytes_do_not_depend_on_the_number_of_workers(tmp_path):
     runs = [
         train(tmp_path / str(n), *SMALL_ATARI, "Runner.num_envs=4", f"Runner.num_workers={n}") for n in (0, 3)
@@ -162,3 +164,12 @@ def test_a_change_of_platform_continues_and_says_so(tmp_path, monkeypatch, capsy
         True,
     ]
     assert any(not np.array_equal(before[name], value) for name, value in last_weights(tmp_path).items())
+
+
+def test_an_environment_that_does_not_repeat_itself_cannot_resume(tmp_path, monkeypatch):
+    options = ("Runner.num_envs=3", "Runner.training_steps=20", "Runner.evaluation_steps=0")
+    train(tmp_path, *options, "Runner.num_iterations=1", config="cartpole.gin")
+    step = GymEmulator.step
+    monkeypatch.setattr(GymEmulator, "step", lambda *a: ((result := step(*a))[0] + 1, *result[1:]))
+    with pytest.raises(UserError, match="did not repeat its unfinished episodes"):
+        train(tmp_path, *options, "Runner.num_iterations=2", config="cartpole.gin")
