@@ -101,9 +101,9 @@ class _Worker:
             "pipe": far_end.fileno(),
         }
         # A new interpreter: forking is unsafe once JAX is loaded, and `multiprocessing.Process` would import
-        # the user's main script again.
+        # the user's main script again. -P keeps a batch_rl in the working directory from taking our place.
         self.process = subprocess.Popen(
-            [sys.executable, "-m", _worker.__name__, json.dumps(job)],
+            [sys.executable, "-P", "-m", _worker.__name__, json.dumps(job)],
             stdin=subprocess.DEVNULL,
             pass_fds=(memory, far_end.fileno()),
             env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},

@@ -111,7 +111,7 @@ def test_ten_updates_match_dopamines(full_size_run, path, config_name, loss_type
         last = step_index(data).locate(np.cumsum(step_index(data).selection.steps)[update % 3, None] - 1)[0][
             :2
         ]
-        batch = Gather([*data._draw(rng, 31), last], 1, 0.99).result()
+        batch = Gather([*step_index(data).draw(rng, 31), last], 1, 0.99).result()
         batch = batch._replace(reward=rng.integers(-1, 2, 32).astype(np.float32))
         states, next_states = stack_last(batch.frames[:, :4]), stack_last(batch.frames[:, 1:])
         ends = batch.terminal | batch.truncated
