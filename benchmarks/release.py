@@ -1,6 +1,7 @@
 """The working tree's speed against a release's: release.py 1d12c51"""
 
 import argparse
+import contextlib
 import functools
 import itertools
 import os
@@ -91,7 +92,8 @@ def main() -> None:
         command, env={**os.environ, "PYTHON": sys.executable}, text=True
     ).strip()
     sources = {flags.commit: Path(release), "the working tree": HERE.parent}
-    with tempfile.TemporaryDirectory() as root:
+    # In a checkout, the emulator workers of 0.1.2 would import that checkout's batch_rl.
+    with tempfile.TemporaryDirectory() as root, contextlib.chdir(root):
         for title, (unit, measure) in cases(Path(root)).items():
             if flags.only.lower() in title.lower():
                 sides = {name: functools.partial(measure, source) for name, source in sources.items()}
