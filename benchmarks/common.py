@@ -1,17 +1,25 @@
 """What the benchmarks share. Each side of a comparison runs in a process of its own."""
 
+import contextlib
+import itertools
 import json
 import os
+import signal
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).absolute().parent
 WARM_UP_STEPS = 2_000  # Of random play, before anything is timed.
 EPISODE_STEPS = 1_000  # An untrained agent can wait for ever to serve, so both sides' episodes are capped.
+_TURN_SECONDS = 0.5
+_side = threading.local()  # In `take_turns`, its `started` lists the processes of this thread's side.
 
 
 def start(
@@ -25,9 +33,18 @@ def start(
     paths = os.pathsep.join([str(HERE), str(source)])
     command = [*(["taskset", "-c", cores] if cores else []), python, "-P", *map(str, arguments)]
     environment = {**os.environ, "PYTHONPATH": paths, "TF_CPP_MIN_LOG_LEVEL": "3"}
-    return subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=environment
+    started = getattr(_side, "started", None)
+    process = subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        env=environment,
+        process_group=None if started is None else 0,
     )
+    if started is not None:
+        started.append(process)
+    return process
 
 
 def finish(process: subprocess.Popen[str]) -> str:
@@ -114,9 +131,45 @@ class Peer:
         self._process.communicate()
 
 
-def compare(title: str, unit: str, sides: Mapping[str, Callable[[], float]], repeats: int) -> None:
-    """Times the sides alternately. Prints medians, and each side's ratio to the first within a round."""
-    rounds = [{name: measure() for name, measure in sides.items()} for _ in range(repeats)]
+def take_turns(sides: Mapping[str, Callable[[], float]]) -> dict[str, float]:
+    """Measures rates at the same time, while each side's processes have the whole machine for half a second in turn.
+
+    A shared machine's speed can drift by 20% in a minute, and this way all sides meet the same drift. A side that has
+    ended keeps its turns, so each gets the same share of the wall time, by which the rates are then divided.
+    """
+    started: dict[str, list[subprocess.Popen[str]]] = {name: [] for name in sides}
+
+    def measure(name: str) -> float:
+        _side.started = started[name]
+        return sides[name]() * len(sides)
+
+    def send(names: Iterable[str], number: int) -> None:
+        for process in (process for name in names for process in started[name] if process.returncode is None):
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, number)
+
+    with ThreadPoolExecutor(len(sides)) as pool:
+        rates = {name: pool.submit(measure, name) for name in sides}
+        try:
+            for turn in itertools.takewhile(
+                lambda _: not all(r.done() for r in rates.values()), itertools.cycle(sides)
+            ):
+                send(sides.keys() - {turn}, signal.SIGSTOP)
+                send([turn], signal.SIGCONT)
+                time.sleep(_TURN_SECONDS)
+        finally:
+            send(sides, signal.SIGKILL)
+    return {name: rate.result() for name, rate in rates.items()}
+
+
+def compare(
+    title: str, unit: str, sides: Mapping[str, Callable[[], float]], repeats: int, *, in_turns: bool = False
+) -> None:
+    """Times the sides one after another, or `in_turns`. Prints medians, and each side's ratio to the first."""
+    rounds = [
+        take_turns(sides) if in_turns else {name: measure() for name, measure in sides.items()}
+        for _ in range(repeats)
+    ]
     base = next(iter(sides))
     print(title)
     for name in sides:

@@ -19,9 +19,9 @@ import sys, time, batch_rl
 batches = batch_rl.open_dataset(sys.argv[1]).batches(seed=0)
 next(batches)
 began = time.perf_counter()
-for _ in range(3000):
+for _ in range(10_000):
     next(batches)
-print(3000 / (time.perf_counter() - began))
+print(10_000 / (time.perf_counter() - began))
 """
 STEPS = "train_steps_per_second"
 
@@ -97,7 +97,7 @@ def main() -> None:
         for title, (unit, measure) in cases(Path(root)).items():
             if flags.only.lower() in title.lower():
                 sides = {name: functools.partial(measure, source) for name, source in sources.items()}
-                compare(title, unit, sides, flags.repeats)
+                compare(title, unit, sides, flags.repeats, in_turns=True)
 
 
 if __name__ == "__main__":
