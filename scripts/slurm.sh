@@ -15,7 +15,7 @@ state=$(mktemp -d)
 chmod 755 "$state"
 daemons=()
 stop() {
-    scancel --partition=test --signal=KILL --full 2>/dev/null || true
+    scancel --user=root --signal=KILL --full 2>/dev/null || true
     kill "${daemons[@]}" 2>/dev/null || true
     wait
     rm -rf "$state"
@@ -50,6 +50,7 @@ ReturnToService=2
 GresTypes=gpu
 NodeName=$host NodeAddr=127.0.0.1 CPUs=4 RealMemory=16000 Gres=gpu:1
 PartitionName=test Nodes=$host Default=YES State=UP
+PartitionName=hidden Nodes=$host Hidden=YES State=UP
 CONF
 # A GPU that Slurm hands out and JAX cannot find.
 echo "Name=gpu File=/dev/null" >"$state/gres.conf"

@@ -19,7 +19,7 @@ install_everything() {
             echo "Installing PyTorch and d3rlpy into .venv/peers."
             python -m venv .venv/peers
             .venv/peers/bin/pip install --quiet --disable-pip-version-check --no-compile torch==2.13.0 d3rlpy==2.8.1 deflate psutil \
-                opencv-python-headless
+                opencv-python-headless ale-py
             touch .venv/peers/installed
         fi
         export BATCH_RL_PEER_PYTHON="$PWD/.venv/peers/bin/python"

@@ -4,7 +4,7 @@
 unset PYTHONDONTWRITEBYTECODE
 
 find_python() {
-    for candidate in "${PYTHON:-python3}" python3.{14,13,12,11} python; do
+    for candidate in "${PYTHON:-python3}" python3.{15,14,13,12,11} python; do
         if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
             echo "$candidate"
             return

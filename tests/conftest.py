@@ -2,7 +2,7 @@ import os
 import tempfile
 
 import pytest
-from helpers import SMALL_ATARI, train
+from helpers import SMALL_ATARI, train, train_tiny
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -38,6 +38,11 @@ def full_size_run(tmp_path_factory):
     bindings = ("Runner.num_iterations=2", "Runner.training_steps=700", "Runner.max_steps_per_episode=180")
     train(folder, "--game=Breakout", "--seed=1", *bindings, config="random.gin")
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_run(tmp_path_factory):
+    return train_tiny(tmp_path_factory.mktemp("data") / "CartPole-v1" / "1")
 
 
 @pytest.fixture(scope="session")

@@ -33,6 +33,23 @@ SMALL_ATARI = (
     "Agent.replay_capacity=240",
     "Agent.batch_size=8",
 )
+# Five iterations of a CartPole agent with four hidden units. It takes about a second.
+TINY = (
+    "--seed=1",
+    "Runner.num_iterations=5",
+    "Runner.training_steps=40",
+    "Runner.evaluation_steps=0",
+    "Runner.policy_period=2",
+    "Runner.num_envs=2",
+    "Runner.num_workers=0",
+    "Agent.min_replay_history=20",
+    "Agent.replay_capacity=100",
+    "Agent.epsilon_decay_period=60",
+    "Agent.epsilon_train=0.3",
+    "Agent.target_update_period=30",
+    "Agent.batch_size=4",
+    "DQNNetwork.hidden_sizes=(4,)",
+)
 # Two iterations of six offline updates.
 BRIEF = (
     "Runner.num_iterations=2",
@@ -61,6 +78,10 @@ def train(folder, *arguments, config="dqn_adam.gin"):
 
     _main(train_flags(folder, *arguments, config=config))
     return folder
+
+
+def train_tiny(folder, *arguments):
+    return train(folder, *TINY, *arguments, config="cartpole.gin")
 
 
 def train_offline(folder, data, *arguments, config="dqn.gin"):

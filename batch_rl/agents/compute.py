@@ -6,6 +6,7 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
+from batch_rl.errors import UserError
 from batch_rl.kernels.paths import resolve_path
 from batch_rl.system.arrays import Array
 
@@ -37,6 +38,13 @@ def choose_compute(requested: ComputePath) -> Compute:
     # On a CPU the loop needs each result at once, so handing calls to another thread only adds wake-ups.
     # This takes effect only if JAX has not started yet, and changes no result.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
-    if requested == "accelerator" or (requested == "auto" and jax.default_backend() != "cpu"):
+    try:
+        backend = jax.default_backend()
+    except (RuntimeError, AssertionError) as error:  # It asserts if JAX_PLATFORMS leaves it no device.
+        reason = str(error) or "it found none of the devices in JAX_PLATFORMS"
+        raise UserError(
+            f"JAX could not start: {reason}. To run on the CPU, set JAX_PLATFORMS=cpu."
+        ) from error
+    if requested == "accelerator" or (requested == "auto" and backend != "cpu"):
         return Compute("accelerator")
     return Compute(*resolve_path(requested))

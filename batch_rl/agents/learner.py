@@ -51,16 +51,21 @@ class Learner:
     def check(self) -> list[str]:
         """Traces an update without running it, so that a network and a loss that do not fit fail early.
 
-        Returns a note if the CPU kernels could learn from these frames, but cannot take their fastest step.
+        Returns notes on variables that are not trained, and on a step that the CPU kernels cannot take.
         """
         spec, size = self._policy.spec, self._agent.batch_size
         frames = np.zeros((size, spec.stack_size + 1, *spec.observation_shape), spec.observation_dtype)
         batch = Transitions(frames, *(np.zeros(size, kind) for kind in ("i4", "f4", "f4", "?", "?")))
-        self._prepare.trace(self.state_shapes(), batch, None, None)
-        images = frames.ndim == 4 and frames.dtype == np.uint8
-        if images and (reason := self._update.why_unfused):
-            return [f"Updates cannot take the CPU kernels' fused step, which is the fastest: {reason}."]
-        return []
+        shapes = self.state_shapes()
+        self._prepare.trace(shapes, batch, None, None)
+        notes = []
+        if fixed := [name for name in shapes.online if name != "params"]:
+            notes.append(
+                f"Only the network's params are trained. Its {', '.join(fixed)} keep their first values."
+            )
+        if frames.ndim == 4 and frames.dtype == np.uint8 and (reason := self._update.why_unfused):
+            notes.append(f"Updates cannot take the CPU kernels' fused step, which is the fastest: {reason}.")
+        return notes
 
     def snapshot(self) -> Weights:
         """A copy of the online weights that later updates leave alone."""

@@ -1,8 +1,10 @@
 """A network that acts."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import flax.errors
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -49,6 +51,17 @@ def _check_torso(torso: Callable[[], Any]) -> None:
         raise UserError(f"{rule}. It gave {type(module).__name__}.")
 
 
+@contextlib.contextmanager
+def _only_parameters() -> Iterator[None]:
+    try:
+        yield
+    except (flax.errors.ModifyScopeVariableError, flax.errors.InvalidRngError) as error:
+        raise UserError(
+            "A network cannot update batch statistics or draw random numbers as it runs. Use LayerNorm or "
+            f"GroupNorm in place of BatchNorm, and no dropout. Flax says: {str(error).partition(' (https')[0]}"
+        ) from error
+
+
 class Policy:
     """Holds no weights, so that training and evaluation share it and its compiled code."""
 
@@ -63,14 +76,23 @@ class Policy:
         states = jnp.zeros(
             (1, *self.spec.observation_shape, self.spec.stack_size), self.spec.observation_dtype
         )
-        return self.network.init(key, states)
+        with _only_parameters():
+            weights = self.network.init(key, states)
+        if not all(jnp.issubdtype(leaf.dtype, jnp.inexact) for leaf in jax.tree.leaves(weights)):
+            raise UserError("The network has a variable that is not a float. Make it a field of the module.")
+        return weights
 
     def weight_shapes(self) -> Weights:
         return self.network and jax.eval_shape(self.init, jax.random.PRNGKey(0))
 
     def apply(self, weights: Weights, frames: jax.Array | Array) -> NetworkOutput:
         """The network on (B, stack_size, *frame), the order in which the host keeps frames."""
-        output = self.network.apply(weights, jnp.moveaxis(frames, 1, -1))
+        # With no gradient, the optimiser leaves batch statistics and other collections as they are.
+        weights = {
+            name: part if name == "params" else jax.lax.stop_gradient(part) for name, part in weights.items()
+        }
+        with _only_parameters():
+            output = self.network.apply(weights, jnp.moveaxis(frames, 1, -1))
         output = output if isinstance(output, NetworkOutput) else NetworkOutput(q_values=output)
         shape = (len(frames), self.spec.num_actions)
         if (found := getattr(output.preferences, "shape", None)) != shape:

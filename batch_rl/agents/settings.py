@@ -28,6 +28,7 @@ class Agent:
     epsilon_train: float = 0.01
     epsilon_eval: float = 0.001
     epsilon_decay_period: int = 250_000
+    epsilon_schedule: Literal["linear", "constant"] | None = None  # None: linear, from 1 to epsilon_train.
     replay_scheme: Literal["uniform", "prioritized"] = "uniform"
     replay_capacity: int = 1_000_000
     batch_size: int = 32

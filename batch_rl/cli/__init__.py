@@ -19,6 +19,7 @@ _COMMANDS = {
     "status": "show the state of every run under a folder",
     "inspect": "show a dataset's settings, size and returns",
     "verify": "check a dataset's checksums and invariants",
+    "repair": "mend a run that has lost files, or was restored from a backup",
     "report": "write an HTML page, and a CSV table, about runs",
     "evaluate": "score a saved policy",
     "collect": "log a dataset from a saved policy",

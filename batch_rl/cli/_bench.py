@@ -5,6 +5,7 @@ from typing import Any
 
 from batch_rl.config.flags import add_data_flags, add_run_flags, config_from_flags, positive
 from batch_rl.dataset.discovery import full_path
+from batch_rl.dataset.files import check_output
 from batch_rl.errors import UserError
 from batch_rl.system.progress import ProgressBar
 from batch_rl.system.wording import format_bytes, format_duration
@@ -35,11 +36,15 @@ def run(flags: argparse.Namespace) -> None:
     earlier = read_figures(full_path(flags.compare)) if flags.compare else None
     if flags.json and not (folder := full_path(flags.json).parent).is_dir():
         raise UserError(f"--json names a file in {folder}, which is not a folder.")
+    if flags.json:
+        check_output(full_path(flags.json), ".json")
     from batch_rl.tools.bench import bench
 
     config = config_from_flags(flags, offline=bool(flags.replay_dir))
     with ProgressBar() as bar:
-        figures = bench(config, flags.replay_dir, flags.init_checkpoint_dir, flags.seconds, bar.show)
+        figures = bench(
+            config, flags.replay_dir, flags.init_checkpoint_dir, flags.seconds, flags.trust, bar.show
+        )
     print("\n".join(["", *_rate_lines(figures, earlier), "", *_verdict_lines(figures)]))
     if flags.json:
         save_figures(full_path(flags.json), figures)

@@ -17,11 +17,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    from batch_rl.runs.saved import load_policy
-    from batch_rl.tools.policies import collect
+    from batch_rl.tools.policies import collect, open_policy
 
     collect(
-        load_policy(flags.path, flags.iteration),
+        *open_policy(flags.path, flags.iteration, flags.trust),
         flags.destination,
         steps=flags.steps,
         shard_steps=flags.shard_steps,

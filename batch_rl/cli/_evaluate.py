@@ -3,9 +3,9 @@
 import argparse
 import json
 import statistics
-import sys
 
 from batch_rl.config.flags import add_policy_flags, positive
+from batch_rl.system.output import say
 from batch_rl.system.progress import ProgressBar
 from batch_rl.system.wording import on_or_off
 
@@ -19,13 +19,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    from batch_rl.runs.saved import load_policy
-    from batch_rl.tools.policies import evaluate
+    from batch_rl.tools.policies import evaluate, open_policy
 
-    saved = load_policy(flags.path, flags.iteration)
     with ProgressBar() as bar:
-        result, warning = evaluate(
-            saved,
+        result, warnings = evaluate(
+            *open_policy(flags.path, flags.iteration, flags.trust),
             episodes=flags.episodes,
             epsilon=flags.epsilon,
             sticky_actions=flags.sticky_actions,
@@ -37,12 +35,12 @@ def run(flags: argparse.Namespace) -> None:
         print(json.dumps(result))
     else:
         returns = result["returns"]
-        print(
+        say(
             f"{result['policy']}: {result['game']}, sticky actions {on_or_off(result['sticky_actions'])}, "
             f"epsilon {result['epsilon']:g}\n"
             f"Return over {len(returns)} episodes: mean {result['mean_return']:,.2f}, standard deviation "
             f"{result['std_return']:,.2f}, min {min(returns):g}, median {statistics.median(returns):g}, "
             f"max {max(returns):g}"
         )
-    if warning:
-        print(f"Warning: {warning}", file=sys.stderr)
+    for warning in warnings:
+        say(f"Warning: {warning}", error=True)

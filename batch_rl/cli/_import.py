@@ -4,6 +4,7 @@ import argparse
 
 from batch_rl.config.flags import add_sticky_flags
 from batch_rl.dataset.discovery import full_path
+from batch_rl.envs.atari import rom_warning
 from batch_rl.interop.import_2019 import import_run
 from batch_rl.system.progress import ProgressBar
 from batch_rl.system.wording import on_or_off
@@ -11,7 +12,7 @@ from batch_rl.system.wording import on_or_off
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "source", metavar="SRC", help="a folder with replay_logs, or with d4rl-atari's numbered folders"
+        "source", metavar="SRC", help="a folder with replay_logs, or in d4rl-atari's or SGI's layout"
     )
     parser.add_argument("destination", metavar="DEST", help="a new folder")
     parser.add_argument("--game", help="by default, from the path")
@@ -28,13 +29,18 @@ def run(flags: argparse.Namespace) -> None:
         f"{manifest.num_steps:,} steps in {sum(shard.episodes for shard in manifest.shards):,} episodes"
     )
     facts = {
+        "Source": "snapshots of one buffer, each row taken once"
+        if report.snapshots
+        else "a log of every step",
         "Shards": ", ".join(str(shard.index) for shard in manifest.shards),
         "Gaps before shards": ", ".join(map(str, report.gaps)) or "none",
         "Episodes joined across shards": f"{report.joined_episodes:,}",
         "Misplaced rows put back": f"{report.mended_rows:,}",
-        "Stale or unwritten rows dropped": f"{report.stale_rows:,}",
+        "Stale, repeated or unwritten rows dropped": f"{report.stale_rows:,}",
         "Padding rows, not counted as steps": f"{report.padding_rows:,}",
         "Rows of incomplete episodes dropped": f"{report.partial_rows:,}",
         "Marked as lacking": ", ".join(manifest.missing),
     }
     print("\n".join(f"  {name}: {value}" for name, value in facts.items()))
+    if warning := rom_warning(spec):
+        print(f"Warning: {warning}")

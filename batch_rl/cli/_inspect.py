@@ -2,9 +2,10 @@
 
 import argparse
 import json
+import textwrap
 from typing import Any
 
-from batch_rl.system.wording import format_bytes, on_or_off
+from batch_rl.system.wording import format_bytes, numbered, on_or_off, plain
 from batch_rl.tools.inspect import describe_runs
 
 
@@ -19,7 +20,7 @@ def run(flags: argparse.Namespace) -> None:
         print(json.dumps(facts, indent=1))
         return
     runs = facts["runs"]
-    print("\n\n".join("\n".join(_lines(run)) for run in runs))
+    print("\n\n".join("\n".join(map(plain, _lines(run))) for run in runs))
     if len(runs) > 1:
         print(f"\nIn all: {len(runs)} runs, {facts['steps']:,} steps, {format_bytes(facts['bytes'])}")
 
@@ -32,24 +33,57 @@ def _lines(run: dict[str, Any]) -> list[str]:
         "ROM MD5": spec["rom_md5"],
         "Agent": run["agent"] + ("" if run["seed"] is None else f", seed {run['seed']}"),
         "Frames": f"{spec['observation_dtype']} {spec['observation_shape']}, "
-        f"stack {spec['stack_size']}, skip {spec['frame_skip']}",
+        f"stack {spec['stack_size']}, skip {spec['frame_skip'] or 'unknown'}",
         "Actions": " ".join(spec["action_names"]),
         "Emulators": run["num_envs"] if run["num_envs"] > 1 else None,
         "Iterations": f"{run['iterations']}{planned}" if planned else None,
         "Size": None
         if source
         else f"{run['steps']:,} steps, {run['episodes']:,} episodes, {format_bytes(run['bytes'])}",
-        "Trained on": source
-        and f"{source['steps']:,} steps ({source['subset']}) of {', '.join(r['path'] for r in source['runs'])}",
+        "Trained on": source and _data(source),
         "Policies": " ".join(map(str, run["policies"])),
         "Lacks": ", ".join(run["missing"]),
     }
     lines = [run["path"], *(f"  {name:12}{value}" for name, value in facts.items() if value)]
+    lines += _made_by(run["made_by"])
     if run["shards"]:
-        lines.append(f"\n  {'shard':>5} {'steps':>10} {'episodes':>9} {'mean return':>12} {'size':>9}")
+        lines += ["", f"  {'shard':>5} {'steps':>10} {'episodes':>9} {'mean return':>12} {'size':>9}"]
     for shard in run["shards"]:
         lines.append(
             f"  {shard['index']:5} {shard['steps']:10,} {shard['episodes']:9,} {shard['mean_return']:12,.1f} "
             f"{format_bytes(shard['bytes']):>9}{'  (files are missing)' if shard['missing_files'] else ''}"
         )
+    return lines
+
+
+def _data(source: dict[str, Any]) -> str:
+    if not source["runs"]:
+        return "data that its rebuilt manifest does not know"
+    return (
+        f"{source['steps']:,} steps ({source['subset']}, mean return {source['mean_return']:,.1f}) of "
+        + ", ".join(run["path"] for run in source["runs"])
+    )
+
+
+def _made_by(stretches: list[dict[str, Any]]) -> list[str]:
+    """The first platform in full, and then only what changed."""
+    lines: list[str] = []
+    before: dict[str, Any] = {}
+    for stretch in stretches if any(stretch["platform"] for stretch in stretches) else ():
+        now = stretch["platform"]
+        words = [
+            f"{key} {now.get(key, 'none')}" + (f" (was {before[key]})" if key in before else "")
+            for key in {**before, **now}
+            if now and before.get(key) != now.get(key)
+        ]
+        span = numbered("iteration", range(stretch["first"], stretch["last"] + 1))
+        text = ", ".join(words) or ("as before" if now else "not recorded")
+        lines += textwrap.wrap(
+            f"{span}: {text}",
+            110,
+            initial_indent=f"  {'Changed' if lines else 'Made by':12}",
+            subsequent_indent=" " * 16,
+            break_on_hyphens=False,
+        )
+        before = now or before
     return lines

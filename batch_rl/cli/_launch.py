@@ -5,10 +5,11 @@ import dataclasses
 import shlex
 from typing import TYPE_CHECKING
 
-from batch_rl.config.flags import add_config_flags, natural, positive
+from batch_rl.config.flags import LastOne, add_config_flags, natural, positive
 from batch_rl.errors import UserError
-from batch_rl.jobs.request import Request
+from batch_rl.jobs.request import Request, parse_seeds
 from batch_rl.jobs.slurm_options import SlurmOptions
+from batch_rl.system.output import say
 from batch_rl.system.wording import counted, format_bytes
 
 if TYPE_CHECKING:
@@ -18,12 +19,21 @@ if TYPE_CHECKING:
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--root", required=True, metavar="FOLDER")
     parser.add_argument(
-        "--games", help="such as Breakout,Pong, or all; default: the config's, or the datasets'"
+        "--games",
+        action=LastOne,
+        help="such as Breakout,Pong, or all; default: the config's, or the datasets'",
     )
-    parser.add_argument("--seeds", default="1-5", help="such as 0,3,7; default: 1-5")
+    parser.add_argument("--seeds", action=LastOne, default="1-5", help="such as 0,3,7; default: 1-5")
     add_config_flags(parser)
     parser.add_argument("--replay_root", metavar="FOLDER", help="train offline, seed i on FOLDER/GAME/i")
-    parser.add_argument("--subset", help="of each dataset, offline")
+    parser.add_argument("--subset", action=LastOne, help="of each dataset, offline")
+    parser.add_argument(
+        "--sweep",
+        action="append",
+        default=[],
+        metavar="NAME=A,B",
+        help="run each value of a gin name, of subset or of gin_files, in a folder of its own; repeatable",
+    )
     parser.add_argument("--executor", choices=("local", "slurm"), default="local")
     parser.add_argument(
         "--max_parallel", type=positive, metavar="N", help="jobs at once; default: as many as fit"
@@ -64,42 +74,48 @@ def _slurm_options(flags: argparse.Namespace) -> SlurmOptions | None:
 
 def run(flags: argparse.Namespace) -> int:
     slurm = _slurm_options(flags)
+    parse_seeds(flags.seeds)  # Refuses a slip before JAX loads.
     from batch_rl.jobs.launch import Launch  # Loads JAX, which --help should not wait for.
 
     launch = Launch(
         Request(**{field.name: getattr(flags, field.name) for field in dataclasses.fields(Request)}), slurm
     )
-    print(_summary(launch, slurm), *(f"Note: {note}" for note in launch.notes), sep="\n", flush=True)
+    say("\n".join([_summary(launch, slurm), *(f"Note: {note}" for note in launch.notes)]))
     if flags.dry_run:
-        _print_plan(launch)
+        _print_plan(launch, slurm)
     elif not slurm:
         return launch.run_here()
     elif launch.todo:
-        array = launch.submit(slurm)
-        print(
-            f"Submitted Slurm job {array}. Follow it with: batch-rl status {shlex.quote(str(launch.plan.root))}"
+        arrays = launch.submit(slurm)
+        say(
+            f"Submitted Slurm job{'s' * (len(arrays) > 1)} {', '.join(arrays)}. "
+            f"To follow the runs: batch-rl status {shlex.quote(str(launch.root))}"
         )
     return 0
 
 
 def _summary(launch: "Launch", slurm: SlurmOptions | None) -> str:
-    jobs, unfinished, todo = len(launch.plan.jobs), len(launch.unfinished), len(launch.todo)
+    jobs, unfinished, todo = len(launch.jobs), len(launch.unfinished), len(launch.todo)
     where = f"{launch.slots.parallel} at a time, on {counted(launch.slots.cores, 'core')} each"
     if slurm:
         cpus = counted(slurm.parameters(launch.num_envs)["cpus_per_task"], "CPU")
         where = f"on Slurm, {slurm.runs_per_task} per job of {cpus} and {counted(slurm.gpus, 'GPU')}"
     counts = (
-        f"{counted(jobs, 'run')} under {launch.plan.root}: {jobs - unfinished} finished, "
+        f"{counted(jobs, 'run')} under {launch.root}: {jobs - unfinished} finished, "
         f"{unfinished - todo} already queued or running, {todo} to run"
     )
     return f"{counts}, {where}" if todo else counts
 
 
-def _print_plan(launch: "Launch") -> None:
+def _print_plan(launch: "Launch", slurm: SlurmOptions | None) -> None:
     for job in launch.todo:
-        print(f"{job.name}: {shlex.join(job.command)}")
-    disk, files = launch.plan.needs()
+        print(f"{job.name}: {shlex.join(job.by_hand)}")
+    if slurm and launch.todo:
+        submission = launch.submission(slurm)
+        print(f"\nThe script, for {counted(len(submission.arrays), 'job array')}:\n{submission.script}")
+        print("sbatch accepts it." if submission.check() else "There is no sbatch here to check it.")
+    disk, files = launch.needs()
     size = " to ".join(dict.fromkeys(map(format_bytes, disk)))
     print(
-        f"Estimate for {counted(len(launch.plan.jobs), 'run')} when finished: {size} of disk, in {files:,} files"
+        f"Estimate for {counted(len(launch.jobs), 'run')} when finished: {size} of disk, in {files:,} files"
     )

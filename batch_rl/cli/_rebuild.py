@@ -2,16 +2,19 @@
 
 import argparse
 
+from batch_rl.config.flags import add_trust_flag
+from batch_rl.system.output import say
 from batch_rl.system.progress import ProgressBar
 from batch_rl.tools.rebuild import rebuild_runs
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", help="a run, a game's folder, or a root of games")
+    add_trust_flag(parser)
 
 
 def run(flags: argparse.Namespace) -> None:
     with ProgressBar() as bar:
-        for folder, shards in rebuild_runs(flags.path, bar.show):
+        for folder, shards in rebuild_runs(flags.path, flags.trust, bar.show):
             outcome = f"rebuilt shards {', '.join(map(str, shards))}" if shards else "nothing to rebuild"
-            print(f"{folder.root}: {outcome}. All frames match the manifest.", flush=True)
+            say(f"{folder.root}: {outcome}. All frames match the manifest.")

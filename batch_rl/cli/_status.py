@@ -7,7 +7,7 @@ from batch_rl.jobs.status import format_table, read_states
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("root", metavar="ROOT", help="a run, or any folder up to three levels above runs")
+    parser.add_argument("root", metavar="ROOT", help="a run, or any folder up to six levels above runs")
     parser.add_argument("--json", action="store_true", help="print a list with a record per run")
 
 

@@ -1,10 +1,12 @@
-"""Checks the shards, policies and newest checkpoint of each run under PATH. Exits with 1 if any is damaged."""
+"""Checks each run under PATH. Exits with 1 if a file is missing or damaged, or if anything would stop a resume."""
 
 import argparse
 
-from batch_rl.config.flags import positive
-from batch_rl.dataset.discovery import find_runs
+from batch_rl.config.flags import add_trust_flag, positive
+from batch_rl.dataset.discovery import survey_runs
+from batch_rl.system.output import say
 from batch_rl.system.progress import ProgressBar
+from batch_rl.system.wording import plain
 from batch_rl.tools.verify import verify_run
 
 _SAMPLE = 10
@@ -20,13 +22,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="N|all",
         help=f"also play episodes again, and compare frames and rewards: {_SAMPLE} per run, N, or all",
     )
+    add_trust_flag(parser)
 
 
 def run(flags: argparse.Namespace) -> int:
     failed = False
     with ProgressBar() as bar:
-        for folder in find_runs(flags.path):
-            summary, problems = verify_run(folder, flags.resimulate, bar.show)
-            print("\n".join(problems) if problems else f"{folder.root}: OK, {summary}", flush=True)
+        for folder in survey_runs(flags.path):
+            summary, problems = verify_run(folder, flags.resimulate, flags.path, flags.trust, bar.show)
+            say("\n".join(map(plain, problems or [f"{folder.root}: OK, {summary}"])))
             failed |= bool(problems)
     return int(failed)

@@ -112,6 +112,10 @@ PRESETS = {
     "bc": _preset("bc", "BCNetwork", "bc_loss", _DQN_ADAM),
     "random": Preset("random", {}),
 }
+# The paper syncs its target every 8,000 updates.
+PRESETS["bcq"].bindings["Agent.target_update_period"] = 32_000
+# By agent, the former values of defaults that were wrong. Runs that began with them keep them.
+CORRECTED = {"bcq": {"target_update_period": 8_000}}
 # What an agent of the user's own starts from: any other name, with one of its parts bound.
 CUSTOM = _preset("dqn", "DQNNetwork", "dqn_loss", _DQN_ADAM)
 

@@ -9,6 +9,7 @@ from batch_rl.config.settings import Config
 from batch_rl.dataset.subsets import parse_subset
 from batch_rl.errors import UserError
 
+_MAX_PRIORITIES = 100_000_000
 _NOT_USED_BY = {"adam": ("decay", "momentum", "centered", "initial_scale"), "rmsprop": ("beta1", "beta2")}
 
 
@@ -51,6 +52,11 @@ def check_online(config: Config) -> None:
         raise UserError("The random agent cannot play Runner.behaviour_policy. Use `batch-rl collect`.")
     if agent.network is None or runner.behaviour_policy:
         return
+    if agent.replay_scheme == "prioritized" and agent.replay_capacity > _MAX_PRIORITIES:
+        raise UserError(
+            f"Prioritised replay holds at most {_MAX_PRIORITIES:,} steps, since every checkpoint stores a priority "
+            f"for each, and replay_capacity is {agent.replay_capacity:,}. Lower it, or use uniform replay."
+        )
     if agent.replay_capacity < agent.min_replay_history:
         raise UserError(
             f"replay_capacity ({agent.replay_capacity:,}) is smaller than the warm-up, min_replay_history "

@@ -1,12 +1,16 @@
 """Gin's `%name` macros, expanded before any binding is checked."""
 
+import ast
+import contextlib
 import dataclasses
-import difflib
 from collections.abc import Sequence
 from typing import Any
 
+import gin
+
 from batch_rl.config._catalog import PARTS, SETTINGS, parameters
 from batch_rl.config._statements import Binding, Macro
+from batch_rl.errors import closest
 
 
 def expand_macros(bindings: Sequence[Binding]) -> tuple[list[Binding], list[Binding]]:
@@ -30,13 +34,27 @@ def expand_macros(bindings: Sequence[Binding]) -> tuple[list[Binding], list[Bind
     return expanded, [b for b in bindings if not b.parameter and b.name not in used]
 
 
+def with_constant(binding: Binding) -> Binding:
+    """Replaces a `%name` that an imported module has defined with `gin.constant`, if its value is a plain one."""
+    if isinstance(binding.value, Macro):
+        with contextlib.suppress(ValueError):
+            value = gin.query_parameter(binding.value.name)
+            if _is_literal(value):
+                return dataclasses.replace(binding, value=value)
+    return binding
+
+
+def _is_literal(value: Any) -> bool:
+    with contextlib.suppress(ValueError, SyntaxError):
+        return ast.literal_eval(repr(value)) == value
+    return False
+
+
 def unused_macro_note(macro: Binding) -> str:
     """Raises if it is more likely a binding that lost its selector."""
     owners = {name: owner for owner in (*PARTS, *SETTINGS) for name in parameters(owner)}
-    close = [name for name in owners if name == f"{macro.name}_name"] or difflib.get_close_matches(
-        macro.name, owners
-    )
+    close = f"{macro.name}_name" if f"{macro.name}_name" in owners else closest(macro.name, owners)
     if macro.name in owners or macro.where == "--gin_bindings":
-        form = f"{owners[close[0]]}.{close[0]}" if close else "it as Class.parameter"
+        form = f"{owners[close]}.{close}" if close else "it as Class.parameter"
         raise macro.error(f"{macro.name} alone sets nothing. Write {form}.")
     return f"The macro {macro.name} is never used."

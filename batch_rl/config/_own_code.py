@@ -5,11 +5,10 @@ theirs from nowhere else. So a config that has any borrows the table, and puts b
 """
 
 import contextlib
-import importlib
+import inspect
 import os
-import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gin
@@ -17,7 +16,9 @@ import gin
 from batch_rl.config._catalog import PARTS, SETTINGS
 from batch_rl.config._statements import Binding, Import
 from batch_rl.config.legacy import COMMON_SELECTORS
-from batch_rl.errors import UserError, suggest
+from batch_rl.errors import suggest
+from batch_rl.system.modules import Source, checksums, is_library, short_checksum
+from batch_rl.system.trust import Received, import_module, importable
 
 _TURN = threading.RLock()  # Runs on different threads take turns. A run inside another's callback nests.
 
@@ -38,34 +39,71 @@ def _empty_gin() -> Iterator[None]:
             gin.config._set_config_is_locked(locked)
 
 
-@contextlib.contextmanager
-def _working_directory_importable(wanted: bool) -> Iterator[None]:
+def working_directory_importable(wanted: bool = True) -> contextlib.AbstractContextManager[None]:
     """Under `python -m` it already is, but not under `batch-rl`."""
-    with contextlib.ExitStack() as stack:
-        if wanted and (folder := os.getcwd()) not in sys.path:
-            sys.path.append(folder)
-            stack.callback(sys.path.remove, folder)
-        yield
+    return importable([os.getcwd()] if wanted else [])
 
 
-def run_imports(imports: Sequence[Import]) -> tuple[str, ...]:
+def run_imports(imports: Sequence[Import], received: Received | None) -> tuple[str, ...]:
     """Imports the modules that a config names. Returns their names, each once."""
     wanted = {statement.module: statement for statement in imports}
-    for module, statement in wanted.items():
-        try:
-            with _empty_gin(), _working_directory_importable(True):
-                importlib.import_module(module)
-        except ImportError as error:
-            raise UserError(
-                f"{statement.where}: cannot import {module} ({error}). Install it, or put it on PYTHONPATH."
-            ) from error
+    if wanted:
+        announced = received.importing(wanted) if received else contextlib.nullcontext()
+        with _empty_gin(), working_directory_importable(), announced:
+            for module, statement in wanted.items():
+                import_module(module, statement.where)
     return tuple(wanted)
 
 
+def own_configurables(names: Iterable[str]) -> dict[str, Any]:
+    """The user's functions and classes behind these gin names. Unknown names are refused elsewhere."""
+    found = {}
+    for name in names:
+        with contextlib.suppress(ValueError, KeyError):
+            found[name] = inspect.unwrap(gin.get_configurable(name))
+    return found
+
+
+def own_defaults(configurables: Mapping[str, Any]) -> dict[str, Any]:
+    """The defaults that gin could bind in their place. Recording them lets a resume see that one has changed."""
+    defaults = {}
+    for selector, configurable in configurables.items():
+        with contextlib.suppress(ValueError, TypeError):  # A built-in may have no signature.
+            for name, parameter in inspect.signature(configurable).parameters.items():
+                flax_own = name in ("name", "parent") and hasattr(configurable, "apply")
+                if not flax_own and _can_bind(
+                    key := f"{selector.rpartition('/')[2]}.{name}", parameter.default
+                ):
+                    defaults[key] = parameter.default
+    return defaults
+
+
+def _can_bind(key: str, value: Any) -> bool:
+    """Whether gin reads the value back as it is, and lets the parameter be bound."""
+    with _empty_gin(), contextlib.suppress(ValueError, SyntaxError, KeyError, TypeError):
+        gin.parse_config(f"{key} = {value!r}")
+        bound = gin.query_parameter(key)
+        return type(bound) is type(value) and bound == value
+    return False
+
+
+def code_checksums(sources: Mapping[str, Source], configurables: Mapping[str, Any]) -> dict[str, str]:
+    """A checksum for each of the user's modules, and for each configurable that a script or notebook defines."""
+    found = checksums(sources)
+    for name, configurable in configurables.items():
+        with contextlib.suppress(OSError, TypeError):  # Python's own prompt keeps no source.
+            if configurable.__module__ not in sources and not is_library(inspect.getfile(configurable)):
+                found[name] = short_checksum(inspect.getsource(configurable).encode())
+    return {f"code:{name}": value for name, value in found.items()}
+
+
 @contextlib.contextmanager
-def bound_in_gin(ours: Mapping[str, Any], users: Sequence[Binding], imports: Sequence[str]) -> Iterator[None]:
+def bound_in_gin(
+    ours: Mapping[str, Any], users: Sequence[Binding], imports: Sequence[str], received: Received | None
+) -> Iterator[None]:
     """Inside the block, gin holds the user's bindings and those of the shipped parts, and no others."""
-    with _empty_gin(), _working_directory_importable(bool(imports)):
+    guarded = received.guarded() if received else contextlib.nullcontext()
+    with _empty_gin(), working_directory_importable(bool(imports)), guarded:
         for key, value in ours.items():
             if key.partition(".")[0] in PARTS:
                 gin.bind_parameter(f"batch_rl.{key}", value)

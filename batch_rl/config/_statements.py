@@ -90,12 +90,17 @@ class _Delegate(config_parser.ParserDelegate):
 def read_statements(files: Sequence[str], bindings: Sequence[str], text: str = "") -> list[Binding | Import]:
     """The statements of `text`, then of the files, then of the bindings."""
     statements = list(_parse(text, "the saved config", ()))
-    for entry in files:
-        for name in [entry] if Path(entry).is_file() else entry.split(","):
-            statements += _read_file(find_config(name.strip()), ())
+    for path in find_configs(files):
+        statements += _read_file(path, ())
     for binding in bindings:
         statements += _parse(binding.strip(), "--gin_bindings", ())
     return statements
+
+
+def find_configs(files: Sequence[str]) -> list[Path]:
+    """An entry may name several files, with commas between them."""
+    names = (name for entry in files for name in ([entry] if Path(entry).is_file() else entry.split(",")))
+    return [find_config(name.strip()) for name in names]
 
 
 def find_config(name: str, beside: Path | None = None, *, included: bool = False) -> Path:
@@ -113,7 +118,8 @@ def find_config(name: str, beside: Path | None = None, *, included: bool = False
         if os.path.isfile(path):
             return path
     known = [f"configs/{path.relative_to(SHIPPED)}" for path in SHIPPED.rglob("*.gin")]
-    raise UserError(f"There is no gin file at {Path(name).absolute()}.{suggest(name, known)}")
+    hint = suggest(plain, known) or suggest(f"configs/{Path(name).name}", known)
+    raise UserError(f"There is no gin file at {Path(name).absolute()}.{hint}")
 
 
 def _read_file(path: Path, parents: tuple[Path, ...]) -> Iterator[Binding | Import]:

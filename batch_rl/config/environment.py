@@ -2,9 +2,9 @@
 
 import dataclasses
 
-from batch_rl.config.settings import Config
+from batch_rl.config.settings import Config, Environment
 from batch_rl.dataset.manifest import EnvironmentSpec
-from batch_rl.envs.atari import atari_environment
+from batch_rl.envs.atari import atari_environment, rom_warning
 from batch_rl.envs.gym import gym_environment
 from batch_rl.envs.make_env import with_sticky_actions
 from batch_rl.errors import UserError
@@ -14,8 +14,11 @@ _MAX_EPISODE_STEPS = 27_000
 
 
 def online_environment(config: Config) -> EnvironmentSpec:
-    settings = config.environment
-    limit = config.runner.max_steps_per_episode or _MAX_EPISODE_STEPS
+    return described_environment(config.environment, config.runner.max_steps_per_episode)
+
+
+def described_environment(settings: Environment, max_episode_steps: int | None) -> EnvironmentSpec:
+    limit = max_episode_steps or _MAX_EPISODE_STEPS
     options = {name: value for name, value in dataclasses.asdict(settings).items() if value is not None}
     if settings.gym_id is None:
         return atari_environment(options.pop("game_name"), max_episode_steps=limit, **options)
@@ -43,7 +46,7 @@ def offline_environment(config: Config, data: EnvironmentSpec) -> tuple[Environm
                 + (f", or pass --game={actual}." if name == "game" and data.kind == "atari" else ".")
             )
     spec = with_sticky_actions(data, settings.sticky_actions)
-    notes = []
+    notes = [warning] if config.runner.evaluation_steps and (warning := rom_warning(data)) else []
     if spec != data:
         notes.append(
             f"Evaluating with sticky actions {on_or_off(spec.sticky_probability)}, as bound; "

@@ -8,6 +8,7 @@ from absl.flags import argparse_flags
 
 from batch_rl.dataset.arguments import as_switch
 from batch_rl.errors import UserError
+from batch_rl.system.output import say
 
 if TYPE_CHECKING:
     from batch_rl.config.settings import Config
@@ -54,6 +55,26 @@ def positive(text: str) -> int:
     return natural(text, 1)
 
 
+class LastOne(argparse.Action):
+    """For a flag that users take to be repeatable. The last value wins, and a note says how to have both."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        earlier = getattr(namespace, self.dest)
+        if earlier is not self.default and earlier != values:
+            both = f"For both, write --{self.dest}={earlier},{values}."
+            if self.dest == "subset":
+                both = (
+                    f"For the second within the first, write --subset={earlier}+{values}. For a run on each, "
+                    f"use batch-rl launch --sweep=subset={earlier},{values}."
+                )
+            say(f"Note: --{self.dest} is given twice, and only the last, {values}, counts. {both}")
+        setattr(namespace, self.dest, values)
+
+
+def add_trust_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--trust", action="store_true", help="let Python code inside a run's folder run")
+
+
 def add_sticky_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--sticky_actions",
@@ -79,6 +100,7 @@ def add_config_flags(parser: argparse.ArgumentParser) -> None:
         help="repeatable; wins over the files",
     )
     parser.add_argument("--agent_name", help="must agree with the config, if that selects an agent")
+    add_trust_flag(parser)
     add_sticky_flags(parser)
 
 
@@ -97,7 +119,9 @@ def add_data_flags(parser: argparse.ArgumentParser, *, required: bool) -> None:
         help="a run, or a game's folder of runs; repeatable",
     )
     parser.add_argument(
-        "--subset", help="short for OfflineData.subset: 10%%, paper:1%%, top:5%%, shards:0-9 ..."
+        "--subset",
+        action=LastOne,
+        help="short for OfflineData.subset: 10%%, paper:1%%, top:5%%, shards:0-9 ...",
     )
 
 
@@ -106,6 +130,7 @@ def add_policy_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="RUN", help="a run folder, online or offline, or a policy file")
     parser.add_argument("--iteration", type=int, metavar="K", help="default: the last policy that was saved")
     parser.add_argument("--seed", type=natural, default=0, help="default: 0")
+    add_trust_flag(parser)
     add_sticky_flags(parser)
 
 
@@ -126,5 +151,10 @@ def config_from_flags(flags: argparse.Namespace, *, offline: bool) -> "Config":
         subset=getattr(flags, "subset", None),
     )
     return load_config(
-        flags.gin_files, flags.gin_bindings, offline=offline, agent_name=flags.agent_name, overrides=overrides
+        flags.gin_files,
+        flags.gin_bindings,
+        offline=offline,
+        agent_name=flags.agent_name,
+        overrides=overrides,
+        trust=flags.trust,
     )

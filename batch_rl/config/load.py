@@ -11,6 +11,7 @@ import gin
 
 from batch_rl.config import legacy
 from batch_rl.config._catalog import (
+    CORRECTED,
     CUSTOM,
     PARTS,
     PRESETS,
@@ -21,13 +22,25 @@ from batch_rl.config._catalog import (
     parameters,
 )
 from batch_rl.config._checks import check_offline, check_online, idle_settings
-from batch_rl.config._macros import expand_macros, unused_macro_note
-from batch_rl.config._own_code import bound_in_gin, run_imports
-from batch_rl.config._statements import Binding, Import, Reference, read_statements
+from batch_rl.config._macros import expand_macros, unused_macro_note, with_constant
+from batch_rl.config._own_code import (
+    bound_in_gin,
+    code_checksums,
+    own_configurables,
+    own_defaults,
+    run_imports,
+    working_directory_importable,
+)
+from batch_rl.config._statements import Binding, Import, Reference, find_configs, read_statements
 from batch_rl.config._values import checked_value, read_bare_word
 from batch_rl.config.settings import Config
-from batch_rl.envs.games import parse_game
+from batch_rl.dataset.discovery import full_path
+from batch_rl.dataset.layout import run_of
+from batch_rl.envs.games import parse_game, settle_sticky
+from batch_rl.envs.gym import id_modules
 from batch_rl.errors import UserError, suggest
+from batch_rl.system.modules import own_sources
+from batch_rl.system.trust import Received
 
 _ONLINE_ONLY = {
     "Runner.num_envs",
@@ -35,11 +48,12 @@ _ONLINE_ONLY = {
     "Agent.min_replay_history",
     "Agent.epsilon_train",
     "Agent.epsilon_decay_period",
+    "Agent.epsilon_schedule",
     "Agent.replay_capacity",
 }
 # These are newer than format version 1, and are recorded only where a config sets them. So a run that does not use
 # them has the settings, and writes the bytes, that it always had.
-_RECORDED_IF_SET = {"Agent.torso"}
+_RECORDED_IF_SET = {"Agent.torso", "Agent.epsilon_schedule"}
 
 
 def load_config(
@@ -50,20 +64,27 @@ def load_config(
     agent_name: str | None = None,
     overrides: Mapping[str, Any] | None = None,
     text: str = "",
+    received: Received | None = None,
+    trust: bool = False,
 ) -> Config:
     """Reads `text`, the files and the bindings, in that order. `overrides` win over all, unless None.
 
+    `received` has the folders that `text` came from. Code in a run that holds one of the files needs `trust`.
     Gin's global state is left as it was: see `Config.activated`.
     """
     statements = read_statements(files, bindings, text)
     imports = [s for s in statements if isinstance(s, Import)]
     given, unused_macros = expand_macros([s for s in statements if isinstance(s, Binding)])
+    if runs := [run.root for path in find_configs(files) if (run := run_of(full_path(path)))]:
+        received = Received(runs, trust)
+    is_old = legacy.has_old_names(imports, given, agent_name)
+    modules = run_imports(legacy.own_imports(imports) if is_old else imports, received)
+    given = list(map(with_constant, given))
     notes: list[str] = []
-    if legacy.has_old_names(imports, given, agent_name):
-        imports, given, name, notes = legacy.translate(imports, given, agent_name, offline)
+    if is_old:
+        given, name, notes = legacy.translate(given, agent_name, offline)
     else:
         name = _choose_agent(given, agent_name)
-    modules = run_imports(imports)
     notes += map(unused_macro_note, unused_macros)
 
     values, users = _sort_bindings([*given, *_override_bindings(overrides or {}, given, notes)])
@@ -71,9 +92,20 @@ def load_config(
     effective = _with_defaults(name, values, users, offline, notes)
     notes += idle_settings(effective)
 
+    referenced = [r.name for r in _references([*effective.values(), *(b.value for b in users)])]
+    selectors = [n for n in (*(b.selector for b in users), *referenced) if not our_name(n)]
+    configurables = own_configurables(selectors)
+    defaults = own_defaults(configurables)
+    users += _unbound(defaults, users)
+    gym_imports = id_modules(effective["Environment.gym_id"])
+    with working_directory_importable(bool(modules)):
+        if received and not offline:
+            run_imports([Import(module, "Environment.gym_id") for module in gym_imports], received)
+        sources = own_sources([*modules, *gym_imports])
+
     activated: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
-    if modules or users or any(r.name not in PARTS for r in _references(effective)):
-        activated = functools.partial(bound_in_gin, effective, users, modules)
+    if modules or selectors or (received and gym_imports):
+        activated = functools.partial(bound_in_gin, effective, users, [*modules, *gym_imports], received)
     with activated():
         sections = {selector: _build_section(selector, effective) for selector in SETTINGS}
     recorded = {**effective, **{b.name: b.value for b in sorted(users, key=lambda b: b.name)}}
@@ -85,6 +117,10 @@ def load_config(
         data=sections["OfflineData"],
         bindings={k: repr(v) for k, v in recorded.items() if v is not None or k not in _RECORDED_IF_SET},
         imports=modules,
+        own_defaults={key: repr(value) for key, value in defaults.items() if key in recorded},
+        sources=sources,
+        code=code_checksums(sources, configurables),
+        corrected={key: old for key, old in CORRECTED.get(name, {}).items() if f"Agent.{key}" not in values},
         notes=tuple(dict.fromkeys(notes)),
         activated=activated,
     )
@@ -145,12 +181,24 @@ def _sort_bindings(bindings: Sequence[Binding]) -> tuple[dict[str, Any], list[Bi
     return values, list(users.values())
 
 
+def _unbound(defaults: Mapping[str, Any], users: Sequence[Binding]) -> list[Binding]:
+    """Bindings for the defaults that the config leaves alone, under any spelling of their configurable's name."""
+    bound = {(b.selector.rpartition(".")[2], b.parameter) for b in users if "/" not in b.selector}
+    found = {}
+    for key, value in defaults.items():
+        selector, _, parameter = key.rpartition(".")
+        if (short := (selector.rpartition(".")[2], parameter)) not in bound:
+            found[short] = Binding(selector, parameter, value, f"The default of {key}")
+    return list(found.values())
+
+
 def _check_binding(binding: Binding) -> tuple[str, Any]:
     known = parameters(binding.selector)
     if binding.parameter not in known:
         everything = [f"{owner}.{name}" for owner in (*SETTINGS, *PARTS) for name in parameters(owner)]
         elsewhere = [name for name in everything if name.endswith(f".{binding.parameter}")]
-        hint = suggest(binding.name, elsewhere or everything) or f" It has: {', '.join(known) or 'none'}."
+        hint = f" Did you mean {' or '.join(elsewhere)}?" if elsewhere else suggest(binding.name, everything)
+        hint = hint or f" It has: {', '.join(known) or 'none'}."
         raise binding.error(f"{binding.selector} has no parameter '{binding.parameter}'.{hint}")
     value = checked_value(binding, known[binding.parameter].annotation)
     if isinstance(value, Reference):
@@ -168,13 +216,9 @@ def _settle_game(values: dict[str, Any]) -> None:
     typed = values.get("Environment.game_name")
     if typed is None:
         return
-    values["Environment.game_name"], implied = parse_game(typed)
-    if implied is not None and values.setdefault("Environment.sticky_actions", implied) != implied:
-        raise UserError(
-            f"The id {typed} means sticky actions {'on' if implied else 'off'}, but the config has them "
-            f"{'off' if implied else 'on'}. Name the game as {values['Environment.game_name']}, or pass "
-            f"--{'' if implied else 'no'}sticky_actions."
-        )
+    values["Environment.game_name"] = parse_game(typed).name
+    if (sticky := settle_sticky(typed, values.get("Environment.sticky_actions"))) is not None:
+        values["Environment.sticky_actions"] = sticky
 
 
 def _references(value: Any) -> Iterator[Reference]:

@@ -1,11 +1,15 @@
 """The settings of a run that are not the agent's, and the resolved configuration that holds them all."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import Any
 
 from batch_rl.agents.compute import ComputePath
 from batch_rl.agents.settings import Agent, Optimizer
+from batch_rl.config.text import gin_text
+from batch_rl.system.modules import Source
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +57,10 @@ class Config:
     data: OfflineData
     bindings: dict[str, str]  # Every effective binding, in gin's syntax.
     imports: tuple[str, ...]  # Users' modules.
+    own_defaults: dict[str, str]  # The defaults of the user's configurables, whether or not they are bound.
+    sources: dict[str, Source]  # Of the user's modules, and of those that they import.
+    code: dict[str, str]  # Checksums of the user's code, as the manifest records them.
+    corrected: dict[str, Any]  # The former values of the agent's defaults that a release has corrected.
     notes: tuple[str, ...]  # What the user should know about how the files were read.
     # Build and run the agent inside `with config.activated():`, where the user's configurables get their bindings.
     activated: Callable[[], AbstractContextManager[None]]
@@ -60,11 +68,20 @@ class Config:
     @property
     def text(self) -> str:
         """A gin file that loads as this same configuration."""
-        lines = [f"import {module}" for module in self.imports]
-        group = None
-        for name, value in self.bindings.items():
-            if lines and group != name.rpartition(".")[0]:
-                lines.append("")
-            group = name.rpartition(".")[0]
-            lines.append(f"{name} = {value}")
-        return "\n".join(lines) + "\n"
+        return gin_text(self.imports, self.bindings)
+
+    def as_begun(self, recorded: Mapping[str, str]) -> "Config":
+        """The config for a run with these recorded settings. It keeps any former default that it began with."""
+        kept = {
+            name: old for name, old in self.corrected.items() if recorded.get(f"Agent.{name}") == repr(old)
+        }
+        notes = [
+            f"This run began with Agent.{name} = {old}, and keeps it. New runs use {getattr(self.agent, name)}."
+            for name, old in kept.items()
+        ]
+        return dataclasses.replace(
+            self,
+            agent=dataclasses.replace(self.agent, **kept),
+            bindings={**self.bindings, **{f"Agent.{name}": repr(old) for name, old in kept.items()}},
+            notes=(*self.notes, *notes),
+        )

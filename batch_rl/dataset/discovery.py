@@ -1,24 +1,36 @@
 """Finds the runs behind the paths that users give."""
 
+import itertools
 import os
+import re
 import shlex
 from pathlib import Path
 
-from batch_rl.dataset.layout import RunFolder
+from batch_rl.dataset.files import damaged
+from batch_rl.dataset.layout import RunFolder, numbered_files
+from batch_rl.dataset.manifest import read_manifest
 from batch_rl.errors import UserError
 
 PathLike = str | os.PathLike[str]
 
 SEARCH_DEPTH = 3  # As in runs/AGENT/GAME/SEED.
+SURVEY_DEPTH = 6  # For the commands that look after runs, and so should miss none.
+EXPORT_FILE = "environment.json"  # Written into our exports, whose settings may not be 2019's.
 _2019_PATTERNS = (
     "$store$_action_ckpt.*.gz",
     "replay_logs/$store$_action_ckpt.*.gz",
     "action.gz",
+    "action_[0-9]*.gz",
     "[0-9]*/action.gz",
 )
 
 
 def full_path(path: PathLike) -> Path:
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", text := os.fspath(path)):  # `Path` drops a URL's second slash.
+        raise UserError(
+            f"{text} is a URL, and batch_rl takes only local paths. Use a local folder, and copy it with that "
+            "store's own tool."
+        )
     return Path(os.path.abspath(os.path.expanduser(path)))
 
 
@@ -33,17 +45,45 @@ def subfolders(path: Path) -> list[Path]:
 
 def runs_under(path: Path, depth: int) -> list[RunFolder]:
     """The runs at `path` or up to `depth` folders below it. Data with no manifest is an error, never skipped."""
+    runs = []
+    for folder in run_folders(path, depth):
+        if os.path.isfile(folder.manifest):
+            runs.append(folder)
+        elif folder.spare_manifest.exists() or any(map(numbered_files, folder.iteration_folders[1:])):
+            raise damaged(folder.manifest, FileNotFoundError())
+        elif _in_2019_layout(folder.root):
+            raise UserError(
+                f"{folder.root} holds data in the 2019 layout. Move it away from the runs, or convert it:\n"
+                f"  batch-rl import {shlex.quote(str(folder.root))} NEW_FOLDER"
+            )
+    return runs
+
+
+def run_folders(path: Path, depth: int, *, nested: bool = False) -> list[RunFolder]:
+    """The folders that hold runs or data, sound or not. It looks inside them only for `nested` runs."""
     folder = RunFolder(path)
-    if os.path.isfile(folder.manifest):
+    if folder.looks_like_a_run() or os.path.exists(folder.job_record):
+        found, own = [folder], (*folder.iteration_folders, folder.set_aside)
+        children = [child for child in subfolders(path) if child not in own] if nested and depth else []
+    elif _in_2019_layout(path):
         return [folder]
-    if any(next(path.glob(pattern), None) for pattern in _2019_PATTERNS):
-        if folder.meta.is_dir():
-            raise UserError(f"{folder.manifest} is missing. Restore it from a copy.")
-        raise UserError(
-            f"{path} holds data in the 2019 layout. Move it away from the runs, or convert it:\n"
-            f"  batch-rl import {shlex.quote(str(path))} NEW_FOLDER"
-        )
-    return [run for child in subfolders(path) for run in runs_under(child, depth - 1)] if depth else []
+    else:
+        found, children = [], subfolders(path) if depth else []
+    inner = (run_folders(child, depth - 1, nested=nested) for child in children if not _is_export(child))
+    return [*found, *itertools.chain(*inner)]
+
+
+def _in_2019_layout(path: Path) -> bool:
+    return any(next(path.glob(pattern), None) for pattern in _2019_PATTERNS)
+
+
+def _is_export(path: Path) -> bool:
+    """Whether `batch-rl export` wrote this folder in the 2019 layout. It repeats the steps of a run."""
+    return (
+        os.path.isfile(path / EXPORT_FILE)
+        and _in_2019_layout(path)
+        and not RunFolder(path).looks_like_a_run()
+    )
 
 
 def named_folder(path: PathLike) -> Path:
@@ -58,10 +98,29 @@ def find_runs(path: PathLike) -> list[RunFolder]:
     """The runs at a run folder, its `replay_logs`, a game's folder or a root of games. Never empty."""
     root = named_folder(path)
     if runs := runs_under(root, SEARCH_DEPTH):
-        return runs
+        return _without_compact_copies(runs)
     raise UserError(
         f"{root} holds no run: there is no manifest.json in it, or up to {SEARCH_DEPTH} folders below."
     )
+
+
+def _without_compact_copies(runs: list[RunFolder]) -> list[RunFolder]:
+    """A compact export that lies beside its source would put each step into the dataset twice."""
+    copies = [run for run in runs if run.data_only and run.config.exists()]
+    if len(copies) in (0, len(runs)):
+        return runs
+    first_shards = {run: read_manifest(run).shards[:1] for run in runs}
+    originals = [first_shards[run] for run in runs if run not in copies and first_shards[run]]
+    return [run for run in runs if run not in copies or first_shards[run] not in originals]
+
+
+def survey_runs(path: PathLike) -> list[RunFolder]:
+    """Every run under `path`, for the commands that look after runs: also broken ones, and ones inside others."""
+    root = named_folder(path)
+    found = run_folders(root, SURVEY_DEPTH, nested=True)
+    if runs := [run for run in found if run.looks_like_a_run() or run.job_record.exists()]:
+        return runs
+    return find_runs(root)  # It says what is wrong with the folder.
 
 
 def find_run(path: PathLike) -> RunFolder:

@@ -4,7 +4,9 @@ import contextlib
 import io
 import json
 import math
+import mimetypes
 import os
+import shlex
 import tokenize
 import zipfile
 import zlib
@@ -16,7 +18,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from batch_rl.dataset.compression import CompressionError, crc32
-from batch_rl.dataset.layout import RunFolder
+from batch_rl.dataset.layout import RunFolder, run_of
 from batch_rl.errors import UserError
 from batch_rl.system.arrays import Array
 
@@ -37,14 +39,33 @@ _PARSE_ERRORS = (
 _MAX_MEMBER_BYTES = 16 * 2**30
 
 
+class FileError(UserError):
+    """A file that is missing or damaged. `verify` and `repair` sort these by their `path` and `missing`."""
+
+    path: Path
+    missing: bool
+    cause: str  # The first half of the message.
+    fix: str
+
+
 def damaged(path: Path, reason: object) -> UserError:
-    rebuild = ", or with `batch-rl rebuild` if batch_rl played it" if "observation_ckpt" in path.name else ""
-    fix = f"Restore it from a copy{rebuild}."
-    if isinstance(reason, FileNotFoundError):
-        return UserError(f"{path} is missing. {fix}")
     if isinstance(reason, PermissionError):
         return UserError(f"{path} cannot be read: permission denied.")
-    return UserError(f"{path} is damaged ({reason}). {fix}")
+    run = run_of(path)
+    fix = "Restore it from a copy."
+    if run:
+        rebuild = " or with `batch-rl rebuild`" if "observation_ckpt" in path.name else ""
+        fix = f"Restore it from a copy{rebuild}, or run: {command_for('repair', run)}"
+    missing = isinstance(reason, FileNotFoundError)
+    cause = f"{path} is missing." if missing else f"{path} is damaged ({reason})."
+    error = FileError(f"{cause} {fix}")
+    error.path, error.missing, error.cause, error.fix = path, missing, cause, fix
+    return error
+
+
+def command_for(name: str, folder: RunFolder, *flags: str) -> str:
+    """A `batch-rl` command on a run, as the user can paste it."""
+    return shlex.join(["batch-rl", name, str(folder.root), *flags])
 
 
 @contextlib.contextmanager
@@ -62,13 +83,11 @@ def atomic_write(folder: RunFolder, path: Path) -> Iterator[BinaryIO]:
     temporary = folder.staging / f"{os.getpid()}.{path.name}"
     try:
         folder.staging.mkdir(parents=True, exist_ok=True)
-        path.parent.mkdir(exist_ok=True)
         with temporary.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        os.replace(temporary, path)
-        _sync_folder(path.parent)
+        move_file(temporary, path)
     except OSError as error:
         raise write_failed(path, error) from error
     finally:
@@ -76,9 +95,34 @@ def atomic_write(folder: RunFolder, path: Path) -> Iterator[BinaryIO]:
             temporary.unlink()
 
 
+def move_file(source: Path, target: Path) -> None:
+    """Renames a file inside its run, and makes that last."""
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        os.replace(source, target)
+        _sync_folder(target.parent)
+    except OSError as error:
+        raise write_failed(target, error) from error
+
+
+def check_output(path: Path, suffix: str | None = None) -> None:
+    """Refuses to write over a run's own files, or under a name that promises another type than `suffix`."""
+    if (run := run_of(path.resolve())) and path.exists():
+        raise UserError(
+            f"{path} belongs to the run {run.root}, and is never overwritten. Choose another name."
+        )
+    promised = mimetypes.guess_type(path.name)
+    if suffix and promised not in (mimetypes.guess_type(f"x{suffix}"), (None, None), ("text/plain", None)):
+        raise UserError(
+            f"This file would be {suffix[1:].upper()}, so it cannot be called {path.name}. "
+            f"Name it {path.stem}{suffix}."
+        )
+
+
 @contextlib.contextmanager
 def output_file(path: Path) -> Iterator[Path]:
     """For a file that is no part of a run: a temporary path, which becomes `path` if the block succeeds."""
+    check_output(path)
     temporary = path.with_name(f".{os.getpid()}.partial{path.suffix}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

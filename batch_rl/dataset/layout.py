@@ -1,6 +1,8 @@
 """Where each file of a run folder lives."""
 
+import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,6 +35,11 @@ class RunFolder:
         return self.root / "manifest.json"
 
     @property
+    def spare_manifest(self) -> Path:
+        """A second copy, in datasets that have no checkpoints to hold one."""
+        return self.root / ".manifest.spare"
+
+    @property
     def config(self) -> Path:
         return self.root / "config.gin"
 
@@ -57,6 +64,21 @@ class RunFolder:
         return self.root / "checkpoints"
 
     @property
+    def job_record(self) -> Path:
+        """What the launcher knows of the run. It may be there before the run starts."""
+        return self.root / ".job.json"
+
+    @property
+    def redo_permit(self) -> Path:
+        """`batch-rl repair` writes this to let a resume play many finished iterations again."""
+        return self.root / "redo.txt"
+
+    @property
+    def set_aside(self) -> Path:
+        """Files that were in the way go here, and are never deleted."""
+        return self.root / "set_aside"
+
+    @property
     def lock(self) -> Path:
         return self.root / ".lock"
 
@@ -71,13 +93,59 @@ class RunFolder:
     def sidecar(self, index: int) -> Path:
         return self.meta / f"meta.{index}.npz"
 
+    def shard_files(self, index: int) -> list[Path]:
+        """The seven files of a shard. Its sidecar is the last."""
+        return [*(self.shard_file(field, index) for field in SHARD_FIELDS), self.sidecar(index)]
+
     def policy(self, iteration: int) -> Path:
         return self.policies / f"policy.{iteration}.npz"
 
     def checkpoint(self, iteration: int) -> Path:
         return self.checkpoints / f"checkpoint.{iteration}.npz"
 
+    @property
+    def iteration_folders(self) -> tuple[Path, ...]:
+        return self.replay_logs, self.meta, self.policies, self.checkpoints
+
     def iteration_files(self) -> list[tuple[int, Path]]:
         """Every shard file, sidecar, policy and checkpoint, with its iteration."""
-        folders = (self.replay_logs, self.meta, self.policies, self.checkpoints)
-        return [entry for folder in folders for entry in numbered_files(folder)]
+        return [entry for folder in self.iteration_folders for entry in numbered_files(folder)]
+
+    def missing_files(self, shards: Iterable[int]) -> list[Path]:
+        """The files of these shards that are not there. It is quick: `status` asks it of hundreds of runs."""
+        logs, meta = (set(os.listdir(p)) if p.is_dir() else set() for p in (self.replay_logs, self.meta))
+        missing = []
+        for index in shards:
+            missing += [
+                self.shard_file(f, index) for f in SHARD_FIELDS if shard_file_name(f, index) not in logs
+            ]
+            if f"meta.{index}.npz" not in meta:
+                missing.append(self.sidecar(index))
+        return missing
+
+    def looks_like_a_run(self) -> bool:
+        """Whether batch_rl has written here, even if the manifest is gone."""
+        marks = (self.manifest, self.spare_manifest, self.policy(0))
+        return (
+            any(map(os.path.exists, marks))
+            or any(self.lock.glob("*.json"))
+            or bool(numbered_files(self.meta))
+        )
+
+    @property
+    def data_only(self) -> bool:
+        """Whether it has no trace of an agent, as imported data and compact exports do not."""
+        return not (self.policies.exists() or self.checkpoints.exists())
+
+
+def iteration_of(path: Path) -> int:
+    """The number in the name of a shard file, sidecar, policy or checkpoint."""
+    return int(path.name.split(".")[-2])
+
+
+def run_of(path: Path) -> RunFolder | None:
+    """The run that has, or should have, `path` as one of its own files."""
+    own, above = RunFolder(path.parent), RunFolder(path.parent.parent)
+    if path in (own.manifest, own.spare_manifest, own.config, own.metrics) and own.looks_like_a_run():
+        return own
+    return above if path.parent in above.iteration_folders and above.looks_like_a_run() else None

@@ -9,7 +9,6 @@ import contextlib
 import json
 import os
 import socket
-import sys
 import threading
 import time
 from pathlib import Path
@@ -21,6 +20,7 @@ import psutil
 from batch_rl.dataset.files import write_failed
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.errors import UserError
+from batch_rl.system.output import say
 
 HEARTBEAT_SECONDS = 2.0
 STALE_SECONDS = 90.0  # Longer than NFS caches a file's attributes by default.
@@ -37,9 +37,12 @@ def _read_claim(path: Path) -> dict[str, Any]:
     except OSError:
         return {"state": "stopped", "heartbeat": 0.0}
     try:
-        return {"state": "running", **json.loads(text), "heartbeat": beat}
+        claim = {"state": "running", **json.loads(text), "heartbeat": beat}
     except (ValueError, TypeError):  # Being created just now, or cut off by a crash.
         return {"state": "running", "heartbeat": beat, "unsigned": True}
+    if claim["state"] == "running" and is_copy(path.parents[1], claim.get("place")):
+        claim["state"] = "stopped"  # Its writer writes the original.
+    return claim
 
 
 def read_status(folder: RunFolder) -> dict[str, Any] | None:
@@ -53,13 +56,35 @@ def read_status(folder: RunFolder) -> dict[str, Any] | None:
 
 
 def is_alive(status: dict[str, Any]) -> bool:
-    """Whether the writer still runs: exactly on this machine, and by its heartbeat on another."""
+    """Whether the writer still runs: by its process on this machine, and by its heartbeat on another."""
     if status["state"] != "running":
         return False
+    patience = HEARTBEAT_SECONDS if status.get("unsigned") else STALE_SECONDS
+    beating = time.time() - status["heartbeat"] < patience
     if status.get("machine") != _machine():
-        patience = HEARTBEAT_SECONDS if status.get("unsigned") else STALE_SECONDS
-        return time.time() - status["heartbeat"] < patience
-    return _start_time(status["pid"]) == status["process_start"]
+        return beating
+    # A process can outlive its claim: a notebook's does, if a backup brings an old claim back.
+    return _start_time(status["pid"]) == status["process_start"] and (beating or _suspended(status["pid"]))
+
+
+def place_of(path: Path) -> list[Any]:
+    """Tells a folder from its copies. See `is_copy`."""
+    return [str(path.resolve()), path.stat().st_ino]
+
+
+def is_copy(path: Path, place: Any) -> bool:
+    """Whether `path` is not the folder of which `place_of` gave `place`.
+
+    Both parts must differ: nodes may mount one folder at different paths, or number its inode differently.
+    """
+    return isinstance(place, list) and all(a != b for a, b in zip(place, place_of(path), strict=False))
+
+
+def _suspended(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    except psutil.Error:
+        return False
 
 
 def _machine() -> str:
@@ -103,6 +128,7 @@ class RunLock:
     def __enter__(self) -> Self:
         try:
             self._folder.lock.mkdir(parents=True, exist_ok=True)
+            self.report(place=place_of(self._folder.root))
             claims = _claims(self._folder)
             if claims:
                 self._outwait(claims[-1][1])
@@ -133,9 +159,9 @@ class RunLock:
             if status.get("machine") == _machine() or status["heartbeat"] != first["heartbeat"]:
                 raise self._busy(status)
             if not waiting:
-                print(
+                say(
                     f"Waiting up to {STALE_SECONDS:.0f} s to see if another machine still writes here.",
-                    file=sys.stderr,
+                    error=True,
                 )
             waiting = True
             time.sleep(HEARTBEAT_SECONDS / 4)
@@ -172,7 +198,7 @@ class RunLock:
         self._released.set()
         self._heart.join()
         if isinstance(error, Exception):
-            self.report(state="failed", error=str(error) if kind is UserError else repr(error))
+            self.report(state="failed", error=str(error) if isinstance(error, UserError) else repr(error))
         else:
             self.report(state="stopped" if error else "finished")
         self._write()

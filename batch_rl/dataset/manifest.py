@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+import itertools
 import json
 import math
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -69,11 +71,21 @@ class ShardInfo:
     episodes: int
     mean_return: float
     checksums: dict[str, int]
-    platform: dict[str, Any]  # CPU, cores, compute path and library versions: what the bytes depend on.
+    platform: dict[str, Any]  # The device, compute path, versions and user's code: what the bytes depend on.
+
+
+class Stretch(NamedTuple):
+    """Consecutive iterations that one platform made. The platform is empty where it is not known."""
+
+    first: int
+    last: int
+    platform: dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
+    """Readers of format version 1 refuse unknown fields, so anything new goes inside `platform` or `source`."""
+
     environment: EnvironmentSpec
     agent: str
     seed: int | None = None
@@ -96,23 +108,68 @@ class Manifest:
     def with_shard(self, shard: ShardInfo) -> "Manifest":
         return dataclasses.replace(self, shards=(*self.shards, shard), iterations=shard.index + 1)
 
+    def with_offline_iteration(self, platform: dict[str, Any]) -> "Manifest":
+        """An offline run has no shards, so its `source` lists the platforms."""
+        assert self.source
+        changes = self.source.get("platforms", [])
+        if not changes or changes[-1]["platform"] != platform:
+            changes = [*changes, {"first_iteration": self.iterations, "platform": platform}]
+        source = {**self.source, "platforms": changes}
+        return dataclasses.replace(self, source=source, iterations=self.iterations + 1)
+
+    def until(self, iterations: int) -> "Manifest":
+        """This manifest as it was when that many iterations had finished."""
+        shards, source = tuple(shard for shard in self.shards if shard.index < iterations), self.source
+        if source and "platforms" in source:
+            source = {
+                **source,
+                "platforms": [p for p in source["platforms"] if p["first_iteration"] < iterations],
+            }
+        return dataclasses.replace(self, iterations=iterations, shards=shards, source=source)
+
+    def stretches(self) -> list[Stretch]:
+        """What made the run, with an entry for each change."""
+        starts = {shard.index: shard.platform for shard in self.shards}
+        if self.source and self.iterations:
+            starts = {
+                0: {},
+                **{p["first_iteration"]: p["platform"] for p in self.source.get("platforms", ())},
+            }
+        changes = [next(same) for _, same in itertools.groupby(starts.items(), lambda start: start[1])]
+        ends = [*(first for first, _ in changes), self.iterations][1:]
+        return [
+            Stretch(first, end - 1, platform) for (first, platform), end in zip(changes, ends, strict=True)
+        ]
+
 
 def _digest(fields: Mapping[str, Any]) -> int:
     return zlib.crc32(json.dumps(fields, sort_keys=True).encode())
 
 
-def write_manifest(folder: RunFolder, manifest: Manifest) -> None:
+def manifest_text(manifest: Manifest) -> str:
     fields = {"format_version": FORMAT_VERSION, **dataclasses.asdict(manifest)}
-    with atomic_write(folder, folder.manifest) as file:
-        file.write(json.dumps({**fields, "checksum": _digest(fields)}, indent=1).encode() + b"\n")
+    return json.dumps({**fields, "checksum": _digest(fields)}, indent=1) + "\n"
 
 
-def read_manifest(folder: RunFolder) -> Manifest:
-    path = folder.manifest
+def write_manifest(folder: RunFolder, manifest: Manifest, *, spare: bool = False) -> None:
+    """With `spare`, it writes a second copy too, from which `batch-rl repair` can restore the first."""
+    for path in (folder.manifest, folder.spare_manifest)[: 1 + spare]:
+        with atomic_write(folder, path) as file:
+            file.write(manifest_text(manifest).encode())
+
+
+def read_manifest(folder: RunFolder, *, spare: bool = False) -> Manifest:
+    path = folder.spare_manifest if spare else folder.manifest
     with parsing(path):
         if path.stat().st_size > _MAX_BYTES:
             raise ValueError(f"larger than {_MAX_BYTES >> 20} MB")
-        fields = dict(json.loads(path.read_bytes()))
+        return parse_manifest(path.read_bytes(), path)
+
+
+def parse_manifest(text: str | bytes, path: Path) -> Manifest:
+    """`path` is the file that the text came from, and is named in any error."""
+    with parsing(path):
+        fields = dict(json.loads(text))
         check_version(fields["format_version"], path)
         if fields.pop("checksum") != _digest(fields):
             raise ValueError("its checksum does not match; a manifest must not be edited")

@@ -12,10 +12,10 @@ import numpy as np
 
 from batch_rl.dataset.arguments import Seed, check_gamma, check_positive, seeded
 from batch_rl.dataset.discovery import PathLike, find_runs
-from batch_rl.dataset.files import damaged
+from batch_rl.dataset.faults import by_cause, missing_errors
 from batch_rl.dataset.gather import Gather
 from batch_rl.dataset.index import Run, StepIndex
-from batch_rl.dataset.layout import RunFolder, shard_file_name
+from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.manifest import EnvironmentSpec, Manifest, differences, read_manifest
 from batch_rl.dataset.shard import Shard, StoredEpisode
 from batch_rl.dataset.subsets import STRETCHES, Selection, concatenate, parse_subset
@@ -101,11 +101,10 @@ def _check_alike(first: Run, other: Run, allow_mixed: bool) -> None:
 
 
 def _check_present(folder: RunFolder, manifest: Manifest, need_frames: bool) -> None:
-    present = set(os.listdir(folder.replay_logs)) if folder.replay_logs.is_dir() else set()
-    fields = ("observation", "action", "reward") if need_frames else ("action", "reward")
-    for info, field in itertools.product(manifest.shards, fields):
-        if shard_file_name(field, info.index) not in present:
-            raise damaged(folder.shard_file(field, info.index), FileNotFoundError())
+    needed = ("action_ckpt", "reward_ckpt", "meta.", *["observation_ckpt"] * need_frames)
+    missing = folder.missing_files(info.index for info in manifest.shards)
+    if any(part in path.name for path in missing for part in needed):
+        raise UserError(by_cause(folder, missing_errors(missing))[0])
 
 
 def _check_whole(stretch: str, folder: RunFolder, manifest: Manifest) -> None:
@@ -126,6 +125,17 @@ def _check_whole(stretch: str, folder: RunFolder, manifest: Manifest) -> None:
         )
 
 
+def _check_skilled(spec: str, selected: Selection, whole: Selection) -> None:
+    """The expert subset is only the end of a run, whether or not its agent ever learned."""
+    early = parse_subset("first:5%")[0](whole, seeded(0)).raw_return
+    if (mean := selected.raw_return.mean()) <= early.mean() + early.std():
+        warnings.warn(
+            f"The subset '{spec}' has a mean return of {mean:,.1f}, against {early.mean():,.1f} at the start of "
+            "the data. It is the end of a run whose agent has learned little, and not expert play.",
+            stacklevel=3,
+        )
+
+
 class Dataset:
     """Logged steps, read straight from the compressed files. Get one from `open_dataset`."""
 
@@ -134,7 +144,7 @@ class Dataset:
 
     def __repr__(self) -> str:
         size = f"runs={len(self.runs)}, steps={self.num_steps}, episodes={self.num_episodes}"
-        return f"Dataset({self.environment.game!r}, {size})"
+        return f"Dataset({self.environment.game!r}, {size}, mean_return={self.returns.mean():.4g})"
 
     @property
     def environment(self) -> EnvironmentSpec:
@@ -177,6 +187,8 @@ class Dataset:
             selection = rule(selection, rng)
             if not len(selection.run):
                 raise UserError(f"The subset '{spec}' selects none of these {self.num_steps:,} steps.")
+        if "expert" in spec.lower():
+            _check_skilled(spec, selection, self._index.selection)
         return Dataset(StepIndex(self._index.runs, self._index.shards, selection))
 
     def batches(

@@ -3,6 +3,7 @@
 import gzip
 import os
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,13 @@ from batch_rl.dataset.files import checksum, damaged, parse_npy, parsing, read_a
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.manifest import Manifest, ShardInfo
 from batch_rl.system.arrays import Array
+
+MAX_ROWS = 20_000_000  # Of a shard whose size no manifest gives.
+
+
+def read_shard_array(path: Path, max_rows: int) -> Array:
+    with parsing(path), gzip.open(path) as file:
+        return parse_npy(file.read(8 * max_rows + 4096))  # More than any of the small files holds.
 
 
 class EpisodeTable(NamedTuple):
@@ -39,10 +47,9 @@ class Shard:
     def read_array(self, name: str) -> Array:
         """One of the five small files in `replay_logs`."""
         path = self.folder.shard_file(name, self.info.index)
-        with parsing(path), gzip.open(path) as file:
-            values = parse_npy(file.read(8 * self.info.rows + 4096))  # More than any of them holds.
-            if checksum(values) != self.info.checksums[name]:
-                raise ValueError("its checksum does not match the manifest")
+        values = read_shard_array(path, self.info.rows)
+        if checksum(values) != self.info.checksums[name]:
+            raise damaged(path, "its checksum does not match the manifest")
         return values
 
     def read_sidecar(self, *names: str) -> list[Array]:

@@ -7,47 +7,85 @@ import numpy as np
 
 from batch_rl.dataset.compression import crc32
 from batch_rl.dataset.episode import BLOCK_ROWS, count_blocks
-from batch_rl.dataset.files import damaged
-from batch_rl.dataset.layout import SHARD_FIELDS
-from batch_rl.dataset.shard import Shard
+from batch_rl.dataset.files import checksum, damaged, parsing, read_archive
+from batch_rl.dataset.layout import SHARD_FIELDS, RunFolder
+from batch_rl.dataset.manifest import Manifest, ShardInfo
+from batch_rl.dataset.shard import MAX_ROWS, Shard, read_shard_array
 from batch_rl.dataset.shard_writer import frames_header, invalid_range
 from batch_rl.errors import UserError
 from batch_rl.system.arrays import Array
 
 
 @contextlib.contextmanager
-def collecting(problems: list[str]) -> Iterator[None]:
+def collecting(problems: list[UserError]) -> Iterator[None]:
     """Notes a user error and goes on, so that one pass names every damaged file."""
     try:
         yield
     except UserError as error:
-        if str(error) not in problems:
-            problems.append(str(error))
+        if str(error) not in map(str, problems):
+            problems.append(error)
 
 
-def verify_shard(shard: Shard) -> list[str]:
-    """A line per problem; none for a sound shard."""
-    problems: list[str] = []
+def verify_shard(shard: Shard, *, quick: bool = False) -> list[UserError]:
+    """An error per problem; none for a sound shard.
+
+    A `quick` check takes milliseconds. It finds files that are missing, cut short or another shard's, but
+    does not read the frames or the sidecar's large arrays.
+    """
+    problems: list[UserError] = []
     arrays: dict[str, Array] = {}
     for name in SHARD_FIELDS[1:]:
         with collecting(problems):
             arrays[name] = shard.read_array(name)
     with collecting(problems):
+        if not shard.frames_path.exists():
+            raise damaged(shard.frames_path, FileNotFoundError())
+    with collecting(problems):
+        _ = shard.offsets
+    if quick:
+        return problems
+    with collecting(problems):
         names = [name for name in shard.info.checksums if name not in SHARD_FIELDS]
         arrays.update(zip(names, shard.read_sidecar(*names), strict=True))
     if not problems:
         where = f"Shard {shard.info.index} of {shard.folder.root}"
-        problems = [f"{where} breaks the format: {rule}." for rule in _broken_rules(shard, arrays)]
+        problems = [UserError(f"{where} breaks the format: {rule}.") for rule in _broken_rules(shard, arrays)]
     with collecting(problems):
         verify_frames(shard)
     return problems
 
 
+def describe_shard(folder: RunFolder, manifest: Manifest, index: int) -> ShardInfo:
+    """Works out the entry of the manifest's next shard from its files. Raises unless they are whole."""
+    arrays = read_archive(folder.sidecar(index))
+    rows = {name: read_shard_array(folder.shard_file(name, index), MAX_ROWS) for name in SHARD_FIELDS[1:]}
+    with parsing(folder.sidecar(index)):
+        del arrays["block_size"]
+        info = ShardInfo(
+            index=index,
+            first_row=manifest.num_rows,
+            rows=len(arrays["raw_reward"]),
+            steps=int(arrays["episode_length"].sum()),
+            episodes=len(arrays["episode_length"]),
+            mean_return=float(arrays["episode_return"].mean()),
+            checksums={"observation": 0, **{name: checksum(a) for name, a in {**rows, **arrays}.items()}},
+            platform={},
+        )
+        shard = Shard(folder, manifest, info)
+        if broken := _broken_rules(shard, {**rows, **arrays}):
+            raise ValueError(f"it does not fit the shard's other files: {broken[0]}")
+    info.checksums["observation"] = _frames_checksum(shard)
+    return info
+
+
 def verify_frames(shard: Shard) -> None:
     """Inflates every block of the observation file. Raises if it is not what the manifest lists."""
+    if _frames_checksum(shard) != shard.info.checksums["observation"]:
+        raise damaged(shard.frames_path, "its checksum does not match the manifest")
+
+
+def _frames_checksum(shard: Shard) -> int:
     spec = shard.spec
-    if not shard.frames_path.exists():
-        raise damaged(shard.frames_path, FileNotFoundError())
     header = frames_header(spec, shard.info.rows)
     if shard.inflate(0, len(header)) != header:
         raise damaged(shard.frames_path, "its header has the wrong shape or type")
@@ -62,8 +100,7 @@ def verify_frames(shard: Shard) -> None:
             if padding and np.frombuffer(block, np.uint8)[:padding].any():
                 raise damaged(shard.frames_path, "an episode's padding is not blank")
             crc = crc32(block, crc)
-    if crc != shard.info.checksums["observation"]:
-        raise damaged(shard.frames_path, "its checksum does not match the manifest")
+    return crc
 
 
 def _broken_rules(shard: Shard, arrays: dict[str, Array]) -> list[str]:

@@ -119,7 +119,7 @@ class DatasetWriter:
             manifest = self._manifest.with_shard(
                 write_shard(self._folder, index, first_row, self._episodes, {})
             )
-            write_manifest(self._folder, manifest)
+            write_manifest(self._folder, manifest, spare=True)
             self._manifest, self._episodes, self._steps = manifest, [], 0
 
     def close(self) -> None:

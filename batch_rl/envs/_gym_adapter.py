@@ -13,22 +13,27 @@ from batch_rl.system.arrays import Array
 
 
 class DatasetEnv(gymnasium.Env[Array, Any]):
-    """Observations are stacked like `Batch.state`. Rewards are raw, so that they sum to the score."""
+    """Rewards are raw, so that they sum to the score.
 
-    def __init__(self, spec: EnvironmentSpec, noop_max: int, render_mode: str | None):
+    `layout` says where an observation's stack of frames is: "last" like `Batch.state`, "first", or "single" for none.
+    """
+
+    def __init__(self, spec: EnvironmentSpec, noop_max: int, render_mode: str | None, layout: str):
         modes = ["rgb_array"] if spec.kind == "atari" else []
         if render_mode not in (None, *modes):
             raise UserError(
                 f"render_mode must be None, or 'rgb_array' for an Atari game, not {render_mode!r}."
             )
-        self.metadata = {"render_modes": modes, "render_fps": 60 // spec.frame_skip}
+        self.metadata = {"render_modes": modes, "render_fps": 60 // (spec.frame_skip or 4)}
         self.render_mode = render_mode
-        self._spec = spec
+        self._spec, self._layout = spec, layout
         self._emulator = Emulator(spec, noop_max)
         self._power_on = self._emulator.reset(0)[1] if spec.kind == "atari" else None
         self._state = np.zeros((*spec.observation_shape, spec.stack_size), spec.observation_dtype)
         low, high = (0, 255) if spec.observation_dtype == "uint8" else (-np.inf, np.inf)
-        self.observation_space = gymnasium.spaces.Box(low, high, self._state.shape, self._state.dtype.type)
+        self.observation_space = gymnasium.spaces.Box(
+            low, high, self._observe().shape, self._state.dtype.type
+        )
         self.action_space = gymnasium.spaces.Discrete(spec.num_actions)
 
     def reset(
@@ -54,4 +59,9 @@ class DatasetEnv(gymnasium.Env[Array, Any]):
 
     def _push(self, frame: Array) -> Array:
         self._state = np.concatenate([self._state[..., 1:], frame[..., None]], axis=-1)
-        return self._state.copy()
+        return self._observe()
+
+    def _observe(self) -> Array:
+        if self._layout == "single":
+            return self._state[..., -1].copy()
+        return np.moveaxis(self._state, -1, 0 if self._layout == "first" else -1).copy()

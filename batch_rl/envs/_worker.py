@@ -17,12 +17,15 @@ import numpy as np
 from batch_rl.dataset.manifest import parse_spec
 from batch_rl.envs.group import Group, slot_dtype
 from batch_rl.errors import UserError
+from batch_rl.system.modules import use_frozen_code
+from batch_rl.system.program import STOP_SIGNALS
 
 
 def main() -> None:
     # Ctrl-C and schedulers signal the whole process group. The pool decides when its workers stop.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2):
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    use_frozen_code()
     job = json.loads(sys.argv[1])
     spec = parse_spec(job["spec"])
     slots = np.frombuffer(mmap.mmap(job["memory"], 0), slot_dtype(spec))

@@ -10,7 +10,7 @@ from ale_py import roms
 
 from batch_rl.dataset.arguments import as_switch, check_positive
 from batch_rl.dataset.manifest import EnvironmentSpec
-from batch_rl.envs.games import parse_game, rom_ids
+from batch_rl.envs.games import CHANGED_ROMS, parse_game, rom_ids, settle_sticky
 from batch_rl.errors import UserError
 from batch_rl.system.arrays import Array
 
@@ -20,13 +20,19 @@ STICKY_PROBABILITY = 0.25
 def atari_environment(
     game: str,
     *,
-    sticky_actions: bool = True,
+    sticky_actions: bool | None = None,
     frame_skip: int = 4,
     screen_size: int = 84,
     stack_size: int = 4,
     max_episode_steps: int = 27_000,
 ) -> EnvironmentSpec:
-    """Describes an Atari game under the 2019 protocol, for `make_env` and `DatasetWriter`."""
+    """Describes an Atari game under the 2019 protocol, for `make_env` and `DatasetWriter`.
+
+    Sticky actions are on, unless `sticky_actions` or an id such as "PongNoFrameskip-v4" says otherwise.
+    """
+    sticky = settle_sticky(
+        game, None if sticky_actions is None else as_switch("sticky_actions", sticky_actions)
+    )
     check_positive(frame_skip=frame_skip, screen_size=screen_size, stack_size=stack_size)
     name = parse_game(game).name
     actions = _load(name).getMinimalActionSet()
@@ -40,7 +46,7 @@ def atari_environment(
         action_ids=tuple(action.value for action in actions),
         clip_rewards=True,
         max_episode_steps=max_episode_steps,
-        sticky_probability=STICKY_PROBABILITY if as_switch("sticky_actions", sticky_actions) else 0.0,
+        sticky_probability=0.0 if sticky is False else STICKY_PROBABILITY,
         frame_skip=frame_skip,
         rom_md5=_rom_md5(name),
     )
@@ -66,6 +72,16 @@ def check_rom(spec: EnvironmentSpec) -> None:
             f"The data was made with the {spec.game} ROM {spec.rom_md5}, but the installed one is "
             f"{installed}. Install the ale-py version that the manifest names."
         )
+
+
+def rom_warning(spec: EnvironmentSpec) -> str | None:
+    """Says so if data imported from 2019, which alone has no ROM hash, was played on another ROM than today's."""
+    if spec.kind != "atari" or spec.rom_md5 or spec.game not in CHANGED_ROMS:
+        return None
+    return (
+        f"The ROM of {spec.game} has changed since 2019. An agent that learns from this data is evaluated in a "
+        "slightly different game, so its scores may not compare with published ones."
+    )
 
 
 def _load(game: str) -> ale_py.ALEInterface:

@@ -28,7 +28,8 @@ def stuck_frames(spec: EnvironmentSpec, uniform: Array) -> Array:
     Each frame sticks with probability p, but once one does not, the held action is the chosen one and
     later draws change nothing. So only the leading run counts, and it reaches k frames with probability p^k.
     """
-    return (uniform[..., None] < spec.sticky_probability ** np.arange(1, spec.frame_skip + 1)).sum(axis=-1)
+    chance = spec.sticky_probability if spec.kind == "atari" else 0.0  # Gymnasium draws its own.
+    return (uniform[..., None] < chance ** np.arange(1, spec.frame_skip + 1)).sum(axis=-1)
 
 
 class Emulator:

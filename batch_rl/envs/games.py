@@ -5,6 +5,7 @@ import re
 from typing import NamedTuple
 
 from batch_rl.errors import UserError, suggest
+from batch_rl.system.wording import on_or_off
 
 # The games of the 2019 DQN Replay Dataset.
 _GAMES = """
@@ -16,6 +17,14 @@ RoadRunner Robotank Seaquest Skiing Solaris SpaceInvaders StarGunner Tennis Time
 Venture VideoPinball WizardOfWor YarsRevenge Zaxxon
 """
 GAMES = tuple(_GAMES.split())
+
+# Those whose ROM in ale-py 0.12 differs from the one in atari-py 0.2.6, the ROMs of 2019.
+_CHANGED = """
+Amidar Assault Atlantis BankHeist BattleZone Berzerk Carnival Centipede DemonAttack DoubleDunk Gopher Gravitar
+IceHockey Krull KungFuMaster MsPacman NameThisGame Pitfall Pooyan Riverraid RoadRunner Skiing SpaceInvaders Tennis
+Tutankham Venture VideoPinball WizardOfWor YarsRevenge
+"""
+CHANGED_ROMS = frozenset(_CHANGED.split())
 
 _TWO_PLAYER = ("Combat", "Joust", "MazeCraze", "Warlords")
 _ID = re.compile(r"(?:ALE/)?(.*?)(?:NoFrameskip|Deterministic)?(?:-v([045]))?", re.IGNORECASE | re.DOTALL)
@@ -45,3 +54,14 @@ def parse_game(text: str) -> Game:
     if name in _TWO_PLAYER:
         raise UserError(f"{name} has no one-player game, so an agent cannot play it. Choose another game.")
     return Game(name, {"0": True, "4": False}.get(match[2]))
+
+
+def settle_sticky(typed: str, asked: bool | None) -> bool | None:
+    """The sticky setting that a game's id and the user agree on. None if neither says."""
+    name, implied = parse_game(typed)
+    if None not in (implied, asked) and implied != asked:
+        raise UserError(
+            f"The id {typed} means sticky actions {on_or_off(implied)}, but they are set to {on_or_off(asked)}. "
+            f"Name the game as {name}, or pass --{'' if implied else 'no'}sticky_actions."
+        )
+    return asked if implied is None else implied

@@ -21,6 +21,9 @@ def gym_environment(gym_id: str, stack_size: int, max_episode_steps: int) -> Env
     spaces = require("gymnasium", "gym").spaces
     with _make(gym_id) as env:
         actions, observations = env.action_space, env.observation_space
+        ale = getattr(env.unwrapped, "ale", None)
+        sticky = round(ale.getFloat("repeat_action_probability"), 6) if ale else 0.0
+        skip = env.spec.kwargs.get("frameskip", 4) if ale else 1
     if not isinstance(actions, spaces.Discrete) or not isinstance(observations, spaces.Box):
         raise UserError(
             f"{gym_id} has {type(actions).__name__} actions and {type(observations).__name__} observations. "
@@ -37,6 +40,27 @@ def gym_environment(gym_id: str, stack_size: int, max_episode_steps: int) -> Env
         action_ids=tuple(ids),
         clip_rewards=False,
         max_episode_steps=max_episode_steps,
+        sticky_probability=sticky,
+        frame_skip=skip if isinstance(skip, int) else 0,  # 0 is unknown: some ids draw it anew at each step.
+    )
+
+
+def gym_modules(spec: EnvironmentSpec) -> list[str]:
+    """The module that playing this environment imports, if it has a Gymnasium id such as "module:Name-v0"."""
+    return id_modules(spec.game) if spec.kind == "gym" else []
+
+
+def id_modules(gym_id: str | None) -> list[str]:
+    return gym_id.split(":")[:1] if gym_id and ":" in gym_id else []
+
+
+def atari_note(spec: EnvironmentSpec) -> str | None:
+    """Says so if a Gymnasium id is an Atari game, which then goes without the protocol's preprocessing."""
+    if spec.kind != "gym" or not (spec.frame_skip != 1 or "ALE/" in spec.game or "NoFrameskip" in spec.game):
+        return None
+    return (
+        f"{spec.game} is played as Gymnasium gives it: raw screens, unclipped rewards, and its own sticky actions "
+        "and frame skip. For the 2019 protocol, bind Environment.game_name instead, or pass --game."
     )
 
 

@@ -27,6 +27,7 @@ def run(flags: argparse.Namespace) -> None:
         replay_dirs=flags.replay_dir,
         init_checkpoint_dir=flags.init_checkpoint_dir,
         dry_run=flags.dry_run,
+        trust=flags.trust,
     )
 
 

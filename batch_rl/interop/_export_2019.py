@@ -4,42 +4,62 @@ import dataclasses
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from batch_rl.dataset.compression import compress
+from batch_rl.dataset.discovery import EXPORT_FILE
 from batch_rl.dataset.files import npy_bytes
 from batch_rl.dataset.layout import ROW_FIELDS, shard_file_name
 from batch_rl.dataset.reader import Dataset, step_index
 from batch_rl.dataset.shard_writer import frames_header
 from batch_rl.dataset.views import stored_steps
-from batch_rl.interop.import_2019 import ENVIRONMENT_FILE
+from batch_rl.interop._old_shards import FIRST_SHARD_MARK
 from batch_rl.system.arrays import Array
 
 _CHUNK_ROWS = 512
+_NEARLY_FULL = 0.9
+
+
+class Exported(NamedTuple):
+    numbers: range  # Of the shards.
+    rows: int  # In the stream.
+    capacity: int  # Rows in each shard.
 
 
 def export_2019(
-    data: Dataset, folder: Path, shard_rows: int, d4rl_names: bool, on_progress: Callable[[float], None]
-) -> int:
-    """Returns the number of rows in the stream."""
-    spec = data.environment
+    data: Dataset,
+    folder: Path,
+    shard_rows: int,
+    d4rl_number: int | None,
+    on_progress: Callable[[float], None],
+) -> Exported:
+    """Writes Dopamine's names from shard 0, or d4rl-atari's folders from `d4rl_number` on."""
+    spec, d4rl_names = data.environment, d4rl_number is not None
     ends = np.cumsum(step_index(data).selection.steps + spec.stack_size - 1)
     total = int(ends[-1])
-    capacity = min(shard_rows, total)
+    # d4rl-atari refuses a shard that is short by any amount, as an imported one is without its cut episodes.
+    capacity = shard_rows if d4rl_names and total >= _NEARLY_FULL * shard_rows else min(shard_rows, total)
     shards = -(-total // capacity)
-    (folder / ENVIRONMENT_FILE).write_text(json.dumps(dataclasses.asdict(spec), indent=1) + "\n")
-    for index in range(shards):
-        directory = folder / (str(index) if d4rl_names else "replay_logs")
+    numbers = range(d4rl_number or 0, (d4rl_number or 0) + shards)
+    (folder / EXPORT_FILE).write_text(json.dumps(dataclasses.asdict(spec), indent=1) + "\n")
+    for index, number in enumerate(numbers):
+        directory = folder / (str(number) if d4rl_names else "replay_logs")
         directory.mkdir(exist_ok=True)
+        if number and not index:
+            (directory / FIRST_SHARD_MARK).touch()
         first = index * capacity
         count = min(capacity, total - first)
 
         def path(field: str, directory: Path = directory, index: int = index) -> Path:
             return directory / (f"{field}.gz" if d4rl_names else shard_file_name(field, index))
 
-        # The last shard ends in the previous one's rows, as in 2019: readers would take zeros for data.
-        stretches = [(first, first + count), (first + count - capacity, first)]
+        # The last shard ends in earlier rows, as in 2019: readers would take zeros for data.
+        stretches = [
+            (first, first + count),
+            (first + count - capacity, first) if index else (0, capacity - count),
+        ]
         columns: list[list[Array]] = []
         written = 0
         with path("observation").open("wb") as file:
@@ -56,7 +76,7 @@ def export_2019(
             arrays["invalid_range"] = np.arange(count - 1, count + spec.stack_size, dtype=np.int64) % capacity
         for field, values in arrays.items():
             path(field).write_bytes(compress(npy_bytes(values)))
-    return total
+    return Exported(numbers, total, capacity)
 
 
 def _chunks(data: Dataset, ends: Array, start: int, stop: int) -> Iterator[tuple[Array, Array, Array, Array]]:

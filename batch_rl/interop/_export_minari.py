@@ -27,17 +27,21 @@ def export_minari(data: Dataset, folder: Path, name: str, on_progress: Callable[
     minari = require("minari", "minari")
     require("h5py", "minari")
     from gymnasium import spaces
+    from gymnasium.envs.registration import EnvSpec
     from minari.data_collector import EpisodeBuffer
     from minari.dataset.minari_storage import MinariStorage
 
     spec = data.environment
     low, high = (0, 255) if spec.observation_dtype == "uint8" else (-np.inf, np.inf)
+    kwargs = {"data": dataclasses.asdict(spec), "stack": False}
+    env_spec = EnvSpec(f"batch_rl/{name.rpartition('/')[2]}", "batch_rl:make_env", kwargs=kwargs)
     storage = MinariStorage.new(
         folder / "data",
         observation_space=spaces.Box(
             low, high, spec.observation_shape, np.dtype(spec.observation_dtype).type
         ),
         action_space=spaces.Discrete(spec.num_actions),
+        env_spec=None if spec.kind == "custom" else env_spec,
         data_format="hdf5",
         jpeg_encoding=False,  # Minari's default would store frames lossily.
     )

@@ -12,13 +12,14 @@ from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.manifest import EnvironmentSpec, Manifest
 from batch_rl.dataset.shard_writer import frames_header, stream_shard
 from batch_rl.errors import UserError
-from batch_rl.interop._old_shards import OldShard
+from batch_rl.interop._old_shards import FIRST_SHARD_MARK, OldShard
 from batch_rl.system.arrays import Array
 
 
 @dataclass
 class ImportReport:
     manifest: Manifest
+    snapshots: bool = False  # Whether the source was snapshots of one buffer, and not a log.
     mended_rows: int = 0
     stale_rows: int = 0
     padding_rows: int = 0
@@ -45,10 +46,11 @@ class Joiner:
 
     def write(self, folder: RunFolder, shard: OldShard, on_rows: Callable[[float], None]) -> None:
         report = self._report
-        if shard.first_row != self._next_row:
+        begins = (shard.frames_path.parent / FIRST_SHARD_MARK).exists()
+        if begins or shard.first_row != self._next_row:
             self.drop_unfinished()
-            self._aligned = False
-            report.gaps.append(shard.number)
+            self._aligned = begins
+            report.gaps += [shard.number] * (shard.first_row != self._next_row)
         self._next_row = shard.first_row + len(shard.action)
         ends = np.flatnonzero(shard.terminal) + 1
         start = -self._seen if self._aligned else int(ends[0]) if len(ends) else 0
@@ -101,7 +103,7 @@ class Joiner:
 
 
 def _not_2019(shard: OldShard, row: int, problem: str) -> UserError:
-    row = (row - (shard.lead_frame is not None)) % shard.capacity
     return UserError(
-        f"Row {row:,} of shard {shard.number} in {shard.frames_path.parent} {problem}. Nothing was imported."
+        f"Row {shard.file_row(row):,} of shard {shard.number} in {shard.frames_path.parent} {problem}. "
+        "Nothing was imported."
     )

@@ -1,6 +1,7 @@
 """Reads shards in the 2019 layout, and works out which of their rows are real and in what order."""
 
 import gzip
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -10,13 +11,15 @@ from pathlib import Path
 import numpy as np
 
 from batch_rl.dataset.discovery import subfolders
-from batch_rl.dataset.files import parsing, read_npy_header
+from batch_rl.dataset.files import damaged, parsing, read_npy_header
 from batch_rl.dataset.layout import ROW_FIELDS, shard_file_name
 from batch_rl.dataset.manifest import EnvironmentSpec
+from batch_rl.dataset.shard import MAX_ROWS
 from batch_rl.errors import UserError
 from batch_rl.system.arrays import Array
 
-MAX_ROWS = 20_000_000
+# In a numbered folder of our d4rl-atari export, this file says that the first row starts an episode.
+FIRST_SHARD_MARK = ".begins"
 _LAST_2019_SHARD = 50
 _MAX_RATIO = 1032  # Deflate cannot shrink anything by more.
 _CHUNK_BYTES = 2**22
@@ -25,7 +28,7 @@ Files = dict[str, Path]  # By field.
 
 
 def find_old_shards(folder: Path) -> dict[int, Files]:
-    """The shards of one run by number, under Dopamine's file names or d4rl-atari's."""
+    """The shards of one run by number, under Dopamine's file names, d4rl-atari's or SGI's."""
     logs = folder / "replay_logs" if (folder / "replay_logs").is_dir() else folder
     fields = (*ROW_FIELDS, "add_count")
     numbers = {
@@ -41,9 +44,13 @@ def find_old_shards(folder: Path) -> dict[int, Files]:
             if child.name.isdecimal() and any((child / f"{field}.gz").exists() for field in ROW_FIELDS)
         }
     if not shards:
+        pattern = rf"(?:{'|'.join(ROW_FIELDS)})_(\d+)\.gz"
+        numbers = {int(m[1]) for path in folder.iterdir() if (m := re.fullmatch(pattern, path.name))}
+        shards = {k: {field: folder / f"{field}_{k}.gz" for field in fields} for k in sorted(numbers)}
+    if not shards:
         raise UserError(
             f"{folder} holds no shards in the 2019 layout. Name one run's folder: the one with replay_logs in "
-            "it, or with d4rl-atari's numbered folders."
+            "it, with d4rl-atari's numbered folders, or with SGI's action_K.gz."
         )
     for number, files in shards.items():
         if missing := [files[field] for field in ROW_FIELDS if not files[field].is_file()]:
@@ -91,13 +98,13 @@ def frame_chunks(path: Path, spec: EnvironmentSpec, rows: int) -> Iterator[Array
 
 @dataclass(frozen=True)
 class OldShard:
-    """A shard's real rows in time order: the misplaced last row if it leads, then the first `count`."""
+    """A shard's real rows in time order: the misplaced last row if it leads, and then the rows in `spans`."""
 
     number: int
     first_row: int  # In the whole run's stream.
     frames_path: Path
     capacity: int  # Rows in the files.
-    count: int
+    spans: tuple[range, ...]  # Two of them where a snapshot wraps around the end of its files.
     lead_frame: Array | None
     action: Array
     reward: Array
@@ -107,22 +114,68 @@ class OldShard:
     def frames(self, spec: EnvironmentSpec) -> Iterator[Array]:
         if self.lead_frame is not None:
             yield self.lead_frame
-        left = self.count
-        for chunk in frame_chunks(self.frames_path, spec, self.capacity):
-            yield from chunk[:left]
-            left -= len(chunk)
-            if left <= 0:
-                return
+        for span in self.spans:
+            rows = itertools.chain.from_iterable(frame_chunks(self.frames_path, spec, self.capacity))
+            yield from itertools.islice(rows, span.start, span.stop)
+
+    def file_row(self, row: int) -> int:
+        return (self.spans[0].start + row - (self.lead_frame is not None)) % self.capacity
 
 
-def scan_shard(
+def are_snapshots(shards: dict[int, Files]) -> bool:
+    """Whether the suffixes are snapshots of one ring buffer, as in Dopamine's `checkpoints`, and so overlap.
+
+    A log saves each buffer when it is full, but for the last. A snapshot is taken whenever an iteration ends.
+    """
+    if not all(files["add_count"].is_file() for files in shards.values()):
+        return False
+    counts = [int(_read_small(files["add_count"], 0)) for files in shards.values()]
+    sizes = [len(_read_small(files["terminal"], 1)) for files in shards.values()]
+    if min(sizes) < 1 or min(counts) < 1:
+        return False
+    partial = [(count % size or size) < size - 1 for count, size in zip(counts, sizes, strict=True)]
+    folder = next(iter(shards.values()))["action"].parent
+    marked = folder.name == "checkpoints" or any(folder.glob("sentinel_checkpoint_complete*"))
+    if not (marked or any(partial[:-1]) or (partial[-1] and counts[-1] > sizes[-1])):
+        return False
+    if len(set(sizes)) > 1 or counts != sorted(counts):
+        raise UserError(
+            f"The counts of rows in {folder} are {', '.join(map(str, counts[:6]))}. They fit neither a log of "
+            "every step, nor snapshots of one buffer that wrapped. Import the files of one run at a time."
+        )
+    return True
+
+
+def scan_snapshot(
     number: int,
     files: Files,
     spec: EnvironmentSpec,
     previous: OldShard | None,
     on_rows: Callable[[float], None],
 ) -> OldShard:
-    """Reads a shard once, to check it and to find its last frame. `previous` is shard `number - 1`, if any."""
+    """Takes the rows that were added since the `previous` snapshot, as far as the buffer still has them."""
+    action, reward, terminal, blank, _ = _scan(number, files, spec, on_rows)
+    rows, added = len(action), int(_read_small(files["add_count"], 0))
+    seen = previous.first_row + len(previous.action) if previous else 0
+    if previous:
+        shared = np.arange(max(previous.first_row, added - rows), seen)
+        then = (column[shared - previous.first_row] for column in (previous.action, previous.terminal))
+        if not all(map(np.array_equal, then, (action[shared % rows], terminal[shared % rows]))):
+            raise UserError(
+                f"Suffixes {previous.number} and {number} in {files['action'].parent} have the counts of snapshots "
+                "of one buffer, but disagree where they overlap. Import the files of one run at a time."
+            )
+    first = max(seen, added - rows)
+    start, stop = first % rows, first % rows + added - first
+    spans = range(start, min(stop, rows)), range(max(0, stop - rows))
+    columns = (column[np.arange(first, added) % rows] for column in (action, reward, terminal, blank))
+    return OldShard(number, first, files["observation"], rows, spans, None, *columns)
+
+
+def _scan(
+    number: int, files: Files, spec: EnvironmentSpec, on_rows: Callable[[float], None]
+) -> tuple[Array, Array, Array, Array, Array]:
+    """Reads a shard once. Returns its actions, rewards and terminals, which frames are blank, and its last frame."""
     action, reward, terminal = (_read_small(files[field], 1) for field in ROW_FIELDS[1:])
     rows = len(action)
     if not 0 < rows == len(reward) == len(terminal):
@@ -135,21 +188,31 @@ def scan_shard(
         last_frame = chunk[-1]
         done += len(chunk)
         on_rows(done / rows)
-    blank = np.concatenate(blanks)
+    return action, reward, terminal != 0, np.concatenate(blanks), last_frame
 
+
+def scan_shard(
+    number: int,
+    files: Files,
+    spec: EnvironmentSpec,
+    previous: OldShard | None,
+    on_rows: Callable[[float], None],
+    *,
+    ours: bool,
+) -> OldShard:
+    """Takes the real rows of a shard of a log. `ours` says that batch_rl exported it, with no misplaced row."""
+    action, reward, terminal, blank, last_frame = _scan(number, files, spec, on_rows)
+    rows = len(action)
+    previous = previous if previous and previous.number == number - 1 else None
     if files["add_count"].is_file():
-        added = int(_read_small(files["add_count"], 0))
-        count = added if added <= rows else added % rows or rows
-        if added < 1 or (added > rows and count < rows - 1):
-            raise UserError(
-                f"{files['add_count']} says that {added:,} rows were added to a buffer of {rows:,}. That is a "
-                "checkpoint of a buffer that wrapped, not a log of every step, and cannot be imported."
-            )
+        if (added := int(_read_small(files["add_count"], 0))) < 1:
+            raise damaged(files["add_count"], f"it counts {added} rows")
+        count = added % rows or rows
     else:  # d4rl-atari keeps no counts.
         count = _new_rows(terminal, blank, spec.stack_size - 1) if number == _LAST_2019_SHARD else rows - 1
     # The 2019 logger saved its buffer one row before it was full, so each later shard has that row at its end.
-    follows_full = previous is not None and previous.count == previous.capacity
-    leads = number > 0 and count < rows and not follows_full
+    follows_full = previous is not None and len(previous.spans[0]) == previous.capacity
+    leads = number > 0 and count < rows and not follows_full and not ours
     order = np.arange(-1 if leads else 0, count)
     return OldShard(
         number,
@@ -157,11 +220,11 @@ def scan_shard(
         previous.first_row + len(previous.action) if previous and follows_full else number * rows - leads,
         files["observation"],
         rows,
-        count,
+        (range(count),),
         last_frame if leads else None,
         action[order],
         reward[order],
-        terminal[order] != 0,
+        terminal[order],
         blank[order],
     )
 

@@ -1,25 +1,24 @@
 """Turns a run in the 2019 layout into a run folder."""
 
 import dataclasses
+import functools
 import itertools
 import json
 from collections.abc import Callable
 from pathlib import Path
 
-from batch_rl.dataset.discovery import PathLike, named_folder
+from batch_rl.dataset.discovery import EXPORT_FILE, PathLike, named_folder
 from batch_rl.dataset.files import damaged, parsing
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.manifest import EnvironmentSpec, Manifest, parse_spec, write_manifest
 from batch_rl.envs.atari import atari_environment
 from batch_rl.envs.games import parse_game
-from batch_rl.envs.make_env import with_sticky_actions
 from batch_rl.errors import UserError
 from batch_rl.interop._joiner import ImportReport, Joiner
-from batch_rl.interop._old_shards import Files, find_old_shards, scan_shard
+from batch_rl.interop._old_shards import Files, are_snapshots, find_old_shards, scan_shard, scan_snapshot
 from batch_rl.interop._staging import staged_folder
 from batch_rl.system.wording import on_or_off
 
-ENVIRONMENT_FILE = "environment.json"  # Written beside our own exports, whose settings may not be 2019's.
 _MISSING = (
     "raw_reward",
     "action_probability",
@@ -44,13 +43,15 @@ def import_run(
         raise UserError(f"{root} is already a run folder, and needs no import.")
     shards = find_old_shards(root)
     # The path is GAME, GAME/RUN, or d4rl-atari's GAME/RUN/K.
-    numbered = list(itertools.takewhile(lambda path: path.name.isdecimal(), (root, *root.parents)))
-    path_game = _game_of(numbered[-1].parent if numbered else root)
-    spec = _exported_environment(root, shards, game, sticky_actions) or with_sticky_actions(
-        _2019_environment(root, game, path_game), sticky_actions
-    )
+    top = root.parent if root.name == "checkpoints" else root
+    numbered = list(itertools.takewhile(lambda path: path.name.isdecimal(), (top, *top.parents)))
+    path_game = _game_of(numbered[-1].parent if numbered else top)
+    exported = _exported_environment(root, shards, game, sticky_actions)
+    spec = exported or _2019_environment(root, game, path_game, sticky_actions)
     seed = int(numbered[-1].name) if numbered and path_game else None
     report = ImportReport(Manifest(environment=spec, agent="imported", seed=seed, missing=_MISSING))
+    report.snapshots = not exported and are_snapshots(shards)
+    scan = scan_snapshot if report.snapshots else functools.partial(scan_shard, ours=bool(exported))
     with staged_folder(destination, [root]) as staging:
         folder = RunFolder(staging)
         joiner = Joiner(spec, report)
@@ -60,8 +61,7 @@ def import_run(
             def show(share: float, done: float = position, name: int = number) -> None:
                 on_progress((done + share / 2) / len(shards), f"shard {name}")
 
-            previous = previous if previous and previous.number == number - 1 else None
-            shard = scan_shard(number, files, spec, previous, show)
+            shard = scan(number, files, spec, previous, show)
             report.mended_rows += shard.lead_frame is not None
             report.stale_rows += shard.capacity - len(shard.action)
             joiner.write(folder, shard, lambda share, show=show: show(1 + share))  # type: ignore[misc]
@@ -69,7 +69,7 @@ def import_run(
         joiner.drop_unfinished()
         if not report.manifest.shards:
             raise UserError(f"{root} holds no whole episode. Copy the neighbouring shards too.")
-        write_manifest(folder, report.manifest)
+        write_manifest(folder, report.manifest, spare=True)
         folder.staging.rmdir()
     return report
 
@@ -84,7 +84,7 @@ def _game_of(path: Path) -> str | None:
 def _exported_environment(
     root: Path, shards: dict[int, Files], game: str | None, sticky_actions: bool | None
 ) -> EnvironmentSpec | None:
-    path = next((p for p in (root / ENVIRONMENT_FILE, root.parent / ENVIRONMENT_FILE) if p.is_file()), None)
+    path = next((p for p in (root / EXPORT_FILE, root.parent / EXPORT_FILE) if p.is_file()), None)
     if path is None:
         return None
     with parsing(path):
@@ -101,15 +101,15 @@ def _exported_environment(
     return spec
 
 
-def _2019_environment(root: Path, game: str | None, path_game: str | None) -> EnvironmentSpec:
+def _2019_environment(
+    root: Path, game: str | None, path_game: str | None, sticky_actions: bool | None
+) -> EnvironmentSpec:
     if not (typed := game or path_game):
         raise UserError(f"{root} is not named like GAME/RUN. Pass the game, such as --game=Breakout.")
-    name, implied_sticky = parse_game(typed)
+    name = parse_game(typed).name
     if path_game not in (None, name):
         raise UserError(
             f"--game is {name}, but the path says {path_game}. Drop the flag, or rename the folder."
         )
     # Half of the 2019 ROMs differ from today's, and the data does not say which it used.
-    return dataclasses.replace(
-        atari_environment(name, sticky_actions=implied_sticky is not False), rom_md5=None
-    )
+    return dataclasses.replace(atari_environment(typed, sticky_actions=sticky_actions), rom_md5=None)

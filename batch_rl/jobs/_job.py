@@ -1,44 +1,43 @@
 """A job, and the record that the launcher keeps of it in its run folder."""
 
 import json
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from batch_rl.dataset.files import output_file
 from batch_rl.dataset.layout import RunFolder
-
-_RECORD = ".job.json"
+from batch_rl.dataset.lock import is_copy, place_of
 
 
 @dataclass(frozen=True)
 class Job:
     name: str  # "Breakout/1"
     folder: RunFolder
-    command: tuple[str, ...]  # The ordinary training command.
+    command: tuple[str, ...]  # The ordinary training command, on the launch's frozen config.
     iterations: int
     training_steps: int
     finished: bool
     cores: int | None  # How many it has run on so far. Its bytes depend on that.
+    environment: tuple[tuple[str, str], ...] = ()  # Variables to set for it.
+    by_hand: tuple[str, ...] = ()  # The command as a user would type it, on the files as they named them.
 
     @property
     def log(self) -> Path:
         return self.folder.root / "log.txt"
 
 
-def has_record(path: Path) -> bool:
-    return os.path.isfile(path / _RECORD)
-
-
 def read_record(folder: RunFolder) -> dict[str, Any]:
     """May hold `iterations`, `cores`, `slurm_job`, and an `error` with its `error_time`."""
     try:
-        return dict(json.loads((folder.root / _RECORD).read_bytes()))
+        record = dict(json.loads(folder.job_record.read_bytes()))
     except (OSError, ValueError, TypeError):
         return {}
+    if is_copy(folder.root, record.pop("place", None)):
+        record.pop("slurm_job", None)  # That job writes the original.
+    return record
 
 
 def update_record(folder: RunFolder, **fields: Any) -> None:
-    with output_file(folder.root / _RECORD) as temporary:
-        temporary.write_text(json.dumps({**read_record(folder), **fields}))
+    with output_file(folder.job_record) as temporary:
+        temporary.write_text(json.dumps({**read_record(folder), **fields, "place": place_of(folder.root)}))

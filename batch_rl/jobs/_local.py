@@ -13,6 +13,8 @@ from batch_rl.jobs._job import Job, update_record
 from batch_rl.jobs._supervisor import Supervisor
 from batch_rl.jobs.resources import Slots
 from batch_rl.jobs.status import format_table, read_state
+from batch_rl.system.gpus import Gpus
+from batch_rl.system.output import say
 from batch_rl.system.program import stop_on_signals
 
 _PLAIN_SECONDS = 60
@@ -27,9 +29,7 @@ def mark_launched(job: Job) -> None:
     update_record(job.folder, iterations=job.iterations, launch_time=time.time(), error=None, slurm_job=None)
 
 
-def run_locally(
-    jobs: Sequence[Job], todo: Sequence[Job], slots: Slots, gpus: Sequence[str], max_retries: int
-) -> int:
+def run_locally(jobs: Sequence[Job], todo: Sequence[Job], slots: Slots, gpus: Gpus, max_retries: int) -> int:
     """Runs `todo`, and shows all of `jobs`. Returns the exit status."""
     for job in todo:
         mark_launched(job)
@@ -51,13 +51,13 @@ def run_locally(
                 text = Text(table(max(1, live.console.height - 4)), no_wrap=True, overflow="ellipsis")
                 live.update(text, refresh=True)
             else:
-                print(table(20), end="\n\n", flush=True)
+                say(table(20) + "\n")
             due = time.monotonic() + (1 + len(jobs) / 100 if live else _PLAIN_SECONDS)
 
         supervisor.run(on_poll)
-    print(table(), flush=True)
+    say(table())
     for job in supervisor.stopped:
-        print(f"{job.name} was stopped by a signal. Launch again to resume it.", file=sys.stderr)
+        say(f"{job.name} was stopped by a signal. Launch again to resume it.", error=True)
     for job, reason in supervisor.failed.items():
-        print(f"{job.name} failed {max_retries + 1} times: {reason}\n  Log: {job.log}", file=sys.stderr)
+        say(f"{job.name} failed {max_retries + 1} times: {reason}\n  Log: {job.log}", error=True)
     return int(bool(supervisor.failed or supervisor.stopped))

@@ -1,10 +1,9 @@
-"""From a launch's request to checked jobs. Nothing is written here."""
+"""From a launch's request to checked jobs, and to the frozen files that they run. Nothing is written here."""
 
 import dataclasses
 import functools
-import re
+import os
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,37 +12,22 @@ import jax
 from batch_rl.config.environment import offline_environment, online_environment
 from batch_rl.config.load import load_config, shorthands
 from batch_rl.config.settings import Config
+from batch_rl.config.text import gin_text
 from batch_rl.dataset.discovery import full_path, runs_under, subfolders
 from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.manifest import EnvironmentSpec, Manifest
+from batch_rl.dataset.manifest import EnvironmentSpec
 from batch_rl.dataset.reader import read_runs
 from batch_rl.envs.games import GAMES, parse_game
 from batch_rl.errors import UserError
 from batch_rl.jobs._job import Job, read_record
 from batch_rl.jobs.cost import count_files, disk_range, random_play
-from batch_rl.jobs.request import Request
+from batch_rl.jobs.request import MAX_JOBS, Request, parse_seeds
 from batch_rl.replay.selection import pin_runs
+from batch_rl.runs.identity import existing_run, finished_so_far, run_folder
 from batch_rl.runs.metrics import read_metrics
-from batch_rl.runs.store import existing_run, run_folder
+from batch_rl.runs.saved import load_policy
+from batch_rl.system.modules import FROZEN_CODE, frozen_code, short_checksum
 from batch_rl.training.run import build_trainer
-
-MAX_JOBS = 10_000
-
-
-def parse_seeds(text: str) -> list[int]:
-    """Reads a range such as 1-5, a list such as 0,3, or a mix of them."""
-    seeds: list[int] = []
-    for part in text.replace(" ", "").split(","):
-        match = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", part)
-        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
-        if not span:
-            raise UserError(f"Cannot read --seeds={text}. Write it like 1-5, or 0,3,7.")
-        if len(seeds) + len(span) > MAX_JOBS:
-            raise UserError(
-                f"--seeds={text} is more than the limit of {MAX_JOBS:,} jobs. Launch fewer at a time."
-            )
-        seeds += span
-    return list(dict.fromkeys(seeds))
 
 
 class _Game(NamedTuple):
@@ -54,14 +38,17 @@ class _Game(NamedTuple):
 class Plan:
     """Every game and seed, each checked against the config and against what its folder already holds."""
 
-    def __init__(self, request: Request):
+    def __init__(self, request: Request, label: str, frozen_folder: Path):
         jax.config.update("jax_platforms", "cpu")  # Checking a config must not hold a GPU.
-        self._request = request
+        self._request, self._label, self._frozen_folder = request, label, frozen_folder
+        self.frozen: dict[Path, str] = {}  # The files that the jobs read, with their text.
+        self.notes: list[str] = []
         self.root = run_folder(request.root).root
         self._data_root = full_path(request.replay_root) if request.replay_root else None
         if request.subset and not self._data_root:
             raise UserError("--subset applies to offline runs. Add --replay_root, or drop it.")
-        seeds, games = parse_seeds(request.seeds), self._games()
+        self._seeds = seeds = parse_seeds(request.seeds)
+        games = self._games()
         if len(seeds) * len(games) > MAX_JOBS:
             raise UserError(f"That is more than the limit of {MAX_JOBS:,} jobs. Launch fewer at a time.")
         self._configs = {game: self._config(game) for game in games}
@@ -69,12 +56,24 @@ class Plan:
         first = games[0]
         self.config = self._configs[first]
         data = self._data(first, seeds[0])
+        # A run that has begun has its own copy of a behaviour policy, and needs no other.
+        begun = (
+            run_folder(self.root / first.folder_name / str(seeds[0]))
+            if self.config.runner.behaviour_policy
+            else None
+        )
         with self.config.activated():
-            self._trainer = build_trainer(self.config, [data] if data else None)
+            self._trainer = build_trainer(self.config, [data] if data else None, begun)
             self._trainer.close()
             self._weight_shapes = self._trainer.policy.weight_shapes()
+            self.jobs = [self._job(game, seed) for game in games for seed in seeds]
         self.cpu_note = self._trainer.policy.compute.note
-        self.jobs = [self._job(game, seed) for game in games for seed in seeds]
+        self.notes += self.config.notes
+        if source := self._trainer.manifest.source:
+            self.notes.append(
+                f"{self.jobs[0].name} learns from {source['steps']:,} steps (subset {source['subset']}) with a mean "
+                f"return of {source['mean_return']:,.1f}. Each job's log.txt has its own."
+            )
 
     def _games(self) -> list[_Game]:
         text = self._request.games
@@ -109,8 +108,12 @@ class Plan:
             offline=self._data_root is not None,
             agent_name=request.agent_name,
             overrides=shorthands(
-                game=game.typed, sticky_actions=request.sticky_actions, subset=request.subset
+                game=game.typed,
+                seed=self._seeds[0],
+                sticky_actions=request.sticky_actions,
+                subset=request.subset,
             ),
+            trust=request.trust,
         )
 
     def _data(self, game: _Game, seed: int) -> Path | None:
@@ -126,60 +129,68 @@ class Plan:
         return online_environment(self._configs[game])
 
     def _job(self, game: _Game, seed: int) -> Job:
-        name, config, data = f"{game.folder_name}/{seed}", self._configs[game], self._data(game, seed)
-        folder = run_folder(self.root / name)
-        spec = offline_environment(config, read_runs(data)[0][1].environment)[0] if data else None
-        found: Manifest | None = None
-        if folder.manifest.exists() or folder.replay_logs.exists():
-            settings = {**config.bindings, "Runner.seed": str(seed)}
-            wanted = dataclasses.replace(
-                self._trainer.manifest, environment=spec or self._environment(game), settings=settings
+        place, config, data = f"{game.folder_name}/{seed}", self._configs[game], self._data(game, seed)
+        folder, runs = run_folder(self.root / place), read_runs(data) if data else []
+        if any(manifest.iterations < (manifest.planned_iterations or 0) for _, manifest in runs):
+            self.notes.append(
+                "Some of the data is unfinished. A job learns from the shards there are when it starts."
             )
-            found = existing_run(folder, wanted)
-        if data and found and found.source:
-            pin_runs(read_runs(data), found.source["runs"], folder)
+        if found := finished_so_far(folder):
+            config = config.as_begun(found.settings)
+            spec = offline_environment(config, runs[0][1].environment)[0] if data else self._environment(game)
+            settings = {**config.bindings, "Runner.seed": str(seed)}
+            wanted = dataclasses.replace(self._trainer.manifest, environment=spec, settings=settings)
+            existing_run(folder, wanted, config.own_defaults)
+        elif data:
+            offline_environment(config, runs[0][1].environment)
+        if found and found.source:
+            pin_runs(runs, found.source["runs"], folder)
         done = found.iterations if found else 0
         reported = any(record["iteration"] == done - 1 for record in read_metrics(folder))
-        cores = (
-            found.shards[-1].platform.get("cores")
-            if found and found.shards
-            else read_record(folder).get("cores")
-        )
-        return Job(
-            name=name,
-            folder=folder,
-            command=self._command(folder, game, seed, data),
-            iterations=config.runner.num_iterations,
-            training_steps=config.runner.training_steps,
-            finished=done >= config.runner.num_iterations and reported,
-            cores=cores if done and sys.platform == "linux" else None,  # Only Linux pins jobs.
-        )
-
-    def _command(self, folder: RunFolder, game: _Game, seed: int, data: Path | None) -> tuple[str, ...]:
-        request = self._request
-        values: Sequence[tuple[str, object]] = [
-            ("base_dir", folder.root),
-            ("replay_dir", data),
-            *(("gin_files", path) for path in request.gin_files),
-            *(("gin_bindings", binding) for binding in request.gin_bindings),
-            ("agent_name", request.agent_name),
-            ("subset", request.subset),
-            ("game", game.typed),
-            ("seed", seed),
-        ]
-        sticky = (
-            []
-            if request.sticky_actions is None
-            else [f"--{'' if request.sticky_actions else 'no'}sticky_actions"]
+        whole = not (found and folder.missing_files(shard.index for shard in found.shards))
+        cores = (found.stretches()[-1].platform.get("cores") if found else None) or read_record(folder).get(
+            "cores"
         )
         module = f"batch_rl.{'fixed_replay' if data else 'baselines'}.train"
-        return (
-            sys.executable,
-            "-m",
-            module,
-            *(f"--{key}={value}" for key, value in values if value is not None),
-            *sticky,
+        start = (sys.executable, "-m", module, *_flags(base_dir=folder.root, replay_dir=data))
+        end = (f"--seed={seed}", *["--trust"] * self._request.trust)
+        code = self._freeze("code", ".json", frozen_code(config.sources)) if config.sources else ""
+        return Job(
+            name=os.path.join(self._label, place),
+            folder=folder,
+            command=(
+                *start,
+                f"--gin_files={self._freeze(game.folder_name, '.gin', _frozen_text(config, found is not None))}",
+                *end,
+            ),
+            iterations=config.runner.num_iterations,
+            training_steps=config.runner.training_steps,
+            finished=done >= config.runner.num_iterations
+            and reported
+            and whole
+            and not folder.redo_permit.exists(),
+            cores=cores if done and sys.platform == "linux" else None,  # Only Linux pins jobs.
+            environment=((FROZEN_CODE, str(code)),),
+            by_hand=(*start, *self._typed_flags(game), *end, *self._sticky_flags()),
         )
+
+    def _freeze(self, name: str, suffix: str, text: str) -> Path:
+        """A file is named for its text, so a later launch never changes what a waiting job will read."""
+        path = self._frozen_folder / f"{name}.{short_checksum(text.encode())}{suffix}"
+        self.frozen[path] = text
+        return path
+
+    def _typed_flags(self, game: _Game) -> list[str]:
+        request = self._request
+        return [
+            *(f"--gin_files={path}" for path in request.gin_files),
+            *(f"--gin_bindings={binding}" for binding in request.gin_bindings),
+            *_flags(agent_name=request.agent_name, subset=request.subset, game=game.typed),
+        ]
+
+    def _sticky_flags(self) -> list[str]:
+        sticky = self._request.sticky_actions
+        return [] if sticky is None else [f"--{'' if sticky else 'no'}sticky_actions"]
 
     def needs(self) -> tuple[list[float], int]:
         """The range of bytes, and the files, of all the runs when finished. Plays each game briefly."""
@@ -194,3 +205,16 @@ class Plan:
         seeds = len(self.jobs) // len(self._configs)
         files = len(self.jobs) * count_files(self.config, offline=offline)
         return [seeds * sum(ends) for ends in zip(*ranges, strict=True)], files
+
+
+def _flags(**values: object) -> list[str]:
+    return [f"--{name}={value}" for name, value in values.items() if value is not None]
+
+
+def _frozen_text(config: Config, begun: bool) -> str:
+    """A behaviour policy that is named by its run would change as that run goes on, so this names its file."""
+    path = config.runner.behaviour_policy
+    if not path or begun:
+        return config.text
+    file = str(load_policy(path).saved.path)
+    return gin_text(config.imports, {**config.bindings, "Runner.behaviour_policy": repr(file)})

@@ -14,7 +14,9 @@ from typing import NamedTuple
 from batch_rl.dataset.files import write_failed
 from batch_rl.jobs._job import Job, update_record
 from batch_rl.jobs.resources import Slots
+from batch_rl.system.gpus import Gpus
 from batch_rl.system.machine import core_ids
+from batch_rl.system.modules import same_batch_rl
 from batch_rl.system.program import LAUNCHER_PIPE, STOP_SIGNALS
 
 _POLL_SECONDS = 0.2
@@ -44,7 +46,7 @@ def _pinned(cores: Sequence[int]) -> Iterator[None]:
 
 
 class Supervisor:
-    def __init__(self, jobs: Sequence[Job], slots: Slots, gpus: Sequence[str], max_retries: int):
+    def __init__(self, jobs: Sequence[Job], slots: Slots, gpus: Gpus, max_retries: int):
         self._waiting = collections.deque(jobs)
         self._slots, self._gpus, self._max_retries = slots, gpus, max_retries
         self._cores = core_ids()
@@ -97,8 +99,9 @@ class Supervisor:
         core_load = collections.Counter(core for entry in self._running for core in entry.cores)
         cores = sorted(self._cores, key=lambda core: core_load[core])[: self._core_count(job)]
         gpu_load = collections.Counter(entry.gpu for entry in self._running)
-        gpu = min(self._gpus, key=lambda name: gpu_load[name], default=None)
-        environment = {**os.environ, LAUNCHER_PIPE: str(pipe)}
+        room = dict(zip(self._gpus.ids, self._gpus.room, strict=False))
+        gpu = min(self._gpus.ids, key=lambda name: gpu_load[name] / room.get(name, 1), default=None)
+        environment = {**os.environ, **same_batch_rl(), **dict(job.environment), LAUNCHER_PIPE: str(pipe)}
         if gpu is not None:
             environment.update(CUDA_VISIBLE_DEVICES=gpu, XLA_PYTHON_CLIENT_PREALLOCATE="false")
         update_record(job.folder, cores=len(cores), error=None)

@@ -1,7 +1,12 @@
 """What a launch asks for, as the user typed it."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+from batch_rl.errors import UserError
+
+MAX_JOBS = 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,3 +24,21 @@ class Request:
     subset: str | None
     max_parallel: int | None
     max_retries: int
+    trust: bool = False
+    sweep: Sequence[str] = ()
+
+
+def parse_seeds(text: str) -> list[int]:
+    """Reads a range such as 1-5, a list such as 0,3, or a mix of them."""
+    seeds: list[int] = []
+    for part in text.replace(" ", "").split(","):
+        match = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", part)
+        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
+        if not span:
+            raise UserError(f"Cannot read --seeds={text}. Write it like 1-5, or 0,3,7.")
+        if len(seeds) + len(span) > MAX_JOBS:
+            raise UserError(
+                f"--seeds={text} is more than the limit of {MAX_JOBS:,} jobs. Launch fewer at a time."
+            )
+        seeds += span
+    return list(dict.fromkeys(seeds))

@@ -1,5 +1,6 @@
 """The cores and memory that jobs share."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from batch_rl.system.machine import usable_cores, usable_memory
@@ -17,8 +18,13 @@ class Slots(NamedTuple):
     cores: int  # Per job.
 
 
-def plan_slots(jobs: int, num_envs: int, max_parallel: int | None, *, gpu: bool) -> Slots:
+def plan_slots(
+    jobs: int, num_envs: int, max_parallel: int | None, *, gpu: bool, room: Sequence[int] = ()
+) -> Slots:
+    """`room` says how many runs fit on each accelerator."""
     cores = usable_cores()
-    fitting = min(cores // cores_needed(num_envs, gpu=gpu), usable_memory() // MEMORY_PER_RUN)
+    fitting = min(
+        cores // cores_needed(num_envs, gpu=gpu), usable_memory() // MEMORY_PER_RUN, sum(room) or jobs
+    )
     parallel = max(1, min(jobs, max_parallel or fitting))
     return Slots(parallel, max(1, cores // parallel))

@@ -1,7 +1,8 @@
 """The launcher's Slurm flags, checked and put in submitit's terms."""
 
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +10,42 @@ from batch_rl.errors import UserError
 from batch_rl.jobs.resources import MEMORY_PER_RUN, cores_needed
 
 _OURS = ("array", "signal", "output", "error", "open-mode", "time", "no-requeue")
+UNLIMITED = 10**7  # Minutes, which is 19 years.
+# These say which cluster to talk to. Every other SLURM_ variable describes the job that we were launched from.
+_CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+_INHERITED = (
+    "SLURM_",
+    "SLURMD_",
+    "SRUN_",
+    "SQUEUE_",
+    "SUBMITIT_",
+    "CUDA_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+)
+_SBATCH_OURS = re.compile(r"array_inx|(no_)?requeue|output|error|open_mode|signal|timelimit|wait|mem_per_\w+")
+
+
+def clean_environment(parameters: Mapping[str, Any] | None = None) -> dict[str, str]:
+    """This environment for Slurm's commands, without what would leak into the jobs or override `parameters`.
+
+    An SBATCH_ variable beats a line of the job script, so it stays only if we do not set that option.
+    """
+    ours = {*(parameters or ()), *(parameters or {}).get("additional_parameters", ())}
+
+    def stays(name: str) -> bool:
+        if (option := name.removeprefix("SBATCH_").lower()) != name.lower():
+            return not (
+                option in ours or _SBATCH_OURS.fullmatch(option) or ("gres" in ours and "gpu" in option)
+            )
+        return name in _CLUSTER_VARIABLES or not name.startswith(_INHERITED)
+
+    return {name: value for name, value in os.environ.items() if stays(name)}
 
 
 def parse_minutes(text: str) -> int:
     """A time limit in any of sbatch's forms, or like 90m, 12h or 2d."""
+    if text.lower() in ("unlimited", "infinite"):
+        return UNLIMITED
     seconds = 0
     if match := re.fullmatch(r"(\d{1,6})([mhd])", text):
         seconds = int(match[1]) * {"m": 60, "h": 3600, "d": 86400}[match[2]]
@@ -24,7 +57,7 @@ def parse_minutes(text: str) -> int:
         )
     if not seconds:
         raise UserError(
-            f"Cannot read --time={text}. Write it like 12:00:00, 2-00:00:00, 12h or 90 (minutes)."
+            f"Cannot read --time={text}. Write it like 12:00:00, 2-00:00:00, 12h, 90 (minutes) or UNLIMITED."
         )
     return -(-seconds // 60)
 
@@ -33,7 +66,7 @@ def parse_minutes(text: str) -> int:
 class SlurmOptions:
     partition: str | None = None
     account: str | None = None
-    time: str = "24:00:00"
+    time: str | None = None  # None: SBATCH_TIMELIMIT, or else a day.
     cpus: int | None = None  # Per array task.
     gpus: int = 0
     mem: str | None = None
@@ -60,7 +93,9 @@ class SlurmOptions:
             extra[name.replace("-", "_")] = value if equals else True
         if self.mem and not re.fullmatch(r"\d+[KMGT]?B?", self.mem, re.IGNORECASE):
             raise UserError(f"Cannot read --mem={self.mem}. Write it like 8G or 8000M.")
-        minutes = parse_minutes(self.time)
+        minutes = parse_minutes(self.time or os.environ.get("SBATCH_TIMELIMIT") or "24:00:00")
+        if minutes == UNLIMITED:
+            extra["time"] = "UNLIMITED"
         memory = f"{(2 if self.gpus else 1) * 2 * self.runs_per_task * MEMORY_PER_RUN >> 20}M"
         parameters = {
             "job_name": "batch_rl",

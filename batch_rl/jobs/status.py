@@ -4,16 +4,17 @@ import collections
 import json
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
-from batch_rl.dataset.discovery import SEARCH_DEPTH, PathLike, full_path, subfolders
-from batch_rl.dataset.layout import RunFolder
+from batch_rl.dataset.discovery import SURVEY_DEPTH, PathLike, full_path, run_folders
+from batch_rl.dataset.faults import by_cause, missing_errors, unlisted_error
+from batch_rl.dataset.files import command_for
+from batch_rl.dataset.layout import RunFolder, numbered_files
 from batch_rl.dataset.lock import is_alive, read_status
 from batch_rl.errors import UserError
-from batch_rl.jobs._job import has_record, read_record
+from batch_rl.jobs._job import read_record
 from batch_rl.runs.metrics import read_metrics
-from batch_rl.system.wording import format_duration
+from batch_rl.system.wording import format_duration, plain
 
 _SILENT_SECONDS = 900  # A live run that takes no step for this long is stalled.
 _TAIL_BYTES = 8192
@@ -34,36 +35,51 @@ class RunState(NamedTuple):
 def read_states(path: PathLike) -> list[RunState]:
     """The state of each run under `path`, named by its place there."""
     root = full_path(path)
-    if not (folders := _find_jobs(root)):
+    if not (folders := [run for run in run_folders(root, SURVEY_DEPTH, nested=True) if _is_ours(run)]):
         raise UserError(f"{root} holds no runs." if root.is_dir() else f"{root} is not a folder.")
     return [read_state(f, str(f.root.relative_to(root)) if f.root != root else root.name) for f in folders]
 
 
-def _find_jobs(root: Path, depth: int = SEARCH_DEPTH) -> list[RunFolder]:
-    """Runs, and folders in which the launcher means to start one."""
-    folder = RunFolder(root)
-    if has_record(root) or folder.manifest.exists():
-        return [folder]
-    return [found for child in subfolders(root) for found in _find_jobs(child, depth - 1)] if depth else []
+def _is_ours(folder: RunFolder) -> bool:
+    return folder.looks_like_a_run() or folder.job_record.exists()
 
 
-def _read_iterations(folder: RunFolder) -> tuple[int, int | None]:
-    """Returns how many have finished, and how many are planned. It skips the slow check of the manifest's checksum."""
+def _read_progress(folder: RunFolder) -> tuple[int, int | None, list[int]]:
+    """Returns how many iterations have finished, how many are planned, and the shards' numbers.
+
+    It skips the slow check of the manifest's checksum.
+    """
     try:
         fields = json.loads(folder.manifest.read_bytes())
     except FileNotFoundError:
-        return 0, None
-    return fields["iterations"], fields["planned_iterations"]
+        if folder.iteration_files():
+            raise
+        return 0, None, []
+    return (
+        fields["iterations"],
+        fields["planned_iterations"],
+        [int(shard["index"]) for shard in fields["shards"]],
+    )
+
+
+def fault(folder: RunFolder, done: int, shards: Sequence[int]) -> str | None:
+    """What the names of a run's files show to be wrong with it. `batch-rl verify` reads them too."""
+    if missing := folder.missing_files(shards):
+        return by_cause(folder, missing_errors(missing))[0]
+    newest = max((number for number, _ in numbered_files(folder.checkpoints)), default=0)
+    if newest > done or folder.sidecar(done + 1).exists():
+        return str(unlisted_error(folder, done) or "")
+    return None
 
 
 def read_state(folder: RunFolder, name: str) -> RunState:
     record, status = read_record(folder), read_status(folder)
     try:
-        done, planned = _read_iterations(folder)
-    except (OSError, KeyError, TypeError, ValueError):
-        return RunState(
-            name, str(folder.root), "failed", 0, None, None, None, None, "manifest.json is damaged"
-        )
+        done, planned, shards = _read_progress(folder)
+    except (OSError, KeyError, TypeError, ValueError) as error:
+        detail = f"manifest.json is {'missing' if isinstance(error, FileNotFoundError) else 'damaged'}."
+        detail += f" Run: {command_for('repair', folder)}"
+        return RunState(name, str(folder.root), "failed", 0, None, None, None, None, detail)
     last = (read_metrics(folder, _TAIL_BYTES) or [{}])[-1]
     rate, left = last.get("train_steps_per_second"), None
     score = last.get("train_return", last.get("eval_return"))
@@ -78,6 +94,8 @@ def read_state(folder: RunFolder, name: str) -> RunState:
             state, detail = "stalled", f"no step for {format_duration(silent)}"
         rate, left = status.get("steps_per_second") or rate, status.get("seconds_left")
         score = score if status.get("latest_return") is None else status["latest_return"]
+    elif problem := fault(folder, done, shards):
+        state, detail = "failed", problem
     elif complete:
         state, detail = "finished", ""
     elif record.get("error") and (not status or record["error_time"] >= status["heartbeat"]):
@@ -102,6 +120,7 @@ def format_table(runs: Sequence[RunState], max_rows: int | None = None) -> str:
     if max_rows is not None and len(runs) > max_rows:
         urgent = sorted(runs, key=lambda run: {"running": 0, "failed": 1}.get(run.state, 2))[:max_rows]
         shown = [run for run in runs if run in urgent]
+    shown = [run._replace(name=plain(run.name), detail=plain(" ".join(run.detail.split()))) for run in shown]
     width = max(len(name) for name in ("run", *(run.name for run in shown)))
     lines = [f"{'run':{width}}  {'state':11}  {'iterations':>10}  {'steps/s':>7}  {'return':>9}  {'left':>7}"]
     for run in shown:
@@ -110,6 +129,6 @@ def format_table(runs: Sequence[RunState], max_rows: int | None = None) -> str:
         score = "" if run.latest_return is None else f"{run.latest_return:,.1f}"
         left = "" if run.seconds_left is None else format_duration(run.seconds_left)
         cells = f"{run.name:{width}}  {run.state:11}  {progress:>10}  {rate:>7}  {score:>9}  {left:>7}"
-        lines.append(f"{cells}  {' '.join(run.detail.split())}".rstrip())
+        lines.append(f"{cells}  {run.detail}".rstrip())
     counts = collections.Counter(run.state for run in runs)
     return "\n".join([*lines, ", ".join(f"{count} {state}" for state, count in counts.items())])

@@ -10,7 +10,7 @@ from batch_rl.dataset.episode import EpisodeLog
 from batch_rl.replay._sum_tree import SumTree
 from batch_rl.replay.source import Draw
 from batch_rl.replay.uniform import UniformReplay
-from batch_rl.runs.store import Checkpoint
+from batch_rl.runs.checkpoints import Checkpoint
 from batch_rl.system.arrays import Array
 
 

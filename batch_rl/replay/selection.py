@@ -6,13 +6,15 @@ import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from batch_rl.config.settings import Config
 from batch_rl.dataset.discovery import PathLike, named_folder
 from batch_rl.dataset.index import Run
 from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.manifest import read_manifest
-from batch_rl.dataset.reader import Dataset, open_runs, read_runs
+from batch_rl.dataset.reader import Dataset, open_runs, read_runs, step_index
 from batch_rl.errors import UserError
+from batch_rl.runs.identity import finished_so_far
 
 
 class SelectedData(NamedTuple):
@@ -24,8 +26,12 @@ class SelectedData(NamedTuple):
 def select_data(config: Config, replay_dirs: Sequence[PathLike], folder: RunFolder | None) -> SelectedData:
     runs = read_runs(replay_dirs)
     lines = []
-    earlier = read_manifest(folder) if folder and folder.manifest.exists() else None
-    if folder and earlier and earlier.source and earlier.iterations:
+    earlier = finished_so_far(folder) if folder else None
+    if earlier and earlier.source and not earlier.source["runs"]:
+        lines.append(
+            "Note: This run's manifest was rebuilt, so it cannot check that this is the data it began with."
+        )
+    elif folder and earlier and earlier.source:
         pinned = pin_runs(runs, earlier.source["runs"], folder)
         named = {named_folder(path) for path in replay_dirs}
         if added := named & ({run.root for run, _ in runs} - {run.root for run, _ in pinned}):
@@ -38,6 +44,11 @@ def select_data(config: Config, replay_dirs: Sequence[PathLike], folder: RunFold
             )
         runs = pinned
     whole = open_runs(runs, allow_mixed=config.data.allow_mixed)
+    if len(games := {manifest.environment.game for _, manifest in runs}) > 1:
+        lines.append(
+            f"Note: The data is of {len(games)} games. The agent is evaluated in {whole.environment.game}, the "
+            "first, and reports scale its score by that game's episodes alone."
+        )
     data = whole.subset(config.data.subset, seed=config.runner.seed)
     record = {
         "runs": [_describe(run) for run in runs],
@@ -46,6 +57,10 @@ def select_data(config: Config, replay_dirs: Sequence[PathLike], folder: RunFold
         "episodes": data.num_episodes,
         "mean_return": float(data.returns.mean()),
     }
+    if len(games) > 1:
+        own = np.array([manifest.environment.game == data.environment.game for _, manifest in runs])
+        returns = data.returns[own[step_index(data).selection.run]]
+        record["played_game_return"] = float(returns.mean()) if len(returns) else None
     summary = (
         f"Data: {data.num_steps:,} of {whole.num_steps:,} steps (subset {config.data.subset}), "
         f"{data.num_episodes:,} episodes, mean return {record['mean_return']:,.1f}, from"

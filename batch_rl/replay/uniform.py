@@ -16,7 +16,7 @@ from batch_rl.dataset.episode import BlockEpisode, EpisodeLog
 from batch_rl.dataset.gather import Gather
 from batch_rl.dataset.shard import Shard, StoredEpisode
 from batch_rl.replay.source import Draw
-from batch_rl.runs.store import Checkpoint
+from batch_rl.runs.checkpoints import Checkpoint
 from batch_rl.system.arrays import Array
 
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import uuid
+from collections.abc import Sequence
 from typing import Any
 
 from batch_rl.dataset.files import atomic_write, write_failed
@@ -32,23 +33,42 @@ def read_metrics(folder: RunFolder, tail_bytes: int | None = None) -> list[Recor
     return records
 
 
+def write_metrics(folder: RunFolder, records: Sequence[Record]) -> None:
+    with atomic_write(folder, folder.metrics) as file:
+        file.writelines(map(_line, records))
+
+
 class MetricsLog:
-    def __init__(self, folder: RunFolder, finished_iterations: int):
-        """Drops the lines of iterations that the manifest does not list."""
+    def __init__(self, folder: RunFolder, finished_iterations: int, copies: Sequence[Record] = ()):
+        """Drops the lines of iterations that have not finished, and takes any that it has lost from `copies`."""
         self._folder = folder
         self._events: Any = None
-        self.records = [r for r in read_metrics(folder) if r["iteration"] < finished_iterations]
-        with atomic_write(folder, folder.metrics) as file:
-            file.writelines(map(_line, self.records))
+        self._lines = {
+            line["iteration"]: line
+            for line in (*copies, *read_metrics(folder))
+            if line["iteration"] < finished_iterations
+        }
+        write_metrics(folder, self.records)
 
-    def append(self, record: Record) -> None:
+    @property
+    def records(self) -> list[Record]:
+        return [self._lines[iteration] for iteration in sorted(self._lines)]
+
+    def has(self, iteration: int) -> bool:
+        return iteration in self._lines
+
+    def add(self, record: Record) -> None:
+        fills_a_gap = record["iteration"] < max(self._lines, default=0)
+        self._lines[record["iteration"]] = record
         try:
             self._write_event(record)
-            with self._folder.metrics.open("ab") as file:
-                file.write(_line(record))
+            if fills_a_gap:
+                write_metrics(self._folder, self.records)
+            else:
+                with self._folder.metrics.open("ab") as file:
+                    file.write(_line(record))
         except OSError as error:
             raise write_failed(self._folder.metrics, error) from error
-        self.records.append(record)
 
     def _write_event(self, record: Record) -> None:
         if self._events is None:

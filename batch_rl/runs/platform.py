@@ -1,18 +1,29 @@
-"""What a run's bytes depend on, besides its config. Each shard and checkpoint records it."""
+"""What a run's bytes depend on, besides its config. The manifest records it for every iteration."""
 
+from collections.abc import Mapping
 from typing import Any
 
-import jax
-
-from batch_rl.kernels.paths import instruction_set
+from batch_rl.dataset.manifest import differences
 from batch_rl.system.machine import core_ids, cpu_name, library_versions
 
 
-def describe_platform(compute_path: str) -> dict[str, Any]:
+def describe_platform(compute_path: str, own: Mapping[str, str]) -> dict[str, Any]:
+    """`own` has the checksums of what the user has supplied, such as "code:my_agents"."""
+    # Imported here, so that the commands that only compare platforms need no JAX.
+    import jax
+
+    from batch_rl.kernels.paths import instruction_set
+
     return {
         "cpu": cpu_name(),
         "cores": len(core_ids()),
         "device": jax.devices()[0].device_kind,
         "compute_path": f"sparse ({instruction_set()})" if compute_path == "sparse" else compute_path,
         **library_versions(),
+        **own,
     }
+
+
+def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """A phrase for each change. What the older platform did not record cannot be known to have changed."""
+    return differences(old, {key: value for key, value in new.items() if key in old})

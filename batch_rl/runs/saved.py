@@ -1,13 +1,13 @@
-"""Checkpoints and policies: `.npz` files of named arrays, and a JSON record beside them."""
+"""Checkpoints and policies: `.npz` files of named arrays, and a JSON record beside them.
+
+Reading one needs no JAX, which `verify` and `repair` should not wait for.
+"""
 
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import jax
-
-from batch_rl.agents.policy import Policy, Weights
 from batch_rl.dataset.discovery import PathLike, find_run, full_path
 from batch_rl.dataset.files import (
     atomic_write,
@@ -18,7 +18,7 @@ from batch_rl.dataset.files import (
     read_archive,
     write_archive,
 )
-from batch_rl.dataset.layout import RunFolder, numbered_files
+from batch_rl.dataset.layout import RunFolder, numbered_files, run_of
 from batch_rl.dataset.manifest import (
     FORMAT_VERSION,
     EnvironmentSpec,
@@ -28,6 +28,10 @@ from batch_rl.dataset.manifest import (
 )
 from batch_rl.errors import UserError
 from batch_rl.system.arrays import Array
+from batch_rl.system.modules import short_checksum
+
+if TYPE_CHECKING:
+    from batch_rl.agents.policy import Policy, Weights
 
 
 class Saved(NamedTuple):
@@ -37,6 +41,8 @@ class Saved(NamedTuple):
 
     def tree(self, prefix: str, shapes: Any) -> Any:
         """The arrays under `prefix` on the device, in the structure of `shapes`."""
+        import jax
+
         leaves = []
         for name, shape in _named_leaves(prefix, shapes).items():
             array = self.arrays.get(name)
@@ -49,8 +55,15 @@ class Saved(NamedTuple):
             leaves.append(jax.numpy.array(array))  # A copy, which updates may then overwrite in place.
         return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
 
+    def checksum(self, prefix: str) -> str:
+        """Identifies the arrays under `prefix`, in whatever file they are."""
+        names = sorted(name for name in self.arrays if name.startswith(f"{prefix}/"))
+        return short_checksum(b"".join(self.arrays[name].tobytes() for name in names))
+
 
 def _named_leaves(prefix: str, tree: Any) -> dict[str, Any]:
+    import jax
+
     return {
         f"{prefix}/{jax.tree_util.keystr(path, simple=True, separator='/')}": leaf
         for path, leaf in jax.tree.leaves_with_path(tree)
@@ -58,6 +71,8 @@ def _named_leaves(prefix: str, tree: Any) -> dict[str, Any]:
 
 
 def named_arrays(prefix: str, tree: Any) -> dict[str, Array]:
+    import jax
+
     return jax.device_get(_named_leaves(prefix, tree))
 
 
@@ -86,7 +101,12 @@ class SavedPolicy(NamedTuple):
     config_text: str
     offline: bool
 
-    def weights(self, policy: Policy) -> Weights:
+    @property
+    def run(self) -> RunFolder | None:
+        """The run that holds the file, unless it has been taken out."""
+        return run_of(self.saved.path)
+
+    def weights(self, policy: "Policy") -> "Weights":
         return self.saved.tree("weights", policy.weight_shapes())
 
 

@@ -1,149 +1,173 @@
-"""A run folder as a sequence of commits: how a run starts, resumes and saves an iteration."""
+"""A run folder as a sequence of commits: how a run starts, resumes and saves an iteration.
 
+No finished file is ever deleted or overwritten. An iteration that is played again, because a checkpoint or a file of
+its shard was lost, is written to a scratch folder and compared with the manifest. Only what the run lacks moves in.
+"""
+
+import contextlib
 import dataclasses
-import os
 import shutil
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
-from batch_rl.dataset.discovery import SEARCH_DEPTH, PathLike, full_path, runs_under
-from batch_rl.dataset.files import atomic_write, damaged
+from batch_rl.dataset.episode import EpisodeLog
+from batch_rl.dataset.faults import by_cause
+from batch_rl.dataset.files import atomic_write, command_for
 from batch_rl.dataset.layout import RunFolder, numbered_files
 from batch_rl.dataset.lock import RunLock
-from batch_rl.dataset.manifest import Manifest, differences, read_manifest, write_manifest
+from batch_rl.dataset.manifest import Manifest, ShardInfo, write_manifest
+from batch_rl.dataset.shard_writer import write_shard
 from batch_rl.errors import UserError
-from batch_rl.runs.saved import Saved, load, save
+from batch_rl.runs.checkpoints import Checkpoint, load_checkpoint, save_checkpoint
+from batch_rl.runs.metrics import Record, read_metrics
+from batch_rl.runs.platform import changes
+from batch_rl.runs.saved import load_policy
+from batch_rl.runs.set_aside import install, set_aside
+from batch_rl.runs.survey import Survey, survey
 from batch_rl.system.arrays import Array
-
-# These may change when a run is resumed, since they change nothing that is logged or learned. A change of
-# compute path changes rounding, and is reported with the other changes of platform. The environment is
-# compared as built, not as bound.
-_FREE_SETTINGS = (
-    "Runner.num_iterations",
-    "Runner.evaluation_steps",
-    "Runner.max_steps_per_episode",
-    "Runner.num_eval_envs",
-    "Runner.eval_noop_max",
-    "Runner.policy_period",
-    "Runner.compute_path",
-    "Runner.num_workers",
-    "Runner.concurrent_evaluation",
-    "Agent.epsilon_eval",
-    "OfflineData.preload",
-    "Environment.",
-)
+from batch_rl.system.output import say
+from batch_rl.system.wording import numbered
 
 
-def run_folder(base_dir: PathLike | None) -> RunFolder:
-    """Refuses a folder that cannot be written, before anything else is done."""
-    if not base_dir:
-        raise UserError("--base_dir is missing. Name the run's folder, such as --base_dir=data/Breakout/1.")
-    root = full_path(base_dir)
-    existing = next(path for path in (root, *root.parents) if os.path.lexists(path))
-    if not existing.is_dir():
-        raise UserError(f"base_dir cannot be {root}: {existing} is not a folder.")
-    if not os.access(existing, os.W_OK | os.X_OK):
-        raise UserError(f"base_dir cannot be {root}: {existing} is read-only. Choose another folder.")
-    return RunFolder(root)
-
-
-def existing_run(folder: RunFolder, wanted: Manifest) -> Manifest | None:
-    """The manifest of the run to resume, or None for a new one. Refuses to mix two experiments."""
-    if not folder.manifest.exists():
-        others = (folder.replay_logs, folder.meta, folder.policies, folder.checkpoints)
-        if taken := [path for path in others if path.is_dir() and any(path.iterdir())]:
-            raise UserError(
-                f"{taken[0]} holds files, but {folder.manifest} is missing. Restore it, or start elsewhere."
-            )
-        if folder.config.exists():
-            raise UserError(
-                f"A new run would overwrite {folder.config}. Move that file, or use another base_dir."
-            )
-        if inner := runs_under(folder.root, SEARCH_DEPTH):
-            raise UserError(
-                f"{folder.root} holds other runs, such as {inner[0].root}. Use a folder for this one alone."
-            )
-        return None
-    found = read_manifest(folder)
-    if found.iterations and (not found.settings or (found.source is None) != (wanted.source is None)):
-        raise UserError(f"{folder.root} holds another kind of run. Use another base_dir.")
-    changed = differences(_identity(found), _identity(wanted))
-    if changed and found.iterations:
-        raise UserError(
-            f"{folder.root} holds a run with other settings ({'; '.join(changed[:4])}). "
-            "Use those settings to resume it, or another base_dir."
-        )
-    return found if found.iterations else None
-
-
-def experiment_settings(manifest: Manifest) -> dict[str, str]:
-    """The bindings that decide what a run learns and logs."""
-    return {key: value for key, value in manifest.settings.items() if not key.startswith(_FREE_SETTINGS)}
-
-
-def _identity(manifest: Manifest) -> dict[str, Any]:
-    spec = manifest.environment
-    environment = {
-        "game": spec.game,
-        "sticky_actions": spec.sticky_probability > 0,
-        **dataclasses.asdict(spec),
-    }
-    return {**environment, **experiment_settings(manifest)}
-
-
-class Checkpoint(NamedTuple):
-    """The state after a run's last finished iteration, and the run that it belongs to."""
-
-    saved: Saved
-    folder: RunFolder
-    manifest: Manifest
+def plan_resume(folder: RunFolder, manifest: Manifest, num_iterations: int) -> Survey:
+    """Decides where a run goes on. Playing more than one iteration again can take days, so it needs a permit."""
+    found = survey(folder, manifest)
+    if len(found.redo) <= 1 or folder.redo_permit.exists():
+        return found
+    last = manifest.iterations - 1
+    reported = any(line["iteration"] == last for line in read_metrics(folder))
+    if (
+        manifest.iterations >= num_iterations
+        and reported
+        and folder.policy(last).exists()
+        and not found.broken
+    ):
+        return Survey(None, 0, frozenset(), found.faults)  # A complete run needs no checkpoint.
+    raise UserError(by_cause(folder, found.faults)[0])
 
 
 class Store:
     """The writable side of a run folder. The caller holds its lock."""
 
-    def __init__(self, folder: RunFolder, lock: RunLock, wanted: Manifest):
-        self.folder = folder
-        self._lock = lock
-        found = existing_run(folder, wanted)
-        progress = {"iterations": found.iterations, "shards": found.shards} if found else {}
-        self.manifest = dataclasses.replace(wanted, **progress)  # type: ignore[arg-type]
+    def __init__(self, folder: RunFolder, lock: RunLock, wanted: Manifest, found: Manifest | None):
+        self.folder, self._lock = folder, lock
+        self._scratch = RunFolder(folder.staging / "again")
+        self.manifest = wanted
+        if found:
+            source = wanted.source and {
+                **wanted.source,
+                "platforms": (found.source or {}).get("platforms", []),
+            }
+            self.manifest = dataclasses.replace(
+                wanted, iterations=found.iterations, shards=found.shards, source=source
+            )
+        planned = wanted.planned_iterations or 0
+        resume = plan_resume(folder, self.manifest, planned)
+        self._checkpoint, self._broken = resume.checkpoint, resume.broken
+        # The iterations to play now. A redo that ends early is followed by a jump to a newer checkpoint.
+        done, redo = self.manifest.iterations, resume.redo
+        self.jumps = bool(redo) and redo.stop < done
+        self.todo = redo if self.jumps else range(redo.start if redo else done, max(done, planned))
+        self.redo_note = _redo_note(folder, resume) if redo else None
+        self._next = redo.start  # The iteration after the checkpoint's.
+        self._new_shard: ShardInfo | None = None
 
-    def load_checkpoint(self) -> Checkpoint | None:
-        if not self.manifest.iterations:
-            return None
-        path = self.folder.checkpoint(self.manifest.iterations - 1)
-        checkpoint = load(path)
-        if checkpoint.record.get("commit") != _commit_id(self.manifest):
-            raise damaged(path, "it belongs to another run or iteration")
-        return Checkpoint(checkpoint, self.folder, self.manifest)
+    def take_checkpoint(self) -> Checkpoint | None:
+        """Hands over the checkpoint to start from. The store keeps no copy of it."""
+        checkpoint, self._checkpoint = self._checkpoint, None
+        return checkpoint
 
     def begin(self, config_text: str) -> None:
-        """Discards whatever is newer than the manifest, and records the config."""
+        """Records the config. It is the first change that a run makes to its folder."""
         shutil.rmtree(self.folder.staging, ignore_errors=True)
-        for iteration, path in self.folder.iteration_files():
-            if iteration >= self.manifest.iterations:
-                path.unlink()
-        self._prune()
         write_manifest(self.folder, self.manifest)
         with atomic_write(self.folder, self.folder.config) as file:
             file.write(config_text.encode())
+        self._tidy()
 
-    def commit(self, manifest: Manifest, record: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
+    def add_shard(self, episodes: Sequence[EpisodeLog], platform: dict[str, Any]) -> None:
+        index, folder = self._next, self.folder
+        again = index < self.manifest.iterations or any(map(Path.exists, folder.shard_files(index)))
+        target = self._scratch if again else folder
+        self._new_shard = write_shard(target, index, self.manifest.until(index).num_rows, episodes, platform)
+        if index < self.manifest.iterations:
+            self._check_repeated(self._new_shard)
+        if again:
+            for new, path in zip(target.shard_files(index), folder.shard_files(index), strict=True):
+                if index >= self.manifest.iterations or index in self._broken:
+                    self._install(new, path)
+                else:
+                    new.unlink()
+
+    def _check_repeated(self, shard: ShardInfo) -> None:
+        listed = next((info for info in self.manifest.shards if info.index == shard.index), None)
+        if listed and listed.checksums != shard.checksums:
+            shutil.rmtree(self._scratch.root)
+            changed = changes(listed.platform, shard.platform)
+            cause = f"It was made with {'; '.join(changed)}. " if changed else ""
+            raise UserError(
+                f"Iteration {shard.index} of {self.folder.root} came out differently this time, so its shard "
+                f"stays as it is. {cause}Resume with the machine and code that made it, or give up what was "
+                f"lost with: {command_for('repair', self.folder, '--drop_lost')}"
+            )
+
+    def add_policy(self, iteration: int, save: Callable[[RunFolder], None]) -> None:
+        """`save` writes the iteration's policy into the folder that it is given."""
+        path = self.folder.policy(iteration)
+        if not path.exists():
+            save(self.folder)
+        elif iteration >= self.manifest.iterations or not _works(lambda: load_policy(path, iteration)):
+            save(self._scratch)
+            self._install(self._scratch.policy(iteration), path)
+
+    def commit(
+        self,
+        platform: dict[str, Any],
+        record: Mapping[str, Any],
+        arrays: Mapping[str, Array],
+        metrics: Sequence[Record],
+    ) -> None:
         """Writes the checkpoint, and then the manifest that makes the iteration's files count."""
-        path = self.folder.checkpoint(manifest.iterations - 1)
-        save(self.folder, path, {**record, "commit": _commit_id(manifest)}, arrays)
+        folder, iteration, manifest = self.folder, self._next, self.manifest
+        if is_new := iteration >= manifest.iterations:
+            shard = self._new_shard
+            manifest = manifest.with_shard(shard) if shard else manifest.with_offline_iteration(platform)
+        path = folder.checkpoint(iteration)
+        if path.exists() and (is_new or not _works(lambda: load_checkpoint(folder, manifest, iteration))):
+            self._report_set_aside(set_aside(folder, path))
+        if not path.exists():
+            record = {**record, "platform": platform}
+            save_checkpoint(folder, manifest.until(iteration + 1), record, arrays, metrics)
         self._lock.check()
-        write_manifest(self.folder, manifest)
-        self.manifest = manifest
-        self._prune()
+        if is_new:
+            write_manifest(folder, manifest)
+        self.manifest, self._next = manifest, iteration + 1
+        self._tidy()
 
-    def _prune(self) -> None:
-        for _, path in numbered_files(self.folder.checkpoints)[:-2]:
-            path.unlink()
+    def _tidy(self) -> None:
+        """Keeps the two checkpoints that the run has just passed, and any that it has yet to reach."""
+        for iteration, path in numbered_files(self.folder.checkpoints):
+            if iteration < self._next - 2:
+                path.unlink()
+        if self._next >= self.manifest.iterations:
+            self.folder.redo_permit.unlink(missing_ok=True)
+
+    def _install(self, new: Path, path: Path) -> None:
+        if old := install(self.folder, new, path):
+            self._report_set_aside(old)
+
+    def _report_set_aside(self, path: Path) -> None:
+        say(f"Note: A damaged or unfinished file was in the way. It is now {path}")
 
 
-def _commit_id(manifest: Manifest) -> list[Any]:
-    """Ties a checkpoint to its place in its run."""
-    frames = manifest.shards[-1].checksums["observation"] if manifest.shards else None
-    return [manifest.environment.game, manifest.agent, manifest.seed, manifest.iterations, frames]
+def _redo_note(folder: RunFolder, resume: Survey) -> str:
+    cause = by_cause(folder, resume.faults, advice=False)[0]
+    return f"{cause} Playing {numbered('iteration', resume.redo)} again, which changes no finished file."
+
+
+def _works(load: Callable[[], object]) -> bool:
+    with contextlib.suppress(UserError):
+        load()
+        return True
+    return False

@@ -1,43 +1,84 @@
-"""Finds the GPUs that jobs can use, and sets how JAX treats them."""
+"""Finds the accelerators that jobs can use, and sets how JAX treats them."""
 
 import contextlib
+import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-_UNUSED = "An NVIDIA GPU is installed, but JAX has only the CPU. To use it: pip install 'jax[cuda12]'"
+_UNUSED = (
+    "An NVIDIA GPU is installed, but JAX has only the CPU. To use it: pip install 'jax[cuda13]', or for a driver "
+    "older than 580, pip install 'jax[cuda12]'"
+)
+# Asking for "cuda" by name makes JAX say why it did not start.
+_PROBE = "import jax; jax.default_backend() == 'cpu' and jax.devices('cuda'); print(jax.default_backend())"
+_MIB_PER_RUN = 2048  # An estimate of a run's share of a GPU's memory, with CUDA's own.
 
 
 class Gpus(NamedTuple):
-    usable: bool = False  # Whether JAX can compute on one.
-    ids: tuple[str, ...] = ()  # The usable ones, as CUDA_VISIBLE_DEVICES names them.
+    usable: bool = False  # Whether JAX can compute on one, or on a TPU.
+    ids: tuple[str, ...] = ()  # The usable GPUs or MIG slices, as CUDA_VISIBLE_DEVICES names them.
     note: str | None = None  # What to tell the user, if one is installed and JAX cannot use it.
+    room: tuple[int, ...] = ()  # How many runs fit on each, where that is known.
 
 
 def find_gpus(*, expected: bool = False) -> Gpus:
-    """Looks for GPUs without starting JAX in this process, where it would hold one.
+    """Looks for accelerators without starting JAX in this process, where it would hold one.
 
     Asking JAX in another process takes seconds. So it is asked only if the driver or CUDA_VISIBLE_DEVICES
-    lists a GPU, or if one is `expected`.
+    lists a GPU, if the TPU library is installed, or if a GPU is `expected`.
     """
     if os.environ.get("JAX_PLATFORMS") == "cpu":
         return Gpus()
-    installed = _output_of("nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader").split()
+    installed = _nvidia_smi("--query-gpu=uuid", "--format=csv,noheader").split()
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(installed)).replace(" ", "").split(",")
     ids = tuple(name for name in visible if name and not name.startswith("-"))
-    if (ids or expected) and _output_of(sys.executable, "-c", "import jax; print(jax.devices('gpu'))"):
-        return Gpus(usable=True, ids=ids)
-    return Gpus(note=_UNUSED if ids and installed else None)
+    if not (ids or expected or importlib.util.find_spec("libtpu")):
+        return Gpus()
+    probe = subprocess.run([sys.executable, "-P", "-c", _PROBE], capture_output=True, text=True, check=False)
+    if probe.returncode:
+        reason = _reason(probe.stderr)
+        note = f"CUDA failed to start, so JAX has only the CPU. JAX says: {reason}" if reason else _UNUSED
+        return Gpus(note=note if (ids and installed) or (reason and (ids or expected)) else None)
+    if probe.stdout.strip() == "tpu":
+        # One process takes all of a host's chips, and locks the others out.
+        return Gpus(usable=True, room=(1,))
+    memory = _free_memory(ids)
+    room = tuple(max(1, mib // _MIB_PER_RUN) for mib in memory.values() if mib is not None)
+    return Gpus(usable=True, ids=tuple(memory), room=room if len(room) == len(memory) else ())
 
 
-def _output_of(*command: str) -> str:
-    """What a command prints, or nothing if it is missing or fails."""
-    if not shutil.which(command[0]):
+def _reason(stderr: str) -> str | None:
+    """The first error that JAX reports, unless it only says that its CUDA plugin is not installed."""
+    lines = stderr.strip().splitlines()
+    errors = [line for line in lines if re.match(r"[\w.]*Error: ", line)] or lines[-1:]
+    return next((line for line in errors if "Unknown backend" not in line), None)
+
+
+def _free_memory(ids: Sequence[str]) -> dict[str, int | None]:
+    """The MiB on each device. A GPU that is cut into MIG slices stands for its slices, of which a job sees one."""
+    devices: dict[str, dict[str, int | None]] = {}
+    table = _nvidia_smi("--query-gpu=index,uuid,memory.free", "--format=csv,noheader,nounits")
+    for index, uuid, free in re.findall(r"^(\d+), *(\S+), *(\d+) *$", table, re.M):
+        devices |= {name: {name: int(free)} for name in (index, uuid)}
+    for index, uuid, below in re.findall(
+        r"^GPU (\d+):.*UUID: (\S+)\)\n((?: +MIG .*\n?)+)", _nvidia_smi("-L"), re.M
+    ):
+        sizes = re.findall(r"\.(\d+)gb.*UUID: (\S+)\)", below)
+        devices[index] = devices[uuid] = {name: 1024 * int(size) for size, name in sizes}
+        devices |= {name: {name: mib} for name, mib in devices[uuid].items()}
+    return {name: mib for given in ids for name, mib in devices.get(given, {given: None}).items()}
+
+
+def _nvidia_smi(*arguments: str) -> str:
+    """What it prints, or nothing if it is missing or fails."""
+    if not shutil.which("nvidia-smi"):
         return ""
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    result = subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True, check=False)
     return "" if result.returncode else result.stdout
 
 

@@ -6,14 +6,17 @@ import signal
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import NoReturn
 
 from batch_rl.errors import UserError
 from batch_rl.system.gpus import jax_environment
+from batch_rl.system.modules import use_frozen_code
+from batch_rl.system.output import say, tolerant
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)  # The last is Slurm's warning of a time limit.
+# SIGUSR2 is Slurm's warning of a time limit.
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2)
 LAUNCHER_PIPE = "BATCH_RL_LAUNCHER_PIPE"  # Names a descriptor that closes when the launcher ends.
 
 
@@ -35,6 +38,11 @@ class StopFlag:
             raise Stopped(self.signal_number)
 
 
+def _heeded(numbers: Iterable[signal.Signals]) -> list[signal.Signals]:
+    """Leaves out SIGHUP under `nohup`."""
+    return [n for n in numbers if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
+
+
 @contextlib.contextmanager
 def stop_on_signals() -> Iterator[StopFlag]:
     flag = StopFlag()
@@ -46,7 +54,7 @@ def stop_on_signals() -> Iterator[StopFlag]:
         flag.signal_number = number
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # A second Ctrl-C ends the process at once.
 
-    previous = {number: signal.signal(number, handle) for number in STOP_SIGNALS}
+    previous = {number: signal.signal(number, handle) for number in _heeded(STOP_SIGNALS)}
     try:
         yield flag
     except UserError:
@@ -64,8 +72,13 @@ def _end_with_launcher(descriptor: int) -> None:
 
 def run_program(body: Callable[[], int | None]) -> NoReturn:
     """Exits with the body's status: 1 after a user's mistake, and 128 plus the number of a signal."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that a conversion clears up after itself.
+    for number in _heeded((signal.SIGTERM, signal.SIGHUP)):
+        signal.signal(number, signal.default_int_handler)  # So that a conversion clears up after itself.
+    nowhere = open(os.devnull, "w")  # noqa: SIM115  (for a stream that the shell closed, as with `>&-`)
+    sys.stdout, sys.stderr = tolerant(sys.stdout or nowhere), tolerant(sys.stderr or nowhere)
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    os.environ["PYTHONSAFEPATH"] = "1"  # Helper processes must not import from the working directory.
+    use_frozen_code()
     if pipe := os.environ.pop(LAUNCHER_PIPE, None):
         threading.Thread(target=_end_with_launcher, args=(int(pipe),), daemon=True).start()
     try:
@@ -73,15 +86,12 @@ def run_program(body: Callable[[], int | None]) -> NoReturn:
             status = body() or 0
         sys.stdout.flush()
     except UserError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        say(f"Error: {error}", error=True)
         status = 1
     except Stopped as stop:
-        print("Stopped. Finished iterations are saved: run the same command to continue.", file=sys.stderr)
+        say("Stopped. Finished iterations are saved: run the same command to continue.", error=True)
         status = 128 + stop.signal_number
     except KeyboardInterrupt:
-        print("Stopped.", file=sys.stderr)
+        say("Stopped.", error=True)
         status = 128 + signal.SIGINT
-    except BrokenPipeError:  # As in `batch-rl inspect | head`.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = 128 + signal.SIGPIPE
     sys.exit(status)

@@ -9,9 +9,11 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-OnProgress = Callable[
-    [float, str], None
-]  # Receives the share done and a description, as `ProgressBar.show` does.
+from batch_rl.system.output import say, tolerant
+from batch_rl.system.wording import plain
+
+# Receives the share done and a description, as `ProgressBar.show` does.
+OnProgress = Callable[[float, str], None]
 
 _BAR_SECONDS = 0.2
 _PLAIN_SECONDS = 30
@@ -32,7 +34,7 @@ class ProgressBar:
                 BarColumn(bar_width=12),
                 TaskProgressColumn(),
                 TextColumn("{task.description}", markup=False),
-                console=Console(stderr=True, soft_wrap=True),
+                console=Console(file=tolerant(sys.stderr), soft_wrap=True),
                 auto_refresh=False,
                 transient=True,
                 redirect_stdout=sys.stdout.isatty(),
@@ -47,9 +49,9 @@ class ProgressBar:
             return
         self._due = now + (_BAR_SECONDS if self._bar else _PLAIN_SECONDS)
         if self._bar:
-            self._bar.update(self._task, completed=share_done, description=text, refresh=True)
+            self._bar.update(self._task, completed=share_done, description=plain(text), refresh=True)
         else:
-            print(f"{share_done:4.0%} {text}", file=sys.stderr, flush=True)
+            say(f"{share_done:4.0%} {text}", error=True)
 
     def __exit__(self, *_: object) -> None:
         if self._bar:

@@ -1,4 +1,7 @@
-"""Durations, sizes, counts and switches as they are printed."""
+"""Durations, sizes, counts, switches and other people's text as they are printed."""
+
+import itertools
+from collections.abc import Iterable
 
 
 def format_duration(seconds: float | None) -> str:
@@ -26,3 +29,18 @@ def counted(number: int, noun: str) -> str:
 
 def on_or_off(setting: object) -> str:
     return "on" if setting else "off"
+
+
+def numbered(noun: str, numbers: Iterable[int]) -> str:
+    """Returns a phrase such as "shard 3" or "shards 0-49, 52". It lists at most five stretches."""
+    ordered = sorted(set(numbers))
+    groups = itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])
+    spans = [[number for _, number in group] for _, group in groups]
+    words = [f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans]
+    rest = f" and {sum(map(len, spans[5:])):,} more" if spans[5:] else ""
+    return f"{noun}{'s' * (len(ordered) > 1)} {', '.join(words[:5])}{rest}"
+
+
+def plain(value: object) -> str:
+    r"""Returns one line of text, in which a newline, a tab or an escape code is spelt out, as in \n."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(value))

@@ -8,16 +8,20 @@ import threading
 from collections.abc import Callable, Container, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import AbstractContextManager
 from typing import Self
 
 import numpy as np
 
+from batch_rl.dataset.discovery import PathLike, named_folder
 from batch_rl.dataset.episode import EpisodeLog
 from batch_rl.dataset.index import Run
 from batch_rl.dataset.shard import Shard, StoredEpisode
 from batch_rl.envs.emulator import check_playable
+from batch_rl.envs.gym import gym_modules
 from batch_rl.errors import UserError
 from batch_rl.system.machine import usable_cores
+from batch_rl.system.trust import Received
 from batch_rl.tools._resimulate import Script, play_all, read_scripts
 
 _STEPS_PER_TASK = 10_000  # Loading a ROM costs about as much as 300 steps.
@@ -35,6 +39,11 @@ def _start_worker() -> None:
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=end_with_parent, daemon=True).start()
+
+
+def playing(run: Run, named: PathLike, trust: bool) -> AbstractContextManager[None]:
+    """Play a run's episodes only inside this block. `named` is the folder that the user gave for it."""
+    return Received([named_folder(named), run[0].root], trust).importing(gym_modules(run[1].environment))
 
 
 class Replayer:

@@ -33,7 +33,7 @@ def read_scripts(shard: Shard) -> list[Script]:
         )
     # ALE accepts a damaged or foreign state silently. The reader has checked the first, and this the second.
     installed = importlib.metadata.version("ale-py")
-    usable = shard.spec.kind != "atari" or shard.info.platform["ale-py"] == installed
+    usable = shard.spec.kind != "atari" or shard.info.platform.get("ale-py") == installed
     emulators, stuck = shard.read_sidecar("episode_emulator", "stuck_frames")
     episodes = (StoredEpisode(shard, number) for number in range(shard.info.episodes))
     return [
@@ -123,7 +123,7 @@ def _native_frames(stored: StoredEpisode, steps: slice, script: Script) -> Itera
         if total != rewards[step] or over != (step == stored.length - 1 and not stored.truncated):
             raise UserError(
                 f"The emulator left the logged episode at step {step}. Install the ale-py version that made the "
-                f"data, {stored.shard.info.platform['ale-py']}."
+                f"data, {stored.shard.info.platform.get('ale-py', 'which is not recorded')}."
             )
 
 

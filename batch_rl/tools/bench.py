@@ -27,7 +27,7 @@ from batch_rl.system.progress import OnProgress
 from batch_rl.tools._projection import project
 from batch_rl.training.evaluation import Evaluation
 from batch_rl.training.offline import OfflineTrainer
-from batch_rl.training.run import build_trainer, print_header
+from batch_rl.training.run import build_trainer, environment_code, print_header
 from batch_rl.training.stopwatch import Stopwatch
 from batch_rl.training.streams import Stream, random_stream
 from batch_rl.training.trainer import Trainer
@@ -134,6 +134,7 @@ def bench(
     replay_dirs: Sequence[PathLike] | None,
     init_checkpoint_dir: PathLike | None,
     seconds: float,
+    trust: bool,
     on_progress: OnProgress,
 ) -> Figures:
     """Measures a config for about `seconds`, with a short warm-up and an iteration that does not end."""
@@ -142,7 +143,7 @@ def bench(
         runner=dataclasses.replace(planned.runner, training_steps=10**8),
         agent=dataclasses.replace(planned.agent, min_replay_history=_WARM_UP_STEPS, epsilon_decay_period=0),
     )
-    with config.activated():
+    with config.activated(), environment_code(replay_dirs, trust):
         trainer = build_trainer(config, replay_dirs, None, init_checkpoint_dir)
         print_header(trainer, [])
         return _measure(trainer, planned, seconds, on_progress)
@@ -192,7 +193,7 @@ def _measure(trainer: Trainer, planned: Config, seconds: float, on_progress: OnP
         "game": spec.game,
         "agent": agent.name,
         "mode": "online" if online else "offline",
-        "platform": describe_platform(policy.compute.path),
+        "platform": describe_platform(policy.compute.path, planned.code),
         "rates": rates,
         "shares": shares,
         "limit": limit,

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from batch_rl.dataset.discovery import PathLike, find_runs
-from batch_rl.dataset.layout import SHARD_FIELDS, RunFolder, numbered_files
+from batch_rl.dataset.layout import RunFolder, numbered_files
 from batch_rl.dataset.manifest import FORMAT_VERSION, read_manifest
 
 
@@ -18,10 +18,7 @@ def _describe(folder: RunFolder) -> dict[str, Any]:
     manifest = read_manifest(folder)
     shards = []
     for info in manifest.shards:
-        paths = [
-            folder.sidecar(info.index),
-            *(folder.shard_file(field, info.index) for field in SHARD_FIELDS),
-        ]
+        paths = folder.shard_files(info.index)
         sizes = [path.stat().st_size for path in paths if path.exists()]
         fields = {key: getattr(info, key) for key in ("index", "steps", "episodes", "mean_return")}
         shards.append({**fields, "bytes": sum(sizes), "missing_files": len(paths) - len(sizes)})
@@ -31,5 +28,6 @@ def _describe(folder: RunFolder) -> dict[str, Any]:
         **dataclasses.asdict(dataclasses.replace(manifest, shards=())),
         **{key: sum(shard[key] for shard in shards) for key in ("steps", "episodes", "bytes")},
         "policies": [number for number, _ in numbered_files(folder.policies)],
+        "made_by": [stretch._asdict() for stretch in manifest.stretches()],
         "shards": shards,
     }

@@ -8,17 +8,28 @@ import numpy as np
 from batch_rl.agents.compute import choose_compute
 from batch_rl.agents.policy import Policy
 from batch_rl.config.load import load_config
-from batch_rl.dataset.discovery import PathLike
+from batch_rl.dataset.discovery import PathLike, full_path
+from batch_rl.envs.atari import rom_warning
 from batch_rl.envs.emulator import check_playable
+from batch_rl.envs.gym import gym_modules
 from batch_rl.envs.make_env import with_sticky_actions
-from batch_rl.runs.saved import SavedPolicy
+from batch_rl.runs.saved import SavedPolicy, load_policy
+from batch_rl.system.trust import Received
 from batch_rl.training.evaluation import SAME_TRAJECTORY, Evaluation
 from batch_rl.training.run import run_experiment
 from batch_rl.training.streams import Stream, random_stream
 
 
+def open_policy(path: PathLike, iteration: int | None, trust: bool) -> tuple[SavedPolicy, Received]:
+    """Reads a policy, and runs none of its code. Also returns the folders in which such code needs `trust`."""
+    saved, named = load_policy(path, iteration), full_path(path)
+    folders = [*[named] * named.is_dir(), *([saved.run.root] if saved.run else [])]
+    return saved, Received(folders, trust)
+
+
 def evaluate(
     saved: SavedPolicy,
+    received: Received,
     *,
     episodes: int,
     epsilon: float | None,
@@ -26,10 +37,12 @@ def evaluate(
     noop_max: int | None,
     seed: int,
     on_step: Callable[[int, int], None],
-) -> tuple[dict[str, Any], str | None]:
-    """Returns a record of the scores, and any warning about them. What is None stays as the policy's run had it."""
+) -> tuple[dict[str, Any], list[str]]:
+    """Returns a record of the scores, and any warnings about them. What is None stays as the policy's run had it."""
     overrides = {"Agent.epsilon_eval": epsilon, "Runner.eval_noop_max": noop_max, "Runner.seed": seed}
-    config = load_config(text=saved.config_text, offline=saved.offline, overrides=overrides)
+    config = load_config(
+        text=saved.config_text, offline=saved.offline, overrides=overrides, received=received
+    )
     spec = with_sticky_actions(saved.environment, sticky_actions)
     check_playable(spec)
     evaluation = Evaluation(
@@ -39,7 +52,7 @@ def evaluate(
         episodes=episodes,
         noop_max=config.runner.eval_noop_max,
     )
-    with config.activated():
+    with config.activated(), received.importing(gym_modules(spec)):
         policy = Policy(config.agent, spec, choose_compute("auto"))
         scores = evaluation.play(
             policy, saved.weights(policy), random_stream(seed, Stream.EVALUATION), on_step
@@ -57,11 +70,12 @@ def evaluate(
         "returns": scores.returns,
         "lengths": scores.lengths,
     }
-    return record, SAME_TRAJECTORY if scores.all_alike else None
+    return record, list(filter(None, [SAME_TRAJECTORY if scores.all_alike else None, rom_warning(spec)]))
 
 
 def collect(
     saved: SavedPolicy,
+    received: Received,
     destination: PathLike,
     *,
     steps: int,
@@ -100,5 +114,5 @@ def collect(
         "Runner.policy_period": 100_000,  # The policy never changes.
     }
     lines = (line for line in saved.config_text.splitlines() if not line.startswith("OfflineData."))
-    config = load_config(text="\n".join(lines), overrides=overrides)
+    config = load_config(text="\n".join(lines), overrides=overrides, received=received)
     run_experiment(config, destination)

@@ -14,11 +14,14 @@ from batch_rl.dataset.shard import Shard, StoredEpisode
 from batch_rl.dataset.shard_writer import FramesWriter, frames_header
 from batch_rl.dataset.verify import collecting, verify_frames
 from batch_rl.errors import UserError
+from batch_rl.runs.set_aside import install
 from batch_rl.system.progress import OnProgress
-from batch_rl.tools._replayer import OnSteps, Replayer, difference
+from batch_rl.tools._replayer import OnSteps, Replayer, difference, playing
 
 
-def rebuild_runs(path: PathLike, on_progress: OnProgress) -> Iterator[tuple[RunFolder, list[int]]]:
+def rebuild_runs(
+    path: PathLike, trust: bool, on_progress: OnProgress
+) -> Iterator[tuple[RunFolder, list[int]]]:
     """Mends the runs under `path` in turn. Yields each one, with the numbers of the shards that it needed."""
     runs = read_runs(path)
     total, done = sum(manifest.num_steps for _, manifest in runs), 0
@@ -29,7 +32,7 @@ def rebuild_runs(path: PathLike, on_progress: OnProgress) -> Iterator[tuple[RunF
         on_progress(done / total, f"{done:,} of {total:,} steps")
 
     for run in runs:
-        with RunLock(run[0]):
+        with playing(run, path, trust), RunLock(run[0]):
             rebuilt = _rebuild_run(run, on_steps)
         yield run[0], rebuilt
 
@@ -38,23 +41,24 @@ def _rebuild_run(run: Run, on_steps: OnSteps) -> list[int]:
     rebuilt = []
     with Replayer(run) as replayer:
         for shard in replayer.shards:
-            problems: list[str] = []
+            problems: list[UserError] = []
             with collecting(problems):
                 verify_frames(shard)
             if problems:
-                _rebuild_shard(shard, replayer, on_steps)
+                rebuild_shard(shard, replayer, on_steps)
                 rebuilt.append(shard.info.index)
             else:
                 on_steps(shard.info.steps)
     return rebuilt
 
 
-def _rebuild_shard(shard: Shard, replayer: Replayer, on_steps: OnSteps) -> None:
+def rebuild_shard(shard: Shard, replayer: Replayer, on_steps: OnSteps) -> None:
     failure = UserError(
         f"The emulator does not reproduce shard {shard.info.index} of {shard.folder.root}, so it was not "
         f"rebuilt. Install the ale-py version that made it, {shard.info.platform.get('ale-py')}."
     )
-    with atomic_write(shard.folder, shard.frames_path) as file:
+    scratch = shard.folder.staging / shard.frames_path.name
+    with atomic_write(shard.folder, scratch) as file:
         frames = FramesWriter(file, frames_header(shard.spec, shard.info.rows))
         for number, log in replayer.episodes(shard, range(shard.info.episodes)):
             if difference(log, StoredEpisode(shard, number), frames=False):
@@ -63,6 +67,7 @@ def _rebuild_shard(shard: Shard, replayer: Replayer, on_steps: OnSteps) -> None:
             on_steps(log.length)
         if frames.checksum != shard.info.checksums["observation"]:
             raise failure
+    install(shard.folder, scratch, shard.frames_path)  # A damaged file is set aside.
     path = shard.folder.sidecar(shard.info.index)
     sidecar = read_archive(path)
     if not np.array_equal(sidecar["block_size"], frames.block_sizes):  # Another version of libdeflate.

@@ -20,14 +20,16 @@ def render_episode(
     max_steps: int | None,
     output: PathLike | None,
     on_progress: OnProgress,
-) -> tuple[Path, int, float]:
-    """Renders an episode of a subset. Returns the video's path, its steps and the episode's return."""
+) -> tuple[Path, int, float, float]:
+    """Renders an episode of a subset. Returns the video's path, its steps, its return and the subset's mean return."""
     data = open_runs(read_runs(path), need_frames=False).subset(subset)
     try:
         episode = data.episodes[number]
     except IndexError as error:
         raise UserError(str(error)) from None
-    video = full_path(output or f"{data.environment.game}_episode_{number % data.num_episodes}.gif")
+    video = full_path(
+        output or f"{Path(data.environment.game).name}_episode_{number % data.num_episodes}.gif"
+    )
     steps = min(len(episode), max_steps or len(episode))
     limit = 1 + steps * data.environment.frame_skip
     frames = itertools.islice(resimulate(episode), limit)
@@ -38,4 +40,4 @@ def render_episode(
             yield frame.rgb
 
     write_video(screens(), video)
-    return video, steps, episode.raw_return
+    return video, steps, episode.raw_return, float(data.returns.mean())

@@ -1,67 +1,102 @@
-"""Checks a whole run: its shards, its policies and its newest checkpoint."""
+"""Checks a whole run: its shards, its policies, and all that a resume needs."""
 
+import contextlib
 import itertools
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-from batch_rl.dataset.files import read_archive
+from batch_rl.config.text import split_gin_text
+from batch_rl.dataset.discovery import PathLike
+from batch_rl.dataset.faults import by_cause, missing_errors, unlisted_error
 from batch_rl.dataset.index import Run
 from batch_rl.dataset.layout import RunFolder, numbered_files
-from batch_rl.dataset.manifest import read_manifest
 from batch_rl.dataset.shard import Shard
 from batch_rl.dataset.verify import collecting, verify_shard
+from batch_rl.errors import UserError
+from batch_rl.runs.saved import load_policy
+from batch_rl.runs.survey import read_finished, survey
 from batch_rl.system.machine import usable_cores
 from batch_rl.system.progress import OnProgress
 from batch_rl.system.wording import counted
 
 
 def verify_run(
-    folder: RunFolder, resimulate: int | str | None, on_progress: OnProgress
+    folder: RunFolder, resimulate: int | str | None, named: PathLike, trust: bool, on_progress: OnProgress
 ) -> tuple[str, list[str]]:
-    """Returns a summary of what was checked, and a line for each problem.
+    """Returns a summary of what was checked, and a line for each cause of trouble.
 
-    `resimulate` is how many episodes to play again on the emulator, or "all".
+    `resimulate` is how many episodes to play again on the emulator, or "all". `named` is the folder that the user gave.
     """
+    if not (folder.manifest.exists() or folder.spare_manifest.exists() or folder.iteration_files()):
+        return "not started", []
     summary = ""
-    problems: list[str] = []
+    problems: list[UserError] = []
     with collecting(problems):
-        run = folder, read_manifest(folder)
-        summary = _check_files(run, on_progress, problems)
-        if resimulate is not None and not problems and run[1].shards:
-            summary += _check_episodes(run, resimulate, on_progress, problems)
-    return summary, problems
+        manifest = read_finished(folder)
+        run = folder, manifest
+        summary = f"{counted(len(manifest.shards), 'shard')}, {manifest.num_steps:,} steps"
+        problems += shard_faults(run, on_progress)
+        if manifest.settings and manifest.iterations and folder.data_only and not manifest.source:
+            summary += "; it is a copy of the data alone, and cannot resume"
+        elif manifest.settings:
+            problems[:] = [*survey(folder, manifest, problems).faults, *policy_faults(run)]
+        problems += filter(None, [unlisted_error(folder, manifest.iterations)])
+        if resimulate is not None and not problems and manifest.shards:
+            summary += _check_episodes(run, resimulate, named, trust, on_progress, problems)
+    return summary, by_cause(folder, problems)
 
 
-def _check_files(run: Run, on_progress: OnProgress, problems: list[str]) -> str:
+def shard_faults(run: Run, on_progress: OnProgress) -> list[UserError]:
+    """Reads every byte of every shard."""
     folder, manifest = run
-    policies = [
-        path for iteration, path in numbered_files(folder.policies) if iteration < manifest.iterations
-    ]
-    checkpoint = folder.checkpoint(manifest.iterations - 1)
-    for path in filter(Path.exists, (*policies, checkpoint)):
-        with collecting(problems):
-            read_archive(path)
+    faults: list[UserError] = []
     pool = ThreadPoolExecutor(min(4, usable_cores()))
     try:
         results = pool.map(lambda info: verify_shard(Shard(folder, manifest, info)), manifest.shards)
         for done, found in enumerate(results, 1):
-            problems += found
+            faults += found
             on_progress(done / len(manifest.shards), f"checking {folder.root}")
     finally:
         pool.shutdown(cancel_futures=True)
-    summary = f"{counted(len(manifest.shards), 'shard')}, {manifest.num_steps:,} steps"
-    if manifest.settings and manifest.iterations and not checkpoint.exists():  # A published copy has none.
-        summary += f"; it cannot resume, as {checkpoint.relative_to(folder.root)} is missing"
-    return summary
+    return faults
 
 
-def _check_episodes(run: Run, wanted: int | str, on_progress: OnProgress, problems: list[str]) -> str:
-    from batch_rl.tools._replayer import check_against_emulator  # Loads ALE.
+def policy_faults(run: Run) -> list[UserError]:
+    """Finds the policies that are damaged, and those that the run must have saved and no longer has."""
+    folder, manifest = run
+    faults: list[UserError] = []
+    # A resume may change the period, so each policy's own config says what it was at the time.
+    settings = {manifest.iterations: manifest.settings}
+    for iteration, path in numbered_files(folder.policies):
+        if iteration < manifest.iterations:
+            with collecting(faults):
+                settings[iteration] = split_gin_text(load_policy(path).config_text)[1]
+    periods = {}
+    for iteration, bindings in settings.items():
+        with contextlib.suppress(KeyError, ValueError):
+            periods[iteration] = max(1, int(bindings["Runner.policy_period"]))
+    expected = {manifest.iterations - 1} if manifest.iterations == manifest.planned_iterations else set()
+    for before, after in itertools.pairwise([-1, *sorted(periods)]):
+        both = periods.get(before, periods[after]), periods[after]
+        expected |= {i for i in range(before + 1, after) if not any(i % period for period in both)}
+    return faults + missing_errors(path for i in sorted(expected) if not (path := folder.policy(i)).exists())
+
+
+def _check_episodes(
+    run: Run,
+    wanted: int | str,
+    named: PathLike,
+    trust: bool,
+    on_progress: OnProgress,
+    problems: list[UserError],
+) -> str:
+    from batch_rl.tools._replayer import check_against_emulator, playing  # Loads ALE.
 
     episodes = sum(info.episodes for info in run[1].shards)
     count = min(episodes, wanted) if isinstance(wanted, int) else episodes
     played = itertools.count(1)
-    problems += check_against_emulator(
-        run, count, lambda _: on_progress(next(played) / count, "playing episodes again")
-    )
+    with playing(run, named, trust):
+        lines = check_against_emulator(
+            run, count, lambda _: on_progress(next(played) / count, "playing episodes again")
+        )
+    problems += map(UserError, lines)
     return f"; {count:,} episodes match the emulator"

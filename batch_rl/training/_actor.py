@@ -1,19 +1,17 @@
 """The half of an online run that plays the game and writes the data, whether or not anything learns."""
 
-from typing import Any
-
 import numpy as np
 
 from batch_rl.agents.policy import Policy, Weights
 from batch_rl.config.settings import Config
 from batch_rl.dataset.episode import EpisodeLog
 from batch_rl.dataset.manifest import Manifest
-from batch_rl.dataset.shard_writer import write_shard
 from batch_rl.envs.pool import Pool
+from batch_rl.runs.checkpoints import Checkpoint
 from batch_rl.runs.metrics import Record
-from batch_rl.runs.store import Checkpoint, Store
 from batch_rl.system.arrays import Array
 from batch_rl.system.machine import library_versions
+from batch_rl.system.output import say
 from batch_rl.system.program import StopFlag
 from batch_rl.system.wording import counted
 from batch_rl.training._acting import Chance, Move, count_workers, reset_seeds
@@ -56,7 +54,7 @@ class Actor:
             self._recorder.restore(checkpoint.saved.arrays, stop)
         else:
             if checkpoint:
-                print(f"Note: The unfinished episodes were begun by ale-py {saved_ale}, and are dropped.")
+                say(f"Note: The unfinished episodes were begun by ale-py {saved_ale}, and are dropped.")
             self._recorder.begin(
                 reset_seeds(random_stream(runner.seed, Stream.FIRST_EPISODES).random(runner.num_envs))
             )
@@ -103,12 +101,9 @@ class Actor:
             "train_return": _mean_return(finished),
         }
 
-    def write_shard(self, store: Store, platform: dict[str, Any]) -> Manifest:
-        """Writes the episodes that have ended. Returns a manifest that lists the new shard."""
-        manifest, episodes = store.manifest, self._recorder.take_finished()
-        return manifest.with_shard(
-            write_shard(store.folder, manifest.iterations, manifest.num_rows, episodes, platform)
-        )
+    def take_finished(self) -> list[EpisodeLog]:
+        """Hands over the episodes that have ended, which are the next shard."""
+        return self._recorder.take_finished()
 
     def arrays(self) -> dict[str, Array]:
         """What a checkpoint must hold of the unfinished episodes."""

@@ -18,6 +18,8 @@ class Clock:
     @property
     def epsilon(self) -> float:
         agent = self._agent
+        if agent.epsilon_schedule == "constant":
+            return agent.epsilon_train
         return linear_epsilon(
             self.steps, agent.min_replay_history, agent.epsilon_decay_period, agent.epsilon_train
         )

@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from batch_rl.agents.policy import Weights
 from batch_rl.runs.metrics import Record
 from batch_rl.system.machine import usable_cores
+from batch_rl.system.output import say
 from batch_rl.system.program import StopFlag
 from batch_rl.training._acting import count_workers
 from batch_rl.training._meter import Meter
@@ -91,7 +92,7 @@ class Evaluator:
         seconds = time.perf_counter() - began
         if scores.all_alike and not self._warned:
             self._warned = True
-            print(f"Warning: {SAME_TRAJECTORY}", flush=True)
+            say(f"Warning: {SAME_TRAJECTORY}")
         return {
             **scores.summary(),
             "eval_seconds": seconds,

@@ -1,15 +1,22 @@
 """An online run in which nothing learns: a saved policy plays, or a random one."""
 
+import itertools
 from typing import Any
 
 from batch_rl.agents.compute import choose_compute
 from batch_rl.agents.policy import Policy, Weights
 from batch_rl.config.environment import online_environment
 from batch_rl.config.settings import Config
+from batch_rl.dataset.discovery import full_path
+from batch_rl.dataset.layout import RunFolder, numbered_files
 from batch_rl.dataset.manifest import Manifest
+from batch_rl.errors import UserError
+from batch_rl.runs.checkpoints import Checkpoint
+from batch_rl.runs.identity import existing_run
 from batch_rl.runs.metrics import Record
-from batch_rl.runs.saved import load_policy, named_arrays
-from batch_rl.runs.store import Checkpoint, Store
+from batch_rl.runs.saved import Saved, load, load_policy, named_arrays
+from batch_rl.runs.store import Store
+from batch_rl.runs.survey import newest_checkpoint
 from batch_rl.system.arrays import Array
 from batch_rl.system.program import StopFlag
 from batch_rl.training._actor import Actor
@@ -22,25 +29,33 @@ from batch_rl.training.trainer import OnStep
 class FrozenTrainer:
     parts = OnlineTrainer.parts  # So that all online runs have the same metrics.
 
-    def __init__(self, config: Config):
+    def __init__(self, config: Config, folder: RunFolder | None = None):
+        """Reads and checks the policy. Starts no emulator and writes nothing."""
         self.config = config
         runner = config.runner
         self.policy = Policy(config.agent, online_environment(config), choose_compute(runner.compute_path))
         self.notes: list[str] = []
+        self.checksums: dict[str, str] = {}
         self._weights: Weights = None
         self._actor = Actor(config, self.policy)
         self._clock = Clock(config.agent, runner.num_envs)
         self.manifest, self.plan = self._actor.manifest, [self._actor.plan]
+        if path := runner.behaviour_policy:
+            begun = existing_run(folder, self.manifest, config.own_defaults) if folder else None
+            saved = _own_copy(folder, begun) if folder and begun else None
+            if saved and begun:
+                _check_same_policy(path, saved, begun)
+            else:
+                given = load_policy(path)
+                if (game := given.environment.game) != self.policy.spec.game:
+                    self.notes.append(f"{given.saved.path} was trained on another game, {game}.")
+                saved = given.saved
+            self._weights = saved.tree("weights", self.policy.weight_shapes())
+            self.checksums["behaviour_policy"] = saved.checksum("weights")
 
     def start(self, checkpoint: Checkpoint | None, stop: StopFlag) -> None:
-        if checkpoint:  # It has its own copy of the weights, so the policy's file may have gone.
-            self._weights = checkpoint.saved.tree("weights", self.policy.weight_shapes())
+        if checkpoint:
             self._clock.tick = checkpoint.saved.record["tick"]
-        elif path := self.config.runner.behaviour_policy:
-            saved = load_policy(path)
-            self._weights = saved.weights(self.policy)
-            if saved.environment.game != self.policy.spec.game:
-                print(f"Note: {saved.saved.path} was trained on another game, {saved.environment.game}.")
         self._actor.start(checkpoint, stop)
 
     def train(self, iteration: int, watch: Stopwatch, on_step: OnStep) -> Record:
@@ -54,8 +69,8 @@ class FrozenTrainer:
             watch.lap("logging")
         return {"steps": self._clock.steps, **actor.metrics(), "epsilon": epsilon, "updates": 0}
 
-    def write_data(self, store: Store, platform: dict[str, Any]) -> Manifest:
-        return self._actor.write_shard(store, platform)
+    def write_data(self, store: Store, platform: dict[str, Any]) -> None:
+        store.add_shard(self._actor.take_finished(), platform)
 
     def checkpoint(self) -> tuple[dict[str, Any], dict[str, Array]]:
         return {"tick": self._clock.tick}, {**named_arrays("weights", self._weights), **self._actor.arrays()}
@@ -65,3 +80,23 @@ class FrozenTrainer:
 
     def close(self) -> None:
         self._actor.close()
+
+
+def _own_copy(folder: RunFolder, manifest: Manifest) -> Saved | None:
+    """A run's checkpoints have the weights too, so the policy's own file may have moved or gone."""
+    checkpoint = newest_checkpoint(folder, manifest, manifest.iterations)
+    return checkpoint.saved if checkpoint else None
+
+
+def _check_same_policy(path: str, own: Saved, manifest: Manifest) -> None:
+    """A policy is known by its weights. A folder holds the right one if any of its policies has them."""
+    if not full_path(path).exists():
+        return
+    newest = load_policy(path)
+    older = [] if full_path(path).is_file() else numbered_files(newest.saved.path.parent)[::-1]
+    candidates = itertools.chain([newest.saved], (load(file) for _, file in older))
+    if own.checksum("weights") not in (candidate.checksum("weights") for candidate in candidates):
+        raise UserError(
+            f"This run was begun with another policy than {path}: the one then at "
+            f"{manifest.settings['Runner.behaviour_policy']}. Name that one to resume, or use another folder."
+        )

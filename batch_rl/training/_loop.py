@@ -1,16 +1,15 @@
 """The outer loop of every run: resume, and then train, commit and evaluate each iteration."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 from batch_rl.dataset.lock import RunLock
-from batch_rl.dataset.manifest import differences
+from batch_rl.runs.checkpoints import Checkpoint
 from batch_rl.runs.metrics import MetricsLog, Record
-from batch_rl.runs.platform import describe_platform
+from batch_rl.runs.platform import changes, describe_platform
 from batch_rl.runs.saved import save_policy
 from batch_rl.runs.store import Store
+from batch_rl.system.output import say
 from batch_rl.system.program import StopFlag
 from batch_rl.system.progress import ProgressBar
 from batch_rl.training._evaluator import Evaluator
@@ -28,21 +27,27 @@ class Loop:
         self._trainer, self._store, self._lock, self._stop = trainer, store, lock, stop
         self._on_iteration = on_iteration
         self._runner = trainer.config.runner
-        self._platform = describe_platform(trainer.policy.compute.path)
+        self._platform = describe_platform(trainer.policy.compute.path, trainer.config.code)
 
     def run(self) -> list[Record]:
-        """Runs the iterations that the folder lacks. Returns the metrics of all that it then has."""
+        """Runs the store's iterations. Returns the metrics of all that the folder then has."""
         trainer, store = self._trainer, self._store
-        first = store.manifest.iterations
-        saved = self._start()
+        checkpoint = store.take_checkpoint()
+        if checkpoint or store.todo:
+            trainer.start(checkpoint, self._stop)  # It may still refuse, so the folder changes only after it.
+        self._platform |= trainer.checksums
+        store.begin(trainer.config.text)
         with contextlib.ExitStack() as stack:
-            self._metrics = stack.enter_context(contextlib.closing(MetricsLog(store.folder, first)))
+            copies = checkpoint.earlier_metrics if checkpoint else ()
+            self._metrics = MetricsLog(store.folder, store.manifest.iterations, copies)
+            stack.callback(self._metrics.close)
             self._meter = Meter(self._runner, stack.enter_context(ProgressBar()), self._lock, self._stop)
             self._evaluator = Evaluator(trainer, self._meter, self._stop, self._report)
             stack.callback(self._evaluator.close)
-            if saved:
-                self._resume(saved, first)
-            for iteration in range(first, self._runner.num_iterations):
+            if store.manifest.iterations:
+                self._resume(checkpoint)
+            del checkpoint  # It is a second copy of the weights.
+            for iteration in store.todo:
                 watch = Stopwatch(trainer.parts)
                 self._meter.begin(iteration)
                 record = {"iteration": iteration, **trainer.train(iteration, watch, self._on_step)}
@@ -50,32 +55,34 @@ class Loop:
                 self._evaluator.wait()
                 watch.lap("evaluating")
                 self._commit(record, watch)
-                self._evaluator.submit(record)
+                if not self._metrics.has(iteration):  # It has, if the iteration was only played again.
+                    self._evaluator.submit(record)
             self._evaluator.wait()
         return self._metrics.records
 
-    def _start(self) -> dict[str, Any] | None:
-        """Starts the trainer, and only then changes the folder. Returns the checkpoint's record, if any."""
-        checkpoint = self._store.load_checkpoint()
-        self._trainer.start(checkpoint, self._stop)
-        self._store.begin(self._trainer.config.text)
-        return checkpoint.saved.record if checkpoint else None
-
-    def _resume(self, saved: dict[str, Any], first: int) -> None:
-        if first < self._runner.num_iterations:
-            print(f"Resuming at iteration {first} of {self._runner.num_iterations}.", flush=True)
-            if changed := differences(saved["platform"], self._platform):
-                print(
-                    f"Note: The run last ran with {'; '.join(changed)}. It continues, but its bytes may "
-                    "differ from an unbroken run's.",
-                    flush=True,
-                )
+    def _resume(self, checkpoint: Checkpoint | None) -> None:
+        store = self._store
+        if store.redo_note:
+            say(f"Note: {store.redo_note}")
+        if not store.todo:
+            say("The run is complete. Raise Runner.num_iterations to extend it.")
         else:
-            print("The run is complete. Raise Runner.num_iterations to extend it.", flush=True)
-            if not self._store.folder.policy(first - 1).exists():  # num_iterations was lowered to end here.
-                self._save_policy(first - 1)
-        if not self._metrics.records or self._metrics.records[-1]["iteration"] != first - 1:
-            self._evaluator.submit(dict(saved["metrics"]))
+            say(f"Resuming at iteration {store.todo.start} of {self._runner.num_iterations}.")
+        if not checkpoint:
+            return
+        last = checkpoint.manifest.iterations - 1
+        if store.todo and (changed := changes(checkpoint.saved.record["platform"], self._platform)):
+            code = [phrase.split(":")[1] for phrase in changed if phrase.startswith("code:")]
+            edited = f"The source of {', '.join(code)} has changed. " if code else ""
+            say(
+                f"Note: {edited}The run last ran with {'; '.join(changed)}. It continues, but its bytes may "
+                "differ from an unbroken run's. The manifest records the change."
+            )
+        # The run may have been shortened, or have lost the file.
+        if not store.todo or self._keeps_policy(last):
+            self._save_policy(last)
+        if not self._metrics.has(last):
+            self._evaluator.submit(dict(checkpoint.saved.record["metrics"]))
 
     def _on_step(self, steps: int, latest_return: float | None) -> None:
         self._evaluator.poll()
@@ -85,27 +92,26 @@ class Loop:
         """Writes the shard, the policy, the checkpoint and the manifest. Only the last makes the others count."""
         iteration = record["iteration"]
         self._lock.check()
-        manifest = self._trainer.write_data(self._store, self._platform)
-        if iteration % self._runner.policy_period == 0 or iteration == self._runner.num_iterations - 1:
+        self._trainer.write_data(self._store, self._platform)
+        if self._keeps_policy(iteration):
             self._save_policy(iteration)
         state, arrays = self._trainer.checkpoint()
         watch.lap("logging")
         record["seconds_by_part"] = dict(watch.seconds)
-        state = {**state, "platform": self._platform, "metrics": list(record.items())}
-        self._store.commit(dataclasses.replace(manifest, iterations=iteration + 1), state, arrays)
+        state = {**state, "metrics": list(record.items())}
+        self._store.commit(self._platform, state, arrays, self._metrics.records)
         watch.lap("logging")
         record["seconds_by_part"] = dict(watch.seconds)
 
+    def _keeps_policy(self, iteration: int) -> bool:
+        due = iteration % self._runner.policy_period == 0 or iteration == self._runner.num_iterations - 1
+        return due or self._store.folder.policy(iteration).exists()  # A crash may have left an outdated one.
+
     def _save_policy(self, iteration: int) -> None:
         trainer = self._trainer
-        offline = trainer.manifest.source is not None
-        save_policy(
-            self._store.folder,
-            iteration,
-            trainer.weights(),
-            trainer.policy.spec,
-            trainer.config.text,
-            offline,
+        facts = trainer.policy.spec, trainer.config.text, trainer.manifest.source is not None
+        self._store.add_policy(
+            iteration, lambda folder: save_policy(folder, iteration, trainer.weights(), *facts)
         )
 
     def _report(self, record: Record, scores: Record) -> None:
@@ -121,7 +127,7 @@ class Loop:
             "seconds": total,
             **{f"share_{part}": seconds / total for part, seconds in parts.items()},
         }
-        self._metrics.append(record)
+        self._metrics.add(record)
         self._meter.finished(record)
         if self._on_iteration:
             self._on_iteration(dict(record))

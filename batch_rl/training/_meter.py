@@ -6,6 +6,7 @@ import time
 from batch_rl.config.settings import Runner
 from batch_rl.dataset.lock import RunLock
 from batch_rl.runs.metrics import Record
+from batch_rl.system.output import say
 from batch_rl.system.program import StopFlag
 from batch_rl.system.progress import ProgressBar
 from batch_rl.system.wording import format_duration
@@ -89,4 +90,4 @@ class Meter:
             "{:,.1f} updates/s": None if online else record["updates_per_second"],
         }
         text = ", ".join(form.format(value) for form, value in figures.items() if value is not None)
-        print(f"Iteration {record['iteration']}: {record['steps']:,} steps, {text}", flush=True)
+        say(f"Iteration {record['iteration']}: {record['steps']:,} steps, {text}")

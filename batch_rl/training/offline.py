@@ -19,9 +19,11 @@ from batch_rl.envs.emulator import check_playable
 from batch_rl.errors import UserError
 from batch_rl.replay.fixed import FixedReplay
 from batch_rl.replay.selection import select_data
+from batch_rl.runs.checkpoints import Checkpoint
+from batch_rl.runs.identity import existing_run
 from batch_rl.runs.metrics import Record
 from batch_rl.runs.saved import load_policy, named_arrays
-from batch_rl.runs.store import Checkpoint, Store, existing_run
+from batch_rl.runs.store import Store
 from batch_rl.system.arrays import Array
 from batch_rl.system.program import StopFlag
 from batch_rl.system.wording import counted
@@ -45,6 +47,7 @@ class OfflineTrainer:
     ):
         """Opens the data, and builds and checks the agent. Writes nothing."""
         self.config = config
+        self.checksums: dict[str, str] = {}
         runner, agent = config.runner, config.agent
         selected = select_data(config, replay_dirs, folder)
         spec, self.notes = offline_environment(config, selected.data.environment)
@@ -98,8 +101,8 @@ class OfflineTrainer:
         watch.lap("learning")
         return {"steps": before + steps, "train_steps": steps, **learned}
 
-    def write_data(self, store: Store, platform: dict[str, Any]) -> Manifest:
-        return store.manifest  # An offline run logs no steps.
+    def write_data(self, store: Store, platform: dict[str, Any]) -> None:
+        """An offline run logs no steps."""
 
     def checkpoint(self) -> tuple[dict[str, Any], dict[str, Array]]:
         return {}, named_arrays("learner", self._learner.state)
@@ -114,7 +117,7 @@ class OfflineTrainer:
         self, folder: RunFolder | None, given: PathLike | None
     ) -> tuple[Weights, str | None]:
         """Returns the saved weights that a new run starts from, and the path that the run records for them."""
-        earlier = existing_run(folder, self.manifest) if folder else None
+        earlier = existing_run(folder, self.manifest, self.config.own_defaults) if folder else None
         began_from = earlier.source.get("initial_weights") if earlier and earlier.source else None
         asked = str(full_path(given)) if given else None
         if earlier and asked and asked != began_from:

@@ -11,12 +11,12 @@ from batch_rl.agents.learner import Learner
 from batch_rl.agents.policy import Policy, Weights
 from batch_rl.config.environment import online_environment
 from batch_rl.config.settings import Config
-from batch_rl.dataset.manifest import Manifest
 from batch_rl.replay.prioritized import PrioritizedReplay
 from batch_rl.replay.uniform import UniformReplay
+from batch_rl.runs.checkpoints import Checkpoint
 from batch_rl.runs.metrics import Record
 from batch_rl.runs.saved import named_arrays
-from batch_rl.runs.store import Checkpoint, Store
+from batch_rl.runs.store import Store
 from batch_rl.system.arrays import Array
 from batch_rl.system.program import StopFlag
 from batch_rl.training._actor import Actor
@@ -36,6 +36,7 @@ class OnlineTrainer:
     def __init__(self, config: Config):
         """Builds and checks the agent. Starts no emulator and writes nothing."""
         self.config = config
+        self.checksums: dict[str, str] = {}
         runner, agent = config.runner, config.agent
         compute = choose_compute(runner.compute_path)
         self.policy = Policy(agent, online_environment(config), compute)
@@ -95,8 +96,8 @@ class OnlineTrainer:
         watch.lap("learning")
         return {"steps": clock.steps, **actor.metrics(), "epsilon": clock.epsilon, **learned}
 
-    def write_data(self, store: Store, platform: dict[str, Any]) -> Manifest:
-        return self._actor.write_shard(store, platform)
+    def write_data(self, store: Store, platform: dict[str, Any]) -> None:
+        store.add_shard(self._actor.take_finished(), platform)
 
     def checkpoint(self) -> tuple[dict[str, Any], dict[str, Array]]:
         arrays = {

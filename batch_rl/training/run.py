@@ -6,14 +6,19 @@ from collections.abc import Sequence
 import jax
 
 from batch_rl.config.settings import Config
-from batch_rl.dataset.discovery import PathLike
+from batch_rl.dataset.discovery import PathLike, named_folder
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.lock import RunLock
+from batch_rl.dataset.reader import read_runs
+from batch_rl.envs.gym import atari_note, gym_modules
+from batch_rl.runs.identity import existing_run, finished_so_far, run_folder
 from batch_rl.runs.metrics import Record
 from batch_rl.runs.platform import describe_platform
-from batch_rl.runs.store import Store, existing_run, run_folder
+from batch_rl.runs.store import Store, plan_resume
 from batch_rl.system.gpus import find_gpus
+from batch_rl.system.output import say
 from batch_rl.system.program import StopFlag, stop_on_signals
+from batch_rl.system.trust import Received
 from batch_rl.system.wording import counted, on_or_off
 from batch_rl.training._frozen import FrozenTrainer
 from batch_rl.training._loop import Loop, OnIteration
@@ -32,7 +37,7 @@ def build_trainer(
     if replay_dirs is not None:
         return OfflineTrainer(config, replay_dirs, folder, init_checkpoint_dir)
     learns = config.agent.network and not config.runner.behaviour_policy
-    return OnlineTrainer(config) if learns else FrozenTrainer(config)
+    return OnlineTrainer(config) if learns else FrozenTrainer(config, folder)
 
 
 def run_experiment(
@@ -42,6 +47,7 @@ def run_experiment(
     replay_dirs: Sequence[PathLike] | None = None,
     init_checkpoint_dir: PathLike | None = None,
     dry_run: bool = False,
+    trust: bool = False,
     handle_signals: bool = True,
     on_iteration: OnIteration | None = None,
 ) -> list[Record]:
@@ -50,26 +56,47 @@ def run_experiment(
     A dry run only checks and prints the experiment. Without `handle_signals`, signals are the caller's business.
     """
     folder = run_folder(base_dir) if base_dir or not dry_run else None
-    with config.activated(), contextlib.ExitStack() as stack:
+    if folder and config.corrected and (begun := finished_so_far(folder)):
+        config = config.as_begun(begun.settings)
+    played = replay_dirs if config.runner.evaluation_steps else None
+    with config.activated(), environment_code(played, trust), contextlib.ExitStack() as stack:
         trainer = build_trainer(config, replay_dirs, folder, init_checkpoint_dir)
-        if folder:
-            existing_run(folder, trainer.manifest)  # Before the lock, so that a refusal writes nothing.
+        # Before the lock, so that a refusal writes nothing.
+        found = existing_run(folder, trainer.manifest, config.own_defaults) if folder else None
         print_header(trainer, [f"Output folder: {folder.root if folder else 'none yet'}", *trainer.plan])
         if dry_run or not folder:
-            print(f"\n{config.text}", end="")
+            if folder and found:
+                plan_resume(folder, found, config.runner.num_iterations)
+            say(f"\n{config.text.rstrip()}")
             return []
         lock = stack.enter_context(RunLock(folder))
         stop = stack.enter_context(stop_on_signals()) if handle_signals else StopFlag()
-        stack.callback(trainer.close)
-        store = Store(folder, lock, trainer.manifest)
-        records = Loop(trainer, store, lock, stop, on_iteration).run()
-    print(f"Finished {counted(store.manifest.iterations, 'iteration')} in {folder.root}", flush=True)
+        while True:
+            with contextlib.closing(trainer):
+                found = existing_run(folder, trainer.manifest, config.own_defaults)
+                store = Store(folder, lock, trainer.manifest, found)
+                records = Loop(trainer, store, lock, stop, on_iteration).run()
+            if not store.jumps:
+                break
+            trainer = build_trainer(config, replay_dirs, folder, init_checkpoint_dir)
+    say(f"Finished {counted(store.manifest.iterations, 'iteration')} in {folder.root}")
     return records
+
+
+def environment_code(
+    replay_dirs: Sequence[PathLike] | None, trust: bool
+) -> contextlib.AbstractContextManager[None]:
+    """An offline run is evaluated in its data's environment, and so imports any module that the data names."""
+    runs = read_runs(replay_dirs) if replay_dirs else []
+    folders = [*map(named_folder, replay_dirs or ()), *(folder.root for folder, _ in runs)]
+    return Received(folders, trust).importing(
+        name for _, m in runs[:1] for name in gym_modules(m.environment)
+    )
 
 
 def print_header(trainer: Trainer, details: Sequence[str]) -> None:
     config, spec, compute = trainer.config, trainer.policy.spec, trainer.policy.compute
-    platform = describe_platform(compute.path)
+    platform = describe_platform(compute.path, {})
     cores = counted(platform["cores"], "core")
     unused_gpu = find_gpus().note if jax.default_backend() == "cpu" else None
     lines = [
@@ -77,6 +104,10 @@ def print_header(trainer: Trainer, details: Sequence[str]) -> None:
         f"Agent: {config.agent.name}   Seed: {config.runner.seed}",
         f"Device: {platform['device']} ({cores})   Compute path: {platform['compute_path']}",
         *details,
-        *(f"Note: {note}" for note in (*trainer.notes, unused_gpu, compute.note, *config.notes) if note),
+        *(
+            f"Note: {note}"
+            for note in (*trainer.notes, atari_note(spec), unused_gpu, compute.note, *config.notes)
+            if note
+        ),
     ]
-    print("\n".join(lines), flush=True)
+    say("\n".join(lines))

@@ -6,8 +6,9 @@ from typing import Any, Protocol
 from batch_rl.agents.policy import Policy, Weights
 from batch_rl.config.settings import Config
 from batch_rl.dataset.manifest import Manifest
+from batch_rl.runs.checkpoints import Checkpoint
 from batch_rl.runs.metrics import Record
-from batch_rl.runs.store import Checkpoint, Store
+from batch_rl.runs.store import Store
 from batch_rl.system.arrays import Array
 from batch_rl.system.program import StopFlag
 from batch_rl.training.stopwatch import Stopwatch
@@ -22,6 +23,7 @@ class Trainer(Protocol):
     manifest: Manifest  # The run's manifest before any iteration has finished.
     plan: list[str]  # Lines that tell the user what the run will do.
     notes: list[str]  # Anything else that the user should know before it starts.
+    checksums: dict[str, str]  # Of the files that decide what it logs. They are known once it has started.
 
     @property
     def parts(self) -> Sequence[str]:
@@ -33,8 +35,8 @@ class Trainer(Protocol):
     def train(self, iteration: int, watch: Stopwatch, on_step: OnStep) -> Record:
         """Trains one iteration. Its metrics include `train_steps`, `updates`, and the run's `steps` so far."""
 
-    def write_data(self, store: Store, platform: dict[str, Any]) -> Manifest:
-        """Writes what the iteration logged. Returns a manifest that lists it."""
+    def write_data(self, store: Store, platform: dict[str, Any]) -> None:
+        """Writes what the iteration logged."""
 
     def checkpoint(self) -> tuple[dict[str, Any], dict[str, Array]]:
         """Returns all that `start` needs to carry on from here: a record for JSON, and named arrays."""

@@ -3,8 +3,9 @@
 import re
 
 import pytest
+from helpers import train_tiny
 
-from batch_rl import UserError
+from batch_rl import UserError, open_dataset
 from batch_rl.config.load import load_config
 
 IMPORTS = """
@@ -234,7 +235,7 @@ def test_old_bindings_on_top_of_our_configs():
         "AtariPreprocessing.terminal_on_life_loss=True",
         "Runner.clip_rewards=False",
         "LoggedDQNAgent.optimizer=@tf.train.MomentumOptimizer()",
-        "LoggedDQNAgent.epsilon_fn=@dqn_agent.identity_epsilon",
+        "LoggedDQNAgent.epsilon_fn=@dqn_agent.cosine_epsilon",
         "tf.train.RMSPropOptimizer.use_locking=True",
         "WrappedLoggedReplayBuffer.max_sample_attempts=5",
         "JaxImplicitQuantileAgent.kappa=1.0",
@@ -275,3 +276,90 @@ def test_a_setting_that_loses_to_another_is_reported(name, bindings, options, no
 
     assert re.search(note, notes(*bindings, **options))
     assert not re.search(note, notes())
+
+
+@pytest.mark.parametrize(
+    ("name", "binding", "expected"),
+    [
+        ("dqn", "Runner.game_name='Qbert'", {"Environment.game_name": "'Qbert'"}),
+        (
+            "dqn",
+            "LoggedDQNAgent.epsilon_fn=@dqn_agent.identity_epsilon",
+            {"Agent.epsilon_schedule": "'constant'"},
+        ),
+        ("dqn", "DQNAgent.stack_size=4", {"Environment.stack_size": "4"}),
+        ("dqn", "DQNAgent.observation_shape=(84, 84)", {}),
+        ("dqn", "DQNAgent.network=@atari_lib.NatureDQNNetwork", {}),
+        ("dqn", "Runner.create_environment_fn=@atari_lib.create_atari_environment", {}),
+        ("offline/cql", "FixedReplayQuantileAgent.min_q_weight=4.0", {"cql_loss.minq_weight": "4.0"}),
+    ],
+)
+def test_more_old_names_mean_what_they_meant(name, binding, expected):
+    assert load_old(name, binding).bindings == load_old(name).bindings | expected
+
+
+def test_a_constant_epsilon_holds_from_the_first_step(tmp_path):
+    train_tiny(tmp_path, "Runner.num_iterations=1", "DQNAgent.epsilon_fn=@dqn_agent.identity_epsilon")
+    assert open_dataset(tmp_path).episodes[0].action_probabilities[0] in (
+        pytest.approx(0.15),
+        pytest.approx(0.85),
+    )
+
+
+def test_the_buffer_of_dopamines_offline_lab():
+    text = """
+JaxDQNAgent.update_period = 1
+JaxDQNAgent.target_update_period = 2000
+JaxFixedReplayBuffer.replay_capacity = 50000
+JaxFixedReplayBuffer.batch_size = 128
+"""
+    config = load_config(text=text, offline=True)
+    assert (config.agent.update_period, config.agent.target_update_period, config.agent.batch_size) == (
+        1,
+        2000,
+        128,
+    )
+    assert config.data.subset == "paper:5%"
+
+
+def test_a_gin_constant(tmp_path, monkeypatch):
+    (tmp_path / "my_constants.py").write_text("import gin\ngin.constant('my_constants.DISCOUNT', 0.5)")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert (
+        load_old(
+            "dqn",
+            "import my_constants",
+            "DQNAgent.gamma=%my_constants.DISCOUNT",
+            "LoggedDQNAgent.gamma=%DISCOUNT",
+        ).agent.gamma
+        == 0.5
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "binding", "note"),
+    [
+        (
+            "offline/c51",
+            "WrappedPrioritizedReplayBuffer.replay_capacity=50000",
+            "never read.*all of the data. Here 50000",
+        ),
+        ("offline/dqn", "FixedReplayDQNAgent.replay_suffix=0", "every shard. Here it means shard 0"),
+        ("offline/cql", "", "first 1% of each shard.*--subset=paper:1%"),
+    ],
+)
+def test_where_the_old_code_used_other_data_a_note_says_so(name, binding, note):
+    assert re.search(note, " ".join(load_old(name, binding).notes))
+
+
+@pytest.mark.parametrize(
+    ("binding", "nearest"),
+    [
+        ("MultiNetworkDQNAgent.num_networks=4", "configs/rem.gin"),
+        ("create_gym_environment.environment_name='CartPole'", "configs/cartpole.gin"),
+    ],
+)
+def test_a_file_that_cannot_run_is_pointed_to_our_nearest(binding, nearest):
+    with pytest.raises(UserError, match=nearest):
+        load_config(text=f"DQNAgent.network = @gym_lib.CartpoleDQNNetwork\n{binding}")
+    assert load_config([nearest]).agent.network

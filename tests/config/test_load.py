@@ -99,10 +99,7 @@ def test_bindings_with_one_meaning_are_understood(binding, key, value):
         ("Agent.replay_capacity=100", "smaller than the warm-up"),
         ("Agent.loss=@dqn_los", "Did you mean dqn_loss?"),
         ("Agent.name='dqm'", "Did you mean dqn?"),
-        (
-            "Environment.game_name='PongNoFrameskip-v4'",
-            "means sticky actions off, but the config has them on",
-        ),
+        ("Environment.game_name='PongNoFrameskip-v4'", "means sticky actions off, but they are set to on"),
         ("import no_such_module", "cannot import no_such_module"),
         ("include 'dqn_adm.gin'", "Did you mean configs/dqn_adam.gin?"),
     ],
@@ -160,3 +157,28 @@ def test_agent_name_must_agree_with_the_config():
         load(config="configs/offline/rem.gin", offline=True, agent_name="multi_head_dqn").agent.name == "rem"
     )
     assert load_config(bindings=["Environment.game_name='Pong'"], agent_name="random").agent.network is None
+
+
+@pytest.mark.parametrize(
+    "binding",
+    [
+        "Optimizer.weight_decay=0.1",
+        "Environment.difficulty=1",
+        "WrappedReplayBuffer.chunk_size=4",
+        "difficulty=1",
+    ],
+)
+def test_an_unknown_name_gets_no_suggestion_that_means_something_else(binding):
+    with pytest.raises(UserError) as refusal:
+        load(binding)
+    assert "Did you mean" not in str(refusal.value) and "Write Env" not in str(refusal.value)
+
+
+def test_stack_size_is_pointed_to_where_it_is():
+    with pytest.raises(UserError, match=r"Did you mean Environment\.stack_size\?"):
+        load("Agent.stack_size=4")
+
+
+def test_a_prioritised_replay_past_its_limit():
+    with pytest.raises(UserError, match="at most 100,000,000 steps"):
+        load("Agent.replay_scheme='prioritized'", "Agent.replay_capacity=1e9")

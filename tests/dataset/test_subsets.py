@@ -90,7 +90,7 @@ def test_bad_subsets(folder, spec, message):
 
 
 def test_a_named_stretch_of_an_unfinished_run_warns(tmp_path, recwarn):
-    run = RunFolder(write_toy(tmp_path, [toy_episode(i, 7) for i in range(4)], shard_steps=14))
+    run = RunFolder(write_toy(tmp_path, [toy_episode(i, 7, [i] * 7) for i in range(4)], shard_steps=14))
     write_manifest(run, dataclasses.replace(read_manifest(run), planned_iterations=2))
     open_dataset(tmp_path).subset("expert")
     write_manifest(run, dataclasses.replace(read_manifest(run), planned_iterations=200))
@@ -98,3 +98,9 @@ def test_a_named_stretch_of_an_unfinished_run_warns(tmp_path, recwarn):
     assert not recwarn
     with pytest.warns(UserWarning, match="only 2 of its 200 shards"):
         assert numbers(open_dataset(tmp_path).subset("expert")) == [3]
+
+
+def test_the_expert_subset_of_a_run_that_never_learned_says_what_it_holds(tmp_path):
+    write_toy(tmp_path, [toy_episode(i, 7, [-3] * 7) for i in range(4)])
+    with pytest.warns(UserWarning, match=r"mean return of -21\.0, against -21\.0 .* not expert play"):
+        assert "mean_return=-21" in repr(open_dataset(tmp_path).subset("expert"))

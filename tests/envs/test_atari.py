@@ -11,6 +11,7 @@ from batch_rl import UserError, atari_environment, make_env, open_dataset
 from batch_rl.envs.atari import AtariEmulator, _load, _rom_path
 from batch_rl.envs.emulator import Emulator, stuck_frames
 from batch_rl.envs.games import GAMES, parse_game
+from batch_rl.envs.gym import atari_note, gym_environment
 from batch_rl.tools import executed_actions
 
 
@@ -145,3 +146,20 @@ def test_a_game_that_ends_on_its_last_allowed_step_was_not_cut_off():
 
     length, _ = play(1000)
     assert [play(length), play(length - 1)] == [(length, False), (length - 1, True)]
+
+
+def test_an_ids_sticky_setting_holds_in_python_as_in_gin():
+    ids = ("Pong", "PongNoFrameskip-v0", "PongNoFrameskip-v4")
+    assert [atari_environment(name).sticky_probability for name in ids] == [0.25, 0.25, 0]
+    with pytest.raises(UserError, match="means sticky actions off"):
+        atari_environment("PongNoFrameskip-v4", sticky_actions=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "sticky", "skip"),
+    [("ALE/Breakout-v5", 0.25, 4), ("BreakoutNoFrameskip-v4", 0, 1), ("Breakout-v0", 0.25, 0)],
+)
+def test_an_atari_game_through_gymnasium_records_its_true_settings(name, sticky, skip):
+    spec = gym_environment(f"ale_py:{name}", 1, 100)
+    assert (spec.sticky_probability, spec.frame_skip) == (sticky, skip)
+    assert "Environment.game_name" in atari_note(spec)

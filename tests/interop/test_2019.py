@@ -169,7 +169,7 @@ def test_d4rl_folders_have_no_counts_and_still_lose_their_stale_tail(tmp_path):
             lambda logs: save(logs / "$store$_action_ckpt.1.gz", np.full(ROWS, 17, np.int32)),
             "action 17, which Breakout lacks",
         ),
-        (lambda logs: save(logs / "add_count_ckpt.1.gz", np.array(55)), "buffer that wrapped"),
+        (lambda logs: save(logs / "add_count_ckpt.1.gz", np.array(55)), "fit neither a log"),
     ],
 )
 def test_a_bad_source_leaves_nothing_behind(tmp_path, harm, message):
@@ -232,3 +232,101 @@ def test_a_destination_is_never_overwritten_or_inside_the_source(tmp_path):
         cli("export", run, tmp_path, "--format=dqn_replay")
     with pytest.raises(UserError, match="inside the source"):
         cli("export", run, run / "out", "--format=dqn_replay")
+
+
+def write_snapshots(folder, lengths, saved_after, rows=100):
+    """Dopamine's own checkpoints: the whole of one ring buffer, saved after each of the given episodes."""
+    store = {"observation": np.zeros((rows, 84, 84), np.uint8), "action": np.zeros(rows, np.int32)}
+    store |= {"reward": np.zeros(rows, np.float32), "terminal": np.zeros(rows, np.uint8)}
+    added = 0
+    for number, length in enumerate(lengths):
+        for step in range(-3, length):
+            frame = np.zeros((84, 84), np.uint8)
+            if step >= 0 and (number, step) != (3, 5):
+                frame[0, :2] = number + 1, step + 1
+            row = (frame, step % 4, step % 3 - 1, step == length - 1) if step >= 0 else (frame, 0, 0, 0)
+            for field, value in zip(FIELDS, row, strict=True):
+                store[field][added % rows] = value
+            added += 1
+        if number in saved_after:
+            suffix = saved_after.index(number)
+            for field, values in store.items():
+                save(folder / f"$store$_{field}_ckpt.{suffix}.gz", values)
+            save(folder / f"add_count_ckpt.{suffix}.gz", np.array(added))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("lengths", "saved_after", "kept"),
+    [
+        ([10, 20, 15], [1, 2], range(3)),
+        ([27] * 9, [1, 3, 4, 6, 8], range(9)),  # The buffer wraps twice.
+        ([27] * 9, [1, 8], [0, 1, 6, 7, 8]),  # It lost episodes 2 to 4, and the start of 5, between the two.
+        ([27] * 9, [8], [6, 7, 8]),
+    ],
+)
+def test_snapshots_of_one_buffer_give_each_episode_once(tmp_path, lengths, saved_after, kept, capsys):
+    cli(
+        "import",
+        write_snapshots(tmp_path / "Pong/1/replay_logs", lengths, saved_after),
+        tmp_path / "new",
+        "--game=Pong",
+    )
+    assert "snapshots of one buffer" in capsys.readouterr().out
+    assert_episodes(open_dataset(tmp_path / "new"), kept, lengths)
+    assert cli("verify", tmp_path / "new") == 0
+
+
+def test_snapshots_of_two_runs_are_refused(tmp_path):
+    write_snapshots(tmp_path / "Pong", [10, 20, 15], [1, 2])
+    write_snapshots(tmp_path / "Pong", [12, 18], [1])
+    with pytest.raises(UserError, match="disagree where they overlap"):
+        cli("import", tmp_path / "Pong", tmp_path / "new")
+
+
+def test_sgis_layout(tmp_path):
+    old = write_2019(tmp_path / "old")
+    (tmp_path / "Pong").mkdir()
+    for number in (1, 2):
+        for field in FIELDS:
+            shutil.copy(
+                old / f"replay_logs/$store$_{field}_ckpt.{number}.gz", tmp_path / f"Pong/{field}_{number}.gz"
+            )
+    cli("import", tmp_path / "Pong", tmp_path / "new")
+    assert_episodes(open_dataset(tmp_path / "new"), [3, 4])
+
+
+def test_a_d4rl_export_lands_in_the_folder_that_d4rl_atari_reads(tmp_path):
+    run = write_toy(tmp_path / "run", [toy_episode(i, 7, [i] * 7) for i in range(100)])
+    for subset, folder in [("expert", "50"), ("medium", "10"), ("mixed", "1")]:
+        cli("export", run, tmp_path / subset, "--format=d4rl_atari", f"--subset={subset}", "--shard_rows=20")
+        assert [path.parent.name for path in (tmp_path / subset).glob("*/action.gz")] == [folder]
+        cli("import", tmp_path / subset, tmp_path / f"{subset} again")
+        again = open_dataset(tmp_path / f"{subset} again")
+        assert_same_steps(again, open_dataset(run).subset(subset), final_frames=False)
+    drop_shards(write_2019(tmp_path / "Pong/1", [7] * 20), 0, 1, 2, 4, 5)
+    cli("import", tmp_path / "Pong/1", tmp_path / "imported")
+    cli("export", tmp_path / "imported", tmp_path / "out", "--format=d4rl_atari", f"--shard_rows={ROWS}")
+    assert [path.parent.name for path in (tmp_path / "out").glob("*/action.gz")] == ["3"]
+
+
+def test_small_shards_get_a_note_on_decision_transformer(tmp_path, capsys):
+    run = write_toy(tmp_path / "run", [toy_episode(0, 100_000)])
+    for rows in (99_999, 100_000):
+        cli("export", run, tmp_path / str(rows), "--format=dqn_replay", f"--shard_rows={rows}")
+        assert ("Decision Transformer cannot read" in capsys.readouterr().out) == (rows < 100_000)
+
+
+@pytest.mark.parametrize("layout", ["dqn_replay", "d4rl_atari", "compact"])
+def test_an_export_inside_a_games_folder_changes_nothing_that_it_reads_as(tiny_run, tmp_path, layout):
+    run = shutil.copytree(tiny_run, tmp_path / "1")
+    cli("export", run, tmp_path / "exported", f"--format={layout}")
+    assert_same_steps(open_dataset(tmp_path), open_dataset(run))
+
+
+@pytest.mark.parametrize(("game", "changed"), [("MsPacman", True), ("Breakout", False)])
+def test_2019_data_of_a_game_whose_rom_changed_gets_a_warning(tmp_path, game, changed, capsys):
+    cli("import", write_2019(tmp_path / game), tmp_path / "new")
+    assert (f"The ROM of {game} has changed" in capsys.readouterr().out) == changed
+    train_offline("", tmp_path / "new", "--dry_run")
+    assert (f"The ROM of {game} has changed" in capsys.readouterr().out) == changed

@@ -28,6 +28,10 @@ def test_minari_loads_an_export_without_loss(full_size_run, tmp_path, monkeypatc
             episode.truncated,
             not episode.truncated,
         )
+    env = theirs.recover_environment()
+    assert (env.observation_space, env.action_space) == (theirs.observation_space, theirs.action_space)
+    np.testing.assert_array_equal(env.reset(seed=0)[0], ours.episodes[0].observations[0])
+    assert [env.step(0)[3] for _ in range(180)] == [False] * 179 + [True]  # The run's time limit.
 
 
 def test_a_missing_extra_gets_its_install_command(full_size_run, tmp_path, monkeypatch):
@@ -91,3 +95,18 @@ def test_d3rlpy_takes_the_episodes(full_size_run):
         open_dataset(full_size_run).num_steps,
         [5, 4, 84, 84],
     ]
+
+
+EVALUATOR = """
+import json, sys, d3rlpy, batch_rl
+env = batch_rl.make_env(batch_rl.atari_environment("Pong", max_episode_steps=130), channels_first=True)
+agent = d3rlpy.algos.DQNConfig(observation_scaler=d3rlpy.preprocessing.PixelObservationScaler()).create()
+agent.build_with_env(env)
+print(json.dumps([agent.observation_shape, d3rlpy.metrics.EnvironmentEvaluator(env, n_trials=1)(agent, None)]))
+"""
+
+
+@pytest.mark.slow
+def test_d3rlpy_evaluates_in_our_environment():
+    shape, score = run_with("d3rlpy", EVALUATOR)
+    assert shape == [4, 84, 84] and -3 <= score < 0  # An untrained agent loses a point every 35 steps or so.

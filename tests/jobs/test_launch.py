@@ -16,9 +16,10 @@ from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.lock import read_status
 from batch_rl.jobs import resources
 from batch_rl.jobs._job import Job
-from batch_rl.jobs._plan import parse_seeds
 from batch_rl.jobs._supervisor import Supervisor
+from batch_rl.jobs.request import parse_seeds
 from batch_rl.jobs.resources import Slots, plan_slots
+from batch_rl.system.gpus import Gpus
 from batch_rl.system.machine import core_ids
 
 TINY = [
@@ -35,7 +36,7 @@ def states(root, capsys):
 
 def test_seeds():
     assert parse_seeds("0, 3-5,4") == [0, 3, 4, 5]
-    for text in ("5-1", "one", "", "1-99999999"):
+    for text in ("5-1", "one", "", "1-99999999", "1-1000000000"):
         with pytest.raises(UserError, match="--seeds"):
             parse_seeds(text)
 
@@ -55,6 +56,13 @@ def test_how_five_jobs_share_a_machine(monkeypatch, cores, gigabytes, num_envs, 
     monkeypatch.setattr(resources, "usable_cores", lambda: cores)
     monkeypatch.setattr(resources, "usable_memory", lambda: gigabytes * 10**9)
     assert plan_slots(5, num_envs, max_parallel, gpu=False) == expected
+
+
+def test_jobs_on_accelerators_are_limited_by_their_room(monkeypatch):
+    monkeypatch.setattr(resources, "usable_cores", lambda: 64)
+    monkeypatch.setattr(resources, "usable_memory", lambda: 256 * 10**9)
+    assert plan_slots(300, 1, None, gpu=True, room=(7,)) == (7, 9)
+    assert plan_slots(300, 1, None, gpu=True, room=(40, 40)) == (32, 2)
 
 
 def test_a_dry_run_and_refusals_write_nothing(tmp_path, capsys):
@@ -134,7 +142,8 @@ def test_launch_relaunch_and_offline(tmp_path, capsys):
         record = manifest(tmp_path / f"runs/CartPole-v1/{seed}")
         assert (record["seed"], record["source"]["runs"][0]["path"]) == (seed, str(game / str(seed)))
 
-    flip_byte(game / "1/checkpoints/checkpoint.1.npz")
+    for iteration in (0, 1):
+        flip_byte(game / f"1/checkpoints/checkpoint.{iteration}.npz")
     capsys.readouterr()
     assert cli("launch", f"--root={data}", "--seeds=1,3", *TINY, longer, "--max_retries=1") == 1
     assert (
@@ -163,13 +172,22 @@ def test_gpus_are_shared_out_in_turn(tmp_path):
         "import os; print(os.environ['CUDA_VISIBLE_DEVICES'], os.environ['XLA_PYTHON_CLIENT_PREALLOCATE'])"
     )
     jobs = [script_job(tmp_path / str(i), script) for i in range(3)]
-    Supervisor(jobs, Slots(len(core_ids()) + 3, 1), ["3", "5"], 0).run()
+    Supervisor(jobs, Slots(len(core_ids()) + 3, 1), Gpus(True, ("3", "5")), 0).run()
     assert [job.log.read_text().splitlines()[-1] for job in jobs] == ["3 false", "5 false", "3 false"]
+
+
+def test_a_larger_gpu_gets_more_jobs(tmp_path):
+    jobs = [
+        script_job(tmp_path / str(i), "import os; print(os.environ['CUDA_VISIBLE_DEVICES'])")
+        for i in range(4)
+    ]
+    Supervisor(jobs, Slots(len(core_ids()) + 4, 1), Gpus(True, ("a", "b"), room=(1, 3)), 0).run()
+    assert [job.log.read_text().splitlines()[-1] for job in jobs] == ["a", "b", "b", "b"]
 
 
 def test_a_crashed_job_is_resumed_a_bounded_number_of_times(tmp_path):
     job = script_job(tmp_path, "import os; os.kill(os.getpid(), 9)")
-    supervisor = Supervisor([job], Slots(1, 1), [], max_retries=2)
+    supervisor = Supervisor([job], Slots(1, 1), Gpus(), max_retries=2)
     supervisor.run()
     assert job.log.read_text().count("$ ") == 3
     assert "out of memory" in supervisor.failed[job]

@@ -10,7 +10,7 @@ from batch_rl import UserError
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.lock import is_alive, read_status
 from batch_rl.jobs._job import read_record
-from batch_rl.jobs._slurm import queued_jobs
+from batch_rl.jobs._sbatch import queued_jobs
 from batch_rl.jobs.slurm_options import SlurmOptions, parse_minutes
 from batch_rl.jobs.status import read_state
 
@@ -148,3 +148,66 @@ def test_a_job_that_finds_no_gpu_fails_at_once_and_a_refusal_is_reported(tmp_pat
     assert (state.state, state.iteration) == ("failed", 0) and "asked for a GPU" in state.detail
     with pytest.raises(UserError, match=r"sbatch refused.*partition"):
         slurm(tmp_path, "--partition=nowhere")
+
+
+def shown(folder):
+    return run(["scontrol", "--all", "show", "job", read_record(folder)["slurm_job"]]).stdout
+
+
+@needs_slurm
+@pytest.mark.slow
+def test_a_launch_from_inside_an_allocation_onto_a_node_with_a_gpu(tmp_path, monkeypatch):
+    inherited = {
+        "SLURM_MEM_PER_CPU": "100",
+        "SLURM_JOB_ID": "999999",
+        "SLURM_JOB_GPUS": "0",
+        "SLURM_NTASKS": "3",
+        "SBATCH_ACCOUNT": "theirs",
+        "SBATCH_PARTITION": "nowhere",
+        "SBATCH_TIMELIMIT": "5",
+    }
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, sys\nif any('--base_dir' in word for word in sys.orig_argv):\n"
+        "    print(*(f'{name}={value}' for name, value in os.environ.items()), sep='\\n')"
+    )
+    with monkeypatch.context() as patch:
+        patch.delenv("JAX_PLATFORMS", raising=False)
+        for name, value in {**inherited, "PYTHONPATH": str(tmp_path)}.items():
+            patch.setenv(name, value)
+        folder = slurm(tmp_path, "--partition=test", "--account=ours", "--time=UNLIMITED", iterations=1)
+    assert all(field in shown(folder) for field in ("Partition=test", "Account=ours", "TimeLimit=UNLIMITED"))
+    assert wait_until_gone(folder).state == "finished"
+    seen = set((folder.root / "log.txt").read_text().splitlines())
+    assert {"JAX_PLATFORMS=cpu", f"SLURM_CONF={os.environ['SLURM_CONF']}"} <= seen
+    assert not seen & {f"{name}={value}" for name, value in inherited.items()}
+
+
+@needs_slurm
+@pytest.mark.slow
+def test_more_jobs_than_an_array_holds_in_a_hidden_partition(tmp_path, capsys):
+    flags = ("--seeds=1-1003", "--partition=hidden", "--sbatch=begin=now+1hour", "--sbatch=comment=many")
+    slurm(tmp_path, *flags)
+    jobs = [read_record(RunFolder(folder))["slurm_job"] for folder in tmp_path.glob("CartPole-v1/*")]
+    arrays = {job.partition("_")[0] for job in jobs}
+    try:
+        assert len(arrays) == 2 and len(set(jobs) & queued_jobs()) == 1003
+        slurm(tmp_path, *flags)
+        assert "1003 already queued or running, 0 to run" in capsys.readouterr().out
+    finally:
+        run(["scancel", *arrays])
+
+
+@needs_slurm
+@pytest.mark.slow
+def test_a_dry_run_prints_the_script_and_refuses_what_sbatch_would(tmp_path, capsys):
+    slurm(tmp_path, "--dry_run", "--partition=test", "--setup=module load mine")
+    output = capsys.readouterr().out
+    assert all(
+        line in output for line in ("#SBATCH --partition=test", "module load mine", "sbatch accepts it.")
+    )
+    for flag in ("--partition=nowhere", "--mem=900G"):
+        with pytest.raises(UserError, match="sbatch refused"):
+            slurm(tmp_path, "--dry_run", flag)
+    with pytest.raises(UserError, match="Slurm cannot log under"):
+        slurm(tmp_path / "100%", "--dry_run")
+    assert not list(tmp_path.iterdir())

@@ -15,8 +15,8 @@ from batch_rl.replay._sum_tree import SumTree
 from batch_rl.replay.fixed import FixedReplay
 from batch_rl.replay.prioritized import PrioritizedReplay
 from batch_rl.replay.uniform import UniformReplay
+from batch_rl.runs.checkpoints import Checkpoint
 from batch_rl.runs.saved import Saved
-from batch_rl.runs.store import Checkpoint
 
 SPEC = custom_environment("toy", (2,), 1000, observation_dtype=np.int16, stack_size=2)
 

@@ -29,7 +29,7 @@ def test_two_writers_in_one_second_keep_each_others_events(tmp_path):
 
     for iteration in range(2):
         log = MetricsLog(RunFolder(tmp_path), iteration)
-        log.append({"iteration": iteration, "loss": iteration + 0.5, "eval_return": None})
+        log.add({"iteration": iteration, "loss": iteration + 0.5, "eval_return": None})
         log.close()
     events = EventAccumulator(str(tmp_path)).Reload()
     assert events.Tags()["scalars"] == ["loss"]

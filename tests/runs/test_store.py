@@ -10,7 +10,6 @@ import pytest
 from helpers import (
     SMALL_ATARI,
     digests,
-    flip_byte,
     manifest,
     metrics,
     run,
@@ -102,28 +101,6 @@ def test_other_settings_are_refused_and_nothing_is_written(atari_run, change, na
     with pytest.raises(UserError, match=named):
         train(atari_run, *SMALL_ATARI, change)
     assert digests(atari_run, "**/*") == before
-
-
-@pytest.mark.parametrize(
-    ("harm", "named"),
-    [
-        (lambda run: flip_byte(run / "checkpoints/checkpoint.2.npz"), r"checkpoint\.2\.npz is damaged"),
-        (lambda run: (run / "checkpoints/checkpoint.2.npz").unlink(), r"checkpoint\.2\.npz is missing"),
-        (
-            lambda run: shutil.copy(
-                run / "checkpoints/checkpoint.1.npz", run / "checkpoints/checkpoint.2.npz"
-            ),
-            "another run",
-        ),
-        (lambda run: (run / "manifest.json").unlink(), r"manifest\.json is missing"),
-    ],
-)
-def test_damage_is_never_a_silent_restart(atari_run, tmp_path, harm, named):
-    folder = shutil.copytree(atari_run, tmp_path / "run")
-    harm(folder)
-    with pytest.raises(UserError, match=named):
-        train(folder, *SMALL_ATARI, "Runner.num_iterations=4")
-    assert digests(folder) == digests(atari_run)
 
 
 def test_metrics_newer_than_the_manifest_are_discarded(atari_run, tmp_path):

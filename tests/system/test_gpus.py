@@ -11,11 +11,10 @@ from batch_rl.system.gpus import Gpus, find_gpus, jax_environment
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
-    def build(driver, jax_has_gpu, **environment):
-        scripts = {
-            "nvidia-smi": driver,
-            "python": f"touch {tmp_path}/asked; {'echo gpu' if jax_has_gpu else 'exit 1'}",
-        }
+    def build(driver, jax, **environment):
+        """`jax` is whether it has a GPU, or a script for what it answers."""
+        answer = {True: "echo gpu", False: "exit 1"}.get(jax, jax)
+        scripts = {"nvidia-smi": driver, "python": f"touch {tmp_path}/asked; {answer}"}
         for name, script in scripts.items():
             (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
             (tmp_path / name).chmod(0o755)
@@ -61,6 +60,44 @@ def test_a_run_on_the_cpu_points_to_a_gpu_that_jax_cannot_use(machine, capsys):
     train("", "--dry_run", config="cartpole.gin")
     output = capsys.readouterr().out
     assert ("pip install 'jax[cuda12]'" in output) == ("Device: cpu" in output)
+
+
+MIXED = """case "$1" in
+--query-gpu=uuid) echo GPU-a; echo GPU-b;;
+-L) echo 'GPU 0: NVIDIA A100-SXM4-40GB (UUID: GPU-a)'
+    echo '  MIG 3g.20gb     Device  0: (UUID: MIG-x)'
+    echo '  MIG 1g.5gb      Device  1: (UUID: MIG-y)'
+    echo 'GPU 1: Tesla T4 (UUID: GPU-b)';;
+*) echo '0, GPU-a, [Insufficient Permissions]'; echo '1, GPU-b, 15109';;
+esac"""
+
+
+@pytest.mark.parametrize(
+    ("environment", "room"),
+    [
+        ({}, {"MIG-x": 10, "MIG-y": 2, "GPU-b": 7}),
+        ({"CUDA_VISIBLE_DEVICES": "1"}, {"1": 7}),
+        ({"CUDA_VISIBLE_DEVICES": "MIG-y"}, {"MIG-y": 2}),
+    ],
+)
+def test_each_gpu_or_slice_has_room_by_its_memory(machine, environment, room):
+    machine(MIXED, True, **environment)
+    gpus = find_gpus()
+    assert dict(zip(gpus.ids, gpus.room, strict=True)) == room
+
+
+def test_a_tpu_has_room_for_one_job(machine, tmp_path, monkeypatch):
+    machine(BROKEN, "echo tpu")
+    (tmp_path / "libtpu.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    assert find_gpus() == Gpus(usable=True, room=(1,))
+
+
+def test_jaxs_own_reason_is_shown_when_cuda_fails(machine):
+    machine(
+        TWO, "echo 'Traceback:' >&2; echo 'RuntimeError: Unable to load cuDNN. Is it installed?' >&2; exit 1"
+    )
+    assert find_gpus().note.endswith("JAX says: RuntimeError: Unable to load cuDNN. Is it installed?")
 
 
 def test_jaxs_environment_adds_to_the_users_and_is_put_back(monkeypatch):

@@ -26,5 +26,8 @@ def test_verify_looks_at_the_checkpoint_that_a_resume_needs(cartpole_run, tmp_pa
     flip_byte(needed)
     assert cli("verify", run) == 1 and f"{needed} is damaged" in capsys.readouterr().out
     needed.unlink()
-    assert cli("verify", run) == 0 and "cannot resume" in capsys.readouterr().out
+    assert cli("verify", run) == 1 and f"{needed} is missing" in capsys.readouterr().out
+    for folder in ("checkpoints", "policies"):
+        shutil.rmtree(run / folder)
+    assert cli("verify", run) == 0 and "the data alone, and cannot resume" in capsys.readouterr().out
     assert cli("verify", cartpole_run) == 0 and "cannot resume" not in capsys.readouterr().out

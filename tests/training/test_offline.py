@@ -1,3 +1,4 @@
+import csv
 import shutil
 
 import numpy as np
@@ -6,6 +7,7 @@ from helpers import (
     BRIEF,
     SMALL_ATARI,
     assert_same_weights,
+    cli,
     metrics,
     toy_episode,
     train,
@@ -109,3 +111,19 @@ def test_preloaded_data_is_never_read_again(cartpole_run, tmp_path):
         on_iteration=lambda _: shutil.rmtree(data, ignore_errors=True),
     )
     assert len(lines) == 2
+
+
+def test_mixed_games_say_which_is_played_and_scale_by_it_alone(tmp_path, capsys):
+    for game, reward in (("Boxing", 1), ("Seaquest", 100)):
+        with batch_rl.DatasetWriter(
+            tmp_path / game, batch_rl.atari_environment(game, screen_size=24)
+        ) as writer:
+            writer.add_episode(
+                observations=np.ones((6, 24, 24), np.uint8), actions=[0] * 5, rewards=[reward] * 5
+            )
+    options = (f"--replay_dir={tmp_path}/Seaquest", "OfflineData.allow_mixed=True", "Runner.num_iterations=1")
+    train_offline(tmp_path / "run", tmp_path / "Boxing", *BRIEF, *options)
+    assert "The agent is evaluated in Boxing" in capsys.readouterr().out
+    cli("report", tmp_path / "run", f"--output={tmp_path}/page.html", f"--csv={tmp_path}/table.csv")
+    with (tmp_path / "table.csv").open(newline="") as file:
+        assert float(next(csv.DictReader(file))["data_return"]) == 5

@@ -9,7 +9,7 @@ from batch_rl.config._statements import Binding, Import
 # Old files import these only to register configurables, which need no import here.
 OLD_IMPORTS = re.compile(r"(dopamine|batch_rl|gin\.tf)(\.|$)")
 AGENT_CLASS = re.compile(
-    r"(?P<prefix>Logged|FixedReplay|Jax|)(?P<kind>DQN|Quantile|Rainbow|MultiHeadDQN|Random)Agent"
+    r"(?P<prefix>Logged|FixedReplay|OfflineJax|Jax|)(?P<kind>DQN|Quantile|Rainbow|MultiHeadDQN|Random)Agent"
 )
 FAMILIES = {
     "DQN": "dqn",
@@ -45,8 +45,9 @@ ONLINE_CLASS_DEFAULTS: dict[str, dict[str, Any]] = {
     },
     "c51": {"Agent.replay_scheme": "prioritized"},
 }
-BUFFER = re.compile(r"(Wrapped|OutOfGraph|)(Logged|Fixed|)(Prioritized|)ReplayBuffer")
+BUFFER = re.compile(r"(Wrapped|OutOfGraph|Jax|)(Logged|Fixed|)(Prioritized|)ReplayBuffer")
 RUNNER = re.compile(r"(Logged|FixedReplay|Train|)Runner")
+RUNNER_ENVIRONMENT = ("game_name", "sticky_actions")  # Dopamine 1 had these in its Runner.
 SAMPLER = "PrioritizedSamplingDistribution"
 _FUNCTIONS = ("create_runner", "create_agent", "create_atari_environment", "AtariPreprocessing", SAMPLER)
 # Suggested when a selector is misspelt.
@@ -65,6 +66,13 @@ IGNORED = {
     "max_tf_checkpoints_to_keep": "the newest two checkpoints are kept",
     "log_every_n": "every iteration is logged",
     "use_staging": "batches are always sampled ahead",
+    "num_buffers_to_load": "batches are drawn from all the shards at once",
+    "use_tfds": "the data is read from --replay_dir",
+    **dict.fromkeys(
+        ("collector_allowlist", "logging_file_prefix", "use_legacy_logger", "fine_grained_print_to_console"),
+        "metrics go to metrics.jsonl and TensorBoard",
+    ),
+    **dict.fromkeys(("checkpoint_file_prefix", "allow_partial_reload"), "a run always resumes whole"),
 }
 # Parameters of which only one value is supported.
 FIXED = {
@@ -76,6 +84,41 @@ FIXED = {
     "use_legacy_gym": False,
     "use_ppo_preprocessing": False,
     "init_checkpoint_dir": None,
+    "eval_mode": False,
+    "summary_writer": None,
+    "preprocess_fn": None,
+    "vmin": None,
+    "observation_shape": (84, 84),
+    "max_sample_attempts": 1000,
+    "extra_storage_types": None,
+    "use_locking": False,
+    "replay_file_start_index": 0,
+    "replay_file_end_index": None,
+    "replay_transitions_start_index": 0,
+    "num_epochs": None,
+}
+# Parameters whose old default is a reference. Restating it changes nothing. Each has the last part of its name.
+DEFAULT_REFERENCES = {
+    "create_environment_fn": ("create_atari_environment",),
+    "observation_dtype": ("uint8",),
+}
+# Per family, the old names of the network that it has here.
+OWN_NETWORKS = {
+    "dqn": ("NatureDQNNetwork", "nature_dqn_network"),
+    "quantile": ("QuantileNetwork",),
+    "c51": ("RainbowNetwork", "rainbow_network"),
+    "multi_head_dqn": ("MultiHeadQNetwork",),
+}
+# Selectors of old files that cannot run here: why not, and our nearest config.
+NOT_HERE = {
+    r"(FixedReplay)?MultiNetworkDQNAgent": (
+        "that agent trains separate networks. The nearest here is configs/rem.gin, or offline "
+        "configs/offline/rem.gin, which has many heads on one network"
+    ),
+    r"create_gym_environment": (
+        "Dopamine's files for CartPole and the like use networks and scaling of their own. Start from "
+        "configs/cartpole.gin, and set its Environment.gym_id"
+    ),
 }
 
 
@@ -118,9 +161,11 @@ def short_selector(binding: Binding) -> str:
 def is_old(binding: Binding) -> bool:
     """Whether the binding names a class or function of the old code."""
     if binding.selector in ("Runner", "batch_rl.Runner"):  # We have a Runner too, without these parameters.
-        return binding.parameter in IGNORED or binding.parameter in FIXED
+        return binding.parameter in (*IGNORED, *FIXED, *DEFAULT_REFERENCES, *RUNNER_ENVIRONMENT)
     short = short_selector(binding)
-    is_class = any(pattern.fullmatch(short) for pattern in (AGENT_CLASS, BUFFER, RUNNER))
+    is_class = any(
+        pattern.fullmatch(short) for pattern in (AGENT_CLASS, BUFFER, RUNNER, *map(re.compile, NOT_HERE))
+    )
     return is_class or short in _FUNCTIONS or short in OPTIMIZER_SELECTORS
 
 
@@ -131,3 +176,7 @@ def has_old_names(imports: Sequence[Import], bindings: Sequence[Binding], agent_
         or any(map(is_old, bindings))
         or any(str(name).lower() in AGENT_NAMES for name in agents)
     )
+
+
+def own_imports(imports: Sequence[Import]) -> list[Import]:
+    return [statement for statement in imports if not OLD_IMPORTS.match(statement.module)]

@@ -3,29 +3,35 @@
 A setting is honoured, reported as not applying, or refused by name. None is dropped silently.
 """
 
+import contextlib
 import dataclasses
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import gin
+
 from batch_rl.config._catalog import CUSTOM, PRESETS, agent_spelling, check_agent_flag, parameters
-from batch_rl.config._statements import Binding, Import, Reference
+from batch_rl.config._statements import Binding, Macro, Reference
 from batch_rl.config._values import read_bare_word
 from batch_rl.config.legacy._names import (
     AGENT_CLASS,
     AGENT_NAMES,
     BUFFER,
     CLASS_DEFAULTS,
+    DEFAULT_REFERENCES,
     FAMILIES,
     FIXED,
     FLAVOURS,
     IGNORED,
-    OLD_IMPORTS,
+    NOT_HERE,
     ONLINE_CLASS_DEFAULTS,
     OPTIMIZER_SELECTORS,
+    OWN_NETWORKS,
     PART_OF,
     RENAMED,
     RUNNER,
+    RUNNER_ENVIRONMENT,
     SAMPLER,
     Flavour,
     is_old,
@@ -33,18 +39,21 @@ from batch_rl.config.legacy._names import (
 )
 from batch_rl.errors import UserError, suggest
 
+_OFFLINE_BUFFER_DEFAULTS = {"replay_capacity": 1_000_000, "batch_size": 32}
+_SCHEDULES = {"linearly_decaying_epsilon": None, "identity_epsilon": "constant"}
+
 
 class Translation(NamedTuple):
-    imports: list[Import]
     bindings: list[Binding]
     agent_name: str
     notes: list[str]
 
 
-def translate(
-    imports: Sequence[Import], bindings: Sequence[Binding], agent_flag: str | None, offline: bool
-) -> Translation:
+def translate(bindings: Sequence[Binding], agent_flag: str | None, offline: bool) -> Translation:
     """Chooses the agent, and rewrites old bindings. Ours and users' own pass through."""
+    for pattern, reason in NOT_HERE.items():
+        if found := next((b for b in bindings if re.fullmatch(pattern, short_selector(b))), None):
+            raise found.error(f"{found.name} is not supported: {reason}.")
     translator = _Translator(_choose_agent(bindings, agent_flag, offline), offline)
     if not any(binding.name == "Agent.name" for binding in bindings):
         translator.apply_class_defaults(bindings)
@@ -57,11 +66,23 @@ def translate(
             notes.append(
                 f"{origin} is ignored: the other bindings select {name}. For {request}, pass its gin file."
             )
-    return Translation([s for s in imports if not OLD_IMPORTS.match(s.module)], translated, name, notes)
+    return Translation(translated, name, notes)
 
 
 def _in_mode(prefix: str, offline: bool) -> bool:
-    return not prefix.startswith("Logged" if offline else "Fixed")
+    return not prefix.startswith("Logged" if offline else ("Fixed", "Offline"))
+
+
+def _last_name(value: Any) -> str:
+    """The name in `@module.name` or `%module.name`."""
+    return re.split(r"[.@%]", repr(value))[-1] if isinstance(value, Reference | Macro) else ""
+
+
+def _is_known(reference: Reference) -> bool:
+    """Whether a network's name is ours or the user's, and not only the old code's."""
+    with contextlib.suppress(ValueError, KeyError):
+        return not gin.get_configurable(reference.name).__module__.startswith("dopamine")
+    return False
 
 
 def _agent_name(typed: Any) -> str:
@@ -111,10 +132,13 @@ class _Translator:
 
     def apply_class_defaults(self, bindings: Sequence[Binding]) -> None:
         """In a file written for an old class, what is not bound has that class's default."""
+        lab = [b for b in bindings if short_selector(b).startswith(("JaxFixed", "OfflineJax"))]
+        if lab and self._offline:  # Dopamine's offline agents count their periods in updates.
+            self._emit(lab[0], "Agent.update_period", 1)
         for binding in bindings:
             match = AGENT_CLASS.fullmatch(short_selector(binding))
             if match and self._selected(match):
-                if match["prefix"] == "Jax":
+                if match["prefix"].endswith("Jax"):
                     self._select_optimizer(dataclasses.replace(binding, value="adam"))
                     if self._family == "dqn":
                         self._emit(binding, "dqn_loss.loss_type", "mse")
@@ -156,6 +180,13 @@ class _Translator:
         elif parameter in FIXED:
             if read_bare_word(binding.value) != FIXED[parameter]:
                 raise binding.error(f"{binding.name} is not supported, except as {FIXED[parameter]}.")
+        elif parameter in DEFAULT_REFERENCES:
+            if _last_name(binding.value) not in (names := DEFAULT_REFERENCES[parameter]):
+                raise binding.error(f"{binding.name} is not supported, except as {names[0]}.")
+        elif parameter == "stack_size" or (runner and parameter in RUNNER_ENVIRONMENT):
+            self._emit(binding, f"Environment.{parameter}", binding.value)
+        elif parameter == "replay_suffix" and self._offline:
+            self._add_suffix(binding)
         elif agent:
             self._add_agent(binding)
         elif buffer:
@@ -181,33 +212,63 @@ class _Translator:
             raise binding.error(f"{binding.name} = {value!r} is not supported.{suggest(name, RENAMED)}")
 
     def _add_agent(self, binding: Binding) -> None:
-        parameter, value = binding.parameter, binding.value
+        parameter, value = binding.parameter.replace("min_q_weight", "minq_weight"), binding.value
         parts = PART_OF.get(self._family, {})
         if parameter == "optimizer":
             self._select_optimizer(binding)
         elif parameter in parts:
             if parameter == "minq_weight":
                 self._name = "cql"
+                if self._offline:
+                    self._notes.append(
+                        "CQL's published code kept the first 1% of each shard, whatever replay_capacity said. Here "
+                        "the config decides, and the default is all of the data. For 1%, pass --subset=paper:1%."
+                    )
             if parameter == "transform_strategy":
                 self._name = "rem" if str(read_bare_word(value)).upper() == "STOCHASTIC" else "multi_head_dqn"
             self._emit(binding, f"{parts[parameter]}.{parameter}", value)
-        elif parameter == "replay_suffix" and self._offline:
-            if read_bare_word(value) is not None:
-                self._subsets[0] = dataclasses.replace(binding, value=f"million:{read_bare_word(value)}")
         elif parameter == "seed":
-            self._emit(binding, "Runner.seed", value)
-        elif parameter == "epsilon_fn" and str(value).endswith("linearly_decaying_epsilon"):
-            return  # The only schedule here.
+            if read_bare_word(value) is not None:
+                self._emit(binding, "Runner.seed", value)
+        elif parameter == "epsilon_fn" and _last_name(value) in _SCHEDULES:
+            if not self._offline:
+                self._emit(binding, "Agent.epsilon_schedule", _SCHEDULES[_last_name(value)])
+        elif (
+            parameter == "network"
+            and _last_name(value) in OWN_NETWORKS.get(self._family, ())
+            and not _is_known(value)
+        ):
+            return
         elif parameter in parameters("Agent") and parameter != "name":
             self._emit(binding, f"Agent.{parameter}", value)
         else:
             hint = suggest(parameter, [*parameters("Agent"), *parts, "optimizer"])
             raise binding.error(f"{binding.name} is not supported.{hint}")
 
+    def _add_suffix(self, binding: Binding) -> None:
+        if (suffix := read_bare_word(binding.value)) is None:
+            self._subsets.pop(0, None)
+            return
+        self._subsets[0] = dataclasses.replace(binding, value=f"million:{suffix}")
+        if suffix == 0:
+            self._notes.append(
+                f"The old code took {binding.name} = 0 to mean every shard. Here it means shard 0, the first "
+                "million rows. For every shard, drop the binding."
+            )
+
     def _add_buffer(self, binding: Binding) -> None:
         value = binding.value
+        unread = self._offline and "Fixed" not in short_selector(binding)
+        if unread and (used := _OFFLINE_BUFFER_DEFAULTS.get(binding.parameter, value)) != value:
+            self._notes.append(
+                f"The old offline code never read {binding.name}, and used {used:,}"
+                f"{', which is all of the data' * (binding.parameter != 'batch_size')}. Here {value} applies. "
+                "To do as the old code did, drop the binding."
+            )
         if binding.parameter == "batch_size":
             self._emit(binding, "Agent.batch_size", value)
+        elif binding.parameter in ("gamma", "update_horizon"):
+            self._skip(binding, "the agent's own setting applies, as it did in the old code")
         elif binding.parameter not in ("replay_capacity", "max_capacity"):
             hint = suggest(binding.parameter, ["batch_size", "replay_capacity"])
             raise binding.error(f"{binding.name} is not supported.{hint}")

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from batch_rl.dataset.discovery import PathLike, find_runs, full_path
-from batch_rl.dataset.files import output_file
+from batch_rl.dataset.files import check_output, output_file
 from batch_rl.system.progress import OnProgress
 from batch_rl.tools.report._page import render_page
 from batch_rl.tools.report._runs import RunSummary, read_run, to_csv
@@ -14,6 +14,9 @@ def write_report(
     paths: Sequence[PathLike], page: PathLike, table: PathLike | None, on_progress: OnProgress
 ) -> Iterator[Path]:
     """Reports on the runs under `paths`. Yields each file as soon as it is written."""
+    check_output(full_path(page), ".html")
+    if table:
+        check_output(full_path(table), ".csv")
     folders = dict.fromkeys(folder for path in paths for folder in find_runs(path))
     runs: list[RunSummary] = []
     for folder in folders:

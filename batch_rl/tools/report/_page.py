@@ -4,7 +4,7 @@ import html
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from batch_rl.runs.store import experiment_settings
+from batch_rl.runs.identity import experiment_settings
 from batch_rl.system.wording import counted
 from batch_rl.tools.report import _charts
 from batch_rl.tools.report._runs import RunSummary, table_row
@@ -129,7 +129,7 @@ def _offline_summary(experiments: dict[str, list[RunSummary]]) -> str:
             rows.append((label, len(scores), sum(map(len, scores.values())), estimate.value, interval))
     note = (
         f" Left out: {counted(left_out, 'run')} with no evaluation, with data no better than random play, "
-        "or with imported data, whose rewards are clipped."
+        "with imported data, whose rewards are clipped, or in an environment that only its own code can play."
     )
     text = (
         "<h2>Offline agents</h2><p>Each run's last policy, scaled so that random play is 0 and the mean return of "

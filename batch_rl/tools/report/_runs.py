@@ -3,6 +3,7 @@
 import csv
 import functools
 import io
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,8 +14,10 @@ from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.manifest import EnvironmentSpec, Manifest, read_manifest
 from batch_rl.dataset.shard import Shard, StoredEpisode
 from batch_rl.envs.emulator import Emulator, stuck_frames
+from batch_rl.envs.gym import gym_modules
 from batch_rl.runs.metrics import Record, read_metrics
 from batch_rl.system.arrays import Array
+from batch_rl.system.wording import plain
 
 _SAMPLED_SHARDS = 12  # Episodes and actions are read from this many shards, spread over the run.
 _RANDOM_STEPS = 10_000
@@ -76,13 +79,19 @@ class RunSummary:
         shards = self.manifest.shards
         if shards:
             return float(np.average([s.mean_return for s in shards], weights=[s.episodes for s in shards]))
-        return self.source.get("mean_return")
+        return self.source.get("played_game_return", self.source.get("mean_return"))
+
+    @property
+    def playable(self) -> bool:
+        """Whether random play can be measured without importing a module that the folder names."""
+        spec = self.manifest.environment
+        return spec.kind != "custom" and not gym_modules(spec)
 
     @property
     def normalised_return(self) -> float | None:
         """Offline, of the last policy: 0 is random play, and 1 the data's mean return."""
         score, data = self.last("eval_return"), self.data_return
-        if not self.source or score is None or data is None or self.clipped_data:
+        if not self.source or score is None or data is None or self.clipped_data or not self.playable:
             return None
         mean, error = random_return(self.manifest.environment)
         # Data no better than random play gives no scale to measure on.
@@ -141,13 +150,14 @@ def data_levels(runs: Sequence[RunSummary]) -> dict[str, float]:
     for run in runs:
         words = [run.source["subset"], *(f"{key.partition('.')[2]} {run.data_kind[key]}" for key in varied)]
         name = ", ".join(words + ["clipped rewards"] * run.clipped_data)
-        returns.setdefault(name, []).append(run.source["mean_return"])
+        if run.data_return is not None:
+            returns.setdefault(name, []).append(run.data_return)
     return {name: float(np.mean(values)) for name, values in returns.items()}
 
 
 def table_row(run: RunSummary) -> dict[str, Any]:
     manifest = run.manifest
-    evaluated_offline = run.source and run.last("eval_return") is not None
+    evaluated_offline = run.source and run.playable and run.last("eval_return") is not None
     return {
         "agent": manifest.agent,
         "subset": run.source.get("subset"),
@@ -169,8 +179,11 @@ def table_row(run: RunSummary) -> dict[str, Any]:
 
 def to_csv(runs: Sequence[RunSummary]) -> str:
     def as_text(value: Any) -> Any:
-        # A spreadsheet would run a name that starts like a formula.
-        return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@")) else value
+        if not isinstance(value, str):
+            return value
+        # A spreadsheet would run a name that starts like a formula, also after blanks or an unquoted separator.
+        text = re.sub(r"(?<=;)(?=\s*[=+@-])", "'", plain(value))
+        return f"'{text}" if value.lstrip().startswith(("=", "+", "-", "@")) else text
 
     rows = [{name: as_text(value) for name, value in table_row(run).items()} for run in runs]
     text = io.StringIO()

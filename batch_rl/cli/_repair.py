@@ -1,0 +1,58 @@
+"""Mends the runs under PATH: a lost manifest, renamed or lost shard files, a restored backup. It deletes nothing."""
+
+import argparse
+
+from batch_rl.config.flags import add_trust_flag
+from batch_rl.dataset.discovery import survey_runs
+from batch_rl.dataset.layout import RunFolder
+from batch_rl.errors import UserError
+from batch_rl.system.output import say
+from batch_rl.system.progress import ProgressBar
+from batch_rl.system.wording import plain
+from batch_rl.tools.repair import Plan, repair_run
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", metavar="PATH", help="a run, a game's folder, or a root of games")
+    parser.add_argument("--dry_run", action="store_true", help="say what would be done, and change nothing")
+    parser.add_argument(
+        "--drop_lost",
+        action="store_true",
+        help="go on without broken shards, and from the newest checkpoint, instead of making what was lost again",
+    )
+    add_trust_flag(parser)
+
+
+def run(flags: argparse.Namespace) -> int:
+    with ProgressBar() as bar:
+        return max(_repair(folder, flags, bar) for folder in survey_runs(flags.path))
+
+
+def _repair(folder: RunFolder, flags: argparse.Namespace, bar: ProgressBar) -> int:
+    try:
+        plan = repair_run(
+            folder,
+            flags.path,
+            dry_run=flags.dry_run,
+            drop_lost=flags.drop_lost,
+            trust=flags.trust,
+            on_plan=lambda plan: say("\n".join(map(plain, _lines(folder, plan)))),
+            on_progress=bar.show,
+        )
+    except UserError as error:  # One run that cannot be mended should not hold up the others.
+        say(f"Error: {plain(error)}", error=True)
+        return 1
+    if plan.steps:
+        aside = f" Files that were in the way are in {folder.set_aside}." * folder.set_aside.exists()
+        say("This was a dry run, and changed nothing." if flags.dry_run else plain(f"Done.{aside}"))
+    return int(bool(plan.lost))
+
+
+def _lines(folder: RunFolder, plan: Plan) -> list[str]:
+    lines = []
+    for step in plan.steps:
+        lines += [*[f"  Found:    {step.found}"] * bool(step.found), f"  To do:    {step.action}"]
+    lines += [f"  Unknown:  {text[0].upper()}{text[1:]}." for text in plan.unknown]
+    lines += [f"  Lost:     {text}" for text in plan.lost]
+    lines += [f"  Note:     {text}" for text in plan.notes]
+    return [f"{folder.root}:{'' if plan.steps or plan.lost else ' nothing to repair'}", *lines]

@@ -1,0 +1,106 @@
+"""Whether a folder is free for a new run, holds the run that was asked for, or holds something else."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from batch_rl.dataset.discovery import SEARCH_DEPTH, PathLike, full_path, runs_under
+from batch_rl.dataset.faults import unlisted_error
+from batch_rl.dataset.files import damaged
+from batch_rl.dataset.layout import RunFolder
+from batch_rl.dataset.manifest import Manifest, differences
+from batch_rl.errors import UserError
+from batch_rl.runs.survey import read_finished
+
+# These may change when a run is resumed, since they change nothing that is logged or learned. A change of
+# compute path changes rounding, and is reported with the other changes of platform. The environment is
+# compared as built, not as bound.
+_FREE_SETTINGS = (
+    "Runner.num_iterations",
+    "Runner.evaluation_steps",
+    "Runner.max_steps_per_episode",
+    "Runner.num_eval_envs",
+    "Runner.eval_noop_max",
+    "Runner.policy_period",
+    "Runner.compute_path",
+    "Runner.num_workers",
+    "Runner.concurrent_evaluation",
+    "Agent.epsilon_eval",
+    "OfflineData.preload",
+    "Environment.",
+)
+
+
+def run_folder(base_dir: PathLike | None) -> RunFolder:
+    """Refuses a folder that cannot be written, before anything else is done."""
+    if not base_dir:
+        raise UserError("--base_dir is missing. Name the run's folder, such as --base_dir=data/Breakout/1.")
+    root = full_path(base_dir)
+    existing = next(path for path in (root, *root.parents) if os.path.lexists(path))
+    if not existing.is_dir():
+        raise UserError(f"base_dir cannot be {root}: {existing} is not a folder.")
+    if not os.access(existing, os.W_OK | os.X_OK):
+        raise UserError(f"base_dir cannot be {root}: {existing} is read-only. Choose another folder.")
+    return RunFolder(root)
+
+
+def finished_so_far(folder: RunFolder) -> Manifest | None:
+    """The manifest of a run that has finished an iteration. Refuses a folder that it cannot account for."""
+    if folder.manifest.exists():
+        found = read_finished(folder)
+        if error := unlisted_error(folder, found.iterations):
+            raise error
+        return found if found.iterations else None
+    if taken := [path for path in folder.iteration_folders if path.is_dir() and any(path.iterdir())]:
+        if folder.looks_like_a_run():
+            raise damaged(folder.manifest, FileNotFoundError())
+        raise UserError(f"{taken[0]} holds files, but {folder.manifest} is missing. Use another base_dir.")
+    if folder.config.exists() and not folder.looks_like_a_run():
+        raise UserError(
+            f"A new run would overwrite {folder.config}. Move that file, or use another base_dir."
+        )
+    if inner := [run for run in runs_under(folder.root, SEARCH_DEPTH) if run != folder]:
+        raise UserError(
+            f"{folder.root} holds other runs, such as {inner[0].root}. Use a folder for this one alone."
+        )
+    return None
+
+
+def existing_run(folder: RunFolder, wanted: Manifest, defaults: Mapping[str, str]) -> Manifest | None:
+    """The manifest of the run to resume, or None for a new one. Refuses to mix two experiments.
+
+    `defaults` are those of the user's own configurables. They stand in for settings that the run did not record.
+    """
+    if not (found := finished_so_far(folder)):
+        return None
+    if not found.settings or (found.source is None) != (wanted.source is None):
+        raise UserError(f"{folder.root} holds another kind of run. Use another base_dir.")
+    old, new = _identity(found), _identity(wanted)
+    if changed := differences({**defaults, **old}, new):
+        moved = [name for name, value in defaults.items() if new[name] == value != old.get(name, value)]
+        hint = f" If its default has changed, bind {moved[0]} = {old[moved[0]]}." if moved else ""
+        raise UserError(
+            f"{folder.root} holds a run with other settings ({'; '.join(changed[:4])}). "
+            f"Use those settings to resume it, or another base_dir.{hint}"
+        )
+    return found
+
+
+def experiment_settings(manifest: Manifest) -> dict[str, str]:
+    """The bindings that decide what a run learns and logs."""
+    return {key: value for key, value in manifest.settings.items() if not key.startswith(_FREE_SETTINGS)}
+
+
+def _identity(manifest: Manifest) -> dict[str, Any]:
+    spec, settings = manifest.environment, experiment_settings(manifest)
+    if settings.get("Runner.behaviour_policy", "None") != "None":
+        settings["Runner.behaviour_policy"] = "a policy"  # It may move. The trainer compares its weights.
+    environment = {
+        "game": spec.game,
+        "sticky_actions": spec.sticky_probability > 0,
+        **dataclasses.asdict(spec),
+    }
+    if spec.kind == "gym":  # These follow from the id, and version 0.1 did not look them up.
+        del environment["sticky_actions"], environment["sticky_probability"], environment["frame_skip"]
+    return {**environment, **settings}

@@ -1,0 +1,26 @@
+"""Moves files out of a run's way, since nothing in a run is ever deleted for being in the way."""
+
+import filecmp
+import itertools
+from pathlib import Path
+
+from batch_rl.dataset.files import move_file
+from batch_rl.dataset.layout import RunFolder
+
+
+def set_aside(folder: RunFolder, path: Path) -> Path:
+    """Moves a file to `set_aside/N/`, under its path in the run. N counts up until that place is free."""
+    places = (folder.set_aside / str(number) / path.relative_to(folder.root) for number in itertools.count(1))
+    target = next(place for place in places if not place.exists())
+    move_file(path, target)
+    return target
+
+
+def install(folder: RunFolder, new: Path, path: Path) -> Path | None:
+    """Moves `new` to `path`, unless the same bytes are there. Returns where any other bytes were set aside."""
+    if path.exists() and filecmp.cmp(new, path, shallow=False):
+        new.unlink()
+        return None
+    old = set_aside(folder, path) if path.exists() else None
+    move_file(new, path)
+    return old

@@ -1,0 +1,40 @@
+"""Repairs a run: says what is wrong and what it will do, and then does it. It sets files aside, and deletes none."""
+
+from collections.abc import Callable
+
+from batch_rl.dataset.discovery import PathLike
+from batch_rl.dataset.layout import RunFolder
+from batch_rl.dataset.lock import RunLock, is_alive, read_status
+from batch_rl.errors import UserError
+from batch_rl.system.progress import OnProgress
+from batch_rl.tools.repair._plan import Plan
+
+__all__ = ["Plan", "repair_run"]
+
+
+def repair_run(
+    folder: RunFolder,
+    named: PathLike,
+    *,
+    dry_run: bool,
+    drop_lost: bool,
+    trust: bool,
+    on_plan: Callable[[Plan], None],
+    on_progress: OnProgress,
+) -> Plan:
+    """Shows the plan to `on_plan` before any of it is carried out. `named` is the folder that the user gave."""
+    status = read_status(folder)
+    if status and status.get("machine") and is_alive(status):
+        raise UserError(
+            f"{folder.root} is being written by process {status['pid']} on {status['host']}. Stop it first."
+        )
+    # A sound run is left exactly as it is, so the lock is taken only once there is something to do.
+    plan = Plan(folder, named, drop_lost=drop_lost, trust=trust, on_progress=on_progress)
+    on_plan(plan)
+    if plan.steps and not dry_run:
+        if read_status(folder) != status:
+            raise UserError(f"{folder.root} was resumed while it was being checked. Nothing was changed.")
+        with RunLock(folder):
+            for step in plan.steps:
+                step.apply()
+    return plan

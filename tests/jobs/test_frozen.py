@@ -1,0 +1,78 @@
+"""A launch's jobs run the config and the code as they were at the launch."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from helpers import TINY, cli, manifest, metrics, wait_for
+
+from batch_rl import UserError
+
+LOSS = """
+import gin, jax.numpy as jnp
+from batch_rl.agents import dqn_loss
+
+@gin.configurable
+def marked_loss(inputs):
+    return dqn_loss(inputs), {{"mark": jnp.array({mark})}}
+"""
+
+
+def write_files(folder, gamma, mark):
+    lines = [
+        "import marked",
+        "include 'cartpole.gin'",
+        *TINY[1:],
+        "Agent.loss=@marked_loss",
+        "include 'more.gin'",
+    ]
+    (folder / "mine.gin").write_text("\n".join(lines))
+    (folder / "more.gin").write_text(f"Agent.gamma = {gamma}")
+    (folder / "marked.py").write_text(LOSS.format(mark=mark))
+
+
+@pytest.mark.parametrize("executor", ["local", "slurm"])
+@pytest.mark.slow
+def test_files_that_are_edited_while_jobs_wait(tmp_path, executor):
+    if executor == "slurm" and not os.environ.get("BATCH_RL_TEST_SLURM"):
+        pytest.skip("needs the Slurm of scripts/slurm.sh")
+    write_files(tmp_path, 0.5, 1.0)
+    flags = [
+        "--root=data",
+        "--seeds=1-2",
+        "--gin_files=mine.gin",
+        "--max_parallel=1",
+        f"--executor={executor}",
+    ]
+    runs = [tmp_path / f"data/CartPole-v1/{seed}" for seed in (1, 2)]
+    with subprocess.Popen([sys.executable, "-m", "batch_rl", "launch", *flags], cwd=tmp_path) as launcher:
+        wait_for((runs[1] / ".job.json").exists)
+        write_files(tmp_path, 0.75, 22.0)
+        assert not (runs[1] / "manifest.json").exists()
+        assert launcher.wait(240) == 0
+    for folder in runs:
+        wait_for(lambda folder=folder: (folder / "metrics.jsonl").exists() and len(metrics(folder)) == 5)
+        assert (manifest(folder)["settings"]["Agent.gamma"], metrics(folder)[-1]["mark"]) == ("0.5", 1.0)
+    assert len({manifest(folder)["shards"][0]["platform"]["code:marked"] for folder in runs}) == 1
+
+
+def test_a_sweep_has_a_folder_for_each_combination_and_checks_all_first(tiny_run, tmp_path, capsys):
+    launch = [
+        "launch",
+        f"--root={tmp_path}",
+        f"--replay_root={tiny_run.parents[1]}",
+        "--seeds=1",
+        "--gin_files=configs/offline/dqn.gin",
+        "--sweep=subset=50%,top:50%",
+    ]
+    cli(*launch, "--sweep=Agent.gamma=0.5,0.9", "--dry_run")
+    names = [line.split(": ")[0] for line in capsys.readouterr().out.splitlines() if " -m " in line]
+    assert names == [
+        f"Agent.gamma={gamma},subset={subset}/CartPole-v1/1"
+        for subset in ("50%", "top_50%")
+        for gamma in (0.5, 0.9)
+    ]
+    with pytest.raises(UserError, match="between 0 and 1"):
+        cli(*launch, "--sweep=Agent.gamma=0.5,9")
+    assert not list(tmp_path.iterdir())

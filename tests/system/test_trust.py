@@ -1,0 +1,78 @@
+"""A folder from someone else is data. Each command gets a new process, in which nothing is imported yet."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import TINY, run, train_command
+
+pytestmark = pytest.mark.slow
+
+MINE = """
+import os, pathlib, sys, gymnasium
+print("mine has run", file=sys.stderr)
+pathlib.Path(os.environ["MARK"]).touch()
+gymnasium.register("Mine-v0", "gymnasium.envs.classic_control:CartPoleEnv", max_episode_steps=50)
+"""
+
+
+@pytest.fixture(scope="module", params=["import mine", "Environment.gym_id='mine:Mine-v0'"])
+def sent(request, tmp_path_factory):
+    """A run that names the module `mine`, and has it inside."""
+    root = tmp_path_factory.mktemp("sent")
+    (root / "mine.py").write_text(MINE)
+    command = train_command(
+        root / "run", *TINY, "Runner.num_iterations=1", request.param, config="cartpole.gin"
+    )
+    result = run(command, env={**os.environ, "PYTHONPATH": str(root), "MARK": str(root / "mark")})
+    assert result.returncode == 0, result.stderr
+    shutil.copy(root / "mine.py", root / "run")
+    return root / "run", "gym_id" in request.param
+
+
+@pytest.fixture
+def command(sent, tmp_path):
+    """Runs `batch-rl` inside a copy of the run. Returns the result, and whether the run's code ran."""
+    folder, mark = shutil.copytree(sent[0], tmp_path / "run"), tmp_path / "mark"
+
+    def call(*arguments, **variables):
+        mark.unlink(missing_ok=True)
+        environment = {**os.environ, "MARK": str(mark), **variables}
+        result = run([Path(sys.executable).with_name("batch-rl"), *arguments], cwd=folder, env=environment)
+        return result, mark.exists()
+
+    return call
+
+
+def test_looking_at_a_run_runs_none_of_its_code(command):
+    for arguments in (["inspect"], ["verify"], ["status"], ["repair"], ["report", "--output=../page.html"]):
+        result, ran = command(*arguments, ".")
+        assert result.returncode == 0 and not ran, result.stderr
+
+
+def test_code_inside_the_folder_needs_trust(command, sent):
+    commands = [
+        ["evaluate", ".", "--episodes=1"],
+        ["collect", ".", "../collected", "--steps=10"],
+        ["train", "--base_dir=.", "--gin_files=config.gin"],
+    ]
+    if sent[1]:
+        offline = ["--replay_dir=.", "--gin_files=configs/offline/bc.gin", "--dry_run"]
+        commands += [["rebuild", "."], ["verify", ".", "--resimulate"], ["train-offline", *offline]]
+    for arguments in commands:
+        result, ran = command(*arguments)
+        assert result.returncode == 1 and not ran, arguments
+        assert "mine.py is code inside the run's folder" in result.stdout + result.stderr
+    for arguments in (commands[1], commands[-2 if sent[1] else 0]):
+        result, ran = command(*arguments, "--trust")
+        assert result.returncode == 0 and ran, result.stdout + result.stderr
+
+
+def test_a_module_of_the_users_own_is_named_before_it_runs(command, sent, tmp_path):
+    (tmp_path / "run/mine.py").unlink()
+    result, _ = command("evaluate", ".", "--episodes=1", PYTHONPATH=str(sent[0].parent))
+    assert result.returncode == 0, result.stderr
+    named = f"The run names the module mine. Importing it from {sent[0].parent}/mine.py"
+    assert result.stderr.index(named) < result.stderr.index("mine has run")
