@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import itertools
 import json
+import os
 import shutil
 import subprocess
 import tempfile
@@ -59,7 +60,7 @@ def summed_rate(root: Path, seeds: int, memories: list[float]) -> float:
 
 
 def time_status(root: Path) -> None:
-    """On 300 copies of a manifest and metrics of 200 iterations."""
+    """On 300 copies of a run of 200 iterations."""
     model = RunFolder(root / "model")
     tiny = bindings("Runner.num_iterations=1", "Runner.training_steps=1", "Runner.evaluation_steps=0")
     finish(
@@ -74,15 +75,15 @@ def time_status(root: Path) -> None:
         )
     )
     manifest, record = read_manifest(model), json.loads(model.metrics.read_text())
+    shards = tuple(dataclasses.replace(manifest.shards[0], index=index) for index in range(200))
     write_manifest(
-        model,
-        dataclasses.replace(manifest, shards=manifest.shards * 200, iterations=200, planned_iterations=200),
+        model, dataclasses.replace(manifest, shards=shards, iterations=200, planned_iterations=200)
     )
     model.metrics.write_text("".join(json.dumps({**record, "iteration": i}) + "\n" for i in range(200)))
+    for path in (path for index in range(200) for path in model.shard_files(index)):
+        path.touch()  # `status` reads only their names.
     for game, seed in itertools.product(range(60), range(5)):
-        shutil.copytree(
-            model.root, root / f"many/{game}/{seed}", ignore=shutil.ignore_patterns("*.npz", "*.gz")
-        )
+        shutil.copytree(model.root, root / f"many/{game}/{seed}", copy_function=os.link)
     began = time.perf_counter()
     summary = finish(start(["-m", "batch_rl", "status", root / "many"])).splitlines()[-1]
     print(f"batch-rl status: {summary} in {time.perf_counter() - began:.2f} s")

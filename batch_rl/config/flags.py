@@ -55,7 +55,7 @@ def positive(text: str) -> int:
     return natural(text, 1)
 
 
-class LastOne(argparse.Action):
+class LastOne(argparse._StoreAction):
     """For a flag that users take to be repeatable. The last value wins, and a note says how to have both."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:

@@ -68,16 +68,18 @@ class Loop:
             say("The run is complete. Raise Runner.num_iterations to extend it.")
         else:
             say(f"Resuming at iteration {store.todo.start} of {self._runner.num_iterations}.")
-        if not checkpoint:
-            return
-        last = checkpoint.manifest.iterations - 1
-        if store.todo and (changed := changes(checkpoint.saved.record["platform"], self._platform)):
+        first = next((stretch.platform for stretch in store.manifest.stretches()), {})
+        before = checkpoint.saved.record["platform"] if checkpoint else first
+        if store.todo and (changed := changes(before, self._platform)):
             code = [phrase.split(":")[1] for phrase in changed if phrase.startswith("code:")]
             edited = f"The source of {', '.join(code)} has changed. " if code else ""
             say(
                 f"Note: {edited}The run last ran with {'; '.join(changed)}. It continues, but its bytes may "
                 "differ from an unbroken run's. The manifest records the change."
             )
+        if not checkpoint:
+            return
+        last = checkpoint.manifest.iterations - 1
         # The run may have been shortened, or have lost the file.
         if not store.todo or self._keeps_policy(last):
             self._save_policy(last)

@@ -15,6 +15,9 @@ DATA_COMMAND = [
     ),
 ]
 
+# Settings that a release had wrong: the config, the gin name, and the right value.
+_CORRECTIONS = {("configs/offline/bcq.gin", "Agent.target_update_period", "32000")}
+
 Commands = dict[str, list[str]]
 Results = dict[str, dict[str, Any]]
 
@@ -67,6 +70,6 @@ def changed(old: Results, new: Results) -> list[str]:
         problems += [
             f"{title}: {name} was {value}, and is {after.get(name, 'gone')}"
             for name, value in _settings(old[title]).items()
-            if after.get(name) != value
+            if after.get(name) != value and (title, name, after.get(name)) not in _CORRECTIONS
         ]
     return problems

@@ -45,6 +45,7 @@ _RUNS = {
     "offline-cartpole": ("offline/bc", "--replay_dir=release/cartpole"),
 }
 _TIMING = re.compile(r"seconds|per_second|^share_")
+_NEWER_RECORDS = re.compile(r"batch_rl|behaviour_policy|code:")
 
 
 def commands(folder: str, *, unfinished: bool = False) -> dict[str, list[str]]:
@@ -65,7 +66,7 @@ def _arrays(path: Path) -> dict[str, Any]:
 
 
 def _contents(run: Path, *, resumed: bool) -> dict[str, Any]:
-    """All that a run wrote, but for timings and the version number."""
+    """All that a run wrote, but for timings, the version number and the records of what made it."""
     # A policy holds the config, in which a resumed run's earlier policies have fewer iterations.
     policies = f"policies/policy.{_ITERATIONS - 1 if resumed else '*'}.npz"
     patterns = ("replay_logs/*", "meta/*", policies, "config.gin")
@@ -74,7 +75,8 @@ def _contents(run: Path, *, resumed: bool) -> dict[str, Any]:
     manifest = json.loads((run / "manifest.json").read_bytes())
     del manifest["checksum"]
     for shard in manifest["shards"]:
-        del shard["platform"]["batch_rl"]
+        shard["platform"] = {k: v for k, v in shard["platform"].items() if not _NEWER_RECORDS.match(k)}
+    (manifest["source"] or {}).pop("platforms", None)
     for line in map(json.loads, (run / "metrics.jsonl").read_text().splitlines()):
         found |= {
             f"{key} of iteration {line['iteration']}": None if _TIMING.search(key) else value

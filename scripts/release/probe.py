@@ -85,12 +85,12 @@ def flags(_: None) -> dict[str, dict[str, dict[str, Any]]]:
         positional = [action for action in actions if not action.option_strings]
         found[" ".join(command)] = {
             name: {
-                "action": type(action).__name__,
+                "action": next(k.__name__ for k in type(action).__mro__ if k.__module__ == "argparse"),
                 "choices": list(action.choices or ()),
                 **{key: getattr(action, key) for key in ("nargs", "const", "default", "required")},
             }
             for action in actions
-            if type(action).__module__ == "argparse"  # absl brings flags of its own.
+            if not type(action).__module__.startswith("absl")  # It brings flags of its own.
             for name in action.option_strings or [f"argument {positional.index(action) + 1}"]
         }
     return found

@@ -18,6 +18,8 @@ import pytest
 from helpers import FIXTURES, assert_same_weights, cli, digests, metrics, slow, train_offline, train_tiny
 
 from batch_rl import UserError
+from batch_rl.dataset.layout import RunFolder
+from batch_rl.runs.saved import load, save
 
 SEQUENCES = int(os.environ.get("BATCH_RL_MISHAPS", "24"))
 OFFLINE = (
@@ -28,24 +30,26 @@ OFFLINE = (
     "Agent.batch_size=4",
     "DQNNetwork.hidden_sizes=(4,)",
 )
-V1 = FIXTURES / "v1/online"
 
 
-def resume_version_1(folder):
-    cli(
-        "train",
-        f"--base_dir={folder}",
-        f"--gin_files={V1}/config.gin",
-        "--gin_bindings=Runner.num_iterations=5",
-    )
+def begin_as_version_1(folder):
+    """Two iterations whose checkpoints, like those of 0.1.2, hold no copy of the manifest or the metrics.
+
+    The stored runs of 0.1.2 would not do: another CPU made them, so playing them again rounds differently.
+    """
+    run = RunFolder(train_tiny(folder, "Runner.num_iterations=2"))
+    for path in run.checkpoints.iterdir():
+        saved = load(path)
+        del saved.record["manifest"], saved.record["earlier_metrics"]
+        save(run, path, saved.record, saved.arrays)
 
 
-# By name, the command that trains, and the folder that it starts from.
+# By name, the command that trains, and any that begins the run.
 KINDS = {
     "online": (train_tiny, None),
     "prioritised": (lambda folder: train_tiny(folder, "Agent.replay_scheme='prioritized'"), None),
-    "offline": (lambda folder: train_offline(folder, V1, *OFFLINE), None),
-    "version 1": (resume_version_1, V1),
+    "offline": (lambda folder: train_offline(folder, FIXTURES / "v1/online", *OFFLINE), None),
+    "version 1": (train_tiny, begin_as_version_1),
 }
 
 
@@ -234,13 +238,7 @@ class Mishaps:
 
 @pytest.fixture(scope="module")
 def unbroken_runs(tmp_path_factory):
-    runs = {}
-    for name, (train, start) in KINDS.items():
-        runs[name] = tmp_path_factory.mktemp("unbroken") / "run"
-        if start:
-            shutil.copytree(start, runs[name])
-        train(runs[name])
-    return runs
+    return {name: train(tmp_path_factory.mktemp("unbroken")) for name, (train, _) in KINDS.items()}
 
 
 EVENTS = {
@@ -259,11 +257,11 @@ EVENTS = {
 @pytest.mark.parametrize("seed", [seed if seed < 4 else slow(seed) for seed in range(SEQUENCES)])
 def test_a_run_survives_any_sequence(seed, unbroken_runs, tmp_path, record_property):
     rng, kind = random.Random(seed), list(KINDS)[seed % len(KINDS)]
-    (train, start), unbroken = KINDS[kind], unbroken_runs[kind]
+    (train, begin), unbroken = KINDS[kind], unbroken_runs[kind]
     run = Mishaps(tmp_path, rng, train, unbroken)
-    if start:
-        shutil.copytree(start, run.folder)
-        run.backups.append(start)
+    if begin:
+        begin(run.folder)
+        run.backups.append(shutil.copytree(run.folder, tmp_path / "as begun"))
     first = rng.choice(["kill", "kill", "copy_live", "resume"])
     for event in [first, *rng.choices(list(EVENTS), list(EVENTS.values()), k=rng.randint(2, 6))]:
         print(f"--- {event}")
