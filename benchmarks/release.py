@@ -55,7 +55,7 @@ def cases(root: Path) -> dict[str, tuple[str, Callable[[Path], float]]]:
         return 60 / (time.perf_counter() - began)
 
     prioritised = bindings("Agent.replay_scheme='prioritized'")
-    evaluation = bindings("Runner.num_iterations=1", "Runner.evaluation_steps=12000")
+    evaluation = bindings("Runner.num_iterations=1", "Runner.evaluation_steps=24000")
     return {
         "Training, Pong": ("steps/s", online(STEPS, *learning_flags("Pong", 3000))),
         "Training, Breakout, prioritised": (
@@ -68,13 +68,13 @@ def cases(root: Path) -> dict[str, tuple[str, Callable[[Path], float]]]:
         ),
         "Host ceiling, one emulator": (
             "steps/s",
-            online(STEPS, *learning_flags("Pong", 5000, "dqn.gin"), *NEAR_FREE),
+            online(STEPS, *learning_flags("Pong", 15_000, "dqn.gin"), *NEAR_FREE),
         ),
         "Host ceiling, 16 emulators": (
             "steps/s",
-            online(STEPS, *learning_flags("Pong", 12_000, "dqn_fast.gin"), *NEAR_FREE),
+            online(STEPS, *learning_flags("Pong", 24_000, "dqn_fast.gin"), *NEAR_FREE),
         ),
-        "Host ceiling, offline": ("updates/s", offline("dqn.gin", 12_000, *NEAR_FREE)),
+        "Host ceiling, offline": ("updates/s", offline("dqn.gin", 24_000, *NEAR_FREE)),
         "Offline CQL": ("updates/s", offline("cql.gin", 1600)),
         "Reading": ("batches/s", reader),
         "Starting up": ("dry runs/minute", start_up),

@@ -92,31 +92,35 @@ def _nameless_file() -> int:
 
 class _Worker:
     def __init__(self, spec: EnvironmentSpec, noop_max: int, memory: int, emulators: range):
-        self._pipe, far_end = Pipe()
+        # A two-way Pipe is a socket, which makes evaluation measurably slower than these two do.
+        commands, self._commands = Pipe(duplex=False)
+        self._results, results = Pipe(duplex=False)
         job = {
             "spec": dataclasses.asdict(spec),
             "noop_max": noop_max,
             "emulators": list(emulators),
             "memory": memory,
-            "pipe": far_end.fileno(),
+            "commands": commands.fileno(),
+            "results": results.fileno(),
         }
         # A new interpreter: forking is unsafe once JAX is loaded, and `multiprocessing.Process` would import
         # the user's main script again. -P keeps a batch_rl in the working directory from taking our place.
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", _worker.__name__, json.dumps(job)],
             stdin=subprocess.DEVNULL,
-            pass_fds=(memory, far_end.fileno()),
+            pass_fds=(memory, commands.fileno(), results.fileno()),
             env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
         )
-        far_end.close()
+        commands.close()
+        results.close()
 
     def send(self, starts: dict[int, bytes]) -> None:
         with contextlib.suppress(ConnectionError):  # `receive` then says why the worker ended.
-            self._pipe.send(starts)
+            _worker.send(self._commands, starts)
 
     def receive(self) -> dict[int, bytes]:
         try:
-            answer = self._pipe.recv()
+            answer = self._results.recv()
         except (EOFError, ConnectionError):
             raise UserError(
                 f"An emulator worker (process {self.process.pid}) died with status {self.process.wait()}. "
@@ -127,6 +131,7 @@ class _Worker:
         return answer
 
     def close(self) -> None:
-        self._pipe.close()
+        self._commands.close()
+        self._results.close()
         self.process.kill()
         self.process.wait()

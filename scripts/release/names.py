@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 _POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
+# Changes that correct a release's wrong result.
+_CORRECTIONS = {"batch_rl.atari_environment: the default of sticky_actions was True, and is None"}
 
 
 def broken_calls(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
@@ -11,7 +13,7 @@ def broken_calls(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     for name in old.keys() & new.keys():
         if old[name] is not None:
             problems += [f"{name}: {problem}" for problem in _broken_parameters(old[name], new[name] or [])]
-    return sorted(problems)
+    return sorted(set(problems) - _CORRECTIONS)
 
 
 def _broken_parameters(old: list[list[Any]], new: list[list[Any]]) -> Iterator[str]:
