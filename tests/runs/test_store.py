@@ -19,21 +19,20 @@ from helpers import (
 
 from batch_rl import UserError, open_dataset
 
-# Kills the program just before its nth rename into the run folder, or just after the last.
+# Kills the program just before or after it renames a file to the given path for the nth time.
 KILLER = """
 import os, signal, sys
 from batch_rl.baselines.train import _main
-left, real = int(sys.argv[1]), os.replace
-def replace(source, target):
+path, left, when = sys.argv[1], int(sys.argv[2]), sys.argv[3]
+def replace(source, target, real=os.replace):
     global left
-    left -= 1
-    if left == 0:
-        os.kill(os.getpid(), signal.SIGKILL)
-    real(source, target)
-    if left == 1 and sys.argv[2] == 'after':
+    left -= str(target) == path
+    if left or when == 'after':
+        real(source, target)
+    if not left:
         os.kill(os.getpid(), signal.SIGKILL)
 os.replace = replace
-_main(sys.argv[3:])
+_main(sys.argv[4:])
 """
 
 
@@ -41,9 +40,19 @@ _main(sys.argv[3:])
 def test_killed_at_every_stage_of_a_commit(atari_run, tmp_path):
     options = (*SMALL_ATARI, "Runner.policy_period=1")
     train(tmp_path, *options, "Runner.num_iterations=1")
-    # A start renames 3 files. A commit renames 6 shard files, the sidecar, policy, checkpoint and manifest.
-    for rename, when in [*((n, "before") for n in (2, 4, 5, 10, 11, 12, 13)), (14, "after")]:
-        result = run([sys.executable, "-c", KILLER, rename, when, *train_command(tmp_path, *options)[3:]])
+    for name, nth, when in [
+        ("config.gin", 1, "before"),
+        ("replay_logs/$store$_observation_ckpt.1.gz", 1, "before"),
+        ("replay_logs/$store$_reward_ckpt.1.gz", 1, "before"),
+        ("meta/meta.1.npz", 1, "before"),
+        ("policies/policy.1.npz", 1, "before"),
+        ("checkpoints/checkpoint.1.npz", 1, "before"),
+        ("manifest.json", 2, "before"),  # A start writes the manifest too.
+        ("manifest.json", 1, "after"),  # That start finds the checkpoint, and lists its iteration.
+    ]:
+        result = run(
+            [sys.executable, "-c", KILLER, tmp_path / name, nth, when, *train_command(tmp_path, *options)[3:]]
+        )
         assert result.returncode == -signal.SIGKILL, result.stderr
         assert manifest(tmp_path)["iterations"] == (1 if when == "before" else 2)
         assert open_dataset(tmp_path).num_steps > 0
