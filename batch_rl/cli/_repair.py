@@ -54,5 +54,5 @@ def _lines(folder: RunFolder, plan: Plan) -> list[str]:
         lines += [*[f"  Found:    {step.found}"] * bool(step.found), f"  To do:    {step.action}"]
     lines += [f"  Unknown:  {text[0].upper()}{text[1:]}." for text in plan.unknown]
     lines += [f"  Lost:     {text}" for text in plan.lost]
-    lines += [f"  Note:     {text}" for text in plan.notes]
-    return [f"{folder.root}:{'' if plan.steps or plan.lost else ' nothing to repair'}", *lines]
+    lines += [f"  Note:     {text}" for text in reversed(dict.fromkeys(reversed(plan.notes)))]
+    return [f"{folder.root}:{'' if lines else ' nothing to repair'}", *lines]

@@ -6,9 +6,9 @@ theirs from nowhere else. So a config that has any borrows the table, and puts b
 
 import contextlib
 import inspect
-import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import gin
@@ -39,9 +39,14 @@ def _empty_gin() -> Iterator[None]:
             gin.config._set_config_is_locked(locked)
 
 
-def working_directory_importable(wanted: bool = True) -> contextlib.AbstractContextManager[None]:
-    """Under `python -m` it already is, but not under `batch-rl`."""
-    return importable([os.getcwd()] if wanted else [])
+def working_directory_importable(
+    wanted: bool, received: Received | None
+) -> contextlib.AbstractContextManager[None]:
+    """Under `python -m` it already is, but not under `batch-rl`.
+
+    An untrusted folder stays off the path, because helper processes inherit the path and have no guard.
+    """
+    return importable([Path.cwd()] if wanted and not (received and received.forbids(Path.cwd())) else [])
 
 
 def run_imports(imports: Sequence[Import], received: Received | None) -> tuple[str, ...]:
@@ -49,7 +54,7 @@ def run_imports(imports: Sequence[Import], received: Received | None) -> tuple[s
     wanted = {statement.module: statement for statement in imports}
     if wanted:
         announced = received.importing(wanted) if received else contextlib.nullcontext()
-        with _empty_gin(), working_directory_importable(), announced:
+        with _empty_gin(), working_directory_importable(True, received), announced:
             for module, statement in wanted.items():
                 import_module(module, statement.where)
     return tuple(wanted)
@@ -103,7 +108,7 @@ def bound_in_gin(
 ) -> Iterator[None]:
     """Inside the block, gin holds the user's bindings and those of the shipped parts, and no others."""
     guarded = received.guarded() if received else contextlib.nullcontext()
-    with _empty_gin(), working_directory_importable(bool(imports)), guarded:
+    with _empty_gin(), working_directory_importable(bool(imports), received), guarded:
         for key, value in ours.items():
             if key.partition(".")[0] in PARTS:
                 gin.bind_parameter(f"batch_rl.{key}", value)

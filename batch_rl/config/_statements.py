@@ -90,17 +90,18 @@ class _Delegate(config_parser.ParserDelegate):
 def read_statements(files: Sequence[str], bindings: Sequence[str], text: str = "") -> list[Binding | Import]:
     """The statements of `text`, then of the files, then of the bindings."""
     statements = list(_parse(text, "the saved config", ()))
-    for path in find_configs(files):
-        statements += _read_file(path, ())
+    for entry in files:
+        for name in [entry] if Path(entry).is_file() else entry.split(","):
+            statements += _read_file(find_config(name.strip()), ())
     for binding in bindings:
         statements += _parse(binding.strip(), "--gin_bindings", ())
     return statements
 
 
-def find_configs(files: Sequence[str]) -> list[Path]:
-    """An entry may name several files, with commas between them."""
-    names = (name for entry in files for name in ([entry] if Path(entry).is_file() else entry.split(",")))
-    return [find_config(name.strip()) for name in names]
+def folders_of(statements: Sequence[Binding | Import]) -> set[Path]:
+    """The folders of the files, included ones too, that the statements were read from."""
+    files = (statement.where.rpartition(", line ")[0] for statement in statements)
+    return {Path(os.path.abspath(file)).parent for file in files if file}
 
 
 def find_config(name: str, beside: Path | None = None, *, included: bool = False) -> Path:

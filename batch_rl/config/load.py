@@ -31,11 +31,10 @@ from batch_rl.config._own_code import (
     run_imports,
     working_directory_importable,
 )
-from batch_rl.config._statements import Binding, Import, Reference, find_configs, read_statements
+from batch_rl.config._statements import Binding, Import, Reference, folders_of, read_statements
 from batch_rl.config._values import checked_value, read_bare_word
 from batch_rl.config.settings import Config
-from batch_rl.dataset.discovery import full_path
-from batch_rl.dataset.layout import run_of
+from batch_rl.dataset.layout import RunFolder
 from batch_rl.envs.games import parse_game, settle_sticky
 from batch_rl.envs.gym import id_modules
 from batch_rl.errors import UserError, suggest
@@ -69,13 +68,13 @@ def load_config(
 ) -> Config:
     """Reads `text`, the files and the bindings, in that order. `overrides` win over all, unless None.
 
-    `received` has the folders that `text` came from. Code in a run that holds one of the files needs `trust`.
+    `received` has the folders that `text` came from. Code in a run that holds one of the gin files needs `trust`.
     Gin's global state is left as it was: see `Config.activated`.
     """
     statements = read_statements(files, bindings, text)
     imports = [s for s in statements if isinstance(s, Import)]
     given, unused_macros = expand_macros([s for s in statements if isinstance(s, Binding)])
-    if runs := [run.root for path in find_configs(files) if (run := run_of(full_path(path)))]:
+    if runs := [folder for folder in folders_of(statements) if RunFolder(folder).looks_like_a_run()]:
         received = Received(runs, trust)
     is_old = legacy.has_old_names(imports, given, agent_name)
     modules = run_imports(legacy.own_imports(imports) if is_old else imports, received)
@@ -98,7 +97,7 @@ def load_config(
     defaults = own_defaults(configurables)
     users += _unbound(defaults, users)
     gym_imports = id_modules(effective["Environment.gym_id"])
-    with working_directory_importable(bool(modules)):
+    with working_directory_importable(bool(modules), received):
         if received and not offline:
             run_imports([Import(module, "Environment.gym_id") for module in gym_imports], received)
         sources = own_sources([*modules, *gym_imports])

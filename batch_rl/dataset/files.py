@@ -54,7 +54,8 @@ def damaged(path: Path, reason: object) -> UserError:
     run = run_of(path)
     fix = "Restore it from a copy."
     if run:
-        rebuild = " or with `batch-rl rebuild`" if "observation_ckpt" in path.name else ""
+        playable = "observation_ckpt" in path.name and run.config.exists()  # Imported data has no config.
+        rebuild = " or with `batch-rl rebuild`" * playable
         fix = f"Restore it from a copy{rebuild}, or run: {command_for('repair', run)}"
     missing = isinstance(reason, FileNotFoundError)
     cause = f"{path} is missing." if missing else f"{path} is damaged ({reason})."

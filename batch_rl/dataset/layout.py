@@ -74,6 +74,11 @@ class RunFolder:
         return self.root / "redo.txt"
 
     @property
+    def given_up(self) -> Path:
+        """`batch-rl repair --drop_lost` lists lost policies here, so that `verify` stops asking for them."""
+        return self.root / "lost.txt"
+
+    @property
     def set_aside(self) -> Path:
         """Files that were in the way go here, and are never deleted."""
         return self.root / "set_aside"

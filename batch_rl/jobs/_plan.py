@@ -15,7 +15,7 @@ from batch_rl.config.settings import Config
 from batch_rl.config.text import gin_text
 from batch_rl.dataset.discovery import full_path, runs_under, subfolders
 from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.manifest import EnvironmentSpec
+from batch_rl.dataset.manifest import EnvironmentSpec, Manifest, read_manifest
 from batch_rl.dataset.reader import read_runs
 from batch_rl.envs.games import GAMES, parse_game
 from batch_rl.errors import UserError
@@ -26,6 +26,7 @@ from batch_rl.replay.selection import pin_runs
 from batch_rl.runs.identity import existing_run, finished_so_far, run_folder
 from batch_rl.runs.metrics import read_metrics
 from batch_rl.runs.saved import load_policy
+from batch_rl.runs.store import plan_resume
 from batch_rl.system.modules import FROZEN_CODE, frozen_code, short_checksum
 from batch_rl.training.run import build_trainer
 
@@ -146,8 +147,6 @@ class Plan:
         if found and found.source:
             pin_runs(runs, found.source["runs"], folder)
         done = found.iterations if found else 0
-        reported = any(record["iteration"] == done - 1 for record in read_metrics(folder))
-        whole = not (found and folder.missing_files(shard.index for shard in found.shards))
         cores = (found.stretches()[-1].platform.get("cores") if found else None) or read_record(folder).get(
             "cores"
         )
@@ -165,10 +164,7 @@ class Plan:
             ),
             iterations=config.runner.num_iterations,
             training_steps=config.runner.training_steps,
-            finished=done >= config.runner.num_iterations
-            and reported
-            and whole
-            and not folder.redo_permit.exists(),
+            finished=found is not None and _is_finished(folder, found, config.runner.num_iterations),
             cores=cores if done and sys.platform == "linux" else None,  # Only Linux pins jobs.
             environment=((FROZEN_CODE, str(code)),),
             by_hand=(*start, *self._typed_flags(game), *end, *self._sticky_flags()),
@@ -205,6 +201,17 @@ class Plan:
         seeds = len(self.jobs) // len(self._configs)
         files = len(self.jobs) * count_files(self.config, offline=offline)
         return [seeds * sum(ends) for ends in zip(*ranges, strict=True)], files
+
+
+def _is_finished(folder: RunFolder, found: Manifest, num_iterations: int) -> bool:
+    """Goes by the names of the run's files. If any is missing, it asks what a resume would do, which may refuse."""
+    last = found.iterations - 1
+    whole = folder.checkpoint(last).exists() and not folder.missing_files(s.index for s in found.shards)
+    if not whole:
+        return not plan_resume(folder, found, num_iterations).redo
+    reported = any(record["iteration"] == last for record in read_metrics(folder))
+    listed = read_manifest(folder).iterations  # It may be one behind, until a resume writes it.
+    return listed == found.iterations >= num_iterations and reported and folder.policy(last).exists()
 
 
 def _flags(**values: object) -> list[str]:

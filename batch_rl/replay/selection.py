@@ -93,6 +93,11 @@ def pin_runs(runs: Sequence[Run], recorded: Sequence[dict[str, Any]], folder: Ru
     for entry in recorded:
         count = entry["shards"]
         run = next((run for run in runs if _fingerprint(run, count) == entry["fingerprint"]), None)
+        if run is None and any(str(data.root) == entry["path"] for data, _ in runs):
+            raise UserError(
+                f"{entry['path']} no longer holds the {count} shards that {folder.root} was trained on. Restore "
+                "them to resume, or use another base_dir."
+            )
         if run is None:
             raise UserError(
                 f"{folder.root} was trained on the data then at {entry['path']}, which --replay_dir does "

@@ -12,6 +12,7 @@ from batch_rl.dataset.files import damaged
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.manifest import Manifest, manifest_text, parse_manifest
 from batch_rl.errors import UserError
+from batch_rl.runs.experiment import same_run
 from batch_rl.runs.metrics import Record
 from batch_rl.runs.saved import Saved, load, save
 from batch_rl.system.arrays import Array
@@ -48,7 +49,8 @@ def load_checkpoint(folder: RunFolder, manifest: Manifest, iteration: int) -> Ch
     """Raises unless the file is whole, and is this run's checkpoint of that iteration."""
     path, then = folder.checkpoint(iteration), manifest.until(iteration + 1)
     saved = load(path)
-    if saved.record.get("commit") != _commit_id(then):
+    own = parse_manifest(saved.record["manifest"], path) if "manifest" in saved.record else then
+    if saved.record.get("commit") != _commit_id(then) or not same_run(own, then):
         raise damaged(path, "it belongs to another run or iteration")
     return Checkpoint(saved, folder, then)
 

@@ -11,25 +11,8 @@ from batch_rl.dataset.files import damaged
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.manifest import Manifest, differences
 from batch_rl.errors import UserError
+from batch_rl.runs.experiment import experiment_settings
 from batch_rl.runs.survey import read_finished
-
-# These may change when a run is resumed, since they change nothing that is logged or learned. A change of
-# compute path changes rounding, and is reported with the other changes of platform. The environment is
-# compared as built, not as bound.
-_FREE_SETTINGS = (
-    "Runner.num_iterations",
-    "Runner.evaluation_steps",
-    "Runner.max_steps_per_episode",
-    "Runner.num_eval_envs",
-    "Runner.eval_noop_max",
-    "Runner.policy_period",
-    "Runner.compute_path",
-    "Runner.num_workers",
-    "Runner.concurrent_evaluation",
-    "Agent.epsilon_eval",
-    "OfflineData.preload",
-    "Environment.",
-)
 
 
 def run_folder(base_dir: PathLike | None) -> RunFolder:
@@ -85,11 +68,6 @@ def existing_run(folder: RunFolder, wanted: Manifest, defaults: Mapping[str, str
             f"Use those settings to resume it, or another base_dir.{hint}"
         )
     return found
-
-
-def experiment_settings(manifest: Manifest) -> dict[str, str]:
-    """The bindings that decide what a run learns and logs."""
-    return {key: value for key, value in manifest.settings.items() if not key.startswith(_FREE_SETTINGS)}
 
 
 def _identity(manifest: Manifest) -> dict[str, Any]:

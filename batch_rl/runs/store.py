@@ -6,6 +6,7 @@ its shard was lost, is written to a scratch folder and compared with the manifes
 
 import contextlib
 import dataclasses
+import shlex
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -24,7 +25,7 @@ from batch_rl.runs.metrics import Record, read_metrics
 from batch_rl.runs.platform import changes
 from batch_rl.runs.saved import load_policy
 from batch_rl.runs.set_aside import install, set_aside
-from batch_rl.runs.survey import Survey, survey
+from batch_rl.runs.survey import Survey, is_kept_as_data, survey
 from batch_rl.system.arrays import Array
 from batch_rl.system.output import say
 from batch_rl.system.wording import numbered
@@ -35,15 +36,15 @@ def plan_resume(folder: RunFolder, manifest: Manifest, num_iterations: int) -> S
     found = survey(folder, manifest)
     if len(found.redo) <= 1 or folder.redo_permit.exists():
         return found
-    last = manifest.iterations - 1
-    reported = any(line["iteration"] == last for line in read_metrics(folder))
-    if (
-        manifest.iterations >= num_iterations
-        and reported
-        and folder.policy(last).exists()
-        and not found.broken
-    ):
+    last, as_data = manifest.iterations - 1, is_kept_as_data(folder, manifest)
+    saved = folder.policy(last).exists() and any(line["iteration"] == last for line in read_metrics(folder))
+    if manifest.iterations >= num_iterations and (saved or as_data) and not found.broken:
         return Survey(None, 0, frozenset(), found.faults)  # A complete run needs no checkpoint.
+    if as_data and not found.broken:
+        raise UserError(
+            f"{folder.root} is kept as data, and has no checkpoint to resume from. Restore its checkpoints folder, "
+            f"or let it play all its iterations again with: {shlex.join(['touch', str(folder.redo_permit)])}"
+        )
     raise UserError(by_cause(folder, found.faults)[0])
 
 
@@ -104,13 +105,22 @@ class Store:
         listed = next((info for info in self.manifest.shards if info.index == shard.index), None)
         if listed and listed.checksums != shard.checksums:
             shutil.rmtree(self._scratch.root)
-            changed = changes(listed.platform, shard.platform)
-            cause = f"It was made with {'; '.join(changed)}. " if changed else ""
-            raise UserError(
-                f"Iteration {shard.index} of {self.folder.root} came out differently this time, so its shard "
-                f"stays as it is. {cause}Resume with the machine and code that made it, or give up what was "
-                f"lost with: {command_for('repair', self.folder, '--drop_lost')}"
-            )
+            raise self._came_out_differently(shard.platform)
+
+    def check_loss(self, record: Record, metrics: Sequence[Record], platform: dict[str, Any]) -> None:
+        """Refuses an iteration that is played again and learns something else. Its shard need not show that."""
+        before = next((line for line in metrics if line["iteration"] == record["iteration"]), record)
+        if before.get("loss") != record.get("loss"):
+            raise self._came_out_differently(platform)
+
+    def _came_out_differently(self, platform: dict[str, Any]) -> UserError:
+        made_by = next((s.platform for s in self.manifest.stretches() if s.last >= self._next), {})
+        cause = f"It was made with {'; '.join(changed)}. " if (changed := changes(made_by, platform)) else ""
+        return UserError(
+            f"Iteration {self._next} of {self.folder.root} came out differently this time, so its files stay as "
+            f"they are. {cause}Resume with the machine and code that made it, or give up what was lost with: "
+            f"{command_for('repair', self.folder, '--drop_lost')}"
+        )
 
     def add_policy(self, iteration: int, save: Callable[[RunFolder], None]) -> None:
         """`save` writes the iteration's policy into the folder that it is given."""
@@ -152,6 +162,8 @@ class Store:
                 path.unlink()
         if self._next >= self.manifest.iterations:
             self.folder.redo_permit.unlink(missing_ok=True)
+            if self.folder.checkpoint(self._next - 1).exists():  # It holds the second copy now.
+                self.folder.spare_manifest.unlink(missing_ok=True)
 
     def _install(self, new: Path, path: Path) -> None:
         if old := install(self.folder, new, path):

@@ -11,6 +11,7 @@ from batch_rl.dataset.shard import Shard
 from batch_rl.dataset.verify import collecting, verify_shard
 from batch_rl.errors import UserError
 from batch_rl.runs.checkpoints import Checkpoint, load_checkpoint, manifest_in_checkpoint
+from batch_rl.runs.experiment import same_run
 
 
 def read_finished(folder: RunFolder) -> Manifest:
@@ -25,9 +26,20 @@ def read_finished(folder: RunFolder) -> Manifest:
 
 def continues(newer: Manifest, older: Manifest) -> bool:
     """Whether `newer` is a manifest of the same run as `older`, with at least its iterations."""
-    same = [(m.environment, m.agent, m.seed, m.source is None) for m in (newer, older)]
     data = [[shard.checksums for shard in m.until(older.iterations).shards] for m in (newer, older)]
-    return same[0] == same[1] and data[0] == data[1] and newer.iterations >= older.iterations
+    return same_run(newer, older) and data[0] == data[1] and newer.iterations >= older.iterations
+
+
+def is_kept_as_data(folder: RunFolder, manifest: Manifest) -> bool:
+    """Whether a run is meant to have no checkpoint.
+
+    A compact export and `repair --drop_lost` show that with a spare manifest. A plain copy of a complete run's
+    shards needs none either.
+    """
+    copied = (
+        folder.data_only and not manifest.source and manifest.iterations >= (manifest.planned_iterations or 0)
+    )
+    return (copied or folder.spare_manifest.exists()) and not numbered_files(folder.checkpoints)
 
 
 class Survey(NamedTuple):

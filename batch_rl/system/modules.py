@@ -29,6 +29,14 @@ class Source(NamedTuple):
 
 # A notebook keeps running a module whose file has since been edited, so each is read once per import.
 _read_before: dict[str, tuple[ModuleSpec, Source]] = {}
+_loaded_with: dict[str, set[str]] = {}  # By module, those that were first loaded while it was imported.
+
+
+def import_and_record(name: str) -> None:
+    """Imports a module, and notes what that loads. Its import statements do not show `importlib`'s work."""
+    before = set(sys.modules)
+    importlib.import_module(name)
+    _loaded_with.setdefault(name, set()).update(set(sys.modules) - before)
 
 
 def is_library(path: str | Path) -> bool:
@@ -52,7 +60,7 @@ def own_sources(names: Iterable[str]) -> dict[str, Source]:
     """The source of the named modules, and of all the modules that they import and that are not libraries."""
     named = set(names)
     found: dict[str, Source] = {}
-    waiting, seen = list(named), set()
+    waiting, seen = [*named, *(other for name in named for other in _loaded_with.get(name, ()))], set()
     while waiting:
         if (name := waiting.pop()) in seen or name.partition(".")[0] in sys.stdlib_module_names:
             continue

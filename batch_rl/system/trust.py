@@ -1,7 +1,6 @@
 """A run folder may come from anyone. The modules that it names are announced, and its own code needs `--trust`."""
 
 import contextlib
-import importlib
 import importlib.abc
 import os
 import sys
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from batch_rl.errors import UserError
-from batch_rl.system.modules import is_library, locate
+from batch_rl.system.modules import import_and_record, is_library, locate
 from batch_rl.system.output import say
 
 
@@ -22,6 +21,12 @@ class Received:
 
     folders: Sequence[Path]
     trust: bool = False
+
+    def forbids(self, folder: Path) -> bool:
+        """Whether code in this folder must not run."""
+        # Each folder on the way is resolved by itself, since a link in the run may lead out of it.
+        above = {place.resolve() for place in (folder, *folder.parents, *folder.resolve().parents)}
+        return not self.trust and any(own.resolve() in above for own in self.folders)
 
     @contextlib.contextmanager
     def importing(self, modules: Iterable[str]) -> Iterator[None]:
@@ -43,7 +48,7 @@ class Received:
             if self.trust:
                 stack.enter_context(importable(self.folders))
             else:
-                sys.meta_path.insert(0, guard := _Guard(self.folders))
+                sys.meta_path.insert(0, guard := _Guard(self))
                 stack.callback(sys.meta_path.remove, guard)
             yield
 
@@ -61,7 +66,7 @@ def importable(folders: Iterable[str | Path]) -> Iterator[None]:
 
 def import_module(name: str, asker: str) -> None:
     try:
-        importlib.import_module(name)
+        import_and_record(name)
     except (ImportError, TypeError, ValueError) as error:  # The last two: a name that no module can have.
         raise UserError(
             f"{asker}: cannot import {name} ({error}). Install it, or put it on PYTHONPATH."
@@ -71,20 +76,18 @@ def import_module(name: str, asker: str) -> None:
 class _Guard(importlib.abc.MetaPathFinder):
     """Sees every import before it runs, those that an imported module makes included."""
 
-    def __init__(self, folders: Sequence[Path]):
-        self._folders = folders
+    def __init__(self, received: Received):
+        self._received = received
 
     def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> None:
         others = (finder for finder in sys.meta_path if not isinstance(finder, _Guard))
         spec = next(filter(None, (finder.find_spec(fullname, path, target) for finder in others)), None)
         if spec is None and path is None:  # It would be found with --trust, so say that and not "install it".
-            spec = PathFinder.find_spec(fullname, list(map(os.fspath, self._folders)))
+            spec = PathFinder.find_spec(fullname, list(map(os.fspath, self._received.folders)))
         if not (spec and spec.origin and spec.has_location):
             return
         file = Path(os.path.abspath(spec.origin))
-        # Each folder above the file is resolved by itself, since a link in the run may lead out of it.
-        above = {parent.resolve() for parent in (*file.parents, *file.resolve().parents)}
-        if not is_library(file) and any(folder.resolve() in above for folder in self._folders):
+        if not is_library(file) and any(map(self._received.forbids, (file.parent, file.resolve().parent))):
             raise UserError(
                 f"{file} is code inside the run's folder, and was not run. Read it, and pass --trust if you "
                 "trust it. From Python, import it yourself first."

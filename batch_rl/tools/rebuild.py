@@ -9,7 +9,7 @@ from batch_rl.dataset.files import atomic_write, read_archive, write_archive
 from batch_rl.dataset.index import Run
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.lock import RunLock
-from batch_rl.dataset.reader import read_runs
+from batch_rl.dataset.reader import open_runs, read_runs
 from batch_rl.dataset.shard import Shard, StoredEpisode
 from batch_rl.dataset.shard_writer import FramesWriter, frames_header
 from batch_rl.dataset.verify import collecting, verify_frames
@@ -24,6 +24,8 @@ def rebuild_runs(
 ) -> Iterator[tuple[RunFolder, list[int]]]:
     """Mends the runs under `path` in turn. Yields each one, with the numbers of the shards that it needed."""
     runs = read_runs(path)
+    for run in runs:
+        open_runs([run], need_frames=False)  # It names any other files that are missing or renamed.
     total, done = sum(manifest.num_steps for _, manifest in runs), 0
 
     def on_steps(steps: int) -> None:

@@ -7,13 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 from batch_rl.config.text import split_gin_text
 from batch_rl.dataset.discovery import PathLike
 from batch_rl.dataset.faults import by_cause, missing_errors, unlisted_error
+from batch_rl.dataset.files import damaged
 from batch_rl.dataset.index import Run
 from batch_rl.dataset.layout import RunFolder, numbered_files
 from batch_rl.dataset.shard import Shard
 from batch_rl.dataset.verify import collecting, verify_shard
 from batch_rl.errors import UserError
+from batch_rl.runs.experiment import fits
 from batch_rl.runs.saved import load_policy
-from batch_rl.runs.survey import read_finished, survey
+from batch_rl.runs.survey import is_kept_as_data, read_finished, survey
 from batch_rl.system.machine import usable_cores
 from batch_rl.system.progress import OnProgress
 from batch_rl.system.wording import counted
@@ -34,9 +36,12 @@ def verify_run(
         manifest = read_finished(folder)
         run = folder, manifest
         summary = f"{counted(len(manifest.shards), 'shard')}, {manifest.num_steps:,} steps"
+        if manifest.source:
+            summary = f"an offline run of {counted(manifest.iterations, 'iteration')}"
         problems += shard_faults(run, on_progress)
-        if manifest.settings and manifest.iterations and folder.data_only and not manifest.source:
-            summary += "; it is a copy of the data alone, and cannot resume"
+        if manifest.settings and manifest.iterations and is_kept_as_data(folder, manifest):
+            summary += "; it is kept as data alone, and cannot resume"
+            problems += policy_faults(run) if folder.policies.exists() else ()
         elif manifest.settings:
             problems[:] = [*survey(folder, manifest, problems).faults, *policy_faults(run)]
         problems += filter(None, [unlisted_error(folder, manifest.iterations)])
@@ -69,7 +74,12 @@ def policy_faults(run: Run) -> list[UserError]:
     for iteration, path in numbered_files(folder.policies):
         if iteration < manifest.iterations:
             with collecting(faults):
-                settings[iteration] = split_gin_text(load_policy(path).config_text)[1]
+                policy = load_policy(path)
+                if policy.iteration != iteration or not fits(
+                    manifest, own := split_gin_text(policy.config_text)[1]
+                ):
+                    raise damaged(path, "it belongs to another run or iteration")
+                settings[iteration] = own
     periods = {}
     for iteration, bindings in settings.items():
         with contextlib.suppress(KeyError, ValueError):
@@ -78,7 +88,9 @@ def policy_faults(run: Run) -> list[UserError]:
     for before, after in itertools.pairwise([-1, *sorted(periods)]):
         both = periods.get(before, periods[after]), periods[after]
         expected |= {i for i in range(before + 1, after) if not any(i % period for period in both)}
-    return faults + missing_errors(path for i in sorted(expected) if not (path := folder.policy(i)).exists())
+    given_up = folder.given_up.read_text("utf-8", "replace").split() if folder.given_up.exists() else []
+    absent = (path for path in map(folder.policy, sorted(expected)) if not path.exists())
+    return faults + missing_errors(path for path in absent if path.name not in given_up)
 
 
 def _check_episodes(

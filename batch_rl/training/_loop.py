@@ -94,6 +94,7 @@ class Loop:
         """Writes the shard, the policy, the checkpoint and the manifest. Only the last makes the others count."""
         iteration = record["iteration"]
         self._lock.check()
+        self._store.check_loss(record, self._metrics.records, self._platform)
         self._trainer.write_data(self._store, self._platform)
         if self._keeps_policy(iteration):
             self._save_policy(iteration)

@@ -101,7 +101,8 @@ class Mishaps:
                 complaint = str(error)
             except Killed:
                 complaint = None
-        print(output.getvalue(), complaint or "")
+        self._said = output.getvalue()
+        print(self._said, complaint or "")
         after = shard_bytes(self.folder)
         aside = {entry for place in self.folder.glob("set_aside/*") for entry in shard_bytes(place)}
         assert before <= after | aside, "a shard file is gone"
@@ -206,7 +207,7 @@ class Mishaps:
         return self._command(lambda: cli("repair", self.folder, *flags), repairs=True)
 
     def resume(self):
-        sound = self.folder.exists() and self.verify() is None
+        sound = self.verify() is None and "cannot resume" not in self._said
         complaint = self._command(lambda: self._train(self.folder), self._back_up_sometimes)
         assert not (sound and complaint), "verify passed a run that cannot resume"
         return complaint
@@ -224,6 +225,9 @@ class Mishaps:
             complaint = complaint or self.resume() or self._data_faults()
             if not complaint:
                 return
+            if complaint.endswith(f": touch {self.folder}/redo.txt"):
+                complaint = (self.folder / "redo.txt").touch()
+                continue
             advice = re.findall(r": (batch-rl repair .*)$", complaint, re.M)
             assert advice, f"no way on: {complaint}"
             _, _, folder, *flags = shlex.split(advice[-1])

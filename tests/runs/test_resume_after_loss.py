@@ -2,8 +2,19 @@
 
 import shutil
 
+import numpy as np
 import pytest
-from helpers import assert_same_weights, cli, digests, flip_byte, manifest, metrics, train_tiny
+from helpers import (
+    BRIEF,
+    assert_same_weights,
+    cli,
+    digests,
+    flip_byte,
+    manifest,
+    metrics,
+    train_offline,
+    train_tiny,
+)
 
 from batch_rl import UserError
 
@@ -119,3 +130,20 @@ def test_status_verify_and_repair_find_a_nested_run(tiny_run, folder, capsys):
     cli("status", folder.parent)
     assert "run/collected/a/b  failed" in capsys.readouterr().out
     assert [cli(command, folder) for command in ("verify", "repair", "verify")] == [1, 0, 0]
+
+
+def test_an_offline_iteration_that_learns_something_else_is_refused(tiny_run, tmp_path, monkeypatch):
+    train_offline(tmp_path, tiny_run, *BRIEF)
+    (tmp_path / "checkpoints/checkpoint.1.npz").unlink()
+    before = digests(tmp_path, "*/*.npz")
+    monkeypatch.setattr("batch_rl.training.offline.random_stream", lambda *_: np.random.default_rng(5))
+    with pytest.raises(UserError, match=r"Iteration 1 .* came out differently"):
+        train_offline(tmp_path, tiny_run, *BRIEF)
+    assert digests(tmp_path, "*/*.npz") == before
+
+
+@pytest.mark.parametrize("name", ["checkpoints/checkpoint.1.npz", "policies/policy.1.npz"])
+def test_a_file_of_a_sibling_in_a_sweep_is_not_taken_for_the_runs_own(tiny_run, tmp_path, name, capsys):
+    ours = train_offline(tmp_path / "ours", tiny_run, *BRIEF)
+    shutil.copy(train_offline(tmp_path / "sibling", tiny_run, *BRIEF, "--subset=50%") / name, ours / name)
+    assert cli("verify", ours) == 1 and "belongs to another run" in capsys.readouterr().out

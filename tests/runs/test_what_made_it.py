@@ -10,9 +10,9 @@ from helpers import BRIEF, TINY, cli, digests, manifest, run, train_command, tra
 from batch_rl import UserError
 
 LOSS = """
-import gin
+import gin, importlib
 from batch_rl.agents import dqn_loss
-from helper import SCALE
+SCALE = importlib.import_module("helper").SCALE
 
 @gin.configurable
 def my_loss(inputs, weight={weight}):

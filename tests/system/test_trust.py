@@ -57,6 +57,7 @@ def test_code_inside_the_folder_needs_trust(command, sent):
         ["evaluate", ".", "--episodes=1"],
         ["collect", ".", "../collected", "--steps=10"],
         ["train", "--base_dir=.", "--gin_files=config.gin"],
+        ["train", "--dry_run", "--gin_bindings=include 'config.gin'"],
     ]
     if sent[1]:
         offline = ["--replay_dir=.", "--gin_files=configs/offline/bc.gin", "--dry_run"]
@@ -76,3 +77,14 @@ def test_a_module_of_the_users_own_is_named_before_it_runs(command, sent, tmp_pa
     assert result.returncode == 0, result.stderr
     named = f"The run names the module mine. Importing it from {sent[0].parent}/mine.py"
     assert result.stderr.index(named) < result.stderr.index("mine has run")
+
+
+def test_helper_processes_import_nothing_from_the_folder(command, sent, tmp_path):
+    (tmp_path / "run/mine.py").rename(tmp_path / "run/sitecustomize.py")
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "elsewhere/mine.py").write_text(MINE.replace("pathlib.Path", "# "))
+    workers = [f"--gin_bindings=Runner.{binding}" for binding in ("num_workers=2", "num_iterations=2")]
+    result, ran = command(
+        "train", "--base_dir=.", "--gin_files=config.gin", *workers, PYTHONPATH=str(tmp_path / "elsewhere")
+    )
+    assert result.returncode == 0 and not ran, result.stderr

@@ -29,5 +29,5 @@ def test_verify_looks_at_the_checkpoint_that_a_resume_needs(cartpole_run, tmp_pa
     assert cli("verify", run) == 1 and f"{needed} is missing" in capsys.readouterr().out
     for folder in ("checkpoints", "policies"):
         shutil.rmtree(run / folder)
-    assert cli("verify", run) == 0 and "the data alone, and cannot resume" in capsys.readouterr().out
+    assert cli("verify", run) == 0 and "as data alone, and cannot resume" in capsys.readouterr().out
     assert cli("verify", cartpole_run) == 0 and "cannot resume" not in capsys.readouterr().out

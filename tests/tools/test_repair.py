@@ -120,3 +120,44 @@ def test_a_live_run_is_not_repaired_but_its_copy_is_free(folder, tmp_path, capsy
         cli("status", tmp_path)
         assert "1 finished, 1 running" in capsys.readouterr().out
         assert manifest(train_tiny(copy, "Runner.num_iterations=6"))["iterations"] == 6
+
+
+@pytest.mark.parametrize(("lost", "kept"), [("checkpoints/*", 5), ("replay_logs/*action_ckpt.[34].gz", 3)])
+def test_giving_up_keeps_the_whole_shards_as_data(folder, tiny_run, lost, kept, capsys):
+    for path in folder.glob(lost):
+        path.unlink()
+    assert cli("repair", folder, "--drop_lost") == 0 and cli("verify", folder) == 0
+    assert f"OK, {kept} shards" in capsys.readouterr().out
+    assert digests(folder).items() <= digests(tiny_run).items()
+    with pytest.raises(UserError, match=r"kept as data.*touch .*redo\.txt"):
+        train_tiny(folder, "Runner.num_iterations=6")
+    (folder / "redo.txt").touch()
+    assert manifest(train_tiny(folder, "Runner.num_iterations=6"))["iterations"] == 6
+    assert cli("verify", folder) == 0 and "cannot resume" not in capsys.readouterr().out
+
+
+def test_a_compact_export_is_named_as_one_and_never_given_up(tiny_run, tmp_path, capsys):
+    cli("export", tiny_run, tmp_path / "compact", "--format=compact")
+    assert cli("verify", tmp_path) == 1 and "as a compact export does" in capsys.readouterr().out
+    assert cli("repair", tmp_path, "--drop_lost") == 0
+    assert digests(tmp_path / "compact") == digests(tiny_run)
+
+
+def test_a_lost_policy_can_be_given_up(folder, capsys):
+    (folder / "policies/policy.0.npz").unlink()
+    assert cli("repair", folder) == 0 and "--drop_lost" in capsys.readouterr().out
+    assert [cli("verify", folder), cli("repair", folder, "--drop_lost"), cli("verify", folder)] == [1, 0, 0]
+    assert manifest(folder)["iterations"] == 5
+
+
+@pytest.mark.parametrize("name", ["checkpoints/checkpoint.4.npz", "policies/policy.4.npz", "meta/meta.4.npz"])
+def test_a_launch_takes_up_a_finished_run_that_repair_left_work_in(tiny_run, tmp_path, name, capsys):
+    folder = shutil.copytree(tiny_run, tmp_path / "CartPole-v1/1")
+    launch = ("launch", f"--root={tmp_path}", "--seeds=1", f"--gin_files={folder}/config.gin", "--dry_run")
+    (folder / name).write_bytes(b"cut")
+    cli("repair", tmp_path)
+    cli(*launch)
+    assert "1 to run" in capsys.readouterr().out
+    (folder / "meta/meta.2.npz").unlink()
+    with pytest.raises(UserError, match=r"meta\.2\.npz is missing"):
+        cli(*launch)

@@ -6,7 +6,9 @@ from batch_rl.dataset.discovery import PathLike
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.lock import RunLock, is_alive, read_status
 from batch_rl.errors import UserError
+from batch_rl.runs.survey import is_kept_as_data
 from batch_rl.system.progress import OnProgress
+from batch_rl.tools.repair import _records, _shards
 from batch_rl.tools.repair._plan import Plan
 
 __all__ = ["Plan", "repair_run"]
@@ -30,6 +32,7 @@ def repair_run(
         )
     # A sound run is left exactly as it is, so the lock is taken only once there is something to do.
     plan = Plan(folder, named, drop_lost=drop_lost, trust=trust, on_progress=on_progress)
+    _fill(plan)
     on_plan(plan)
     if plan.steps and not dry_run:
         if read_status(folder) != status:
@@ -38,3 +41,20 @@ def repair_run(
             for step in plan.steps:
                 step.apply()
     return plan
+
+
+def _fill(plan: Plan) -> None:
+    """Finds what is wrong with the run, and decides what to do about each thing."""
+    if not (manifest := _records.find_manifest(plan)):
+        return
+    plan.manifest = manifest
+    plan.trained = bool(manifest.settings) and not is_kept_as_data(plan.folder, manifest)
+    left = _shards.mend_shards(plan)
+    if plan.drop_lost:
+        _shards.drop(plan, left)
+    else:
+        _shards.redo(plan, left)
+    if manifest.settings:
+        _records.mend_policies(plan)
+    if plan.trained:
+        _records.mend_config_and_metrics(plan)

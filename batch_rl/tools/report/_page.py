@@ -4,7 +4,7 @@ import html
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from batch_rl.runs.identity import experiment_settings
+from batch_rl.runs.experiment import experiment_settings
 from batch_rl.system.wording import counted
 from batch_rl.tools.report import _charts
 from batch_rl.tools.report._runs import RunSummary, table_row

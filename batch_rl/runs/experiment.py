@@ -1,0 +1,43 @@
+"""Which of a run's settings make it the experiment that it is."""
+
+from collections.abc import Mapping
+
+from batch_rl.dataset.manifest import Manifest
+
+# These may change when a run is resumed, since they change nothing that is logged or learned. A change of
+# compute path changes rounding, and is reported with the other changes of platform. The environment is
+# compared as built, not as bound.
+_FREE_SETTINGS = (
+    "Runner.num_iterations",
+    "Runner.evaluation_steps",
+    "Runner.max_steps_per_episode",
+    "Runner.num_eval_envs",
+    "Runner.eval_noop_max",
+    "Runner.policy_period",
+    "Runner.compute_path",
+    "Runner.num_workers",
+    "Runner.concurrent_evaluation",
+    "Agent.epsilon_eval",
+    "OfflineData.preload",
+    "Environment.",
+)
+
+
+def experiment_settings(manifest: Manifest) -> dict[str, str]:
+    """The bindings that decide what a run learns and logs."""
+    return {key: value for key, value in manifest.settings.items() if not key.startswith(_FREE_SETTINGS)}
+
+
+def fits(manifest: Manifest, settings: Mapping[str, str]) -> bool:
+    """Whether this run can have saved a file with these settings. A behaviour policy's path may have changed."""
+    own = experiment_settings(manifest)
+    return all(
+        own[key] == settings[key] for key in own.keys() & settings.keys() - {"Runner.behaviour_policy"}
+    )
+
+
+def same_run(one: Manifest, other: Manifest) -> bool:
+    """Whether two manifests have the same settings and, where both know it, the same data to learn from."""
+    data = [[run["fingerprint"] for run in (m.source or {}).get("runs", ())] for m in (one, other)]
+    kinds = [(m.environment.game, m.agent, m.seed, m.source is None) for m in (one, other)]
+    return kinds[0] == kinds[1] and fits(one, other.settings) and (data[0] == data[1] or not all(data))
