@@ -7,6 +7,7 @@ import math
 import mimetypes
 import os
 import shlex
+import threading
 import tokenize
 import zipfile
 import zlib
@@ -37,6 +38,11 @@ _PARSE_ERRORS = (
     CompressionError,
 )
 _MAX_MEMBER_BYTES = 16 * 2**30
+# numpy reads a header with Python's own parser, which in Python 3.11 can fail if two threads use it at once.
+_HEADER_LOCK = threading.Lock()
+os.register_at_fork(
+    before=_HEADER_LOCK.acquire, after_in_parent=_HEADER_LOCK.release, after_in_child=_HEADER_LOCK.release
+)
 
 
 class FileError(UserError):
@@ -173,7 +179,8 @@ def read_npy_header(file: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
     """Reads the shape and type at the start of a `.npy` stream. Raises ValueError unless they are plain."""
     if np.lib.format.read_magic(file) != (1, 0):
         raise ValueError("unknown .npy version")
-    shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(file)
+    with _HEADER_LOCK:
+        shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(file)
     if fortran_order or dtype.kind not in "biuf" or any(size < 0 for size in shape):
         raise ValueError("not a plain numeric array")
     return shape, dtype

@@ -130,11 +130,10 @@ class RunFolder:
 
     def looks_like_a_run(self) -> bool:
         """Whether batch_rl has written here, even if the manifest is gone."""
-        marks = (self.manifest, self.spare_manifest, self.policy(0))
         return (
-            any(map(os.path.exists, marks))
+            any(map(os.path.exists, (self.manifest, self.spare_manifest)))
             or any(self.lock.glob("*.json"))
-            or bool(numbered_files(self.meta))
+            or any(map(numbered_files, (self.meta, self.policies, self.checkpoints)))
         )
 
     @property

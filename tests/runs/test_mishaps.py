@@ -228,6 +228,10 @@ class Mishaps:
             if complaint.endswith(f": touch {self.folder}/redo.txt"):
                 complaint = (self.folder / "redo.txt").touch()
                 continue
+            if complaint.endswith("Use another base_dir.") and not any(self.folder.glob("*/*.npz")):
+                # Stray shard files with no sidecar could be anyone's data.
+                complaint, self.folder = None, next(self._places)
+                continue
             advice = re.findall(r": (batch-rl repair .*)$", complaint, re.M)
             assert advice, f"no way on: {complaint}"
             _, _, folder, *flags = shlex.split(advice[-1])

@@ -54,12 +54,14 @@ def _matches(shard: Shard) -> bool:
 
 def from_settings(folder: RunFolder, unknown: list[str]) -> Manifest:
     """The manifest of the run before its first iteration, from a policy or else from `config.gin`."""
-    written = split_gin_text(folder.config.read_text("utf-8", "replace"))[1] if folder.config.exists() else {}
+    text = folder.config.read_text("utf-8", "replace") if folder.config.exists() else ""
+    written = split_gin_text(text)[1]
     if policy := next(whole_policies(folder), None):
         settings, offline = split_gin_text(policy.config_text)[1], policy.offline
         settings |= {name: written[name] for name in ("Runner.num_iterations",) if name in written}
     else:
-        settings, offline = written, "OfflineData.subset" in written
+        whole = text.endswith("\n") and "Optimizer.name" in written  # As far as its text can show.
+        settings, offline = written if whole else {}, "OfflineData.subset" in written
 
     def value(name: str) -> Any:
         return ast.literal_eval(settings[name])

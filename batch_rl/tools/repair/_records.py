@@ -22,23 +22,20 @@ def find_manifest(plan: Plan) -> Manifest | None:
     except FileError as error:
         found = error.cause
     manifest, origin = best_copy(plan.view, listed), "from the copy that the run holds"
-    if (
-        not manifest
-        and not any(iteration for iteration, _ in folder.iteration_files())
-        and not (folder.sidecar(0).exists() or folder.policy(0).exists())
-    ):
-        leavings = [
-            path for path in (folder.manifest, *(p for _, p in folder.iteration_files())) if path.exists()
-        ]
-        if leavings:
-            plan.add(
-                f"{found} No iteration has finished.",
-                "Set the first files aside.",
-                plan.set_aside(leavings),
-            )
-        return None
     if not manifest:
-        manifest, origin = from_settings(folder, plan.unknown), "from the run's settings and files"
+        files = folder.iteration_files()
+        try:
+            manifest, origin = from_settings(folder, plan.unknown), "from the run's settings and files"
+        except UserError:
+            if any(iteration for iteration, _ in files):
+                raise
+            if leavings := [path for path in (folder.manifest, *(p for _, p in files)) if path.exists()]:
+                plan.add(
+                    f"{found} The run has got no further than its first iteration, and nothing says its settings.",
+                    "Set its files aside, so that it can start again.",
+                    plan.set_aside(leavings),
+                )
+            return None
     copied = manifest.iterations
     if manifest is not listed or unlisted_error(folder, copied):
         manifest = with_unlisted(plan.view, manifest, plan.drop_lost, plan.unknown, plan.on_progress)
