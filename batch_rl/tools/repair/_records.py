@@ -5,6 +5,7 @@ from batch_rl.dataset.faults import unlisted_error
 from batch_rl.dataset.files import FileError, command_for
 from batch_rl.dataset.layout import iteration_of
 from batch_rl.dataset.manifest import Manifest, read_manifest
+from batch_rl.errors import UserError
 from batch_rl.runs.metrics import read_metrics, write_metrics
 from batch_rl.runs.survey import continues, newest_checkpoint
 from batch_rl.system.wording import counted, numbered
