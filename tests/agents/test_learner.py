@@ -89,6 +89,7 @@ def assert_close_weights(folder, other, start):
 
 
 @pytest.mark.parametrize("scheme", ["uniform", "prioritized"])
+@pytest.mark.slow
 def test_the_accelerator_path_learns_as_the_cpu_path_does_online(tmp_path, scheme):
     # Random actions, so that rounding cannot change the data.
     options = (

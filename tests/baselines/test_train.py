@@ -18,6 +18,7 @@ from helpers import (
 from batch_rl import UserError, open_dataset
 
 
+@pytest.mark.slow
 def test_the_saved_config_reproduces_the_run(atari_run, tmp_path):
     from batch_rl.baselines.train import _main
 

@@ -132,6 +132,7 @@ def test_status_verify_and_repair_find_a_nested_run(tiny_run, folder, capsys):
     assert [cli(command, folder) for command in ("verify", "repair", "verify")] == [1, 0, 0]
 
 
+@pytest.mark.slow
 def test_an_offline_iteration_that_learns_something_else_is_refused(tiny_run, tmp_path, monkeypatch):
     train_offline(tmp_path, tiny_run, *BRIEF)
     (tmp_path / "checkpoints/checkpoint.1.npz").unlink()

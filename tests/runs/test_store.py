@@ -76,6 +76,7 @@ def small_disk(tmp_path):
     run(["umount", "--lazy", tmp_path])
 
 
+@pytest.mark.slow
 def test_a_disk_that_really_fills(atari_run, small_disk):
     with pytest.raises(UserError, match=r"No space left.*same command"):
         train(small_disk, *SMALL_ATARI)

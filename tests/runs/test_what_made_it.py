@@ -80,6 +80,7 @@ def test_a_dry_run_checks_the_behaviour_policy(tiny_run, tmp_path):
         train_tiny("", "--dry_run", f"Runner.behaviour_policy='{tiny_run}'", "DQNNetwork.hidden_sizes=(5,)")
 
 
+@pytest.mark.slow
 def test_bcq_has_the_papers_target_period_and_older_runs_keep_theirs(tiny_run, tmp_path, capsys):
     def period(folder, *more):
         brief = [binding for binding in BRIEF if "target_update_period" not in binding]

@@ -5,6 +5,7 @@ from helpers import cli
 
 
 @pytest.mark.parametrize("offline", [False, True])
+@pytest.mark.slow
 def test_bench_saves_and_compares(cartpole_run, tmp_path, capsys, offline):
     flags = (
         ["--gin_files=configs/offline/dqn.gin", f"--replay_dir={cartpole_run}"]

@@ -89,6 +89,7 @@ def test_render(full_size_run, tmp_path, monkeypatch):
     assert (header["size"], len(frames)) == ((320, 420), 121)
 
 
+@pytest.mark.slow
 def test_verify_catches_frames_that_the_emulator_did_not_give(tmp_path, monkeypatch, capsys):
     assert cli("verify", random_run(tmp_path / "good", "Pong"), "--resimulate=all") == 0
     assert "4 episodes match" in capsys.readouterr().out
@@ -124,6 +125,7 @@ def test_a_compact_export_rebuilds_to_the_same_bytes(full_size_run, tmp_path):
     assert digests(compact) == digests(full_size_run)
 
 
+@pytest.mark.slow
 def test_with_another_ale_version_each_emulator_plays_from_the_start(tmp_path):
     original = random_run(tmp_path / "original", "Assault", "Runner.num_envs=2", "Runner.num_iterations=3")
     copy = shutil.copytree(original, tmp_path / "copy")

@@ -97,6 +97,7 @@ def test_arguments_as_a_sweep_passes_them(tmp_path):
 
 
 @pytest.mark.parametrize("concurrent", [False, True])
+@pytest.mark.slow
 def test_a_callback_that_raises_stops_a_run_that_can_resume(tmp_path, concurrent):
     def prune(line):
         line.clear()
@@ -130,6 +131,7 @@ def process_state():
     }
 
 
+@pytest.mark.slow
 def test_calls_leave_nothing_behind_and_ignore_the_callers_gin(tmp_path, monkeypatch, request):
     monkeypatch.delenv("XLA_FLAGS", raising=False)
     request.addfinalizer(gin.clear_config)

@@ -50,6 +50,7 @@ def test_offline_agents_clearly_beat_random_play_on_cartpole(skilled_run, tmp_pa
     assert {"loss", "updates_per_second", "share_waiting_for_data", *logged} <= set(line)
 
 
+@pytest.mark.slow
 def test_resume_is_exact_even_if_the_data_has_moved_and_grown(atari_run, tmp_path, capsys):
     options = (*BRIEF, "MultiHeadNetwork.num_heads=3", "--subset=50%")
     whole = train_offline(tmp_path / "whole", atari_run, *options, config="rem.gin")
@@ -66,6 +67,7 @@ def test_resume_is_exact_even_if_the_data_has_moved_and_grown(atari_run, tmp_pat
         train_offline(whole, write_toy(tmp_path / "other", [toy_episode(0, 9)]), *options, config="rem.gin")
 
 
+@pytest.mark.slow
 def test_evaluation_takes_its_settings_from_the_data(tmp_path, capsys):
     data = train(
         tmp_path / "data", *SMALL_ATARI, "--game=Pong", "--nosticky_actions", "Runner.num_iterations=1"
@@ -113,6 +115,7 @@ def test_preloaded_data_is_never_read_again(cartpole_run, tmp_path):
     assert len(lines) == 2
 
 
+@pytest.mark.slow
 def test_mixed_games_say_which_is_played_and_scale_by_it_alone(tmp_path, capsys):
     for game, reward in (("Boxing", 1), ("Seaquest", 100)):
         with batch_rl.DatasetWriter(

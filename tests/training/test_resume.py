@@ -36,6 +36,7 @@ ENDLESS = (*SMALL_ATARI, "Runner.num_iterations=1000")
         ("Runner.num_workers=1",),
     ],
 )
+@pytest.mark.slow
 def test_same_bytes_again_with_evaluation_and_with_a_worker(atari_run, tmp_path, change):
     train(tmp_path, *SMALL_ATARI, *change)
     assert digests(tmp_path) == digests(atari_run)
@@ -89,6 +90,7 @@ def test_bytes_do_not_depend_on_the_number_of_workers(tmp_path):
     assert digests(runs[0]) == digests(runs[1])
 
 
+@pytest.mark.slow
 def test_preparing_updates_while_acting_changes_nothing(tmp_path, monkeypatch):
     runs = []
     for cores in (1, 2):
@@ -145,6 +147,7 @@ def test_a_dead_worker_is_an_error(live_run):
     assert "emulator worker" in live_run.stderr.read()
 
 
+@pytest.mark.slow
 def test_a_change_of_platform_continues_and_says_so(tmp_path, monkeypatch, capsys):
     options = (
         *SMALL_ATARI,
