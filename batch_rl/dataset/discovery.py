@@ -7,7 +7,7 @@ import shlex
 from pathlib import Path
 
 from batch_rl.dataset.files import damaged
-from batch_rl.dataset.layout import RunFolder, numbered_files
+from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.manifest import read_manifest
 from batch_rl.errors import UserError
 
@@ -49,7 +49,7 @@ def runs_under(path: Path, depth: int) -> list[RunFolder]:
     for folder in run_folders(path, depth):
         if os.path.isfile(folder.manifest):
             runs.append(folder)
-        elif folder.spare_manifest.exists() or any(map(numbered_files, folder.iteration_folders[1:])):
+        elif folder.holds_saved_work():
             raise damaged(folder.manifest, FileNotFoundError())
         elif _in_2019_layout(folder.root):
             raise UserError(

@@ -130,11 +130,12 @@ class RunFolder:
 
     def looks_like_a_run(self) -> bool:
         """Whether batch_rl has written here, even if the manifest is gone."""
-        return (
-            any(map(os.path.exists, (self.manifest, self.spare_manifest)))
-            or any(self.lock.glob("*.json"))
-            or any(map(numbered_files, (self.meta, self.policies, self.checkpoints)))
-        )
+        return os.path.exists(self.manifest) or any(self.lock.glob("*.json")) or self.holds_saved_work()
+
+    def holds_saved_work(self) -> bool:
+        """Whether it has a spare manifest, a sidecar, a policy or a checkpoint. Data of 2019 has none of them."""
+        own = (self.meta, self.policies, self.checkpoints)
+        return os.path.exists(self.spare_manifest) or any(map(numbered_files, own))
 
     @property
     def data_only(self) -> bool:

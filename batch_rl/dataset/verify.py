@@ -29,7 +29,7 @@ def collecting(problems: list[UserError]) -> Iterator[None]:
 def verify_shard(shard: Shard, *, quick: bool = False) -> list[UserError]:
     """An error per problem; none for a sound shard.
 
-    A `quick` check takes milliseconds. It finds files that are missing, cut short or another shard's, but
+    A `quick` check finds files that are missing, cut short or another shard's, but
     does not read the frames or the sidecar's large arrays.
     """
     problems: list[UserError] = []

@@ -24,9 +24,9 @@ from batch_rl.jobs.cost import count_files, disk_range, random_play
 from batch_rl.jobs.request import MAX_JOBS, Request, parse_seeds
 from batch_rl.replay.selection import pin_runs
 from batch_rl.runs.identity import existing_run, finished_so_far, run_folder
-from batch_rl.runs.metrics import read_metrics
 from batch_rl.runs.saved import load_policy
 from batch_rl.runs.store import plan_resume
+from batch_rl.runs.survey import has_results
 from batch_rl.system.modules import FROZEN_CODE, frozen_code, short_checksum
 from batch_rl.training.run import build_trainer
 
@@ -209,9 +209,8 @@ def _is_finished(folder: RunFolder, found: Manifest, num_iterations: int) -> boo
     whole = folder.checkpoint(last).exists() and not folder.missing_files(s.index for s in found.shards)
     if not whole:
         return not plan_resume(folder, found, num_iterations).redo
-    reported = any(record["iteration"] == last for record in read_metrics(folder))
     listed = read_manifest(folder).iterations  # It may be one behind, until a resume writes it.
-    return listed == found.iterations >= num_iterations and reported and folder.policy(last).exists()
+    return listed == found.iterations >= num_iterations and has_results(folder, last)
 
 
 def _flags(**values: object) -> list[str]:

@@ -21,11 +21,11 @@ from batch_rl.dataset.manifest import Manifest, ShardInfo, write_manifest
 from batch_rl.dataset.shard_writer import write_shard
 from batch_rl.errors import UserError
 from batch_rl.runs.checkpoints import Checkpoint, load_checkpoint, save_checkpoint
-from batch_rl.runs.metrics import Record, read_metrics
+from batch_rl.runs.metrics import Record
 from batch_rl.runs.platform import changes
 from batch_rl.runs.saved import load_policy
 from batch_rl.runs.set_aside import install, set_aside
-from batch_rl.runs.survey import Survey, is_kept_as_data, survey
+from batch_rl.runs.survey import Survey, has_results, is_kept_as_data, survey
 from batch_rl.system.arrays import Array
 from batch_rl.system.output import say
 from batch_rl.system.wording import numbered
@@ -36,8 +36,8 @@ def plan_resume(folder: RunFolder, manifest: Manifest, num_iterations: int) -> S
     found = survey(folder, manifest)
     if len(found.redo) <= 1 or folder.redo_permit.exists():
         return found
-    last, as_data = manifest.iterations - 1, is_kept_as_data(folder, manifest)
-    saved = folder.policy(last).exists() and any(line["iteration"] == last for line in read_metrics(folder))
+    as_data = is_kept_as_data(folder, manifest)
+    saved = has_results(folder, manifest.iterations - 1)
     if manifest.iterations >= num_iterations and (saved or as_data) and not found.broken:
         return Survey(None, 0, frozenset(), found.faults)  # A complete run needs no checkpoint.
     if as_data and not found.broken:

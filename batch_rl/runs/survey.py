@@ -12,6 +12,7 @@ from batch_rl.dataset.verify import collecting, verify_shard
 from batch_rl.errors import UserError
 from batch_rl.runs.checkpoints import Checkpoint, load_checkpoint, manifest_in_checkpoint
 from batch_rl.runs.experiment import same_run
+from batch_rl.runs.metrics import read_metrics
 
 
 def read_finished(folder: RunFolder) -> Manifest:
@@ -40,6 +41,13 @@ def is_kept_as_data(folder: RunFolder, manifest: Manifest) -> bool:
         folder.data_only and not manifest.source and manifest.iterations >= (manifest.planned_iterations or 0)
     )
     return (copied or folder.spare_manifest.exists()) and not numbered_files(folder.checkpoints)
+
+
+def has_results(folder: RunFolder, iteration: int) -> bool:
+    """Whether the run holds that iteration's policy and its line of metrics, as a complete run does of its last."""
+    return folder.policy(iteration).exists() and any(
+        line["iteration"] == iteration for line in read_metrics(folder)
+    )
 
 
 class Survey(NamedTuple):

@@ -21,6 +21,11 @@ from batch_rl.system.progress import OnProgress
 from batch_rl.system.wording import numbered
 
 
+def config_text(folder: RunFolder) -> str:
+    """Whatever is left of the run's `config.gin`."""
+    return folder.config.read_text("utf-8", "replace") if folder.config.exists() else ""
+
+
 def whole_policies(folder: RunFolder) -> Iterator[SavedPolicy]:
     """The newest first."""
     for iteration, path in reversed(numbered_files(folder.policies)):
@@ -54,7 +59,7 @@ def _matches(shard: Shard) -> bool:
 
 def from_settings(folder: RunFolder, unknown: list[str]) -> Manifest:
     """The manifest of the run before its first iteration, from a policy or else from `config.gin`."""
-    text = folder.config.read_text("utf-8", "replace") if folder.config.exists() else ""
+    text = config_text(folder)
     written = split_gin_text(text)[1]
     if policy := next(whole_policies(folder), None):
         settings, offline = split_gin_text(policy.config_text)[1], policy.offline

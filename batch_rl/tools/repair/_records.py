@@ -10,7 +10,13 @@ from batch_rl.runs.metrics import read_metrics, write_metrics
 from batch_rl.runs.survey import continues, newest_checkpoint
 from batch_rl.system.wording import counted, numbered
 from batch_rl.tools.repair._files import replace_file
-from batch_rl.tools.repair._manifest import best_copy, from_settings, whole_policies, with_unlisted
+from batch_rl.tools.repair._manifest import (
+    best_copy,
+    config_text,
+    from_settings,
+    whole_policies,
+    with_unlisted,
+)
 from batch_rl.tools.repair._plan import RESUME, Plan
 from batch_rl.tools.verify import policy_faults
 
@@ -82,7 +88,7 @@ def mend_policies(plan: Plan) -> None:
 
 def mend_config_and_metrics(plan: Plan) -> None:
     folder, manifest = plan.folder, plan.manifest
-    text = folder.config.read_text("utf-8", "replace") if folder.config.exists() else ""
+    text = config_text(folder)
     # Only a file that has lost its end is replaced. Other edits are the user's own.
     if next(reversed(manifest.settings)) not in split_gin_text(text)[1]:
         policy = next(whole_policies(folder), None)
