@@ -1,4 +1,4 @@
-"""Builds the optional CPU kernels, and ships configs/ inside the package. Metadata is in pyproject.toml."""
+"""Builds the optional native code, and ships configs/ inside the package. Metadata is in pyproject.toml."""
 
 import importlib.util
 import os
@@ -8,7 +8,6 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_py import build_py
 
-SOURCES = Path("batch_rl/kernels/csrc")
 CONFIGS = Path("configs")
 
 
@@ -25,28 +24,32 @@ class BuildWithConfigs(build_py):
             self.copy_file(str(source), str(target))
 
 
-def kernels() -> list[Extension]:
-    jaxlib = importlib.util.find_spec("jaxlib")
-    if os.environ.get("BATCH_RL_NO_KERNELS", "0") not in ("", "0") or not (jaxlib and jaxlib.origin):
-        return []
-    headers = Path(jaxlib.origin).parent / "include"
-    # A plain shared library for ctypes, so that the build needs no Python headers.
-    extension = Extension(
-        "batch_rl.kernels.csrc.native",
-        sources=sorted(path.as_posix() for path in SOURCES.glob("*.cc")),
-        depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
+def library(package: str, *flags: str) -> Extension:
+    """A plain shared library for ctypes, so that the build needs no Python headers."""
+    sources = Path("batch_rl", package, "csrc")
+    return Extension(
+        f"batch_rl.{package}.csrc.native",
+        sources=sorted(path.as_posix() for path in sources.glob("*.cc")),
+        depends=sorted(path.as_posix() for path in sources.glob("*.h")),
         # No -march: the instruction set is picked at run time. No -ffast-math: NaN must survive.
-        extra_compile_args=[
-            *("-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fno-wrapv", "-fvisibility=hidden"),
-            *("-isystem", str(headers)),
-        ],
+        extra_compile_args=["-std=c++17", "-O3", "-g0", "-fno-wrapv", "-fvisibility=hidden", *flags],
         language="c++",
         py_limited_api=True,
         optional=True,
     )
-    return [extension]
+
+
+def libraries() -> list[Extension]:
+    if os.environ.get("BATCH_RL_NO_KERNELS", "0") not in ("", "0"):
+        return []
+    # A fused multiply-add would round frames differently on CPUs that have one.
+    found = [library("frames", "-ffp-contract=off")]
+    if (jaxlib := importlib.util.find_spec("jaxlib")) and jaxlib.origin:
+        headers = Path(jaxlib.origin).parent / "include"
+        found.append(library("kernels", "-ffp-contract=fast", "-isystem", str(headers)))
+    return found
 
 
 # One wheel serves every Python from 3.11 on. Free-threaded builds have no such tag.
 wheel = {} if sysconfig.get_config_var("Py_GIL_DISABLED") else {"py_limited_api": "cp311"}
-setup(ext_modules=kernels(), cmdclass={"build_py": BuildWithConfigs}, options={"bdist_wheel": wheel})
+setup(ext_modules=libraries(), cmdclass={"build_py": BuildWithConfigs}, options={"bdist_wheel": wheel})

@@ -20,7 +20,7 @@ install() {
         "$python" -m venv .venv
     fi
     # Installing compiles the kernels, so it is skipped while nothing that it depends on has changed.
-    stamp=".venv/installed-$( (echo "$1"; cat pyproject.toml setup.py constraints.txt batch_rl/kernels/csrc/*.{h,cc}) | cksum | tr ' ' -)"
+    stamp=".venv/installed-$( (echo "$1"; cat pyproject.toml setup.py constraints.txt batch_rl/*/csrc/*.{h,cc}) | cksum | tr ' ' -)"
     if [ ! -e "$stamp" ]; then
         echo "Installing batch_rl into .venv. The first time takes a few minutes."
         .venv/bin/pip install --quiet --disable-pip-version-check --no-compile -c constraints.txt -e ".$1"

@@ -10,6 +10,7 @@ from helpers import REPOSITORY, run
 LAYERS = [
     "errors",
     "system",
+    "frames",
     "dataset",
     "envs",
     "kernels",

@@ -8,6 +8,7 @@ import numpy as np
 
 from batch_rl.dataset.compression import Buffer, compress, inflate, inflate_unchecked
 from batch_rl.dataset.manifest import EnvironmentSpec
+from batch_rl.frames.blocks import BlockReads, Stretch
 from batch_rl.system.arrays import Array
 
 BLOCK_ROWS = 16
@@ -42,8 +43,17 @@ class BlockEpisode(abc.ABC):
     def last_frame(self) -> Buffer:
         """The final frame of an ended episode, which no block holds."""
 
-    def copy_rows(self, row: int, count: int, out: memoryview, at: int) -> None:
-        """Copies `count` rows from `row` on into the bytes `out`, starting at byte `at`."""
+    @abc.abstractmethod
+    def read_later(self, index: int, stretch: Stretch, reads: BlockReads) -> bool:
+        """Adds a stretch of a block to `reads`. Returns False, and adds nothing, if the block is not compressed."""
+
+    def copy_rows(
+        self, row: int, count: int, out: memoryview, at: int, later: BlockReads | None = None
+    ) -> None:
+        """Copies `count` rows from `row` on into the bytes `out`, starting at byte `at`.
+
+        Given `later`, the rows of compressed blocks are left for that to copy.
+        """
         size = self.spec._frame_bytes
         if self.ended and row + count == self.length + self.spec.stack_size:
             count -= 1
@@ -51,7 +61,10 @@ class BlockEpisode(abc.ABC):
         index, first = divmod(row, BLOCK_ROWS)
         while count:
             take = min(count, BLOCK_ROWS - first)
-            out[at : at + take * size] = memoryview(self.block(index))[first * size : (first + take) * size]
+            if not (later and self.read_later(index, (first * size, take * size, at), later)):
+                out[at : at + take * size] = memoryview(self.block(index))[
+                    first * size : (first + take) * size
+                ]
             index, first, count, at = index + 1, 0, count - take, at + take * size
 
     def rows(self, row: int, count: int) -> Array:
@@ -134,3 +147,9 @@ class EpisodeLog(BlockEpisode):
 
     def last_frame(self) -> Buffer:
         return inflate(self._final)
+
+    def read_later(self, index: int, stretch: Stretch, reads: BlockReads) -> bool:
+        if isinstance(block := self.blocks[index], bytearray):
+            return False
+        reads.from_memory(block, stretch)
+        return True

@@ -8,9 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from batch_rl.dataset.episode import BlockEpisode
+from batch_rl.frames import native
+from batch_rl.frames.blocks import BlockReads
 from batch_rl.system.arrays import Array
 
 Pick = tuple[BlockEpisode, int]  # An episode, and a step of it.
+
+# Transitions per native call: when one thread gathers, and when several share the work.
+_CLAIM, _SHARED_CLAIM = 256, 16
 
 
 class Transitions(NamedTuple):
@@ -38,6 +43,7 @@ class Gather:
         self._horizon = horizon
         self._gamma = gamma
         self._todo = enumerate(picks)  # Shared by the threads: each pick is claimed once.
+        self._claim = _CLAIM
         self._helpers: list[Future[None]] = []
         self._out = Transitions(
             frames=np.empty((size, self._width, *spec.observation_shape), spec.observation_dtype),
@@ -50,25 +56,36 @@ class Gather:
 
     def fill(self, count: int | None = None) -> None:
         """Fills in the next `count` transitions, or all that are left."""
+        todo, library = itertools.islice(self._todo, count), native.library()
+        while picks := list(itertools.islice(todo, self._claim)):
+            reads = BlockReads(library) if library else None
+            self._fill(picks, reads)
+            if reads and not reads.run(self._out.frames):
+                self._fill(picks, None)  # The plain way says what is wrong.
+
+    def _fill(self, picks: Sequence[tuple[int, Pick]], reads: BlockReads | None) -> None:
         out, stack, size, gamma = self._out, self._stack, self._frame_bytes, self._gamma
         frames = out.frames.data.cast("B")
-        for i, (episode, step) in itertools.islice(self._todo, count):
+        for i, (episode, step) in picks:
             at = i * self._width * size
             if self._horizon == 1:
                 steps = 1
-                episode.copy_rows(step, stack + 1, frames, at)
+                episode.copy_rows(step, stack + 1, frames, at, reads)
                 out.reward[i] = episode.rewards[step]
             else:
                 steps = min(self._horizon, episode.length - step)
-                window = episode.rows(step, stack + steps)
-                out.frames[i, :stack], out.frames[i, stack:] = window[:stack], window[steps:]
-                out.reward[i] = sum(episode.rewards[step + k] * gamma**k for k in range(steps))
-                out.discount[i] = gamma**steps
+                episode.copy_rows(step, stack, frames, at, reads)
+                episode.copy_rows(step + steps, stack, frames, at + stack * size, reads)
+                reward = 0.0
+                for k in range(steps):  # Not `sum`, whose rounding depends on the version of Python.
+                    reward += episode.rewards[step + k] * gamma**k
+                out.reward[i], out.discount[i] = reward, gamma**steps
             out.action[i] = episode.actions[step]
             if episode.ended and step + steps == episode.length:
                 (out.truncated if episode.truncated else out.terminal)[i] = True
 
     def start(self, executor: Executor, threads: int) -> None:
+        self._claim = _SHARED_CLAIM
         self._helpers = [executor.submit(self.fill) for _ in range(threads)]
 
     def result(self) -> Transitions:
@@ -77,13 +94,3 @@ class Gather:
             if not (helper := self._helpers.pop()).cancel():
                 helper.result()
         return self._out
-
-
-def stack_last(frames: Array) -> Array:
-    """(B, stack, *frame) as a contiguous (B, *frame, stack)."""
-    if frames.dtype != np.uint8 or frames.shape[1] != 4:
-        return np.ascontiguousarray(np.moveaxis(frames, 1, -1))
-    import cv2  # It interleaves bytes many times faster than numpy. Imported late, as opening data needs none.
-
-    planes = [frames[:, plane].reshape(len(frames), -1) for plane in range(4)]
-    return cv2.merge(planes).reshape(len(frames), *frames.shape[2:], 4)

@@ -13,6 +13,7 @@ from batch_rl.dataset.episode import BLOCK_ROWS, BlockEpisode, count_blocks
 from batch_rl.dataset.files import checksum, damaged, parse_npy, parsing, read_archive
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.manifest import Manifest, ShardInfo
+from batch_rl.frames.blocks import BlockFile, BlockReads, Stretch
 from batch_rl.system.arrays import Array
 
 MAX_ROWS = 20_000_000  # Of a shard whose size no manifest gives.
@@ -42,7 +43,7 @@ class Shard:
         self.info = info
         self.frames_path = folder.shard_file("observation", info.index)
         self._frames_name = os.fspath(self.frames_path)
-        self._preloaded: memoryview | None = None
+        self._preloaded: Array | None = None
 
     def read_array(self, name: str) -> Array:
         """One of the five small files in `replay_logs`."""
@@ -93,7 +94,7 @@ class Shard:
         return (1 + np.cumsum(counts) - counts).data
 
     @cached_property
-    def offsets(self) -> memoryview:
+    def offsets(self) -> Array:
         """Where each gzip member starts, and where the last one ends."""
         (sizes,) = self.read_sidecar("block_size")
         if sizes.shape != (1 + count_blocks(self.table.length + self.spec.stack_size - 1).sum(),):
@@ -102,7 +103,17 @@ class Shard:
         with parsing(self.frames_path):
             if (size := self.frames_path.stat().st_size) != offsets[-1]:
                 raise ValueError(f"it has {size} bytes, not {offsets[-1]}")
-        return offsets.data
+        if sizes.dtype.kind != "u":
+            raise damaged(self.folder.sidecar(self.info.index), "its block sizes are not counts")
+        return offsets.astype(np.min_scalar_type(offsets[-1]))
+
+    @cached_property
+    def seals(self) -> Array:
+        return np.zeros(len(self.offsets), np.uint16)
+
+    @cached_property
+    def block_file(self) -> BlockFile:
+        return BlockFile(self.frames_path, self.offsets, self.seals, self._preloaded)
 
     @cached_property
     def final_frames(self) -> list[bytes]:
@@ -116,14 +127,17 @@ class Shard:
         """Reads all that sampling needs, so that it never touches the disk again."""
         _ = self.offsets, self.actions, self.rewards, self.final_frames
         with parsing(self.frames_path):
-            self._preloaded = memoryview(self.frames_path.read_bytes())
+            self._preloaded = np.frombuffer(self.frames_path.read_bytes(), np.uint8)
+            if len(self._preloaded) != self.offsets[-1]:
+                raise ValueError("its size has changed")
+        vars(self).pop("block_file", None)
 
     def inflate(self, member: int, size: int) -> Buffer:
         """The `size` raw bytes of one gzip member, checked against its CRC."""
-        start, stop = self.offsets[member : member + 2]
+        start, stop = self.offsets[member : member + 2].tolist()
         try:
             if self._preloaded is not None:
-                packed: Buffer = self._preloaded[start:stop]
+                packed: Buffer = self._preloaded[start:stop].data
             else:
                 # Opening per read costs a few microseconds, and is safe under threads, forks and `ulimit -n`.
                 descriptor = os.open(self._frames_name, os.O_RDONLY)
@@ -174,8 +188,16 @@ class StoredEpisode(BlockEpisode):
         return slice(self.first_row, self.first_row + self.length)
 
     def block(self, index: int) -> Buffer:
+        return self.shard.inflate(*self._member(index))
+
+    def read_later(self, index: int, stretch: Stretch, reads: BlockReads) -> bool:
+        reads.from_file(self.shard.block_file, *self._member(index), stretch)
+        return True
+
+    def _member(self, index: int) -> tuple[int, int]:
+        """A block's number in the file, and its raw size in bytes."""
         rows = min(BLOCK_ROWS, self.length + self.spec.stack_size - 1 - index * BLOCK_ROWS)
-        return self.shard.inflate(self.shard.first_blocks[self.number] + index, rows * self.spec._frame_bytes)
+        return self.shard.first_blocks[self.number] + index, rows * self.spec._frame_bytes
 
     def last_frame(self) -> Buffer:
         block, row = divmod(self.number, BLOCK_ROWS)

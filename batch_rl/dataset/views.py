@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batch_rl.dataset.gather import Transitions, stack_last
+from batch_rl.dataset.gather import Transitions
 from batch_rl.dataset.shard import StoredEpisode
+from batch_rl.frames.stacks import stack_last
 from batch_rl.system.arrays import Array
 
 

@@ -4,14 +4,13 @@ import hashlib
 from pathlib import Path
 
 import ale_py
-import cv2
-import numpy as np
 from ale_py import roms
 
 from batch_rl.dataset.arguments import as_switch, check_positive
 from batch_rl.dataset.manifest import EnvironmentSpec
 from batch_rl.envs.games import CHANGED_ROMS, parse_game, rom_ids, settle_sticky
 from batch_rl.errors import UserError
+from batch_rl.frames.screens import screens_for
 from batch_rl.system.arrays import Array
 
 STICKY_PROBABILITY = 0.25
@@ -101,11 +100,10 @@ class AtariEmulator:
         check_rom(spec)
         self.ale = _load(spec.game)
         self._skip = spec.frame_skip
-        self._size = spec.observation_shape[::-1]
         self._noop_max = noop_max
         self._actions = [ale_py.Action(number) for number in spec.action_ids]
         self._held = ale_py.Action.NOOP
-        self._screens = list(np.zeros((2, *self.ale.getScreenDims()), np.uint8))
+        self._screens = screens_for(self.ale, spec.observation_shape)
 
     def reset(self, seed: int, start: bytes | None = None) -> tuple[Array, bytes]:
         """Returns the first frame and the start state. `start` must be undamaged and from this ale-py."""
@@ -118,9 +116,9 @@ class AtariEmulator:
         self._held = ale_py.Action.NOOP
         for _ in range(seed % (self._noop_max + 1)):
             self.ale.act(self._held)
-        self.ale.getScreenGrayscale(self._screens[0])
-        self._screens[1].fill(0)
-        return self._observe(), start
+        self._screens.take(0)
+        self._screens.blank(1)
+        return self._screens.frame(), start
 
     def step(self, action: int, stuck_frames: int) -> tuple[Array, float, bool, bool]:
         """Plays the held action for `stuck_frames` frames and then `action`.
@@ -137,11 +135,7 @@ class AtariEmulator:
             reward += ale.act(self._held)
             over = ale.game_over(with_truncation=False)
             if frame >= first_pooled:
-                ale.getScreenGrayscale(self._screens[frame - first_pooled])
+                self._screens.take(frame - first_pooled)
             if over:  # As in Dopamine, a step that ends early pools screens left from the step before.
                 break
-        return self._observe(), float(reward), over, False
-
-    def _observe(self) -> Array:
-        pooled = np.maximum(self._screens[0], self._screens[1], out=self._screens[0])
-        return cv2.resize(pooled, self._size, interpolation=cv2.INTER_AREA)
+        return self._screens.frame(), float(reward), over, False

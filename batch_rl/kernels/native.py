@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import importlib.machinery
 import itertools
 import os
 import shlex
@@ -11,6 +10,7 @@ from pathlib import Path
 import jax
 
 from batch_rl.errors import UserError
+from batch_rl.frames.native import built
 
 FORWARD = "batch_rl_forward"
 BACKWARD = "batch_rl_backward"
@@ -66,9 +66,7 @@ def _how_to_build() -> str:
 @functools.cache
 def load() -> Library:
     """Returns the registered library, or raises Unavailable."""
-    candidates = (_FOLDER / f"native{suffix}" for suffix in importlib.machinery.EXTENSION_SUFFIXES)
-    path = next((path for path in candidates if path.exists()), None)
-    if path is None:
+    if not (path := built(_FOLDER)):
         raise Unavailable(f"The CPU kernels were not built. With a C++17 compiler at hand, {_how_to_build()}")
     try:
         library = Library(path)

@@ -16,9 +16,10 @@ from batch_rl.agents.compute import choose_compute
 from batch_rl.agents.learner import Learner
 from batch_rl.agents.policy import Policy
 from batch_rl.config.load import load_config
-from batch_rl.dataset.gather import Gather, stack_last
+from batch_rl.dataset.gather import Gather
 from batch_rl.dataset.reader import step_index
 from batch_rl.envs.emulator import Emulator
+from batch_rl.frames.stacks import stack_last
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("dopamine"), pytest.mark.filterwarnings("ignore")]
 

@@ -1,0 +1,135 @@
+"""Frames as tiles: a lossless form that is small, and from which any frame can be read at once.
+
+A frame is cut into tiles of 12 x 12 bytes, and each distinct tile is kept once. An Atari frame is then 49 numbers.
+This is a form in memory. No file holds it.
+"""
+
+import ctypes
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from batch_rl.frames import native
+from batch_rl.system.arrays import Array
+
+SIDE = 12
+TABLE_TILES = 1 << 17  # A table is begun afresh once it has about this many, which take 19 MB.
+
+
+class Tiling(NamedTuple):
+    """How frames of one shape are cut. A frame counts as `height` lines of `width` bytes, whatever it holds."""
+
+    height: int
+    width: int
+    tile_height: int
+
+    @classmethod
+    def of(cls, shape: tuple[int, ...], dtype: DTypeLike) -> "Tiling":
+        height = shape[0] if len(shape) > 1 else 1
+        return cls(height, math.prod(shape) * np.dtype(dtype).itemsize // height, min(SIDE, height))
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """The tiles down and across. Those at the edges are filled up with zeros."""
+        return -(-self.height // self.tile_height), -(-self.width // SIDE)
+
+    @property
+    def per_frame(self) -> int:
+        return math.prod(self.grid)
+
+    @property
+    def tile_bytes(self) -> int:
+        return self.tile_height * SIDE
+
+    def assemble(self, tiles: Any) -> Any:
+        """Makes frames (N, height, width) of tiles (N, per_frame, tile_bytes), in numpy or in JAX."""
+        rows, columns = self.grid
+        lines = tiles.reshape(-1, rows, columns, self.tile_height, SIDE).swapaxes(2, 3)
+        return lines.reshape(-1, rows * self.tile_height, columns * SIDE)[:, : self.height, : self.width]
+
+    def join(self, tiles: Array, numbers: Array) -> Array:
+        """Returns the frames (N, height, width) whose tiles have these uint32 numbers (N, per_frame)."""
+        if not (library := native.library()):
+            return np.ascontiguousarray(self.assemble(tiles[numbers]))
+        frames, shape = np.empty((len(numbers), self.height, self.width), np.uint8), np.array(self)
+        library.join_tiles(
+            *map(native.address, (shape, tiles, numbers)), len(numbers), native.address(frames)
+        )
+        return frames
+
+
+class Cut(NamedTuple):
+    """Some frames as tiles."""
+
+    numbers: Array  # (N, per_frame) uint32. They count all the tiles that the cutter has kept, and may wrap around.
+    new_tiles: Array  # (M, tile_bytes) uint8: those that it kept of these frames.
+
+
+class Cutter:
+    """Cuts a stream of frames. It remembers only its latest table of tiles, so that its memory is bounded."""
+
+    def __init__(self, tiling: Tiling):
+        self._tiling = tiling
+        self.most_frames = max(1, TABLE_TILES // 8 // tiling.per_frame)  # In one call of `cut`.
+        self.kept = 0  # Tiles so far.
+        self.oldest = (
+            0  # The first tile of the latest table. Frames that are cut from now on use none before it.
+        )
+        self._room = TABLE_TILES + self.most_frames * tiling.per_frame
+        library = native.library()
+        self._table = _NativeTable(tiling, self._room, library) if library else _Table(tiling)
+
+    def cut(self, frames: Array) -> Cut:
+        """Takes up to `most_frames` frames, as one contiguous array."""
+        tiling = self._tiling
+        frames = frames.view(np.uint8).reshape(-1, tiling.height, tiling.width)
+        assert len(frames) <= self.most_frames
+        if self.kept - self.oldest >= TABLE_TILES:
+            self._table.clear()
+            self.oldest = self.kept
+        numbers, new_tiles = self._table.add(frames)
+        self.kept += len(new_tiles)
+        return Cut(numbers + np.uint32(self.oldest % 2**32), new_tiles)
+
+
+class _Table:
+    """Numbers distinct tiles from 0, in the order in which they appear."""
+
+    def __init__(self, tiling: Tiling):
+        self._tiling = tiling
+        self._numbers: dict[bytes, int] = {}
+
+    def clear(self) -> None:
+        self._numbers.clear()
+
+    def add(self, frames: Array) -> Cut:
+        tiling, known = self._tiling, self._numbers
+        (rows, columns), before = tiling.grid, len(known)
+        padded = np.pad(frames, ((0, 0), (0, -tiling.height % tiling.tile_height), (0, -tiling.width % SIDE)))
+        tiles = padded.reshape(-1, rows, tiling.tile_height, columns, SIDE).swapaxes(2, 3)
+        tiles = tiles.reshape(-1, tiling.tile_bytes)
+        numbers = np.array([known.setdefault(tile.tobytes(), len(known)) for tile in tiles], np.uint32)
+        distinct, firsts = np.unique(numbers, return_index=True)
+        return Cut(numbers.reshape(len(frames), -1), tiles[firsts[distinct >= before]])
+
+
+class _NativeTable:
+    def __init__(self, tiling: Tiling, room: int, library: ctypes.CDLL):
+        self._library, self._per_frame, self._shape = library, tiling.per_frame, np.array(tiling)
+        self._tiles = np.empty((room, tiling.tile_bytes), np.uint8)
+        self._slots = np.zeros(2 << room.bit_length(), np.int32)
+        # `struct Table` in csrc/tiles.cc. Its last field counts the tiles.
+        self._struct = np.array(
+            [native.address(self._tiles), native.address(self._slots), len(self._slots), 0]
+        )
+
+    def clear(self) -> None:
+        self._slots[:] = self._struct[-1] = 0
+
+    def add(self, frames: Array) -> Cut:
+        before, numbers = self._struct.item(-1), np.empty((len(frames), self._per_frame), np.uint32)
+        inputs = map(native.address, (self._shape, self._struct, frames))
+        self._library.cut_tiles(*inputs, len(frames), native.address(numbers))
+        return Cut(numbers, self._tiles[before : self._struct.item(-1)].copy())
