@@ -1,40 +1,50 @@
-"""Which code computes, and how arrays reach it."""
+"""Which code computes, and how exactly."""
 
+import contextlib
+import os
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import jax
-import numpy as np
 
 from batch_rl.errors import UserError
-from batch_rl.kernels.paths import resolve_path
-from batch_rl.system.arrays import Array
+from batch_rl.kernels.paths import resolve_path, use_path
 
 ComputePath = Literal["auto", "sparse", "xla", "accelerator"]
+Precision = Literal["float32", "tensorfloat32", "bfloat16", "highest", "high", "default"]  # JAX's names.
 
 
 @dataclass(frozen=True)
 class Compute:
     path: str  # "sparse", "xla" or "accelerator".
     note: str | None = None  # Why a slower path was taken, and the fix.
+    precision: str = "float32"  # Of the products in convolutions and dense layers. A CPU always uses float32.
+    deterministic: bool = True  # Whether a GPU must give the same bits each time. A CPU always does.
 
     @property
     def accelerator(self) -> bool:
         return self.path == "accelerator"
 
-    @property
-    def kernels(self) -> str:
-        return "sparse" if self.path == "sparse" else "xla"
+    def jit(self, function: Callable[..., Any], **options: Any) -> Any:
+        """`jax.jit`. Unlike XLA_FLAGS, this option also holds if JAX started before the run did."""
+        return jax.jit(
+            function, compiler_options={"xla_gpu_deterministic_ops": self.deterministic}, **options
+        )
 
-    def to_device(self, arrays: Any) -> Any:
-        # A jitted call on the CPU takes numpy arrays faster than device_put does.
-        return jax.device_put(arrays) if self.accelerator else arrays
+    @contextlib.contextmanager
+    def tracing(self, threads: int | None) -> Iterator[None]:
+        """Networks that are traced inside take this path and precision."""
+        kernels = "sparse" if self.path == "sparse" else "xla"
+        with use_path(kernels, threads), jax.default_matmul_precision(self.precision):
+            yield
 
-    def to_host(self, array: jax.Array) -> Array:
-        return jax.device_get(array) if self.accelerator else np.asarray(array)
 
-
-def choose_compute(requested: ComputePath) -> Compute:
+def choose_compute(
+    requested: ComputePath, precision: Precision | None = None, deterministic: bool | None = None
+) -> Compute:
+    """A setting of None follows what the user has told JAX, and is otherwise float32 or deterministic."""
     # On a CPU the loop needs each result at once, so handing calls to another thread only adds wake-ups.
     # This takes effect only if JAX has not started yet, and changes no result.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
@@ -45,6 +55,12 @@ def choose_compute(requested: ComputePath) -> Compute:
         raise UserError(
             f"JAX could not start: {reason}. To run on the CPU, set JAX_PLATFORMS=cpu."
         ) from error
-    if requested == "accelerator" or (requested == "auto" and backend != "cpu"):
-        return Compute("accelerator")
-    return Compute(*resolve_path(requested))
+    accelerator = requested == "accelerator" or (requested == "auto" and backend != "cpu")
+    path, note = ("accelerator", None) if accelerator else resolve_path(requested)
+    if deterministic is None:
+        deterministic = not re.search(
+            "xla_gpu_deterministic_ops=(false|0)", os.environ.get("XLA_FLAGS", ""), re.I
+        )
+    return Compute(
+        path, note, precision or jax.config.values["jax_default_matmul_precision"] or "float32", deterministic
+    )

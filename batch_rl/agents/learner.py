@@ -8,7 +8,7 @@ import numpy as np
 
 from batch_rl.agents.policy import Policy, Weights
 from batch_rl.agents.settings import Agent, Optimizer
-from batch_rl.agents.update import LearnerState, Prepared, Update
+from batch_rl.agents.update import LearnerState, Lookup, Prepared, Update
 from batch_rl.dataset.gather import Transitions
 from batch_rl.errors import UserError
 from batch_rl.system.arrays import Array
@@ -23,10 +23,11 @@ class Learner:
         self._optimizer = optimizer.build()
         self._seed = seed
         self._update = Update(agent, policy, self._optimizer)
-        self._prepare = jax.jit(self._update.prepare, static_argnums=3)
+        jit = policy.compute.jit
+        self._prepare = jit(self._update.prepare, static_argnums=3)
         # These two get the state without the target weights, and overwrite it in place.
-        self._apply = jax.jit(self._update.apply, donate_argnums=0)
-        self._several = jax.jit(self._update.several, donate_argnums=0)
+        self._apply = jit(self._update.apply, donate_argnums=0)
+        self._several = jit(self._update.several, donate_argnums=0)
         self._copy = jax.jit(lambda weights: jax.tree.map(jnp.copy, weights))
         self._unfetched: list[jax.Array] = []
         self._sums: list[Array] = []
@@ -72,11 +73,16 @@ class Learner:
         return self._copy(self.state.online)
 
     def learn(
-        self, batches: Transitions, steps: Sequence[int], importance: Array | None = None
+        self,
+        batches: Transitions,
+        steps: Sequence[int],
+        importance: Array | None = None,
+        lookup: Lookup | None = None,
     ) -> list[jax.Array]:
         """Makes an update per entry of `steps`, each on the next `batch_size` transitions.
 
         `steps` says at which step of the run each update falls due, and so when the target is synced.
+        With a `lookup`, which only the accelerator path takes, the batches hold ids in place of frames.
         Returns the examples' losses in pieces that are still on the device.
         """
         accelerator = self._policy.compute.accelerator
@@ -88,7 +94,7 @@ class Learner:
             piece = Transitions(*(column[rows] for column in batches))
             weights = None if importance is None else importance[rows]
             if accelerator:
-                losses.append(self._learn_on_device(piece, steps[first : first + count], weights))
+                losses.append(self._learn_on_device(piece, steps[first : first + count], weights, lookup))
             else:
                 losses.append(self.apply(self.prepare(piece, weights), steps[first]))
         return losses
@@ -107,12 +113,13 @@ class Learner:
         self._unfetched[-1].block_until_ready()
 
     def _learn_on_device(
-        self, batches: Transitions, steps: Sequence[int], importance: Array | None
+        self, batches: Transitions, steps: Sequence[int], importance: Array | None, lookup: Lookup | None
     ) -> jax.Array:
         columns = np.array(
             [*batches[1:], np.ones_like(batches.reward) if importance is None else importance], np.float32
         )
-        inputs = jax.device_put((batches.frames, columns))
+        # A compiled call takes numpy arrays several times faster than `device_put` does.
+        inputs = (batches.frames.astype(np.uint32) if lookup else batches.frames), columns, lookup
         state, metrics, losses = self._several(self.state._replace(target=None), self.state.target, *inputs)
         self._advance(state, metrics, steps)
         return losses

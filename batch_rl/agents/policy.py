@@ -16,7 +16,6 @@ from batch_rl.agents.interfaces import NetworkOutput
 from batch_rl.agents.settings import Agent
 from batch_rl.dataset.manifest import EnvironmentSpec
 from batch_rl.errors import UserError
-from batch_rl.kernels.paths import use_path
 from batch_rl.system.arrays import Array
 
 Weights = Any  # A Flax dictionary of variables. None for an agent without a network.
@@ -70,7 +69,7 @@ class Policy:
         self.compute = compute
         self.network = _build_network(agent, spec.num_actions)
         self._explore = agent.exploration
-        self._preferences = jax.jit(self._trace_preferences, static_argnums=2)
+        self._preferences = compute.jit(self._trace_preferences, static_argnums=2)
 
     def init(self, key: jax.Array) -> Weights:
         states = jnp.zeros(
@@ -103,7 +102,7 @@ class Policy:
         return output
 
     def _trace_preferences(self, weights: Weights, frames: jax.Array, threads: int | None) -> jax.Array:
-        with use_path(self.compute.kernels, threads):
+        with self.compute.tracing(threads):
             return self.apply(weights, frames).preferences
 
     def probabilities(
@@ -113,8 +112,6 @@ class Policy:
         shape = (len(frames), self.spec.num_actions)
         if weights is None or (epsilon == 1 and self._explore is epsilon_greedy):
             return np.full(shape, 1 / shape[1])
-        preferences = self.compute.to_host(
-            self._preferences(weights, self.compute.to_device(frames), threads)
-        )
+        preferences = np.asarray(self._preferences(weights, frames, threads))
         probabilities = self._explore(preferences, epsilon)
         return probabilities if self._explore is epsilon_greedy else checked(probabilities, shape)

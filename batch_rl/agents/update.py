@@ -1,5 +1,6 @@
 """One update, as pure functions for `jax.jit`: a half that reads the weights, and a half that changes them."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +14,9 @@ from batch_rl.agents.policy import Policy, Weights
 from batch_rl.agents.settings import Agent
 from batch_rl.dataset.gather import Transitions
 from batch_rl.errors import UserError
-from batch_rl.kernels.paths import use_path
+
+# From the ids of frames that are on the device to those frames. It is a pytree, and so can be an argument of a call.
+Lookup = Callable[[jax.Array], jax.Array]
 
 
 class LearnerState(NamedTuple):
@@ -45,7 +48,7 @@ class Update:
         agent, policy = self._agent, self._policy
         stack = policy.spec.stack_size
         stops = batch.terminal if agent.bootstrap_on_timeout else batch.terminal | batch.truncated
-        with use_path(policy.compute.kernels, threads):
+        with policy.compute.tracing(threads):
             next_target = policy.apply(state.target, batch.frames[:, -stack:])
             next_online = policy.apply(state.online, batch.frames[:, -stack:])
 
@@ -77,15 +80,22 @@ class Update:
         return state, jnp.where(finite, prepared.metrics, jnp.nan)
 
     def several(
-        self, state: LearnerState, target: Weights, frames: jax.Array, columns: jax.Array
+        self,
+        state: LearnerState,
+        target: Weights,
+        frames: jax.Array,
+        columns: jax.Array,
+        lookup: Lookup | None = None,
     ) -> tuple[LearnerState, jax.Array, jax.Array]:
         """An update per batch, in one call. Returns the state, the summed metrics and all the losses.
 
         `columns` has a float32 row per field of `Transitions` after `frames`, and the importance weights.
+        With a `lookup`, `frames` holds only ids.
         """
 
         def step(state: LearnerState, inputs: tuple[jax.Array, jax.Array]) -> tuple[LearnerState, Any]:
             frames, (action, reward, discount, terminal, truncated, importance) = inputs
+            frames = lookup(frames) if lookup else frames
             fields: Any = (frames, action.astype(jnp.int32), reward, discount, terminal > 0, truncated > 0)
             prepared = self.prepare(state._replace(target=target), Transitions(*fields), importance, None)
             state, metrics = self.apply(state, prepared)

@@ -51,11 +51,14 @@ def read_bare_word(value: Any) -> Any:
 
 
 def checked_value(binding: Binding, annotation: Any) -> Any:
-    value = read_bare_word(binding.value)
-    if typing.get_origin(annotation) in (types.UnionType, typing.Union):  # Always "X | None".
-        if value is None:
+    value, words = read_bare_word(binding.value), ()
+    if typing.get_origin(annotation) in (types.UnionType, typing.Union):  # "X | None", or "X | Literal".
+        annotation, other = typing.get_args(annotation)
+        words = typing.get_args(other)
+        if value is None and not words:
             return None
-        annotation = typing.get_args(annotation)[0]
+        if isinstance(value, str) and value.lower() in words:
+            return value.lower()
     origin, options = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is typing.Literal:
         for option in options:
@@ -80,7 +83,8 @@ def checked_value(binding: Binding, annotation: Any) -> Any:
     if annotation is bool and type(value) is int and value in (0, 1):
         value = bool(value)
     if not isinstance(value, annotation):
-        raise _wrong(binding, "True or False" if annotation is bool else "text in quotes")
+        expected = "True or False" if annotation is bool else "text in quotes"
+        raise _wrong(binding, " or ".join([expected, *map(repr, words)]))
     return value
 
 

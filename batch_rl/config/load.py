@@ -52,7 +52,13 @@ _ONLINE_ONLY = {
 }
 # These are newer than format version 1, and are recorded only where a config sets them. So a run that does not use
 # them has the settings, and writes the bytes, that it always had.
-_RECORDED_IF_SET = {"Agent.torso", "Agent.epsilon_schedule"}
+_RECORDED_IF_SET = {
+    "Agent.torso",
+    "Agent.epsilon_schedule",
+    "Runner.precision",
+    "Runner.deterministic",
+    "Runner.device_replay_gb",
+}
 
 
 def load_config(

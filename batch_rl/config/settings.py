@@ -6,9 +6,10 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-from batch_rl.agents.compute import ComputePath
+from batch_rl.agents.compute import Compute, ComputePath, Precision, choose_compute
 from batch_rl.agents.settings import Agent, Optimizer
 from batch_rl.config.text import gin_text
+from batch_rl.dataset.reader import Preload
 from batch_rl.system.modules import Source
 
 
@@ -27,6 +28,12 @@ class Runner:
     compute_path: ComputePath = "auto"
     num_workers: int | None = None  # Emulator processes. None: by the cores.
     concurrent_evaluation: bool | None = None  # None: if cores are free.
+    precision: Precision | None = None  # None: float32.
+    deterministic: bool | None = None  # None: True.
+    device_replay_gb: float | None = None  # The most that frames may take there. None: half of what is free.
+
+    def compute(self) -> Compute:
+        return choose_compute(self.compute_path, self.precision, self.deterministic)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +51,7 @@ class Environment:
 @dataclass(frozen=True, kw_only=True)
 class OfflineData:
     subset: str = "all"
-    preload: bool = False
+    preload: Preload = False
     allow_mixed: bool = False
 
 

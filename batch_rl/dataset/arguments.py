@@ -25,12 +25,15 @@ def check_gamma(gamma: Any) -> None:
         raise UserError(f"gamma must be a number from 0 to 1, not {gamma!r}.")
 
 
-def as_switch(name: str, value: Any) -> bool:
-    """Text, as from a command line, means what it says: to Python, "false" is true."""
+def as_switch(name: str, value: Any, others: Sequence[str] = ()) -> bool:
+    """Text, as from a command line, means what it says: to Python, "false" is true.
+
+    `others` are further choices, which the caller has handled and the error names.
+    """
     if not isinstance(value, str):
         return bool(value)
     if value.lower() not in ("true", "false", "1", "0"):
-        raise UserError(f"{name} must be True or False, not {value!r}.")
+        raise UserError(f"{name} must be {' or '.join(['True', 'False', *others])}, not {value!r}.")
     return value.lower() in ("true", "1")
 
 

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from concurrent.futures import Executor, Future
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -29,6 +29,29 @@ class Transitions(NamedTuple):
     discount: Array  # (B,) float32: gamma ** steps, whether or not the episode ended.
     terminal: Array  # (B,) bool: the game is over in the next state.
     truncated: Array  # (B,) bool: the episode was cut off in the next state.
+
+
+class Gathering(Protocol):
+    """Transitions that have been chosen. `Gather` describes the methods."""
+
+    def fill(self, count: int | None = None) -> None: ...
+    def start(self, executor: Executor, threads: int) -> None: ...
+    def result(self) -> Transitions: ...
+
+
+class Gathered(NamedTuple):
+    """Transitions that need no more work."""
+
+    transitions: Transitions
+
+    def fill(self, count: int | None = None) -> None:
+        pass
+
+    def start(self, executor: Executor, threads: int) -> None:
+        pass
+
+    def result(self) -> Transitions:
+        return self.transitions
 
 
 class Gather:

@@ -1,53 +1,88 @@
 """The index behind a `Dataset`: which steps are selected, and where each one is stored."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from batch_rl.dataset.gather import Pick
+from batch_rl.dataset.decoded import Decoded, decode
+from batch_rl.dataset.gather import Gather, Gathered, Gathering, Pick
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.manifest import Manifest
 from batch_rl.dataset.shard import Shard, StoredEpisode
 from batch_rl.dataset.subsets import Selection
 from batch_rl.system.arrays import Array
+from batch_rl.system.machine import usable_memory
+from batch_rl.system.progress import OnProgress
 
 Run = tuple[RunFolder, Manifest]
-Window = tuple[
-    StoredEpisode, int, int
-]  # An episode, a step of it, and the step at which the selection stops.
+# An episode, a step of it, and the step at which the selection stops.
+Window = tuple[StoredEpisode, int, int]
+
+MEMORY_SHARE = 0.8  # Of the free memory, which decoded frames may take.
 
 
 class StepIndex:
     """Numbers the selected steps from 0, through all of their episodes, shards and runs."""
 
-    def __init__(self, runs: Sequence[Run], shards: Sequence[Shard], selection: Selection):
+    def __init__(
+        self,
+        runs: Sequence[Run],
+        shards: Sequence[Shard],
+        selection: Selection,
+        decoded: Decoded | None = None,
+    ):
         self.runs = runs
         self.shards = shards
         self.selection = selection
+        self.decoded = decoded
         self._ends = np.cumsum(selection.steps)
         self.num_steps = int(self._ends[-1])
 
-    def locate(self, positions: Array) -> list[Window]:
-        """Finds the steps with these numbers."""
-        rows = np.searchsorted(self._ends, positions, side="right")
-        selection = self.selection
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StepIndex, (self.runs, self.shards, self.selection)  # Without the frames.
+
+    def narrowed(self, selection: Selection) -> "StepIndex":
+        """The index of some of these steps."""
+        return StepIndex(self.runs, self.shards, selection, self.decoded)
+
+    def draw(self, rng: np.random.Generator, count: int) -> Array:
+        """Draws the numbers of steps uniformly, with replacement."""
+        return rng.integers(self.num_steps, size=count)
+
+    def places(self, positions: Array) -> tuple[Array, Array, Array, Array]:
+        """Finds the steps with these numbers: each one's shard, episode and step, and where its selection stops."""
+        rows, selection = self._ends.searchsorted(positions, side="right"), self.selection
         stops = selection.stop[rows]
-        steps = stops - (self._ends[rows] - positions)
-        columns = (selection.shard[rows], selection.episode[rows], steps, stops)
+        return selection.shard[rows], selection.episode[rows], stops - (self._ends[rows] - positions), stops
+
+    def locate(self, positions: Array) -> list[Window]:
+        columns = (column.tolist() for column in self.places(positions))
         return [
             (StoredEpisode(self.shards[shard], episode), step, stop)
-            for shard, episode, step, stop in zip(*(column.tolist() for column in columns), strict=True)
+            for shard, episode, step, stop in zip(*columns, strict=True)
         ]
 
-    def draw_windows(self, rng: np.random.Generator, count: int) -> list[Window]:
-        """Draws steps uniformly, with replacement."""
-        return self.locate(rng.integers(self.num_steps, size=count))
+    def gather(self, positions: Array, horizon: int, gamma: float) -> Gathering:
+        """The transitions that begin at the steps with these numbers."""
+        if not (decoded := self.decoded):
+            picks: list[Pick] = [window[:2] for window in self.locate(positions)]
+            return Gather(picks, horizon, gamma)
+        found = decoded.transitions(decoded.rows(*self.places(positions)[:3]), horizon, gamma)
+        return Gathered(found._replace(frames=decoded.frames.take(found.frames)))
 
-    def draw(self, rng: np.random.Generator, count: int) -> list[Pick]:
-        """Draws the same steps as `draw_windows`, in the form that `Gather` takes."""
-        return [window[:2] for window in self.draw_windows(rng, count)]
+    def selected_shards(self) -> list[Shard]:
+        return [self.shards[number] for number in np.unique(self.selection.shard)]
 
     def preload(self) -> None:
         """Reads the selected shards into memory, still compressed."""
-        for number in np.unique(self.selection.shard):
-            self.shards[number].preload()
+        for shard in self.selected_shards():
+            shard.preload()
+
+    def decode(self, on_progress: OnProgress) -> None:
+        """Reads the selected episodes into memory as tiles, or raises NoRoom."""
+        self.decoded = decoded = decode(
+            self.shards, self.selection, MEMORY_SHARE * usable_memory(), on_progress
+        )
+        for shard, first in zip(self.shards, decoded.first_episodes, strict=True):
+            shard.tiled = decoded.frames, decoded.first_rows[first:]

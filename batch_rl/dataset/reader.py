@@ -6,14 +6,13 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import overload
+from typing import Literal, overload
 
 import numpy as np
 
-from batch_rl.dataset.arguments import Seed, check_gamma, check_positive, seeded
+from batch_rl.dataset.arguments import Seed, as_switch, check_gamma, check_positive, seeded
 from batch_rl.dataset.discovery import PathLike, find_runs
 from batch_rl.dataset.faults import by_cause, missing_errors
-from batch_rl.dataset.gather import Gather
 from batch_rl.dataset.index import Run, StepIndex
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.manifest import EnvironmentSpec, Manifest, differences, read_manifest
@@ -21,7 +20,10 @@ from batch_rl.dataset.shard import Shard, StoredEpisode
 from batch_rl.dataset.subsets import STRETCHES, Selection, concatenate, parse_subset
 from batch_rl.dataset.views import Batch, Episode, SequenceBatch, make_batch, make_sequences
 from batch_rl.errors import UserError
+from batch_rl.frames.tiles import NoRoom
 from batch_rl.system.arrays import Array
+
+Preload = bool | Literal["decoded"]
 
 # Without these in common, two runs cannot share a batch.
 _SHAPE_FIELDS = ("observation_shape", "observation_dtype", "stack_size", "action_ids")
@@ -29,17 +31,24 @@ _SHARDS_IN_2019 = 50  # Whole ones.
 
 
 def open_dataset(
-    paths: PathLike | Iterable[PathLike], *, preload: bool = False, allow_mixed: bool = False
+    paths: PathLike | Iterable[PathLike], *, preload: Preload = False, allow_mixed: bool = False
 ) -> "Dataset":
-    """Opens the shards that are finished now. Reads no frames.
+    """Opens the shards that are finished now. Reads no frames, unless they are to be preloaded.
 
     Args:
         paths: a run folder, its `replay_logs`, a game's folder of runs, or a list of these.
-        preload: keep the compressed frames in memory, for file systems on which small reads are slow.
+        preload: True keeps the compressed frames in memory, for file systems on which small reads are slow.
+            "decoded" keeps them in a larger form that is several times faster to read. If that does not fit
+            in memory, there is a warning and the files are read instead.
         allow_mixed: accept runs that differ in game or settings, if their frames and actions fit together.
     """
     data = open_runs(read_runs(paths), allow_mixed=allow_mixed)
-    if preload:
+    if isinstance(preload, str) and preload.lower() == "decoded":
+        try:
+            data._index.decode(lambda *_: None)
+        except NoRoom as reason:
+            warnings.warn(f"The data is read from its files, and not decoded, since {reason}.", stacklevel=2)
+    elif as_switch("preload", preload, others=("'decoded'",)):
         data._index.preload()
     return data
 
@@ -189,7 +198,7 @@ class Dataset:
                 raise UserError(f"The subset '{spec}' selects none of these {self.num_steps:,} steps.")
         if "expert" in spec.lower():
             _check_skilled(spec, selection, self._index.selection)
-        return Dataset(StepIndex(self._index.runs, self._index.shards, selection))
+        return Dataset(self._index.narrowed(selection))
 
     def batches(
         self, batch_size: int = 32, seed: Seed = None, *, n_step: int = 1, gamma: float = 0.99
@@ -197,15 +206,15 @@ class Dataset:
         """Endless batches of transitions, drawn uniformly over the steps with replacement."""
         check_positive(batch_size=batch_size, n_step=n_step)
         check_gamma(gamma)
-        rng = seeded(seed)
-        draws = (Gather(self._index.draw(rng, batch_size), n_step, gamma) for _ in itertools.count())
+        rng, index = seeded(seed), self._index
+        draws = (index.gather(index.draw(rng, batch_size), n_step, gamma) for _ in itertools.count())
         return (make_batch(draw.result(), self.environment.stack_size) for draw in draws)
 
     def sequences(self, length: int, batch_size: int = 32, seed: Seed = None) -> Iterator[SequenceBatch]:
         """Endless batches of windows. Each starts at a uniformly drawn step and stays in its episode."""
         check_positive(length=length, batch_size=batch_size)
-        rng = seeded(seed)
-        draws = (self._index.draw_windows(rng, batch_size) for _ in itertools.count())
+        rng, index = seeded(seed), self._index
+        draws = (index.locate(index.draw(rng, batch_size)) for _ in itertools.count())
         return (make_sequences(windows, length) for windows in draws)
 
 

@@ -14,6 +14,7 @@ from batch_rl.dataset.files import checksum, damaged, parse_npy, parsing, read_a
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.manifest import Manifest, ShardInfo
 from batch_rl.frames.blocks import BlockFile, BlockReads, Stretch
+from batch_rl.frames.tiles import TiledFrames
 from batch_rl.system.arrays import Array
 
 MAX_ROWS = 20_000_000  # Of a shard whose size no manifest gives.
@@ -44,6 +45,8 @@ class Shard:
         self.frames_path = folder.shard_file("observation", info.index)
         self._frames_name = os.fspath(self.frames_path)
         self._preloaded: Array | None = None
+        # If the frames are in memory as tiles: those, and the id of each episode's first row.
+        self.tiled: tuple[TiledFrames, Array] | None = None
 
     def read_array(self, name: str) -> Array:
         """One of the five small files in `replay_logs`."""
@@ -152,6 +155,10 @@ class Shard:
             raise damaged(self.frames_path, error) from error
         return data
 
+    def unloaded(self) -> "Shard":
+        """Another handle on the same shard, which has loaded nothing."""
+        return Shard(*self.__reduce__()[1])
+
     def __reduce__(self) -> tuple[type["Shard"], tuple[RunFolder, Manifest, ShardInfo]]:
         # Worker processes get the address of a shard, and load what they need.
         manifest = Manifest(environment=self.spec, agent="", missing=self.missing)
@@ -186,6 +193,12 @@ class StoredEpisode(BlockEpisode):
     def span(self) -> slice:
         """This episode's steps in the shard's per-row arrays."""
         return slice(self.first_row, self.first_row + self.length)
+
+    def rows(self, row: int, count: int) -> Array:
+        if not self.shard.tiled:
+            return super().rows(row, count)
+        frames, first_rows = self.shard.tiled
+        return frames.take(first_rows[self.number] + row + np.arange(count))
 
     def block(self, index: int) -> Buffer:
         return self.shard.inflate(*self._member(index))

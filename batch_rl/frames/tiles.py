@@ -16,6 +16,18 @@ from batch_rl.system.arrays import Array
 
 SIDE = 12
 TABLE_TILES = 1 << 17  # A table is begun afresh once it has about this many, which take 19 MB.
+_FEW_FRAMES = 1024  # Too few to tell whether tiles repeat.
+
+
+class NoRoom(Exception):
+    """Frames cannot be kept as tiles. The message is a clause that says why."""
+
+
+def check_room(needed: float, budget: float) -> None:
+    if needed > budget:
+        raise NoRoom(
+            f"the frames need {needed / 1e9:.3g} GB or more, and there is room for {budget / 1e9:.3g} GB"
+        )
 
 
 class Tiling(NamedTuple):
@@ -49,15 +61,25 @@ class Tiling(NamedTuple):
         lines = tiles.reshape(-1, rows, columns, self.tile_height, SIDE).swapaxes(2, 3)
         return lines.reshape(-1, rows * self.tile_height, columns * SIDE)[:, : self.height, : self.width]
 
-    def join(self, tiles: Array, numbers: Array) -> Array:
-        """Returns the frames (N, height, width) whose tiles have these uint32 numbers (N, per_frame)."""
-        if not (library := native.library()):
-            return np.ascontiguousarray(self.assemble(tiles[numbers]))
-        frames, shape = np.empty((len(numbers), self.height, self.width), np.uint8), np.array(self)
-        library.join_tiles(
-            *map(native.address, (shape, tiles, numbers)), len(numbers), native.address(frames)
-        )
-        return frames
+
+class TiledFrames(NamedTuple):
+    """Frames that can be read by their ids, which are rows of `numbers`."""
+
+    tiles: Array  # (M, tile_bytes) uint8
+    numbers: Array  # (N, per_frame) uint32: rows of `tiles`.
+    shape: tuple[int, ...]  # Of a frame.
+    dtype: str
+
+    def take(self, ids: Array) -> Array:
+        """Returns the frames with these ids, as (*ids.shape, *shape)."""
+        tiling, numbers = Tiling.of(self.shape, self.dtype), self.numbers[ids.ravel()]
+        if library := native.library():
+            frames, fields = np.empty((ids.size, tiling.height, tiling.width), np.uint8), np.array(tiling)
+            inputs = map(native.address, (fields, self.tiles, numbers))
+            library.join_tiles(*inputs, ids.size, native.address(frames))
+        else:
+            frames = np.ascontiguousarray(tiling.assemble(self.tiles[numbers]))
+        return frames.view(self.dtype).reshape(*ids.shape, *self.shape)
 
 
 class Cut(NamedTuple):
@@ -72,26 +94,32 @@ class Cutter:
 
     def __init__(self, tiling: Tiling):
         self._tiling = tiling
-        self.most_frames = max(1, TABLE_TILES // 8 // tiling.per_frame)  # In one call of `cut`.
+        self.most_frames = max(1, TABLE_TILES // 8 // tiling.per_frame)  # That go into a table at once.
         self.kept = 0  # Tiles so far.
-        self.oldest = (
-            0  # The first tile of the latest table. Frames that are cut from now on use none before it.
-        )
-        self._room = TABLE_TILES + self.most_frames * tiling.per_frame
-        library = native.library()
-        self._table = _NativeTable(tiling, self._room, library) if library else _Table(tiling)
+        self.oldest = 0  # The latest table's first tile. Frames that are cut from now on use none before it.
+        self._frames = 0
+        room, library = TABLE_TILES + self.most_frames * tiling.per_frame, native.library()
+        self._table = _NativeTable(tiling, room, library) if library else _Table(tiling)
 
     def cut(self, frames: Array) -> Cut:
-        """Takes up to `most_frames` frames, as one contiguous array."""
-        tiling = self._tiling
-        frames = frames.view(np.uint8).reshape(-1, tiling.height, tiling.width)
-        assert len(frames) <= self.most_frames
+        """Takes one or more frames, as a contiguous array."""
+        frames = frames.view(np.uint8).reshape(-1, self._tiling.height, self._tiling.width)
+        cuts = [self._cut(frames[i : i + self.most_frames]) for i in range(0, len(frames), self.most_frames)]
+        return Cut(*map(np.concatenate, zip(*cuts, strict=True)))
+
+    def _cut(self, frames: Array) -> Cut:
         if self.kept - self.oldest >= TABLE_TILES:
             self._table.clear()
             self.oldest = self.kept
         numbers, new_tiles = self._table.add(frames)
         self.kept += len(new_tiles)
+        self._frames += len(frames)
         return Cut(numbers + np.uint32(self.oldest % 2**32), new_tiles)
+
+    def check_repeats(self) -> None:
+        """Raises NoRoom if more than half of all the tiles so far were new."""
+        if self._frames >= _FEW_FRAMES and 2 * self.kept > self._frames * self._tiling.per_frame:
+            raise NoRoom("the frames do not repeat")
 
 
 class _Table:

@@ -8,7 +8,7 @@ import numpy as np
 
 from batch_rl.dataset.arguments import check_positive
 from batch_rl.dataset.discovery import PathLike, full_path, named_folder
-from batch_rl.dataset.index import Run, StepIndex
+from batch_rl.dataset.index import Run
 from batch_rl.dataset.layout import SHARD_FIELDS, RunFolder
 from batch_rl.dataset.manifest import write_manifest
 from batch_rl.dataset.reader import Dataset, open_runs, read_runs, step_index
@@ -106,7 +106,7 @@ def _d4rl_parts(data: Dataset, subset: str) -> Sequence[tuple[int | None, Datase
     infos = [shard.info for shard in index.shards]
     left_out = np.cumsum([0, *(b.first_row - a.first_row - a.rows for a, b in itertools.pairwise(infos))])
     series = (rows.take(left_out[rows.shard] == gap) for gap in np.unique(left_out[rows.shard]))
-    return [(int(part.shard_index[0]), Dataset(StepIndex(index.runs, index.shards, part))) for part in series]
+    return [(int(part.shard_index[0]), Dataset(index.narrowed(part))) for part in series]
 
 
 def _export_compact(run: Run, target: RunFolder, on_progress: Callable[[float], None]) -> None:

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from batch_rl.dataset.arguments import check_gamma, check_positive
-from batch_rl.dataset.gather import Gather
-from batch_rl.dataset.index import Window
+from batch_rl.dataset.index import StepIndex
 from batch_rl.dataset.reader import Dataset, step_index
 from batch_rl.dataset.views import Batch, SequenceBatch, make_batch, make_sequences
 from batch_rl.errors import require
+from batch_rl.system.arrays import Array
 
 __all__ = ["SequenceDataset", "TransitionDataset"]
 
@@ -34,10 +34,10 @@ class _StepDataset(_Base):
         positions = np.array(indices)
         if positions.min() < -len(self) or positions.max() >= len(self):
             raise IndexError(f"The dataset has only {len(self)} steps.")
-        batch = self._read(step_index(self._data).locate(positions % len(self)))
+        batch = self._read(step_index(self._data), positions % len(self))
         return [type(batch)(*fields) for fields in zip(*batch, strict=True)]
 
-    def _read(self, windows: list[Window]) -> Batch | SequenceBatch:
+    def _read(self, index: StepIndex, positions: Array) -> Batch | SequenceBatch:
         raise NotImplementedError
 
 
@@ -50,8 +50,8 @@ class TransitionDataset(_StepDataset):
         super().__init__(data)
         self._n_step, self._gamma = n_step, gamma
 
-    def _read(self, windows: list[Window]) -> Batch:
-        transitions = Gather([window[:2] for window in windows], self._n_step, self._gamma).result()
+    def _read(self, index: StepIndex, positions: Array) -> Batch:
+        transitions = index.gather(positions, self._n_step, self._gamma).result()
         return make_batch(transitions, self._data.environment.stack_size)
 
 
@@ -63,5 +63,5 @@ class SequenceDataset(_StepDataset):
         super().__init__(data)
         self._length = length
 
-    def _read(self, windows: list[Window]) -> SequenceBatch:
-        return make_sequences(windows, self._length)
+    def _read(self, index: StepIndex, positions: Array) -> SequenceBatch:
+        return make_sequences(index.locate(positions), self._length)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from batch_rl.dataset.files import write_failed
 from batch_rl.jobs._job import Job, update_record
 from batch_rl.jobs.resources import Slots
-from batch_rl.system.gpus import Gpus
+from batch_rl.system.gpus import RUNS_PER_DEVICE, Gpus
 from batch_rl.system.machine import core_ids
 from batch_rl.system.modules import same_batch_rl
 from batch_rl.system.program import LAUNCHER_PIPE, STOP_SIGNALS
@@ -104,6 +104,7 @@ class Supervisor:
         environment = {**os.environ, **same_batch_rl(), **dict(job.environment), LAUNCHER_PIPE: str(pipe)}
         if gpu is not None:
             environment.update(CUDA_VISIBLE_DEVICES=gpu, XLA_PYTHON_CLIENT_PREALLOCATE="false")
+            environment[RUNS_PER_DEVICE] = str(-(-self._slots.parallel // len(self._gpus.ids)))
         update_record(job.folder, cores=len(cores), error=None)
         try:
             with job.log.open("ab") as log, _pinned(cores):

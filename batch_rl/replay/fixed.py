@@ -6,9 +6,16 @@ import jax
 import numpy as np
 
 from batch_rl.agents.settings import Agent
-from batch_rl.dataset.gather import Gather
-from batch_rl.dataset.reader import Dataset, step_index
+from batch_rl.dataset.decoded import Decoded, decode
+from batch_rl.dataset.gather import Gathered
+from batch_rl.dataset.index import MEMORY_SHARE
+from batch_rl.dataset.reader import Dataset, Preload, step_index
+from batch_rl.frames.tiles import NoRoom
+from batch_rl.replay.device import DeviceFrames, check_images, streaming_note
 from batch_rl.replay.source import Draw
+from batch_rl.system.machine import usable_memory
+from batch_rl.system.output import say
+from batch_rl.system.progress import OnProgress
 
 
 class FixedReplay:
@@ -16,15 +23,45 @@ class FixedReplay:
 
     def __init__(self, agent: Agent, data: Dataset):
         self._agent = agent
+        self._spec = data.environment
         self._index = step_index(data)
+        self._device: tuple[Decoded, DeviceFrames] | None = None
 
     def draw(self, rng: np.random.Generator, batches: int) -> Draw:
-        picks = self._index.draw(rng, batches * self._agent.batch_size)
-        return Draw(Gather(picks, self._agent.update_horizon, self._agent.gamma))
+        agent, index = self._agent, self._index
+        positions = index.draw(rng, batches * agent.batch_size)
+        if not self._device:
+            return Draw(index.gather(positions, agent.update_horizon, agent.gamma))
+        decoded, frames = self._device
+        rows = decoded.rows(*index.places(positions)[:3])
+        return Draw(Gathered(decoded.transitions(rows, agent.update_horizon, agent.gamma)), frames=frames)
 
     def take_losses(self, draw: Draw, losses: Sequence[jax.Array]) -> None:
         """Uniform sampling has no use for them."""
 
-    def preload(self) -> None:
-        """Reads the shards into memory, still compressed."""
-        self._index.preload()
+    def load(self, preload: Preload, device_budget: float, on_progress: OnProgress) -> None:
+        """Puts the frames on the device if they fit in `device_budget` bytes, and otherwise does as `preload` says."""
+        if device_budget:
+            try:
+                self._device = self._upload(device_budget, on_progress)
+                return
+            except NoRoom as reason:
+                say(streaming_note(reason))
+        if preload == "decoded":
+            try:
+                self._index.decode(on_progress)
+            except NoRoom as reason:
+                say(f"Note: The data is read from its files, and not decoded, since {reason}.")
+        elif preload:
+            self._index.preload()
+
+    def _upload(self, budget: float, on_progress: OnProgress) -> tuple[Decoded, DeviceFrames]:
+        check_images(self._spec)
+        index, budget = (
+            self._index,
+            min(budget, MEMORY_SHARE * usable_memory()),
+        )  # They pass through the host.
+        decoded = decode(index.shards, index.selection, budget, on_progress, must_repeat=True)
+        frames = decoded.frames
+        emptied = frames._replace(tiles=frames.tiles[:0].copy(), numbers=frames.numbers[:0].copy())
+        return decoded._replace(frames=emptied), DeviceFrames.upload(frames)

@@ -34,7 +34,9 @@ class PrioritizedReplay(UniformReplay):
         importance = self._tree.leaves[leaves].reshape(batches, size) ** -0.5
         importance /= importance.max(axis=1, keepdims=True)
         places = leaves % self._num_envs, start + (leaves // self._num_envs - start) % self._window
-        return Draw(self._gather(*places), importance.ravel().astype(np.float32), places)
+        return self._draw_at(*places)._replace(
+            importance=importance.ravel().astype(np.float32), places=places
+        )
 
     def take_losses(self, draw: Draw, losses: Sequence[jax.Array]) -> None:
         (emulators, ticks), values = draw.places, np.concatenate(jax.device_get(losses))

@@ -6,16 +6,20 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
-from batch_rl.dataset.gather import Gather
+from batch_rl.dataset.gather import Gathering
+from batch_rl.replay.device import DeviceFrames
 from batch_rl.system.arrays import Array
 
 
 class Draw(NamedTuple):
     """Transitions that have been chosen. Their frames can be gathered later, and on any thread."""
 
-    gather: Gather  # `gather.result()` returns the batches, one after another.
+    gather: Gathering  # `gather.result()` returns the batches, one after another.
     importance: Array | None = None  # The weight of each example's loss, if they are not all equal.
     places: Any = None  # Where the source found each example, if it will need to know that again.
+    frames: DeviceFrames | None = (
+        None  # If the frames are on the device. The batches then hold only their ids.
+    )
 
 
 class BatchSource(Protocol):

@@ -6,7 +6,7 @@ the start of the run. A buffer that is rebuilt from shards therefore samples exa
 """
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
@@ -14,10 +14,15 @@ import numpy as np
 from batch_rl.agents.settings import Agent
 from batch_rl.dataset.episode import BlockEpisode, EpisodeLog
 from batch_rl.dataset.gather import Gather
+from batch_rl.dataset.manifest import EnvironmentSpec
 from batch_rl.dataset.shard import Shard, StoredEpisode
+from batch_rl.frames.tiles import NoRoom
+from batch_rl.replay._device_window import DeviceWindow
+from batch_rl.replay.device import streaming_note
 from batch_rl.replay.source import Draw
 from batch_rl.runs.checkpoints import Checkpoint
 from batch_rl.system.arrays import Array
+from batch_rl.system.output import say
 
 
 class UniformReplay:
@@ -30,6 +35,15 @@ class UniformReplay:
         self._episodes: list[list[BlockEpisode]] = [[] for _ in range(num_envs)]
         self._first_ticks: list[list[int]] = [[] for _ in range(num_envs)]
         self._oldest = 0  # The first tick that every emulator has.
+        self._device: DeviceWindow | None = None
+
+    def keep_on_device(self, spec: EnvironmentSpec, planned_steps: int, budget: float) -> None:
+        """From now on, the frames also go to the device, for as long as they fit in `budget` bytes."""
+        steps = min(planned_steps, self._agent.replay_capacity)
+        try:
+            self._device = DeviceWindow(self._agent, spec, self._num_envs, steps, budget)
+        except NoRoom as reason:
+            say(streaming_note(reason))
 
     def add(self, emulator: int, episode: BlockEpisode, first_tick: int) -> None:
         """Adds an emulator's next episode, and lets go of those that have left the window."""
@@ -49,18 +63,32 @@ class UniformReplay:
     def draw(self, rng: np.random.Generator, batches: int) -> Draw:
         span = self.span
         flat = rng.integers(len(span) * self._num_envs, size=batches * self._agent.batch_size)
-        return Draw(self._gather(flat % self._num_envs, span.start + flat // self._num_envs))
+        return self._draw_at(flat % self._num_envs, span.start + flat // self._num_envs)
 
     def take_losses(self, draw: Draw, losses: Sequence[jax.Array]) -> None:
         """Uniform sampling has no use for them."""
 
-    def _gather(self, emulators: Array, ticks: Array) -> Gather:
+    def _draw_at(self, emulators: Array, ticks: Array) -> Draw:
+        if self._device:
+            try:
+                return self._device.draw(emulators, ticks, self.span, self._episodes_in)
+            except NoRoom as reason:
+                self._device = None
+                say(streaming_note(reason))
         picks = []
         for emulator, tick in zip(emulators.tolist(), ticks.tolist(), strict=True):
             first_ticks = self._first_ticks[emulator]
             number = bisect.bisect_right(first_ticks, tick) - 1
             picks.append((self._episodes[emulator][number], tick - first_ticks[number]))
-        return Gather(picks, self._agent.update_horizon, self._agent.gamma)
+        return Draw(Gather(picks, self._agent.update_horizon, self._agent.gamma))
+
+    def _episodes_in(self, ticks: range) -> Iterator[tuple[int, BlockEpisode, int]]:
+        for emulator, (episodes, first_ticks) in enumerate(
+            zip(self._episodes, self._first_ticks, strict=True)
+        ):
+            first = bisect.bisect_right(first_ticks, ticks.start) - 1
+            for number in range(first, bisect.bisect_left(first_ticks, ticks.stop)):
+                yield emulator, episodes[number], first_ticks[number]
 
     def arrays(self) -> dict[str, Array]:
         """What a checkpoint must hold. The steps themselves are in the shards."""

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from batch_rl.dataset.manifest import Manifest
 
-# These may change when a run is resumed, since they change nothing that is logged or learned. A change of
-# compute path changes rounding, and is reported with the other changes of platform. The environment is
-# compared as built, not as bound.
+# These may change when a run is resumed, since they change nothing that is logged or learned. The compute
+# path, precision and determinism change rounding, and are reported with the other changes of platform. The
+# environment is compared as built, not as bound.
 _FREE_SETTINGS = (
     "Runner.num_iterations",
     "Runner.evaluation_steps",
@@ -15,6 +15,9 @@ _FREE_SETTINGS = (
     "Runner.eval_noop_max",
     "Runner.policy_period",
     "Runner.compute_path",
+    "Runner.precision",
+    "Runner.deterministic",
+    "Runner.device_replay_gb",
     "Runner.num_workers",
     "Runner.concurrent_evaluation",
     "Agent.epsilon_eval",

@@ -1,13 +1,16 @@
 """What a run's bytes depend on, besides its config. The manifest records it for every iteration."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from batch_rl.dataset.manifest import differences
 from batch_rl.system.machine import core_ids, cpu_name, library_versions
 
+if TYPE_CHECKING:
+    from batch_rl.agents.compute import Compute
 
-def describe_platform(compute_path: str, own: Mapping[str, str]) -> dict[str, Any]:
+
+def describe_platform(compute: "Compute", own: Mapping[str, str]) -> dict[str, Any]:
     """`own` has the checksums of what the user has supplied, such as "code:my_agents"."""
     # Imported here, so that the commands that only compare platforms need no JAX.
     import jax
@@ -18,7 +21,9 @@ def describe_platform(compute_path: str, own: Mapping[str, str]) -> dict[str, An
         "cpu": cpu_name(),
         "cores": len(core_ids()),
         "device": jax.devices()[0].device_kind,
-        "compute_path": f"sparse ({instruction_set()})" if compute_path == "sparse" else compute_path,
+        "compute_path": f"sparse ({instruction_set()})" if compute.path == "sparse" else compute.path,
+        "precision": compute.precision,
+        "deterministic": compute.deterministic,
         **library_versions(),
         **own,
     }

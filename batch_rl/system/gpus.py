@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+RUNS_PER_DEVICE = "BATCH_RL_RUNS_PER_DEVICE"  # A launcher sets this for its jobs, which share their device.
 _UNUSED = (
     "An NVIDIA GPU is installed, but JAX has only the CPU. To use it: pip install 'jax[cuda13]', or for a driver "
     "older than 580, pip install 'jax[cuda12]'"

@@ -53,7 +53,9 @@ def evaluate(
         noop_max=config.runner.eval_noop_max,
     )
     with config.activated(), received.importing(gym_modules(spec)):
-        policy = Policy(config.agent, spec, choose_compute("auto"))
+        policy = Policy(
+            config.agent, spec, choose_compute("auto", config.runner.precision, config.runner.deterministic)
+        )
         scores = evaluation.play(
             policy, saved.weights(policy), random_stream(seed, Stream.EVALUATION), on_step
         )

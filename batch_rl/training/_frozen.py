@@ -3,7 +3,6 @@
 import itertools
 from typing import Any
 
-from batch_rl.agents.compute import choose_compute
 from batch_rl.agents.policy import Policy, Weights
 from batch_rl.config.environment import online_environment
 from batch_rl.config.settings import Config
@@ -33,7 +32,7 @@ class FrozenTrainer:
         """Reads and checks the policy. Starts no emulator and writes nothing."""
         self.config = config
         runner = config.runner
-        self.policy = Policy(config.agent, online_environment(config), choose_compute(runner.compute_path))
+        self.policy = Policy(config.agent, online_environment(config), runner.compute())
         self.notes: list[str] = []
         self.checksums: dict[str, str] = {}
         self._weights: Weights = None

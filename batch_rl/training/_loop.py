@@ -27,7 +27,7 @@ class Loop:
         self._trainer, self._store, self._lock, self._stop = trainer, store, lock, stop
         self._on_iteration = on_iteration
         self._runner = trainer.config.runner
-        self._platform = describe_platform(trainer.policy.compute.path, trainer.config.code)
+        self._platform = describe_platform(trainer.policy.compute, trainer.config.code)
 
     def run(self) -> list[Record]:
         """Runs the store's iterations. Returns the metrics of all that the folder then has."""

@@ -43,7 +43,8 @@ class Rounds:
         if self._overlap and (prepared := self._overlap.take()):
             losses = [self._learner.apply(prepared, due[0])]
         else:
-            losses = self._learner.learn(draw.gather.result(), due, draw.importance)
+            lookup = draw.frames.lookup() if draw.frames else None
+            losses = self._learner.learn(draw.gather.result(), due, draw.importance, lookup)
         self._ahead.give_losses(draw, losses)
         self._updates += len(due)
         if not self._compute.accelerator:

@@ -4,12 +4,14 @@ This is `online.py` without the playing, and `_loop.py` drives it in the same wa
 each update stands for `update_period` of them, so that one config means the same online and offline.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
-from batch_rl.agents.compute import choose_compute
+from batch_rl.agents.compute import Compute
 from batch_rl.agents.learner import Learner
 from batch_rl.agents.policy import Policy, Weights
+from batch_rl.agents.settings import Agent
 from batch_rl.config.environment import offline_environment
 from batch_rl.config.settings import Config
 from batch_rl.dataset.discovery import PathLike, full_path
@@ -17,6 +19,7 @@ from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.manifest import Manifest
 from batch_rl.envs.emulator import check_playable
 from batch_rl.errors import UserError
+from batch_rl.replay.device import device_budget
 from batch_rl.replay.fixed import FixedReplay
 from batch_rl.replay.selection import select_data
 from batch_rl.runs.checkpoints import Checkpoint
@@ -26,13 +29,21 @@ from batch_rl.runs.saved import load_policy, named_arrays
 from batch_rl.runs.store import Store
 from batch_rl.system.arrays import Array
 from batch_rl.system.program import StopFlag
+from batch_rl.system.progress import ProgressBar
 from batch_rl.system.wording import counted
 from batch_rl.training._rounds import Rounds
 from batch_rl.training.stopwatch import Stopwatch
 from batch_rl.training.streams import Stream, random_stream
 from batch_rl.training.trainer import OnStep
 
-_ROUND = 4  # Updates. It divides the published iteration and target periods: 62,500 and 2,000 updates.
+_SHORT_ROUND, _LONGEST_ROUND = 4, 32  # Updates.
+
+
+def _round_size(agent: Agent, updates: int, compute: Compute) -> int:
+    """On the accelerator path a round is one call. It is long if that ends at each target sync and iteration."""
+    common = math.gcd(updates, agent.target_update_period // agent.update_period)
+    sizes = range(_SHORT_ROUND, _LONGEST_ROUND + 1) if compute.accelerator else ()
+    return max((size for size in sizes if common % size == 0), default=_SHORT_ROUND)
 
 
 class OfflineTrainer:
@@ -53,13 +64,14 @@ class OfflineTrainer:
         spec, self.notes = offline_environment(config, selected.data.environment)
         if runner.evaluation_steps:
             check_playable(spec)
-        compute = choose_compute(runner.compute_path)
+        compute = runner.compute()
         self.policy = Policy(agent, spec, compute)
         self._learner = Learner(agent, config.optimizer, self.policy, runner.seed)
         self.notes += self._learner.check()
         self.replay = FixedReplay(agent, selected.data)
         self._rounds = Rounds(self._learner, self.replay, compute, busy_cores=1)
         self._updates = runner.training_steps // agent.update_period  # Per iteration.
+        self._round = _round_size(agent, self._updates, compute)
         self.manifest = Manifest(
             environment=spec,
             agent=agent.name,
@@ -80,8 +92,15 @@ class OfflineTrainer:
             self._learner.state = checkpoint.saved.tree("learner", self._learner.state_shapes())
         else:
             self._learner.initialise(self._initial)
-        if self.config.data.preload:
-            self.replay.preload()
+        on_device = self.policy.compute.accelerator and self._updates
+        budget = device_budget(self.config.runner.device_replay_gb) if on_device else 0
+
+        def on_progress(share_done: float, text: str) -> None:
+            stop.check()
+            bar.show(share_done, text)
+
+        with ProgressBar() as bar:
+            self.replay.load(self.config.data.preload, budget, on_progress)
 
     def train(self, iteration: int, watch: Stopwatch, on_step: OnStep) -> Record:
         """Makes an iteration's updates. One pass of the loop is one round of them."""
@@ -91,8 +110,8 @@ class OfflineTrainer:
         before = iteration * steps
         left = range(before + period, before + steps + 1, period)  # The steps at which updates fall due.
         while left:
-            due, left = left[:_ROUND], left[_ROUND:]
-            draw = rounds.sample(rng, len(due), len(left[:_ROUND]))
+            due, left = left[: self._round], left[self._round :]
+            draw = rounds.sample(rng, len(due), len(left[: self._round]))
             watch.lap("waiting_for_data")
             rounds.learn(draw, due)
             watch.lap("learning")

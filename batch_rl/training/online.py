@@ -6,11 +6,11 @@ A run is a series of iterations. `_loop.py` calls `start` once. For each iterati
 
 from typing import Any
 
-from batch_rl.agents.compute import choose_compute
 from batch_rl.agents.learner import Learner
 from batch_rl.agents.policy import Policy, Weights
 from batch_rl.config.environment import online_environment
 from batch_rl.config.settings import Config
+from batch_rl.replay.device import device_budget
 from batch_rl.replay.prioritized import PrioritizedReplay
 from batch_rl.replay.uniform import UniformReplay
 from batch_rl.runs.checkpoints import Checkpoint
@@ -38,7 +38,7 @@ class OnlineTrainer:
         self.config = config
         self.checksums: dict[str, str] = {}
         runner, agent = config.runner, config.agent
-        compute = choose_compute(runner.compute_path)
+        compute = runner.compute()
         self.policy = Policy(agent, online_environment(config), compute)
         self._learner = Learner(agent, config.optimizer, self.policy, runner.seed)
         self.notes = self._learner.check()
@@ -62,6 +62,11 @@ class OnlineTrainer:
             self._learner.initialise()
             for episode in playing:
                 self._replay.add(episode.emulator, episode, 0)
+        runner = self.config.runner
+        if self.policy.compute.accelerator and (budget := device_budget(runner.device_replay_gb)):
+            self._replay.keep_on_device(
+                self.policy.spec, runner.num_iterations * runner.training_steps, budget
+            )
 
     def train(self, iteration: int, watch: Stopwatch, on_step: OnStep) -> Record:
         """Plays and learns until a shard's worth of episodes has ended. One pass of the loop is one tick."""

@@ -96,7 +96,7 @@ def environment_code(
 
 def print_header(trainer: Trainer, details: Sequence[str]) -> None:
     config, spec, compute = trainer.config, trainer.policy.spec, trainer.policy.compute
-    platform = describe_platform(compute.path, {})
+    platform = describe_platform(compute, {})
     cores = counted(platform["cores"], "core")
     unused_gpu = find_gpus().note if jax.default_backend() == "cpu" else None
     lines = [

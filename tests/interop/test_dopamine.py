@@ -16,7 +16,6 @@ from batch_rl.agents.compute import choose_compute
 from batch_rl.agents.learner import Learner
 from batch_rl.agents.policy import Policy
 from batch_rl.config.load import load_config
-from batch_rl.dataset.gather import Gather
 from batch_rl.dataset.reader import step_index
 from batch_rl.envs.emulator import Emulator
 from batch_rl.frames.stacks import stack_last
@@ -56,7 +55,7 @@ def test_dopamines_buffer_loads_a_shard_and_gives_our_transitions(full_size_run)
     data = batch_rl.open_dataset(full_size_run).subset("shards:1")
     accepted = [row for row in range(rows) if buffer.is_valid_transition(row)]
     assert len(accepted) == data.num_steps - 1  # All but the shard's last row, and no padding.
-    ours = Gather([pick[:2] for pick in step_index(data).locate(np.arange(len(accepted)))], 1, 0.99).result()
+    ours = step_index(data).gather(np.arange(len(accepted)), 1, 0.99).result()
     assert ours.terminal.any() and ours.truncated.any()
     state, action, reward, next_state, _, _, terminal, _ = buffer.sample_transition_batch(
         len(accepted), accepted
@@ -109,10 +108,9 @@ def test_ten_updates_match_dopamines(full_size_run, path, config_name, loss_type
     network, state = networks.NatureDQNNetwork(num_actions=4), optimizer.init(online)
     rng = np.random.default_rng(0)
     for update in range(1, 11):
-        last = step_index(data).locate(np.cumsum(step_index(data).selection.steps)[update % 3, None] - 1)[0][
-            :2
-        ]
-        batch = Gather([*step_index(data).draw(rng, 31), last], 1, 0.99).result()
+        index = step_index(data)
+        last = np.cumsum(index.selection.steps)[update % 3] - 1
+        batch = index.gather(np.append(index.draw(rng, 31), last), 1, 0.99).result()
         batch = batch._replace(reward=rng.integers(-1, 2, 32).astype(np.float32))
         states, next_states = stack_last(batch.frames[:, :4]), stack_last(batch.frames[:, 1:])
         ends = batch.terminal | batch.truncated

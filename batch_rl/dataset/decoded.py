@@ -1,0 +1,90 @@
+"""A dataset's episodes in memory as tiles, from which a batch is read without inflating anything."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from batch_rl.dataset.episode import BLOCK_ROWS
+from batch_rl.dataset.gather import Transitions
+from batch_rl.dataset.shard import Shard, StoredEpisode
+from batch_rl.dataset.step_table import StepTable
+from batch_rl.dataset.subsets import Selection
+from batch_rl.frames.tiles import Cutter, NoRoom, TiledFrames, Tiling, check_room
+from batch_rl.system.arrays import Array
+from batch_rl.system.progress import OnProgress
+
+_PIECE = 8 * BLOCK_ROWS  # Frames that are inflated at a time, and stay in the cache until they are cut.
+_SAMPLE = 100_000  # Frames that are enough to foresee the size of the rest.
+_STEP_BYTES = 9  # Of a row of the step table.
+
+
+class Decoded(NamedTuple):
+    """Each episode's rows, one episode after another.
+
+    A frame's id is its row. A step has the row of its state's first frame.
+    """
+
+    frames: TiledFrames
+    steps: StepTable
+    first_rows: Array  # Of every episode of every shard. Those that were not selected have none.
+    first_episodes: Array  # Per shard, its first entry of `first_rows`.
+    stack_size: int
+
+    def rows(self, shards: Array, episodes: Array, steps: Array) -> Array:
+        return self.first_rows[self.first_episodes[shards] + episodes] + steps
+
+    def transitions(self, rows: Array, horizon: int, gamma: float) -> Transitions:
+        """Returns the transitions that begin at these rows, with ids in place of their frames."""
+        window = np.arange(self.stack_size + 1)
+        return self.steps.transitions(rows, horizon, gamma, lambda rows: rows[:, None] + window)
+
+
+def decode(
+    shards: Sequence[Shard],
+    selection: Selection,
+    budget: float,
+    on_progress: OnProgress,
+    must_repeat: bool = False,
+) -> Decoded:
+    """Reads every episode that has a selected step.
+
+    Raises NoRoom as soon as it is clear that they need more than `budget` bytes or, with `must_repeat`, that
+    their tiles do not repeat.
+    """
+    spec = shards[0].spec
+    stack, tiling = spec.stack_size, Tiling.of(spec.observation_shape, spec.observation_dtype)
+    counts = np.array([shard.info.episodes for shard in shards])
+    first_episodes = np.cumsum(counts) - counts
+    wanted = np.zeros(counts.sum(), np.bool_)
+    wanted[first_episodes[selection.shard] + selection.episode] = True
+    sizes = wanted * (np.concatenate([shard.table.length for shard in shards]).astype(np.int64) + stack)
+    first_rows, total = np.cumsum(sizes) - sizes, int(sizes.sum())
+    fixed_bytes = total * (4 * tiling.per_frame + _STEP_BYTES)
+    check_room(fixed_bytes, budget)
+
+    numbers, steps = np.empty((total, tiling.per_frame), np.uint32), StepTable.empty(total)
+    cutter, tiles, done = Cutter(tiling), bytearray(), 0  # A bytearray grows without a second copy.
+    for episode in _episodes(shards, np.split(wanted, first_episodes[1:])):
+        steps.put(done + np.arange(episode.length), episode, 0)
+        rows = episode.length + stack
+        for row in range(0, rows, _PIECE):
+            cut = cutter.cut(episode.rows(row, min(_PIECE, rows - row)))
+            numbers[done : done + len(cut.numbers)] = cut.numbers
+            tiles += cut.new_tiles.data
+            done += len(cut.numbers)
+            check_room(fixed_bytes + len(tiles) * (total / done if done > _SAMPLE else 1), budget)
+            if must_repeat:
+                cutter.check_repeats()
+        on_progress(done / total, "decoding the data")
+    if cutter.kept >= 2**31:
+        raise NoRoom("the frames have too many different tiles")
+    table = np.frombuffer(tiles, np.uint8).reshape(-1, tiling.tile_bytes)
+    frames = TiledFrames(table, numbers, spec.observation_shape, spec.observation_dtype)
+    return Decoded(frames, steps, first_rows, first_episodes, stack)
+
+
+def _episodes(shards: Sequence[Shard], wanted: Sequence[Array]) -> Iterator[StoredEpisode]:
+    for shard, chosen in zip(shards, wanted, strict=True):
+        own = shard.unloaded()  # So that what it loads is dropped with it.
+        yield from (StoredEpisode(own, number) for number in np.flatnonzero(chosen).tolist())

@@ -1,0 +1,94 @@
+"""Keeps a copy of an online replay's window on the device.
+
+The copy is brought up to date only when a draw needs a step that it lacks. In a window of a million steps, that
+happens every few hundred steps. A resumed run fills it in the same way.
+"""
+
+import collections
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from batch_rl.agents.settings import Agent
+from batch_rl.dataset.episode import BlockEpisode
+from batch_rl.dataset.gather import Gathered
+from batch_rl.dataset.manifest import EnvironmentSpec
+from batch_rl.dataset.step_table import StepTable
+from batch_rl.frames.tiles import Cutter, Tiling
+from batch_rl.replay.device import DeviceRing, check_images
+from batch_rl.replay.source import Draw
+from batch_rl.system.arrays import Array
+
+_STEPS_AT_ONCE = 1024
+
+# Given some ticks, lists the episodes that have steps in them, each with its emulator and its first tick.
+Episodes = Callable[[range], Iterable[tuple[int, BlockEpisode, int]]]
+
+
+class _Mark(NamedTuple):
+    """The frames of the steps from `tick` on use no frame and no tile before these."""
+
+    tick: int
+    frame: int
+    tile: int
+
+
+class DeviceWindow:
+    def __init__(self, agent: Agent, spec: EnvironmentSpec, num_envs: int, steps: int, budget: float):
+        """Makes room for `steps` steps, or raises NoRoom."""
+        check_images(spec)
+        self._agent, self._num_envs, self._stack = agent, num_envs, spec.stack_size
+        self._ring = DeviceRing(spec.observation_shape, steps, budget)
+        self._cutter = Cutter(Tiling.of(spec.observation_shape, spec.observation_dtype))
+        # A step's row is (tick * num_envs + emulator) % rows.
+        rows = (agent.replay_capacity // num_envs + 1) * num_envs
+        self._steps = StepTable.empty(rows, stride=num_envs)
+        self._ids = np.zeros((rows, self._stack + 1), np.uint32)
+        self._copied = 0  # The first tick that the copy lacks.
+        self._marks: collections.deque[_Mark] = collections.deque()
+        self._needed = (
+            0  # The first tick that the previous draw could hold. It may not have been learned from yet.
+        )
+
+    def draw(self, emulators: Array, ticks: Array, span: range, episodes: Episodes) -> Draw:
+        """Returns the transitions at these places of the replay's span, or raises NoRoom."""
+        horizon = self._agent.update_horizon
+        if ticks.max() + horizon > self._copied:
+            # Steps that left the window before any draw needed them are skipped.
+            first, end = max(self._copied, span.start), span.stop + horizon - 1
+            step = max(1, _STEPS_AT_ONCE // self._num_envs)
+            for tick in range(first, end, step):
+                self._copy(range(tick, min(tick + step, end)), episodes)
+        self._needed = span.start
+        found = self._steps.transitions(
+            self._rows(emulators, ticks), horizon, self._agent.gamma, self._ids.__getitem__
+        )
+        return Draw(Gathered(found), frames=self._ring)
+
+    def _rows(self, emulators: Array | int, ticks: Array) -> Array:
+        return (ticks * self._num_envs + emulators) % len(self._ids)
+
+    def _copy(self, ticks: range, episodes: Episodes) -> None:
+        ring, stack, marks = self._ring, self._stack, self._marks
+        marks.append(_Mark(ticks.start, ring.frames, self._cutter.oldest))
+        frames, count = [], ring.frames
+        for emulator, episode, began in episodes(ticks):
+            steps = range(max(0, ticks.start - began), min(episode.length, ticks.stop - began))
+            rows = self._rows(emulator, began + np.array(steps))
+            self._steps.put(rows, episode, steps.start)
+            # The first step's state is already on the device, if the step before it is.
+            known = stack if steps.start and ticks.start == self._copied else 0
+            frames.append(episode.rows(steps.start + known, len(steps) + stack - known))
+            before = self._ids[rows[0] - self._num_envs, 1 : 1 + known]
+            ids = np.concatenate([before, count + np.arange(len(frames[-1]))]) % 2**32
+            self._ids[rows] = ids[np.arange(len(steps))[:, None] + np.arange(stack + 1)]
+            count += len(frames[-1])
+        cut = self._cutter.cut(np.concatenate(frames))
+        self._cutter.check_repeats()
+        while (
+            len(marks) > 1 and marks[1].tick <= self._needed - stack
+        ):  # A state has frames of earlier steps.
+            marks.popleft()
+        ring.append(cut, marks[0].frame, marks[0].tile)
+        self._copied = ticks.stop

@@ -1,0 +1,136 @@
+"""Frames that live on the device as tiles. A batch then travels as the ids of its frames."""
+
+import functools
+import os
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from batch_rl.agents.update import Lookup
+from batch_rl.dataset.manifest import EnvironmentSpec
+from batch_rl.frames.tiles import Cut, NoRoom, TiledFrames, Tiling, check_room
+from batch_rl.system.arrays import Array
+from batch_rl.system.gpus import RUNS_PER_DEVICE
+from batch_rl.system.machine import usable_memory
+
+_FIRST_TILES = 1 << 18  # The ring of tiles starts with this many, and doubles as needed.
+_WRITE_TILES, _WRITE_FRAMES = (
+    2048,
+    512,
+)  # Every write has this size, so that one compiled call makes them all.
+
+
+def device_budget(gigabytes: float | None) -> float:
+    """The bytes that frames may take. By default, half of the device's free memory, shared with other runs."""
+    if gigabytes is not None:
+        return gigabytes * 1e9
+    stats = jax.devices()[0].memory_stats() or {}  # The CPU back end has none.
+    free = stats["bytes_limit"] - stats["bytes_in_use"] if "bytes_limit" in stats else usable_memory()
+    return float(free / 2 / int(os.environ.get(RUNS_PER_DEVICE, "1")))
+
+
+def check_images(spec: EnvironmentSpec) -> None:
+    if spec.observation_dtype != "uint8" or len(spec.observation_shape) < 2:
+        raise NoRoom("the observations are not images")
+
+
+def streaming_note(reason: NoRoom) -> str:
+    return f"Note: Batches are streamed to the device, and the replay stays on the host, since {reason}."
+
+
+class DeviceFrames:
+    """The device's counterpart of `TiledFrames`, for frames of bytes."""
+
+    def __init__(self, tiles: jax.Array, numbers: jax.Array, shape: tuple[int, ...]):
+        self._tiles, self._numbers = tiles, numbers
+        self._take = _taker(shape)
+
+    @classmethod
+    def upload(cls, frames: TiledFrames) -> "DeviceFrames":
+        tiles, numbers = _allocated(lambda: jax.device_put((frames.tiles, frames.numbers)))
+        return cls(tiles, numbers, frames.shape)
+
+    def lookup(self) -> Lookup:
+        """A function from ids to frames, to be passed into a compiled call. The next write ends its life."""
+        return jax.tree_util.Partial(self._take, self._tiles, self._numbers)
+
+
+class DeviceRing(DeviceFrames):
+    """The newest frames of a stream. Frames and tiles are counted from its start, and each kind has a ring.
+
+    A ring's size is a power of two, so counts that have wrapped around at 2**32 still find their place in it.
+    """
+
+    def __init__(self, shape: tuple[int, ...], frames: int, budget: float):
+        """Starts with room for `frames` frames."""
+        tiling, self._budget = Tiling.of(shape, np.uint8), budget
+        frames = 1 << (frames + _WRITE_FRAMES).bit_length()
+        tiles = min(_FIRST_TILES, max(2 * _WRITE_TILES, frames * 8))
+        check_room(tiles * tiling.tile_bytes + frames * tiling.per_frame * 4, budget)
+        super().__init__(
+            _allocated(lambda: jnp.zeros((tiles, tiling.tile_bytes), jnp.uint8)),
+            _allocated(lambda: jnp.zeros((frames, tiling.per_frame), jnp.uint32)),
+            shape,
+        )
+        self.frames = self.tiles = 0  # So far.
+
+    def append(self, cut: Cut, oldest_frame: int, oldest_tile: int) -> None:
+        """Adds frames, and may overwrite those before the oldest that are still needed.
+
+        If it raises NoRoom, those that are needed can still be read.
+        """
+        while self.tiles + len(cut.new_tiles) + _WRITE_TILES - oldest_tile > len(self._tiles):
+            self._tiles = self._doubled(self._tiles)
+        while self.frames + len(cut.numbers) + _WRITE_FRAMES - oldest_frame > len(self._numbers):
+            self._numbers = self._doubled(self._numbers)
+        self._tiles = _written(self._tiles, self.tiles, cut.new_tiles, _WRITE_TILES)
+        self._numbers = _written(self._numbers, self.frames, cut.numbers, _WRITE_FRAMES)
+        self.tiles += len(cut.new_tiles)
+        self.frames += len(cut.numbers)
+
+    def _doubled(self, ring: jax.Array) -> jax.Array:
+        """Every entry belongs at its old place or one old size further on, so two copies are right."""
+        check_room(self._tiles.nbytes + self._numbers.nbytes + 2 * ring.nbytes, self._budget)
+        return _allocated(lambda: jnp.concatenate([ring, ring]))
+
+
+def _allocated(allocate: Any) -> Any:
+    """Other processes may have taken memory that the budget counted on."""
+    try:
+        return jax.block_until_ready(allocate())
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise NoRoom("the device has run out of memory") from error
+
+
+@functools.cache  # A function is compiled once if it stays the same object.
+def _taker(shape: tuple[int, ...]) -> Any:
+    def take(tiles: jax.Array, numbers: jax.Array, ids: jax.Array) -> jax.Array:
+        found = tiles[numbers[ids.ravel() % np.uint32(len(numbers))] % np.uint32(len(tiles))]
+        return Tiling.of(shape, np.uint8).assemble(found).reshape(*ids.shape, *shape)
+
+    return take
+
+
+def _written(ring: jax.Array, first: int, rows: Array, size: int) -> jax.Array:
+    """Writes rows in pieces of `size`. The last piece's padding lands on places that are free."""
+    for start in range(0, len(rows), size):
+        piece = np.zeros((size, rows.shape[1]), rows.dtype)
+        piece[: len(rows) - start] = rows[start : start + size]
+        ring = _write(ring, np.uint32((first + start) % len(ring)), piece)
+    return ring
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _write(ring: jax.Array, first: jax.Array, piece: jax.Array) -> jax.Array:
+    """Two slices and not a scatter, which a deterministic GPU may run a row at a time."""
+    size, last = len(piece), np.uint32(len(ring) - len(piece))
+    for start in (jnp.minimum(first, last), np.uint32(0)):  # The second takes what wraps around.
+        rows = (start + jnp.arange(size, dtype=jnp.uint32) - first) % np.uint32(len(ring))
+        old = jax.lax.dynamic_slice_in_dim(ring, start, size)
+        new = jnp.where((rows < size)[:, None], piece[rows % size], old)
+        ring = jax.lax.dynamic_update_slice_in_dim(ring, new, start, axis=0)
+    return ring
