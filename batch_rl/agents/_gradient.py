@@ -32,11 +32,20 @@ def differentiate(
     return Differentiated(gradient, loss, aux, why_unfused=site)
 
 
+def no_idle_rows(gradient: Any) -> fused.IdleRows | None:
+    """What the first `descend` takes as `idle`."""
+    return fused.IdleRows.none_yet(gradient.site) if isinstance(gradient, fused.PartialGradient) else None
+
+
 def descend(
-    gradient: Any, variables: Any, opt_state: optax.OptState, optimizer: optax.GradientTransformation
-) -> tuple[Any, optax.OptState, jax.Array]:
-    """Returns the new variables, the new optimiser state, and False if a weight is known not to be finite."""
+    gradient: Any,
+    variables: Any,
+    opt_state: optax.OptState,
+    optimizer: optax.GradientTransformation,
+    idle: fused.IdleRows | None = None,
+) -> tuple[Any, optax.OptState, jax.Array, fused.IdleRows | None]:
+    """Returns the new variables and optimiser state, False if a weight is known not to be finite, and `idle`."""
     if isinstance(gradient, fused.PartialGradient):
-        return fused.descend(gradient, variables, opt_state, optimizer)
+        return fused.descend(gradient, variables, opt_state, optimizer, idle)
     updates, opt_state = optimizer.update(gradient, opt_state, variables)
-    return optax.apply_updates(variables, updates), opt_state, jnp.array(True)
+    return optax.apply_updates(variables, updates), opt_state, jnp.array(True), None

@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from batch_rl.agents._gradient import no_idle_rows
 from batch_rl.agents.policy import Policy, Weights
 from batch_rl.agents.settings import Agent, Optimizer
 from batch_rl.agents.update import LearnerState, Lookup, Prepared, Update
 from batch_rl.dataset.gather import Transitions
 from batch_rl.errors import UserError
+from batch_rl.kernels.fused import IdleRows, catch_up
 from batch_rl.system.arrays import Array
 
 _CALLS_PER_FETCH = 64  # Metrics are fetched late, so that the host never waits for them.
@@ -26,13 +28,31 @@ class Learner:
         jit = policy.compute.jit
         self._prepare = jit(self._update.prepare, static_argnums=3)
         # These two get the state without the target weights, and overwrite it in place.
-        self._apply = jit(self._update.apply, donate_argnums=0)
+        self._apply = jit(self._update.apply, donate_argnums=(0, 2))
         self._several = jit(self._update.several, donate_argnums=0)
         self._copy = jax.jit(lambda weights: jax.tree.map(jnp.copy, weights))
         self._unfetched: list[jax.Array] = []
         self._sums: list[Array] = []
         self._counted = 0
-        self.state: LearnerState
+        self._catch_up = jax.jit(lambda state, idle: catch_up(state, self._optimizer, idle), donate_argnums=0)
+        self._state: LearnerState
+        self._idle: IdleRows | None = None
+
+    @property
+    def weights(self) -> Weights:
+        """The online weights, which the next update overwrites."""
+        return self._state.online
+
+    @property
+    def state(self) -> LearnerState:
+        """All that a checkpoint needs. Asking for it takes a pass over the optimiser's moments."""
+        if self._idle:
+            self.state = self._state._replace(optimizer=self._catch_up(self._state.optimizer, self._idle))
+        return self._state
+
+    @state.setter
+    def state(self, state: LearnerState) -> None:
+        self._state, self._idle = state, None
 
     def _fresh_state(self) -> LearnerState:
         init_key, key = jax.random.split(jax.random.PRNGKey(self._seed))
@@ -58,7 +78,7 @@ class Learner:
         frames = np.zeros((size, spec.stack_size + 1, *spec.observation_shape), spec.observation_dtype)
         batch = Transitions(frames, *(np.zeros(size, kind) for kind in ("i4", "f4", "f4", "?", "?")))
         shapes = self.state_shapes()
-        self._prepare.trace(shapes, batch, None, None)
+        self._prepare.trace(shapes._replace(optimizer=None), batch, None, None)
         notes = []
         if fixed := [name for name in shapes.online if name != "params"]:
             notes.append(
@@ -70,7 +90,7 @@ class Learner:
 
     def snapshot(self) -> Weights:
         """A copy of the online weights that later updates leave alone."""
-        return self._copy(self.state.online)
+        return self._copy(self._state.online)
 
     def learn(
         self,
@@ -101,11 +121,12 @@ class Learner:
 
     def prepare(self, batch: Transitions, importance: Array | None, threads: int | None = None) -> Prepared:
         """The half of a CPU update that changes nothing, and so can run on a thread while the agent acts."""
-        return self._prepare(self.state, batch, importance, threads)
+        return self._prepare(self._state._replace(optimizer=None), batch, importance, threads)
 
     def apply(self, prepared: Prepared, step: int) -> jax.Array:
         """The other half. Returns the examples' losses."""
-        state, metrics = self._apply(self.state._replace(target=None), prepared)
+        idle = self._idle or no_idle_rows(prepared.gradient)
+        state, metrics, self._idle = self._apply(self._state._replace(target=None), prepared, idle)
         self._advance(state, metrics, [step])
         return prepared.losses
 
@@ -120,7 +141,7 @@ class Learner:
         )
         # A compiled call takes numpy arrays several times faster than `device_put` does.
         inputs = (batches.frames.astype(np.uint32) if lookup else batches.frames), columns, lookup
-        state, metrics, losses = self._several(self.state._replace(target=None), self.state.target, *inputs)
+        state, metrics, losses = self._several(self._state._replace(target=None), self._state.target, *inputs)
         self._advance(state, metrics, steps)
         return losses
 
@@ -129,8 +150,8 @@ class Learner:
         return step // period > (step - self._agent.update_period) // period
 
     def _advance(self, state: LearnerState, metrics: jax.Array, steps: Sequence[int]) -> None:
-        target = self._copy(state.online) if self._syncs_target(steps[-1]) else self.state.target
-        self.state = state._replace(target=target)
+        target = self._copy(state.online) if self._syncs_target(steps[-1]) else self._state.target
+        self._state = state._replace(target=target)
         self._unfetched.append(metrics)
         self._counted += len(steps)
         if len(self._unfetched) > _CALLS_PER_FETCH:

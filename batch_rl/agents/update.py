@@ -14,6 +14,7 @@ from batch_rl.agents.policy import Policy, Weights
 from batch_rl.agents.settings import Agent
 from batch_rl.dataset.gather import Transitions
 from batch_rl.errors import UserError
+from batch_rl.kernels.fused import IdleRows
 
 # From the ids of frames that are on the device to those frames. It is a pytree, and so can be an argument of a call.
 Lookup = Callable[[jax.Array], jax.Array]
@@ -73,11 +74,15 @@ class Update:
         self.metric_names = ["loss", *means]
         return Prepared(gradient, jnp.stack([loss, *means.values()]), losses)
 
-    def apply(self, state: LearnerState, prepared: Prepared) -> tuple[LearnerState, jax.Array]:
-        """Returns the new state and the metrics. Does not use `state.target`."""
-        online, optimizer, finite = descend(prepared.gradient, state.online, state.optimizer, self._optimizer)
+    def apply(
+        self, state: LearnerState, prepared: Prepared, idle: IdleRows | None = None
+    ) -> tuple[LearnerState, jax.Array, IdleRows | None]:
+        """Returns the new state, the metrics and the new `idle`. Does not use `state.target`."""
+        online, optimizer, finite, idle = descend(
+            prepared.gradient, state.online, state.optimizer, self._optimizer, idle
+        )
         state = state._replace(online=online, optimizer=optimizer, updates=state.updates + 1)
-        return state, jnp.where(finite, prepared.metrics, jnp.nan)
+        return state, jnp.where(finite, prepared.metrics, jnp.nan), idle
 
     def several(
         self,
@@ -98,7 +103,7 @@ class Update:
             frames = lookup(frames) if lookup else frames
             fields: Any = (frames, action.astype(jnp.int32), reward, discount, terminal > 0, truncated > 0)
             prepared = self.prepare(state._replace(target=target), Transitions(*fields), importance, None)
-            state, metrics = self.apply(state, prepared)
+            state, metrics, _ = self.apply(state, prepared)
             return state, (metrics, prepared.losses)
 
         size = self._agent.batch_size

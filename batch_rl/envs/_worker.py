@@ -8,6 +8,7 @@ the pool's process ends.
 import contextlib
 import json
 import mmap
+import os
 import pickle
 import signal
 import sys
@@ -31,6 +32,10 @@ def main() -> None:
     # Ctrl-C and schedulers signal the whole process group. The pool decides when its workers stop.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    if sys.platform == "linux":
+        # Otherwise a worker that wakes takes the pool's core, before the pool has woken the other workers.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     use_frozen_code()
     job = json.loads(sys.argv[1])
     spec = parse_spec(job["spec"])

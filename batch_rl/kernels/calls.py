@@ -1,4 +1,4 @@
-"""The two native calls as JAX functions. csrc/handlers.cc is the other side."""
+"""The native calls as JAX functions. csrc/handlers.cc is the other side."""
 
 import enum
 from typing import NamedTuple
@@ -44,6 +44,7 @@ class Step(NamedTuple):
     rule: Rule = Rule.GRADIENT
     settings: Settings = Settings()
     moments: tuple[jax.Array, ...] = ()  # of the dense kernel: v, then m if the rule has one
+    idle: jax.Array | None = None  # per row of the dense kernel: see `fused.IdleRows`
 
 
 def kernel_shapes(planes: int, height: int, width: int) -> list[tuple[int, ...]]:
@@ -80,20 +81,29 @@ def backward(
     tape: jax.Array,
     cotangent: jax.Array,
     step: Step,
-) -> tuple[Weights, tuple[jax.Array, ...]]:
-    """Returns the weights' gradients and the new moments.
+) -> tuple[Weights, tuple[jax.Array, ...], jax.Array]:
+    """Returns the weights' gradients, the new moments and the new counts of idle rows.
 
     Under an optimiser's rule, the new dense kernel takes the place of its gradient. If that kernel
     holds a non-finite weight, the dense bias's gradient holds a NaN.
     """
     settings = jnp.stack([jnp.asarray(value, jnp.float32) for value in step.settings])
-    inputs = (tape, features, cotangent, settings, *weights.kernels, *step.moments)
+    idle = jnp.zeros(0, jnp.uint8) if step.idle is None else step.idle
+    inputs = (tape, features, cotangent, settings, idle, *weights.kernels, *step.moments)
     results = [
-        jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (*weights.kernels, *weights.biases, *step.moments)
+        jax.ShapeDtypeStruct(x.shape, x.dtype)
+        for x in (idle, *weights.kernels, *weights.biases, *step.moments)
     ]
-    # Input -> result, for the dense kernel and its moments.
-    aliases = {7: 3} | {8 + i: 8 + i for i in range(len(step.moments))} if step.moments else {}
+    # Input -> result, for the counts, the dense kernel and its moments.
+    aliases = {4: 0, 8: 4} | {9 + i: 9 + i for i in range(len(step.moments))} if step.moments else {}
     call = jax.ffi.ffi_call(native.BACKWARD, results, vmap_method="sequential", input_output_aliases=aliases)
     planes, height, width = map(np.int32, image_shape[1:])
-    out = tuple(call(*inputs, planes=planes, height=height, width=width, rule=np.int32(step.rule)))
-    return Weights(out[:4], out[4:8]), out[8:]
+    idle, *out = call(*inputs, planes=planes, height=height, width=width, rule=np.int32(step.rule))
+    return Weights(tuple(out[:4]), tuple(out[4:8])), tuple(out[8:]), idle
+
+
+def catch_up(moment: jax.Array, decay: ArrayLike, idle: jax.Array) -> jax.Array:
+    """Returns a moment of the dense kernel after the steps that its idle rows owe."""
+    result = jax.ShapeDtypeStruct(moment.shape, moment.dtype)
+    call = jax.ffi.ffi_call(native.CATCH_UP, result, input_output_aliases={1: 0})
+    return call(idle, moment, decay=np.asarray(decay, np.float32)[()])

@@ -1,6 +1,6 @@
 """A gradient step in two halves, in which the torso's backward pass also takes the optimiser's step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -22,6 +22,23 @@ class Site(NamedTuple):
 
     indices: tuple[int, ...]  # of its weights among the leaves of the variables
     image_shape: tuple[int, ...]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class IdleRows:
+    """Counts the steps in which each row of the dense kernel had no gradient, and was skipped.
+
+    Such a step would have changed only the row's moments. Those are out of date until `catch_up`.
+    """
+
+    counts: jax.Array  # csrc/torso.h says what they mean
+    leaf: int = field(metadata={"static": True})  # the dense kernel's index among the variables
+
+    @classmethod
+    def none_yet(cls, site: Site) -> "IdleRows":
+        rows, _ = calls.kernel_shapes(*site.image_shape[1:])[_DENSE_KERNEL]
+        return cls(jnp.zeros(rows, jnp.uint8), site.indices[_DENSE_KERNEL])
 
 
 @jax.tree_util.register_dataclass
@@ -96,10 +113,15 @@ def differentiate(loss_fn: _LossFn, variables: Any, site: Site) -> tuple[Partial
 
 
 def descend(
-    gradient: PartialGradient, variables: Any, opt_state: Any, optimizer: optax.GradientTransformation
-) -> tuple[Any, Any, jax.Array]:
-    """Finishes the gradient and takes the step. Also says whether the dense kernel is still finite.
+    gradient: PartialGradient,
+    variables: Any,
+    opt_state: Any,
+    optimizer: optax.GradientTransformation,
+    idle: IdleRows | None,
+) -> tuple[Any, Any, jax.Array, IdleRows | None]:
+    """Finishes the gradient and takes the step. Rows are skipped only if `idle` is there to count them.
 
+    Returns the variables, the optimiser's state, whether the dense kernel is still finite, and `idle`.
     Call it under `jax.jit` with `variables` and `opt_state` donated, or XLA copies the dense kernel
     and its moments first.
     """
@@ -110,9 +132,11 @@ def descend(
     weights = Weights(own[: _DENSE_KERNEL + 1], own[_DENSE_KERNEL + 1 :])
     features, tape, cotangent = gradient.backward_inputs
     dense = site.indices[_DENSE_KERNEL]
-    moments = tuple(jax.tree.leaves(getattr(opt_state[0], name))[dense] for name in optimizer.moment_names)
-    step = calls.Step(optimizer.rule, optimizer.settings_at(opt_state), moments)
-    results, moments = calls.backward(weights, site.image_shape, features, tape, cotangent, step)
+    moments = _moments(opt_state, optimizer, dense)
+    step = calls.Step(
+        optimizer.rule, optimizer.settings_at(opt_state), moments, idle.counts if idle else None
+    )
+    results, moments, counts = calls.backward(weights, site.image_shape, features, tape, cotangent, step)
     torso_results = jax.tree.leaves(results)
 
     # optax steps the whole tree. XLA drops its work on the dense kernel, which is replaced below.
@@ -121,13 +145,36 @@ def descend(
         leaves[index] = jnp.zeros_like(result) if index == dense else leaves[index] + result
     updates, opt_state = optimizer.update(jax.tree.unflatten(structure, leaves), opt_state, variables)
     variables = _with_leaf(optax.apply_updates(variables, updates), dense, torso_results[_DENSE_KERNEL])
-    new_moments = {
-        name: _with_leaf(getattr(opt_state[0], name), dense, moment)
-        for name, moment in zip(optimizer.moment_names, moments, strict=True)
-    }
     # The forward pass skips weights that meet only zeros; this is how a non-finite one is reported.
     finite = ~jnp.isnan(torso_results[_DENSE_BIAS][0])
-    return variables, (opt_state[0]._replace(**new_moments), *opt_state[1:]), finite
+    return (
+        variables,
+        _with_moments(opt_state, optimizer, dense, moments),
+        finite,
+        idle and IdleRows(counts, dense),
+    )
+
+
+def catch_up(opt_state: Any, optimizer: optax.GradientTransformation, idle: IdleRows) -> Any:
+    """Returns the state, to the bit, that the optimiser would have if no row had been skipped."""
+    assert isinstance(optimizer, Fusable)
+    decays = optimizer.settings.v_decay, optimizer.settings.m_decay
+    moments = zip(_moments(opt_state, optimizer, idle.leaf), decays, strict=False)
+    return _with_moments(
+        opt_state, optimizer, idle.leaf, [calls.catch_up(*pair, idle.counts) for pair in moments]
+    )
+
+
+def _moments(opt_state: Any, optimizer: Fusable, leaf: int) -> tuple[jax.Array, ...]:
+    return tuple(jax.tree.leaves(getattr(opt_state[0], name))[leaf] for name in optimizer.moment_names)
+
+
+def _with_moments(opt_state: Any, optimizer: Fusable, leaf: int, moments: Sequence[jax.Array]) -> Any:
+    changes = {
+        name: _with_leaf(getattr(opt_state[0], name), leaf, moment)
+        for name, moment in zip(optimizer.moment_names, moments, strict=True)
+    }
+    return (opt_state[0]._replace(**changes), *opt_state[1:])
 
 
 def _with_leaf(tree: Any, index: int, leaf: jax.Array) -> Any:

@@ -14,6 +14,7 @@ from batch_rl.frames.native import built
 
 FORWARD = "batch_rl_forward"
 BACKWARD = "batch_rl_backward"
+CATCH_UP = "batch_rl_catch_up"
 INSTRUCTION_SET_VARIABLE = "BATCH_RL_INSTRUCTION_SET"
 
 _FOLDER = Path(__file__).parent / "csrc"
@@ -48,8 +49,12 @@ class Library:
     def register(self) -> None:
         # With the back end up, a refused handler raises here. Before, it would break the back end.
         jax.devices("cpu")
-        for name in (FORWARD, BACKWARD):
+        for name in (FORWARD, BACKWARD, CATCH_UP):
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(self._dll[name]), platform="cpu")
+
+    def help_until(self, done: ctypes.c_bool) -> None:
+        """Works on other threads' kernel calls until one of them sets `done`, or none comes for a while."""
+        self._dll.batch_rl_help(ctypes.byref(done))
 
     def tape_bytes(self, shape: tuple[int, ...]) -> int:
         """The size of what a forward pass keeps of images (batch, planes, height, width)."""

@@ -101,7 +101,7 @@ def _network_rates(policy: Policy, planned: Config, source: BatchSource, seconds
         learner.wait()
 
     def act() -> None:
-        policy.probabilities(learner.state.online, states, 0.0)
+        policy.probabilities(learner.weights, states, 0.0)
 
     batches = itertools.cycle([sample() for _ in range(16)])
     stacks = sample().frames[:, : policy.spec.stack_size]

@@ -72,7 +72,7 @@ class Actor:
         return self._recorder.finished_steps >= self._runner.training_steps
 
     def act(self, weights: Weights, epsilon: float, watch: Stopwatch, threads: int | None = None) -> Move:
-        """Chooses an action for each emulator, and sends it."""
+        """Chooses an action for each emulator, and sends it. Afterwards the episodes hold every earlier step."""
         assert self._pool
         move = self._chance.move(
             self._policy.probabilities(weights, self._recorder.stacks.frames, epsilon, threads)
@@ -80,10 +80,12 @@ class Actor:
         watch.lap("acting")
         self._pool.send(move.actions, move.stuck, move.seeds)
         watch.lap("emulating")
+        self._recorder.write()
+        watch.lap("logging")
         return move
 
     def log(self, move: Move, watch: Stopwatch) -> list[EpisodeLog]:
-        """Waits for the emulators, and adds the step to their episodes. Returns the episodes that have begun."""
+        """Waits for the emulators, and hands their step to the recorder. Returns the episodes that have begun."""
         assert self._pool
         starts = self._pool.receive()
         watch.lap("emulating")

@@ -4,12 +4,14 @@ The weights stand still between two updates, so this gives exactly the result th
 gets half of the cores.
 """
 
+import ctypes
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from batch_rl.agents.compute import Compute
 from batch_rl.agents.learner import Learner
 from batch_rl.agents.settings import Agent
 from batch_rl.agents.update import Prepared
+from batch_rl.kernels import native
 from batch_rl.replay.source import Draw
 from batch_rl.system.machine import usable_cores
 
@@ -24,6 +26,7 @@ class Overlap:
         self._learner = learner
         self._executor = ThreadPoolExecutor(1)
         self._pending: Future[Prepared] | None = None
+        self._done = ctypes.c_bool()
         cores = usable_cores()
         self.acting_threads = cores // 2
         self._threads = cores - self.acting_threads
@@ -34,12 +37,16 @@ class Overlap:
         draw.gather.result()
 
     def start(self, draw: Draw) -> None:
+        self._done.value = False
         self._pending = self._executor.submit(self._prepare, draw)
 
     def take(self) -> Prepared | None:
-        """Waits for the update that was started. Returns None if none was."""
+        """Helps to finish the update that was started. Returns None if none was."""
         pending, self._pending = self._pending, None
-        return pending.result() if pending else None
+        if not pending:
+            return None
+        native.load().help_until(self._done)
+        return pending.result()
 
     def close(self) -> None:
         self._executor.shutdown()
@@ -47,4 +54,5 @@ class Overlap:
     def _prepare(self, draw: Draw) -> Prepared:
         prepared = self._learner.prepare(draw.gather.result(), draw.importance, self._threads)
         prepared.metrics.block_until_ready()
+        self._done.value = True
         return prepared

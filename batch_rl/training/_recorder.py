@@ -1,6 +1,7 @@
 """Logs a pool's steps as episodes, and carries unfinished ones across a checkpoint."""
 
 import zlib
+from collections.abc import Container
 
 import numpy as np
 
@@ -20,6 +21,7 @@ class Recorder:
         self.playing: dict[int, EpisodeLog] = {}  # By emulator.
         self.finished: list[EpisodeLog] = []  # In the order in which they ended. The next shard.
         self.finished_steps = 0
+        self._unwritten: tuple[Move, list[float]] | None = None  # A step and its rewards.
 
     def begin(self, seeds: Array, starts: dict[int, bytes] | None = None) -> None:
         self._open(self._pool.reset(seeds, starts))
@@ -32,28 +34,43 @@ class Recorder:
         return opened
 
     def record(self, move: Move, begun: dict[int, bytes]) -> list[EpisodeLog]:
-        """Logs the step that the pool has just finished. Returns the episodes that began."""
+        """Takes in the step that the pool has just finished. Returns the episodes that began.
+
+        Unless an episode has ended, the step is left for `write`, so that it does not delay the next action.
+        """
         pool = self._pool
-        columns = (move.stuck, pool.rewards, pool.ended, pool.truncated)
-        for i, (action, chance, stuck, reward, ended, truncated) in enumerate(
-            zip(move.actions, move.probabilities, *(column.tolist() for column in columns), strict=True)
+        self.write()
+        self._unwritten = move, pool.rewards.tolist()
+        if begun:
+            self._write(pool.frames, begun)
+        return self._open(begun)
+
+    def write(self) -> None:
+        """Adds the last step to its episodes, if `record` has not."""
+        if self._unwritten:
+            self._write(self.stacks.frames[:, -1], ())
+
+    def _write(self, frames: Array, ended: Container[int]) -> None:
+        assert self._unwritten
+        (move, rewards), self._unwritten = self._unwritten, None
+        for i, (action, chance, stuck, reward) in enumerate(
+            zip(move.actions, move.probabilities, move.stuck.tolist(), rewards, strict=True)
         ):
             if action == IDLE:
                 continue
-            episode = self.playing[i]
+            episode, ends = self.playing[i], i in ended
             episode.add_step(
                 action,
                 reward,
-                pool.frames[i],
-                ended=ended,
-                truncated=truncated,
+                frames[i],
+                ended=ends,
+                truncated=ends and self._pool.truncated.item(i),
                 probability=chance,
                 stuck_frames=stuck,
             )
-            if ended:
+            if ends:
                 self.finished.append(episode)
                 self.finished_steps += episode.length
-        return self._open(begun)
 
     def take_finished(self) -> list[EpisodeLog]:
         finished, self.finished, self.finished_steps = self.finished, [], 0
@@ -89,6 +106,7 @@ class Recorder:
             move = Move(actions.tolist(), chances.tolist(), stuck, seeds)
             pool.send(move.actions, move.stuck, move.seeds)
             self.record(move, pool.receive())
+        self.write()
         for i, episode in self.playing.items():
             self.stacks.frames[i] = episode.rows(episode.length, pool.spec.stack_size)
         if self.finished or self._checksum() != arrays["playing/checksum"]:

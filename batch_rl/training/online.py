@@ -78,7 +78,7 @@ class OnlineTrainer:
         actor.begin(iteration)
         while not actor.shard_is_full:
             # Act: the network chooses an action for each emulator, and the emulators begin their step.
-            move = actor.act(self._learner.state.online, clock.epsilon, watch, rounds.acting_threads)
+            move = actor.act(self._learner.weights, clock.epsilon, watch, rounds.acting_threads)
 
             # Learn meanwhile: after the warm-up, an update falls due every `update_period` steps.
             if (due := clock.updates_due(clock.tick)) and replay.span:

@@ -58,7 +58,7 @@ def make_step(path: str, optimizer: optax.GradientTransformation, outputs: Outpu
 
         with use_path(path):
             gradient, loss, aux, _ = differentiate(loss_fn, variables, optimizer)
-            variables, state, finite = descend(gradient, variables, state, optimizer)
+            variables, state, finite, _ = descend(gradient, variables, state, optimizer)
             return variables, state, jnp.where(finite, loss, jnp.nan), aux
 
     return jax.jit(step, donate_argnums=(0, 1))

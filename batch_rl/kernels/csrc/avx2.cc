@@ -17,5 +17,5 @@
 #pragma clang attribute pop
 #endif
 
-const batch_rl::Kernels batch_rl::kAvx2 = {"avx2", Forward, Backward};
+const batch_rl::Kernels batch_rl::kAvx2 = {"avx2", Forward, Backward, CatchUp};
 #endif

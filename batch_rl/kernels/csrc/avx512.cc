@@ -19,5 +19,5 @@
 #pragma clang attribute pop
 #endif
 
-const batch_rl::Kernels batch_rl::kAvx512 = {"avx512", Forward, Backward};
+const batch_rl::Kernels batch_rl::kAvx512 = {"avx512", Forward, Backward, CatchUp};
 #endif

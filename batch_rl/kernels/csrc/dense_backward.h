@@ -31,18 +31,36 @@ struct Term {
 
 struct DenseBackwardMemory {
   DenseBackwardMemory() = default;
-  DenseBackwardMemory(Arena& arena, size_t batch)
+  DenseBackwardMemory(Arena& arena, size_t batch, size_t positions)
       : rows(arena.Take<int>(batch)),
+        due(arena.Take<int>(positions * kDenseIn + kBlock)),
         terms(arena.Take<Term>(kBlock * batch)),
         dots(arena.Take<Vec>(kBlock * batch)),
         inactive{arena.Take<float>(batch * kFeatures), batch} {}
   int* rows;
+  int* due;     // the rows of the kernel that take a step, in order
   Term* terms;  // [row of the block][up to batch]
   Vec* dots;    // per term: lanes of (row of the kernel) . delta
   // The deltas summed over the samples that the reference stands for. Only sample 0 is used: with the
   // batch's layout, one offset finds a tile for every term.
   OutputDeltas inactive;
 };
+
+// A moment after some steps with no gradient. A power of the decay would round differently.
+template <int kVecs>
+BATCH_RL_INLINE void Decay(float* moment, float decay, int steps) {
+  Vec values[kVecs];
+  for (int i = 0; i < kVecs; ++i) values[i] = Load(moment + i * kLanes);
+  while (steps-- > 0) {
+    for (Vec& value : values) value *= decay;
+  }
+  for (int i = 0; i < kVecs; ++i) Store(moment + i * kLanes, values[i]);
+}
+
+// Takes the steps that the rows of one moment owe.
+void CatchUp(float* moment, float decay, const uint8_t* idle, size_t rows) {
+  for (size_t i = 0; i < rows * kFeatures; i += kTile) Decay<kTileVecs>(moment + i, decay, idle[i / kFeatures] - kRested);
+}
 
 // Applies a rule to the kLanes weights at `index`.
 template <Rule kRule>
@@ -68,9 +86,15 @@ class DenseBackward {
   static float Run(Range range, const BackwardCall& call, const Level& in, OutputDeltas deltas,
                    const Level& below, const DenseBackwardMemory& memory) {
     DenseBackward pass(call, in, deltas, below, memory);
+    const int* const end = pass.ListDueRows(range);
+    const int* due = memory.due;
     for (int p = range.begin; p < range.end; ++p) {
       pass.BeginPosition(p);
-      for (int first = 0; first < kDenseIn; first += kBlock) pass.DoBlock(p, first);
+      for (const int* last = std::lower_bound(due, end, (p + 1) * kDenseIn); due < last;) {
+        const int size = std::min(int(last - due), kBlock);
+        pass.DoBlock(p, due, size);
+        due += size;
+      }
       pass.EndPosition(p);
     }
     return SumLanes(pass.poison_);
@@ -82,6 +106,21 @@ class DenseBackward {
   DenseBackward(const BackwardCall& call, const Level& in, OutputDeltas deltas, const Level& below,
                 const DenseBackwardMemory& memory)
       : call_(call), in_(in), below_(below), deltas_(deltas), memory_(memory), lineup_{memory.rows} {}
+
+  // Fills `due`, and returns its end. A row that no sample uses is left out if it may rest.
+  int* ListDueRows(Range range) {
+    int* end = memory_.due;
+    for (int p = range.begin; p < range.end; ++p) {
+      lineup_.Read(in_, p);
+      for (int c = 0, row = p * kDenseIn; c < kDenseIn; ++c, ++row) {
+        const bool rests = call_.idle && !(lineup_.channels >> c & 1) && call_.idle[row] != kBusy && call_.idle[row] != kMostIdle;
+        rests ? ++call_.idle[row] : *end++ = row;
+      }
+    }
+    // Prefetches run a block ahead, and so into the next range.
+    for (int i = 0; i < kBlock; ++i) end[i] = range.end * kDenseIn + i;
+    return end;
+  }
 
   void BeginPosition(int p) {
     lineup_.Read(in_, p);
@@ -106,36 +145,50 @@ class DenseBackward {
   }
 
   // An input of zero adds nothing to the kernel's gradient, and ReLU would drop its own.
-  void DoBlock(int p, int first) {
+  void DoBlock(int p, const int* due, int size) {
     Term* const terms = memory_.terms;
     Vec* const dots = memory_.dots;
     const size_t batch = deltas_.batch;
-    int counts[kBlock] = {};
+    int counts[kBlock] = {}, places[kDenseIn];
+    Mask channels = 0;
+    for (int j = 0; j < size; ++j) channels |= Mask{1} << due[j] % kDenseIn, places[due[j] % kDenseIn] = j;
     for (int i = 0; i < lineup_.count; ++i) {
       const int row = lineup_.rows[i];
-      const float* inputs = in_.values(row, p) + first;
+      const float* inputs = in_.values(row, p);
       const float* deltas = row == kReference ? memory_.inactive.data : deltas_.at(row - 1, 0);
-      for (Mask left = in_.nonzero(row, p) >> first & ((1 << kBlock) - 1); left;) {
-        const size_t c = Pop(left), k = c * batch + counts[c]++;
+      for (Mask left = in_.nonzero(row, p) & channels; left;) {
+        const size_t c = Pop(left), j = places[c], k = j * batch + counts[j]++;
         terms[k] = {deltas, row, inputs[c]};
         dots[k] = Vec{};
       }
     }
-    DoTiles(p * kSlab + first * kFeatures, counts);
-    for (int c = 0; c < kBlock; ++c) {
-      for (size_t k = c * batch, end = k + counts[c]; k < end; ++k) {
-        below_.values(terms[k].row, p)[first + c] = SumLanes(dots[k]);
+    DoTiles(due, size, counts);
+    for (int j = 0; j < size; ++j) {
+      for (size_t k = j * batch, end = k + counts[j]; k < end; ++k) {
+        below_.values(terms[k].row, p)[due[j] % kDenseIn] = SumLanes(dots[k]);
       }
+      if (call_.idle) call_.idle[due[j]] = CanRest(due[j], counts[j]) ? kRested : kBusy;
     }
   }
 
+  // Without a gradient, RMSProp leaves the weights alone at once, and Adam once its mean has reached zero.
+  bool CanRest(size_t row, int terms) const {
+    if (kRule != Rule::kAdam) return true;
+    for (int i = 0; !terms && i < kFeatures; i += kLanes) terms = NonzeroLanes(Load(call_.m + row * kFeatures + i)) != 0;
+    return !terms;
+  }
+
   // A function of its own, or GCC keeps the innermost loop's values on the stack.
-  __attribute__((noinline)) void DoTiles(size_t block, const int* counts) {
-    size_t ahead = block + kBlock * kFeatures;
-    for (int column = 0; column < kFeatures; column += kTile) {
-      for (int c = 0; c < kBlock; ++c, ahead += kTile) {
-        const size_t k = c * deltas_.batch;
-        DoTile(block + c * kFeatures + column, ahead, column, memory_.terms + k, memory_.dots + k, counts[c]);
+  __attribute__((noinline)) void DoTiles(const int* due, int size, const int* counts) {
+    for (size_t column = 0, requested = 0; column < kFeatures; column += kTile) {
+      for (int j = 0; j < size; ++j, requested += kTile) {
+        const size_t k = j * deltas_.batch, index = size_t(due[j]) * kFeatures + column;
+        const size_t ahead = size_t(due[kBlock + requested / kFeatures]) * kFeatures + requested % kFeatures;
+        if (const int owed = call_.idle ? call_.idle[due[j]] - kRested : 0; owed > 0) {
+          if (kHasM) Decay<kTileVecs>(call_.m + index, call_.settings.m_decay, owed);
+          Decay<kTileVecs>(call_.v + index, call_.settings.v_decay, owed);
+        }
+        DoTile(index, ahead, column, memory_.terms + k, memory_.dots + k, counts[j]);
       }
     }
   }
@@ -176,8 +229,9 @@ class DenseBackward {
     const Settings settings = call_.settings;
     Vec poison = {};
     for (int i = 0; i < kTileVecs; ++i) {
-      poison += w[i] * 0;
-      Store(result + index + i * kLanes, Step<kRule>(settings, w[i], g[i], m, v, index + i * kLanes));
+      const Vec stepped = Step<kRule>(settings, w[i], g[i], m, v, index + i * kLanes);
+      poison += (kHasV ? stepped : w[i]) * 0;
+      Store(result + index + i * kLanes, stepped);
       if (kHasV && i * kLanes % kLineFloats == 0) Prefetch(v + ahead + i * kLanes);
     }
     poison_ += poison;

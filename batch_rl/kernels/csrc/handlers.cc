@@ -68,10 +68,11 @@ ffi::Error Forward(ffi::ThreadPool pool, int32_t threads, ffi::BufferR4<ffi::U8>
 }
 
 // `inputs` are the four kernels; `results` are for the four kernels, then the four biases. Unless
-// the rule is kGradient, both go on with v and, if the rule has it, m, which must be aliased.
+// the rule is kGradient, both go on with v and, if the rule has it, m, which must be aliased. So must
+// the counts of idle rows, which may be empty.
 ffi::Error Backward(ffi::ThreadPool pool, int32_t planes, int32_t height, int32_t width, int32_t rule,
                     ffi::Buffer<ffi::U8> tape, Floats features, Floats cotangent, Floats settings,
-                    ffi::RemainingArgs inputs, ffi::RemainingRets results) {
+                    ffi::Buffer<ffi::U8>, ffi::RemainingArgs inputs, ffi::ResultBuffer<ffi::U8> idle, ffi::RemainingRets results) {
   const auto result = [&](size_t i) {
     return i < results.size() ? (*results.get<Floats>(i))->typed_data() : nullptr;
   };
@@ -86,11 +87,19 @@ ffi::Error Backward(ffi::ThreadPool pool, int32_t planes, int32_t height, int32_
   std::memcpy(&call.settings, settings.typed_data(), sizeof call.settings);
   call.v = result(2 * (kLayers + 1));
   call.m = result(2 * (kLayers + 1) + 1);
+  call.idle = idle->element_count() ? idle->typed_data() : nullptr;
   static std::atomic<unsigned> calls;
   if (Occasionally(calls)) {
     for (float* moment : {call.m, call.v}) PreferHugePages(moment, inputs.get<Floats>(kLayers)->size_bytes());
   }
   return Run(selected.load()->backward, call, pool, kMostThreads);
+}
+
+// The moment must be aliased.
+ffi::Error CatchUp(float decay, ffi::Buffer<ffi::U8> idle, Floats, ffi::Result<Floats> moment) {
+  FlushDenormals flush;
+  selected.load()->catch_up(moment->typed_data(), decay, idle.typed_data(), idle.element_count());
+  return ffi::Error::Success();
 }
 
 XLA_FFI_DEFINE_HANDLER(kForward, Forward,
@@ -113,13 +122,20 @@ XLA_FFI_DEFINE_HANDLER(kBackward, Backward,
                            .Arg<Floats>()
                            .Arg<Floats>()
                            .Arg<Floats>()
+                           .Arg<ffi::Buffer<ffi::U8>>()
                            .RemainingArgs()
+                           .Ret<ffi::Buffer<ffi::U8>>()
                            .RemainingRets());
+
+XLA_FFI_DEFINE_HANDLER(kCatchUp, CatchUp, ffi::Ffi::Bind().Attr<float>("decay").Arg<ffi::Buffer<ffi::U8>>().Arg<Floats>().Ret<Floats>());
 
 }  // namespace
 
 BATCH_RL_EXPORT XLA_FFI_Error* batch_rl_forward(XLA_FFI_CallFrame* frame) { return kForward(frame); }
 BATCH_RL_EXPORT XLA_FFI_Error* batch_rl_backward(XLA_FFI_CallFrame* frame) { return kBackward(frame); }
+BATCH_RL_EXPORT XLA_FFI_Error* batch_rl_catch_up(XLA_FFI_CallFrame* frame) { return kCatchUp(frame); }
+
+BATCH_RL_EXPORT void batch_rl_help(const std::atomic<bool>* done) { Team::Volunteer(*done); }
 
 BATCH_RL_EXPORT size_t batch_rl_tape_bytes(int batch, int planes, int height, int width) {
   Arena arena;

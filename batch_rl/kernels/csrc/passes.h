@@ -133,7 +133,7 @@ struct BackwardMemory {
       transposed[i] = arena.Take<float>(plan.links[i].taps * kChannels[i] * kChannels[i + 1]);
     }
     for (int i = 0; i < kDenseParts; ++i) {
-      dense[i] = DenseBackwardMemory(arena, call.batch);
+      dense[i] = DenseBackwardMemory(arena, call.batch, CeilDiv(plan.positions(kLayers), kDenseParts));
     }
   }
 

@@ -4,4 +4,4 @@
 #define BATCH_RL_LANES 4
 #include "passes.h"
 
-const batch_rl::Kernels batch_rl::kPortable = {"portable", Forward, Backward};
+const batch_rl::Kernels batch_rl::kPortable = {"portable", Forward, Backward, CatchUp};

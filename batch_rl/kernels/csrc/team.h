@@ -1,10 +1,14 @@
 // Runs loops on the calling thread and on whichever threads of XLA's pool turn up.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <memory>
+#include <mutex>
 #include <thread>
+#include <vector>
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
@@ -45,9 +49,16 @@ class Team {
   template <typename Pool>
   Team(Pool& pool, int helpers) : board_(std::make_shared<Board>()) {
     for (int i = 0; i < helpers; ++i) pool.Schedule([board = board_] { Help(*board); });
+    std::lock_guard<std::mutex> lock(roster().mutex);
+    roster().boards.push_back(board_);
   }
   Team(const Team&) = delete;
-  ~Team() { board_->closed.store(true, std::memory_order_relaxed); }
+  ~Team() {
+    board_->closed.store(true, std::memory_order_relaxed);
+    std::lock_guard<std::mutex> lock(roster().mutex);
+    auto& boards = roster().boards;
+    boards.erase(std::find(boards.begin(), boards.end(), board_));
+  }
 
   // Calls task(0) ... task(count - 1), starting them in that order, and returns when all are done.
   template <typename Task>
@@ -63,6 +74,22 @@ class Team {
     for (int spins = 0; board.finished.load(std::memory_order_acquire) < count;) Relax(spins);
   }
 
+  // For a thread that would otherwise sleep until another sets `done`: it joins that one's teams meanwhile.
+  // It gives up if there is none for a while, as when the other thread is compiling.
+  static void Volunteer(const std::atomic<bool>& done) {
+    using Clock = std::chrono::steady_clock;
+    constexpr auto kPatience = std::chrono::milliseconds(2);
+    auto until = Clock::now() + kPatience;
+    for (int spins = 0; !done.load(std::memory_order_relaxed) && Clock::now() < until; Relax(spins)) {
+      std::unique_lock<std::mutex> lock(roster().mutex, std::try_to_lock);
+      if (!lock || roster().boards.empty()) continue;
+      const std::shared_ptr<Board> board = roster().boards.back();
+      lock.unlock();
+      Help(*board);
+      until = Clock::now() + kPatience;
+    }
+  }
+
  private:
   // Shared, because a helper may start after the call has returned.
   struct Board {
@@ -73,6 +100,16 @@ class Team {
     std::atomic<int> finished{0};
     std::atomic<bool> closed{false};
   };
+
+  // The boards of all the teams that exist.
+  struct Roster {
+    std::mutex mutex;
+    std::vector<std::shared_ptr<Board>> boards;
+  };
+  static Roster& roster() {
+    static Roster* roster = new Roster;  // Never freed: a kernel may still run while Python exits.
+    return *roster;
+  }
 
   static bool RunOne(Board& board) {
     int left = board.unclaimed.load(std::memory_order_relaxed);

@@ -97,13 +97,20 @@ struct BackwardCall {
   float* bias_gradients[kLayers + 1];
   Rule rule;
   Settings settings;
-  float *m, *v;  // of the dense kernel, updated in place
+  float *m, *v;   // of the dense kernel, updated in place
+  uint8_t* idle;  // per row of the dense kernel, updated in place; null if no row may be skipped
 };
+
+// A step with no gradient often leaves a row's weights as they are, and only shrinks its moments. Such
+// steps are counted and not taken, and the moments catch up when the row is next needed. A row's count is
+// kBusy if its next step must be taken, and otherwise kRested plus the steps that it owes.
+constexpr uint8_t kBusy = 0, kRested = 1, kMostIdle = 255;
 
 struct Kernels {
   const char* name;
   void (*forward)(const ForwardCall&, Team&);
   void (*backward)(const BackwardCall&, Team&);
+  void (*catch_up)(float* moment, float decay, const uint8_t* idle, size_t rows);
 };
 
 extern const Kernels kPortable;
