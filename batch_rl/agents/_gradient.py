@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import optax
 
 from batch_rl.kernels import fused, paths
+from batch_rl.kernels.site import Site
 
 
 class Differentiated(NamedTuple):
@@ -26,7 +27,7 @@ def differentiate(
 ) -> Differentiated:
     """Works out the gradient of `loss_fn`, which may be traced twice."""
     site = fused.find_site(loss_fn, variables, optimizer) if paths.current_path() == "sparse" else None
-    if isinstance(site, fused.Site):
+    if isinstance(site, Site):
         return Differentiated(*fused.differentiate(loss_fn, variables, site))
     (loss, aux), gradient = jax.value_and_grad(loss_fn, has_aux=True)(variables)
     return Differentiated(gradient, loss, aux, why_unfused=site)

@@ -1,7 +1,9 @@
 """A network that acts."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import flax.errors
@@ -16,6 +18,7 @@ from batch_rl.agents.interfaces import NetworkOutput
 from batch_rl.agents.settings import Agent
 from batch_rl.dataset.manifest import EnvironmentSpec
 from batch_rl.errors import UserError
+from batch_rl.kernels.memo import MOST_STATES, empty_memo, with_memo
 from batch_rl.system.arrays import Array
 
 Weights = Any  # A Flax dictionary of variables. None for an agent without a network.
@@ -61,6 +64,18 @@ def _only_parameters() -> Iterator[None]:
         ) from error
 
 
+_on_device = functools.cache(jax.device_put)  # For True and False, which would be copied at every step.
+
+
+@dataclass
+class Memo:
+    """What the CPU kernels keep of one player's last step. It saves time, and never changes a later result."""
+
+    weights: Weights = None  # With which it was made.
+    states: int = 0
+    data: jax.Array | None = None
+
+
 class Policy:
     """Holds no weights, so that training and evaluation share it and its compiled code."""
 
@@ -70,6 +85,7 @@ class Policy:
         self.network = _build_network(agent, spec.num_actions)
         self._explore = agent.exploration
         self._preferences = compute.jit(self._trace_preferences, static_argnums=2)
+        self._with_memo = compute.jit(self._trace_with_memo, static_argnums=2, donate_argnums=3)
 
     def init(self, key: jax.Array) -> Weights:
         states = jnp.zeros(
@@ -105,13 +121,40 @@ class Policy:
         with self.compute.tracing(threads):
             return self.apply(weights, frames).preferences
 
+    def _trace_with_memo(
+        self, weights: Weights, frames: jax.Array, threads: int | None, memo: jax.Array, fresh: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        with self.compute.tracing(threads):
+            return with_memo(lambda weights: self.apply(weights, frames).preferences, weights, memo, fresh)
+
+    def _fit(self, memo: Memo, weights: Weights, frames: Array) -> None:
+        """Empties a memo, and makes it the size for this many states."""
+        memo.weights, memo.states, memo.data = None, len(frames), None
+        if self.compute.path == "sparse" and len(frames) <= MOST_STATES:
+            with self.compute.tracing(None):
+                memo.data = empty_memo(lambda weights: self.apply(weights, frames).preferences, weights)
+
     def probabilities(
-        self, weights: Weights, frames: Array, epsilon: float, threads: int | None = None
+        self,
+        weights: Weights,
+        frames: Array,
+        epsilon: float,
+        threads: int | None = None,
+        memo: Memo | None = None,
     ) -> Array:
-        """(N, A): the chance of each action in each of the states (N, stack_size, *frame)."""
+        """(N, A): the chance of each action in each of the states (N, stack_size, *frame).
+
+        Pass the same `memo` at each step, if the weights stand still for several steps.
+        """
         shape = (len(frames), self.spec.num_actions)
         if weights is None or (epsilon == 1 and self._explore is epsilon_greedy):
             return np.full(shape, 1 / shape[1])
-        preferences = np.asarray(self._preferences(weights, frames, threads))
-        probabilities = self._explore(preferences, epsilon)
+        if memo and memo.states != len(frames):
+            self._fit(memo, weights, frames)
+        if memo and memo.data is not None:
+            fresh, memo.weights = _on_device(weights is not memo.weights), weights
+            preferences, memo.data = self._with_memo(weights, frames, threads, memo.data, fresh)
+        else:
+            preferences = self._preferences(weights, frames, threads)
+        probabilities = self._explore(np.asarray(preferences), epsilon)
         return probabilities if self._explore is epsilon_greedy else checked(probabilities, shape)

@@ -10,7 +10,7 @@ import numpy as np
 from batch_rl.dataset.episode import BlockEpisode
 from batch_rl.frames import native
 from batch_rl.frames.blocks import BlockReads
-from batch_rl.system.arrays import Array
+from batch_rl.system.arrays import Array, aligned_empty
 
 Pick = tuple[BlockEpisode, int]  # An episode, and a step of it.
 
@@ -69,7 +69,7 @@ class Gather:
         self._claim = _CLAIM
         self._helpers: list[Future[None]] = []
         self._out = Transitions(
-            frames=np.empty((size, self._width, *spec.observation_shape), spec.observation_dtype),
+            frames=aligned_empty((size, self._width, *spec.observation_shape), spec.observation_dtype),
             action=np.empty(size, np.int32),
             reward=np.empty(size, np.float32),
             discount=np.full(size, gamma, np.float32),

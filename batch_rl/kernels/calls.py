@@ -12,6 +12,7 @@ from batch_rl.kernels import native, paths
 
 CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # channels, window, stride
 FEATURES = 512
+DENSE_KERNEL, DENSE_BIAS = 3, 7  # among the leaves of Weights
 
 
 class Weights(NamedTuple):
@@ -55,13 +56,17 @@ def kernel_shapes(planes: int, height: int, width: int) -> list[tuple[int, ...]]
     return [*shapes, (height * width * planes, FEATURES)]
 
 
-def forward(weights: Weights, images: jax.Array, *, keep_tape: bool) -> tuple[jax.Array, jax.Array]:
-    """Returns the features of uint8 images (batch, planes, height, width), and the tape for `backward`."""
-    # The native code trusts these shapes.
+def _check_shapes(weights: Weights, images: jax.Array) -> None:
+    """The native code trusts them."""
     shapes = kernel_shapes(*images.shape[1:])
     expected = shapes + [shape[-1:] for shape in shapes]
     if (found := [array.shape for array in (*weights.kernels, *weights.biases)]) != expected:
         raise ValueError(f"Images of shape {images.shape} need weights of shapes {expected}, not {found}.")
+
+
+def forward(weights: Weights, images: jax.Array, *, keep_tape: bool) -> tuple[jax.Array, jax.Array]:
+    """Returns the features of uint8 images (batch, planes, height, width), and the tape for `backward`."""
+    _check_shapes(weights, images)
     library = native.load()
     results = (
         jax.ShapeDtypeStruct((len(images), FEATURES), jnp.float32),
@@ -72,6 +77,23 @@ def forward(weights: Weights, images: jax.Array, *, keep_tape: bool) -> tuple[ja
         images, *weights.kernels, *weights.biases, threads=np.int32(paths.forward_threads())
     )
     return features, tape
+
+
+def act(
+    weights: Weights, images: jax.Array, memo: jax.Array, fresh: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """`forward` for images that resemble the last call's. Returns the features, and the next call's memo."""
+    _check_shapes(weights, images)
+    assert memo.shape == (native.load().memo_bytes(images.shape),)
+    results = (
+        jax.ShapeDtypeStruct((len(images), FEATURES), jnp.float32),
+        jax.ShapeDtypeStruct(memo.shape, memo.dtype),
+    )
+    call = jax.ffi.ffi_call(native.ACT, results, input_output_aliases={0: 1})
+    features, memo = call(
+        memo, fresh, images, *weights.kernels, *weights.biases, threads=np.int32(paths.forward_threads())
+    )
+    return features, memo
 
 
 def backward(

@@ -2,26 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from batch_rl.kernels import calls, torso
-from batch_rl.kernels.calls import Weights
+from batch_rl.kernels.calls import DENSE_BIAS, DENSE_KERNEL, Weights
 from batch_rl.kernels.optimizers import Fusable
+from batch_rl.kernels.site import NO_TORSO, Site, only_site
 
 _LossFn = Callable[[Any], tuple[jax.Array, Any]]
-
-_DENSE_KERNEL, _DENSE_BIAS = 3, 7  # among the leaves of Weights
-
-
-class Site(NamedTuple):
-    """The one torso call of a loss."""
-
-    indices: tuple[int, ...]  # of its weights among the leaves of the variables
-    image_shape: tuple[int, ...]
 
 
 @jax.tree_util.register_dataclass
@@ -37,8 +29,8 @@ class IdleRows:
 
     @classmethod
     def none_yet(cls, site: Site) -> "IdleRows":
-        rows, _ = calls.kernel_shapes(*site.image_shape[1:])[_DENSE_KERNEL]
-        return cls(jnp.zeros(rows, jnp.uint8), site.indices[_DENSE_KERNEL])
+        rows, _ = calls.kernel_shapes(*site.image_shape[1:])[DENSE_KERNEL]
+        return cls(jnp.zeros(rows, jnp.uint8), site.indices[DENSE_KERNEL])
 
 
 @jax.tree_util.register_dataclass
@@ -53,38 +45,10 @@ class PartialGradient:
 
 def find_site(loss_fn: _LossFn, variables: Any, optimizer: optax.GradientTransformation) -> Site | str:
     """Returns the torso call into which the optimiser can be fused, or the reason why there is none."""
-    sites: list[Site] = []
-
-    def survey(variables: Any) -> tuple[jax.Array, Any]:
-        index_of = {id(leaf): i for i, leaf in enumerate(jax.tree.leaves(variables))}
-
-        def record(weights: Weights, images: jax.Array) -> jax.Array:
-            indices = tuple(index_of.get(id(x), -1) for x in jax.tree.leaves(weights))
-            sites.append(Site(indices, images.shape))
-            return torso.sparse_features(weights, images)
-
-        with torso.intercept(record):
-            return loss_fn(variables)
-
-    jaxpr = jax.make_jaxpr(survey)(variables)
-    if not sites:
-        return "the network does not apply NatureTorso to uint8 frames"
-    if not isinstance(optimizer, Fusable):
+    site = only_site(loss_fn, variables)
+    if site != NO_TORSO and not isinstance(optimizer, Fusable):
         return "the optimiser is not Adam or RMSProp with a constant rate and no momentum"
-    if len(sites) > 1:
-        return "NatureTorso is applied more than once"
-    if -1 in (site := sites[0]).indices:
-        return "NatureTorso's weights are changed before they are applied"
-    kernel = jaxpr.jaxpr.invars[site.indices[_DENSE_KERNEL]]
-    # A weight penalty adds a second user. Under scan or jit the user is another primitive, and
-    # under vmap it has another shape: the tape could not leave those.
-    users = [equation for equation in jaxpr.eqns if any(var is kernel for var in equation.invars)]
-    direct = (
-        len(users) == 1
-        and users[0].primitive.name.startswith("custom_vjp_call")
-        and users[0].outvars[0].aval.shape == (site.image_shape[0], calls.FEATURES)
-    )
-    return site if direct else "NatureTorso's dense weights are read elsewhere, or under jit, scan or vmap"
+    return site
 
 
 def differentiate(loss_fn: _LossFn, variables: Any, site: Site) -> tuple[PartialGradient, jax.Array, Any]:
@@ -108,7 +72,7 @@ def differentiate(loss_fn: _LossFn, variables: Any, site: Site) -> tuple[Partial
     with_gradients = jax.value_and_grad(probed_loss, argnums=(0, 1), has_aux=True)
     (loss, (aux, (features, tape))), (gradients, cotangent) = with_gradients(variables, probe)
     leaves = jax.tree.leaves(gradients)
-    leaves[site.indices[_DENSE_KERNEL]] = None  # 16 MB of zeros
+    leaves[site.indices[DENSE_KERNEL]] = None  # 16 MB of zeros
     return PartialGradient(leaves, (features, tape, cotangent), site), loss, aux
 
 
@@ -129,9 +93,9 @@ def descend(
     site = gradient.site
     parameters, structure = jax.tree.flatten(variables)
     own = tuple(parameters[index] for index in site.indices)
-    weights = Weights(own[: _DENSE_KERNEL + 1], own[_DENSE_KERNEL + 1 :])
+    weights = Weights(own[: DENSE_KERNEL + 1], own[DENSE_KERNEL + 1 :])
     features, tape, cotangent = gradient.backward_inputs
-    dense = site.indices[_DENSE_KERNEL]
+    dense = site.indices[DENSE_KERNEL]
     moments = _moments(opt_state, optimizer, dense)
     step = calls.Step(
         optimizer.rule, optimizer.settings_at(opt_state), moments, idle.counts if idle else None
@@ -144,9 +108,9 @@ def descend(
     for index, result in zip(site.indices, torso_results, strict=True):
         leaves[index] = jnp.zeros_like(result) if index == dense else leaves[index] + result
     updates, opt_state = optimizer.update(jax.tree.unflatten(structure, leaves), opt_state, variables)
-    variables = _with_leaf(optax.apply_updates(variables, updates), dense, torso_results[_DENSE_KERNEL])
+    variables = _with_leaf(optax.apply_updates(variables, updates), dense, torso_results[DENSE_KERNEL])
     # The forward pass skips weights that meet only zeros; this is how a non-finite one is reported.
-    finite = ~jnp.isnan(torso_results[_DENSE_BIAS][0])
+    finite = ~jnp.isnan(torso_results[DENSE_BIAS][0])
     return (
         variables,
         _with_moments(opt_state, optimizer, dense, moments),

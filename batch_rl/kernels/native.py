@@ -13,6 +13,7 @@ from batch_rl.errors import UserError
 from batch_rl.frames.native import built
 
 FORWARD = "batch_rl_forward"
+ACT = "batch_rl_act"
 BACKWARD = "batch_rl_backward"
 CATCH_UP = "batch_rl_catch_up"
 INSTRUCTION_SET_VARIABLE = "BATCH_RL_INSTRUCTION_SET"
@@ -30,7 +31,7 @@ class Library:
 
     def __init__(self, path: Path) -> None:
         self._dll = ctypes.CDLL(str(path))
-        self._dll.batch_rl_tape_bytes.restype = ctypes.c_size_t
+        self._dll.batch_rl_tape_bytes.restype = self._dll.batch_rl_memo_bytes.restype = ctypes.c_size_t
         self._dll.batch_rl_instruction_set.restype = ctypes.c_char_p
         names = itertools.takewhile(bool, map(self._dll.batch_rl_instruction_set, itertools.count()))
         self.instruction_sets: list[str] = [name.decode() for name in names]  # this CPU's, best first
@@ -49,7 +50,7 @@ class Library:
     def register(self) -> None:
         # With the back end up, a refused handler raises here. Before, it would break the back end.
         jax.devices("cpu")
-        for name in (FORWARD, BACKWARD, CATCH_UP):
+        for name in (FORWARD, ACT, BACKWARD, CATCH_UP):
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(self._dll[name]), platform="cpu")
 
     def help_until(self, done: ctypes.c_bool) -> None:
@@ -59,6 +60,10 @@ class Library:
     def tape_bytes(self, shape: tuple[int, ...]) -> int:
         """The size of what a forward pass keeps of images (batch, planes, height, width)."""
         return int(self._dll.batch_rl_tape_bytes(*shape))
+
+    def memo_bytes(self, shape: tuple[int, ...]) -> int:
+        """The size of what acting keeps of such images."""
+        return int(self._dll.batch_rl_memo_bytes(*shape))
 
 
 def _how_to_build() -> str:

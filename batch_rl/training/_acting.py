@@ -10,7 +10,7 @@ from batch_rl.agents.exploration import draw_actions
 from batch_rl.dataset.manifest import EnvironmentSpec
 from batch_rl.envs.emulator import stuck_frames
 from batch_rl.envs.pool import Pool
-from batch_rl.system.arrays import Array
+from batch_rl.system.arrays import Array, aligned_empty
 from batch_rl.system.machine import usable_cores
 
 
@@ -39,8 +39,19 @@ class Move(NamedTuple):
     seeds: Array  # For the next episode, should this one end.
 
 
+class Draws(NamedTuple):
+    """A step's random numbers, per emulator."""
+
+    uniform: Array  # Chooses the action.
+    stuck: Array
+    seeds: Array
+
+    def move(self, probabilities: Array) -> Move:
+        return Move(*draw_actions(probabilities, self.uniform), self.stuck, self.seeds)
+
+
 class Chance:
-    """Draws moves. Its numbers come many steps at a time, since numpy's cost per call would outweigh a step's."""
+    """Its numbers come many steps at a time, since numpy's cost per call would outweigh a step's."""
 
     def __init__(self, spec: EnvironmentSpec, num_envs: int, rng: np.random.Generator):
         def draws() -> Iterator[tuple[Array, Array, Array]]:
@@ -50,9 +61,8 @@ class Chance:
 
         self._draws = draws()
 
-    def move(self, probabilities: Array) -> Move:
-        action_draws, stuck, seeds = next(self._draws)
-        return Move(*draw_actions(probabilities, action_draws), stuck, seeds)
+    def draw(self) -> Draws:
+        return Draws(*next(self._draws))
 
 
 class FrameStacks:
@@ -61,11 +71,14 @@ class FrameStacks:
     def __init__(self, pool: Pool):
         spec = pool.spec
         self._pool = pool
-        self.frames = np.zeros((pool.size, spec.stack_size, *spec.observation_shape), spec.observation_dtype)
+        shape = (pool.size, spec.stack_size, *spec.observation_shape)
+        self.frames, self._spare = (aligned_empty(shape, spec.observation_dtype) for _ in range(2))
+        self.frames[:] = 0
 
     def advance(self, begun: dict[int, bytes]) -> None:
         """Takes in the pool's latest step, given the episodes that began in it."""
-        self.frames = np.concatenate([self.frames[:, 1:], self._pool.frames[:, None]], axis=1)
+        self._spare[:, :-1], self._spare[:, -1] = self.frames[:, 1:], self._pool.frames
+        self.frames, self._spare = self._spare, self.frames
         for emulator in begun:
             self.frames[emulator, :-1] = 0
             self.frames[emulator, -1] = self._pool.first_frames[emulator]

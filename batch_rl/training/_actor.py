@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from batch_rl.agents.policy import Policy, Weights
+from batch_rl.agents.policy import Memo, Policy, Weights
 from batch_rl.config.settings import Config
 from batch_rl.dataset.episode import EpisodeLog
 from batch_rl.dataset.manifest import Manifest
@@ -42,6 +42,8 @@ class Actor:
             f"on {counted(runner.num_envs, 'emulator')}"
         )
         self._pool: Pool | None = None
+        weights_last = runner.num_envs < config.agent.update_period or runner.behaviour_policy
+        self._memo = Memo() if weights_last else None
 
     def start(self, checkpoint: Checkpoint | None, stop: StopFlag) -> list[EpisodeLog]:
         """Starts the emulators, where the checkpoint left them if there is one. Returns each one's episode."""
@@ -74,8 +76,8 @@ class Actor:
     def act(self, weights: Weights, epsilon: float, watch: Stopwatch, threads: int | None = None) -> Move:
         """Chooses an action for each emulator, and sends it. Afterwards the episodes hold every earlier step."""
         assert self._pool
-        move = self._chance.move(
-            self._policy.probabilities(weights, self._recorder.stacks.frames, epsilon, threads)
+        move = self._chance.draw().move(
+            self._policy.probabilities(weights, self._recorder.stacks.frames, epsilon, threads, self._memo)
         )
         watch.lap("acting")
         self._pool.send(move.actions, move.stuck, move.seeds)

@@ -11,11 +11,12 @@
 #endif
 
 #define BATCH_RL_LANES 8
+#include "acting.h"
 #include "passes.h"
 
 #if defined(__clang__)
 #pragma clang attribute pop
 #endif
 
-const batch_rl::Kernels batch_rl::kAvx2 = {"avx2", Forward, Backward, CatchUp};
+const batch_rl::Kernels batch_rl::kAvx2 = {"avx2", Forward, Act, Backward, CatchUp};
 #endif

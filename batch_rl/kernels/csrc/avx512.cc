@@ -13,11 +13,12 @@
 #endif
 
 #define BATCH_RL_LANES 16
+#include "acting.h"
 #include "passes.h"
 
 #if defined(__clang__)
 #pragma clang attribute pop
 #endif
 
-const batch_rl::Kernels batch_rl::kAvx512 = {"avx512", Forward, Backward, CatchUp};
+const batch_rl::Kernels batch_rl::kAvx512 = {"avx512", Forward, Act, Backward, CatchUp};
 #endif

@@ -17,37 +17,52 @@ class Conv {
 
   int taps() const { return links_.taps; }
 
-  // Fills `sums` [position][kOut] with the reference's values before ReLU, and its row of the output.
-  void ForwardReference(Range range, const float* kernel, const float* bias, float* sums) const {
-    for (int p = range.begin; p < range.end; ++p) Copy<kOut>(sums + p * kOut, bias);
-    for (int tap = 0; tap < taps(); ++tap) {
-      Products<kOut> products(kernel + tap * kTapSize);
-      for (int p = range.begin; p < range.end; ++p) {
-        const int q = links_.source[p * taps() + tap];
-        if (q >= 0) products.Push(sums + p * kOut, in_.values(kReference, q), in_.nonzero(kReference, q));
+  // For a row whose values are activations: computes its active outputs in a range. Their values before
+  // ReLU go to `sums` [position][kOut], which may be the row itself.
+  void ForwardWhole(int row, Range range, const float* kernel, const float* bias, float* sums) const {
+    for (int first = range.begin; first < range.end; first += 64) {
+      Mask wanted = 0;
+      for (int i = 0; i < std::min(64, range.end - first); ++i) wanted |= Mask{out_.IsActive(row, first + i)} << i;
+      ForEachMember(wanted, [&](int i) { Copy<kOut>(sums + (first + i) * kOut, bias); });
+      for (int tap = 0; tap < taps(); ++tap) {
+        Products<kOut> products(kernel + tap * kTapSize);
+        for (Mask left = wanted; left;) {
+          const int p = first + Pop(left), q = links_.source[p * taps() + tap];
+          if (q >= 0) products.Push(sums + p * kOut, in_.values(row, q), in_.nonzero(row, q));
+        }
+        products.Flush();
       }
-      products.Flush();
+      for (Mask left = wanted; left;) {
+        const int p = first + Pop(left);
+        float* values = out_.values(row, p);
+        for (int i = 0; i < kOut; i += kLanes) Store(values + i, Relu(Load(sums + p * kOut + i)));
+        out_.nonzero(row, p) = out_.firing(row, p) = Nonzero<kOut>(values);
+      }
     }
-    for (int p = range.begin; p < range.end; ++p) {
-      float* values = out_.values(kReference, p);
-      for (int i = 0; i < kOut; i += kLanes) Store(values + i, Relu(Load(sums + p * kOut + i)));
-      out_.nonzero(kReference, p) = out_.firing(kReference, p) = Nonzero<kOut>(values);
-    }
+  }
+
+  // Makes active the outputs that a row's active inputs feed.
+  void Spread(int row) const {
+    out_.DeactivateAll(row);
+    ForEachActive(in_, row, [&](int q) {
+      for (int tap = 0; tap < taps(); ++tap) {
+        if (const int p = links_.target[tap * links_.inputs + q]; p >= 0) out_.Activate(row, p);
+      }
+    });
   }
 
   // By linearity, a sample's sums are the reference's plus the convolution of its differences.
   void ForwardSample(int row, const float* kernel, const float* reference_sums) const {
-    out_.DeactivateAll(row);
-    for (int tap = 0; tap < taps(); ++tap) ForEachLink(row, tap, [&](int, int p) { out_.Activate(row, p); });
-    ForEachActive(out_, row, [&](int p) { Copy<kOut>(out_.values(row, p), reference_sums + p * kOut); });
+    ForEachLed(out_, row, [&](int p) { Copy<kOut>(out_.values(row, p), reference_sums + p * kOut); });
     for (int tap = 0; tap < taps(); ++tap) {
       Products<kOut> products(kernel + tap * kTapSize);
       ForEachLink(row, tap, [&](int q, int p) {
-        products.Push(out_.values(row, p), in_.values(row, q), in_.nonzero(row, q));
+        const int leader = in_.Leader(row, q);
+        products.Push(out_.values(row, p), in_.values(leader, q), in_.nonzero(leader, q));
       });
       products.Flush();
     }
-    ForEachActive(out_, row, [&](int p) {
+    ForEachLed(out_, row, [&](int p) {
       float* values = out_.values(row, p);
       const float* base = out_.values(kReference, p);
       Mask firing = 0, nonzero = 0;
@@ -63,8 +78,8 @@ class Conv {
     });
   }
 
-  // In the functions below, `deltas` are gradients of the sums before ReLU. A sample has them at
-  // its active positions, and the reference's row holds their total over the whole batch.
+  // In the functions below, `deltas` are gradients of the sums before ReLU. A leader holds the sum
+  // of its twins' and its own, and the reference's row holds their total over the whole batch.
 
   void KernelGradient(int tap, const Level& deltas, float* gradient) const {
     float* matrix = gradient + tap * kTapSize;
@@ -72,7 +87,8 @@ class Conv {
     OuterProducts<kIn, kOut> products(matrix);
     for (int row = 0; row < in_.rows; ++row) {
       ForEachLink(row, tap, [&](int q, int p) {
-        products.Push(in_.values(row, q), in_.nonzero(row, q), deltas.values(row, p));
+        const int leader = in_.Leader(row, q);
+        products.Push(in_.values(leader, q), in_.nonzero(leader, q), deltas.values(row, p));
       });
     }
     products.Flush();
@@ -110,9 +126,13 @@ class Conv {
       float* total = below.values(kReference, q);
       Vec inactive[kIn / kLanes], active[kIn / kLanes] = {};
       for (int i = 0; i < kIn; i += kLanes) inactive[i / kLanes] = Load(total + i);
-      for (int row = 1; row < in_.rows; ++row) {
+      for (int row = in_.rows - 1; row >= 1; --row) {  // Twins come before their leader.
         if (!in_.IsActive(row, q)) continue;
         float* values = below.values(row, q);
+        if (!in_.Leads(row, q)) {
+          Add<kIn>(below.values(in_.Leader(row, q), q), values);
+          continue;
+        }
         const Mask firing = below.nonzero(row, q) = in_.firing(row, q);
         for (int i = 0; i < kIn; i += kLanes) {
           const Vec gradient = Load(values + i), delta = Select(firing >> i, gradient);
@@ -129,11 +149,11 @@ class Conv {
   }
 
  private:
-  // Calls visit(input, output) for each active input of a row that a tap reads.
+  // Calls visit(input, output) for each active input of a row that a tap reads for an output that the row leads.
   template <typename Visit>
   BATCH_RL_INLINE void ForEachLink(int row, int tap, const Visit& visit) const {
     const int* target = &links_.target[tap * links_.inputs];
-    ForEach(in_.active(row), &links_.linked[tap * in_.words], in_.words, [&](int q) { visit(q, target[q]); });
+    ForEach(in_.active(row), &links_.linked[tap * in_.words], in_.words, [&](int q) { return out_.Leads(row, target[q]); }, [&](int q) { visit(q, target[q]); });
   }
 
   const Links& links_;

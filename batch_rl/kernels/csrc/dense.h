@@ -1,5 +1,5 @@
 // The dense layer's forward pass. Its kernel outgrows the caches, so each pass streams it once, a position
-// (64 rows) at a time. At a position, the reference stands in for all the inactive samples.
+// (64 rows) at a time. At a position, the reference stands in for all the inactive samples, and a leader for its twins.
 #pragma once
 
 #include "simd.h"
@@ -10,24 +10,35 @@ namespace {
 constexpr int kDenseIn = kChannels[kLayers];
 constexpr size_t kSlab = kDenseIn * kFeatures;  // floats of the kernel per position
 
-// The rows of a level that matter at one position, and the channels that any of them uses.
+// The rows of a level that are computed at one position: the leaders, and the reference if any sample is
+// inactive. Each has a slot, which the samples that it stands for share.
 struct Lineup {
+  Lineup() = default;
+  Lineup(Arena& arena, size_t batch)
+      : rows(arena.Take<int>(batch + 1)), slots(arena.Take<int>(batch + 1)), shared(arena.Take<bool>(batch + 1)) {}
+
   void Read(const Level& level, int position) {
-    count = 0;
+    count = 0, has_reference = false;
     for (int row = 1; row < level.rows; ++row) {
-      rows[count] = row;
-      count += level.IsActive(row, position);
+      rows[count] = row, slots[row] = count, shared[count] = false;
+      count += level.Leads(row, position);
+      has_reference |= !level.IsActive(row, position);
     }
-    has_reference = count < level.rows - 1;
-    if (has_reference) rows[count++] = kReference;
+    if (has_reference) slots[kReference] = count, rows[count++] = kReference;
+    for (int row = 1; row < level.rows; ++row) {
+      slots[row] = slots[level.IsActive(row, position) ? level.Leader(row, position) : kReference];
+      shared[slots[row]] = rows[slots[row]] != row;
+    }
     channels = 0;
     for (int i = 0; i < count; ++i) channels |= level.nonzero(rows[i], position);
   }
 
-  int* rows;  // room for the batch
+  int* rows;     // by slot
+  int* slots;    // by row
+  bool* shared;  // by slot: whether it stands for any sample but its own
   int count = 0;
   bool has_reference = false;
-  Mask channels = 0;
+  Mask channels = 0;  // that any of them uses
 };
 
 // Asks for the given rows of a slab a few lines at a time, so that memory and arithmetic overlap.
@@ -51,14 +62,22 @@ class Prefetcher {
   int pieces_per_call_, piece_ = 0;
 };
 
-// Fills `sums` [row][kFeatures] with the contribution of a range of positions.
-// `rows` is room for two lists of the batch.
-inline void DenseForward(Range range, const Level& in, const float* kernel, float* sums, int* rows) {
+struct DenseForwardMemory {
+  DenseForwardMemory() = default;
+  DenseForwardMemory(Arena& arena, size_t batch)
+      : sums(arena.Take<float>(batch * kFeatures)), shares(arena.Take<float>(batch * kFeatures)), lineup(arena, batch), next(arena, batch) {}
+  float* sums;    // [sample][kFeatures]
+  float* shares;  // [slot][kFeatures]: what a shared slot adds to each of its samples
+  Lineup lineup, next;
+};
+
+// Fills `memory.sums` with the contribution of a range of positions.
+inline void DenseForward(Range range, const Level& in, const float* kernel, DenseForwardMemory memory) {
   constexpr int kWidth = 8 * kLanes;
   // Rows of the kernel lie 2 kB apart, so a tile of them would compete for a few sets of L1.
   alignas(64) float packed[kDenseIn * kWidth];
-  std::fill_n(sums, size_t(in.rows) * kFeatures, 0.0f);
-  Lineup lineup{rows}, next{rows + in.rows};
+  auto& [sums, shares, lineup, next] = memory;
+  std::fill_n(sums, size_t(in.rows - 1) * kFeatures, 0.0f);
   if (range.begin < range.end) next.Read(in, range.begin);
   for (int p = range.begin; p < range.end; ++p) {
     std::swap(lineup, next);
@@ -71,60 +90,69 @@ inline void DenseForward(Range range, const Level& in, const float* kernel, floa
         const size_t c = Pop(left);
         Copy<kWidth>(packed + c * kWidth, slab + c * kFeatures + column);
       }
-      Zero<kWidth>(sums + column);
       for (int i = 0; i < lineup.count; ++i) {
         const int row = lineup.rows[i];
+        float* out = lineup.shared[i] ? shares + size_t(i) * kFeatures + column : sums + size_t(row - 1) * kFeatures + column;
+        if (lineup.shared[i]) Zero<kWidth>(out);
         prefetcher.Advance();
-        AddProduct<kWidth>(sums + size_t(row) * kFeatures + column, in.nonzero(row, p), in.values(row, p),
-                           packed);
+        AddProduct<kWidth>(out, in.nonzero(row, p), in.values(row, p), packed);
       }
     }
     for (int row = 1; row < in.rows; ++row) {
-      if (!in.IsActive(row, p)) Add<kFeatures>(sums + size_t(row) * kFeatures, sums);
+      const size_t slot = lineup.slots[row];
+      if (lineup.shared[slot]) Add<kFeatures>(sums + size_t(row - 1) * kFeatures, shares + slot * kFeatures);
     }
   }
 }
 
-// The next few rows of the kernel that a single image needs. They are read side by side, to keep more
-// requests to memory in flight.
-struct Streams {
-  static constexpr int kMost = 4;
-  const float* rows[kMost] = {};
-  float inputs[kMost] = {};
-  int count = 0;
-};
+// The products of single images, for which no weight is used twice and so nothing is packed. A few rows of
+// the kernel are read side by side, to keep more requests to memory in flight.
+class DenseStream {
+ public:
+  explicit DenseStream(const float* kernel) : kernel_(kernel) {}
 
-// Adds the products of some rows, and meanwhile requests the rows that follow them.
-BATCH_RL_INLINE void AddStreams(const Streams& now, const Streams& next, float* sums) {
-  WithConstant<Streams::kMost>(now.count, [&](auto count) {
-    for (int line = 0; line < kFeatures; line += kLineFloats) {
-      for (int j = 0; j < next.count; ++j) Prefetch(next.rows[j] + line);
-      for (int i = line; i < line + kLineFloats; i += kLanes) {
-        Vec sum = Load(sums + i);
-        for (int j = 0; j < count.value; ++j) sum += now.inputs[j] * Load(now.rows[j] + i);
-        Store(sums + i, sum);
-      }
-    }
-  });
-}
-
-// DenseForward for a single image, which is the reference. No weight is used twice, so nothing is packed.
-inline void DenseForwardReference(Range range, const Level& in, const float* kernel, float* sums) {
-  Zero<kFeatures>(sums);
-  Streams now, next;
-  for (int p = range.begin; p < range.end; ++p) {
-    for (Mask left = in.nonzero(kReference, p); left;) {
+  // Queues sums[0:kFeatures] += the contribution of a row of a level at a position.
+  BATCH_RL_INLINE void Push(float* sums, const Level& in, int row, int position) {
+    if (next_.count && next_.sums != sums) Advance();
+    for (Mask left = in.nonzero(row, position); left;) {
       const size_t c = Pop(left);
-      next.rows[next.count] = kernel + p * kSlab + c * kFeatures;
-      next.inputs[next.count] = in.values(kReference, p)[c];
-      if (++next.count < Streams::kMost) continue;
-      AddStreams(now, next, sums);
-      now = next, next.count = 0;
+      next_.sums = sums;
+      next_.rows[next_.count] = kernel_ + position * kSlab + c * kFeatures;
+      next_.inputs[next_.count] = in.values(row, position)[c];
+      if (++next_.count == kMost) Advance();
     }
   }
-  AddStreams(now, next, sums);
-  AddStreams(next, Streams{}, sums);
-}
+
+  void Flush() { Advance(), Advance(); }
+
+ private:
+  static constexpr int kMost = 4;
+  struct Rows {
+    float* sums = nullptr;
+    const float* rows[kMost] = {};
+    float inputs[kMost] = {};
+    int count = 0;
+  };
+
+  // Adds the products of some rows, and meanwhile requests the rows that follow them.
+  __attribute__((noinline)) void Advance() {
+    const Rows now = now_, next = next_;
+    WithConstant<kMost>(now.count, [&](auto count) {
+      for (int line = 0; line < kFeatures; line += kLineFloats) {
+        for (int j = 0; j < next.count; ++j) Prefetch(next.rows[j] + line);
+        for (int i = line; i < line + kLineFloats; i += kLanes) {
+          Vec sum = Load(now.sums + i);
+          for (int j = 0; j < count.value; ++j) sum += now.inputs[j] * Load(now.rows[j] + i);
+          Store(now.sums + i, sum);
+        }
+      }
+    });
+    now_ = next, next_.count = 0;
+  }
+
+  const float* kernel_;
+  Rows now_, next_;
+};
 
 }  // namespace
 }  // namespace batch_rl

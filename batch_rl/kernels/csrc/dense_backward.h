@@ -32,18 +32,16 @@ struct Term {
 struct DenseBackwardMemory {
   DenseBackwardMemory() = default;
   DenseBackwardMemory(Arena& arena, size_t batch, size_t positions)
-      : rows(arena.Take<int>(batch)),
+      : lineup(arena, batch),
         due(arena.Take<int>(positions * kDenseIn + kBlock)),
         terms(arena.Take<Term>(kBlock * batch)),
         dots(arena.Take<Vec>(kBlock * batch)),
-        inactive{arena.Take<float>(batch * kFeatures), batch} {}
-  int* rows;
+        shared{arena.Take<float>(batch * kFeatures), batch} {}
+  Lineup lineup;
   int* due;     // the rows of the kernel that take a step, in order
   Term* terms;  // [row of the block][up to batch]
   Vec* dots;    // per term: lanes of (row of the kernel) . delta
-  // The deltas summed over the samples that the reference stands for. Only sample 0 is used: with the
-  // batch's layout, one offset finds a tile for every term.
-  OutputDeltas inactive;
+  OutputDeltas shared;  // by slot of the lineup: the sum of the deltas of its samples
 };
 
 // A moment after some steps with no gradient. A power of the decay would round differently.
@@ -105,7 +103,7 @@ class DenseBackward {
 
   DenseBackward(const BackwardCall& call, const Level& in, OutputDeltas deltas, const Level& below,
                 const DenseBackwardMemory& memory)
-      : call_(call), in_(in), below_(below), deltas_(deltas), memory_(memory), lineup_{memory.rows} {}
+      : call_(call), in_(in), below_(below), deltas_(deltas), memory_(memory), lineup_(memory.lineup) {}
 
   // Fills `due`, and returns its end. A row that no sample uses is left out if it may rest.
   int* ListDueRows(Range range) {
@@ -126,10 +124,13 @@ class DenseBackward {
     lineup_.Read(in_, p);
     for (int i = 0; i < lineup_.count; ++i) Zero<kDenseIn>(below_.values(lineup_.rows[i], p));
     Zero<kDenseIn>(below_.values(kReference, p));
-    for (int i = 0; i < kFeatures; i += kTile) Zero<kTile>(memory_.inactive.at(0, i));
+    for (int slot = 0; slot < lineup_.count; ++slot) {
+      for (int i = 0; lineup_.shared[slot] && i < kFeatures; i += kTile) Zero<kTile>(memory_.shared.at(slot, i));
+    }
     for (int row = 1; row < in_.rows; ++row) {
-      if (in_.IsActive(row, p)) continue;
-      for (int i = 0; i < kFeatures; i += kTile) Add<kTile>(memory_.inactive.at(0, i), deltas_.at(row - 1, i));
+      const int slot = lineup_.slots[row];
+      if (!lineup_.shared[slot]) continue;
+      for (int i = 0; i < kFeatures; i += kTile) Add<kTile>(memory_.shared.at(slot, i), deltas_.at(row - 1, i));
     }
   }
 
@@ -155,7 +156,7 @@ class DenseBackward {
     for (int i = 0; i < lineup_.count; ++i) {
       const int row = lineup_.rows[i];
       const float* inputs = in_.values(row, p);
-      const float* deltas = row == kReference ? memory_.inactive.data : deltas_.at(row - 1, 0);
+      const float* deltas = lineup_.shared[i] ? memory_.shared.at(i, 0) : deltas_.at(row - 1, 0);
       for (Mask left = in_.nonzero(row, p) & channels; left;) {
         const size_t c = Pop(left), j = places[c], k = j * batch + counts[j]++;
         terms[k] = {deltas, row, inputs[c]};

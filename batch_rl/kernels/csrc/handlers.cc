@@ -49,10 +49,8 @@ ffi::Error Run(void (*pass)(const Call&, Team&), const Call& call, ffi::ThreadPo
   }
 }
 
-// `parameters` are the four kernels, then the four biases. An empty tape means "keep none".
-ffi::Error Forward(ffi::ThreadPool pool, int32_t threads, ffi::BufferR4<ffi::U8> images,
-                   ffi::RemainingArgs parameters, ffi::Result<Floats> features,
-                   ffi::ResultBuffer<ffi::U8> tape) {
+// `parameters` are the four kernels, then the four biases.
+ForwardCall Describe(ffi::BufferR4<ffi::U8> images, ffi::RemainingArgs parameters, ffi::Result<Floats> features) {
   const auto shape = images.dimensions();
   ForwardCall call{PlanFor(shape[1], shape[2], shape[3]), int(shape[0]), images.typed_data()};
   for (int i = 0; i <= kLayers; ++i) {
@@ -60,11 +58,26 @@ ffi::Error Forward(ffi::ThreadPool pool, int32_t threads, ffi::BufferR4<ffi::U8>
     call.biases[i] = parameters.get<Floats>(kLayers + 1 + i)->typed_data();
   }
   call.features = features->typed_data();
-  call.tape = tape->element_count() ? tape->typed_data() : nullptr;
   static std::atomic<unsigned> calls;
   if (Occasionally(calls))
     PreferHugePages(call.kernels[kLayers], parameters.get<Floats>(kLayers)->size_bytes());
+  return call;
+}
+
+// An empty tape means "keep none".
+ffi::Error Forward(ffi::ThreadPool pool, int32_t threads, ffi::BufferR4<ffi::U8> images,
+                   ffi::RemainingArgs parameters, ffi::Result<Floats> features,
+                   ffi::ResultBuffer<ffi::U8> tape) {
+  ForwardCall call = Describe(images, parameters, features);
+  call.tape = tape->element_count() ? tape->typed_data() : nullptr;
   return Run(selected.load()->forward, call, pool, threads);
+}
+
+// The memo must be aliased.
+ffi::Error Act(ffi::ThreadPool pool, int32_t threads, ffi::Buffer<ffi::U8>, ffi::BufferR0<ffi::PRED> fresh, ffi::BufferR4<ffi::U8> images,
+               ffi::RemainingArgs parameters, ffi::Result<Floats> features, ffi::ResultBuffer<ffi::U8> memo) {
+  const ActCall call{Describe(images, parameters, features), memo->typed_data(), *fresh.typed_data()};
+  return Run(selected.load()->act, call, pool, threads);
 }
 
 // `inputs` are the four kernels; `results` are for the four kernels, then the four biases. Unless
@@ -111,6 +124,8 @@ XLA_FFI_DEFINE_HANDLER(kForward, Forward,
                            .Ret<Floats>()
                            .Ret<ffi::Buffer<ffi::U8>>());
 
+XLA_FFI_DEFINE_HANDLER(kAct, Act, ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<int32_t>("threads").Arg<ffi::Buffer<ffi::U8>>().Arg<ffi::BufferR0<ffi::PRED>>().Arg<ffi::BufferR4<ffi::U8>>().RemainingArgs().Ret<Floats>().Ret<ffi::Buffer<ffi::U8>>());
+
 XLA_FFI_DEFINE_HANDLER(kBackward, Backward,
                        ffi::Ffi::Bind()
                            .Ctx<ffi::ThreadPool>()
@@ -132,6 +147,7 @@ XLA_FFI_DEFINE_HANDLER(kCatchUp, CatchUp, ffi::Ffi::Bind().Attr<float>("decay").
 }  // namespace
 
 BATCH_RL_EXPORT XLA_FFI_Error* batch_rl_forward(XLA_FFI_CallFrame* frame) { return kForward(frame); }
+BATCH_RL_EXPORT XLA_FFI_Error* batch_rl_act(XLA_FFI_CallFrame* frame) { return kAct(frame); }
 BATCH_RL_EXPORT XLA_FFI_Error* batch_rl_backward(XLA_FFI_CallFrame* frame) { return kBackward(frame); }
 BATCH_RL_EXPORT XLA_FFI_Error* batch_rl_catch_up(XLA_FFI_CallFrame* frame) { return kCatchUp(frame); }
 
@@ -140,6 +156,12 @@ BATCH_RL_EXPORT void batch_rl_help(const std::atomic<bool>* done) { Team::Volunt
 BATCH_RL_EXPORT size_t batch_rl_tape_bytes(int batch, int planes, int height, int width) {
   Arena arena;
   Tape{arena, PlanFor(planes, height, width), batch};
+  return arena.bytes();
+}
+
+BATCH_RL_EXPORT size_t batch_rl_memo_bytes(int batch, int planes, int height, int width) {
+  Arena arena;
+  Memo{arena, PlanFor(planes, height, width), batch};
   return arena.bytes();
 }
 

@@ -6,6 +6,7 @@
 #include "dense.h"
 #include "dense_backward.h"
 #include "pixels.h"
+#include "twins.h"
 
 namespace batch_rl {
 namespace {
@@ -20,7 +21,7 @@ size_t Measure(const Call& call) {
 }
 
 struct ForwardMemory {
-  static constexpr int kDenseParts = 8, kReferenceParts = 4;
+  static constexpr int kDenseParts = 8, kReferenceParts = 4, kCellParts = 8;
 
   ForwardMemory(Arena& arena, const ForwardCall& call)
       : borrowed(call.tape), tape(call.tape ? borrowed : arena, call.plan, call.batch) {
@@ -28,31 +29,37 @@ struct ForwardMemory {
     image = arena.Take<uint8_t>(plan.planes * plan.height * plan.width);
     first_kernel = arena.Take<float>(plan.links[0].taps * Conv<0>::kTapSize);
     for (int i = 0; i < kLayers; ++i) sums[i] = arena.Take<float>(plan.positions(i + 1) * kChannels[i + 1]);
-    for (int i = 0; i < kDenseParts; ++i) {
-      dense_sums[i] = arena.Take<float>(size_t(call.batch + 1) * kFeatures);
-      dense_rows[i] = arena.Take<int>(2 * (call.batch + 1));
-    }
+    groups = call.batch > 1 ? CeilDiv(call.batch, kGroup) : 0;
+    for (int i = 0; i <= kLayers; ++i) likeness[i] = arena.Take<Likeness>(size_t(groups) * plan.positions(i));
+    for (DenseForwardMemory& part : dense) part = DenseForwardMemory(arena, call.batch);
   }
+
+  Likeness* Alike(int level, int group) const { return likeness[level] + size_t(group) * tape.levels[level].positions; }
 
   Arena borrowed;
   Tape tape;
   uint8_t* image;  // the reference
   float* first_kernel;
   float* sums[kLayers];
-  float* dense_sums[kDenseParts];
-  int* dense_rows[kDenseParts];
+  int groups;  // in which twins are sought
+  Likeness* likeness[kLayers + 1];
+  DenseForwardMemory dense[kDenseParts];
 };
 
 template <int kLayer>
-void ForwardReference(const ForwardCall& call, const ForwardMemory& memory, Team& team) {
+void ForwardConv(const ForwardCall& call, const ForwardMemory& memory, Team& team) {
   const Conv<kLayer> conv(call.plan, memory.tape);
   const Level& out = memory.tape.levels[kLayer + 1];
+  const float* kernel = kLayer ? call.kernels[kLayer] : memory.first_kernel;
   out.ActivateAll(kReference);
-  team.For(memory.kReferenceParts, [&](int part) {
-    conv.ForwardReference(Range(out.positions, memory.kReferenceParts, part),
-                          kLayer ? call.kernels[kLayer] : memory.first_kernel, call.biases[kLayer],
-                          memory.sums[kLayer]);
+  team.For(memory.kReferenceParts + memory.groups, [&](int task) {
+    if (const int group = task - memory.kReferenceParts; group >= 0) {
+      return SpreadLikeness(call.plan.links[kLayer], memory.Alike(kLayer, group), memory.Alike(kLayer + 1, group), out, 1 + group * kGroup);
+    }
+    conv.ForwardWhole(kReference, Range(out.positions, memory.kReferenceParts, task), kernel, call.biases[kLayer], memory.sums[kLayer]);
   });
+  if (call.batch == 1) return out.DeactivateAll(1);
+  team.For(call.batch, [&](int n) { conv.ForwardSample(n + 1, kernel, memory.sums[kLayer]); });
 }
 
 // Lays out the first kernel by cells. Returns the Poison of all three kernels, since a weight that
@@ -84,37 +91,37 @@ void Forward(const ForwardCall& call, Team& team) {
   team.For(2, [&](int task) {
     if (task == 0) {
       if (!single) Vote(call.images, call.batch, image_size, memory.image);
-      ReadReference(plan, single ? call.images : memory.image, levels[0]);
+      ReadWhole(plan, single ? call.images : memory.image, nullptr, levels[0], kReference);
     } else {
       poison = PrepareKernels(call, memory.first_kernel);
     }
   });
-  ForwardReference<0>(call, memory, team);
-  ForwardReference<1>(call, memory, team);
-  ForwardReference<2>(call, memory, team);
-
   if (single) {
-    for (int i = 0; i <= kLayers; ++i) levels[i].DeactivateAll(1);
+    levels[0].DeactivateAll(1);
   } else {
-    team.For(call.batch, [&](int n) {
-      ReadSample(plan, call.images + size_t(n) * image_size, memory.image, levels[0], n + 1);
-      Conv<0>(plan, memory.tape).ForwardSample(n + 1, memory.first_kernel, memory.sums[0]);
-      Conv<1>(plan, memory.tape).ForwardSample(n + 1, call.kernels[1], memory.sums[1]);
-      Conv<2>(plan, memory.tape).ForwardSample(n + 1, call.kernels[2], memory.sums[2]);
+    team.For(call.batch, [&](int n) { ReadSample(plan, call.images + size_t(n) * image_size, memory.image, levels[0], n + 1); });
+    team.For(memory.groups * memory.kCellParts, [&](int task) {
+      const int group = task / memory.kCellParts;
+      CompareCells(Range(levels[0].positions, memory.kCellParts, task % memory.kCellParts), levels[0], 1 + group * kGroup, memory.Alike(0, group));
     });
   }
+  ForwardConv<0>(call, memory, team);
+  ForwardConv<1>(call, memory, team);
+  ForwardConv<2>(call, memory, team);
 
   const Level& last = levels[kLayers];
   team.For(memory.kDenseParts, [&](int part) {
     const Range range(last.positions, memory.kDenseParts, part);
-    float* sums = memory.dense_sums[part];
-    if (single) return DenseForwardReference(range, last, call.kernels[kLayers], sums + kFeatures);
-    DenseForward(range, last, call.kernels[kLayers], sums, memory.dense_rows[part]);
+    if (!single) return DenseForward(range, last, call.kernels[kLayers], memory.dense[part]);
+    DenseStream stream(call.kernels[kLayers]);
+    Zero<kFeatures>(memory.dense[part].sums);
+    for (int p = range.begin; p < range.end; ++p) stream.Push(memory.dense[part].sums, last, kReference, p);
+    stream.Flush();
   });
   team.For(call.batch, [&](int n) {
     for (int i = 0; i < kFeatures; i += kLanes) {
       Vec sum = Load(call.biases[kLayers] + i) + poison;
-      for (const float* sums : memory.dense_sums) sum += Load(sums + size_t(n + 1) * kFeatures + i);
+      for (const DenseForwardMemory& part : memory.dense) sum += Load(part.sums + size_t(n) * kFeatures + i);
       Store(call.features + size_t(n) * kFeatures + i, Relu(sum));
     }
   });

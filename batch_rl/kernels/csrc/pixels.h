@@ -94,17 +94,22 @@ class CellRow {
   const uint8_t* lines_[kLines];
 };
 
-inline void ReadReference(const Plan& plan, const uint8_t* image, const Level& level) {
-  level.ActivateAll(kReference);
-  for (int index = 0, position = 0; index < plan.groups * plan.cell_rows; ++index) {
+// Reads the cells of an image that differ from those of `previous`, or all of them if that is null.
+inline void ReadWhole(const Plan& plan, const uint8_t* image, const uint8_t* previous, const Level& level, int row) {
+  level.DeactivateAll(row);
+  for (int index = 0; index < plan.groups * plan.cell_rows; ++index) {
     const CellRow cells(plan, image, index);
-    for (int column = 0; column < plan.cell_columns; ++column, ++position) {
+    const auto read = [&](int column) {
+      const int position = index * plan.cell_columns + column;
       Vec pixels[kChannels[0] / kLanes];
       cells.ReadCell(column, pixels);
-      float* values = level.values(kReference, position);
+      float* values = level.values(row, position);
       for (int i = 0; i < kChannels[0]; i += kLanes) Store(values + i, pixels[i / kLanes]);
-      level.nonzero(kReference, position) = Nonzero<kChannels[0]>(values);
-    }
+      level.nonzero(row, position) = Nonzero<kChannels[0]>(values);
+      level.Activate(row, position);
+    };
+    if (previous) cells.ForEachDifference(CellRow(plan, previous, index), read);
+    for (int column = 0; !previous && column < plan.cell_columns; ++column) read(column);
   }
 }
 

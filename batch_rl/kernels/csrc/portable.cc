@@ -2,6 +2,7 @@
 #include "torso.h"
 
 #define BATCH_RL_LANES 4
+#include "acting.h"
 #include "passes.h"
 
-const batch_rl::Kernels batch_rl::kPortable = {"portable", Forward, Backward, CatchUp};
+const batch_rl::Kernels batch_rl::kPortable = {"portable", Forward, Act, Backward, CatchUp};

@@ -101,17 +101,32 @@ BATCH_RL_INLINE size_t Pop(Mask& set) {
   return lowest;
 }
 
-// Calls visit(position) for each position that is in both sets.
 template <typename Visit>
-BATCH_RL_INLINE void ForEach(const Mask* a, const Mask* b, int words, const Visit& visit) {
+BATCH_RL_INLINE void ForEachMember(Mask set, const Visit& visit) {
+  while (set) visit(int(Pop(set)));
+}
+
+// Calls visit(position) for each position that is in both sets and passes a test. The test is made for a
+// word at a time, where it costs no mispredicted branch.
+template <typename Test, typename Visit>
+BATCH_RL_INLINE void ForEach(const Mask* a, const Mask* b, int words, const Test& test, const Visit& visit) {
   for (int word = 0; word < words; ++word) {
-    for (Mask set = a[word] & b[word]; set;) visit(word * 64 + int(Pop(set)));
+    Mask passed = 0;
+    ForEachMember(a[word] & b[word], [&](int bit) { passed |= Mask{test(word * 64 + bit)} << bit; });
+    while (passed) visit(word * 64 + int(Pop(passed)));
   }
 }
 
 template <typename Visit>
 BATCH_RL_INLINE void ForEachActive(const Level& level, int row, const Visit& visit) {
-  ForEach(level.active(row), level.active(row), level.words, visit);
+  for (int word = 0; word < level.words; ++word) {
+    for (Mask set = level.active(row)[word]; set;) visit(word * 64 + int(Pop(set)));
+  }
+}
+
+template <typename Visit>
+BATCH_RL_INLINE void ForEachLed(const Level& level, int row, const Visit& visit) {
+  ForEach(level.active(row), level.active(row), level.words, [&](int p) { return level.Leads(row, p); }, visit);
 }
 
 // Calls visit(std::integral_constant<int, size>) for a size of 1 to kMost.
@@ -146,6 +161,13 @@ BATCH_RL_INLINE Mask Nonzero(const float* values) {
   Mask set = 0;
   for (int i = 0; i < N; i += kLanes) set |= NonzeroLanes(Load(values + i)) << i;
   return set;
+}
+
+template <int N>
+BATCH_RL_INLINE bool Equal(const float* a, const float* b) {
+  Mask differs = 0;
+  for (int i = 0; i < N; i += kLanes) differs |= NonzeroLanes(Load(a + i) - Load(b + i));
+  return !differs;
 }
 
 // 0 if every value is finite, otherwise NaN. `count` is a multiple of 32.

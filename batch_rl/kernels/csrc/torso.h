@@ -21,7 +21,8 @@ namespace batch_rl {
 // Row 0 of a level is the reference, and row n + 1 is sample n.
 constexpr int kReference = 0;
 
-// Values of shape [row][position][channel]. Only a row's active positions hold anything.
+// Values of shape [row][position][channel]. Only a row's active positions hold anything. Samples that
+// see the same pixels from a position are twins there, and only the first of them, their leader, is computed.
 struct Level {
   Level() = default;
   Level(Arena& arena, int rows, int positions, int channels)
@@ -30,6 +31,7 @@ struct Level {
     nonzero_ = arena.Take<Mask>(Index(rows, 0));
     firing_ = arena.Take<Mask>(Index(rows, 0));
     active_ = arena.Take<Mask>(size_t(rows) * words);
+    behind_ = arena.Take<uint8_t>(Index(rows, 0));
   }
 
   float* values(int row, int position) const { return values_ + Index(row, position) * channels; }
@@ -40,12 +42,24 @@ struct Level {
   // The positions where a sample may differ from the reference; for the reference, all of them.
   Mask* active(int row) const { return active_ + size_t(row) * words; }
   bool IsActive(int row, int position) const { return active(row)[position / 64] >> position % 64 & 1; }
-  void Activate(int row, int position) const { active(row)[position / 64] |= Mask{1} << position % 64; }
-  void DeactivateAll(int row) const { std::fill_n(active(row), words, 0); }
+  void Activate(int row, int position) const {
+    active(row)[position / 64] |= Mask{1} << position % 64;
+    behind(row, position) = 0;
+  }
+  void DeactivateAll(int row) const {
+    std::fill_n(&behind(row, 0), positions, 1);
+    std::fill_n(active(row), words, 0);
+  }
   void ActivateAll(int row) const {
+    std::fill_n(&behind(row, 0), positions, 0);
     std::fill_n(active(row), words, ~Mask{0});
     active(row)[words - 1] >>= words * 64 - positions;
   }
+
+  // How many rows an active sample lies behind its leader. It is not 0 for an inactive one.
+  uint8_t& behind(int row, int position) const { return behind_[Index(row, position)]; }
+  bool Leads(int row, int position) const { return !behind(row, position); }
+  int Leader(int row, int position) const { return row - behind(row, position); }
 
   int rows = 0, positions = 0, channels = 0, words = 0;
 
@@ -54,6 +68,7 @@ struct Level {
 
   float* values_ = nullptr;
   Mask *nonzero_ = nullptr, *firing_ = nullptr, *active_ = nullptr;
+  uint8_t* behind_ = nullptr;
 };
 
 // What the forward pass leaves for the backward pass. A sample's values are its differences from
@@ -63,6 +78,22 @@ struct Tape {
     for (int i = 0; i <= kLayers; ++i) levels[i] = Level(arena, batch + 1, plan.positions(i), kChannels[i]);
   }
   Level levels[kLayers + 1];
+};
+
+// What acting keeps from one step to the next. Here a row is an image, its values are its activations, and
+// its active positions are those that have changed.
+struct Memo {
+  Memo(Arena& arena, const Plan& plan, int batch) : home(arena.Take<void*>(1)), tape(arena, plan, batch - 1) {
+    images = arena.Take<uint8_t>(size_t(batch) * plan.planes * plan.height * plan.width);
+    first_kernel = arena.Take<float>(plan.links[0].taps * kChannels[0] * kChannels[1]);
+    poison = arena.Take<float>(1);
+    shares = arena.Take<float>(size_t(batch) * plan.positions(kLayers) * kFeatures);
+  }
+  void** home;  // the address at which it was filled
+  Tape tape;
+  uint8_t* images;
+  float *first_kernel, *poison;  // from PrepareKernels
+  float* shares;                 // [image][position][kFeatures]: of the dense layer's sums
 };
 
 // An optimiser's step. The plain gradient is the step "replace the weight by its gradient".
@@ -84,6 +115,11 @@ struct ForwardCall {
   const float* biases[kLayers + 1];
   float* features;  // [batch][kFeatures]
   void* tape;       // null if no backward pass follows
+};
+
+struct ActCall : ForwardCall {
+  void* memo;
+  bool fresh;  // the memo is empty, or was made with other weights
 };
 
 struct BackwardCall {
@@ -109,6 +145,7 @@ constexpr uint8_t kBusy = 0, kRested = 1, kMostIdle = 255;
 struct Kernels {
   const char* name;
   void (*forward)(const ForwardCall&, Team&);
+  void (*act)(const ActCall&, Team&);
   void (*backward)(const BackwardCall&, Team&);
   void (*catch_up)(float* moment, float decay, const uint8_t* idle, size_t rows);
 };

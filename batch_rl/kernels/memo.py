@@ -1,0 +1,37 @@
+"""Runs a network on states that resemble the last ones, and computes only the part of the torso that has changed."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from batch_rl.kernels import calls, native, torso
+from batch_rl.kernels.site import Site, only_site
+
+MOST_STATES = 32  # A memo takes half a megabyte per state, and pays only while it stays in the cache.
+
+
+def empty_memo(function: Callable[[Any], jax.Array], variables: Any) -> jax.Array | None:
+    """Returns the first memo for `function`, or None if it calls the torso in a way that cannot have one."""
+    site = only_site(function, variables)
+    if not isinstance(site, Site):
+        return None
+    return jax.device_put(np.zeros(native.load().memo_bytes(site.image_shape), np.uint8), may_alias=False)
+
+
+def with_memo(
+    function: Callable[[Any], jax.Array], variables: Any, memo: jax.Array, fresh: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Returns `function(variables)`, and the next call's memo. Call it under `jax.jit`, with `memo` donated.
+
+    `fresh` must be true unless `memo` is from a call with the same variables.
+    """
+
+    def run(weights: calls.Weights, images: jax.Array) -> jax.Array:
+        nonlocal memo
+        features, memo = calls.act(weights, images, memo, fresh)
+        return features
+
+    with torso.intercept(run):
+        return function(variables), memo
