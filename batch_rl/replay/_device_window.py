@@ -47,9 +47,8 @@ class DeviceWindow:
         self._ids = np.zeros((rows, self._stack + 1), np.uint32)
         self._copied = 0  # The first tick that the copy lacks.
         self._marks: collections.deque[_Mark] = collections.deque()
-        self._needed = (
-            0  # The first tick that the previous draw could hold. It may not have been learned from yet.
-        )
+        # The first tick that the previous draw could hold. It may not have been learned from yet.
+        self._needed = 0
 
     def draw(self, emulators: Array, ticks: Array, span: range, episodes: Episodes) -> Draw:
         """Returns the transitions at these places of the replay's span, or raises NoRoom."""
@@ -86,9 +85,8 @@ class DeviceWindow:
             count += len(frames[-1])
         cut = self._cutter.cut(np.concatenate(frames))
         self._cutter.check_repeats()
-        while (
-            len(marks) > 1 and marks[1].tick <= self._needed - stack
-        ):  # A state has frames of earlier steps.
+        # A state has frames of earlier steps.
+        while len(marks) > 1 and marks[1].tick <= self._needed - stack:
             marks.popleft()
         ring.append(cut, marks[0].frame, marks[0].tile)
         self._copied = ticks.stop

@@ -16,10 +16,8 @@ from batch_rl.system.gpus import RUNS_PER_DEVICE
 from batch_rl.system.machine import usable_memory
 
 _FIRST_TILES = 1 << 18  # The ring of tiles starts with this many, and doubles as needed.
-_WRITE_TILES, _WRITE_FRAMES = (
-    2048,
-    512,
-)  # Every write has this size, so that one compiled call makes them all.
+# Every write has this size, so that one compiled call makes them all.
+_WRITE_TILES, _WRITE_FRAMES = 512, 256
 
 
 def device_budget(gigabytes: float | None) -> float:

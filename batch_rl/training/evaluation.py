@@ -1,8 +1,9 @@
 """Plays a policy on emulators of its own, with a random stream of its own."""
 
-import contextlib
+import copy
 import zlib
 from collections.abc import Callable
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,7 +16,9 @@ from batch_rl.envs.pool import Pool
 from batch_rl.system.arrays import Array
 from batch_rl.system.machine import usable_cores
 from batch_rl.training._acting import Chance, Draws, FrameStacks, count_workers, reset_seeds
+from batch_rl.training._tally import Played, Tally
 
+_REPORT_SECONDS = 0.05
 SAME_TRAJECTORY = (
     "All evaluation episodes were the same trajectory, so they are one sample and not many. "
     "Vary them with sticky actions, no-op starts or a larger epsilon."
@@ -58,95 +61,78 @@ class Evaluation:
     def play(
         self, policy: Policy, weights: Weights, rng: np.random.Generator, on_step: Callable[[int, int], None]
     ) -> Scores:
-        """`on_step` receives the steps played and the episodes finished, and may raise to stop."""
+        """`on_step` is told now and then how many steps and episodes have been played, and may raise to stop."""
         size = self.num_envs if self.steps else min(self.num_envs, self.episodes)
         workers = count_workers(self.num_workers, self.spec, size, policy.compute)
-        seeds, chance = reset_seeds(rng.random(size)), Chance(self.spec, size, rng)
-        first = -(-size // 2)
-        # The halves take turns: the network acts for one while the other's emulators run.
-        shares = [(slice(0, first), -(-workers // 2)), (slice(first, size), workers // 2)][:size]
-        threads = max(1, usable_cores() // 2) if workers else None
-        finished: list[_Episode] = []
-        played, started = 0, size
-        with contextlib.ExitStack() as stack:
-            halves = [
-                _Half(
-                    stack.enter_context(Pool(self.spec, rows.stop - rows.start, count, self.noop_max)), rows
-                )
-                for rows, count in shares
-            ]
-            draws = chance.draw()
-            for half in halves:
-                half.reset(seeds)
-                half.send(policy, weights, self.epsilon, threads, draws)
-            while halves := [half for half in halves if half.playing]:
-                played += sum(len(half.playing) for half in halves)
-                draws = chance.draw()
-                for half in halves:
-                    for emulator, episode in half.receive():
-                        finished.append(episode)
-                        if played < self.steps or started < self.episodes:
-                            started += 1
-                        else:
-                            half.playing.remove(emulator)
-                    if half.playing:
-                        half.send(policy, weights, self.epsilon, threads, draws)
-                on_step(played, len(finished))
+        seeds, first = reset_seeds(rng.random(size)), -(-size // 2)
+        # Each half has a thread, so that the network acts for one while the other's emulators run.
+        shares = [(range(first), -(-workers // 2)), (range(first, size), workers // 2)][:size]
+        threads = max(1, usable_cores() // len(shares))
+        tally = Tally([rows for rows, _ in shares], self.steps, self.episodes)
+
+        def play_half(half: int, chance: Chance) -> None:
+            rows, count = shares[half]
+            with Pool(self.spec, len(rows), count, self.noop_max) as pool:
+                player = _Player(pool, rows, seeds)
+                while player.playing and not tally.abandoned:
+                    ended = player.step(policy, weights, self.epsilon, threads, chance.draw())
+                    for emulator in tally.step(half, ended):
+                        player.playing.remove(emulator - rows.start)
+
+        with ThreadPoolExecutor(len(shares)) as executor:
+            try:
+                # Each half draws every emulator's numbers, and uses its own.
+                running = {
+                    executor.submit(play_half, half, Chance(self.spec, size, copy.deepcopy(rng)))
+                    for half in range(len(shares))
+                }
+                while running:
+                    done, running = wait(running, _REPORT_SECONDS, FIRST_EXCEPTION)
+                    for future in done:
+                        future.result()
+                    on_step(tally.played, len(tally.finished))
+            finally:
+                tally.abandon()
+        finished = tally.finished
         return Scores(
             [e.score for e in finished], [e.length for e in finished], len({e.trace for e in finished})
         )
 
 
-@dataclass
-class _Episode:
-    score: float = 0.0
-    length: int = 0
-    trace: int = 0  # A running checksum of its frames.
+class _Player:
+    """Plays on a pool, whose emulators are those numbered `rows` in the evaluation."""
 
-
-class _Half:
-    """Some of an evaluation's emulators. `rows` says which."""
-
-    def __init__(self, pool: Pool, rows: slice):
-        self._pool, self._rows = pool, rows
+    def __init__(self, pool: Pool, rows: range, seeds: Array):
+        self._pool, self._rows = pool, slice(rows.start, rows.stop)
         self._stacks, self._memo = FrameStacks(pool), Memo()
-        self._episodes = [_Episode() for _ in range(pool.size)]
+        self._episodes = [Played() for _ in rows]
         self._probabilities = np.ones((pool.size, pool.spec.num_actions))
-        self.playing = list(range(pool.size))
+        self.playing = list(range(pool.size))  # By their numbers in the pool.
+        self._stacks.advance(pool.reset(seeds[self._rows]))
 
-    def reset(self, seeds: Array) -> None:
-        self._stacks.advance(self._pool.reset(seeds[self._rows]))
-
-    def send(
-        self, policy: Policy, weights: Weights, epsilon: float, threads: int | None, draws: Draws
-    ) -> None:
-        """Chooses actions, and starts a step."""
-        playing, states = self.playing, self._stacks.frames
-        # Powers of two, so that the last long episodes run cheaply and few shapes get compiled.
-        size = min(len(states), 1 << (len(playing) - 1).bit_length())
-        if len(playing) == len(states):
-            self._probabilities[:] = policy.probabilities(weights, states, epsilon, threads, self._memo)
-        else:
-            chances = policy.probabilities(
-                weights, states[np.resize(playing, size)], epsilon, threads, self._memo
-            )
-            self._probabilities[playing] = chances[: len(playing)]
+    def step(
+        self, policy: Policy, weights: Weights, epsilon: float, threads: int, draws: Draws
+    ) -> dict[int, Played]:
+        """Returns the episodes that have ended, by their emulators' numbers in the evaluation."""
+        pool, playing, episodes, states = self._pool, self.playing, self._episodes, self._stacks.frames
+        if len(playing) < pool.size:
+            # Powers of two, so that the last long episodes run cheaply and few shapes get compiled.
+            states = states[np.resize(playing, min(pool.size, 1 << (len(playing) - 1).bit_length()))]
+        self._probabilities[playing] = policy.probabilities(weights, states, epsilon, threads, self._memo)[
+            : len(playing)
+        ]
         move = Draws(*(column[self._rows] for column in draws)).move(self._probabilities)
-        actions = [IDLE] * len(states)
+        actions = [IDLE] * pool.size
         for i in playing:
             actions[i] = move.actions[i]
-        self._pool.send(actions, move.stuck, move.seeds)
-        for i in playing:
-            self._episodes[i].trace = zlib.crc32(states[i, -1:].data, self._episodes[i].trace)
-
-    def receive(self) -> list[tuple[int, _Episode]]:
-        """Finishes the step. Returns the episodes that have ended, each with its emulator."""
-        begun = self._pool.receive()
+            episodes[i].trace = zlib.crc32(self._stacks.frames[i, -1:].data, episodes[i].trace)
+        pool.send(actions, move.stuck, move.seeds)
+        begun = pool.receive()
         self._stacks.advance(begun)
-        for i in self.playing:
-            self._episodes[i].score += self._pool.rewards.item(i)
-            self._episodes[i].length += 1
-        ended = [(i, self._episodes[i]) for i in sorted(begun)]
+        for i in playing:
+            episodes[i].score += pool.rewards.item(i)
+            episodes[i].length += 1
+        ended = {self._rows.start + i: episodes[i] for i in sorted(begun)}
         for i in begun:
-            self._episodes[i] = _Episode()
+            episodes[i] = Played()
         return ended

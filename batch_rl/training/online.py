@@ -64,8 +64,10 @@ class OnlineTrainer:
                 self._replay.add(episode.emulator, episode, 0)
         runner = self.config.runner
         if self.policy.compute.accelerator and (budget := device_budget(runner.device_replay_gb)):
+            spec = self.policy.spec
+            unfinished = runner.num_envs * (spec.max_episode_steps or 0)
             self._replay.keep_on_device(
-                self.policy.spec, runner.num_iterations * runner.training_steps, budget
+                spec, runner.num_iterations * runner.training_steps + unfinished, budget
             )
 
     def train(self, iteration: int, watch: Stopwatch, on_step: OnStep) -> Record:
