@@ -2,6 +2,7 @@
 
 import gzip
 import os
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from batch_rl.dataset.episode import BLOCK_ROWS, BlockEpisode, count_blocks
 from batch_rl.dataset.files import checksum, damaged, parse_npy, parsing, read_archive
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.manifest import Manifest, ShardInfo
+from batch_rl.dataset.shared import Shelf
 from batch_rl.frames.blocks import BlockFile, BlockReads, Stretch
 from batch_rl.frames.tiles import TiledFrames
 from batch_rl.system.arrays import Array
@@ -47,6 +49,23 @@ class Shard:
         self._preloaded: Array | None = None
         # If the frames are in memory as tiles: those, and the id of each episode's first row.
         self.tiled: tuple[TiledFrames, Array] | None = None
+        self.shelf: Shelf | None = None  # Where the large tables go, if they are shared between processes.
+
+    def room_to_share(self) -> dict[str, int]:
+        """Bytes that the large tables take, at most or with usual actions, rewards and frames."""
+        info = self.info
+        blocks = 2 + info.rows // BLOCK_ROWS + info.episodes * (2 + self.spec.stack_size // BLOCK_ROWS)
+        frames = info.episodes * self.spec._frame_bytes // 2 + 4096
+        return {
+            "action": info.rows,
+            "reward": info.rows,
+            "offsets": 8 * blocks,
+            "seals": 2 * blocks,
+            "final": frames,
+        }
+
+    def _large(self, name: str, load: Callable[[], Array]) -> Array:
+        return self.shelf.table(name, load) if self.shelf else load()
 
     def read_array(self, name: str) -> Array:
         """One of the five small files in `replay_logs`."""
@@ -76,11 +95,11 @@ class Shard:
 
     @cached_property
     def actions(self) -> memoryview:
-        return _narrowed(self.read_array("action")).data
+        return self._large("action", lambda: _narrowed(self.read_array("action"))).data
 
     @cached_property
     def rewards(self) -> memoryview:
-        return _narrowed(self.read_array("reward")).data
+        return self._large("reward", lambda: _narrowed(self.read_array("reward"))).data
 
     @cached_property
     def raw_rewards(self) -> Array:
@@ -99,6 +118,9 @@ class Shard:
     @cached_property
     def offsets(self) -> Array:
         """Where each gzip member starts, and where the last one ends."""
+        return self._large("offsets", self._read_offsets)
+
+    def _read_offsets(self) -> Array:
         (sizes,) = self.read_sidecar("block_size")
         if sizes.shape != (1 + count_blocks(self.table.length + self.spec.stack_size - 1).sum(),):
             raise damaged(self.folder.sidecar(self.info.index), "it lists the wrong number of blocks")
@@ -112,19 +134,28 @@ class Shard:
 
     @cached_property
     def seals(self) -> Array:
-        return np.zeros(len(self.offsets), np.uint16)
+        """See `BlockFile`. Workers that share them check each member's CRC once between them."""
+        return self._large("seals", lambda: np.zeros(len(self.offsets), np.uint16))
 
     @cached_property
     def block_file(self) -> BlockFile:
         return BlockFile(self.frames_path, self.offsets, self.seals, self._preloaded)
 
     @cached_property
-    def final_frames(self) -> list[bytes]:
-        """In blocks, like the other frames: raw, those of a long run take gigabytes."""
+    def final_frames(self) -> Array:
+        """Bytes: where each block starts and the last one ends, as int64, and then the blocks.
+
+        They are compressed like the other frames. Raw, those of a long run take gigabytes.
+        """
+        return self._large("final", self._read_final_frames)
+
+    def _read_final_frames(self) -> Array:
         (frames,) = self.read_sidecar("final_frame")
-        return [
+        blocks = [
             compress(frames[i : i + BLOCK_ROWS].tobytes(), level=1) for i in range(0, len(frames), BLOCK_ROWS)
         ]
+        starts = np.cumsum([8 * (len(blocks) + 1), *map(len, blocks)], dtype=np.int64)
+        return np.frombuffer(b"".join([starts.tobytes(), *blocks]), np.uint8)
 
     def preload(self) -> None:
         """Reads all that sampling needs, so that it never touches the disk again."""
@@ -215,5 +246,7 @@ class StoredEpisode(BlockEpisode):
     def last_frame(self) -> Buffer:
         block, row = divmod(self.number, BLOCK_ROWS)
         size = self.spec._frame_bytes
-        frames = memoryview(inflate(self.shard.final_frames[block]))
+        packed = self.shard.final_frames
+        start, stop = packed[8 * block : 8 * block + 16].view(np.int64).tolist()
+        frames = memoryview(inflate(packed[start:stop].data))
         return frames[row * size : (row + 1) * size]

@@ -7,7 +7,6 @@ import mmap
 import os
 import subprocess
 import sys
-import tempfile
 from multiprocessing.connection import Pipe
 from typing import Self
 
@@ -19,6 +18,7 @@ from batch_rl.envs import _worker
 from batch_rl.envs.group import RESET, Group, slot_dtype
 from batch_rl.errors import UserError
 from batch_rl.system.arrays import Array
+from batch_rl.system.machine import nameless_file
 
 
 class Pool:
@@ -33,7 +33,7 @@ class Pool:
         dtype = slot_dtype(spec)
         if workers:
             count = min(workers, size)
-            with open(_nameless_file(), "r+b") as file:
+            with open(nameless_file(), "r+b") as file:
                 file.truncate(size * dtype.itemsize)
                 slots = np.frombuffer(mmap.mmap(file.fileno(), 0), dtype)
                 for k in range(count):
@@ -80,14 +80,6 @@ class Pool:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _nameless_file() -> int:
-    """Memory to share that has no name, so that nothing is left behind when its processes are killed."""
-    if sys.platform == "linux" and hasattr(os, "memfd_create"):
-        return os.memfd_create("batch_rl")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
 
 
 class _Worker:

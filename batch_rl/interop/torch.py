@@ -11,6 +11,7 @@ import numpy as np
 from batch_rl.dataset.arguments import check_gamma, check_positive
 from batch_rl.dataset.index import StepIndex
 from batch_rl.dataset.reader import Dataset, step_index
+from batch_rl.dataset.shared import SharedTables
 from batch_rl.dataset.views import Batch, SequenceBatch, make_batch, make_sequences
 from batch_rl.errors import require
 from batch_rl.system.arrays import Array
@@ -23,6 +24,16 @@ _Base: Any = object if TYPE_CHECKING else require("torch.utils.data", "torch").D
 class _StepDataset(_Base):
     def __init__(self, data: Dataset):
         self._data = data
+        self._shared = SharedTables([shard.room_to_share() for shard in step_index(data).shards])
+        self._share()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._share()
+
+    def _share(self) -> None:
+        for number, shard in enumerate(step_index(self._data).shards):
+            shard.shelf = shard.shelf or self._shared.shelf(number)
 
     def __len__(self) -> int:
         return self._data.num_steps

@@ -6,6 +6,7 @@ import math
 import os
 import platform
 import sys
+import tempfile
 from pathlib import Path
 
 import psutil
@@ -76,3 +77,11 @@ def library_versions() -> dict[str, str]:
         except importlib.metadata.PackageNotFoundError:
             versions[name] = "unknown"
     return versions
+
+
+def nameless_file() -> int:
+    """Memory to share that has no name, so that nothing is left behind when its processes are killed."""
+    if sys.platform == "linux" and hasattr(os, "memfd_create"):
+        return os.memfd_create("batch_rl")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
