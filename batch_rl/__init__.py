@@ -33,7 +33,7 @@ __all__ = [
     "train_offline",
 ]
 
-# Reading data should not wait for ALE and OpenCV to load.
+# Reading data should not wait for ALE to load.
 _LAZY = {"atari_environment": "batch_rl.envs.atari", "make_env": "batch_rl.envs.make_env"}
 
 

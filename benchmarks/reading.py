@@ -53,7 +53,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path, help="a run folder with a full-size first shard")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--peer_python", help="a Python with d3rlpy, opencv, deflate and psutil")
+    parser.add_argument("--peer_python", help="a Python with d3rlpy, deflate and psutil")
     flags = parser.parse_args()
     source = RunFolder(flags.run.absolute())
     with tempfile.TemporaryDirectory() as root, contextlib.ExitStack() as stack:

@@ -18,8 +18,8 @@ install_everything() {
         if [ ! -e .venv/peers/installed ]; then
             echo "Installing PyTorch and d3rlpy into .venv/peers."
             python -m venv .venv/peers
-            .venv/peers/bin/pip install --quiet --disable-pip-version-check --no-compile torch==2.13.0 d3rlpy==2.8.1 deflate psutil \
-                opencv-python-headless ale-py
+            .venv/peers/bin/pip install --quiet --disable-pip-version-check --no-compile torch==2.13.0 d3rlpy==2.8.1 \
+                deflate psutil ale-py
             touch .venv/peers/installed
         fi
         export BATCH_RL_PEER_PYTHON="$PWD/.venv/peers/bin/python"

@@ -5,6 +5,8 @@ import pytest
 from helpers import SMALL_ATARI, train, train_tiny
 from hypothesis import HealthCheck, settings
 
+from batch_rl.frames import native
+
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 settings.register_profile(
@@ -69,3 +71,12 @@ def dopamine():
     import batch_rl.interop.dopamine
 
     return batch_rl.interop.dopamine
+
+
+@pytest.fixture(params=["native", "plain"])
+def each_build(request, monkeypatch):
+    """Runs a test with the native code for frames, and as in an install without a compiler."""
+    if request.param == "plain":
+        monkeypatch.setattr(native, "library", lambda: None)
+    elif not native.library():
+        pytest.skip("The native code for frames was not built.")

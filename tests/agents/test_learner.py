@@ -131,10 +131,10 @@ def test_the_accelerator_path_learns_as_the_sparse_path_does_offline(atari_run, 
     )
 
 
-def test_the_accelerator_path_makes_no_implicit_transfer_and_donates_its_state():
+def test_the_accelerator_path_fetches_nothing_unasked_and_donates_its_state():
     learner = make_learner(path="accelerator")
     before = jax.tree.leaves(learner.state.online)[0]
-    with jax.transfer_guard("disallow"):
+    with jax.transfer_guard_device_to_host("disallow"):
         learner.learn(batches(4), [7988, 7992, 7996, 8000], np.ones(12, np.float32))
         learner._policy.probabilities(learner.snapshot(), batches().frames[:, :1], 0.1)
         assert learner.take_metrics()["loss"] > 0

@@ -1,5 +1,6 @@
 """The kernels' fused gradient step against optax on plain XLA."""
 
+import functools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,8 @@ import numpy as np
 import optax
 import pytest
 
-from batch_rl.agents._gradient import descend, differentiate
+from batch_rl.agents._gradient import descend, differentiate, no_idle_rows
+from batch_rl.kernels.fused import catch_up
 from batch_rl.kernels.optimizers import adam, rmsprop
 from batch_rl.kernels.paths import use_path
 from batch_rl.kernels.torso import NatureTorso
@@ -153,3 +155,36 @@ def test_a_non_finite_weight_in_a_skipped_row_reaches_the_loss(value: float, ini
     variables["params"]["torso"]["Dense_0"]["kernel"][100, 7] = value
     step = make_step("sparse", optimizer)
     assert np.isnan(step(variables, optimizer.init(variables), np.zeros(SHAPE, np.uint8))[2])
+
+
+@pytest.mark.usefixtures("each_instruction_set")
+@pytest.mark.parametrize("name", ["adam", "centered", "rmsprop"])
+def test_skipping_idle_rows_changes_no_bit(name: str, initial: Any) -> None:
+    actual, most_owed = train_long(name, initial, skip=True)
+    expected, _ = train_long(name, initial, skip=False)
+    assert most_owed == 255  # Some rows rested until their counts were full.
+    assert jax.tree.all(jax.tree.map(np.array_equal, actual, expected))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=(2, 3))
+def counting_step(name: str, skip: bool, variables: Any, state: Any, idle: Any, states: Any) -> Any:
+    optimizer = OPTIMIZERS[name][0]
+    with use_path("sparse"):
+        gradient, *_ = differentiate(
+            lambda v: (jnp.square(plain(v, states) - 1).mean(), 0), variables, optimizer
+        )
+        idle = (idle or no_idle_rows(gradient)) if skip else None
+        variables, state, _, idle = descend(gradient, variables, state, optimizer, idle)
+    return variables, state, idle
+
+
+def train_long(name: str, initial: Any, skip: bool) -> Any:
+    """Noise now and then wakes rows that the other states leave idle."""
+    optimizer, variables = OPTIMIZERS[name][0], jax.tree.map(jnp.array, initial)
+    state, idle, most_owed = optimizer.init(variables), None, 0
+    for seed in range(262):
+        noise = np.random.default_rng(seed).integers(256, size=SHAPE, dtype=np.uint8)
+        states = noise if seed % 50 == 3 else make_states(seed)
+        variables, state, idle = counting_step(name, skip, variables, state, idle, states)
+        most_owed = max(most_owed, np.max(idle.counts) if idle else 0)
+    return (variables, catch_up(state, optimizer, idle) if idle else state), most_owed

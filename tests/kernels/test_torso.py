@@ -22,7 +22,7 @@ from batch_rl.kernels.torso import NatureTorso
 pytestmark = pytest.mark.usefixtures("library")
 
 Shape = tuple[int, int, int, int]  # batch, height, width, stack
-KINDS = ("sprites", "noise", "zeros", "identical")
+KINDS = ("sprites", "noise", "zeros", "identical", "twins")
 
 
 class FlaxTorso(nn.Module):
@@ -47,6 +47,9 @@ def make_states(rng: np.random.Generator, shape: Shape, kind: str = "sprites") -
             for _ in range(3):
                 y, x, plane = rng.integers(shape[1:])
                 state[y : y + 3, x : x + 2, plane:] = rng.integers(256)
+    if kind == "twins":  # Each half of a state is one of three, so most states share it with others.
+        upper, lower = rng.integers(min(3, len(states)), size=(2, len(states)))
+        return np.concatenate([states[upper, : shape[1] // 2], states[lower, shape[1] // 2 :]], axis=1)
     return states[[0] * len(states)] if kind == "identical" else states
 
 
@@ -95,7 +98,9 @@ def check(shape: Shape, kind: str, seed: int, path: str = "sparse") -> None:
 
 @pytest.mark.usefixtures("each_instruction_set")
 @pytest.mark.parametrize(
-    "shape", [(5, 84, 84, 4), (1, 84, 84, 4), (3, 13, 103, 5), (2, 1, 1, 1), (260, 9, 6, 2)], ids=str
+    "shape",
+    [(5, 84, 84, 4), (1, 84, 84, 4), (3, 13, 103, 5), (2, 1, 1, 1), (260, 9, 6, 2), (37, 84, 12, 4)],
+    ids=str,
 )
 def test_values_and_gradients_match_flax(shape: Shape) -> None:
     for kind in KINDS:

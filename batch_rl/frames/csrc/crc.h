@@ -36,21 +36,22 @@ inline uint32_t CrcByBytes(uint32_t crc, const uint8_t* data, size_t size) {
 constexpr size_t kSpan = 128;
 constexpr int64_t kFoldLow = TimesX(1u << 31, 8 * kSpan + 31), kFoldHigh = TimesX(1u << 31, 8 * kSpan - 33);
 
-#define BATCH_RL_FOLD(name, features, Vec, multiply, ...)                                               \
+#define BATCH_RL_FOLD(name, features, Vec, multiply, ...)                                                  \
   __attribute__((target(features))) inline void name(uint8_t* folded, const uint8_t* data, size_t spans) { \
-    const Vec factors = {__VA_ARGS__};                                                                  \
-    Vec sums[kSpan / sizeof(Vec)], next;                                                                \
-    std::memcpy(sums, folded, kSpan);                                                                   \
-    while (spans--) {                                                                                   \
-      for (Vec & sum : sums) {                                                                          \
-        std::memcpy(&next, data, sizeof next), data += sizeof next;                                     \
-        sum = multiply(sum, factors, 0x00) ^ multiply(sum, factors, 0x11) ^ next;                       \
-      }                                                                                                 \
-    }                                                                                                   \
-    std::memcpy(folded, sums, kSpan);                                                                   \
+    const Vec factors = {__VA_ARGS__};                                                                     \
+    Vec sums[kSpan / sizeof(Vec)], next;                                                                   \
+    std::memcpy(sums, folded, kSpan);                                                                      \
+    while (spans--) {                                                                                      \
+      for (Vec & sum : sums) {                                                                             \
+        std::memcpy(&next, data, sizeof next), data += sizeof next;                                        \
+        sum = multiply(sum, factors, 0x00) ^ multiply(sum, factors, 0x11) ^ next;                          \
+      }                                                                                                    \
+    }                                                                                                      \
+    std::memcpy(folded, sums, kSpan);                                                                      \
   }
 BATCH_RL_FOLD(Fold16, "pclmul", __m128i, _mm_clmulepi64_si128, kFoldLow, kFoldHigh)
-BATCH_RL_FOLD(Fold32, "avx2,vpclmulqdq", __m256i, _mm256_clmulepi64_epi128, kFoldLow, kFoldHigh, kFoldLow, kFoldHigh)
+BATCH_RL_FOLD(Fold32, "avx2,vpclmulqdq", __m256i, _mm256_clmulepi64_epi128, kFoldLow, kFoldHigh, kFoldLow,
+              kFoldHigh)
 
 inline uint32_t Crc32(const uint8_t* data, size_t size) {
   if (size < kSpan || !__builtin_cpu_supports("pclmul")) return ~CrcByBytes(~0u, data, size);

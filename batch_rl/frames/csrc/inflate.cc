@@ -86,7 +86,8 @@ class Code {
       const uint8_t bits = lengths[used[i]];
       (sorted_[next[bits]++] = meanings[used[i]]).bits = bits;
     }
-    // The stream holds a code's first bit lowest. So a table for one more bit begins as two copies of the last.
+    // The stream holds a code's first bit lowest. So a table for one more bit begins as two copies of the
+    // last.
     table_[0] = {};
     for (unsigned bits = 1, code = 0, i = 0; bits <= kTableBits; ++bits, code *= 2) {
       std::copy_n(table_, 1 << (bits - 1), table_ + (1 << (bits - 1)));
@@ -182,7 +183,8 @@ inline unsigned Value(Symbol symbol, uint64_t word) {
 }
 
 // Returns the new end of the output, or null if the block is malformed.
-uint8_t* InflateBlock(Bits& bits, const Codes& codes, const uint8_t* start, uint8_t* out, const uint8_t* enough) {
+uint8_t* InflateBlock(Bits& bits, const Codes& codes, const uint8_t* start, uint8_t* out,
+                      const uint8_t* enough) {
   Bits in = bits;  // A copy stays in registers, since no store to `out` can change it.
   while (out < enough && !in.Overrun()) {
     uint64_t word = in.Peek();

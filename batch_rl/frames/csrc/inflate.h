@@ -1,6 +1,6 @@
-// An inflater (RFC 1951) that stops as soon as it has the bytes that are wanted. libdeflate cannot stop early,
-// and zlib, which can, is several times slower. Frames repeat each other, so nearly all of their bytes come
-// from long matches, which this copies in wide pieces.
+// An inflater (RFC 1951) that stops as soon as it has the bytes that are wanted. libdeflate cannot stop
+// early, and zlib, which can, is several times slower. Frames repeat each other, so nearly all of their bytes
+// come from long matches, which this copies in wide pieces.
 #pragma once
 
 #include <cstddef>

@@ -89,7 +89,8 @@ BATCH_RL_EXPORT int64_t shrink_screens(const Screens* screens) {
   }
   for (int64_t y = 0; y < s.out_height; ++y) {
     bool changed = false;
-    for (int64_t tap = 0; tap < s.down.count; ++tap) changed |= s.changed[s.down.source[tap * s.out_height + y]];
+    for (int64_t tap = 0; tap < s.down.count; ++tap)
+      changed |= s.changed[s.down.source[tap * s.out_height + y]];
     if (changed) FinishRow(s, y);
   }
   std::fill_n(s.changed, s.height, false);

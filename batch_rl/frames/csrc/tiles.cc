@@ -1,4 +1,5 @@
-// Cuts frames into tiles, keeping each distinct tile once, and joins them again. ../tiles.py is the other side.
+// Cuts frames into tiles, keeping each distinct tile once, and joins them again. ../tiles.py is the other
+// side.
 #include <algorithm>
 #include <cstring>
 
@@ -28,8 +29,8 @@ struct Tiling {
 
 // The caller owns all of this memory.
 struct Table {
-  uint8_t* tiles;  // with room for every tile of the frames to come
-  int32_t* slots;  // a hash table of 1 + a tile's number, or 0
+  uint8_t* tiles;      // with room for every tile of the frames to come
+  int32_t* slots;      // a hash table of 1 + a tile's number, or 0
   int64_t slot_count;  // a power of two, and more than the tiles
   int64_t count;       // of tiles so far
 };

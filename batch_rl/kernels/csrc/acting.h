@@ -14,7 +14,9 @@ void ActConv(const ActCall& call, const Memo& memo, Team& team) {
   const int parts = call.fresh ? CeilDiv(4, call.batch) : 1;
   team.For(call.batch * parts, [&](int task) {
     const int row = task / parts;
-    conv.ForwardWhole(row, Range(out.positions, parts, task % parts), kLayer ? call.kernels[kLayer] : memo.first_kernel, call.biases[kLayer], out.values(row, 0));
+    conv.ForwardWhole(row, Range(out.positions, parts, task % parts),
+                      kLayer ? call.kernels[kLayer] : memo.first_kernel, call.biases[kLayer],
+                      out.values(row, 0));
   });
 }
 

@@ -22,7 +22,8 @@ class Conv {
   void ForwardWhole(int row, Range range, const float* kernel, const float* bias, float* sums) const {
     for (int first = range.begin; first < range.end; first += 64) {
       Mask wanted = 0;
-      for (int i = 0; i < std::min(64, range.end - first); ++i) wanted |= Mask{out_.IsActive(row, first + i)} << i;
+      for (int i = 0; i < std::min(64, range.end - first); ++i)
+        wanted |= Mask{out_.IsActive(row, first + i)} << i;
       ForEachMember(wanted, [&](int i) { Copy<kOut>(sums + (first + i) * kOut, bias); });
       for (int tap = 0; tap < taps(); ++tap) {
         Products<kOut> products(kernel + tap * kTapSize);
@@ -149,11 +150,14 @@ class Conv {
   }
 
  private:
-  // Calls visit(input, output) for each active input of a row that a tap reads for an output that the row leads.
+  // Calls visit(input, output) for each active input of a row that a tap reads for an output that the row
+  // leads.
   template <typename Visit>
   BATCH_RL_INLINE void ForEachLink(int row, int tap, const Visit& visit) const {
     const int* target = &links_.target[tap * links_.inputs];
-    ForEach(in_.active(row), &links_.linked[tap * in_.words], in_.words, [&](int q) { return out_.Leads(row, target[q]); }, [&](int q) { visit(q, target[q]); });
+    ForEach(
+        in_.active(row), &links_.linked[tap * in_.words], in_.words,
+        [&](int q) { return out_.Leads(row, target[q]); }, [&](int q) { visit(q, target[q]); });
   }
 
   const Links& links_;

@@ -1,5 +1,6 @@
 // The dense layer's forward pass. Its kernel outgrows the caches, so each pass streams it once, a position
-// (64 rows) at a time. At a position, the reference stands in for all the inactive samples, and a leader for its twins.
+// (64 rows) at a time. At a position, the reference stands in for all the inactive samples, and a leader for
+// its twins.
 #pragma once
 
 #include "simd.h"
@@ -15,7 +16,9 @@ constexpr size_t kSlab = kDenseIn * kFeatures;  // floats of the kernel per posi
 struct Lineup {
   Lineup() = default;
   Lineup(Arena& arena, size_t batch)
-      : rows(arena.Take<int>(batch + 1)), slots(arena.Take<int>(batch + 1)), shared(arena.Take<bool>(batch + 1)) {}
+      : rows(arena.Take<int>(batch + 1)),
+        slots(arena.Take<int>(batch + 1)),
+        shared(arena.Take<bool>(batch + 1)) {}
 
   void Read(const Level& level, int position) {
     count = 0, has_reference = false;
@@ -65,7 +68,10 @@ class Prefetcher {
 struct DenseForwardMemory {
   DenseForwardMemory() = default;
   DenseForwardMemory(Arena& arena, size_t batch)
-      : sums(arena.Take<float>(batch * kFeatures)), shares(arena.Take<float>(batch * kFeatures)), lineup(arena, batch), next(arena, batch) {}
+      : sums(arena.Take<float>(batch * kFeatures)),
+        shares(arena.Take<float>(batch * kFeatures)),
+        lineup(arena, batch),
+        next(arena, batch) {}
   float* sums;    // [sample][kFeatures]
   float* shares;  // [slot][kFeatures]: what a shared slot adds to each of its samples
   Lineup lineup, next;
@@ -92,7 +98,8 @@ inline void DenseForward(Range range, const Level& in, const float* kernel, Dens
       }
       for (int i = 0; i < lineup.count; ++i) {
         const int row = lineup.rows[i];
-        float* out = lineup.shared[i] ? shares + size_t(i) * kFeatures + column : sums + size_t(row - 1) * kFeatures + column;
+        float* out = lineup.shared[i] ? shares + size_t(i) * kFeatures + column
+                                      : sums + size_t(row - 1) * kFeatures + column;
         if (lineup.shared[i]) Zero<kWidth>(out);
         prefetcher.Advance();
         AddProduct<kWidth>(out, in.nonzero(row, p), in.values(row, p), packed);

@@ -38,9 +38,9 @@ struct DenseBackwardMemory {
         dots(arena.Take<Vec>(kBlock * batch)),
         shared{arena.Take<float>(batch * kFeatures), batch} {}
   Lineup lineup;
-  int* due;     // the rows of the kernel that take a step, in order
-  Term* terms;  // [row of the block][up to batch]
-  Vec* dots;    // per term: lanes of (row of the kernel) . delta
+  int* due;             // the rows of the kernel that take a step, in order
+  Term* terms;          // [row of the block][up to batch]
+  Vec* dots;            // per term: lanes of (row of the kernel) . delta
   OutputDeltas shared;  // by slot of the lineup: the sum of the deltas of its samples
 };
 
@@ -57,7 +57,8 @@ BATCH_RL_INLINE void Decay(float* moment, float decay, int steps) {
 
 // Takes the steps that the rows of one moment owe.
 void CatchUp(float* moment, float decay, const uint8_t* idle, size_t rows) {
-  for (size_t i = 0; i < rows * kFeatures; i += kTile) Decay<kTileVecs>(moment + i, decay, idle[i / kFeatures] - kRested);
+  for (size_t i = 0; i < rows * kFeatures; i += kTile)
+    Decay<kTileVecs>(moment + i, decay, idle[i / kFeatures] - kRested);
 }
 
 // Applies a rule to the kLanes weights at `index`.
@@ -111,8 +112,9 @@ class DenseBackward {
     for (int p = range.begin; p < range.end; ++p) {
       lineup_.Read(in_, p);
       for (int c = 0, row = p * kDenseIn; c < kDenseIn; ++c, ++row) {
-        const bool rests = call_.idle && !(lineup_.channels >> c & 1) && call_.idle[row] != kBusy && call_.idle[row] != kMostIdle;
-        rests ? ++call_.idle[row] : *end++ = row;
+        const bool rests = call_.idle && !(lineup_.channels >> c & 1) && call_.idle[row] != kBusy &&
+                           call_.idle[row] != kMostIdle;
+        rests ? ++call_.idle[row] : * end++ = row;
       }
     }
     // Prefetches run a block ahead, and so into the next range.
@@ -125,12 +127,14 @@ class DenseBackward {
     for (int i = 0; i < lineup_.count; ++i) Zero<kDenseIn>(below_.values(lineup_.rows[i], p));
     Zero<kDenseIn>(below_.values(kReference, p));
     for (int slot = 0; slot < lineup_.count; ++slot) {
-      for (int i = 0; lineup_.shared[slot] && i < kFeatures; i += kTile) Zero<kTile>(memory_.shared.at(slot, i));
+      for (int i = 0; lineup_.shared[slot] && i < kFeatures; i += kTile)
+        Zero<kTile>(memory_.shared.at(slot, i));
     }
     for (int row = 1; row < in_.rows; ++row) {
       const int slot = lineup_.slots[row];
       if (!lineup_.shared[slot]) continue;
-      for (int i = 0; i < kFeatures; i += kTile) Add<kTile>(memory_.shared.at(slot, i), deltas_.at(row - 1, i));
+      for (int i = 0; i < kFeatures; i += kTile)
+        Add<kTile>(memory_.shared.at(slot, i), deltas_.at(row - 1, i));
     }
   }
 
@@ -175,7 +179,8 @@ class DenseBackward {
   // Without a gradient, RMSProp leaves the weights alone at once, and Adam once its mean has reached zero.
   bool CanRest(size_t row, int terms) const {
     if (kRule != Rule::kAdam) return true;
-    for (int i = 0; !terms && i < kFeatures; i += kLanes) terms = NonzeroLanes(Load(call_.m + row * kFeatures + i)) != 0;
+    for (int i = 0; !terms && i < kFeatures; i += kLanes)
+      terms = NonzeroLanes(Load(call_.m + row * kFeatures + i)) != 0;
     return !terms;
   }
 

@@ -50,7 +50,8 @@ ffi::Error Run(void (*pass)(const Call&, Team&), const Call& call, ffi::ThreadPo
 }
 
 // `parameters` are the four kernels, then the four biases.
-ForwardCall Describe(ffi::BufferR4<ffi::U8> images, ffi::RemainingArgs parameters, ffi::Result<Floats> features) {
+ForwardCall Describe(ffi::BufferR4<ffi::U8> images, ffi::RemainingArgs parameters,
+                     ffi::Result<Floats> features) {
   const auto shape = images.dimensions();
   ForwardCall call{PlanFor(shape[1], shape[2], shape[3]), int(shape[0]), images.typed_data()};
   for (int i = 0; i <= kLayers; ++i) {
@@ -74,8 +75,9 @@ ffi::Error Forward(ffi::ThreadPool pool, int32_t threads, ffi::BufferR4<ffi::U8>
 }
 
 // The memo must be aliased.
-ffi::Error Act(ffi::ThreadPool pool, int32_t threads, ffi::Buffer<ffi::U8>, ffi::BufferR0<ffi::PRED> fresh, ffi::BufferR4<ffi::U8> images,
-               ffi::RemainingArgs parameters, ffi::Result<Floats> features, ffi::ResultBuffer<ffi::U8> memo) {
+ffi::Error Act(ffi::ThreadPool pool, int32_t threads, ffi::Buffer<ffi::U8>, ffi::BufferR0<ffi::PRED> fresh,
+               ffi::BufferR4<ffi::U8> images, ffi::RemainingArgs parameters, ffi::Result<Floats> features,
+               ffi::ResultBuffer<ffi::U8> memo) {
   const ActCall call{Describe(images, parameters, features), memo->typed_data(), *fresh.typed_data()};
   return Run(selected.load()->act, call, pool, threads);
 }
@@ -85,7 +87,8 @@ ffi::Error Act(ffi::ThreadPool pool, int32_t threads, ffi::Buffer<ffi::U8>, ffi:
 // the counts of idle rows, which may be empty.
 ffi::Error Backward(ffi::ThreadPool pool, int32_t planes, int32_t height, int32_t width, int32_t rule,
                     ffi::Buffer<ffi::U8> tape, Floats features, Floats cotangent, Floats settings,
-                    ffi::Buffer<ffi::U8>, ffi::RemainingArgs inputs, ffi::ResultBuffer<ffi::U8> idle, ffi::RemainingRets results) {
+                    ffi::Buffer<ffi::U8>, ffi::RemainingArgs inputs, ffi::ResultBuffer<ffi::U8> idle,
+                    ffi::RemainingRets results) {
   const auto result = [&](size_t i) {
     return i < results.size() ? (*results.get<Floats>(i))->typed_data() : nullptr;
   };
@@ -124,7 +127,16 @@ XLA_FFI_DEFINE_HANDLER(kForward, Forward,
                            .Ret<Floats>()
                            .Ret<ffi::Buffer<ffi::U8>>());
 
-XLA_FFI_DEFINE_HANDLER(kAct, Act, ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<int32_t>("threads").Arg<ffi::Buffer<ffi::U8>>().Arg<ffi::BufferR0<ffi::PRED>>().Arg<ffi::BufferR4<ffi::U8>>().RemainingArgs().Ret<Floats>().Ret<ffi::Buffer<ffi::U8>>());
+XLA_FFI_DEFINE_HANDLER(kAct, Act,
+                       ffi::Ffi::Bind()
+                           .Ctx<ffi::ThreadPool>()
+                           .Attr<int32_t>("threads")
+                           .Arg<ffi::Buffer<ffi::U8>>()
+                           .Arg<ffi::BufferR0<ffi::PRED>>()
+                           .Arg<ffi::BufferR4<ffi::U8>>()
+                           .RemainingArgs()
+                           .Ret<Floats>()
+                           .Ret<ffi::Buffer<ffi::U8>>());
 
 XLA_FFI_DEFINE_HANDLER(kBackward, Backward,
                        ffi::Ffi::Bind()
@@ -142,7 +154,9 @@ XLA_FFI_DEFINE_HANDLER(kBackward, Backward,
                            .Ret<ffi::Buffer<ffi::U8>>()
                            .RemainingRets());
 
-XLA_FFI_DEFINE_HANDLER(kCatchUp, CatchUp, ffi::Ffi::Bind().Attr<float>("decay").Arg<ffi::Buffer<ffi::U8>>().Arg<Floats>().Ret<Floats>());
+XLA_FFI_DEFINE_HANDLER(
+    kCatchUp, CatchUp,
+    ffi::Ffi::Bind().Attr<float>("decay").Arg<ffi::Buffer<ffi::U8>>().Arg<Floats>().Ret<Floats>());
 
 }  // namespace
 

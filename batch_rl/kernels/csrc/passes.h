@@ -34,7 +34,9 @@ struct ForwardMemory {
     for (DenseForwardMemory& part : dense) part = DenseForwardMemory(arena, call.batch);
   }
 
-  Likeness* Alike(int level, int group) const { return likeness[level] + size_t(group) * tape.levels[level].positions; }
+  Likeness* Alike(int level, int group) const {
+    return likeness[level] + size_t(group) * tape.levels[level].positions;
+  }
 
   Arena borrowed;
   Tape tape;
@@ -54,9 +56,11 @@ void ForwardConv(const ForwardCall& call, const ForwardMemory& memory, Team& tea
   out.ActivateAll(kReference);
   team.For(memory.kReferenceParts + memory.groups, [&](int task) {
     if (const int group = task - memory.kReferenceParts; group >= 0) {
-      return SpreadLikeness(call.plan.links[kLayer], memory.Alike(kLayer, group), memory.Alike(kLayer + 1, group), out, 1 + group * kGroup);
+      return SpreadLikeness(call.plan.links[kLayer], memory.Alike(kLayer, group),
+                            memory.Alike(kLayer + 1, group), out, 1 + group * kGroup);
     }
-    conv.ForwardWhole(kReference, Range(out.positions, memory.kReferenceParts, task), kernel, call.biases[kLayer], memory.sums[kLayer]);
+    conv.ForwardWhole(kReference, Range(out.positions, memory.kReferenceParts, task), kernel,
+                      call.biases[kLayer], memory.sums[kLayer]);
   });
   if (call.batch == 1) return out.DeactivateAll(1);
   team.For(call.batch, [&](int n) { conv.ForwardSample(n + 1, kernel, memory.sums[kLayer]); });
@@ -99,10 +103,13 @@ void Forward(const ForwardCall& call, Team& team) {
   if (single) {
     levels[0].DeactivateAll(1);
   } else {
-    team.For(call.batch, [&](int n) { ReadSample(plan, call.images + size_t(n) * image_size, memory.image, levels[0], n + 1); });
+    team.For(call.batch, [&](int n) {
+      ReadSample(plan, call.images + size_t(n) * image_size, memory.image, levels[0], n + 1);
+    });
     team.For(memory.groups * memory.kCellParts, [&](int task) {
       const int group = task / memory.kCellParts;
-      CompareCells(Range(levels[0].positions, memory.kCellParts, task % memory.kCellParts), levels[0], 1 + group * kGroup, memory.Alike(0, group));
+      CompareCells(Range(levels[0].positions, memory.kCellParts, task % memory.kCellParts), levels[0],
+                   1 + group * kGroup, memory.Alike(0, group));
     });
   }
   ForwardConv<0>(call, memory, team);

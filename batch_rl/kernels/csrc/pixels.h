@@ -95,7 +95,8 @@ class CellRow {
 };
 
 // Reads the cells of an image that differ from those of `previous`, or all of them if that is null.
-inline void ReadWhole(const Plan& plan, const uint8_t* image, const uint8_t* previous, const Level& level, int row) {
+inline void ReadWhole(const Plan& plan, const uint8_t* image, const uint8_t* previous, const Level& level,
+                      int row) {
   level.DeactivateAll(row);
   for (int index = 0; index < plan.groups * plan.cell_rows; ++index) {
     const CellRow cells(plan, image, index);

@@ -126,7 +126,8 @@ BATCH_RL_INLINE void ForEachActive(const Level& level, int row, const Visit& vis
 
 template <typename Visit>
 BATCH_RL_INLINE void ForEachLed(const Level& level, int row, const Visit& visit) {
-  ForEach(level.active(row), level.active(row), level.words, [&](int p) { return level.Leads(row, p); }, visit);
+  ForEach(
+      level.active(row), level.active(row), level.words, [&](int p) { return level.Leads(row, p); }, visit);
 }
 
 // Calls visit(std::integral_constant<int, size>) for a size of 1 to kMost.

@@ -31,7 +31,8 @@ inline void CompareCells(Range range, const Level& level, int first, Likeness* l
       Samples twins = Samples{1} << leader;
       ForEachMember(left, [&](int n) {
         if (nonzero[n] != nonzero[leader]) return;
-        twins |= Samples{Equal<kChannels[0]>(level.values(first + n, p), level.values(first + leader, p))} << n;
+        twins |= Samples{Equal<kChannels[0]>(level.values(first + n, p), level.values(first + leader, p))}
+                 << n;
       });
       ForEachMember(twins, [&](int n) { like.alike[n] = twins; });
       left &= ~Mask{twins};
@@ -40,7 +41,8 @@ inline void CompareCells(Range range, const Level& level, int first, Likeness* l
 }
 
 // An output is active if any of its inputs is, and samples are twins there if they are at all of its inputs.
-inline void SpreadLikeness(const Links& links, const Likeness* inputs, Likeness* outputs, const Level& out, int first) {
+inline void SpreadLikeness(const Links& links, const Likeness* inputs, Likeness* outputs, const Level& out,
+                           int first) {
   for (int row = first; row < std::min(first + kGroup, out.rows); ++row) out.DeactivateAll(row);
   for (int p = 0; p < links.outputs; ++p) {
     Likeness like{};
