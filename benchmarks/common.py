@@ -28,11 +28,12 @@ def start(
     python: str = sys.executable,
     cores: str | None = None,
     source: Path = HERE.parent,
+    variables: Mapping[str, str] = {},
 ) -> subprocess.Popen[str]:
     """Starts Python with the batch_rl that is in `source`. -P keeps the working directory's from shadowing it."""
     paths = os.pathsep.join([str(HERE), str(source)])
     command = [*(["taskset", "-c", cores] if cores else []), python, "-P", *map(str, arguments)]
-    environment = {**os.environ, "PYTHONPATH": paths, "TF_CPP_MIN_LOG_LEVEL": "3"}
+    environment = {**os.environ, "PYTHONPATH": paths, "TF_CPP_MIN_LOG_LEVEL": "3", **variables}
     started = getattr(_side, "started", None)
     process = subprocess.Popen(
         command,
@@ -65,12 +66,10 @@ def last_metrics(folder: Path) -> dict[str, Any]:
     return json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])
 
 
-def train(
-    folder: Path, *flags: str, offline: bool = False, cores: str | None = None, source: Path = HERE.parent
-) -> dict[str, Any]:
-    """Runs the real entry point, and returns its last iteration's metrics."""
+def train(folder: Path, *flags: str, offline: bool = False, **options: Any) -> dict[str, Any]:
+    """Runs the real entry point, and returns its last iteration's metrics. `options` are those of `start`."""
     module = f"batch_rl.{'fixed_replay' if offline else 'baselines'}.train"
-    finish(start(["-m", module, f"--base_dir={folder}", *flags], cores=cores, source=source))
+    finish(start(["-m", module, f"--base_dir={folder}", *flags], **options))
     return last_metrics(folder)
 
 

@@ -30,6 +30,21 @@ import psutil
 memory = psutil.Process().memory_full_info().uss / 1e6
 print(f"  {data.num_steps:>12,} steps: first batch after {first:.2f} s, {memory:.0f} MB of private memory")
 """
+# Pages of the shared tables are counted apart: the system calls them private while only one worker has touched them.
+WORKERS = """
+import sys, batch_rl, psutil, torch
+from batch_rl.interop.torch import TransitionDataset
+steps = TransitionDataset(batch_rl.open_dataset(sys.argv[2:]))
+sampler = torch.utils.data.RandomSampler(steps, replacement=True, num_samples=10**9)
+loader = torch.utils.data.DataLoader(steps, 256, sampler=sampler, num_workers=2, multiprocessing_context=sys.argv[1])
+batches = iter(loader)
+for _ in range(10 + len(steps) // 100_000):
+    next(batches)
+maps = psutil.Process(batches._workers[0].pid).memory_maps()
+shared = sum(part.rss for part in maps if "memfd:batch_rl" in part.path)
+own = sum(part.private_clean + part.private_dirty for part in maps if "memfd:batch_rl" not in part.path)
+print(f"  {len(steps):>12,} steps, {sys.argv[1]}: {own / 1e6:.0f} MB private, {shared / 1e6:.0f} MB shared by all")
+"""
 
 
 def linked_run(source: RunFolder, target: RunFolder, steps: int) -> Path:
@@ -64,6 +79,16 @@ def main() -> None:
         print("Opening and sampling, with at most 1,024 open files")
         for runs in ([small], large[:1], large):
             print(finish(start(["-c", PROBE, *runs])), end="", flush=True)
+
+        if flags.peer_python:
+            print("Memory of a PyTorch DataLoader's worker")
+            large += [linked_run(source, RunFolder(next(folders)), 50 * 10**6) for _ in range(5)]
+            for method, runs in itertools.product(("fork", "spawn"), ([source.root], large)):
+                print(
+                    finish(start(["-c", WORKERS, method, *runs], python=flags.peer_python)),
+                    end="",
+                    flush=True,
+                )
 
         buffers = stack.enter_context(contextlib.closing(Peer("dopamine_buffers", source.root, cores="0")))
         reader = stack.enter_context(contextlib.closing(Peer("our_reader", large[0], cores="0")))

@@ -5,45 +5,83 @@ import contextlib
 import functools
 import itertools
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from common import HERE, NEAR_FREE, bindings, compare, finish, learning_flags, start, train
+from reading import linked_run
+
+from batch_rl.dataset.layout import RunFolder
 
 READER = """
 import sys, time, batch_rl
-batches = batch_rl.open_dataset(sys.argv[1]).batches(seed=0)
-next(batches)
+from concurrent.futures import ThreadPoolExecutor
+folder, preload, threads, count = sys.argv[1], sys.argv[2] == "decoded", int(sys.argv[3]), int(sys.argv[4])
+try:
+    data = batch_rl.open_dataset(folder, preload=preload and "decoded")
+except batch_rl.UserError:  # 0.1.2 has no decoded form, and so reads from its own fastest one.
+    data = batch_rl.open_dataset(folder, preload=True)
+def read(seed, count=count // threads):
+    for _ in zip(range(count), data.batches(seed=seed)):
+        pass
+read(99, 300)  # Loads the index of each shard.
 began = time.perf_counter()
-for _ in range(10_000):
-    next(batches)
-print(10_000 / (time.perf_counter() - began))
+with ThreadPoolExecutor(threads) as pool:
+    list(pool.map(read, range(threads)))
+print(count / (time.perf_counter() - began))
 """
 STEPS = "train_steps_per_second"
+GAMES = ("Pong", "Breakout", "Riverraid")
+OPTIMISERS = {"RMSProp": "dqn.gin", "Adam": "dqn_adam.gin"}
+
+Measure = Callable[[Path], float]  # A rate of the batch_rl that is in a folder.
 
 
-def cases(root: Path) -> dict[str, tuple[str, Callable[[Path], float]]]:
-    """By title, a unit and a function that measures the batch_rl in a given folder."""
+@functools.cache
+def random_play(root: Path, game: str) -> Path:
+    train(root / game, *learning_flags(game, 10_000, "random.gin"))
+    return root / game
+
+
+def read(data: Path, source: Path, preload: str = "no", threads: int = 1, count: int = 10_000) -> float:
+    return float(finish(start(["-c", READER, data, preload, threads, count], source=source)))
+
+
+def cases(root: Path) -> dict[str, tuple[str, Callable[[], Measure]]]:
+    """By title, a unit and a function that prepares the measurement."""
     folders = (root / str(number) for number in itertools.count())
-    data = root / "data"
-    train(data, *learning_flags("Breakout", 10_000, "random.gin"))
 
-    def online(metric: str, *flags: str) -> Callable[[Path], float]:
+    def online(metric: str, *flags: str) -> Measure:
         return lambda source: train(next(folders), *flags, source=source)[metric]
 
-    def offline(config: str, steps: int, *flags: str) -> Callable[[Path], float]:
+    def offline(config: str, steps: int, *flags: str, newer: Sequence[str] = ()) -> Measure:
+        """The release does not get the `newer` flags."""
         plan = bindings(
             "Runner.num_iterations=2", f"Runner.training_steps={steps}", "Runner.evaluation_steps=0"
         )
-        flags = (f"--gin_files=configs/offline/{config}", f"--replay_dir={data}", *plan, *flags)
-        return lambda source: train(next(folders), *flags, offline=True, source=source)["updates_per_second"]
+        flags = (
+            f"--gin_files=configs/offline/{config}",
+            f"--replay_dir={random_play(root, 'Breakout')}",
+            *plan,
+            *flags,
+        )
+        return lambda source: train(
+            next(folders), *flags, *(newer if source == HERE.parent else ()), offline=True, source=source
+        )["updates_per_second"]
 
-    def reader(source: Path) -> float:
-        return float(finish(start(["-c", READER, data], source=source)))
+    def reader(game: str, **options: Any) -> Measure:
+        return functools.partial(read, random_play(root, game), **options)
+
+    def first_reader() -> Measure:
+        """In so large a dataset, nine reads in ten are the first of their block, which checks its CRC."""
+        large = linked_run(RunFolder(random_play(root, "Breakout")), RunFolder(next(folders)), 10**7)
+        return functools.partial(read, large, count=2500)
 
     def start_up(source: Path) -> float:
         began = time.perf_counter()
@@ -56,35 +94,59 @@ def cases(root: Path) -> dict[str, tuple[str, Callable[[Path], float]]]:
 
     prioritised = bindings("Agent.replay_scheme='prioritized'")
     evaluation = bindings("Runner.num_iterations=1", "Runner.evaluation_steps=24000")
-    return {
-        "Training, Pong": ("steps/s", online(STEPS, *learning_flags("Pong", 3000))),
-        "Training, Breakout, prioritised": (
-            "steps/s",
-            online(STEPS, *learning_flags("Breakout", 3000), *prioritised),
-        ),
+    streamed = bindings("Runner.device_replay_gb=0")
+    plans = {
+        **{
+            f"Training, {game}, {name}": ("steps/s", online, STEPS, *learning_flags(game, 3000, config))
+            for game in GAMES
+            for name, config in OPTIMISERS.items()
+        },
+        "Prioritised, Breakout": ("steps/s", online, STEPS, *learning_flags("Breakout", 3000), *prioritised),
         "Evaluation, Pong": (
             "steps/s",
-            online("eval_steps_per_second", *learning_flags("Pong", 1), *evaluation),
+            online,
+            "eval_steps_per_second",
+            *learning_flags("Pong", 1),
+            *evaluation,
         ),
         "Host ceiling, one emulator": (
             "steps/s",
-            online(STEPS, *learning_flags("Pong", 15_000, "dqn.gin"), *NEAR_FREE),
+            online,
+            STEPS,
+            *learning_flags("Pong", 15_000, "dqn.gin"),
+            *NEAR_FREE,
         ),
         "Host ceiling, 16 emulators": (
             "steps/s",
-            online(STEPS, *learning_flags("Pong", 24_000, "dqn_fast.gin"), *NEAR_FREE),
+            online,
+            STEPS,
+            *learning_flags("Pong", 24_000, "dqn_fast.gin"),
+            *NEAR_FREE,
         ),
-        "Host ceiling, offline": ("updates/s", offline("dqn.gin", 24_000, *NEAR_FREE)),
-        "Offline CQL": ("updates/s", offline("cql.gin", 1600)),
-        "Reading": ("batches/s", reader),
-        "Starting up": ("dry runs/minute", start_up),
+        "Host ceiling, offline": ("updates/s", offline, "dqn.gin", 48_000, *NEAR_FREE),
+        "Host ceiling, streamed offline": (
+            "updates/s",
+            functools.partial(offline, newer=streamed),
+            "dqn.gin",
+            24_000,
+            *NEAR_FREE,
+        ),
+        "Offline CQL": ("updates/s", offline, "cql.gin", 1600),
+        **{f"Reading files, {game}": ("batches/s", reader, game) for game in GAMES},
+        "Reading files, each block for the first time": ("batches/s", first_reader),
+        **{
+            f"Reading decoded, {game}": ("batches/s", functools.partial(reader, preload="decoded"), game)
+            for game in GAMES
+        },
+        "Starting up": ("dry runs/minute", lambda: start_up),
     }
+    return {title: (unit, functools.partial(*plan)) for title, (unit, *plan) in plans.items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commit", help="the release")
-    parser.add_argument("--only", default="", help="measure the cases whose title has this text")
+    parser.add_argument("--only", default="", help="measure the cases whose title matches this pattern")
     parser.add_argument("--repeats", type=int, default=3)
     flags = parser.parse_args()
     command = [HERE.parent / "scripts/checkout.sh", flags.commit]
@@ -94,10 +156,16 @@ def main() -> None:
     sources = {flags.commit: Path(release), "the working tree": HERE.parent}
     # In a checkout, the emulator workers of 0.1.2 would import that checkout's batch_rl.
     with tempfile.TemporaryDirectory() as root, contextlib.chdir(root):
-        for title, (unit, measure) in cases(Path(root)).items():
-            if flags.only.lower() in title.lower():
+        for title, (unit, prepare) in cases(Path(root)).items():
+            if re.search(flags.only, title, re.IGNORECASE):
+                measure = prepare()
                 sides = {name: functools.partial(measure, source) for name, source in sources.items()}
                 compare(title, unit, sides, flags.repeats, in_turns=True)
+        for game in GAMES:
+            if re.search(flags.only, title := f"Reading on threads, {game}", re.IGNORECASE):
+                measure = functools.partial(read, random_play(Path(root), game), HERE.parent)
+                sides = {f"the working tree on {n}": functools.partial(measure, threads=n) for n in (1, 2)}
+                compare(title, "batches/s", sides, flags.repeats, in_turns=True)
 
 
 if __name__ == "__main__":

@@ -4,8 +4,8 @@ It has four parts, and exits with 1 if any of them finds a difference.
 
   names    Every public function, class, argument, command and flag of the release is still there.
   configs  The release's gin files and gin names, old ones included, still mean the same settings.
-  bytes    A small matrix of runs writes the same shards, policies, checkpoints and losses.
-  resume   The release's unfinished runs continue to those same bytes.
+  bytes    A small matrix of runs writes the same shards, and to within rounding the same weights and losses.
+  resume   The release's unfinished runs continue to that same result.
 """
 
 import argparse

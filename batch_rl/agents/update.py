@@ -16,6 +16,9 @@ from batch_rl.dataset.gather import Transitions
 from batch_rl.errors import UserError
 from batch_rl.kernels.fused import IdleRows
 
+# Updates in one call. XLA optimises less inside a loop: on its CPU back end, an update there is four times slower.
+_MOST_UNROLLED = 4
+
 # From the ids of frames that are on the device to those frames. It is a pytree, and so can be an argument of a call.
 Lookup = Callable[[jax.Array], jax.Array]
 
@@ -111,7 +114,8 @@ class Update:
             frames.reshape(-1, size, *frames.shape[1:]),
             columns.reshape(len(columns), -1, size).swapaxes(0, 1),
         )
-        state, (metrics, losses) = jax.lax.scan(step, state, batches)
+        unroll = 0 if len(batches[0]) <= _MOST_UNROLLED else 1  # 0 means that there is no loop at all.
+        state, (metrics, losses) = jax.lax.scan(step, state, batches, unroll=unroll)
         return state, metrics.sum(axis=0), losses.ravel()
 
     def _evaluate_loss(self, inputs: LossInputs) -> tuple[jax.Array, dict[str, jax.Array]]:

@@ -40,7 +40,7 @@ _ADVICE = {
     "emulating": "Raise Runner.num_envs (configs/dqn_fast.gin) and give the job more cores.",
     "acting": "Raise Runner.num_envs (configs/dqn_fast.gin), so that one call chooses many actions.",
     "sampling": "Give the job more cores, so that batches are gathered on other threads.",
-    "waiting_for_data": "Set OfflineData.preload = True if the disk is slow, and give the job more cores.",
+    "waiting_for_data": "Set OfflineData.preload = 'decoded' if the data fits in memory, and give the job more cores.",
     "logging": "Raise Runner.num_envs, which spreads the work of each step over many emulators.",
 }
 _LEARNING_ADVICE = {

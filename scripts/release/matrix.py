@@ -19,6 +19,7 @@ _ONLINE = """Runner.training_steps=250 Runner.max_steps_per_episode=170 Agent.mi
 _OFFLINE = "Runner.training_steps=88"
 _SMALL = "--game=Breakout Environment.screen_size=24"
 _PRIORITISED = "Agent.replay_scheme=prioritized"
+_XLA = "Runner.compute_path=xla"  # Also for runs in which other rounding would soon change the data.
 _ACCELERATOR = "Runner.compute_path=accelerator"
 _EVALUATED = "Runner.evaluation_steps=50"
 _OUTSIDE = """--gin_bindings=import\trelease.outside_agent Agent.name=mine Agent.network=@Narrow Narrow.width=9
@@ -28,24 +29,28 @@ _DATA = "--replay_dir=release/many-emulators"
 # A name, a shipped config, and flags or bindings.
 _RUNS = {
     "one-emulator": ("dqn", f"--game=Breakout Runner.compute_path=sparse {_EVALUATED}"),
-    "many-emulators": ("dqn_adam", f"{_SMALL} Runner.num_envs=5 Runner.num_workers=2 --nosticky_actions"),
+    "many-emulators": (
+        "dqn_adam",
+        f"{_SMALL} Runner.num_envs=5 Runner.num_workers=2 --nosticky_actions {_XLA}",
+    ),
     "prioritised": ("dqn_adam", f"{_SMALL} {_PRIORITISED}"),
     "prioritised-many": ("c51", f"{_SMALL} {_PRIORITISED} Runner.num_envs=3 Agent.update_horizon=3"),
-    "xla": ("quantile", f"{_SMALL} Runner.compute_path=xla QuantileNetwork.num_atoms=5 Agent.double_q=True"),
+    "xla": ("quantile", f"{_SMALL} {_XLA} QuantileNetwork.num_atoms=5 Agent.double_q=True"),
     "accelerator": ("dqn_adam", f"{_SMALL} {_ACCELERATOR} {_EVALUATED} Runner.concurrent_evaluation=True"),
     "accelerator-many": ("rem", f"{_SMALL} {_ACCELERATOR} {_PRIORITISED} Runner.num_envs=10"),
     "random": ("random", "--game=Qbert Runner.num_envs=2"),
     "frozen": ("dqn_adam", f"{_SMALL} Runner.behaviour_policy='release/prioritised' {_EVALUATED}"),
     "cartpole": ("cartpole", _EVALUATED),
-    "outside-agent": ("dqn_adam", f"{_SMALL} {_OUTSIDE}"),
+    "outside-agent": ("dqn_adam", f"{_SMALL} {_OUTSIDE} {_XLA}"),
     "offline-cql": ("offline/cql", f"{_DATA} --subset=50% {_EVALUATED}"),
-    "offline-xla": ("offline/bcq", f"{_DATA} Runner.compute_path=xla Agent.update_horizon=2"),
+    "offline-xla": ("offline/bcq", f"{_DATA} {_XLA} Agent.update_horizon=2"),
     "offline-accelerator": ("offline/multi_head_dqn", f"{_DATA} {_ACCELERATOR} OfflineData.preload=True"),
     "offline-from-policy": ("offline/dqn", f"{_DATA} --init_checkpoint_dir=release/prioritised"),
     "offline-cartpole": ("offline/bc", "--replay_dir=release/cartpole"),
 }
+_ROUNDING = 1e-3  # Sums may be taken in another order than in the release. The data must be the same bytes.
 _TIMING = re.compile(r"seconds|per_second|^share_")
-_NEWER_RECORDS = re.compile(r"batch_rl|behaviour_policy|code:")
+_NEWER_RECORDS = re.compile(r"batch_rl|behaviour_policy|code:|precision|deterministic")
 
 
 def commands(folder: str, *, unfinished: bool = False) -> dict[str, list[str]]:
@@ -62,14 +67,12 @@ def commands(folder: str, *, unfinished: bool = False) -> dict[str, list[str]]:
 
 def _arrays(path: Path) -> dict[str, Any]:
     with np.load(path) as arrays:
-        return {name: (arrays[name].dtype, arrays[name].tobytes()) for name in arrays if name != "record"}
+        return {name: arrays[name] for name in arrays if name != "record"}
 
 
-def _contents(run: Path, *, resumed: bool) -> dict[str, Any]:
+def _contents(run: Path) -> dict[str, Any]:
     """All that a run wrote, but for timings, the version number and the records of what made it."""
-    # A policy holds the config, in which a resumed run's earlier policies have fewer iterations.
-    policies = f"policies/policy.{_ITERATIONS - 1 if resumed else '*'}.npz"
-    patterns = ("replay_logs/*", "meta/*", policies, "config.gin")
+    patterns = ("replay_logs/*", "meta/*", "config.gin")
     found: dict[str, Any] = {path.name: path.read_bytes() for p in patterns for path in run.glob(p)}
     found |= {f"arrays of {path.name}": _arrays(path) for path in run.glob("[cp]*/*.npz")}
     manifest = json.loads((run / "manifest.json").read_bytes())
@@ -85,11 +88,27 @@ def _contents(run: Path, *, resumed: bool) -> dict[str, Any]:
     return {**found, "manifest.json": manifest}
 
 
+def _gap(old: Any, new: Any) -> float:
+    """0 for the same bytes, the relative error between floats, and otherwise infinity."""
+    if isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys():
+        return max((_gap(old[key], new[key]) for key in old), default=0.0)
+    if not isinstance(old, np.ndarray | float) or type(old) is not type(new):
+        return 0.0 if old == new else np.inf
+    old, new = np.asarray(old), np.asarray(new)
+    if (old.dtype, old.shape) != (new.dtype, new.shape):
+        return np.inf
+    if old.tobytes() == new.tobytes():
+        return 0.0
+    return float(np.linalg.norm(old - new) / np.linalg.norm(old)) if old.dtype.kind == "f" else np.inf
+
+
 def compare(scratch: Path, folder: str, part: str) -> Iterator[tuple[str, list[str]]]:
     """Per run, a title and what differs from the release's run."""
     for name in _RUNS:
-        old, new = (
-            _contents(scratch / side / name, resumed=part == "resume") for side in ("release", folder)
+        old, new = (_contents(scratch / side / name) for side in ("release", folder))
+        gaps = {key: _gap(old.get(key, "absent"), new.get(key, "absent")) for key in {**old, **new}}
+        differing = [f"{key}: {gap:.0e}" for key, gap in gaps.items() if not gap <= _ROUNDING]
+        rounding = (
+            f", but for rounding of {max(gaps.values()):.0e}" if any(gaps.values()) and not differing else ""
         )
-        differing = [key for key in {**old, **new} if old.get(key, "absent") != new.get(key, "absent")]
-        yield f"{part}: {name} ({len(old)} files and metrics)", differing[:8]
+        yield f"{part}: {name} ({len(old)} files and metrics{rounding})", differing[:8]
