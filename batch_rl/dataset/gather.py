@@ -1,13 +1,14 @@
 """Turns chosen steps into arrays of n-step transitions. Online and offline training share this."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from batch_rl.dataset.episode import BlockEpisode
+from batch_rl.dataset.manifest import EnvironmentSpec
 from batch_rl.frames import native
 from batch_rl.frames.blocks import BlockReads
 from batch_rl.system.arrays import Array, aligned_empty
@@ -57,39 +58,45 @@ class Gathered(NamedTuple):
 class Gather:
     """Transitions being filled in: a piece at a time, on other threads, or all at once by `result`."""
 
-    def __init__(self, picks: Sequence[Pick], horizon: int, gamma: float):
-        spec = picks[0][0].spec
-        size = len(picks)
+    def __init__(
+        self, spec: EnvironmentSpec, size: int, pick: Callable[[int], Pick], horizon: int, gamma: float
+    ):
+        """`pick` says where each of the `size` transitions begins."""
+        self._pick = pick
         self._stack = spec.stack_size
         self._frame_bytes = spec._frame_bytes
         self._width = self._stack + 1 if horizon == 1 else 2 * self._stack
         self._horizon = horizon
         self._gamma = gamma
-        self._todo = enumerate(picks)  # Shared by the threads: each pick is claimed once.
+        self._todo = iter(range(size))  # Shared by the threads: each number is claimed once.
         self._claim = _CLAIM
         self._helpers: list[Future[None]] = []
         self._out = Transitions(
             frames=aligned_empty((size, self._width, *spec.observation_shape), spec.observation_dtype),
             action=np.empty(size, np.int32),
             reward=np.empty(size, np.float32),
-            discount=np.full(size, gamma, np.float32),
+            discount=np.full(size, gamma**horizon, np.float32),
             terminal=np.zeros(size, np.bool_),
             truncated=np.zeros(size, np.bool_),
         )
 
     def fill(self, count: int | None = None) -> None:
         """Fills in the next `count` transitions, or all that are left."""
-        todo, library = itertools.islice(self._todo, count), native.library()
-        while picks := list(itertools.islice(todo, self._claim)):
-            reads = BlockReads(library) if library else None
-            self._fill(picks, reads)
-            if reads and not reads.run(self._out.frames):
-                self._fill(picks, None)  # The plain way says what is wrong.
+        todo = itertools.islice(self._todo, count)
+        while numbers := list(itertools.islice(todo, self._claim)):
+            self._fill(numbers)
 
-    def _fill(self, picks: Sequence[tuple[int, Pick]], reads: BlockReads | None) -> None:
+    def _fill(self, numbers: Sequence[int]) -> None:
+        reads = BlockReads(library) if (library := native.library()) else None
+        self._copy(numbers, reads)
+        if reads and not reads.run(self._out.frames):
+            self._copy(numbers, None)  # The plain way says what is wrong.
+
+    def _copy(self, numbers: Sequence[int], reads: BlockReads | None) -> None:
         out, stack, size, gamma = self._out, self._stack, self._frame_bytes, self._gamma
         frames = out.frames.data.cast("B")
-        for i, (episode, step) in picks:
+        for i in numbers:
+            episode, step = self._pick(i)
             at = i * self._width * size
             if self._horizon == 1:
                 steps = 1

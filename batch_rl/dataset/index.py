@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from batch_rl.dataset.decoded import Decoded, decode
-from batch_rl.dataset.gather import Gather, Gathered, Gathering, Pick
+from batch_rl.dataset.gather import Gathered, Gathering
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.manifest import Manifest
 from batch_rl.dataset.shard import Shard, StoredEpisode
+from batch_rl.dataset.stored_gather import ShardTable, StoredGather
 from batch_rl.dataset.subsets import Selection
 from batch_rl.system.arrays import Array
 from batch_rl.system.machine import usable_memory
@@ -36,6 +37,7 @@ class StepIndex:
         self.shards = shards
         self.selection = selection
         self.decoded = decoded
+        self._table = ShardTable(shards)
         self._ends = np.cumsum(selection.steps)
         self.num_steps = int(self._ends[-1])
 
@@ -66,8 +68,8 @@ class StepIndex:
     def gather(self, positions: Array, horizon: int, gamma: float) -> Gathering:
         """The transitions that begin at the steps with these numbers."""
         if not (decoded := self.decoded):
-            picks: list[Pick] = [window[:2] for window in self.locate(positions)]
-            return Gather(picks, horizon, gamma)
+            picks = np.array(self.places(positions)[:3], np.int64).T.copy()
+            return StoredGather(self._table, picks, horizon, gamma)
         found = decoded.transitions(decoded.rows(*self.places(positions)[:3]), horizon, gamma)
         return Gathered(found._replace(frames=decoded.frames.take(found.frames)))
 
@@ -78,6 +80,7 @@ class StepIndex:
         """Reads the selected shards into memory, still compressed."""
         for shard in self.selected_shards():
             shard.preload()
+        self._table = ShardTable(self.shards)
 
     def decode(self, on_progress: OnProgress) -> None:
         """Reads the selected episodes into memory as tiles, or raises NoRoom."""

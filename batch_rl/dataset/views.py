@@ -8,7 +8,7 @@ import numpy as np
 
 from batch_rl.dataset.gather import Transitions
 from batch_rl.dataset.shard import StoredEpisode
-from batch_rl.frames.stacks import stack_last
+from batch_rl.frames.stacks import stack_ends
 from batch_rl.system.arrays import Array
 
 
@@ -94,11 +94,12 @@ class Batch(NamedTuple):
 
 
 def make_batch(transitions: Transitions, stack_size: int) -> Batch:
+    state, next_state = stack_ends(transitions.frames, stack_size)
     return Batch(
-        state=stack_last(transitions.frames[:, :stack_size]),
+        state=state,
         action=transitions.action,
         reward=transitions.reward,
-        next_state=stack_last(transitions.frames[:, -stack_size:]),
+        next_state=next_state,
         terminal=transitions.terminal,
         truncated=transitions.truncated,
         discount=transitions.discount * ~transitions.terminal,
@@ -129,7 +130,7 @@ def make_sequences(windows: Sequence[tuple[StoredEpisode, int, int]], length: in
         steps = slice(start, start + count)
         frames = episode.rows(start, count + spec.stack_size - 1)
         stacks = np.lib.stride_tricks.sliding_window_view(frames, spec.stack_size, axis=0)
-        out.state[i, :count] = stack_last(np.moveaxis(stacks, -1, 1))
+        out.state[i, :count] = stack_ends(np.moveaxis(stacks, -1, 1), spec.stack_size, ends=1)[0]
         out.action[i, :count] = episode.actions[steps]
         out.reward[i, :count] = episode.rewards[steps]
         out.return_to_go[i, :count] = _returns_to_go(episode)[steps]

@@ -13,7 +13,7 @@ import numpy as np
 from batch_rl.frames import native
 from batch_rl.system.arrays import Array
 
-_FIELDS = 9  # Of `struct Read` in csrc/blocks.cc.
+_FIELDS = 9  # Of `struct Read` in csrc/blocks.h.
 
 # The bytes of a block to skip, the bytes to take after those, and their place in the output.
 Stretch = tuple[int, int, int]
@@ -29,11 +29,12 @@ class BlockFile:
     def __init__(self, path: Path, offsets: Array, seals: Array, contents: Array | None):
         name = np.frombuffer(os.fsencode(path) + b"\0", np.uint8)
         self._alive = name, seals, contents
-        self._place = (native.address(name), 0) if contents is None else (0, native.address(contents))
+        # The addresses of its name and of its contents, of which one is 0.
+        self.place = (native.address(name), 0) if contents is None else (0, native.address(contents))
         self._offsets, self._seals = offsets.data, native.address(seals)
 
     def locate(self, member: int) -> tuple[int, ...]:
-        return *self._place, self._offsets[member], self._offsets[member + 1], self._seals + 2 * member
+        return *self.place, self._offsets[member], self._offsets[member + 1], self._seals + 2 * member
 
 
 class BlockReads:

@@ -12,7 +12,8 @@ _FUNCTIONS = {
     "take_screen": 2,
     "shrink_screens": 1,
     "read_blocks": 4,
-    "stack_last": 6,
+    "gather_stored": 3,
+    "stack_ends": 8,
     "cut_tiles": 5,
     "join_tiles": 5,
 }

@@ -75,12 +75,14 @@ class UniformReplay:
             except NoRoom as reason:
                 self._device = None
                 say(streaming_note(reason))
-        picks = []
+        agent, picks = self._agent, []
         for emulator, tick in zip(emulators.tolist(), ticks.tolist(), strict=True):
             first_ticks = self._first_ticks[emulator]
             number = bisect.bisect_right(first_ticks, tick) - 1
             picks.append((self._episodes[emulator][number], tick - first_ticks[number]))
-        return Draw(Gather(picks, self._agent.update_horizon, self._agent.gamma))
+        return Draw(
+            Gather(picks[0][0].spec, len(picks), picks.__getitem__, agent.update_horizon, agent.gamma)
+        )
 
     def _episodes_in(self, ticks: range) -> Iterator[tuple[int, BlockEpisode, int]]:
         for emulator, (episodes, first_ticks) in enumerate(

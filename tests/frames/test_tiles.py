@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batch_rl.frames import tiles
-from batch_rl.frames.stacks import stack_last
+from batch_rl.frames.stacks import stack_ends
 from batch_rl.frames.tiles import Cutter, NoRoom, TiledFrames, Tiling
 
 pytestmark = pytest.mark.usefixtures("each_build")
@@ -57,7 +57,7 @@ def test_noise_is_found_not_to_repeat():
 @given(shape=SHAPES, stack=st.integers(1, 5), dtype=st.sampled_from(["uint8", "int16"]))
 def test_stacks_go_last(shape, stack, dtype):
     frames = np.random.default_rng(0).integers(256, size=(3, stack + 1, *shape)).astype(dtype)
-    for view in (frames[:, 1:], frames[::-1, :stack], frames[:, ::-1], frames[:0]):
-        stacked = stack_last(view)
-        assert stacked.flags.c_contiguous
-        np.testing.assert_array_equal(stacked, np.moveaxis(view, 1, -1), strict=True)
+    for view in (frames, frames[::-1, :stack], frames[:, ::-1], frames[:0]):
+        expected = np.moveaxis(np.stack([view[:, :stack], view[:, -stack:]]), 2, -1)
+        for ends in (1, 2):
+            np.testing.assert_array_equal(stack_ends(view, stack, ends), expected[:ends], strict=True)

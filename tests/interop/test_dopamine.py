@@ -18,7 +18,7 @@ from batch_rl.agents.policy import Policy
 from batch_rl.config.load import load_config
 from batch_rl.dataset.reader import step_index
 from batch_rl.envs.emulator import Emulator
-from batch_rl.frames.stacks import stack_last
+from batch_rl.frames.stacks import stack_ends
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("dopamine"), pytest.mark.filterwarnings("ignore")]
 
@@ -60,11 +60,11 @@ def test_dopamines_buffer_loads_a_shard_and_gives_our_transitions(full_size_run)
     state, action, reward, next_state, _, _, terminal, _ = buffer.sample_transition_batch(
         len(accepted), accepted
     )
-    np.testing.assert_array_equal(state, stack_last(ours.frames[:, :4]))
+    np.testing.assert_array_equal(state, stack_ends(ours.frames, 4)[0])
     np.testing.assert_array_equal(action, ours.action)
     np.testing.assert_array_equal(reward, ours.reward)
     np.testing.assert_array_equal(terminal, ours.terminal | ours.truncated)
-    np.testing.assert_array_equal(next_state[terminal == 0], stack_last(ours.frames[:, 1:])[terminal == 0])
+    np.testing.assert_array_equal(next_state[terminal == 0], stack_ends(ours.frames, 4)[1][terminal == 0])
 
 
 def test_dopamines_buffer_loads_an_export(full_size_run, tmp_path):
@@ -112,7 +112,7 @@ def test_ten_updates_match_dopamines(full_size_run, path, config_name, loss_type
         last = np.cumsum(index.selection.steps)[update % 3] - 1
         batch = index.gather(np.append(index.draw(rng, 31), last), 1, 0.99).result()
         batch = batch._replace(reward=rng.integers(-1, 2, 32).astype(np.float32))
-        states, next_states = stack_last(batch.frames[:, :4]), stack_last(batch.frames[:, 1:])
+        states, next_states = stack_ends(batch.frames, 4)
         ends = batch.terminal | batch.truncated
         state, online, loss = dqn_agent.train(
             network, online, start, optimizer, state, states, batch.action, next_states, batch.reward, ends,

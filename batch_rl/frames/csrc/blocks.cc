@@ -1,8 +1,7 @@
-// Reads stretches of gzip members, from files or from memory. ../blocks.py is the other side.
-#include <fcntl.h>
-#include <unistd.h>
+// ../blocks.py is the other side.
+#include "blocks.h"
 
-#include <new>
+#include <exception>
 #include <vector>
 
 #include "crc.h"
@@ -14,48 +13,23 @@ namespace {
 
 constexpr int64_t kHeader = 10, kTrailer = 8;  // bytes of a member that has no name and no comment
 
-struct Read {
-  const char* path;       // of the member's file, or null
-  const uint8_t* memory;  // without a path: the file's bytes, or null for the call's `members`
-  int64_t start, stop;    // of the member
-  uint16_t* seal;         // null if the member needs no check
-  int64_t raw_bytes;      // of the whole member; without a seal, at least up to the end of the stretch
-  int64_t skip, take;     // the stretch of those that is wanted
-  int64_t at;             // its place in the output
-};
-
-// Keeps the last file open, since a transition's frames often lie in two neighbouring members.
-class File {
- public:
-  ~File() { Close(); }
-
-  bool Load(const Read& read, uint8_t* to) {
-    if (read.path != path_) {
-      Close();
-      descriptor_ = open(path_ = read.path, O_RDONLY | O_CLOEXEC);
-    }
-    return pread(descriptor_, to, read.stop - read.start, read.start) == read.stop - read.start;
-  }
-
- private:
-  void Close() {
-    if (descriptor_ >= 0) close(descriptor_);
-  }
-
-  const char* path_ = nullptr;
-  int descriptor_ = -1;
-};
-
 uint8_t* Room(std::vector<uint8_t>& buffer, size_t bytes) {
-  if (buffer.size() < bytes + kInflateSlack) buffer.resize(bytes + kInflateSlack);
-  return buffer.data();
+  try {
+    if (buffer.size() < bytes + kInflateSlack) buffer.resize(bytes + kInflateSlack);
+    return buffer.data();
+  } catch (const std::exception&) {
+    return nullptr;
+  }
 }
+
+}  // namespace
 
 bool Carry(const Read& read, const uint8_t* members, File& file, uint8_t* out) {
   thread_local std::vector<uint8_t> packed_buffer, raw_buffer;
   const int64_t size = read.stop - read.start;
   if (size < kHeader + kTrailer) return false;
   uint8_t *packed = Room(packed_buffer, size), *raw = Room(raw_buffer, read.raw_bytes + 1);
+  if (!packed || !raw) return false;
   if (!read.path) {
     std::memcpy(packed, (read.memory ? read.memory : members) + read.start, size);
   } else if (!file.Load(read, packed)) {
@@ -81,19 +55,13 @@ bool Carry(const Read& read, const uint8_t* members, File& file, uint8_t* out) {
   return true;
 }
 
-}  // namespace
-
 // Returns 1 if all the reads succeeded.
 BATCH_RL_EXPORT int64_t read_blocks(const Read* reads, int64_t count, const uint8_t* members, uint8_t* out) {
-  try {
-    File file;
-    for (int64_t i = 0; i < count; ++i) {
-      if (!Carry(reads[i], members, file, out)) return 0;
-    }
-    return 1;
-  } catch (const std::bad_alloc&) {
-    return 0;
+  File file;
+  for (int64_t i = 0; i < count; ++i) {
+    if (!Carry(reads[i], members, file, out)) return 0;
   }
+  return 1;
 }
 
 }  // namespace batch_rl

@@ -31,28 +31,40 @@ class Bits {
   size_t at_ = 0, end_;
 };
 
-enum Kind : uint8_t { kInvalid, kPlain, kMatch, kEnd };
+enum Kind : uint32_t { kInvalid = 0, kPlain = 1 << 13, kMatch = 1 << 14, kEnd = 1 << 15 };
 
-// What a code means: `base` plus the `extra` bits that follow the code's own `bits`.
-struct alignas(4) Symbol {
-  uint16_t base;
-  uint8_t bits;
-  uint8_t extra : 6;
-  Kind kind : 2;
+// What a code means: a base, plus the extra bits that follow the code's own. One word stays in a register.
+class Symbol {
+ public:
+  Symbol() = default;
+  constexpr Symbol(Kind kind, uint32_t base, uint32_t extra_bits = 0)
+      : word_(base << 16 | kind | extra_bits) {}
+
+  Symbol WithCode(uint32_t bits) const { return {Kind(word_ + (bits << 8) + bits), 0}; }
+  bool Is(Kind kind) const { return word_ & kind; }
+  unsigned base() const { return word_ >> 16; }
+  unsigned bits() const { return word_ & 63; }  // of the code and the extra ones
+  // Given the stream from the code on.
+  unsigned Value(uint64_t stream) const {
+    return base() + ((stream & ((1u << bits()) - 1)) >> (word_ >> 8 & 31));
+  }
+
+ private:
+  uint32_t word_;
 };
 
 constexpr int kLiterals = 288, kDistances = 32, kLongestCode = 15;
 
 constexpr auto kLiteralSymbols = [] {
   std::array<Symbol, kLiterals> symbols{};
-  for (int i = 0; i < 256; ++i) symbols[i] = {uint16_t(i), 0, 0, kPlain};
-  symbols[256] = {0, 0, 0, kEnd};
+  for (int i = 0; i < 256; ++i) symbols[i] = Symbol(kPlain, i);
+  symbols[256] = Symbol(kEnd, 0);
   for (int i = 0, base = 3; i < 28; ++i) {
     const uint8_t extra = std::max(i / 4 - 1, 0);
-    symbols[257 + i] = {uint16_t(base), 0, extra, kMatch};
+    symbols[257 + i] = Symbol(kMatch, base, extra);
     base += 1 << extra;
   }
-  symbols[285] = {258, 0, 0, kMatch};
+  symbols[285] = Symbol(kMatch, 258);
   return symbols;
 }();
 
@@ -60,7 +72,7 @@ constexpr auto kDistanceSymbols = [] {
   std::array<Symbol, kDistances> symbols{};
   for (int i = 0, base = 1; i < 30; ++i) {
     const uint8_t extra = std::max(i / 2 - 1, 0);
-    symbols[i] = {uint16_t(base), 0, extra, kMatch};
+    symbols[i] = Symbol(kMatch, base, extra);
     base += 1 << extra;
   }
   return symbols;
@@ -84,7 +96,7 @@ class Code {
     }
     for (int i = 0; i < used_count; ++i) {
       const uint8_t bits = lengths[used[i]];
-      (sorted_[next[bits]++] = meanings[used[i]]).bits = bits;
+      sorted_[next[bits]++] = meanings[used[i]].WithCode(bits);
     }
     // The stream holds a code's first bit lowest. So a table for one more bit begins as two copies of the
     // last.
@@ -98,7 +110,7 @@ class Code {
 
   Symbol Decode(uint64_t word) const {
     const Symbol symbol = table_[word & ((1 << kTableBits) - 1)];
-    return __builtin_expect(symbol.bits != 0, 1) ? symbol : Search(word);
+    return __builtin_expect(symbol.bits() != 0, 1) ? symbol : Search(word);
   }
 
  private:
@@ -146,14 +158,14 @@ bool ReadCodes(Bits& in, Codes& codes) {
   if (!code.Build(own_lengths, 19, kLiteralSymbols.data())) return false;
   for (int done = 0; done < literals + distances;) {
     const Symbol symbol = code.Decode(in.Peek());
-    if (symbol.kind == kInvalid || in.Overrun()) return false;
-    in.Skip(symbol.bits);
-    if (symbol.base < 16) {
-      lengths[done++] = symbol.base;
+    if (!symbol.Is(kPlain) || in.Overrun()) return false;
+    in.Skip(symbol.bits());
+    if (symbol.base() < 16) {
+      lengths[done++] = symbol.base();
       continue;
     }
-    const bool again = symbol.base == 16;  // The other two are runs of zeros.
-    const int run = again ? 3 + in.Take(2) : symbol.base == 17 ? 3 + in.Take(3) : 11 + in.Take(7);
+    const bool again = symbol.base() == 16;  // The other two are runs of zeros.
+    const int run = again ? 3 + in.Take(2) : symbol.base() == 17 ? 3 + in.Take(3) : 11 + in.Take(7);
     if (done + run > literals + distances || (again && !done)) return false;
     std::fill_n(lengths + done, run, again ? lengths[done - 1] : 0);
     done += run;
@@ -178,30 +190,34 @@ inline void CopyMatch(uint8_t* to, size_t distance, size_t length) {
   }
 }
 
-inline unsigned Value(Symbol symbol, uint64_t word) {
-  return symbol.base + (word >> symbol.bits & ((1u << symbol.extra) - 1));
-}
-
 // Returns the new end of the output, or null if the block is malformed.
-uint8_t* InflateBlock(Bits& bits, const Codes& codes, const uint8_t* start, uint8_t* out,
-                      const uint8_t* enough) {
+__attribute__((noinline)) uint8_t* InflateBlock(Bits& bits, const Codes& codes, const uint8_t* start,
+                                                uint8_t* out, const uint8_t* enough) {
   Bits in = bits;  // A copy stays in registers, since no store to `out` can change it.
+  uint64_t word = in.Peek();
+  Symbol first = codes.literals.Decode(word);
   while (out < enough && !in.Overrun()) {
-    uint64_t word = in.Peek();
-    const Symbol first = codes.literals.Decode(word);
-    in.Skip(first.bits + first.extra);
-    if (first.kind == kPlain) {
-      *out++ = first.base;
-    } else if (first.kind == kMatch) {
-      const unsigned length = Value(first, word);
-      word >>= first.bits + first.extra;
+    // Each branch looks the next symbol up as early as it can, in bits that it already has. A mispredicted
+    // branch after that then costs less.
+    const Symbol symbol = first;
+    const int used = symbol.bits();
+    in.Skip(used);
+    if (symbol.Is(kPlain)) {
+      first = codes.literals.Decode(word >> used);
+      word = in.Peek();
+      *out++ = symbol.base();
+    } else if (symbol.Is(kMatch)) {
+      const unsigned length = symbol.Value(word);
+      word >>= used;
       const Symbol second = codes.distances.Decode(word);
-      const size_t distance = Value(second, word);
-      if (second.kind == kInvalid || distance > size_t(out - start)) return nullptr;
-      in.Skip(second.bits + second.extra);
+      const size_t distance = second.Value(word);
+      in.Skip(second.bits());
+      word = in.Peek();
+      first = codes.literals.Decode(word);
+      if (!second.Is(kMatch) || distance > size_t(out - start)) return nullptr;
       CopyMatch(out, distance, length);
       out += length;
-    } else if (first.kind == kEnd) {
+    } else if (symbol.Is(kEnd)) {
       break;
     } else {
       return nullptr;
