@@ -1,6 +1,6 @@
 """A dataset's episodes in memory as tiles, from which a batch is read without inflating anything."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,6 @@ from batch_rl.dataset.step_table import StepTable
 from batch_rl.dataset.subsets import Selection
 from batch_rl.frames.tiles import Cutter, NoRoom, TiledFrames, Tiling, check_room
 from batch_rl.system.arrays import Array
-from batch_rl.system.progress import OnProgress
 
 _PIECE = 8 * BLOCK_ROWS  # Frames that are inflated at a time, and stay in the cache until they are cut.
 _SAMPLE = 100_000  # Frames that are enough to foresee the size of the rest.
@@ -44,10 +43,10 @@ def decode(
     shards: Sequence[Shard],
     selection: Selection,
     budget: float,
-    on_progress: OnProgress,
+    on_progress: Callable[[float], None],
     must_repeat: bool = False,
 ) -> Decoded:
-    """Reads every episode that has a selected step.
+    """Reads every episode that has a selected step, and tells `on_progress` the share that is done.
 
     Raises NoRoom as soon as it is clear that they need more than `budget` bytes or, with `must_repeat`, that
     their tiles do not repeat.
@@ -76,7 +75,7 @@ def decode(
             check_room(fixed_bytes + len(tiles) * (total / done if done > _SAMPLE else 1), budget)
             if must_repeat:
                 cutter.check_repeats()
-        on_progress(done / total, "decoding the data")
+        on_progress(done / total)
     if cutter.kept >= 2**31:
         raise NoRoom("the frames have too many different tiles")
     table = np.frombuffer(tiles, np.uint8).reshape(-1, tiling.tile_bytes)

@@ -1,6 +1,6 @@
 """The index behind a `Dataset`: which steps are selected, and where each one is stored."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,6 @@ from batch_rl.dataset.stored_gather import ShardTable, StoredGather
 from batch_rl.dataset.subsets import Selection
 from batch_rl.system.arrays import Array
 from batch_rl.system.machine import usable_memory
-from batch_rl.system.progress import OnProgress
 
 Run = tuple[RunFolder, Manifest]
 # An episode, a step of it, and the step at which the selection stops.
@@ -82,7 +81,7 @@ class StepIndex:
             shard.preload()
         self._table = ShardTable(self.shards)
 
-    def decode(self, on_progress: OnProgress) -> None:
+    def decode(self, on_progress: Callable[[float], None]) -> None:
         """Reads the selected episodes into memory as tiles, or raises NoRoom."""
         self.decoded = decoded = decode(
             self.shards, self.selection, MEMORY_SHARE * usable_memory(), on_progress

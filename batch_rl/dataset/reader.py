@@ -45,7 +45,7 @@ def open_dataset(
     data = open_runs(read_runs(paths), allow_mixed=allow_mixed)
     if isinstance(preload, str) and preload.lower() == "decoded":
         try:
-            data._index.decode(lambda *_: None)
+            data._index.decode(lambda share: None)
         except NoRoom as reason:
             warnings.warn(f"The data is read from its files, and not decoded, since {reason}.", stacklevel=2)
     elif as_switch("preload", preload, others=("'decoded'",)):

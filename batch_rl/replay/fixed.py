@@ -1,6 +1,6 @@
 """Fixed replay: batches from a dataset that no longer changes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
@@ -15,7 +15,6 @@ from batch_rl.replay.device import DeviceFrames, check_images, streaming_note
 from batch_rl.replay.source import Draw
 from batch_rl.system.machine import usable_memory
 from batch_rl.system.output import say
-from batch_rl.system.progress import OnProgress
 
 
 class FixedReplay:
@@ -39,7 +38,7 @@ class FixedReplay:
     def take_losses(self, draw: Draw, losses: Sequence[jax.Array]) -> None:
         """Uniform sampling has no use for them."""
 
-    def load(self, preload: Preload, device_budget: float, on_progress: OnProgress) -> None:
+    def load(self, preload: Preload, device_budget: float, on_progress: Callable[[float], None]) -> None:
         """Puts the frames on the device if they fit in `device_budget` bytes, and otherwise does as `preload` says."""
         if device_budget:
             try:
@@ -55,7 +54,7 @@ class FixedReplay:
         elif preload:
             self._index.preload()
 
-    def _upload(self, budget: float, on_progress: OnProgress) -> tuple[Decoded, DeviceFrames]:
+    def _upload(self, budget: float, on_progress: Callable[[float], None]) -> tuple[Decoded, DeviceFrames]:
         check_images(self._spec)
         index, budget = (
             self._index,

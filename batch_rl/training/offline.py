@@ -95,9 +95,9 @@ class OfflineTrainer:
         on_device = self.policy.compute.accelerator and self._updates
         budget = device_budget(self.config.runner.device_replay_gb) if on_device else 0
 
-        def on_progress(share_done: float, text: str) -> None:
+        def on_progress(share_done: float) -> None:
             stop.check()
-            bar.show(share_done, text)
+            bar.show(share_done, "decoding the data")
 
         with ProgressBar() as bar:
             self.replay.load(self.config.data.preload, budget, on_progress)

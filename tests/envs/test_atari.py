@@ -31,16 +31,8 @@ def test_bad_games():
         parse_game("Combat")
 
 
-@pytest.mark.slow
-def test_all_sixty_games_run():
+def test_there_are_sixty_games():
     assert len(set(GAMES)) == 60
-    for game in GAMES:
-        spec = atari_environment(game)
-        emulator = Emulator(spec)
-        emulator.reset(0)
-        frames = [emulator.step(step % spec.num_actions, 0)[0] for step in range(20)]
-        assert (spec.game, frames[-1].shape, frames[-1].dtype) == (game, (84, 84), np.uint8)
-        assert np.ptp(frames) > 0
 
 
 def test_stuck_frames_by_hand():

@@ -12,7 +12,7 @@ from batch_rl.dataset import compression
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.manifest import read_manifest, write_manifest
 from batch_rl.dataset.shard import Shard, StoredEpisode
-from batch_rl.envs.atari import AtariEmulator
+from batch_rl.frames.screens import NativeScreens
 from batch_rl.tools import executed_actions, resimulate
 from batch_rl.tools._replayer import difference
 from batch_rl.tools._resimulate import play_all, read_scripts
@@ -93,8 +93,8 @@ def test_render(full_size_run, tmp_path, monkeypatch):
 def test_verify_catches_frames_that_the_emulator_did_not_give(tmp_path, monkeypatch, capsys):
     assert cli("verify", random_run(tmp_path / "good", "Pong"), "--resimulate=all") == 0
     assert "4 episodes match" in capsys.readouterr().out
-    observe = AtariEmulator._observe
-    monkeypatch.setattr(AtariEmulator, "_observe", lambda self: observe(self)[::-1])
+    observe = NativeScreens.frame
+    monkeypatch.setattr(NativeScreens, "frame", lambda self: observe(self)[::-1])
     forged = random_run(tmp_path / "forged", "Pong")
     assert cli("verify", forged) == 0
     assert cli("verify", forged, "--resimulate=1") == 1
