@@ -87,6 +87,11 @@ class Policy:
         self._preferences = compute.jit(self._trace_preferences, static_argnums=2)
         self._with_memo = compute.jit(self._trace_with_memo, static_argnums=2, donate_argnums=3)
 
+    @property
+    def explores_plainly(self) -> bool:
+        """False if the exploration is the user's, which may keep a state or draw random numbers."""
+        return self._explore is epsilon_greedy
+
     def init(self, key: jax.Array) -> Weights:
         states = jnp.zeros(
             (1, *self.spec.observation_shape, self.spec.stack_size), self.spec.observation_dtype
@@ -147,7 +152,7 @@ class Policy:
         Pass the same `memo` at each step, if the weights stand still for several steps.
         """
         shape = (len(frames), self.spec.num_actions)
-        if weights is None or (epsilon == 1 and self._explore is epsilon_greedy):
+        if weights is None or (epsilon == 1 and self.explores_plainly):
             return np.full(shape, 1 / shape[1])
         if memo and memo.states != len(frames):
             self._fit(memo, weights, frames)
@@ -157,4 +162,4 @@ class Policy:
         else:
             preferences = self._preferences(weights, frames, threads)
         probabilities = self._explore(np.asarray(preferences), epsilon)
-        return probabilities if self._explore is epsilon_greedy else checked(probabilities, shape)
+        return probabilities if self.explores_plainly else checked(probabilities, shape)

@@ -13,13 +13,11 @@ from batch_rl.dataset.shard import Shard, StoredEpisode
 from batch_rl.dataset.stored_gather import ShardTable, StoredGather
 from batch_rl.dataset.subsets import Selection
 from batch_rl.system.arrays import Array
-from batch_rl.system.machine import usable_memory
+from batch_rl.system.machine import spare_memory
 
 Run = tuple[RunFolder, Manifest]
 # An episode, a step of it, and the step at which the selection stops.
 Window = tuple[StoredEpisode, int, int]
-
-MEMORY_SHARE = 0.8  # Of the free memory, which decoded frames may take.
 
 
 class StepIndex:
@@ -83,8 +81,6 @@ class StepIndex:
 
     def decode(self, on_progress: Callable[[float], None]) -> None:
         """Reads the selected episodes into memory as tiles, or raises NoRoom."""
-        self.decoded = decoded = decode(
-            self.shards, self.selection, MEMORY_SHARE * usable_memory(), on_progress
-        )
+        self.decoded = decoded = decode(self.shards, self.selection, spare_memory(), on_progress)
         for shard, first in zip(self.shards, decoded.first_episodes, strict=True):
             shard.tiled = decoded.frames, decoded.first_rows[first:]

@@ -27,6 +27,7 @@ Preload = bool | Literal["decoded"]
 
 # Without these in common, two runs cannot share a batch.
 _SHAPE_FIELDS = ("observation_shape", "observation_dtype", "stack_size", "action_ids")
+_LARGE_BLOCK = 16 << 20  # Bytes.
 _SHARDS_IN_2019 = 50  # Whole ones.
 
 
@@ -207,6 +208,8 @@ class Dataset:
         check_positive(batch_size=batch_size, n_step=n_step)
         check_gamma(gamma)
         rng, index = seeded(seed), self._index
+        # Once glibc has seen a block of this size freed, it stops handing a batch's pages back to the system each time.
+        np.empty(_LARGE_BLOCK, np.uint8)
         draws = (index.gather(index.draw(rng, batch_size), n_step, gamma) for _ in itertools.count())
         return (make_batch(draw.result(), self.environment.stack_size) for draw in draws)
 

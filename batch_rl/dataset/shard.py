@@ -52,13 +52,13 @@ class Shard:
         self.shelf: Shelf | None = None  # Where the large tables go, if they are shared between processes.
 
     def room_to_share(self) -> dict[str, int]:
-        """Bytes that the large tables take, at most or with usual actions, rewards and frames."""
+        """Bytes that the large tables take, at most or with usual actions and frames."""
         info = self.info
         blocks = 2 + info.rows // BLOCK_ROWS + info.episodes * (2 + self.spec.stack_size // BLOCK_ROWS)
         frames = info.episodes * self.spec._frame_bytes // 2 + 4096
         return {
             "action": info.rows,
-            "reward": info.rows,
+            "reward": 4 * info.rows,
             "offsets": 8 * blocks,
             "seals": 2 * blocks,
             "final": frames,

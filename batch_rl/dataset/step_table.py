@@ -45,7 +45,8 @@ class StepTable(NamedTuple):
         if horizon > 1:
             total = reward.astype(np.float64)
             for k in range(1, horizon):
-                going = self.ending[last] == _GOES_ON
+                if not (going := self.ending[last] == _GOES_ON).any():
+                    break
                 last = (last + going * self.stride) % len(self.ending)
                 total[going] += self.reward[last[going]].astype(np.float64) * gamma**k
                 discount[going] = gamma ** (k + 1)

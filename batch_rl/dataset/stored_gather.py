@@ -11,6 +11,8 @@ from batch_rl.dataset.shard import Shard, StoredEpisode
 from batch_rl.frames import native
 from batch_rl.system.arrays import Array
 
+_LONGEST_HORIZON = 1000  # A longer one mostly reaches the end of its episode.
+
 
 class ShardTable:
     """Tells native code where the tables of each loaded shard are."""
@@ -57,13 +59,13 @@ class StoredGather(Gather):
 
         spec = table.shards[0].spec
         super().__init__(spec, len(picks), pick, horizon, gamma)
-        self._powers = array.array("d", [gamma**k for k in range(horizon)])
-        sizes = BLOCK_ROWS, spec.stack_size, spec._frame_bytes, horizon
+        self._powers = array.array("d", [gamma**k for k in range(min(horizon, _LONGEST_HORIZON))])
+        sizes = BLOCK_ROWS, spec.stack_size, spec._frame_bytes, len(self._powers)
         addresses = map(native.address, (picks, *self._out[:3]))
         self._job = array.array("q", [*sizes, self._powers.buffer_info()[0], table.address, *addresses])
 
     def _fill(self, numbers: Sequence[int]) -> None:
-        if library := native.library():
+        if self._horizon <= _LONGEST_HORIZON and (library := native.library()):
             left = array.array("q", numbers)
             numbers = left[: library.gather_stored(self._job.buffer_info()[0], *left.buffer_info())]
         if numbers:

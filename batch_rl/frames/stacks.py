@@ -8,17 +8,17 @@ from batch_rl.frames import native
 from batch_rl.system.arrays import Array
 
 
-def stack_ends(windows: Array, stack: int, ends: int = 2) -> Array:
+def stack_ends(windows: Array, stack: int, ends: int = 2) -> list[Array]:
     """Stacks the first frames of each window (B, W, *frame) and, if `ends` is 2, also the last ones.
 
-    Returns a contiguous (ends, B, *frame, stack). The windows may lie apart, or overlap.
+    Returns a contiguous (B, *frame, stack) for each. The windows may lie apart, or overlap.
     """
     count, width, *shape = windows.shape
-    out = np.empty((ends, count, *shape, stack), windows.dtype)
+    outs = [np.empty((count, *shape, stack), windows.dtype) for _ in range(ends)]
     if (library := native.library()) and windows.itemsize == 1 and count and windows[0].flags.c_contiguous:
-        layout = count, windows.strides[0], width, stack, math.prod(shape), ends
-        library.stack_ends(native.address(windows), *layout, native.address(out))
+        layout = count, windows.strides[0], width, stack, math.prod(shape)
+        library.stack_ends(native.address(windows), *layout, *[*map(native.address, outs), 0][:2])
     else:
-        for end, first in enumerate((0, width - stack)[:ends]):
-            out[end] = np.moveaxis(windows[:, first : first + stack], 1, -1)
-    return out
+        for out, first in zip(outs, (0, width - stack), strict=False):
+            out[:] = np.moveaxis(windows[:, first : first + stack], 1, -1)
+    return outs

@@ -3,7 +3,9 @@
 Both have an item per step. The `DataLoader` deals the indices out, so workers never repeat each other.
 """
 
+import contextlib
 from collections.abc import Sequence
+from multiprocessing.context import get_spawning_popen
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,7 +13,7 @@ import numpy as np
 from batch_rl.dataset.arguments import check_gamma, check_positive
 from batch_rl.dataset.index import StepIndex
 from batch_rl.dataset.reader import Dataset, step_index
-from batch_rl.dataset.shared import SharedTables
+from batch_rl.dataset.shared import reserve
 from batch_rl.dataset.views import Batch, SequenceBatch, make_batch, make_sequences
 from batch_rl.errors import require
 from batch_rl.system.arrays import Array
@@ -24,16 +26,26 @@ _Base: Any = object if TYPE_CHECKING else require("torch.utils.data", "torch").D
 class _StepDataset(_Base):
     def __init__(self, data: Dataset):
         self._data = data
-        self._shared = SharedTables([shard.room_to_share() for shard in step_index(data).shards])
         self._share()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Only a process that is being started can be handed shared memory. Any other copy reserves its own."""
+        shelves = [shard.shelf for shard in step_index(self._data).shards] if get_spawning_popen() else []
+        return {**self.__dict__, "_shelves": shelves}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
+        shelves = state.pop("_shelves", [])
         self.__dict__.update(state)
+        for shard, shelf in zip(step_index(self._data).shards, shelves, strict=False):
+            shard.shelf = shelf
         self._share()
 
     def _share(self) -> None:
-        for number, shard in enumerate(step_index(self._data).shards):
-            shard.shelf = shard.shelf or self._shared.shelf(number)
+        if shards := [shard for shard in step_index(self._data).shards if not shard.shelf]:
+            # Under a limit on address space, each worker keeps tables of its own.
+            with contextlib.suppress(OSError):
+                for shard, shelf in zip(shards, reserve([s.room_to_share() for s in shards]), strict=True):
+                    shard.shelf = shelf
 
     def __len__(self) -> int:
         return self._data.num_steps

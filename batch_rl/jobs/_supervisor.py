@@ -15,7 +15,7 @@ from batch_rl.dataset.files import write_failed
 from batch_rl.jobs._job import Job, update_record
 from batch_rl.jobs.resources import Slots
 from batch_rl.system.gpus import RUNS_PER_DEVICE, Gpus
-from batch_rl.system.machine import core_ids
+from batch_rl.system.machine import RUNS_PER_HOST, core_ids
 from batch_rl.system.modules import same_batch_rl
 from batch_rl.system.program import LAUNCHER_PIPE, STOP_SIGNALS
 
@@ -102,6 +102,7 @@ class Supervisor:
         room = dict(zip(self._gpus.ids, self._gpus.room, strict=False))
         gpu = min(self._gpus.ids, key=lambda name: gpu_load[name] / room.get(name, 1), default=None)
         environment = {**os.environ, **same_batch_rl(), **dict(job.environment), LAUNCHER_PIPE: str(pipe)}
+        environment[RUNS_PER_HOST] = str(self._slots.parallel)
         if gpu is not None:
             environment.update(CUDA_VISIBLE_DEVICES=gpu, XLA_PYTHON_CLIENT_PREALLOCATE="false")
             environment[RUNS_PER_DEVICE] = str(-(-self._slots.parallel // len(self._gpus.ids)))

@@ -13,7 +13,7 @@ from batch_rl.dataset.manifest import EnvironmentSpec
 from batch_rl.frames.tiles import Cut, NoRoom, TiledFrames, Tiling, check_room
 from batch_rl.system.arrays import Array
 from batch_rl.system.gpus import RUNS_PER_DEVICE
-from batch_rl.system.machine import usable_memory
+from batch_rl.system.machine import spare_memory
 
 _FIRST_TILES = 1 << 18  # The ring of tiles starts with this many, and doubles as needed.
 # Every write has this size, so that one compiled call makes them all.
@@ -25,7 +25,7 @@ def device_budget(gigabytes: float | None) -> float:
     if gigabytes is not None:
         return gigabytes * 1e9
     stats = jax.devices()[0].memory_stats() or {}  # The CPU back end has none.
-    free = stats["bytes_limit"] - stats["bytes_in_use"] if "bytes_limit" in stats else usable_memory()
+    free = stats["bytes_limit"] - stats["bytes_in_use"] if "bytes_limit" in stats else spare_memory()
     return float(free / 2 / int(os.environ.get(RUNS_PER_DEVICE, "1")))
 
 

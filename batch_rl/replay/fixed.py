@@ -8,12 +8,11 @@ import numpy as np
 from batch_rl.agents.settings import Agent
 from batch_rl.dataset.decoded import Decoded, decode
 from batch_rl.dataset.gather import Gathered
-from batch_rl.dataset.index import MEMORY_SHARE
 from batch_rl.dataset.reader import Dataset, Preload, step_index
 from batch_rl.frames.tiles import NoRoom
 from batch_rl.replay.device import DeviceFrames, check_images, streaming_note
 from batch_rl.replay.source import Draw
-from batch_rl.system.machine import usable_memory
+from batch_rl.system.machine import spare_memory
 from batch_rl.system.output import say
 
 
@@ -56,10 +55,8 @@ class FixedReplay:
 
     def _upload(self, budget: float, on_progress: Callable[[float], None]) -> tuple[Decoded, DeviceFrames]:
         check_images(self._spec)
-        index, budget = (
-            self._index,
-            min(budget, MEMORY_SHARE * usable_memory()),
-        )  # They pass through the host.
+        index = self._index
+        budget = min(budget, spare_memory())  # The frames pass through the host.
         decoded = decode(index.shards, index.selection, budget, on_progress, must_repeat=True)
         frames = decoded.frames
         emptied = frames._replace(tiles=frames.tiles[:0].copy(), numbers=frames.numbers[:0].copy())

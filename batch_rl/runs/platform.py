@@ -31,4 +31,6 @@ def describe_platform(compute: "Compute", own: Mapping[str, str]) -> dict[str, A
 
 def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     """A phrase for each change. What the older platform did not record cannot be known to have changed."""
+    if old.get("device", "cpu") != "cpu":
+        old = {"precision": "default", **old}  # Version 0.1 left it to JAX.
     return differences(old, {key: value for key, value in new.items() if key in old})

@@ -7,10 +7,12 @@ import os
 import platform
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
 
+RUNS_PER_HOST = "BATCH_RL_RUNS_PER_HOST"  # A launcher sets this for its jobs, which share the memory.
 _LIBRARIES = ("batch_rl", "jax", "jaxlib", "flax", "optax", "numpy", "ale-py", "deflate")
 
 
@@ -21,8 +23,8 @@ def core_ids() -> list[int]:
     return list(range(os.cpu_count() or 1))
 
 
-def _cgroup_values(v2_name: str, v1_controller: str, *v1_names: str) -> list[list[str]]:
-    """The words in a control file, for this process's cgroup and each one above it."""
+def _cgroup_values(v2_names: Sequence[str], v1_controller: str, *v1_names: str) -> list[list[str]]:
+    """The words in some control files, for this process's cgroup and each one above it."""
     try:
         lines = Path("/proc/self/cgroup").read_text().splitlines()
     except OSError:
@@ -34,7 +36,7 @@ def _cgroup_values(v2_name: str, v1_controller: str, *v1_names: str) -> list[lis
         for level in (Path(group), *Path(group).parents):
             folder = Path("/sys/fs/cgroup", controllers, level.relative_to("/"))
             try:
-                names = v1_names if controllers else (v2_name,)
+                names = v1_names if controllers else v2_names
                 found.append([word for name in names for word in (folder / name).read_text().split()])
             except OSError:
                 continue
@@ -43,15 +45,26 @@ def _cgroup_values(v2_name: str, v1_controller: str, *v1_names: str) -> list[lis
 
 def usable_cores() -> int:
     """How many cores this process can keep busy, given its affinity and any cgroup quota."""
-    quotas = _cgroup_values("cpu.max", "cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+    quotas = _cgroup_values(["cpu.max"], "cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
     limits = [math.ceil(int(quota) / int(period)) for quota, period in quotas if quota.isdecimal()]
     return max(1, min([len(core_ids()), *limits]))
 
 
 def usable_memory() -> int:
     """Bytes that new work may take, given what is free and any cgroup limit."""
-    limits = _cgroup_values("memory.max", "memory", "memory.limit_in_bytes")
-    return min([psutil.virtual_memory().available, *(int(limit) for (limit,) in limits if limit.isdecimal())])
+    free = [psutil.virtual_memory().available]
+    files = ["memory.max", "memory.stat"], "memory", "memory.limit_in_bytes", "memory.stat"
+    for limit, *words in _cgroup_values(*files):
+        if limit.isdecimal():
+            # Cached files count towards the limit too, but give way.
+            used = dict(zip(words[::2], words[1::2], strict=True))
+            free.append(max(0, int(limit) - int(used.get("anon", used.get("total_rss", 0)))))
+    return min(free)
+
+
+def spare_memory() -> float:
+    """Bytes that this run may fill with frames: most of its share of what is free."""
+    return 0.8 * usable_memory() / int(os.environ.get(RUNS_PER_HOST, "1"))
 
 
 @functools.cache

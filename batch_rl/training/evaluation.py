@@ -66,33 +66,41 @@ class Evaluation:
         workers = count_workers(self.num_workers, self.spec, size, policy.compute)
         seeds, first = reset_seeds(rng.random(size)), -(-size // 2)
         # Each half has a thread, so that the network acts for one while the other's emulators run.
-        shares = [(range(first), -(-workers // 2)), (range(first, size), workers // 2)][:size]
-        threads = max(1, usable_cores() // len(shares))
-        tally = Tally([rows for rows, _ in shares], self.steps, self.episodes)
+        # A user's environment or exploration stays on the calling thread.
+        halves = size > 1 and self.spec.kind == "atari" and policy.explores_plainly
+        groups = [range(first), range(first, size)] if halves else [range(size)]
+        threads = max(1, usable_cores() // len(groups))
+        tally = Tally(groups, self.steps, self.episodes)
 
-        def play_half(half: int, chance: Chance) -> None:
-            rows, count = shares[half]
-            with Pool(self.spec, len(rows), count, self.noop_max) as pool:
+        def report() -> None:
+            on_step(tally.played, len(tally.finished))
+
+        def play_group(group: int, workers: int, after_step: Callable[[], None] = lambda: None) -> None:
+            # Each group draws every emulator's numbers, and uses its own.
+            rows, chance = groups[group], Chance(self.spec, size, copy.deepcopy(rng))
+            with Pool(self.spec, len(rows), workers, self.noop_max) as pool:
                 player = _Player(pool, rows, seeds)
                 while player.playing and not tally.abandoned:
                     ended = player.step(policy, weights, self.epsilon, threads, chance.draw())
-                    for emulator in tally.step(half, ended):
+                    for emulator in tally.step(group, ended):
                         player.playing.remove(emulator - rows.start)
+                    after_step()
 
-        with ThreadPoolExecutor(len(shares)) as executor:
-            try:
-                # Each half draws every emulator's numbers, and uses its own.
-                running = {
-                    executor.submit(play_half, half, Chance(self.spec, size, copy.deepcopy(rng)))
-                    for half in range(len(shares))
-                }
-                while running:
-                    done, running = wait(running, _REPORT_SECONDS, FIRST_EXCEPTION)
-                    for future in done:
-                        future.result()
-                    on_step(tally.played, len(tally.finished))
-            finally:
-                tally.abandon()
+        if halves:
+            with ThreadPoolExecutor(2) as executor:
+                try:
+                    running = {
+                        executor.submit(play_group, half, (workers + 1 - half) // 2) for half in (0, 1)
+                    }
+                    while running:
+                        done, running = wait(running, _REPORT_SECONDS, FIRST_EXCEPTION)
+                        for future in done:
+                            future.result()
+                        report()
+                finally:
+                    tally.abandon()
+        else:
+            play_group(0, workers, report)
         finished = tally.finished
         return Scores(
             [e.score for e in finished], [e.length for e in finished], len({e.trace for e in finished})

@@ -19,14 +19,12 @@ void Stack(const uint8_t* __restrict frames, int64_t planes, int64_t pixels, uin
 }  // namespace
 
 // From `count` windows that begin `stride` bytes apart, each of `width` frames of `pixels` bytes. Stacks each
-// one's first `planes` frames into out[0] and, if there are two `ends`, its last into out[1].
+// one's first `planes` frames into `firsts`, and its last ones into `lasts` unless that is null.
 BATCH_RL_EXPORT int64_t stack_ends(const uint8_t* windows, int64_t count, int64_t stride, int64_t width,
-                                   int64_t planes, int64_t pixels, int64_t ends, uint8_t* out) {
-  for (int64_t n = 0; n < count; ++n) {
-    for (int64_t end = 0; end < ends; ++end) {
-      Stack(windows + n * stride + end * (width - planes) * pixels, planes, pixels,
-            out + (end * count + n) * planes * pixels);
-    }
+                                   int64_t planes, int64_t pixels, uint8_t* firsts, uint8_t* lasts) {
+  for (int64_t n = 0; n < count; ++n, windows += stride) {
+    Stack(windows, planes, pixels, firsts + n * planes * pixels);
+    if (lasts) Stack(windows + (width - planes) * pixels, planes, pixels, lasts + n * planes * pixels);
   }
   return 0;
 }

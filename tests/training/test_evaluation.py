@@ -1,14 +1,25 @@
 """Groups of emulators that run at their own pace count as if they all stepped together."""
 
+import dataclasses
 import itertools
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import jax
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from batch_rl import atari_environment
+from batch_rl.agents.compute import choose_compute
+from batch_rl.agents.exploration import epsilon_greedy
+from batch_rl.agents.policy import Policy
+from batch_rl.config.load import load_config
+from batch_rl.envs.emulator import Emulator
+from batch_rl.envs.gym import gym_environment
 from batch_rl.training._tally import Played, Tally
+from batch_rl.training.evaluation import Evaluation
 
 
 def length_of(emulator, episode, seed):
@@ -61,3 +72,21 @@ def test_the_count_is_that_of_lockstep_however_the_threads_run(first, second, st
         list(threads.map(play, range(2)))
     found = [(episode.score, episode.length) for episode in tally.finished], tally.played
     assert found == in_lockstep(first + second, steps, episodes, seed)
+
+
+def evaluate(spec, **changes):
+    agent = dataclasses.replace(load_config(["configs/dqn.gin"], []).agent, **changes)
+    policy, rng = Policy(agent, spec, choose_compute("auto")), np.random.default_rng(0)
+    weights = jax.tree.map(lambda leaf: rng.standard_normal(leaf.shape, "f4") / 20, policy.weight_shapes())
+    evaluation = Evaluation(spec=spec, epsilon=0.5, num_envs=3, steps=700, num_workers=0)
+    return evaluation.play(policy, weights, rng, lambda *_: None)
+
+
+def test_halves_score_as_one_group_does_and_users_code_stays_on_the_calling_thread(monkeypatch):
+    spec, step, threads = atari_environment("Breakout", screen_size=24), Emulator.step, set()
+    monkeypatch.setattr(Emulator, "step", lambda *given: threads.add(threading.get_ident()) or step(*given))
+    whole = evaluate(spec, exploration=lambda values, epsilon: epsilon_greedy(values, epsilon))
+    evaluate(gym_environment("CartPole-v1", 1, 100))
+    assert threads == {threading.get_ident()}
+    assert evaluate(spec) == whole and len(set(whole.lengths)) > 1
+    assert len(threads) == 3
