@@ -38,7 +38,7 @@ steps = TransitionDataset(batch_rl.open_dataset(sys.argv[2:]))
 sampler = torch.utils.data.RandomSampler(steps, replacement=True, num_samples=10**9)
 loader = torch.utils.data.DataLoader(steps, 256, sampler=sampler, num_workers=2, multiprocessing_context=sys.argv[1])
 batches = iter(loader)
-for _ in range(10 + len(steps) // 100_000):
+for _ in range(10 + len(steps) // 500_000):
     next(batches)
 maps = psutil.Process(batches._workers[0].pid).memory_maps()
 shared = sum(part.rss for part in maps if "memfd:batch_rl" in part.path)
