@@ -22,19 +22,19 @@ from batch_rl.dataset.layout import RunFolder
 READER = """
 import sys, time, batch_rl
 from concurrent.futures import ThreadPoolExecutor
-folder, preload, threads, count = sys.argv[1], sys.argv[2] == "decoded", int(sys.argv[3]), int(sys.argv[4])
+folder, preload, threads = sys.argv[1], sys.argv[2] == "decoded", int(sys.argv[3])
 try:
     data = batch_rl.open_dataset(folder, preload=preload and "decoded")
 except batch_rl.UserError:  # 0.1.2 has no decoded form, and so reads from its own fastest one.
     data = batch_rl.open_dataset(folder, preload=True)
-def read(seed, count=count // threads):
-    for _ in zip(range(count), data.batches(seed=seed)):
-        pass
-read(99, 300)  # Loads the index of each shard.
-began = time.perf_counter()
+def read(seed):
+    began = time.perf_counter()
+    for count, _ in enumerate(data.batches(seed=seed), 1):
+        if (seconds := time.perf_counter() - began) > 10:
+            return count / seconds
+list(zip(range(300), (batch.action for batch in data.batches(seed=99))))  # Loads the index of each shard.
 with ThreadPoolExecutor(threads) as pool:
-    list(pool.map(read, range(threads)))
-print(count / (time.perf_counter() - began))
+    print(sum(pool.map(read, range(threads))))
 """
 STEPS = "train_steps_per_second"
 GAMES = ("Pong", "Breakout", "Riverraid")
@@ -49,8 +49,8 @@ def random_play(root: Path, game: str) -> Path:
     return root / game
 
 
-def read(data: Path, source: Path, preload: str = "no", threads: int = 1, count: int = 10_000) -> float:
-    return float(finish(start(["-c", READER, data, preload, threads, count], source=source)))
+def read(data: Path, source: Path, preload: str = "no", threads: int = 1) -> float:
+    return float(finish(start(["-c", READER, data, preload, threads], source=source)))
 
 
 def cases(root: Path) -> dict[str, tuple[str, Callable[[], Measure]]]:
@@ -81,7 +81,7 @@ def cases(root: Path) -> dict[str, tuple[str, Callable[[], Measure]]]:
     def first_reader() -> Measure:
         """In so large a dataset, nine reads in ten are the first of their block, which checks its CRC."""
         large = linked_run(RunFolder(random_play(root, "Breakout")), RunFolder(next(folders)), 10**7)
-        return functools.partial(read, large, count=2500)
+        return functools.partial(read, large)
 
     def start_up(source: Path) -> float:
         began = time.perf_counter()
