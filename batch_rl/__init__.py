@@ -16,6 +16,7 @@ from batch_rl.training.api import train, train_offline
 if TYPE_CHECKING:
     from batch_rl.envs.atari import atari_environment
     from batch_rl.envs.make_env import make_env
+    from batch_rl.training.collect import collect
 
 __all__ = [
     "Batch",
@@ -26,6 +27,7 @@ __all__ = [
     "SequenceBatch",
     "UserError",
     "atari_environment",
+    "collect",
     "custom_environment",
     "make_env",
     "open_dataset",
@@ -33,8 +35,12 @@ __all__ = [
     "train_offline",
 ]
 
-# Reading data should not wait for ALE to load.
-_LAZY = {"atari_environment": "batch_rl.envs.atari", "make_env": "batch_rl.envs.make_env"}
+# Reading data should not wait for ALE or JAX to load.
+_LAZY = {
+    "atari_environment": "batch_rl.envs.atari",
+    "collect": "batch_rl.training.collect",
+    "make_env": "batch_rl.envs.make_env",
+}
 
 
 def __getattr__(name: str) -> Any:

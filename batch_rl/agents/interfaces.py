@@ -17,6 +17,7 @@ class NetworkOutput(NamedTuple):
     logits: Any = None  # (B, A): a model of the behaviour policy.
     scores: Any = None  # (B, A): what acting maximises, if that is not q_values.
     extras: Any = None  # Any other arrays that the loss needs.
+    features: Any = None  # (B, F): the torso's output, which the head reads.
 
     @property
     def preferences(self) -> jax.Array:

@@ -61,13 +61,15 @@ class Learner:
 
     def state_shapes(self) -> LearnerState:
         shapes = jax.eval_shape(self._fresh_state)
-        return shapes._replace(target=shapes.online)
+        return shapes._replace(target=None if self._agent.uses_rollouts else shapes.online)
 
     def initialise(self, weights: Weights = None) -> None:
         """Starts from fresh weights, or from the ones given."""
         state = jax.jit(self._fresh_state)()
         online = state.online if weights is None else weights
-        self.state = state._replace(online=online, target=self._copy(online))
+        self.state = state._replace(
+            online=online, target=None if self._agent.uses_rollouts else self._copy(online)
+        )
 
     def check(self) -> list[str]:
         """Traces an update without running it, so that a network and a loss that do not fit fail early.
@@ -102,7 +104,7 @@ class Learner:
         """Makes an update per entry of `steps`, each on the next `batch_size` transitions.
 
         `steps` says at which step of the run each update falls due, and so when the target is synced.
-        With a `lookup`, which only the accelerator path takes, the batches hold ids in place of frames.
+        With a `lookup`, the batches hold ids in place of frames.
         Returns the examples' losses in pieces that are still on the device.
         """
         accelerator = self._policy.compute.accelerator
@@ -116,6 +118,7 @@ class Learner:
             if accelerator:
                 losses.append(self._learn_on_device(piece, steps[first : first + count], weights, lookup))
             else:
+                piece = piece._replace(frames=lookup(piece.frames)) if lookup else piece
                 losses.append(self.apply(self.prepare(piece, weights), steps[first]))
         return losses
 
@@ -147,7 +150,7 @@ class Learner:
 
     def _syncs_target(self, step: int) -> bool:
         period = self._agent.target_update_period
-        return step // period > (step - self._agent.update_period) // period
+        return not self._agent.uses_rollouts and step // period > (step - self._agent.update_period) // period
 
     def _advance(self, state: LearnerState, metrics: jax.Array, steps: Sequence[int]) -> None:
         target = self._copy(state.online) if self._syncs_target(steps[-1]) else self._state.target

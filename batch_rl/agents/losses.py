@@ -25,6 +25,14 @@ def dqn_loss(inputs: LossInputs, loss_type: Literal["huber", "mse"] = "huber") -
     return optax.huber_loss(error) if loss_type == "huber" else jnp.square(error)
 
 
+def pqn_loss(inputs: LossInputs) -> jax.Array:
+    """Gallici et al. 2024, "Simplifying Deep Temporal Difference Learning".
+
+    With rollouts, the reward is the whole Q(lambda) return and the discount is 0.
+    """
+    return jnp.square(td_error(inputs)) / 2
+
+
 def multi_head_loss(
     inputs: LossInputs, transform_strategy: Literal["IDENTITY", "STOCHASTIC"] = "IDENTITY"
 ) -> jax.Array:

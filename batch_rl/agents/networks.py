@@ -16,6 +16,7 @@ from batch_rl.agents.interfaces import NetworkOutput
 from batch_rl.kernels.torso import NatureTorso
 
 _XAVIER = nn.initializers.xavier_uniform()
+_HE = nn.initializers.he_normal()
 _FAN_IN = nn.initializers.variance_scaling(1 / math.sqrt(3), "fan_in", "uniform")
 
 
@@ -30,20 +31,30 @@ class Network(nn.Module):
 
     @nn.compact
     def __call__(self, states: jax.Array) -> NetworkOutput:
-        return self.head(self.features(states))
+        features = self.features(states)
+        return self.head(features)._replace(features=features)
 
     def features(self, states: jax.Array) -> jax.Array:
         """Applies the torso. Returns (B, features)."""
         pixels = states.dtype == jnp.uint8
-        if self.torso is NatureTorso or (self.torso is None and pixels and states.ndim == 4):
-            return NatureTorso(kernel_init=_XAVIER if self.dqn_init else _FAN_IN)(states)
+        if self.torso is None and pixels and states.ndim == 4:
+            return self.nature_torso(NatureTorso)(states)
+        if self.torso and getattr(self.torso, "func", self.torso) is NatureTorso:  # With or without bindings.
+            return self.nature_torso(self.torso)(states)
         if self.torso:
             return self.torso()(states).reshape(len(states), -1)
         # The MLP is no module of its own, because stored policies name its layers Dense_0, Dense_1 and so on.
         x = states.reshape(len(states), -1).astype(jnp.float32) / (255 if pixels else 1)
         for width in self.hidden_sizes:
-            x = nn.relu(self.dense(width)(x))
+            x = self.hidden(x, width)
         return x
+
+    def nature_torso(self, build: Callable[..., nn.Module]) -> nn.Module:
+        return build(kernel_init=_XAVIER if self.dqn_init else _FAN_IN)
+
+    def hidden(self, x: jax.Array, width: int) -> jax.Array:
+        """Applies one layer of the MLP."""
+        return nn.relu(self.dense(width)(x))
 
     def head(self, features: jax.Array) -> NetworkOutput:
         raise NotImplementedError
@@ -63,6 +74,20 @@ class DQNNetwork(Network):
 
     def head(self, features: jax.Array) -> NetworkOutput:
         return NetworkOutput(q_values=self.per_action(features, 1)[..., 0])
+
+
+class PQNNetwork(Network):
+    """One value per action, on an unpadded torso with layer normalisation before each ReLU."""
+
+    def nature_torso(self, build: Callable[..., nn.Module]) -> nn.Module:
+        shape = {} if self.torso else {"padding": "VALID", "layer_norm": True}
+        return build(kernel_init=_HE, **shape)
+
+    def hidden(self, x: jax.Array, width: int) -> jax.Array:
+        return nn.relu(nn.LayerNorm()(nn.Dense(width, kernel_init=_HE)(x)))
+
+    def head(self, features: jax.Array) -> NetworkOutput:
+        return NetworkOutput(q_values=nn.Dense(self.num_actions)(features))
 
 
 class MultiHeadNetwork(Network):

@@ -151,15 +151,23 @@ class Policy:
 
         Pass the same `memo` at each step, if the weights stand still for several steps.
         """
-        shape = (len(frames), self.spec.num_actions)
         if weights is None or (epsilon == 1 and self.explores_plainly):
-            return np.full(shape, 1 / shape[1])
+            return np.full((len(frames), self.spec.num_actions), 1 / self.spec.num_actions)
+        return self.explore(self.preferences(weights, frames, threads, memo), epsilon)
+
+    def preferences(
+        self, weights: Weights, frames: Array, threads: int | None = None, memo: Memo | None = None
+    ) -> Array:
+        """(N, A): the first half of `probabilities`. The greedy action is the largest."""
         if memo and memo.states != len(frames):
             self._fit(memo, weights, frames)
         if memo and memo.data is not None:
             fresh, memo.weights = _on_device(weights is not memo.weights), weights
             preferences, memo.data = self._with_memo(weights, frames, threads, memo.data, fresh)
-        else:
-            preferences = self._preferences(weights, frames, threads)
-        probabilities = self._explore(np.asarray(preferences), epsilon)
-        return probabilities if self.explores_plainly else checked(probabilities, shape)
+            return np.asarray(preferences)
+        return np.asarray(self._preferences(weights, frames, threads))
+
+    def explore(self, preferences: Array, epsilon: float) -> Array:
+        """The second half."""
+        probabilities = self._explore(preferences, epsilon)
+        return probabilities if self.explores_plainly else checked(probabilities, preferences.shape)

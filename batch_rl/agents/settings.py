@@ -29,26 +29,49 @@ class Agent:
     epsilon_eval: float = 0.001
     epsilon_decay_period: int = 250_000
     epsilon_schedule: Literal["linear", "constant"] | None = None  # None: linear, from 1 to epsilon_train.
-    replay_scheme: Literal["uniform", "prioritized"] = "uniform"
+    replay_scheme: Literal["uniform", "prioritized", "rollout"] = "uniform"
     replay_capacity: int = 1_000_000
     batch_size: int = 32
+    # These three belong to the "rollout" scheme, which has no replay buffer and no target network.
+    rollout_length: int = 32  # Steps of each emulator.
+    rollout_epochs: int = 2
+    q_lambda: float = 0.65
+
+    @property
+    def uses_rollouts(self) -> bool:
+        return self.replay_scheme == "rollout"
+
+    @property
+    def steps_per_update(self) -> float:
+        return self.batch_size / self.rollout_epochs if self.uses_rollouts else self.update_period
 
 
 @dataclass(frozen=True, kw_only=True)
 class Optimizer:
-    name: Literal["adam", "rmsprop"] = "rmsprop"
+    name: Literal["adam", "radam", "rmsprop"] = "rmsprop"
     learning_rate: float = 2.5e-4
     eps: float = 1e-5
-    beta1: float = 0.9  # This and beta2 are Adam's; the rest are RMSProp's.
+    beta1: float = 0.9  # This and beta2 are Adam's and RAdam's; the next four are RMSProp's.
     beta2: float = 0.999
     decay: float = 0.95
     momentum: float = 0.0
     centered: bool = True
     initial_scale: float = 1.0  # Of the mean square: 1 in TensorFlow, and 0 in Dopamine's JAX agents.
+    max_grad_norm: float | None = (
+        None  # A longer gradient, over all the weights together, is scaled down to this.
+    )
 
     def build(self) -> optax.GradientTransformation:
+        rule = self._rule()
+        return (
+            optax.chain(optax.clip_by_global_norm(self.max_grad_norm), rule) if self.max_grad_norm else rule
+        )
+
+    def _rule(self) -> optax.GradientTransformation:
         if self.name == "adam":
             return adam(self.learning_rate, self.beta1, self.beta2, self.eps)
+        if self.name == "radam":
+            return optax.radam(self.learning_rate, self.beta1, self.beta2, self.eps)
         return rmsprop(
             self.learning_rate, self.decay, self.eps, self.centered, self.initial_scale, self.momentum
         )

@@ -19,13 +19,13 @@ from batch_rl.kernels.fused import IdleRows
 # Updates in one call. XLA optimises less inside a loop: on its CPU back end, an update there is four times slower.
 _MOST_UNROLLED = 4
 
-# From the ids of frames that are on the device to those frames. It is a pytree, and so can be an argument of a call.
-Lookup = Callable[[jax.Array], jax.Array]
+# From the ids of frames to those frames. It is a pytree, and so can be an argument of a call.
+Lookup = Callable[[Any], Any]
 
 
 class LearnerState(NamedTuple):
     online: Weights
-    target: Weights
+    target: Weights  # None with rollouts.
     optimizer: Any
     key: jax.Array  # With `updates`, it gives each update its own key.
     updates: jax.Array
@@ -53,12 +53,25 @@ class Update:
         stack = policy.spec.stack_size
         stops = batch.terminal if agent.bootstrap_on_timeout else batch.terminal | batch.truncated
         with policy.compute.tracing(threads):
-            next_target = policy.apply(state.target, batch.frames[:, -stack:])
-            next_online = policy.apply(state.online, batch.frames[:, -stack:])
+            # A rollout's batches have their returns, and so need no next state.
+            at_next = (
+                []
+                if agent.uses_rollouts
+                else [
+                    policy.apply(weights, batch.frames[:, -stack:])
+                    for weights in (state.target, state.online)
+                ]
+            )
 
             def objective(weights: Weights) -> tuple[jax.Array, Any]:
+                online = policy.apply(weights, batch.frames[:, :stack])
+                if agent.uses_rollouts and online.scores is not None:
+                    raise UserError(
+                        "Rollouts need a network that acts on its q_values, and this one gives scores."
+                    )
+                next_target, next_online = at_next or [jax.lax.stop_gradient(online)] * 2
                 inputs = LossInputs(
-                    online=policy.apply(weights, batch.frames[:, :stack]),
+                    online=online,
                     next_target=next_target,
                     next_online=next_online,
                     next_chooser=next_online if agent.double_q else next_target,
@@ -125,7 +138,11 @@ class Update:
         except (AttributeError, TypeError) as error:
             if "None" not in str(error):
                 raise
-            filled = [name for name, value in inputs.online._asdict().items() if value is not None]
+            filled = [
+                name
+                for name, value in inputs.online._asdict().items()
+                if value is not None and name != "features"
+            ]
             raise UserError(
                 f"Agent.loss reads an output that Agent.network does not give ({error}). The network gives "
                 f"only {', '.join(filled)}: bind a network and a loss that belong together."
@@ -144,4 +161,6 @@ class Update:
                 "advantage": advantage,
                 **logged,
             }
+        if (features := inputs.online.features) is not None:
+            logged = {**logged, "dead_units": (features == 0).all(axis=0)}
         return losses, {name: jnp.mean(values) for name, values in logged.items()}

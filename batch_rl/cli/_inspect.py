@@ -32,6 +32,7 @@ def _lines(run: dict[str, Any]) -> list[str]:
         "Game": f"{spec['game']}, sticky actions {on_or_off(spec['sticky_probability'])}",
         "ROM MD5": spec["rom_md5"],
         "Agent": run["agent"] + ("" if run["seed"] is None else f", seed {run['seed']}"),
+        "Protocol": run["protocol"],
         "Frames": f"{spec['observation_dtype']} {spec['observation_shape']}, "
         f"stack {spec['stack_size']}, skip {spec['frame_skip'] or 'unknown'}",
         "Actions": " ".join(spec["action_names"]),
@@ -70,7 +71,7 @@ def _made_by(stretches: list[dict[str, Any]]) -> list[str]:
     lines: list[str] = []
     before: dict[str, Any] = {}
     for stretch in stretches if any(stretch["platform"] for stretch in stretches) else ():
-        now = stretch["platform"]
+        now = {key: value for key, value in stretch["platform"].items() if key != "protocol"}
         words = [
             f"{key} {now.get(key, 'none')}" + (f" (was {before[key]})" if key in before else "")
             for key in {**before, **now}

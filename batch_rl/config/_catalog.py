@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import gin
@@ -39,8 +40,8 @@ PARTS: dict[str, Any] = {
 with gin.unlock_config():  # The program that calls `batch_rl.train` may have finalised a config of its own.
     for _name, _part in PARTS.items():
         gin.register(_name, module="batch_rl")(_part)
-# Not registered: users have been free to give gin this name themselves, and a second one would be ambiguous.
-UNREGISTERED = {"NatureTorso": NatureTorso}
+# Not registered: users have been free to give gin these names themselves, and a second one would be ambiguous.
+UNREGISTERED = {part.__name__: part for part in (NatureTorso, networks.PQNNetwork, losses.pqn_loss)}
 PARTS |= UNREGISTERED
 
 _NOT_BINDABLE = ("name", "parent", "torso", "kernel_init")  # Fields of Flax modules that batch_rl fills in.
@@ -110,14 +111,30 @@ PRESETS = {
     ),
     "bcq": _preset("bcq", "BCQNetwork", "bcq_loss", _DQN_ADAM),
     "bc": _preset("bc", "BCNetwork", "bc_loss", _DQN_ADAM),
+    "pqn": _preset("dqn", "PQNNetwork", "pqn_loss", (2.5e-4, 1e-8)),
     "random": Preset("random", {}),
 }
+PRESETS["pqn"].bindings.update(
+    {
+        "Agent.replay_scheme": "rollout",
+        "Agent.batch_size": 128,
+        "Agent.min_replay_history": 0,
+        "Optimizer.name": "radam",
+        "Optimizer.max_grad_norm": 10.0,
+    }
+)
 # The paper syncs its target every 8,000 updates.
 PRESETS["bcq"].bindings["Agent.target_update_period"] = 32_000
 # By agent, the former values of defaults that were wrong. Runs that began with them keep them.
 CORRECTED = {"bcq": {"target_update_period": 8_000}}
 # What an agent of the user's own starts from: any other name, with one of its parts bound.
 CUSTOM = _preset("dqn", "DQNNetwork", "dqn_loss", _DQN_ADAM)
+
+
+def preset_for(name: str, bound: Container[str]) -> Preset:
+    """In version 0.1, "pqn" with a part bound was an agent of the user's own, and so it stays."""
+    own = name == "pqn" and any(f"Agent.{part}" in bound for part in ("network", "loss", "exploration"))
+    return CUSTOM if own else PRESETS.get(name, CUSTOM)
 
 
 def agent_spelling(typed: Any) -> str:

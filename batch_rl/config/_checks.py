@@ -4,13 +4,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from batch_rl.agents.networks import Network
-from batch_rl.agents.settings import Optimizer
+from batch_rl.agents.settings import Agent, Optimizer
 from batch_rl.config.settings import Config
 from batch_rl.dataset.subsets import parse_subset
 from batch_rl.errors import UserError
 
 _MAX_PRIORITIES = 100_000_000
-_NOT_USED_BY = {"adam": ("decay", "momentum", "centered", "initial_scale"), "rmsprop": ("beta1", "beta2")}
+_MAX_ROLLOUT_STEPS = 1_000_000
+_RMSPROP_ONLY = ("decay", "momentum", "centered", "initial_scale")
+_NOT_USED_BY = {"adam": _RMSPROP_ONLY, "radam": _RMSPROP_ONLY, "rmsprop": ("beta1", "beta2")}
 
 
 def idle_settings(effective: Mapping[str, Any]) -> list[str]:
@@ -52,6 +54,9 @@ def check_online(config: Config) -> None:
         raise UserError("The random agent cannot play Runner.behaviour_policy. Use `batch-rl collect`.")
     if agent.network is None or runner.behaviour_policy:
         return
+    if agent.uses_rollouts:
+        _check_rollouts(agent, runner.num_envs)
+        return
     if agent.replay_scheme == "prioritized" and agent.replay_capacity > _MAX_PRIORITIES:
         raise UserError(
             f"Prioritised replay holds at most {_MAX_PRIORITIES:,} steps, since every checkpoint stores a priority "
@@ -66,10 +71,23 @@ def check_online(config: Config) -> None:
         raise UserError(f"replay_capacity must be at least {least}, for these emulators and update_horizon.")
 
 
+def _check_rollouts(agent: Agent, num_envs: int) -> None:
+    steps = num_envs * agent.rollout_length
+    rollout = f"A rollout has {steps:,} steps (Runner.num_envs x Agent.rollout_length)"
+    if steps > _MAX_ROLLOUT_STEPS:
+        raise UserError(f"{rollout}, and the limit is {_MAX_ROLLOUT_STEPS:,}, since its frames are held raw.")
+    if steps % agent.batch_size:
+        raise UserError(
+            f"{rollout}, which do not make whole batches of {agent.batch_size}. Change one of the three."
+        )
+
+
 def check_offline(config: Config) -> None:
     parse_subset(config.data.subset)
     if config.agent.replay_scheme != "uniform":
-        raise UserError("replay_scheme = 'prioritized' is not supported offline. Set it to 'uniform'.")
+        raise UserError(
+            f"replay_scheme = {config.agent.replay_scheme!r} is not supported offline. Set it to 'uniform'."
+        )
     if config.agent.network is None or config.agent.loss is None:
         raise UserError(
             f"The {config.agent.name} agent learns nothing offline. Use a config in configs/offline."

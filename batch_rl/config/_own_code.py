@@ -13,7 +13,7 @@ from typing import Any
 
 import gin
 
-from batch_rl.config._catalog import PARTS, SETTINGS
+from batch_rl.config._catalog import PARTS, SETTINGS, UNREGISTERED
 from batch_rl.config._statements import Binding, Import
 from batch_rl.config.legacy import COMMON_SELECTORS
 from batch_rl.errors import suggest
@@ -110,7 +110,7 @@ def bound_in_gin(
     guarded = received.guarded() if received else contextlib.nullcontext()
     with _empty_gin(), working_directory_importable(bool(imports), received), guarded:
         for key, value in ours.items():
-            if key.partition(".")[0] in PARTS:
+            if key.partition(".")[0] in PARTS.keys() - UNREGISTERED:
                 gin.bind_parameter(f"batch_rl.{key}", value)
         for binding in users:
             _bind(binding)

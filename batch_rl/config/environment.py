@@ -21,8 +21,9 @@ def described_environment(settings: Environment, max_episode_steps: int | None) 
     limit = max_episode_steps or _MAX_EPISODE_STEPS
     options = {name: value for name, value in dataclasses.asdict(settings).items() if value is not None}
     if settings.gym_id is None:
+        del options["terminal_on_life_loss"]  # The game goes on, so this is the learner's business.
         return atari_environment(options.pop("game_name"), max_episode_steps=limit, **options)
-    for name in ("sticky_actions", "frame_skip", "screen_size"):
+    for name in ("sticky_actions", "frame_skip", "screen_size", "terminal_on_life_loss"):
         if options.get(name):
             raise UserError(
                 f"Environment.{name} applies only to Atari games, and {settings.gym_id} is not one."

@@ -12,7 +12,6 @@ import gin
 from batch_rl.config import legacy
 from batch_rl.config._catalog import (
     CORRECTED,
-    CUSTOM,
     PARTS,
     PRESETS,
     SETTINGS,
@@ -20,6 +19,7 @@ from batch_rl.config._catalog import (
     check_agent_flag,
     our_name,
     parameters,
+    preset_for,
 )
 from batch_rl.config._checks import check_offline, check_online, idle_settings
 from batch_rl.config._macros import expand_macros, unused_macro_note, with_constant
@@ -49,15 +49,26 @@ _ONLINE_ONLY = {
     "Agent.epsilon_decay_period",
     "Agent.epsilon_schedule",
     "Agent.replay_capacity",
+    "Environment.terminal_on_life_loss",
 }
-# These are newer than format version 1, and are recorded only where a config sets them. So a run that does not use
-# them has the settings, and writes the bytes, that it always had.
+_ROLLOUTS_ONLY = {"Agent.rollout_length", "Agent.rollout_epochs", "Agent.q_lambda"}
+_REPLAY_ONLY = {
+    "Agent.update_horizon",
+    "Agent.double_q",
+    "Agent.update_period",
+    "Agent.target_update_period",
+    "Agent.replay_capacity",
+}
+# These are newer than format version 1, and are recorded only where they are not the default. So a run that does not
+# use them has the settings, and writes the bytes, that it always had.
 _RECORDED_IF_SET = {
     "Agent.torso",
     "Agent.epsilon_schedule",
     "Runner.precision",
     "Runner.deterministic",
     "Runner.device_replay_gb",
+    "Environment.terminal_on_life_loss",
+    "Optimizer.max_grad_norm",
 }
 
 
@@ -120,7 +131,7 @@ def load_config(
         agent=sections["Agent"],
         optimizer=sections["Optimizer"],
         data=sections["OfflineData"],
-        bindings={k: repr(v) for k, v in recorded.items() if v is not None or k not in _RECORDED_IF_SET},
+        bindings={k: repr(v) for k, v in recorded.items() if k not in _RECORDED_IF_SET or v != _default(k)},
         imports=modules,
         own_defaults={key: repr(value) for key, value in defaults.items() if key in recorded},
         sources=sources,
@@ -131,6 +142,11 @@ def load_config(
     )
     (check_offline if offline else check_online)(config)
     return config
+
+
+def _default(key: str) -> Any:
+    selector, _, parameter = key.partition(".")
+    return parameters(selector)[parameter].default
 
 
 def shorthands(
@@ -247,17 +263,21 @@ def _with_defaults(
         )
     chosen = {
         "Agent.exploration": Reference("epsilon_greedy"),
-        **PRESETS.get(name, CUSTOM).bindings,
+        **preset_for(name, values).bindings,
         **values,
     }
     chosen["Agent.name"] = name
+    if any(key.startswith("NatureTorso.") for key in values):
+        chosen.setdefault("Agent.torso", Reference("NatureTorso"))
+    idle = _REPLAY_ONLY if chosen.get("Agent.replay_scheme") == "rollout" else _ROLLOUTS_ONLY
+    idle = idle | _ONLINE_ONLY if offline else idle
     named = {our_name(r.name) for r in _references([*chosen.values(), *(b.value for b in users)])}
     selectors = [s for s in SETTINGS if offline or s != "OfflineData"] + [s for s in PARTS if s in named]
     effective = {
         key: chosen.get(key, parameter.default)
         for selector in selectors
         for parameter in parameters(selector).values()
-        if not ((key := f"{selector}.{parameter.name}") in _ONLINE_ONLY and offline)
+        if (key := f"{selector}.{parameter.name}") not in idle
     }
     if unused := [key for key in values if key not in effective]:
         mode = "offline" if offline else "online"
@@ -278,7 +298,7 @@ def _resolve(value: Any, effective: Mapping[str, Any]) -> Any:
     """The callable that a reference names, with its bindings."""
     if not isinstance(value, Reference):
         return value
-    if value.name in PARTS:
+    if value.name in PARTS and our_name(value.name):
         arguments = _section(effective, value.name)
         return functools.partial(PARTS[value.name], **arguments) if arguments else PARTS[value.name]
     configurable = gin.get_configurable(value.name)

@@ -46,6 +46,7 @@ class Environment:
     frame_skip: int | None = None  # None: 4.
     screen_size: int | None = None  # None: 84.
     stack_size: int | None = None  # None: 4 for Atari, and 1 otherwise.
+    terminal_on_life_loss: bool = False  # Online only. It ends the learner's return, and never the episode.
 
 
 @dataclass(frozen=True, kw_only=True)

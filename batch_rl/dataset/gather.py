@@ -1,7 +1,7 @@
 """Turns chosen steps into arrays of n-step transitions. Online and offline training share this."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor, Future
 from typing import NamedTuple, Protocol
 
@@ -59,10 +59,20 @@ class Gather:
     """Transitions being filled in: a piece at a time, on other threads, or all at once by `result`."""
 
     def __init__(
-        self, spec: EnvironmentSpec, size: int, pick: Callable[[int], Pick], horizon: int, gamma: float
+        self,
+        spec: EnvironmentSpec,
+        size: int,
+        pick: Callable[[int], Pick],
+        horizon: int,
+        gamma: float,
+        cuts: Mapping[int, int] | None = None,
     ):
-        """`pick` says where each of the `size` transitions begins."""
+        """`pick` says where each of the `size` transitions begins.
+
+        `cuts` has the transitions that are terminal though the game goes on, each with its number of steps.
+        """
         self._pick = pick
+        self._cuts = cuts or {}
         self._stack = spec.stack_size
         self._frame_bytes = spec._frame_bytes
         self._width = self._stack + 1 if horizon == 1 else 2 * self._stack
@@ -103,7 +113,7 @@ class Gather:
                 episode.copy_rows(step, stack + 1, frames, at, reads)
                 out.reward[i] = episode.rewards[step]
             else:
-                steps = min(self._horizon, episode.length - step)
+                steps = min(self._cuts.get(i, self._horizon), episode.length - step)
                 episode.copy_rows(step, stack, frames, at, reads)
                 episode.copy_rows(step + steps, stack, frames, at + stack * size, reads)
                 reward = 0.0
@@ -111,7 +121,9 @@ class Gather:
                     reward += episode.rewards[step + k] * gamma**k
                 out.reward[i], out.discount[i] = reward, gamma**steps
             out.action[i] = episode.actions[step]
-            if episode.ended and step + steps == episode.length:
+            if self._cuts.get(i) == steps:
+                out.terminal[i] = True
+            elif episode.ended and step + steps == episode.length:
                 (out.truncated if episode.truncated else out.terminal)[i] = True
 
     def start(self, executor: Executor, threads: int) -> None:

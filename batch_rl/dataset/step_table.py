@@ -33,6 +33,9 @@ class StepTable(NamedTuple):
         if episode.ended and stop == episode.length:
             self.ending[rows[-1]] = _TRUNCATED if episode.truncated else _TERMINAL
 
+    def make_terminal(self, rows: Array) -> None:
+        self.ending[rows] = _TERMINAL
+
     def transitions(
         self, rows: Array, horizon: int, gamma: float, frame_ids: Callable[[Array], Array]
     ) -> Transitions:

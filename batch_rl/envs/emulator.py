@@ -50,3 +50,7 @@ class Emulator:
         self._steps += 1
         truncated = not over and (cut_off or self._steps == self._limit)
         return frame, reward, over or truncated, truncated
+
+    def lives(self) -> int:
+        """0 in a game that has none."""
+        return self.game.ale.lives() if isinstance(self.game, AtariEmulator) else 0

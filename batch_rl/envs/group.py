@@ -20,6 +20,7 @@ def slot_dtype(spec: EnvironmentSpec) -> np.dtype[Any]:
         ("reward", "f8"),
         ("ended", "?"),
         ("truncated", "?"),
+        ("lost_life", "?"),
         ("frame", *frame),
         ("first_frame", *frame),
     ]
@@ -42,7 +43,9 @@ class Group:
             action = slots["action"].item(i)
             ended = False
             if action >= 0:
+                lives = emulator.lives()
                 result = emulator.step(action, slots["stuck"].item(i))
+                slots["lost_life"][i] = emulator.lives() < lives
                 slots["frame"][i], slots["reward"][i], ended, slots["truncated"][i] = result
             slots["ended"][i] = ended
             if ended or action == RESET:

@@ -46,6 +46,7 @@ class Pool:
         self.rewards: Array = slots["reward"]
         self.ended: Array = slots["ended"]
         self.truncated: Array = slots["truncated"]
+        self.lost_life: Array = slots["lost_life"]
         self.first_frames: Array = slots["first_frame"]  # Of the episodes that have just begun.
 
     def reset(self, seeds: ArrayLike, starts: dict[int, bytes] | None = None) -> dict[int, bytes]:

@@ -1,6 +1,8 @@
 """The native calls as JAX functions. csrc/handlers.cc is the other side."""
 
 import enum
+import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -9,6 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from batch_rl.kernels import native, paths
+from batch_rl.system.machine import reuse_large_blocks
 
 CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # channels, window, stride
 FEATURES = 512
@@ -20,6 +23,34 @@ class Weights(NamedTuple):
 
     kernels: tuple[jax.Array, ...]
     biases: tuple[jax.Array, ...]
+    norms: tuple[jax.Array, ...] = ()  # With layer normalisation: each convolution's scale, then its bias.
+
+    @classmethod
+    def from_leaves(cls, leaves: Sequence[jax.Array]) -> "Weights":
+        return cls(tuple(leaves[:4]), tuple(leaves[4:8]), tuple(leaves[8:]))
+
+
+class Layout(NamedTuple):
+    """The shape of the images, and the kind of torso."""
+
+    batch: int
+    planes: int
+    height: int
+    width: int
+    padded: bool = True
+    normalized: bool = False  # Then the "features" are the dense layer's sums, with no ReLU.
+
+    @property
+    def kernel_shapes(self) -> list[tuple[int, ...]]:
+        shapes: list[tuple[int, ...]] = []
+        planes, sides = self.planes, [self.height, self.width]
+        for channels, window, stride in CONVOLUTIONS:
+            shapes.append((window, window, planes, channels))
+            planes, sides = (
+                channels,
+                [(side - (1 if self.padded else window)) // stride + 1 for side in sides],
+            )
+        return [*shapes, (sides[0] * sides[1] * planes, FEATURES)]
 
 
 class Rule(enum.IntEnum):
@@ -48,57 +79,55 @@ class Step(NamedTuple):
     idle: jax.Array | None = None  # per row of the dense kernel: see `fused.IdleRows`
 
 
-def kernel_shapes(planes: int, height: int, width: int) -> list[tuple[int, ...]]:
-    shapes: list[tuple[int, ...]] = []
-    for channels, window, stride in CONVOLUTIONS:
-        shapes.append((window, window, planes, channels))
-        planes, height, width = channels, -(-height // stride), -(-width // stride)
-    return [*shapes, (height * width * planes, FEATURES)]
-
-
-def _check_shapes(weights: Weights, images: jax.Array) -> None:
-    """The native code trusts them."""
-    shapes = kernel_shapes(*images.shape[1:])
-    expected = shapes + [shape[-1:] for shape in shapes]
-    if (found := [array.shape for array in (*weights.kernels, *weights.biases)]) != expected:
+def _checked(layout: Layout, weights: Weights, images: jax.Array) -> list[jax.Array]:
+    """Returns the weights as the forward handlers take them. The native code trusts their shapes."""
+    kernels = layout.kernel_shapes
+    norms = [shape[-1:] for shape in kernels[:-1] for _ in range(2 * layout.normalized)]
+    expected = [*kernels, *(shape[-1:] for shape in kernels), *norms]
+    found = [array.shape for array in itertools.chain(*weights)]
+    if found != expected or images.shape != layout[:4]:
         raise ValueError(f"Images of shape {images.shape} need weights of shapes {expected}, not {found}.")
+    return [*weights.kernels, *weights.biases, *([jnp.concatenate(weights.norms)] if norms else [])]
 
 
-def forward(weights: Weights, images: jax.Array, *, keep_tape: bool) -> tuple[jax.Array, jax.Array]:
+def forward(
+    layout: Layout, weights: Weights, images: jax.Array, *, keep_tape: bool
+) -> tuple[jax.Array, jax.Array]:
     """Returns the features of uint8 images (batch, planes, height, width), and the tape for `backward`."""
-    _check_shapes(weights, images)
-    library = native.load()
+    parameters = _checked(layout, weights, images)
+    tape_bytes = native.load().tape_bytes(layout) if keep_tape else 0
+    reuse_large_blocks(2 * tape_bytes)  # XLA may put it in one block with the gradients and the images.
     results = (
         jax.ShapeDtypeStruct((len(images), FEATURES), jnp.float32),
-        jax.ShapeDtypeStruct((library.tape_bytes(images.shape) if keep_tape else 0,), jnp.uint8),
+        jax.ShapeDtypeStruct((tape_bytes,), jnp.uint8),
     )
     call = jax.ffi.ffi_call(native.FORWARD, results, vmap_method="sequential")
     features, tape = call(
-        images, *weights.kernels, *weights.biases, threads=np.int32(paths.forward_threads())
+        images, *parameters, threads=np.int32(paths.forward_threads()), padded=layout.padded
     )
     return features, tape
 
 
 def act(
-    weights: Weights, images: jax.Array, memo: jax.Array, fresh: jax.Array
+    layout: Layout, weights: Weights, images: jax.Array, memo: jax.Array, fresh: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """`forward` for images that resemble the last call's. Returns the features, and the next call's memo."""
-    _check_shapes(weights, images)
-    assert memo.shape == (native.load().memo_bytes(images.shape),)
+    parameters = _checked(layout, weights, images)
+    assert memo.shape == (native.load().memo_bytes(layout),)
     results = (
         jax.ShapeDtypeStruct((len(images), FEATURES), jnp.float32),
         jax.ShapeDtypeStruct(memo.shape, memo.dtype),
     )
     call = jax.ffi.ffi_call(native.ACT, results, input_output_aliases={0: 1})
     features, memo = call(
-        memo, fresh, images, *weights.kernels, *weights.biases, threads=np.int32(paths.forward_threads())
+        memo, fresh, images, *parameters, threads=np.int32(paths.forward_threads()), padded=layout.padded
     )
     return features, memo
 
 
 def backward(
+    layout: Layout,
     weights: Weights,
-    image_shape: tuple[int, ...],
     features: jax.Array,
     tape: jax.Array,
     cotangent: jax.Array,
@@ -111,17 +140,19 @@ def backward(
     """
     settings = jnp.stack([jnp.asarray(value, jnp.float32) for value in step.settings])
     idle = jnp.zeros(0, jnp.uint8) if step.idle is None else step.idle
-    inputs = (tape, features, cotangent, settings, idle, *weights.kernels, *step.moments)
+    norms = jnp.concatenate(weights.norms) if weights.norms else jnp.zeros(0, jnp.float32)
+    inputs = (tape, features, cotangent, settings, idle, norms, *weights.kernels, *step.moments)
     results = [
         jax.ShapeDtypeStruct(x.shape, x.dtype)
-        for x in (idle, *weights.kernels, *weights.biases, *step.moments)
+        for x in (idle, norms, *weights.kernels, *weights.biases, *step.moments)
     ]
     # Input -> result, for the counts, the dense kernel and its moments.
-    aliases = {4: 0, 8: 4} | {9 + i: 9 + i for i in range(len(step.moments))} if step.moments else {}
+    aliases = {4: 0, 9: 5} | {10 + i: 10 + i for i in range(len(step.moments))} if step.moments else {}
     call = jax.ffi.ffi_call(native.BACKWARD, results, vmap_method="sequential", input_output_aliases=aliases)
-    planes, height, width = map(np.int32, image_shape[1:])
-    idle, *out = call(*inputs, planes=planes, height=height, width=width, rule=np.int32(step.rule))
-    return Weights(tuple(out[:4]), tuple(out[4:8])), tuple(out[8:]), idle
+    sizes = {name: np.int32(getattr(layout, name)) for name in ("planes", "height", "width")}
+    idle, norms, *out = call(*inputs, **sizes, padded=layout.padded, rule=np.int32(step.rule))
+    ends = list(itertools.accumulate(map(len, weights.norms)))
+    return Weights.from_leaves([*out[:8], *jnp.split(norms, ends)[:-1]]), tuple(out[8:]), idle
 
 
 def catch_up(moment: jax.Array, decay: ArrayLike, idle: jax.Array) -> jax.Array:

@@ -29,7 +29,7 @@ class IdleRows:
 
     @classmethod
     def none_yet(cls, site: Site) -> "IdleRows":
-        rows, _ = calls.kernel_shapes(*site.image_shape[1:])[DENSE_KERNEL]
+        rows, _ = site.layout.kernel_shapes[DENSE_KERNEL]
         return cls(jnp.zeros(rows, jnp.uint8), site.indices[DENSE_KERNEL])
 
 
@@ -47,7 +47,7 @@ def find_site(loss_fn: _LossFn, variables: Any, optimizer: optax.GradientTransfo
     """Returns the torso call into which the optimiser can be fused, or the reason why there is none."""
     site = only_site(loss_fn, variables)
     if site != NO_TORSO and not isinstance(optimizer, Fusable):
-        return "the optimiser is not Adam or RMSProp with a constant rate and no momentum"
+        return "the optimiser is not Adam or RMSProp with a constant rate, no momentum and no clipping"
     return site
 
 
@@ -58,9 +58,9 @@ def differentiate(loss_fn: _LossFn, variables: Any, site: Site) -> tuple[Partial
         """Hides the torso from autodiff. The gradient of `probe` is the features' cotangent."""
         recorded = []
 
-        def run(weights: Weights, images: jax.Array) -> jax.Array:
+        def run(layout: calls.Layout, weights: Weights, images: jax.Array) -> jax.Array:
             weights = jax.lax.stop_gradient(weights)
-            features, tape = calls.forward(weights, images, keep_tape=True)
+            features, tape = calls.forward(layout, weights, images, keep_tape=True)
             recorded.append((features, tape))
             return features + probe
 
@@ -68,7 +68,7 @@ def differentiate(loss_fn: _LossFn, variables: Any, site: Site) -> tuple[Partial
             loss, aux = loss_fn(variables)
         return loss, (aux, *recorded)
 
-    probe = jnp.zeros((site.image_shape[0], calls.FEATURES), jnp.float32)
+    probe = jnp.zeros((site.layout.batch, calls.FEATURES), jnp.float32)
     with_gradients = jax.value_and_grad(probed_loss, argnums=(0, 1), has_aux=True)
     (loss, (aux, (features, tape))), (gradients, cotangent) = with_gradients(variables, probe)
     leaves = jax.tree.leaves(gradients)
@@ -92,15 +92,14 @@ def descend(
     assert isinstance(optimizer, Fusable)
     site = gradient.site
     parameters, structure = jax.tree.flatten(variables)
-    own = tuple(parameters[index] for index in site.indices)
-    weights = Weights(own[: DENSE_KERNEL + 1], own[DENSE_KERNEL + 1 :])
+    weights = Weights.from_leaves([parameters[index] for index in site.indices])
     features, tape, cotangent = gradient.backward_inputs
     dense = site.indices[DENSE_KERNEL]
     moments = _moments(opt_state, optimizer, dense)
     step = calls.Step(
         optimizer.rule, optimizer.settings_at(opt_state), moments, idle.counts if idle else None
     )
-    results, moments, counts = calls.backward(weights, site.image_shape, features, tape, cotangent, step)
+    results, moments, counts = calls.backward(site.layout, weights, features, tape, cotangent, step)
     torso_results = jax.tree.leaves(results)
 
     # optax steps the whole tree. XLA drops its work on the dense kernel, which is replaced below.

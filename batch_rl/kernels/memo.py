@@ -17,7 +17,7 @@ def empty_memo(function: Callable[[Any], jax.Array], variables: Any) -> jax.Arra
     site = only_site(function, variables)
     if not isinstance(site, Site):
         return None
-    return jax.device_put(np.zeros(native.load().memo_bytes(site.image_shape), np.uint8), may_alias=False)
+    return jax.device_put(np.zeros(native.load().memo_bytes(site.layout), np.uint8), may_alias=False)
 
 
 def with_memo(
@@ -28,9 +28,9 @@ def with_memo(
     `fresh` must be true unless `memo` is from a call with the same variables.
     """
 
-    def run(weights: calls.Weights, images: jax.Array) -> jax.Array:
+    def run(layout: calls.Layout, weights: calls.Weights, images: jax.Array) -> jax.Array:
         nonlocal memo
-        features, memo = calls.act(weights, images, memo, fresh)
+        features, memo = calls.act(layout, weights, images, memo, fresh)
         return features
 
     with torso.intercept(run):

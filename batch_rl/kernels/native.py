@@ -57,13 +57,13 @@ class Library:
         """Works on other threads' kernel calls until one of them sets `done`, or none comes for a while."""
         self._dll.batch_rl_help(ctypes.byref(done))
 
-    def tape_bytes(self, shape: tuple[int, ...]) -> int:
-        """The size of what a forward pass keeps of images (batch, planes, height, width)."""
-        return int(self._dll.batch_rl_tape_bytes(*shape))
+    def tape_bytes(self, layout: tuple[int, ...]) -> int:
+        """The size of what a forward pass keeps, given a `calls.Layout`."""
+        return int(self._dll.batch_rl_tape_bytes(*layout))
 
-    def memo_bytes(self, shape: tuple[int, ...]) -> int:
-        """The size of what acting keeps of such images."""
-        return int(self._dll.batch_rl_memo_bytes(*shape))
+    def memo_bytes(self, layout: tuple[int, ...]) -> int:
+        """The size of what acting keeps."""
+        return int(self._dll.batch_rl_memo_bytes(*layout))
 
 
 def _how_to_build() -> str:

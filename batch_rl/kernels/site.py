@@ -14,7 +14,7 @@ class Site(NamedTuple):
     """The one torso call of a function."""
 
     indices: tuple[int, ...]  # of its weights among the leaves of the variables
-    image_shape: tuple[int, ...]
+    layout: calls.Layout
 
 
 def only_site(function: Callable[[Any], Any], variables: Any) -> Site | str:
@@ -27,10 +27,10 @@ def only_site(function: Callable[[Any], Any], variables: Any) -> Site | str:
     def survey(variables: Any) -> Any:
         index_of = {id(leaf): i for i, leaf in enumerate(jax.tree.leaves(variables))}
 
-        def record(weights: calls.Weights, images: jax.Array) -> jax.Array:
+        def record(layout: calls.Layout, weights: calls.Weights, images: jax.Array) -> jax.Array:
             indices = tuple(index_of.get(id(x), -1) for x in jax.tree.leaves(weights))
-            sites.append(Site(indices, images.shape))
-            return torso.sparse_features(weights, images)
+            sites.append(Site(indices, layout))
+            return torso.sparse_features(layout, weights, images)
 
         with torso.intercept(record):
             return function(variables)
@@ -49,6 +49,6 @@ def only_site(function: Callable[[Any], Any], variables: Any) -> Site | str:
     direct = (
         len(users) == 1
         and users[0].primitive.name.startswith("custom_vjp_call")
-        and users[0].outvars[0].aval.shape == (site.image_shape[0], calls.FEATURES)
+        and users[0].outvars[0].aval.shape == (site.layout.batch, calls.FEATURES)
     )
     return site if direct else "NatureTorso's dense weights are read elsewhere, or under jit, scan or vmap"

@@ -2,40 +2,68 @@
 
 import contextlib
 import contextvars
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
+from typing import Literal
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from batch_rl.errors import UserError
 from batch_rl.kernels import calls, paths
-from batch_rl.kernels.calls import Weights
+from batch_rl.kernels.calls import Layout, Weights
 
 # Maps the weights and uint8 images (batch, planes, height, width) to features.
-Implementation = Callable[[Weights, jax.Array], jax.Array]
+Implementation = Callable[[Layout, Weights, jax.Array], jax.Array]
 
 _LAYER_NAMES = ("Conv_0", "Conv_1", "Conv_2", "Dense_0")
+_SMALLEST_UNPADDED = 36  # Pixels that one position of the last convolution sees.
 
 
 class NatureTorso(nn.Module):
-    """Maps states (batch, height, width, stack) with values 0-255 to (batch, 512) features."""
+    """Maps states (batch, height, width, stack) with values 0-255 to (batch, 512) features.
+
+    Attributes:
+        padding: "SAME" is Dopamine's network. "VALID" is the unpadded one of the Nature paper and PQN, which
+            has 2.4 times fewer weights.
+        layer_norm: whether each layer is normalised over its channels before its ReLU, as in PQN.
+    """
 
     kernel_init: jax.nn.initializers.Initializer = nn.initializers.xavier_uniform()
+    padding: Literal["SAME", "VALID"] = dataclasses.field(default="SAME", kw_only=True)
+    layer_norm: bool = dataclasses.field(default=False, kw_only=True)
 
     @nn.compact
     def __call__(self, states: jax.Array) -> jax.Array:
         if states.ndim != 4:
             raise ValueError(f"NatureTorso takes states (batch, height, width, stack), not {states.shape}.")
-        images = jnp.moveaxis(states, -1, 1)
+        if self.padding not in ("SAME", "VALID"):
+            raise UserError(f"NatureTorso.padding must be 'SAME' or 'VALID', not {self.padding!r}.")
+        batch, height, width, planes = states.shape
+        layout = Layout(batch, planes, height, width, self.padding == "SAME", self.layer_norm)
+        if not layout.padded and min(height, width) < _SMALLEST_UNPADDED:
+            raise UserError(
+                f"Unpadded convolutions need frames of at least {_SMALLEST_UNPADDED} pixels a side, not {height} x "
+                f"{width}. Use larger frames, or NatureTorso.padding = 'SAME'."
+            )
         layers = [
             _Layer(shape, self.kernel_init, name=name)()
-            for name, shape in zip(_LAYER_NAMES, calls.kernel_shapes(*images.shape[1:]), strict=True)
+            for name, shape in zip(_LAYER_NAMES, layout.kernel_shapes, strict=True)
         ]
-        weights = Weights(*zip(*layers, strict=True))
+        norms = [
+            array
+            for i, (channels, _, _) in enumerate(calls.CONVOLUTIONS if self.layer_norm else ())
+            for array in _Norm(channels, name=f"LayerNorm_{i}")()
+        ]
+        kernels, biases = zip(*layers, strict=True)
+        weights, images = Weights(kernels, biases, tuple(norms)), jnp.moveaxis(states, -1, 1)
         if paths.current_path() == "sparse" and _suits_kernels(weights, images):
-            return _implementation.get()(weights, images)
-        return _xla_features(weights, states)
+            x = _implementation.get()(layout, weights, images)
+        else:
+            x = _xla_features(layout, weights, states)
+        return nn.relu(_normalize(x, *_Norm(calls.FEATURES, name="LayerNorm_3")())) if self.layer_norm else x
 
 
 class _Layer(nn.Module):
@@ -50,49 +78,58 @@ class _Layer(nn.Module):
         return kernel, self.param("bias", nn.initializers.zeros, self.shape[-1:], jnp.float32)
 
 
+class _Norm(nn.Module):
+    """The parameters of an `nn.LayerNorm`."""
+
+    size: int
+
+    @nn.compact
+    def __call__(self) -> tuple[jax.Array, jax.Array]:
+        scale = self.param("scale", nn.initializers.ones, (self.size,), jnp.float32)
+        return scale, self.param("bias", nn.initializers.zeros, (self.size,), jnp.float32)
+
+
+def _normalize(x: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
+    return jax.nn.standardize(x, variance=x.var(axis=-1, keepdims=True), epsilon=1e-6) * scale + bias
+
+
 def _suits_kernels(weights: Weights, images: jax.Array) -> bool:
     float32 = all(array.dtype == jnp.float32 for array in jax.tree.leaves(weights))
     return float32 and images.dtype == jnp.uint8 and images.size > 0
 
 
-def _xla_features(weights: Weights, states: jax.Array) -> jax.Array:
-    x = states.astype(jnp.float32) / 255
-    for (_, _, stride), kernel, bias in zip(calls.CONVOLUTIONS, *weights, strict=False):
+def _xla_features(layout: Layout, weights: Weights, states: jax.Array) -> jax.Array:
+    x, padding = states.astype(jnp.float32) / 255, "SAME" if layout.padded else "VALID"
+    for i, (_, _, stride) in enumerate(calls.CONVOLUTIONS):
+        kernel = weights.kernels[i].astype(x.dtype)
         x = jax.lax.conv_general_dilated(
-            x, kernel.astype(x.dtype), (stride, stride), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
+            x, kernel, (stride, stride), padding, dimension_numbers=("NHWC", "HWIO", "NHWC")
         )
-        x = nn.relu(x + bias)
-    return nn.relu(jax.lax.collapse(x, 1) @ weights.kernels[-1] + weights.biases[-1])
-
-
-def sparse_features(weights: Weights, images: jax.Array) -> jax.Array:
-    """The kernels' implementation, for plain `jax.grad`."""
-    return _sparse(images.shape, weights, images)
+        x += weights.biases[i]
+        x = nn.relu(_normalize(x, *weights.norms[2 * i : 2 * i + 2]) if layout.normalized else x)
+    x = jax.lax.collapse(x, 1) @ weights.kernels[-1] + weights.biases[-1]
+    return x if layout.normalized else nn.relu(x)
 
 
 _Residuals = tuple[Weights, jax.Array, jax.Array]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _sparse(shape: tuple[int, ...], weights: Weights, images: jax.Array) -> jax.Array:
-    return calls.forward(weights, images, keep_tape=False)[0]
+def sparse_features(layout: Layout, weights: Weights, images: jax.Array) -> jax.Array:
+    """The kernels' implementation, for plain `jax.grad`."""
+    return calls.forward(layout, weights, images, keep_tape=False)[0]
 
 
-def _sparse_forward(
-    shape: tuple[int, ...], weights: Weights, images: jax.Array
-) -> tuple[jax.Array, _Residuals]:
-    features, tape = calls.forward(weights, images, keep_tape=True)
+def _sparse_forward(layout: Layout, weights: Weights, images: jax.Array) -> tuple[jax.Array, _Residuals]:
+    features, tape = calls.forward(layout, weights, images, keep_tape=True)
     return features, (weights, features, tape)
 
 
-def _sparse_backward(
-    shape: tuple[int, ...], residuals: _Residuals, cotangent: jax.Array
-) -> tuple[Weights, None]:
-    weights, features, tape = residuals
-    return calls.backward(weights, shape, features, tape, cotangent, calls.Step())[0], None
+def _sparse_backward(layout: Layout, residuals: _Residuals, cotangent: jax.Array) -> tuple[Weights, None]:
+    return calls.backward(layout, *residuals, cotangent, calls.Step())[0], None
 
 
-_sparse.defvjp(_sparse_forward, _sparse_backward)
+sparse_features.defvjp(_sparse_forward, _sparse_backward)
 
 _implementation: contextvars.ContextVar[Implementation] = contextvars.ContextVar(
     "torso_implementation", default=sparse_features

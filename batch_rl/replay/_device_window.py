@@ -5,25 +5,21 @@ happens every few hundred steps. A resumed run fills it in the same way.
 """
 
 import collections
-from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from batch_rl.agents.settings import Agent
-from batch_rl.dataset.episode import BlockEpisode
 from batch_rl.dataset.gather import Gathered
 from batch_rl.dataset.manifest import EnvironmentSpec
 from batch_rl.dataset.step_table import StepTable
 from batch_rl.frames.tiles import Cutter, Tiling
 from batch_rl.replay.device import DeviceRing, check_images
 from batch_rl.replay.source import Draw
+from batch_rl.replay.window import Window
 from batch_rl.system.arrays import Array
 
 _STEPS_AT_ONCE = 1024
-
-# Given some ticks, lists the episodes that have steps in them, each with its emulator and its first tick.
-Episodes = Callable[[range], Iterable[tuple[int, BlockEpisode, int]]]
 
 
 class _Mark(NamedTuple):
@@ -50,7 +46,7 @@ class DeviceWindow:
         # The first tick that the previous draw could hold. It may not have been learned from yet.
         self._needed = 0
 
-    def draw(self, emulators: Array, ticks: Array, span: range, episodes: Episodes) -> Draw:
+    def draw(self, emulators: Array, ticks: Array, span: range, window: Window) -> Draw:
         """Returns the transitions at these places of the replay's span, or raises NoRoom."""
         horizon = self._agent.update_horizon
         if ticks.max() + horizon > self._copied:
@@ -58,7 +54,7 @@ class DeviceWindow:
             first, end = max(self._copied, span.start), span.stop + horizon - 1
             step = max(1, _STEPS_AT_ONCE // self._num_envs)
             for tick in range(first, end, step):
-                self._copy(range(tick, min(tick + step, end)), episodes)
+                self._copy(range(tick, min(tick + step, end)), window)
         self._needed = span.start
         found = self._steps.transitions(
             self._rows(emulators, ticks), horizon, self._agent.gamma, self._ids.__getitem__
@@ -68,14 +64,14 @@ class DeviceWindow:
     def _rows(self, emulators: Array | int, ticks: Array) -> Array:
         return (ticks * self._num_envs + emulators) % len(self._ids)
 
-    def _copy(self, ticks: range, episodes: Episodes) -> None:
+    def _copy(self, ticks: range, window: Window) -> None:
         ring, stack, marks = self._ring, self._stack, self._marks
         marks.append(_Mark(ticks.start, ring.frames, self._cutter.oldest))
         frames, count = [], ring.frames
-        for emulator, episode, began in episodes(ticks):
-            steps = range(max(0, ticks.start - began), min(episode.length, ticks.stop - began))
-            rows = self._rows(emulator, began + np.array(steps))
+        for piece in window.pieces(ticks):
+            episode, steps, rows = piece.episode, piece.steps, self._rows(piece.emulator, piece.ticks)
             self._steps.put(rows, episode, steps.start)
+            self._steps.make_terminal(rows[piece.lost_life])
             # The first step's state is already on the device, if the step before it is.
             known = stack if steps.start and ticks.start == self._copied else 0
             frames.append(episode.rows(steps.start + known, len(steps) + stack - known))

@@ -22,7 +22,7 @@ class PrioritizedReplay(UniformReplay):
 
     def __init__(self, agent: Agent, num_envs: int):
         super().__init__(agent, num_envs)
-        self._tree = SumTree(self._window * num_envs)
+        self._tree = SumTree(self.size * num_envs)
         self._highest = 1.0  # New steps get the highest priority yet seen.
         self._known = range(0)  # The span as the tree last saw it.
 
@@ -33,7 +33,7 @@ class PrioritizedReplay(UniformReplay):
         leaves = self._tree.find(strata.ravel())
         importance = self._tree.leaves[leaves].reshape(batches, size) ** -0.5
         importance /= importance.max(axis=1, keepdims=True)
-        places = leaves % self._num_envs, start + (leaves // self._num_envs - start) % self._window
+        places = leaves % self.num_envs, start + (leaves // self.num_envs - start) % self.size
         return self._draw_at(*places)._replace(
             importance=importance.ravel().astype(np.float32), places=places
         )
@@ -47,7 +47,7 @@ class PrioritizedReplay(UniformReplay):
         self._highest = max(self._highest, float(priorities.max(initial=0)))
 
     def _leaves(self, emulators: Array, ticks: Array) -> Array:
-        return ticks % self._window * self._num_envs + emulators
+        return ticks % self.size * self.num_envs + emulators
 
     def _catch_up(self) -> None:
         """Gives the tree the steps that have entered the span, and clears those that have left it."""
@@ -56,12 +56,13 @@ class PrioritizedReplay(UniformReplay):
         fresh = range(max(known.stop, span.start), span.stop)
         for ticks, priority in ((expired, 0.0), (fresh, self._highest)):
             if ticks:
-                leaves = self._leaves(np.arange(self._num_envs), np.arange(ticks.start, ticks.stop)[:, None])
+                leaves = self._leaves(np.arange(self.num_envs), np.arange(ticks.start, ticks.stop)[:, None])
                 self._tree.set(leaves.ravel(), priority)
         self._known = span
 
     def arrays(self) -> dict[str, Array]:
         return {
+            **super().arrays(),
             "replay/priorities": self._tree.leaves.astype(np.float32),  # Exact: they are set from float32.
             "replay/highest_priority": np.array(self._highest),
             "replay/known_span": np.array([self._known.start, self._known.stop]),

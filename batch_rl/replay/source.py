@@ -6,9 +6,14 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
+from batch_rl.agents.update import Lookup
 from batch_rl.dataset.gather import Gathering
-from batch_rl.replay.device import DeviceFrames
 from batch_rl.system.arrays import Array
+
+
+class Frames(Protocol):
+    def lookup(self) -> Lookup:
+        """A function from the ids of frames to those frames."""
 
 
 class Draw(NamedTuple):
@@ -17,9 +22,7 @@ class Draw(NamedTuple):
     gather: Gathering  # `gather.result()` returns the batches, one after another.
     importance: Array | None = None  # The weight of each example's loss, if they are not all equal.
     places: Any = None  # Where the source found each example, if it will need to know that again.
-    frames: DeviceFrames | None = (
-        None  # If the frames are on the device. The batches then hold only their ids.
-    )
+    frames: Frames | None = None  # If it is set, the batches hold only the ids of their frames.
 
 
 class BatchSource(Protocol):

@@ -24,11 +24,16 @@ _FREE_SETTINGS = (
     "OfflineData.preload",
     "Environment.",
 )
+_LEARNED_FROM = "Environment.terminal_on_life_loss"  # It is no part of the environment as built.
 
 
 def experiment_settings(manifest: Manifest) -> dict[str, str]:
     """The bindings that decide what a run learns and logs."""
-    return {key: value for key, value in manifest.settings.items() if not key.startswith(_FREE_SETTINGS)}
+    return {
+        key: value
+        for key, value in manifest.settings.items()
+        if key == _LEARNED_FROM or not key.startswith(_FREE_SETTINGS)
+    }
 
 
 def fits(manifest: Manifest, settings: Mapping[str, str]) -> bool:

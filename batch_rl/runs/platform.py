@@ -33,4 +33,5 @@ def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     """A phrase for each change. What the older platform did not record cannot be known to have changed."""
     if old.get("device", "cpu") != "cpu":
         old = {"precision": "default", **old}  # Version 0.1 left it to JAX.
-    return differences(old, {key: value for key, value in new.items() if key in old})
+    unchanged = {key: old[key] for key in old.keys() & {"protocol"}}  # It only puts the settings into words.
+    return differences(old, {key: value for key, value in new.items() if key in old} | unchanged)

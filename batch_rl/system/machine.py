@@ -1,5 +1,6 @@
 """The cores, memory and library versions that this process has."""
 
+import ctypes
 import functools
 import importlib.metadata
 import math
@@ -14,6 +15,8 @@ import psutil
 
 RUNS_PER_HOST = "BATCH_RL_RUNS_PER_HOST"  # A launcher sets this for its jobs, which share the memory.
 _LIBRARIES = ("batch_rl", "jax", "jaxlib", "flax", "optax", "numpy", "ale-py", "deflate")
+_LARGEST_KEPT = 32 << 20
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From malloc.h.
 
 
 def core_ids() -> list[int]:
@@ -98,3 +101,13 @@ def nameless_file() -> int:
         return os.memfd_create("batch_rl")
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
+
+
+def reuse_large_blocks(size: int) -> None:
+    """Makes glibc keep freed blocks of up to this size, for a program that allocates one at every update.
+
+    By itself it keeps none above 32 MB, and the page faults of a new one can take a fifth of a run's time.
+    """
+    if size > _LARGEST_KEPT and platform.libc_ver()[0] == "glibc":
+        for option, value in ((_M_MMAP_THRESHOLD, size), (_M_TRIM_THRESHOLD, 2 * size)):
+            ctypes.CDLL(None).mallopt(option, min(value, 2**31 - 1))

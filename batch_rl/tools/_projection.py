@@ -26,7 +26,8 @@ def project(
     slowdown = 1 + (SKILLED_SLOWDOWN - 1) * shares["learning"] * (path == "sparse")
     growths = np.array([1, SKILLED_GROWTH])
     seconds = training * np.array([1, slowdown]) + evaluating
-    ram = memory + min(steps, config.agent.replay_capacity) * frame_bytes * growths
+    kept = runner.training_steps if config.agent.uses_rollouts else config.agent.replay_capacity
+    ram = memory + min(steps, kept) * frame_bytes * growths
     disk = np.array(disk_range(config, frame_bytes, weight_bytes))
     at_once = plan_slots(5, runner.num_envs, None, gpu=path == "accelerator").parallel
     return {

@@ -185,7 +185,7 @@ def _measure(trainer: Trainer, planned: Config, seconds: float, on_progress: OnP
     # An accelerator computes in the background, so the host meets that time wherever it next waits.
     if (
         policy.compute.accelerator
-        and rates["end_to_end"] > 0.7 * rates.get("update", np.inf) * agent.update_period
+        and rates["end_to_end"] > 0.7 * rates.get("update", np.inf) * agent.steps_per_update
     ):
         limit = "learning"
     weight_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(weights))

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batch_rl.agents.compute import Compute
 from batch_rl.agents.exploration import draw_actions
 from batch_rl.dataset.manifest import EnvironmentSpec
 from batch_rl.envs.emulator import stuck_frames
@@ -18,13 +17,13 @@ def reset_seeds(uniform: Array) -> Array:
     return (uniform * 2**53).astype(np.int64)
 
 
-def count_workers(requested: int | None, spec: EnvironmentSpec, num_envs: int, compute: Compute) -> int:
+def count_workers(requested: int | None, spec: EnvironmentSpec, num_envs: int, accelerator: bool) -> int:
     """Emulator processes: one per core, unless there is one core or a step costs less than a message."""
     if requested is not None:
         return min(requested, num_envs)
     cores = usable_cores()
     # On a CPU, a lone emulator leaves the other cores to the learner.
-    if spec.kind != "atari" or cores == 1 or (num_envs == 1 and not compute.accelerator):
+    if spec.kind != "atari" or cores == 1 or (num_envs == 1 and not accelerator):
         return 0
     spare = cores if cores <= 4 else cores - cores // 4  # A large machine keeps cores for the sampler.
     return -(-num_envs // -(-num_envs // spare))  # The fewest that give the same emulators per worker.

@@ -3,6 +3,7 @@
 import numpy as np
 
 from batch_rl.agents.policy import Memo, Policy, Weights
+from batch_rl.config.protocol import describe_protocol
 from batch_rl.config.settings import Config
 from batch_rl.dataset.episode import EpisodeLog
 from batch_rl.dataset.manifest import Manifest
@@ -28,7 +29,9 @@ class Actor:
     def __init__(self, config: Config, policy: Policy):
         self._runner = runner = config.runner
         self._policy = policy
-        self.workers = count_workers(runner.num_workers, policy.spec, runner.num_envs, policy.compute)
+        self.workers = count_workers(
+            runner.num_workers, policy.spec, runner.num_envs, policy.compute.accelerator
+        )
         self.manifest = Manifest(
             environment=policy.spec,
             agent=config.agent.name,
@@ -37,12 +40,18 @@ class Actor:
             settings=config.bindings,
             planned_iterations=runner.num_iterations,
         )
-        self.plan = (
+        self.plan = [
             f"Plan: {counted(runner.num_iterations, 'iteration')} of {runner.training_steps:,} steps, "
-            f"on {counted(runner.num_envs, 'emulator')}"
-        )
+            f"on {counted(runner.num_envs, 'emulator')}",
+            *[f"This is {describe_protocol(config, policy.spec)}"] * (policy.spec.kind == "atari"),
+        ]
         self._pool: Pool | None = None
-        weights_last = runner.num_envs < config.agent.update_period or runner.behaviour_policy
+        self._keeps_values = config.agent.uses_rollouts and not runner.behaviour_policy
+        self.values: Array  # With rollouts: the largest Q-value of each state that was last acted in.
+        self._reports_lives = config.environment.terminal_on_life_loss
+        weights_last = (
+            runner.num_envs < config.agent.update_period or runner.behaviour_policy or self._keeps_values
+        )
         self._memo = Memo() if weights_last else None
 
     def start(self, checkpoint: Checkpoint | None, stop: StopFlag) -> list[EpisodeLog]:
@@ -76,9 +85,13 @@ class Actor:
     def act(self, weights: Weights, epsilon: float, watch: Stopwatch, threads: int | None = None) -> Move:
         """Chooses an action for each emulator, and sends it. Afterwards the episodes hold every earlier step."""
         assert self._pool
-        move = self._chance.draw().move(
-            self._policy.probabilities(weights, self._recorder.stacks.frames, epsilon, threads, self._memo)
-        )
+        policy, states = self._policy, self._recorder.stacks.frames
+        if self._keeps_values:
+            q_values = policy.preferences(weights, states, threads, self._memo)
+            self.values, probabilities = q_values.max(axis=1), policy.explore(q_values, epsilon)
+        else:
+            probabilities = policy.probabilities(weights, states, epsilon, threads, self._memo)
+        move = self._chance.draw().move(probabilities)
         watch.lap("acting")
         self._pool.send(move.actions, move.stuck, move.seeds)
         watch.lap("emulating")
@@ -96,6 +109,11 @@ class Actor:
         if begun:
             self.recent_return = _mean_return(self._recorder.finished[-_RECENT_EPISODES:])
         return begun
+
+    def lost_lives(self) -> list[int]:
+        """The emulators that lost a life in the step just logged, if that ends the learner's return."""
+        assert self._pool
+        return np.flatnonzero(self._pool.lost_life).tolist() if self._reports_lives else []
 
     def metrics(self) -> Record:
         finished = self._recorder.finished

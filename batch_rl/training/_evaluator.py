@@ -18,7 +18,7 @@ from batch_rl.training.trainer import Trainer
 
 def _has_cores_to_spare(trainer: Trainer) -> bool:
     runner, policy = trainer.config.runner, trainer.policy
-    busy = 2 + count_workers(runner.num_workers, policy.spec, runner.num_envs, policy.compute)
+    busy = 2 + count_workers(runner.num_workers, policy.spec, runner.num_envs, policy.compute.accelerator)
     return policy.compute.accelerator and usable_cores() >= busy + 2  # On a CPU, updates use every core.
 
 

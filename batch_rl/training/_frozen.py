@@ -38,7 +38,7 @@ class FrozenTrainer:
         self._weights: Weights = None
         self._actor = Actor(config, self.policy)
         self._clock = Clock(config.agent, runner.num_envs)
-        self.manifest, self.plan = self._actor.manifest, [self._actor.plan]
+        self.manifest, self.plan = self._actor.manifest, self._actor.plan
         if path := runner.behaviour_policy:
             begun = existing_run(folder, self.manifest, config.own_defaults) if folder else None
             saved = _own_copy(folder, begun) if folder and begun else None

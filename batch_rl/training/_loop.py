@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable
 
+from batch_rl.config.protocol import describe_protocol
 from batch_rl.dataset.lock import RunLock
 from batch_rl.runs.checkpoints import Checkpoint
 from batch_rl.runs.metrics import MetricsLog, Record
@@ -28,6 +29,8 @@ class Loop:
         self._on_iteration = on_iteration
         self._runner = trainer.config.runner
         self._platform = describe_platform(trainer.policy.compute, trainer.config.code)
+        if trainer.manifest.source is None:
+            self._platform["protocol"] = describe_protocol(trainer.config, trainer.policy.spec)
 
     def run(self) -> list[Record]:
         """Runs the store's iterations. Returns the metrics of all that the folder then has."""

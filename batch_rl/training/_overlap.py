@@ -18,7 +18,8 @@ from batch_rl.system.machine import usable_cores
 
 def can_overlap(agent: Agent, num_envs: int, compute: Compute) -> bool:
     """It takes ticks without an update, two cores, and our kernels, which can be told how many cores to use."""
-    return num_envs < agent.update_period and usable_cores() > 1 and compute.path == "sparse"
+    has_gaps = num_envs < agent.update_period and not agent.uses_rollouts
+    return has_gaps and usable_cores() > 1 and compute.path == "sparse"
 
 
 class Overlap:

@@ -63,7 +63,7 @@ class Evaluation:
     ) -> Scores:
         """`on_step` is told now and then how many steps and episodes have been played, and may raise to stop."""
         size = self.num_envs if self.steps else min(self.num_envs, self.episodes)
-        workers = count_workers(self.num_workers, self.spec, size, policy.compute)
+        workers = count_workers(self.num_workers, self.spec, size, policy.compute.accelerator)
         seeds, first = reset_seeds(rng.random(size)), -(-size // 2)
         # Each half has a thread, so that the network acts for one while the other's emulators run.
         # A user's environment or exploration stays on the calling thread.

@@ -12,6 +12,7 @@ from batch_rl.config.environment import online_environment
 from batch_rl.config.settings import Config
 from batch_rl.replay.device import device_budget
 from batch_rl.replay.prioritized import PrioritizedReplay
+from batch_rl.replay.rollouts import Rollouts
 from batch_rl.replay.uniform import UniformReplay
 from batch_rl.runs.checkpoints import Checkpoint
 from batch_rl.runs.metrics import Record
@@ -20,7 +21,7 @@ from batch_rl.runs.store import Store
 from batch_rl.system.arrays import Array
 from batch_rl.system.program import StopFlag
 from batch_rl.training._actor import Actor
-from batch_rl.training._clock import Clock
+from batch_rl.training._clock import Clock, RolloutClock
 from batch_rl.training._overlap import can_overlap
 from batch_rl.training._rounds import Rounds
 from batch_rl.training.stopwatch import Stopwatch
@@ -43,13 +44,18 @@ class OnlineTrainer:
         self._learner = Learner(agent, config.optimizer, self.policy, runner.seed)
         self.notes = self._learner.check()
         self._actor = Actor(config, self.policy)
-        self._clock = Clock(agent, runner.num_envs)
-        self._replay = _REPLAYS[agent.replay_scheme](agent, runner.num_envs)
+        self._replay: UniformReplay | Rollouts
+        if agent.uses_rollouts:
+            self._clock: Clock = RolloutClock(agent, runner.num_envs)
+            self._replay = Rollouts(agent, self.policy.spec, runner.num_envs, self._value_of)
+        else:
+            self._clock = Clock(agent, runner.num_envs)
+            self._replay = _REPLAYS[agent.replay_scheme](agent, runner.num_envs)
         overlap = can_overlap(agent, runner.num_envs, compute)
         self._rounds = Rounds(
             self._learner, self._replay, compute, busy_cores=1 + self._actor.workers, overlap=overlap
         )
-        self.manifest, self.plan = self._actor.manifest, [self._actor.plan]
+        self.manifest, self.plan = self._actor.manifest, self._actor.plan
 
     def start(self, checkpoint: Checkpoint | None, stop: StopFlag) -> None:
         """Starts afresh, or exactly where the checkpoint's iteration ended."""
@@ -63,7 +69,12 @@ class OnlineTrainer:
             for episode in playing:
                 self._replay.add(episode.emulator, episode, 0)
         runner = self.config.runner
-        if self.policy.compute.accelerator and (budget := device_budget(runner.device_replay_gb)):
+        on_device = self.policy.compute.accelerator
+        if (
+            on_device
+            and isinstance(self._replay, UniformReplay)
+            and (budget := device_budget(runner.device_replay_gb))
+        ):
             spec = self.policy.spec
             unfinished = runner.num_envs * (spec.max_episode_steps or 0)
             self._replay.keep_on_device(
@@ -81,8 +92,10 @@ class OnlineTrainer:
         while not actor.shard_is_full:
             # Act: the network chooses an action for each emulator, and the emulators begin their step.
             move = actor.act(self._learner.weights, clock.epsilon, watch, rounds.acting_threads)
+            if isinstance(replay, Rollouts):
+                replay.see_values(clock.tick, actor.values)
 
-            # Learn meanwhile: after the warm-up, an update falls due every `update_period` steps.
+            # Learn meanwhile: after the warm-up, updates fall due every `update_period` steps, or after a rollout.
             if (due := clock.updates_due(clock.tick)) and replay.span:
                 draw = rounds.sample(rng, len(due), len(clock.updates_after(due)))
                 watch.lap("sampling")
@@ -94,6 +107,8 @@ class OnlineTrainer:
 
             # Log: the step joins its episode, which both the replay buffer and the next shard read.
             begun = actor.log(move, watch)
+            for emulator in actor.lost_lives():
+                replay.lose_life(emulator, clock.tick)
             clock.tick += 1
             for episode in begun:
                 replay.add(episode.emulator, episode, clock.tick)
@@ -102,6 +117,9 @@ class OnlineTrainer:
         learned = rounds.finish()
         watch.lap("learning")
         return {"steps": clock.steps, **actor.metrics(), "epsilon": clock.epsilon, **learned}
+
+    def _value_of(self, states: Array) -> Array:
+        return self.policy.preferences(self._learner.weights, states).max(axis=1)
 
     def write_data(self, store: Store, platform: dict[str, Any]) -> None:
         store.add_shard(self._actor.take_finished(), platform)

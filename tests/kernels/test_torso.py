@@ -5,7 +5,7 @@ import hashlib
 import os
 import subprocess
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -15,6 +15,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from batch_rl.errors import UserError
 from batch_rl.kernels import calls
 from batch_rl.kernels.paths import use_path
 from batch_rl.kernels.torso import NatureTorso
@@ -25,15 +26,28 @@ Shape = tuple[int, int, int, int]  # batch, height, width, stack
 KINDS = ("sprites", "noise", "zeros", "identical", "twins")
 
 
+class Form(NamedTuple):
+    padding: str = "SAME"
+    layer_norm: bool = False
+
+
+DOPAMINE, PQN = Form(), Form("VALID", True)
+
+
 class FlaxTorso(nn.Module):
+    form: Form = DOPAMINE
+
     @nn.compact
     def __call__(self, states: jax.Array) -> jax.Array:
-        init = nn.initializers.xavier_uniform()
+        def activate(x):
+            return nn.relu(nn.LayerNorm(use_fast_variance=False)(x) if self.form.layer_norm else x)
+
+        init, padding = nn.initializers.xavier_uniform(), self.form.padding
         x = states.astype(jnp.float32) / 255
-        x = nn.relu(nn.Conv(32, (8, 8), (4, 4), kernel_init=init)(x))
-        x = nn.relu(nn.Conv(64, (4, 4), (2, 2), kernel_init=init)(x))
-        x = nn.relu(nn.Conv(64, (3, 3), (1, 1), kernel_init=init)(x))
-        return nn.relu(nn.Dense(512, kernel_init=init)(x.reshape(len(x), -1)))
+        x = activate(nn.Conv(32, (8, 8), (4, 4), padding, kernel_init=init)(x))
+        x = activate(nn.Conv(64, (4, 4), (2, 2), padding, kernel_init=init)(x))
+        x = activate(nn.Conv(64, (3, 3), (1, 1), padding, kernel_init=init)(x))
+        return activate(nn.Dense(512, kernel_init=init)(x.reshape(len(x), -1)))
 
 
 def make_states(rng: np.random.Generator, shape: Shape, kind: str = "sprites") -> np.ndarray:
@@ -53,32 +67,32 @@ def make_states(rng: np.random.Generator, shape: Shape, kind: str = "sprites") -
     return states[[0] * len(states)] if kind == "identical" else states
 
 
-def make_variables(rng: np.random.Generator, shape: Shape) -> Any:
-    _, height, width, stack = shape
-    names = ("Conv_0", "Conv_1", "Conv_2", "Dense_0")
-    layers = {
-        name: {
-            "kernel": rng.standard_normal(size, np.float32) * float(np.sqrt(2 / np.prod(size[:-1]))),
-            "bias": rng.standard_normal(size[-1], np.float32) / 10,
-        }
-        for name, size in zip(names, calls.kernel_shapes(stack, height, width), strict=True)
-    }
-    return {"params": layers}
+def make_variables(rng: np.random.Generator, shape: Shape, form: Form = DOPAMINE) -> Any:
+    def draw(path, leaf):
+        noise = rng.standard_normal(leaf.shape, np.float32)
+        if path[-1].key == "kernel":
+            return noise * float(np.sqrt(2 / np.prod(leaf.shape[:-1])))
+        return noise / 10 + (path[-1].key == "scale")
+
+    shapes = jax.eval_shape(FlaxTorso(form).init, jax.random.key(0), np.zeros(shape, np.uint8))
+    return jax.tree.map_with_path(draw, shapes)
 
 
-def apply(path: str, variables: Any, states: Any) -> Any:
+def apply(path: str, variables: Any, states: Any, form: Form = DOPAMINE) -> Any:
     if path == "flax":
-        return FlaxTorso().apply(variables, states)
+        return FlaxTorso(form).apply(variables, states)
     with use_path(path):
-        return NatureTorso().apply(variables, states)
+        return NatureTorso(**form._asdict()).apply(variables, states)
 
 
-features = jax.jit(apply, static_argnums=0)
+features = jax.jit(apply, static_argnums=(0, 3))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def features_and_gradients(path: str, variables: Any, states: Any, cotangent: Any) -> Any:
-    values, pull_back = jax.vjp(lambda v: apply(path, v, states), variables)
+@functools.partial(jax.jit, static_argnums=(0, 4))
+def features_and_gradients(
+    path: str, variables: Any, states: Any, cotangent: Any, form: Form = DOPAMINE
+) -> Any:
+    values, pull_back = jax.vjp(lambda v: apply(path, v, states, form), variables)
     return values, pull_back(cotangent)
 
 
@@ -87,13 +101,13 @@ def assert_close(actual: Any, expected: Any) -> None:
         assert np.abs(np.asarray(a) - np.asarray(e)).max() <= 2e-5 * np.abs(np.asarray(e)).max() + 1e-6
 
 
-def check(shape: Shape, kind: str, seed: int, path: str = "sparse") -> None:
+def check(shape: Shape, kind: str, seed: int, path: str = "sparse", form: Form = DOPAMINE) -> None:
     rng = np.random.default_rng(seed)
-    variables, states = make_variables(rng, shape), make_states(rng, shape, kind)
+    variables, states = make_variables(rng, shape, form), make_states(rng, shape, kind)
     cotangent = rng.standard_normal((len(states), 512), np.float32)
-    actual = features_and_gradients(path, variables, states, cotangent)
-    assert_close(actual, features_and_gradients("flax", variables, states, cotangent))
-    assert_close(features(path, variables, states), actual[0])
+    actual = features_and_gradients(path, variables, states, cotangent, form)
+    assert_close(actual, features_and_gradients("flax", variables, states, cotangent, form))
+    assert_close(features(path, variables, states, form), actual[0])
 
 
 @pytest.mark.usefixtures("each_instruction_set")
@@ -105,6 +119,29 @@ def check(shape: Shape, kind: str, seed: int, path: str = "sparse") -> None:
 def test_values_and_gradients_match_flax(shape: Shape) -> None:
     for kind in KINDS:
         check(shape, kind, seed=0)
+
+
+@pytest.mark.usefixtures("each_instruction_set")
+@pytest.mark.parametrize(
+    ("shape", "form"),
+    [
+        ((5, 84, 84, 4), PQN),
+        ((1, 36, 47, 4), PQN),
+        ((35, 43, 39, 3), Form("VALID", False)),  # The last pixels of both axes are never read.
+        ((35, 13, 40, 4), Form("SAME", True)),
+    ],
+    ids=str,
+)
+def test_unpadded_and_normalised_torsos_match_flax(shape: Shape, form: Form) -> None:
+    for kind in KINDS:
+        check(shape, kind, seed=0, form=form)
+
+
+def test_frames_too_small_to_go_unpadded_are_refused() -> None:
+    with pytest.raises(UserError, match="at least 36 pixels a side, not 84 x 35"):
+        jax.eval_shape(
+            NatureTorso(padding="VALID").init, jax.random.key(0), np.zeros((1, 84, 35, 4), np.uint8)
+        )
 
 
 @settings(max_examples=5, derandomize=True, deadline=None, database=None)
@@ -119,6 +156,7 @@ def test_any_shape_matches_flax(shape: Shape, kind: str, seed: int) -> None:
 
 def test_xla_path_matches_flax() -> None:
     check((3, 13, 103, 5), "noise", seed=0, path="xla")
+    check((3, 36, 45, 2), "noise", seed=0, path="xla", form=PQN)
 
 
 def test_initial_parameters_are_those_of_flax_layers() -> None:
@@ -172,7 +210,7 @@ def test_non_finite_weights_reach_the_features(batch: int) -> None:
 def test_weights_of_the_wrong_shape_never_reach_native_code() -> None:
     weights = calls.Weights((jnp.zeros(3),) * 4, (jnp.zeros(3),) * 4)
     with pytest.raises(ValueError, match="need weights of shapes"):
-        calls.forward(weights, jnp.zeros((1, 4, 8, 8), jnp.uint8), keep_tape=False)
+        calls.forward(calls.Layout(1, 4, 8, 8), weights, jnp.zeros((1, 4, 8, 8), jnp.uint8), keep_tape=False)
 
 
 def test_xla_path_lowers_for_cuda_without_the_kernels() -> None:

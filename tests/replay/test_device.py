@@ -69,6 +69,9 @@ def compare(kind, agent, emulators, ticks, *, budget=1e9, frame=sprite, draw_cha
             episode.add_step(
                 int(rng.integers(9)), rng.normal(), frame(rng), ended=end < 0.06, truncated=end < 0.02
             )
+        if rng.random() < 0.2:
+            for replay in replays:
+                replay.lose_life(tick % emulators, tick)
     return where
 
 

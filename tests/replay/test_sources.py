@@ -58,6 +58,19 @@ def test_exactly_the_window_is_sampled_unfinished_episodes_included(kind, period
     assert all(len(own) <= window / period + 2 for own, period in zip(replay._episodes, periods, strict=True))
 
 
+def test_a_lost_life_ends_the_return_and_not_the_frames():
+    replay = UniformReplay(Agent(update_horizon=3, gamma=0.5, batch_size=200), 1)
+    for tick in fill(replay, [100], 9):
+        if tick == 4:
+            replay.lose_life(0, tick)
+    batch = replay.draw(np.random.default_rng(0), 1).gather.result()
+    ticks, rows = np.unique(batch.action, return_index=True)
+    assert ticks.tolist() == list(range(7))
+    assert batch.reward[rows].tolist() == [1.75, 1.75, 1.75, 1.5, 1, 1.75, 1.75]
+    assert batch.terminal[rows].tolist() == [False, False, True, True, True, False, False]
+    assert batch.frames[rows[5], :2].tolist() == [[0, 4], [0, 5]]
+
+
 def give_losses(replay, draw, loss_of_tick):
     """An example's action is its tick."""
     replay.take_losses(draw, [np.float32(loss_of_tick)[draw.gather.result().action]])

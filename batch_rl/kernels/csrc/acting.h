@@ -9,7 +9,7 @@ namespace {
 
 template <int kLayer>
 void ActConv(const ActCall& call, const Memo& memo, Team& team) {
-  const Conv<kLayer> conv(call.plan, memo.tape);
+  const Conv<kLayer> conv(call.plan, memo.tape, call.norms);
   const Level& out = memo.tape.levels[kLayer + 1];
   const int parts = call.fresh ? CeilDiv(4, call.batch) : 1;
   team.For(call.batch * parts, [&](int task) {
@@ -66,7 +66,10 @@ void Act(const ActCall& given, Team& team) {
     float* features = call.features + size_t(row) * kFeatures;
     Copy<kFeatures>(features, call.biases[kLayers]);
     for (int p = 0; p < last.positions; ++p) Add<kFeatures>(features, share(row, p));
-    for (int i = 0; i < kFeatures; i += kLanes) Store(features + i, Relu(Load(features + i) + *memo.poison));
+    for (int i = 0; i < kFeatures; i += kLanes) {
+      const Vec sum = Load(features + i) + *memo.poison;
+      Store(features + i, plan.normalized ? sum : Relu(sum));
+    }
   });
 }
 

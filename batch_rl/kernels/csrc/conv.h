@@ -1,6 +1,8 @@
-// A convolution and its ReLU, forward and backward, on a reference and the differences from it.
+// A convolution, any normalisation and its ReLU, forward and backward, on a reference and the differences
+// from it.
 #pragma once
 
+#include "norm.h"
 #include "products.h"
 
 namespace batch_rl {
@@ -12,13 +14,16 @@ class Conv {
  public:
   static constexpr int kIn = kChannels[kLayer], kOut = kChannels[kLayer + 1], kTapSize = kIn * kOut;
 
-  Conv(const Plan& plan, const Tape& tape)
-      : links_(plan.links[kLayer]), in_(tape.levels[kLayer]), out_(tape.levels[kLayer + 1]) {}
+  Conv(const Plan& plan, const Tape& tape, const float* norms = nullptr)
+      : links_(plan.links[kLayer]),
+        in_(tape.levels[kLayer]),
+        out_(tape.levels[kLayer + 1]),
+        norm_(norms, tape) {}
 
   int taps() const { return links_.taps; }
 
-  // For a row whose values are activations: computes its active outputs in a range. Their values before
-  // ReLU go to `sums` [position][kOut], which may be the row itself.
+  // For a row whose values are activations: computes its active outputs in a range. Their
+  // sums go to `sums` [position][kOut], which may be the row itself.
   void ForwardWhole(int row, Range range, const float* kernel, const float* bias, float* sums) const {
     for (int first = range.begin; first < range.end; first += 64) {
       Mask wanted = 0;
@@ -36,7 +41,8 @@ class Conv {
       for (Mask left = wanted; left;) {
         const int p = first + Pop(left);
         float* values = out_.values(row, p);
-        for (int i = 0; i < kOut; i += kLanes) Store(values + i, Relu(Load(sums + p * kOut + i)));
+        const float* results = norm_.Forward(row, p, sums + p * kOut, values);
+        for (int i = 0; i < kOut; i += kLanes) Store(values + i, Relu(Load(results + i)));
         out_.nonzero(row, p) = out_.firing(row, p) = Nonzero<kOut>(values);
       }
     }
@@ -67,6 +73,7 @@ class Conv {
       float* values = out_.values(row, p);
       const float* base = out_.values(kReference, p);
       Mask firing = 0, nonzero = 0;
+      norm_.Forward(row, p, values, values);
       for (int i = 0; i < kOut; i += kLanes) {
         Vec v = Relu(Load(values + i));
         firing |= NonzeroLanes(v) << i;
@@ -79,7 +86,7 @@ class Conv {
     });
   }
 
-  // In the functions below, `deltas` are gradients of the sums before ReLU. A leader holds the sum
+  // In the functions below, `deltas` are gradients of the sums. A leader holds the sum
   // of its twins' and its own, and the reference's row holds their total over the whole batch.
 
   void KernelGradient(int tap, const Level& deltas, float* gradient) const {
@@ -122,7 +129,8 @@ class Conv {
 
   // Turns input gradients into the deltas of the layer below. The inactive samples share the
   // reference's ReLU, so their sum is enough: the batch's total less the active samples.
-  void GateInputGradients(Range range, const Level& below) const {
+  void GateInputGradients(Range range, const Level& below, const Norm<kLayer - 1>& norm,
+                          float* norm_gradients) const {
     for (int q = range.begin; q < range.end; ++q) {
       float* total = below.values(kReference, q);
       Vec inactive[kIn / kLanes], active[kIn / kLanes] = {};
@@ -134,17 +142,20 @@ class Conv {
           Add<kIn>(below.values(in_.Leader(row, q), q), values);
           continue;
         }
-        const Mask firing = below.nonzero(row, q) = in_.firing(row, q);
+        const Mask firing = in_.firing(row, q);
         for (int i = 0; i < kIn; i += kLanes) {
-          const Vec gradient = Load(values + i), delta = Select(firing >> i, gradient);
+          const Vec gradient = Load(values + i);
           inactive[i / kLanes] -= gradient;
-          active[i / kLanes] += delta;
-          Store(values + i, delta);
+          Store(values + i, Select(firing >> i, gradient));
         }
+        norm.Backward(row, q, values, norm_gradients);
+        below.nonzero(row, q) = norm ? Nonzero<kIn>(values) : firing;
+        for (int i = 0; i < kIn; i += kLanes) active[i / kLanes] += Load(values + i);
       }
-      for (int i = 0; i < kIn; i += kLanes) {
-        Store(total + i, active[i / kLanes] + Select(in_.firing(kReference, q) >> i, inactive[i / kLanes]));
-      }
+      for (int i = 0; i < kIn; i += kLanes)
+        Store(total + i, Select(in_.firing(kReference, q) >> i, inactive[i / kLanes]));
+      norm.Backward(kReference, q, total, norm_gradients);
+      AddVecs<kIn / kLanes>(total, active);
       below.nonzero(kReference, q) = Nonzero<kIn>(total);
     }
   }
@@ -162,6 +173,7 @@ class Conv {
 
   const Links& links_;
   const Level in_, out_;
+  const Norm<kLayer> norm_;
 };
 
 }  // namespace

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "dense.h"
+#include "norm.h"
 
 namespace batch_rl {
 namespace {
@@ -36,12 +37,14 @@ struct DenseBackwardMemory {
         due(arena.Take<int>(positions * kDenseIn + kBlock)),
         terms(arena.Take<Term>(kBlock * batch)),
         dots(arena.Take<Vec>(kBlock * batch)),
-        shared{arena.Take<float>(batch * kFeatures), batch} {}
+        shared{arena.Take<float>(batch * kFeatures), batch},
+        norm_gradients(arena.Take<float>(kNormSize)) {}
   Lineup lineup;
-  int* due;             // the rows of the kernel that take a step, in order
-  Term* terms;          // [row of the block][up to batch]
-  Vec* dots;            // per term: lanes of (row of the kernel) . delta
-  OutputDeltas shared;  // by slot of the lineup: the sum of the deltas of its samples
+  int* due;               // the rows of the kernel that take a step, in order
+  Term* terms;            // [row of the block][up to batch]
+  Vec* dots;              // per term: lanes of (row of the kernel) . delta
+  OutputDeltas shared;    // by slot of the lineup: the sum of the deltas of its samples
+  float* norm_gradients;  // this part's share of them
 };
 
 // A moment after some steps with no gradient. A power of the decay would round differently.
@@ -82,9 +85,9 @@ template <Rule kRule>
 class DenseBackward {
  public:
   // Handles a range of positions, and writes their deltas to `below`. Returns the Poison of the weights.
-  static float Run(Range range, const BackwardCall& call, const Level& in, OutputDeltas deltas,
+  static float Run(Range range, const BackwardCall& call, const Tape& tape, OutputDeltas deltas,
                    const Level& below, const DenseBackwardMemory& memory) {
-    DenseBackward pass(call, in, deltas, below, memory);
+    DenseBackward pass(call, tape, deltas, below, memory);
     const int* const end = pass.ListDueRows(range);
     const int* due = memory.due;
     for (int p = range.begin; p < range.end; ++p) {
@@ -102,9 +105,15 @@ class DenseBackward {
  private:
   static constexpr bool kHasV = kRule != Rule::kGradient, kHasM = kHasV && kRule != Rule::kRmsProp;
 
-  DenseBackward(const BackwardCall& call, const Level& in, OutputDeltas deltas, const Level& below,
+  DenseBackward(const BackwardCall& call, const Tape& tape, OutputDeltas deltas, const Level& below,
                 const DenseBackwardMemory& memory)
-      : call_(call), in_(in), below_(below), deltas_(deltas), memory_(memory), lineup_(memory.lineup) {}
+      : call_(call),
+        in_(tape.levels[kLayers]),
+        below_(below),
+        norm_(call.norms, tape),
+        deltas_(deltas),
+        memory_(memory),
+        lineup_(memory.lineup) {}
 
   // Fills `due`, and returns its end. A row that no sample uses is left out if it may rest.
   int* ListDueRows(Range range) {
@@ -141,10 +150,13 @@ class DenseBackward {
   // So far the reference's row holds only the inactive samples' deltas.
   void EndPosition(int p) {
     float* total = below_.values(kReference, p);
+    norm_.Backward(kReference, p, total, memory_.norm_gradients);
     for (int i = 0; i < lineup_.count - lineup_.has_reference; ++i) {
       const int row = lineup_.rows[i];
-      Add<kDenseIn>(total, below_.values(row, p));
-      below_.nonzero(row, p) = in_.nonzero(row, p);
+      float* deltas = below_.values(row, p);
+      norm_.Backward(row, p, deltas, memory_.norm_gradients);
+      Add<kDenseIn>(total, deltas);
+      below_.nonzero(row, p) = norm_ ? Nonzero<kDenseIn>(deltas) : in_.nonzero(row, p);
     }
     below_.nonzero(kReference, p) = Nonzero<kDenseIn>(total);
   }
@@ -245,6 +257,7 @@ class DenseBackward {
 
   const BackwardCall& call_;
   const Level in_, below_;
+  const Norm<kLayers - 1> norm_;
   const OutputDeltas deltas_;
   const DenseBackwardMemory memory_;
   Lineup lineup_;

@@ -49,11 +49,14 @@ ffi::Error Run(void (*pass)(const Call&, Team&), const Call& call, ffi::ThreadPo
   }
 }
 
-// `parameters` are the four kernels, then the four biases.
-ForwardCall Describe(ffi::BufferR4<ffi::U8> images, ffi::RemainingArgs parameters,
+// `parameters` are the four kernels, then the four biases, then the normalisations' if there are any.
+ForwardCall Describe(bool padded, ffi::BufferR4<ffi::U8> images, ffi::RemainingArgs parameters,
                      ffi::Result<Floats> features) {
+  constexpr size_t kNorms = 2 * (kLayers + 1);
   const auto shape = images.dimensions();
-  ForwardCall call{PlanFor(shape[1], shape[2], shape[3]), int(shape[0]), images.typed_data()};
+  const Layout layout{int(shape[1]), int(shape[2]), int(shape[3]), padded, parameters.size() > kNorms};
+  ForwardCall call{PlanFor(layout), int(shape[0]), images.typed_data()};
+  if (layout.normalized) call.norms = parameters.get<Floats>(kNorms)->typed_data();
   for (int i = 0; i <= kLayers; ++i) {
     call.kernels[i] = parameters.get<Floats>(i)->typed_data();
     call.biases[i] = parameters.get<Floats>(kLayers + 1 + i)->typed_data();
@@ -66,39 +69,42 @@ ForwardCall Describe(ffi::BufferR4<ffi::U8> images, ffi::RemainingArgs parameter
 }
 
 // An empty tape means "keep none".
-ffi::Error Forward(ffi::ThreadPool pool, int32_t threads, ffi::BufferR4<ffi::U8> images,
+ffi::Error Forward(ffi::ThreadPool pool, int32_t threads, bool padded, ffi::BufferR4<ffi::U8> images,
                    ffi::RemainingArgs parameters, ffi::Result<Floats> features,
                    ffi::ResultBuffer<ffi::U8> tape) {
-  ForwardCall call = Describe(images, parameters, features);
+  ForwardCall call = Describe(padded, images, parameters, features);
   call.tape = tape->element_count() ? tape->typed_data() : nullptr;
   return Run(selected.load()->forward, call, pool, threads);
 }
 
 // The memo must be aliased.
-ffi::Error Act(ffi::ThreadPool pool, int32_t threads, ffi::Buffer<ffi::U8>, ffi::BufferR0<ffi::PRED> fresh,
-               ffi::BufferR4<ffi::U8> images, ffi::RemainingArgs parameters, ffi::Result<Floats> features,
-               ffi::ResultBuffer<ffi::U8> memo) {
-  const ActCall call{Describe(images, parameters, features), memo->typed_data(), *fresh.typed_data()};
+ffi::Error Act(ffi::ThreadPool pool, int32_t threads, bool padded, ffi::Buffer<ffi::U8>,
+               ffi::BufferR0<ffi::PRED> fresh, ffi::BufferR4<ffi::U8> images, ffi::RemainingArgs parameters,
+               ffi::Result<Floats> features, ffi::ResultBuffer<ffi::U8> memo) {
+  const ActCall call{Describe(padded, images, parameters, features), memo->typed_data(), *fresh.typed_data()};
   return Run(selected.load()->act, call, pool, threads);
 }
 
 // `inputs` are the four kernels; `results` are for the four kernels, then the four biases. Unless
 // the rule is kGradient, both go on with v and, if the rule has it, m, which must be aliased. So must
-// the counts of idle rows, which may be empty.
-ffi::Error Backward(ffi::ThreadPool pool, int32_t planes, int32_t height, int32_t width, int32_t rule,
-                    ffi::Buffer<ffi::U8> tape, Floats features, Floats cotangent, Floats settings,
-                    ffi::Buffer<ffi::U8>, ffi::RemainingArgs inputs, ffi::ResultBuffer<ffi::U8> idle,
+// the counts of idle rows, which may be empty, as may `norms`.
+ffi::Error Backward(ffi::ThreadPool pool, int32_t planes, int32_t height, int32_t width, bool padded,
+                    int32_t rule, ffi::Buffer<ffi::U8> tape, Floats features, Floats cotangent,
+                    Floats settings, ffi::Buffer<ffi::U8>, Floats norms, ffi::RemainingArgs inputs,
+                    ffi::ResultBuffer<ffi::U8> idle, ffi::Result<Floats> norm_gradients,
                     ffi::RemainingRets results) {
   const auto result = [&](size_t i) {
     return i < results.size() ? (*results.get<Floats>(i))->typed_data() : nullptr;
   };
-  BackwardCall call{PlanFor(planes, height, width), int(features.dimensions()[0]), tape.typed_data(),
-                    features.typed_data(), cotangent.typed_data()};
+  const Layout layout{planes, height, width, padded, norms.element_count() > 0};
+  BackwardCall call{PlanFor(layout), int(features.dimensions()[0]), tape.typed_data(), features.typed_data(),
+                    cotangent.typed_data()};
   for (int i = 0; i <= kLayers; ++i) {
     call.kernels[i] = inputs.get<Floats>(i)->typed_data();
     call.kernel_results[i] = result(i);
     call.bias_gradients[i] = result(kLayers + 1 + i);
   }
+  if (layout.normalized) call.norms = norms.typed_data(), call.norm_gradients = norm_gradients->typed_data();
   call.rule = Rule(rule);
   std::memcpy(&call.settings, settings.typed_data(), sizeof call.settings);
   call.v = result(2 * (kLayers + 1));
@@ -122,6 +128,7 @@ XLA_FFI_DEFINE_HANDLER(kForward, Forward,
                        ffi::Ffi::Bind()
                            .Ctx<ffi::ThreadPool>()
                            .Attr<int32_t>("threads")
+                           .Attr<bool>("padded")
                            .Arg<ffi::BufferR4<ffi::U8>>()
                            .RemainingArgs()
                            .Ret<Floats>()
@@ -131,6 +138,7 @@ XLA_FFI_DEFINE_HANDLER(kAct, Act,
                        ffi::Ffi::Bind()
                            .Ctx<ffi::ThreadPool>()
                            .Attr<int32_t>("threads")
+                           .Attr<bool>("padded")
                            .Arg<ffi::Buffer<ffi::U8>>()
                            .Arg<ffi::BufferR0<ffi::PRED>>()
                            .Arg<ffi::BufferR4<ffi::U8>>()
@@ -144,14 +152,17 @@ XLA_FFI_DEFINE_HANDLER(kBackward, Backward,
                            .Attr<int32_t>("planes")
                            .Attr<int32_t>("height")
                            .Attr<int32_t>("width")
+                           .Attr<bool>("padded")
                            .Attr<int32_t>("rule")
                            .Arg<ffi::Buffer<ffi::U8>>()
                            .Arg<Floats>()
                            .Arg<Floats>()
                            .Arg<Floats>()
                            .Arg<ffi::Buffer<ffi::U8>>()
+                           .Arg<Floats>()
                            .RemainingArgs()
                            .Ret<ffi::Buffer<ffi::U8>>()
+                           .Ret<Floats>()
                            .RemainingRets());
 
 XLA_FFI_DEFINE_HANDLER(
@@ -167,15 +178,17 @@ BATCH_RL_EXPORT XLA_FFI_Error* batch_rl_catch_up(XLA_FFI_CallFrame* frame) { ret
 
 BATCH_RL_EXPORT void batch_rl_help(const std::atomic<bool>* done) { Team::Volunteer(*done); }
 
-BATCH_RL_EXPORT size_t batch_rl_tape_bytes(int batch, int planes, int height, int width) {
+BATCH_RL_EXPORT size_t batch_rl_tape_bytes(int batch, int planes, int height, int width, bool padded,
+                                           bool normalized) {
   Arena arena;
-  Tape{arena, PlanFor(planes, height, width), batch};
+  Tape{arena, PlanFor({planes, height, width, padded, normalized}), batch};
   return arena.bytes();
 }
 
-BATCH_RL_EXPORT size_t batch_rl_memo_bytes(int batch, int planes, int height, int width) {
+BATCH_RL_EXPORT size_t batch_rl_memo_bytes(int batch, int planes, int height, int width, bool padded,
+                                           bool normalized) {
   Arena arena;
-  Memo{arena, PlanFor(planes, height, width), batch};
+  Memo{arena, PlanFor({planes, height, width, padded, normalized}), batch};
   return arena.bytes();
 }
 

@@ -50,7 +50,7 @@ struct ForwardMemory {
 
 template <int kLayer>
 void ForwardConv(const ForwardCall& call, const ForwardMemory& memory, Team& team) {
-  const Conv<kLayer> conv(call.plan, memory.tape);
+  const Conv<kLayer> conv(call.plan, memory.tape, call.norms);
   const Level& out = memory.tape.levels[kLayer + 1];
   const float* kernel = kLayer ? call.kernels[kLayer] : memory.first_kernel;
   out.ActivateAll(kReference);
@@ -129,13 +129,14 @@ void Forward(const ForwardCall& call, Team& team) {
     for (int i = 0; i < kFeatures; i += kLanes) {
       Vec sum = Load(call.biases[kLayers] + i) + poison;
       for (const DenseForwardMemory& part : memory.dense) sum += Load(part.sums + size_t(n) * kFeatures + i);
-      Store(call.features + size_t(n) * kFeatures + i, Relu(sum));
+      Store(call.features + size_t(n) * kFeatures + i, plan.normalized ? sum : Relu(sum));
     }
   });
 }
 
 struct BackwardMemory {
   static constexpr int kDenseParts = 24, kGateParts = 8;
+  static_assert(kGateParts <= kDenseParts, "Gating adds to the dense parts' norm_gradients.");
 
   BackwardMemory(Arena& arena, const BackwardCall& call) {
     const Plan& plan = call.plan;
@@ -164,7 +165,7 @@ inline void BackwardDense(const BackwardCall& call, const Tape& tape, const Back
   Zero<kFeatures>(bias_gradient);
   for (size_t n = 0; n < size_t(call.batch); ++n) {
     for (size_t i = 0; i < kFeatures; i += kLanes) {
-      const Mask firing = NonzeroLanes(Load(call.features + n * kFeatures + i));
+      const Mask firing = call.norms ? ~Mask{0} : NonzeroLanes(Load(call.features + n * kFeatures + i));
       const Vec delta = Select(firing, Load(call.cotangent + n * kFeatures + i));
       Store(memory.output_deltas.at(n, i), delta);
       Store(bias_gradient + i, Load(bias_gradient + i) + delta);
@@ -180,8 +181,8 @@ inline void BackwardDense(const BackwardCall& call, const Tape& tape, const Back
   // The two transposes ride along, to fill the time while the last part finishes.
   team.For(memory.kDenseParts + 2, [&](int part) {
     if (part < memory.kDenseParts) {
-      poisons[part] = backward(Range(in.positions, memory.kDenseParts, part), call, in, memory.output_deltas,
-                               memory.deltas[kLayers], memory.dense[part]);
+      poisons[part] = backward(Range(in.positions, memory.kDenseParts, part), call, tape,
+                               memory.output_deltas, memory.deltas[kLayers], memory.dense[part]);
     } else if (part == memory.kDenseParts) {
       Conv<2>(call.plan, tape).Transpose(call.kernels[2], memory.transposed[2]);
     } else {
@@ -205,7 +206,8 @@ void BackwardConv(const BackwardCall& call, const Tape& tape, const BackwardMemo
       conv.InputGradient(task - conv.taps(), memory.transposed[kLayer], deltas, below);
     });
     team.For(memory.kGateParts, [&](int part) {
-      conv.GateInputGradients(Range(below.positions, memory.kGateParts, part), below);
+      conv.GateInputGradients(Range(below.positions, memory.kGateParts, part), below,
+                              Norm<kLayer - 1>(call.norms, tape), memory.dense[part].norm_gradients);
     });
   }
 }
@@ -215,10 +217,16 @@ void Backward(const BackwardCall& call, Team& team) {
   Arena arena = scratch.arena(), borrowed(call.tape);
   const BackwardMemory memory(arena, call);
   const Tape tape(borrowed, call.plan, call.batch);
+  for (const DenseBackwardMemory& part : memory.dense) Zero<kNormSize>(part.norm_gradients);
   BackwardDense(call, tape, memory, team);
   BackwardConv<2>(call, tape, memory, team);
   BackwardConv<1>(call, tape, memory, team);
   BackwardConv<0>(call, tape, memory, team);
+  if (call.norms) {
+    Zero<kNormSize>(call.norm_gradients);
+    for (const DenseBackwardMemory& part : memory.dense)
+      Add<kNormSize>(call.norm_gradients, part.norm_gradients);
+  }
 
   constexpr int kOut = kChannels[1];
   const float* from = memory.first_gradient;

@@ -55,7 +55,8 @@ class CellRow {
       for (int i = 0; i < kLines; ++i) any |= LoadBytes(lines_[i] + x) ^ LoadBytes(other.lines_[i] + x);
       for (Mask pixels = NonzeroBytes(any); pixels;) {
         const int column = (x + Pop(pixels) + plan_.left) / kCell;
-        if (column >= next) visit(column), next = column + 1;
+        // Without padding, the last few pixels may lie outside every cell.
+        if (column >= next && column < plan_.cell_columns) visit(column), next = column + 1;
         pixels &= ~Mask{0} << std::min((column + 1) * kCell - plan_.left - x, 63);
       }
     }

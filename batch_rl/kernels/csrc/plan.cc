@@ -18,8 +18,8 @@ struct Axis {
   }
 };
 
-Axis Same(int inputs, int window, int stride) {
-  const int outputs = CeilDiv(inputs, stride);
+Axis Convolve(int inputs, int window, int stride, bool padded) {
+  const int outputs = padded ? CeilDiv(inputs, stride) : (inputs - window) / stride + 1;
   return {inputs, outputs, window, stride, std::max((outputs - 1) * stride + window - inputs, 0) / 2};
 }
 
@@ -48,13 +48,11 @@ Links Link(const Axis& y, const Axis& x, int groups = 1) {
   return links;
 }
 
-Plan Build(int planes, int height, int width) {
-  const Axis y0 = Same(height, 2 * kCell, kCell), x0 = Same(width, 2 * kCell, kCell);
-  const Axis y1 = Same(y0.outputs, 4, 2), x1 = Same(x0.outputs, 4, 2);
-  Plan plan;
-  plan.planes = planes;
-  plan.height = height;
-  plan.width = width;
+Plan Build(const Layout& layout) {
+  const auto [planes, height, width, padded, normalized] = layout;
+  const Axis y0 = Convolve(height, 2 * kCell, kCell, padded), x0 = Convolve(width, 2 * kCell, kCell, padded);
+  const Axis y1 = Convolve(y0.outputs, 4, 2, padded), x1 = Convolve(x0.outputs, 4, 2, padded);
+  Plan plan{layout};
   plan.top = y0.padding;
   plan.left = x0.padding;
   plan.cell_rows = y0.outputs + 1;
@@ -64,7 +62,7 @@ Plan Build(int planes, int height, int width) {
   plan.links[0] =
       Link({plan.cell_rows, y0.outputs, 2, 1, 0}, {plan.cell_columns, x0.outputs, 2, 1, 0}, plan.groups);
   plan.links[1] = Link(y1, x1);
-  plan.links[2] = Link(Same(y1.outputs, 3, 1), Same(x1.outputs, 3, 1));
+  plan.links[2] = Link(Convolve(y1.outputs, 3, 1, padded), Convolve(x1.outputs, 3, 1, padded));
   for (int tap = 0; tap < plan.links[0].taps; ++tap) {
     for (int channel = 0; channel < kChannels[0]; ++channel) {
       const int plane = tap / 4 * kCell + channel / (kCell * kCell);
@@ -78,14 +76,14 @@ Plan Build(int planes, int height, int width) {
 
 }  // namespace
 
-const Plan& PlanFor(int planes, int height, int width) {
+const Plan& PlanFor(const Layout& layout) {
   static auto* mutex = new std::mutex;
-  static auto* plans = new std::map<std::array<int, 3>, Plan>;
+  static auto* plans = new std::map<std::array<int, 5>, Plan>;
+  const std::array<int, 5> key = {layout.planes, layout.height, layout.width, layout.padded,
+                                  layout.normalized};
   std::lock_guard<std::mutex> lock(*mutex);
-  auto found = plans->find({planes, height, width});
-  if (found == plans->end()) {
-    found = plans->insert({{planes, height, width}, Build(planes, height, width)}).first;
-  }
+  auto found = plans->find(key);
+  if (found == plans->end()) found = plans->insert({key, Build(layout)}).first;
   return found->second;
 }
 

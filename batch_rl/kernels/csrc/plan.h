@@ -27,9 +27,15 @@ struct Links {
   std::vector<Mask> linked;  // [tap]: the set of inputs that have a target
 };
 
-struct Plan {
+// Mirrors `Layout` in calls.py, less the batch.
+struct Layout {
   int planes, height, width;  // of the image
-  int top, left;              // pixels of padding
+  bool padded;                // the convolutions are SAME, and otherwise VALID
+  bool normalized;            // layer normalisation comes before each ReLU
+};
+
+struct Plan : Layout {
+  int top, left;  // pixels of padding
   int cell_rows, cell_columns;
   int groups;  // of 4 planes; a position of level 0 is (group, cell row, cell column)
   Links links[kLayers];
@@ -40,6 +46,6 @@ struct Plan {
 };
 
 // Built on first use, and valid for the life of the process.
-const Plan& PlanFor(int planes, int height, int width);
+const Plan& PlanFor(const Layout& layout);
 
 }  // namespace batch_rl

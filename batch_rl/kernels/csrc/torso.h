@@ -71,13 +71,38 @@ struct Level {
   uint8_t* behind_ = nullptr;
 };
 
+// What layer normalisation keeps of a level's sums: each position's channels with mean 0 and variance 1, and
+// the factor that gave them that variance.
+struct Standardized {
+  Standardized() = default;
+  Standardized(Arena& arena, const Level& level) : positions_(level.positions), channels_(level.channels) {
+    values_ = arena.Take<float>(size_t(level.rows) * positions_ * channels_);
+    factors_ = arena.Take<float>(size_t(level.rows) * positions_);
+  }
+  float* values(size_t row, int position) const {
+    return values_ + (row * positions_ + position) * channels_;
+  }
+  float& factor(size_t row, int position) const { return factors_[row * positions_ + position]; }
+
+ private:
+  int positions_ = 0, channels_ = 0;
+  float *values_ = nullptr, *factors_ = nullptr;
+};
+
+// The normalisations' parameters are one array: for each convolution in turn, its scales and then its
+// offsets.
+constexpr int NormStart(int layer) { return layer ? NormStart(layer - 1) + 2 * kChannels[layer] : 0; }
+constexpr int kNormSize = NormStart(kLayers);
+
 // What the forward pass leaves for the backward pass. A sample's values are its differences from
 // the reference, except in the last level, which holds the activations themselves.
 struct Tape {
   Tape(Arena& arena, const Plan& plan, int batch) {
     for (int i = 0; i <= kLayers; ++i) levels[i] = Level(arena, batch + 1, plan.positions(i), kChannels[i]);
+    for (int i = 1; i <= kLayers && plan.normalized; ++i) standardized[i] = Standardized(arena, levels[i]);
   }
   Level levels[kLayers + 1];
+  Standardized standardized[kLayers + 1];
 };
 
 // What acting keeps from one step to the next. Here a row is an image, its values are its activations, and
@@ -113,8 +138,10 @@ struct ForwardCall {
   const uint8_t* images;  // [batch][plane][y][x]
   const float* kernels[kLayers + 1];
   const float* biases[kLayers + 1];
-  float* features;  // [batch][kFeatures]
-  void* tape;       // null if no backward pass follows
+  const float* norms;  // null if the plan has none
+  float*
+      features;  // [batch][kFeatures]. With normalisation these are the sums, and the caller does the rest.
+  void* tape;    // null if no backward pass follows
 };
 
 struct ActCall : ForwardCall {
@@ -131,6 +158,8 @@ struct BackwardCall {
   const float* kernels[kLayers + 1];
   float* kernel_results[kLayers + 1];  // gradients; for the dense layer, whatever `rule` makes
   float* bias_gradients[kLayers + 1];
+  const float* norms;
+  float* norm_gradients;
   Rule rule;
   Settings settings;
   float *m, *v;   // of the dense kernel, updated in place

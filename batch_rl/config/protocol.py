@@ -1,0 +1,47 @@
+"""Whether a run follows the protocol of the 2019 DQN Replay Dataset. Each of its shards records the answer."""
+
+from batch_rl.config._catalog import PRESETS, SETTINGS, parameters
+from batch_rl.config.settings import Config
+from batch_rl.dataset.manifest import EnvironmentSpec
+
+# The rest of the Runner's settings decide only how long a run is, where it is cut into shards, and how it is computed.
+_COMPARED = ("Agent.", "Optimizer.", "dqn_loss.", "Runner.num_envs", "Environment.terminal_on_life_loss")
+_NOT_COMPARED = ("Agent.name", "Agent.epsilon_eval", "Optimizer.beta1", "Optimizer.beta2")
+_ENVIRONMENT = {
+    "kind": "atari",
+    "sticky_probability": 0.25,
+    "frame_skip": 4,
+    "observation_shape": (84, 84),
+    "stack_size": 4,
+    "max_episode_steps": 27_000,
+}
+_MOST_NAMED = 4
+
+
+def describe_protocol(config: Config, spec: EnvironmentSpec) -> str:
+    """Returns "the 2019 protocol", or "not the 2019 protocol: " and the first few differences."""
+    if config.runner.behaviour_policy or not config.agent.network:
+        return "not the 2019 protocol: nothing learned while it played"
+    # The defaults are the 2019 protocol's.
+    original = {
+        f"{owner}.{name}": repr(parameter.default)
+        for owner in (*SETTINGS, "dqn_loss")
+        for name, parameter in parameters(owner).items()
+    }
+    original |= {key: repr(value) for key, value in PRESETS["dqn"].bindings.items()}
+    original["Agent.exploration"] = "@epsilon_greedy"
+    found = [
+        f"{name} {getattr(spec, name)}" for name, old in _ENVIRONMENT.items() if getattr(spec, name) != old
+    ]
+    found += [
+        f"{key} = {value}"
+        for key, value in config.bindings.items()
+        if key.startswith(_COMPARED)
+        and key not in _NOT_COMPARED
+        and value != original.get(key)
+        and (key, value) != ("Agent.epsilon_schedule", "'linear'")
+    ]
+    if not found:
+        return "the 2019 protocol"
+    more = f" and {len(found) - _MOST_NAMED} more" if len(found) > _MOST_NAMED else ""
+    return f"not the 2019 protocol: {', '.join(found[:_MOST_NAMED])}{more}"

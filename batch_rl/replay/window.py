@@ -1,0 +1,123 @@
+"""The newest steps of each emulator, from which the online batch sources draw.
+
+A window copies no frames. It points to the same compressed episodes that become shards, and sees them grow
+as they are played. A step is addressed by its emulator and its tick, which counts that emulator's steps from
+the start of the run. A window that is rebuilt from shards therefore samples exactly as the live one did.
+"""
+
+import bisect
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from batch_rl.dataset.episode import BlockEpisode, EpisodeLog
+from batch_rl.dataset.gather import Pick
+from batch_rl.dataset.shard import Shard, StoredEpisode
+from batch_rl.runs.checkpoints import Checkpoint
+from batch_rl.system.arrays import Array
+
+
+class Piece(NamedTuple):
+    """The part of an episode that lies in some ticks."""
+
+    emulator: int
+    episode: BlockEpisode
+    steps: range  # Of the episode.
+    ticks: Array  # Of those steps.
+    lost_life: Array  # Per step: whether the learner's return ends with it, though the game may go on.
+
+
+class Window:
+    def __init__(self, num_envs: int, ticks: int):
+        self.num_envs, self.size = num_envs, ticks
+        self._episodes: list[list[BlockEpisode]] = [[] for _ in range(num_envs)]
+        self._first_ticks: list[list[int]] = [[] for _ in range(num_envs)]
+        self._lost_lives: list[list[int]] = [[] for _ in range(num_envs)]  # The ticks of those steps.
+        self._oldest = 0  # The first tick that every emulator has.
+
+    def add(self, emulator: int, episode: BlockEpisode, first_tick: int) -> None:
+        """Adds an emulator's next episode, and lets go of those that have left the window."""
+        episodes, first_ticks = self._episodes[emulator], self._first_ticks[emulator]
+        episodes.append(episode)
+        first_ticks.append(first_tick)
+        expired = max(0, bisect.bisect_right(first_ticks, first_tick - self.size) - 1)
+        del episodes[:expired], first_ticks[:expired]
+        self._oldest = max(self._oldest, first_ticks[0])
+
+    def lose_life(self, emulator: int, tick: int) -> None:
+        """Makes a step terminal for the learner."""
+        ticks = self._lost_lives[emulator]
+        ticks.append(tick)
+        del ticks[: bisect.bisect_right(ticks, tick - self.size)]
+
+    @property
+    def ticks(self) -> range:
+        end = self._first_ticks[0][-1] + self._episodes[0][-1].length  # The emulators step together.
+        return range(max(self._oldest, end - self.size), end)
+
+    def find(self, emulators: Array, ticks: Array, horizon: int) -> tuple[list[Pick], dict[int, int]]:
+        """Returns these steps, and the `cuts` for `Gather`: those with a lost life within `horizon` steps."""
+        picks, cuts = [], {}
+        for i, (emulator, tick) in enumerate(zip(emulators.tolist(), ticks.tolist(), strict=True)):
+            first_ticks, lost = self._first_ticks[emulator], self._lost_lives[emulator]
+            number = bisect.bisect_right(first_ticks, tick) - 1
+            picks.append((self._episodes[emulator][number], tick - first_ticks[number]))
+            if (
+                lost
+                and tick <= lost[-1]
+                and (steps := lost[bisect.bisect_left(lost, tick)] - tick + 1) <= horizon
+            ):
+                cuts[i] = steps
+        return picks, cuts
+
+    def pieces(self, ticks: range) -> Iterator[Piece]:
+        """Every step of these ticks, by emulator and then in order."""
+        for emulator, (episodes, first_ticks, lost) in enumerate(
+            zip(self._episodes, self._first_ticks, self._lost_lives, strict=True)
+        ):
+            first = bisect.bisect_right(first_ticks, ticks.start) - 1
+            for number in range(first, bisect.bisect_left(first_ticks, ticks.stop)):
+                episode, began = episodes[number], first_ticks[number]
+                start, stop = max(began, ticks.start), min(began + episode.length, ticks.stop)
+                lost_life = np.zeros(stop - start, np.bool_)
+                for tick in lost[bisect.bisect_left(lost, start) : bisect.bisect_left(lost, stop)]:
+                    lost_life[tick - start] = True
+                yield Piece(
+                    emulator, episode, range(start - began, stop - began), np.arange(start, stop), lost_life
+                )
+
+    def arrays(self) -> dict[str, Array]:
+        """What a checkpoint must hold. The steps themselves are in the shards."""
+        lost = [(emulator, tick) for emulator, ticks in enumerate(self._lost_lives) for tick in ticks]
+        return {"replay/lost_lives": np.array(lost, np.int64)} if lost else {}
+
+    def restore(self, checkpoint: Checkpoint, playing: Sequence[EpisodeLog], tick: int) -> None:
+        """Fills the window from the newest shards. `playing` has each emulator's episode as it is at `tick`."""
+        newest_first: list[list[tuple[BlockEpisode, int]]] = [[(e, tick - e.length)] for e in playing]
+
+        def lacks_steps(emulator: int) -> bool:
+            return newest_first[emulator][-1][1] > tick - self.size
+
+        for info in reversed(checkpoint.manifest.shards):
+            if not any(map(lacks_steps, range(self.num_envs))):
+                break
+            shard = Shard(checkpoint.folder, checkpoint.manifest, info)
+            shard.preload()
+            (emulators,) = shard.read_sidecar("episode_emulator")
+            for number, emulator in reversed(list(enumerate(emulators.tolist()))):
+                if lacks_steps(emulator):
+                    stored, found = StoredEpisode(shard, number), newest_first[emulator]
+                    found.append((stored, found[-1][1] - stored.length))
+        for emulator, found in enumerate(newest_first):
+            for episode, first_tick in reversed(found):
+                self.add(emulator, episode, first_tick)
+        dropped = dropped_steps(checkpoint, playing)
+        for emulator, lost in checkpoint.saved.arrays.get("replay/lost_lives", ()):
+            if (moved := int(lost + dropped[emulator])) < tick:
+                self.lose_life(int(emulator), moved)
+
+
+def dropped_steps(checkpoint: Checkpoint, playing: Sequence[EpisodeLog]) -> list[int]:
+    """A new ale-py drops each emulator's unfinished episode. Its earlier steps then move up by that many ticks."""
+    return [len(checkpoint.saved.arrays.get(f"playing/{e.emulator}/actions", ())) - e.length for e in playing]

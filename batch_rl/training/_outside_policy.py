@@ -1,0 +1,91 @@
+"""Calls a user's policy, and checks what it returns before that is logged."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from batch_rl.errors import UserError
+from batch_rl.system.arrays import Array
+from batch_rl.training._acting import Draws, Move
+
+_SUM_TOLERANCE = 0.01  # Wide enough for a softmax in half precision.
+
+
+class OutsidePolicy:
+    def __init__(self, function: Callable[[Array], Any], num_actions: int, channels_first: bool):
+        self._function, self._num_actions, self._channels_first = function, num_actions, channels_first
+        self.gives_probabilities: bool | None = None  # Its first answer decides.
+
+    def move(self, stacks: Array, draws: Draws) -> Move:
+        """`stacks` is (N, stack_size, *frame). The policy gets a copy, which it may keep or change."""
+        size = len(stacks)
+        answer = self._function(
+            stacks.copy() if self._channels_first else np.stack(list(stacks.swapaxes(0, 1)), axis=-1)
+        )
+        # A tuple of two numbers is two emulators' actions.
+        is_pair = isinstance(answer, tuple) and len(answer) == 2 and _numbers(answer[0]).ndim > 0
+        first, given = (_numbers(answer[0]), answer[1]) if is_pair else (_numbers(answer), None)
+        draws_its_own = is_pair or first.ndim != 2 or first.dtype.kind != "f"
+        self._settle(given is not None or not draws_its_own)
+        if not draws_its_own:
+            return draws.move(self._distributions(first, size))
+        actions = self._actions(first, size)
+        chances = np.full(size, np.nan) if given is None else self._chances(_numbers(given), actions)
+        return Move(actions.tolist(), chances.tolist(), draws.stuck, draws.seeds)
+
+    def _settle(self, gives_probabilities: bool) -> None:
+        if self.gives_probabilities not in (None, gives_probabilities):
+            raise UserError("The policy must return probabilities at every step of a dataset, or at none.")
+        self.gives_probabilities = gives_probabilities
+
+    def _actions(self, actions: Array, size: int) -> Array:
+        if actions.shape not in ((size,), (size, 1)) or actions.dtype.kind not in "iu":
+            raise UserError(
+                f"The policy must return an integer action for each of its {size} states, or probabilities of shape "
+                f"{(size, self._num_actions)}. It returned {actions.dtype} of shape {actions.shape}."
+            )
+        if wrong := [action for action in actions.ravel().tolist() if not 0 <= action < self._num_actions]:
+            raise UserError(
+                f"The policy chose action {wrong[0]}, but this game's are 0 to {self._num_actions - 1}. "
+                "They index its minimal action set, as listed in atari_environment(game).action_names."
+            )
+        return actions.ravel()
+
+    def _distributions(self, rows: Array, size: int) -> Array:
+        shape = (size, self._num_actions)
+        if rows.shape != shape:
+            raise UserError(f"The policy's probabilities must have shape {shape}, not {rows.shape}.")
+        sums = rows.sum(axis=1, keepdims=True)
+        if not (rows.min() >= 0 and np.abs(sums - 1).max() <= _SUM_TOLERANCE):
+            raise UserError(
+                "Each row of the policy's probabilities must be at least 0 and sum to 1. "
+                "For Q-values or logits, return their argmax or their softmax."
+            )
+        return rows / sums
+
+    def _chances(self, given: Array, actions: Array) -> Array:
+        size = len(actions)
+        is_per_state = given.shape in ((size,), (size, 1))
+        chances = (
+            given.ravel() if is_per_state else self._distributions(given, size)[np.arange(size), actions]
+        )
+        if not ((chances > 0) & (chances <= 1)).all():
+            raise UserError(
+                "The probability of each chosen action must be above 0 and at most 1. For log-probabilities, "
+                "return their exponential."
+            )
+        return chances
+
+
+def _numbers(answer: Any) -> Array:
+    """`tolist` also reads a tensor that is on a GPU or has a gradient."""
+    try:
+        values = np.asarray(answer.tolist() if hasattr(answer, "tolist") else answer)
+    except (TypeError, ValueError):
+        values = np.asarray(None)
+    if values.dtype.kind not in "iuf":
+        raise UserError(
+            f"The policy must return an array of numbers, or a pair of them, not {repr(answer)[:60]}."
+        )
+    return values

@@ -1,0 +1,138 @@
+import itertools
+import os
+import sys
+
+import numpy as np
+import pytest
+from helpers import assert_same_steps, cli, digests, manifest, run
+
+import batch_rl
+from batch_rl import UserError, collect, open_dataset
+from batch_rl.training._acting import Draws
+from batch_rl.training._outside_policy import OutsidePolicy
+
+
+@pytest.fixture(scope="module")
+def options():
+    game = batch_rl.atari_environment("Breakout", screen_size=24, max_episode_steps=150)
+    return {"game": game, "steps": 500, "num_envs": 3, "shard_steps": 200, "seed": 1}
+
+
+@pytest.fixture(autouse=True)
+def no_workers(monkeypatch):
+    monkeypatch.setattr("batch_rl.training._acting.usable_cores", lambda: 1)
+
+
+def from_pixels(states):
+    return states.reshape(len(states), -1)[:, 1::2].sum(axis=1) // 3 % 4
+
+
+def test_the_log_holds_what_the_policy_saw_and_did_and_can_be_proved_and_rebuilt(tmp_path, options):
+    seen = []
+
+    def mine(states):
+        seen.append(states)
+        actions = (from_pixels(states).astype(int) + len(seen)) % 4
+        return actions, (actions + 1) / 8
+
+    data = collect(mine, tmp_path / "run", **options)
+    assert 500 <= data.num_steps < 500 + 3 * 150 and manifest(tmp_path / "run")["agent"] == "mine"
+    assert {states.shape for states in seen} == {(3, 24, 24, 4)}
+    first = data.episodes[0]
+    assert any(
+        all(np.array_equal(seen[t][e, ..., -1], first.observations[t]) for t in range(len(first.actions)))
+        for e in range(3)
+    )
+    for episode in data.episodes:
+        np.testing.assert_array_equal(episode.action_probabilities, (episode.actions + 1) / 8)
+    assert cli("verify", tmp_path / "run", "--resimulate=all") == 0
+    assert cli("export", tmp_path / "run", tmp_path / "compact", "--format=compact") == 0
+    assert cli("rebuild", tmp_path / "compact") == 0
+    assert_same_steps(open_dataset(tmp_path / "compact"), data)
+
+
+def test_actions_are_drawn_from_probabilities_by_the_seed(tmp_path, options):
+    def leaning(states):
+        assert states.shape == (3, 4, 24, 24)
+        return [[0.0, 0.7, 0.2, 0.1]] * 3
+
+    for name, seed in (("a", 1), ("b", 1), ("c", 2)):
+        data = collect(leaning, tmp_path / name, **options | {"seed": seed, "channels_first": True})
+    assert digests(tmp_path / "a") == digests(tmp_path / "b") != digests(tmp_path / "c")
+    actions = np.concatenate([episode.actions for episode in data.episodes])
+    np.testing.assert_allclose(np.bincount(actions) / len(actions), [0, 0.7, 0.2, 0.1], atol=0.06)
+    chances = np.concatenate([episode.action_probabilities for episode in data.episodes])
+    np.testing.assert_allclose(chances, np.array([0, 0.7, 0.2, 0.1])[actions], rtol=1e-6)
+
+
+def test_a_long_episode_is_not_dropped_for_short_ones(tmp_path, options):
+    """The first emulator never serves, and so plays until the time limit."""
+    data = collect(lambda _: [0, 1, 1], tmp_path, **options | {"steps": 1, "max_episode_steps": 400})
+    lengths = [len(episode.actions) for episode in data.episodes]
+    assert len(lengths) == 3 and lengths[1] < 200 and lengths[2] == 400
+    assert data.episodes[0].action_probabilities is None
+
+
+def test_an_interrupted_collection_keeps_its_episodes_and_carries_on(tmp_path, options):
+    calls = itertools.count()
+
+    def fails(states):
+        if next(calls) == 170:
+            raise KeyboardInterrupt
+        return np.ones(3, int)
+
+    options = options | {"shard_steps": 10_000, "steps": 600}
+    with pytest.raises(KeyboardInterrupt):
+        collect(fails, tmp_path, **options)
+    before = digests(tmp_path)
+    assert open_dataset(tmp_path).num_episodes == 3
+    for change, message in (({"seed": 2}, "seed: 1, not 2"), ({"name": "other"}, "name: fails, not other")):
+        with pytest.raises(UserError, match=message):
+            collect(fails, tmp_path, **options | change)
+    with pytest.raises(UserError, match="at every step of a dataset, or at none"):
+        collect(lambda _: np.full((3, 4), 0.25), tmp_path, **options, name="fails")
+    assert collect(fails, tmp_path, **options).num_steps >= 600
+    assert before.items() < digests(tmp_path).items()
+    with np.load(tmp_path / "meta/meta.1.npz") as sidecar:
+        assert set(sidecar["episode_emulator"]) == {3, 4, 5}
+    assert collect(lambda _: 1 / 0, tmp_path, **options, name="fails").num_steps >= 600
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [
+        (None, "an array of numbers"),
+        (2, "for each of its 3 states"),
+        ([0.0, 1.0, 2.0], "float64 of shape"),
+        ([0, 1, 4], "action 4, but this game's are 0 to 3"),
+        ([0, -1, 1], "action -1"),
+        (np.full((3, 4), 0.3), "For Q-values or logits"),
+        (np.full((3, 4), np.nan), "sum to 1"),
+        (np.full((3, 18), 1 / 18), r"shape \(3, 4\)"),
+        (([0, 1, 2], [-0.1, -0.2, -0.3]), "log-probabilities"),
+        (([0, 1, 2], np.eye(4)[[0, 1, 3]]), "above 0"),
+    ],
+)
+def test_a_wrong_answer_is_named(answer, message):
+    with pytest.raises(UserError, match=message):
+        OutsidePolicy(lambda _: answer, 4, False).move(np.zeros((3, 4, 8, 8)), Draws(*np.zeros((3, 3))))
+
+
+def test_other_runs_and_files_are_left_alone(atari_run, tmp_path, options):
+    (tmp_path / "notes.txt").write_text("mine")
+    for folder, message in ((atari_run, "another kind of run"), (tmp_path, "not an empty folder")):
+        before = digests(folder, "**/*")
+        with pytest.raises(UserError, match=message):
+            collect(from_pixels, folder, **options)
+        assert digests(folder, "**/*") == before
+
+
+@pytest.mark.slow
+def test_it_plays_in_worker_processes_and_never_starts_jax(tmp_path):
+    script = (
+        "import batch_rl, sys; "
+        "data = batch_rl.collect(lambda s: [1] * len(s), sys.argv[1], game='Breakout', steps=1, num_envs=2); "
+        "print(data.num_episodes)"
+    )
+    result = run([sys.executable, "-c", script, tmp_path], env={**os.environ, "JAX_PLATFORMS": "absent"})
+    assert result.stdout.splitlines()[-1:] == ["2"], result.stderr

@@ -1,0 +1,170 @@
+"""PQN and lost lives, in whole runs."""
+
+import jax
+import numpy as np
+import pytest
+from helpers import (
+    SMALL_ATARI,
+    assert_same_weights,
+    cli,
+    digests,
+    last_weights,
+    manifest,
+    metrics,
+    slow,
+    train,
+)
+
+import batch_rl
+from batch_rl import UserError, open_dataset
+from batch_rl.config.load import load_config
+from batch_rl.tools import resimulate
+
+SMALL_PQN = (
+    "--game=Breakout",
+    "--seed=1",
+    "Environment.screen_size=36",
+    "Runner.num_envs=3",
+    "Runner.num_workers=0",
+    "Runner.num_iterations=3",
+    "Runner.training_steps=250",
+    "Runner.max_steps_per_episode=140",
+    "Agent.rollout_length=16",
+    "Agent.batch_size=24",
+    "Agent.epsilon_decay_period=500",
+    "Agent.epsilon_train=0.4",
+    "Agent.bootstrap_on_timeout=True",
+)
+LIVES = "Environment.terminal_on_life_loss=True"
+BREAKOUT_LIVES = 57  # In the console's RAM.
+
+
+@pytest.fixture(scope="module")
+def pqn_run(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("pqn"), *SMALL_PQN, config="pqn.gin")
+
+
+def test_pqn_gin_is_the_published_recipe_and_so_is_the_name_alone():
+    config = load_config(["configs/pqn.gin"])
+    agent, optimizer = config.agent, config.optimizer
+    assert (config.runner.num_envs, agent.rollout_length, agent.rollout_epochs, agent.batch_size) == (
+        128,
+        32,
+        2,
+        128,
+    )
+    assert (agent.q_lambda, agent.gamma, agent.epsilon_train, agent.epsilon_decay_period) == (
+        0.65,
+        0.99,
+        1e-3,
+        5e6,
+    )
+    assert (optimizer.name, optimizer.learning_rate, optimizer.max_grad_norm) == ("radam", 2.5e-4, 10)
+    network = agent.network(num_actions=6)
+    layers = jax.eval_shape(network.init, jax.random.key(0), np.zeros((1, 84, 84, 4), np.uint8))["params"]
+    assert layers["NatureTorso_0"]["Dense_0"]["kernel"].shape == (3136, 512)
+    assert [layers["NatureTorso_0"][f"LayerNorm_{i}"]["scale"].size for i in range(4)] == [32, 64, 64, 512]
+    named = load_config(
+        [], ["Runner.num_envs=128"], agent_name="pqn", overrides={"Environment.game_name": "Pong"}
+    )
+    assert (named.optimizer, named.agent.uses_rollouts, named.bindings["Agent.network"]) == (
+        optimizer,
+        True,
+        "@PQNNetwork",
+    )
+
+
+def test_every_step_is_logged_with_its_probability_and_every_rollout_is_learned_twice(pqn_run):
+    lines, data = metrics(pqn_run), open_dataset(pqn_run)
+    assert sum(line["updates"] for line in lines) == (lines[-1]["steps"] // 3 - 1) // 16 * 4
+    assert data.episodes[0].action_probabilities[0] == 0.25
+    last = data.episodes[-1].action_probabilities[-20:]
+    assert set(np.round(np.float64(last), 5)) == {0.1, 0.7}
+    assert manifest(pqn_run)["shards"][0]["platform"]["protocol"].startswith("not the 2019 protocol")
+    with np.load(pqn_run / "checkpoints/checkpoint.2.npz") as saved:
+        assert not [name for name in saved if "target" in name]
+
+
+def test_a_run_resumes_to_the_same_bytes_in_mid_rollout(pqn_run, tmp_path):
+    for iterations in (1, 2, 3):
+        train(tmp_path, *SMALL_PQN, f"Runner.num_iterations={iterations}", config="pqn.gin")
+    assert all(line["steps"] // 3 % 16 for line in metrics(tmp_path)[:2])
+    assert digests(tmp_path) == digests(pqn_run)
+    assert_same_weights(tmp_path, pqn_run)
+
+
+@pytest.mark.slow
+def test_the_accelerator_path_learns_what_the_kernels_learn(tmp_path):
+    """With epsilon at 1, both paths see the same steps."""
+    runs = [
+        train(
+            tmp_path / path,
+            *SMALL_PQN,
+            "Agent.epsilon_train=1",
+            "Runner.num_iterations=1",
+            f"Runner.compute_path={path}",
+            config="pqn.gin",
+        )
+        for path in ("auto", "accelerator")
+    ]
+    assert metrics(runs[0])[0]["loss"] == pytest.approx(metrics(runs[1])[0]["loss"], rel=1e-3)
+    for ours, theirs in zip(*(last_weights(run).values() for run in runs), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_pqn_policy_is_evaluated_and_collected_from(pqn_run, tmp_path, capsys):
+    assert cli("evaluate", pqn_run, "--episodes=1") == cli("collect", pqn_run, tmp_path, "--steps=10") == 0
+    assert "Ignored" not in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_pqn_learns_cartpole(tmp_path):
+    settings = """Runner.num_envs=8 Runner.num_iterations=5 Runner.training_steps=5000 Runner.evaluation_steps=0
+        Agent.rollout_length=16 Agent.batch_size=32 Agent.rollout_epochs=4 Agent.epsilon_decay_period=10000
+        Agent.epsilon_train=0.1 Agent.bootstrap_on_timeout=True Optimizer.learning_rate=1e-3"""
+    bindings = ["Agent.name='pqn'", "Environment.gym_id='CartPole-v1'", *settings.split()]
+    returns = [line["train_return"] for line in batch_rl.train(tmp_path, gin_bindings=bindings, seed=1)]
+    assert returns[0] < 60 and max(returns) > 150
+
+
+@pytest.mark.parametrize(
+    ("binding", "message"),
+    [
+        ("Agent.batch_size=100", "4,096 steps .* whole batches of 100"),
+        ("Agent.rollout_length=10000", "the limit is 1,000,000"),
+    ],
+)
+def test_rollouts_that_cannot_work_are_refused(binding, message):
+    with pytest.raises(UserError, match=message):
+        load_config(["configs/pqn.gin"], [binding])
+
+
+def test_settings_of_the_other_kind_of_replay_are_reported():
+    assert "Agent.update_period" in load_config(["configs/pqn.gin"], ["Agent.update_period=8"]).notes[0]
+    assert "Agent.q_lambda" in load_config(["configs/dqn.gin"], ["Agent.q_lambda=0.5"]).notes[0]
+
+
+@pytest.mark.parametrize("more", [(), slow(("Runner.compute_path=accelerator",))])
+def test_lost_lives_change_what_is_learned_and_not_what_is_logged(tmp_path, more):
+    random_play = "Agent.epsilon_train=1", "Runner.max_steps_per_episode=400", "Agent.update_horizon=2"
+    options = (*SMALL_ATARI, *random_play, "Runner.num_iterations=2", "Agent.replay_capacity=2000", *more)
+    whole, plain = train(tmp_path / "whole", *options, LIVES), train(tmp_path / "plain", *options)
+    assert digests(whole) == digests(plain)
+    assert metrics(whole)[1]["loss"] != metrics(plain)[1]["loss"]
+
+    # One emulator, so a step's tick is its place in the data.
+    lives = [[frame.ram[BREAKOUT_LIVES] for frame in resimulate(e)] for e in open_dataset(whole).episodes]
+    starts = np.cumsum([0, *(len(episode.actions) for episode in open_dataset(whole).episodes)])
+    lost = [
+        start + i // 4
+        for start, own in zip(starts, lives, strict=False)
+        for i in np.flatnonzero(np.diff(np.int8(own)) < 0)
+    ]
+    with np.load(whole / "checkpoints/checkpoint.1.npz") as saved:
+        assert saved["replay/lost_lives"][:, 1].tolist() == lost and len(lost) >= 10
+
+    parts = train(tmp_path / "parts", *options, LIVES, "Runner.num_iterations=1")
+    with pytest.raises(UserError, match="terminal_on_life_loss: True, not unset"):
+        train(parts, *options)
+    assert_same_weights(train(parts, *options, LIVES), whole)
