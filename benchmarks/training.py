@@ -48,19 +48,32 @@ def measure(game: str, flags: argparse.Namespace, root: Path) -> None:
             compare(f"Evaluation, {game}, cores: {flags.cores or 'all'}", "steps/s", sides, flags.repeats)
 
 
+def measure_pqn(game: str, flags: argparse.Namespace, root: Path) -> None:
+    """PQN's second iteration has as many episodes as it has emulators, and so about eight rollouts."""
+    folders = (root / f"pqn{game}{number}" for number in itertools.count())
+    short = bindings("Runner.max_steps_per_episode=256", "Runner.training_steps=32768")
+    pqn = [*learning_flags(game, 1, "pqn.gin"), *short, *bindings("Agent.min_replay_history=0")]
+    sides = {
+        name: lambda given=given: train(next(folders), *given, cores=flags.cores)["train_steps_per_second"]
+        for name, given in (("dqn.gin", learning_flags(game, 3000, "dqn.gin")), ("pqn.gin", pqn))
+    }
+    compare(f"PQN, {game}, cores: {flags.cores or 'all'}", "steps/s", sides, flags.repeats)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--games", default="Pong,Breakout,Riverraid")
     parser.add_argument("--cores", help="pin both sides, as taskset does: --cores=0")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--evaluation", action="store_true", help="also time evaluation")
+    parser.add_argument("--pqn", action="store_true", help="time pqn.gin against dqn.gin instead; needs no extra")
     parser.add_argument(
         "--peer_python", help="a Python with stable-baselines3, ale-py, opencv, deflate and psutil"
     )
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as root:
         for game in flags.games.split(","):
-            measure(game, flags, Path(root))
+            (measure_pqn if flags.pqn else measure)(game, flags, Path(root))
 
 
 if __name__ == "__main__":

@@ -25,6 +25,17 @@ def dqn_loss(inputs: LossInputs, loss_type: Literal["huber", "mse"] = "huber") -
     return optax.huber_loss(error) if loss_type == "huber" else jnp.square(error)
 
 
+def advantage_loss(inputs: LossInputs, gap_weight: float = 0.5) -> jax.Array:
+    """Bellemare et al. 2016, "Increasing the Action Gap: New Operators for Reinforcement Learning".
+
+    An action's target is lowered by a share of its gap to the best action, so that small errors change the policy
+    less. The gap is at most 1, and is the online network's, which saves a pass through the target network.
+    """
+    q_values = jax.lax.stop_gradient(inputs.online.q_values)
+    gap = jnp.minimum(q_values.max(axis=1) - select(q_values, inputs.action), 1)
+    return jnp.square(td_error(inputs) - gap_weight * gap)
+
+
 def pqn_loss(inputs: LossInputs) -> jax.Array:
     """Gallici et al. 2024, "Simplifying Deep Temporal Difference Learning".
 

@@ -76,6 +76,16 @@ class DQNNetwork(Network):
         return NetworkOutput(q_values=self.per_action(features, 1)[..., 0])
 
 
+class DuelingNetwork(Network):
+    """A state's value plus each action's advantage (Wang et al. 2016). Both read the same features."""
+
+    dqn_init: ClassVar[bool] = True
+
+    def head(self, features: jax.Array) -> NetworkOutput:
+        advantages, value = self.dense(self.num_actions)(features), self.dense(1)(features)
+        return NetworkOutput(q_values=value + advantages - advantages.mean(axis=1, keepdims=True))
+
+
 class PQNNetwork(Network):
     """One value per action, on an unpadded torso with layer normalisation before each ReLU."""
 

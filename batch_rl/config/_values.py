@@ -35,6 +35,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "rollout_epochs": (1, 100),
     "q_lambda": _SHARE,
     "learning_rate": _POSITIVE,
+    "motion_gain": _POSITIVE,
     "max_grad_norm": _POSITIVE,
     "eps": _POSITIVE,
     "beta1": _SHARE,
@@ -46,6 +47,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "vmax": _POSITIVE,
     "kappa": _POSITIVE,
     "threshold": _SHARE,
+    "gap_weight": _SHARE,
 }
 
 

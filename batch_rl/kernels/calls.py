@@ -39,6 +39,14 @@ class Layout(NamedTuple):
     width: int
     padded: bool = True
     normalized: bool = False  # Then the "features" are the dense layer's sums, with no ReLU.
+    motion_gain: float | None = None  # See `NatureTorso`.
+
+    def first_kernel(self, kernel: jax.Array) -> jax.Array:
+        """From the stored first kernel to the one that is applied. The map is symmetric, so it serves gradients too."""
+        if self.motion_gain is None:
+            return kernel
+        still = kernel.mean(axis=2, keepdims=True)
+        return self.motion_gain * (kernel - still) + still - still.mean(axis=(0, 1), keepdims=True)
 
     @property
     def kernel_shapes(self) -> list[tuple[int, ...]]:
@@ -87,7 +95,8 @@ def _checked(layout: Layout, weights: Weights, images: jax.Array) -> list[jax.Ar
     found = [array.shape for array in itertools.chain(*weights)]
     if found != expected or images.shape != layout[:4]:
         raise ValueError(f"Images of shape {images.shape} need weights of shapes {expected}, not {found}.")
-    return [*weights.kernels, *weights.biases, *([jnp.concatenate(weights.norms)] if norms else [])]
+    first, *others = weights.kernels
+    return [layout.first_kernel(first), *others, *weights.biases, *([jnp.concatenate(weights.norms)] if norms else [])]
 
 
 def forward(
@@ -151,6 +160,7 @@ def backward(
     call = jax.ffi.ffi_call(native.BACKWARD, results, vmap_method="sequential", input_output_aliases=aliases)
     sizes = {name: np.int32(getattr(layout, name)) for name in ("planes", "height", "width")}
     idle, norms, *out = call(*inputs, **sizes, padded=layout.padded, rule=np.int32(step.rule))
+    out[0] = layout.first_kernel(out[0])
     ends = list(itertools.accumulate(map(len, weights.norms)))
     return Weights.from_leaves([*out[:8], *jnp.split(norms, ends)[:-1]]), tuple(out[8:]), idle
 

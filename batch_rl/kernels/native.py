@@ -59,11 +59,11 @@ class Library:
 
     def tape_bytes(self, layout: tuple[int, ...]) -> int:
         """The size of what a forward pass keeps, given a `calls.Layout`."""
-        return int(self._dll.batch_rl_tape_bytes(*layout))
+        return int(self._dll.batch_rl_tape_bytes(*layout[:6]))
 
     def memo_bytes(self, layout: tuple[int, ...]) -> int:
         """The size of what acting keeps."""
-        return int(self._dll.batch_rl_memo_bytes(*layout))
+        return int(self._dll.batch_rl_memo_bytes(*layout[:6]))
 
 
 def _how_to_build() -> str:

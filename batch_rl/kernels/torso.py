@@ -29,11 +29,15 @@ class NatureTorso(nn.Module):
         padding: "SAME" is Dopamine's network. "VALID" is the unpadded one of the Nature paper and PQN, which
             has 2.4 times fewer weights.
         layer_norm: whether each layer is normalised over its channels before its ReLU, as in PQN.
+        motion_gain: if set, the first layer ignores a patch's mean brightness, and weighs the differences between
+            the stacked frames this many times more than what they share. A small moving object is otherwise lost in
+            the background, and is found much later. It rescales the first kernel, and costs nothing per state.
     """
 
     kernel_init: jax.nn.initializers.Initializer = nn.initializers.xavier_uniform()
     padding: Literal["SAME", "VALID"] = dataclasses.field(default="SAME", kw_only=True)
     layer_norm: bool = dataclasses.field(default=False, kw_only=True)
+    motion_gain: float | None = dataclasses.field(default=None, kw_only=True)
 
     @nn.compact
     def __call__(self, states: jax.Array) -> jax.Array:
@@ -42,7 +46,7 @@ class NatureTorso(nn.Module):
         if self.padding not in ("SAME", "VALID"):
             raise UserError(f"NatureTorso.padding must be 'SAME' or 'VALID', not {self.padding!r}.")
         batch, height, width, planes = states.shape
-        layout = Layout(batch, planes, height, width, self.padding == "SAME", self.layer_norm)
+        layout = Layout(batch, planes, height, width, self.padding == "SAME", self.layer_norm, self.motion_gain)
         if not layout.padded and min(height, width) < _SMALLEST_UNPADDED:
             raise UserError(
                 f"Unpadded convolutions need frames of at least {_SMALLEST_UNPADDED} pixels a side, not {height} x "
@@ -101,7 +105,7 @@ def _suits_kernels(weights: Weights, images: jax.Array) -> bool:
 def _xla_features(layout: Layout, weights: Weights, states: jax.Array) -> jax.Array:
     x, padding = states.astype(jnp.float32) / 255, "SAME" if layout.padded else "VALID"
     for i, (_, _, stride) in enumerate(calls.CONVOLUTIONS):
-        kernel = weights.kernels[i].astype(x.dtype)
+        kernel = (weights.kernels[i] if i else layout.first_kernel(weights.kernels[0])).astype(x.dtype)
         x = jax.lax.conv_general_dilated(
             x, kernel, (stride, stride), padding, dimension_numbers=("NHWC", "HWIO", "NHWC")
         )

@@ -49,9 +49,9 @@ class Actor:
         self._keeps_values = config.agent.uses_rollouts and not runner.behaviour_policy
         self.values: Array  # With rollouts: the largest Q-value of each state that was last acted in.
         self._reports_lives = config.environment.terminal_on_life_loss
-        weights_last = (
-            runner.num_envs < config.agent.update_period or runner.behaviour_policy or self._keeps_values
-        )
+        # A memo pays if the weights stand still for several ticks. Among many states, one step is not enough.
+        ticks = config.agent.update_period / runner.num_envs
+        weights_last = ticks >= 4 or (ticks > 1 and runner.num_envs < 4) or runner.behaviour_policy or self._keeps_values
         self._memo = Memo() if weights_last else None
 
     def start(self, checkpoint: Checkpoint | None, stop: StopFlag) -> list[EpisodeLog]:
