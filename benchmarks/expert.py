@@ -28,7 +28,7 @@ def dopamine_rates(game: str) -> list[float]:
 
 
 def race(folder: Path, game: str, seed: int, flags: argparse.Namespace) -> list[dict[str, float]]:
-    """Runs the real command, and returns a point per iteration. It stops at the target, and can be resumed."""
+    """Runs the real command, and returns a point per iteration. It is stopped at the target."""
     arguments = [f"--base_dir={folder}", f"--gin_files={flags.gin_file}", f"--game={game}", f"--seed={seed}"]
     metrics, began = folder / "metrics.jsonl", time.monotonic()
     process = start(["-m", "batch_rl.baselines.train", *arguments, "--sticky_actions"])
@@ -41,7 +41,9 @@ def race(folder: Path, game: str, seed: int, flags: argparse.Namespace) -> list[
                 ended = output.done()
                 for line in metrics.read_text().split("\n")[len(curve) : -1] if metrics.exists() else ():
                     record, minutes = json.loads(line), round((time.monotonic() - began) / 60, 2)
-                    curve.append({"minutes": minutes, "steps": record["steps"], "return": record["train_return"]})
+                    curve.append(
+                        {"minutes": minutes, "steps": record["steps"], "return": record["train_return"]}
+                    )
                     if record["train_return"] >= FINAL_RETURN_2019[game]:
                         return curve
                 if ended and process.returncode:
@@ -74,7 +76,8 @@ def measure(game: str, seed: int, flags: argparse.Namespace) -> dict[str, Any]:
 
 def summary(result: dict[str, Any]) -> str:
     game, rate = result["game"], statistics.median(result["dopamine_steps_per_second"])
-    text = f"{game}, seed {result['seed']}: {'reached' if result['reached'] else 'did not reach'} {FINAL_RETURN_2019[game]}"
+    verb = "reached" if result["reached"] else "did not reach"
+    text = f"{game}, seed {result['seed']}: {verb} {FINAL_RETURN_2019[game]}"
     for last in result["curve"][-1:]:
         text += f" in {last['minutes']:.0f} minutes and {last['steps']:,} steps, with {last['return']:.1f}"
         if result["reached"] and game in DOPAMINE_STEPS:

@@ -35,13 +35,21 @@ def main() -> None:
 
         def update_rate(folder: Path, path: str, steps: int) -> float:
             """Of the second iteration, which compiles nothing."""
-            runner = {"num_iterations": 2, "training_steps": steps, "evaluation_steps": 0, "compute_path": path}
+            runner = {
+                "num_iterations": 2,
+                "training_steps": steps,
+                "evaluation_steps": 0,
+                "compute_path": path,
+            }
             flags = bindings(*(f"Runner.{key}={value}" for key, value in runner.items()))
             flags += ["--gin_files=configs/offline/dqn.gin", f"--replay_dir={folder}"]
             return train(next(folders), *flags, offline=True)["updates_per_second"]
 
         sides = {"plain XLA, expert play": functools.partial(update_rate, data["expert play"], "xla", 400)}
-        sides |= {f"kernels, {kind}": functools.partial(update_rate, at, "sparse", 2000) for kind, at in data.items()}
+        sides |= {
+            f"kernels, {kind}": functools.partial(update_rate, at, "sparse", 2000)
+            for kind, at in data.items()
+        }
         compare("Offline DQN on Pong", "updates/s", sides, repeats)
         readers = {kind: functools.partial(read_rate, folder) for kind, folder in data.items()}
         compare("Reading Pong from the files", "batches/s", readers, repeats)

@@ -66,7 +66,9 @@ def main() -> None:
     parser.add_argument("--cores", help="pin both sides, as taskset does: --cores=0")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--evaluation", action="store_true", help="also time evaluation")
-    parser.add_argument("--pqn", action="store_true", help="time pqn.gin against dqn.gin instead; needs no extra")
+    parser.add_argument(
+        "--pqn", action="store_true", help="time pqn.gin against dqn.gin instead; needs no extra"
+    )
     parser.add_argument(
         "--peer_python", help="a Python with stable-baselines3, ale-py, opencv, deflate and psutil"
     )

@@ -13,26 +13,27 @@ from pathlib import Path
 
 import numpy as np
 
-BINDINGS = (
-    "Environment.screen_size=24",
+SMALL = (
     "Runner.training_steps=120",
     "Runner.evaluation_steps=0",
     "Runner.policy_period=1",
-    "Agent.min_replay_history=100",
     "Agent.epsilon_decay_period=500",
     "Agent.epsilon_train=0.3",
-    "Agent.target_update_period=100",
-    "Agent.replay_capacity=1000",
-    "Agent.replay_scheme='prioritized'",
     "Agent.batch_size=8",
 )
+REPLAY = ("Agent.min_replay_history=100", "Agent.target_update_period=100", "Agent.replay_capacity=1000")
+CONFIGS = {
+    "dqn_adam": (*SMALL, *REPLAY, "Environment.screen_size=24", "Agent.replay_scheme='prioritized'"),
+    "expert": (*SMALL, *REPLAY, "Environment.screen_size=36"),
+    "pqn": (*SMALL, "Environment.screen_size=36", "Agent.rollout_length=8"),
+}
 
 
-def start(folder: Path, num_envs: int, iterations: int) -> subprocess.Popen[bytes]:
+def start(folder: Path, config: str, num_envs: int, iterations: int) -> subprocess.Popen[bytes]:
     workers = 2 if num_envs > 1 else 0  # Set, so that worker processes are covered on one core too.
     runner = {"num_envs": num_envs, "num_workers": workers, "num_iterations": iterations}
-    settings = (*BINDINGS, *(f"Runner.{name}={value}" for name, value in runner.items()))
-    flags = [f"--base_dir={folder}", "--gin_files=configs/dqn_adam.gin", "--game=Breakout", "--seed=1"]
+    settings = (*CONFIGS[config], *(f"Runner.{name}={value}" for name, value in runner.items()))
+    flags = [f"--base_dir={folder}", f"--gin_files=configs/{config}.gin", "--game=Breakout", "--seed=1"]
     command = [
         sys.executable,
         "-m",
@@ -57,9 +58,9 @@ def finished_iterations(folder: Path) -> int:
     return json.loads(path.read_bytes())["iterations"] if path.exists() else 0
 
 
-def kill_once(folder: Path, num_envs: int, rng: random.Random) -> str:
+def kill_once(folder: Path, config: str, num_envs: int, rng: random.Random) -> str:
     """Returns where the run was. Timed from its first output, since until then it has touched nothing."""
-    with start(folder, num_envs, 100_000) as process:
+    with start(folder, config, num_envs, 100_000) as process:
         assert process.stdout
         process.stdout.readline()
         if rng.random() < 0.75:  # Otherwise while it resumes.
@@ -94,16 +95,19 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100, help="per number of emulators")
     parser.add_argument("--num_envs", type=int, nargs="+", default=[1, 4])
+    parser.add_argument("--config", choices=CONFIGS, default="dqn_adam")
     parser.add_argument("--seed", type=int, default=0)
     flags = parser.parse_args()
     failed = False
     for num_envs in flags.num_envs:
         with tempfile.TemporaryDirectory() as root:
             broken, whole, rng = Path(root, "broken"), Path(root, "whole"), random.Random(flags.seed)
-            places = collections.Counter(kill_once(broken, num_envs, rng) for _ in range(flags.kills))
+            places = collections.Counter(
+                kill_once(broken, flags.config, num_envs, rng) for _ in range(flags.kills)
+            )
             iterations = finished_iterations(broken) + 2
             for folder in (broken, whole):
-                process = start(folder, num_envs, iterations)
+                process = start(folder, flags.config, num_envs, iterations)
                 process.communicate()
                 assert process.returncode == 0, errors(folder)
             ours, theirs = contents(broken, iterations), contents(whole, iterations)

@@ -41,7 +41,16 @@ with gin.unlock_config():  # The program that calls `batch_rl.train` may have fi
     for _name, _part in PARTS.items():
         gin.register(_name, module="batch_rl")(_part)
 # Not registered: users have been free to give gin these names themselves, and a second one would be ambiguous.
-UNREGISTERED = {part.__name__: part for part in (NatureTorso, networks.DuelingNetwork, networks.PQNNetwork, losses.advantage_loss, losses.pqn_loss)}
+UNREGISTERED = {
+    part.__name__: part
+    for part in (
+        NatureTorso,
+        networks.DuelingNetwork,
+        networks.PQNNetwork,
+        losses.advantage_loss,
+        losses.pqn_loss,
+    )
+}
 PARTS |= UNREGISTERED
 
 _NOT_BINDABLE = ("name", "parent", "torso", "kernel_init")  # Fields of Flax modules that batch_rl fills in.

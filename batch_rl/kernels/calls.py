@@ -41,6 +41,11 @@ class Layout(NamedTuple):
     normalized: bool = False  # Then the "features" are the dense layer's sums, with no ReLU.
     motion_gain: float | None = None  # See `NatureTorso`.
 
+    @property
+    def native(self) -> tuple[int, ...]:
+        """The fields that the library knows of."""
+        return self.batch, self.planes, self.height, self.width, self.padded, self.normalized
+
     def first_kernel(self, kernel: jax.Array) -> jax.Array:
         """From the stored first kernel to the one that is applied. The map is symmetric, so it serves gradients too."""
         if self.motion_gain is None:
@@ -96,7 +101,12 @@ def _checked(layout: Layout, weights: Weights, images: jax.Array) -> list[jax.Ar
     if found != expected or images.shape != layout[:4]:
         raise ValueError(f"Images of shape {images.shape} need weights of shapes {expected}, not {found}.")
     first, *others = weights.kernels
-    return [layout.first_kernel(first), *others, *weights.biases, *([jnp.concatenate(weights.norms)] if norms else [])]
+    return [
+        layout.first_kernel(first),
+        *others,
+        *weights.biases,
+        *([jnp.concatenate(weights.norms)] if norms else []),
+    ]
 
 
 def forward(
@@ -104,7 +114,7 @@ def forward(
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the features of uint8 images (batch, planes, height, width), and the tape for `backward`."""
     parameters = _checked(layout, weights, images)
-    tape_bytes = native.load().tape_bytes(layout) if keep_tape else 0
+    tape_bytes = native.load().tape_bytes(layout.native) if keep_tape else 0
     reuse_large_blocks(2 * tape_bytes)  # XLA may put it in one block with the gradients and the images.
     results = (
         jax.ShapeDtypeStruct((len(images), FEATURES), jnp.float32),
@@ -122,7 +132,7 @@ def act(
 ) -> tuple[jax.Array, jax.Array]:
     """`forward` for images that resemble the last call's. Returns the features, and the next call's memo."""
     parameters = _checked(layout, weights, images)
-    assert memo.shape == (native.load().memo_bytes(layout),)
+    assert memo.shape == (native.load().memo_bytes(layout.native),)
     results = (
         jax.ShapeDtypeStruct((len(images), FEATURES), jnp.float32),
         jax.ShapeDtypeStruct(memo.shape, memo.dtype),

@@ -17,7 +17,7 @@ def empty_memo(function: Callable[[Any], jax.Array], variables: Any) -> jax.Arra
     site = only_site(function, variables)
     if not isinstance(site, Site):
         return None
-    return jax.device_put(np.zeros(native.load().memo_bytes(site.layout), np.uint8), may_alias=False)
+    return jax.device_put(np.zeros(native.load().memo_bytes(site.layout.native), np.uint8), may_alias=False)
 
 
 def with_memo(

@@ -58,12 +58,12 @@ class Library:
         self._dll.batch_rl_help(ctypes.byref(done))
 
     def tape_bytes(self, layout: tuple[int, ...]) -> int:
-        """The size of what a forward pass keeps, given a `calls.Layout`."""
-        return int(self._dll.batch_rl_tape_bytes(*layout[:6]))
+        """The size of what a forward pass keeps, given `calls.Layout.native`."""
+        return int(self._dll.batch_rl_tape_bytes(*layout))
 
     def memo_bytes(self, layout: tuple[int, ...]) -> int:
         """The size of what acting keeps."""
-        return int(self._dll.batch_rl_memo_bytes(*layout[:6]))
+        return int(self._dll.batch_rl_memo_bytes(*layout))
 
 
 def _how_to_build() -> str:

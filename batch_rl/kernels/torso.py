@@ -46,7 +46,9 @@ class NatureTorso(nn.Module):
         if self.padding not in ("SAME", "VALID"):
             raise UserError(f"NatureTorso.padding must be 'SAME' or 'VALID', not {self.padding!r}.")
         batch, height, width, planes = states.shape
-        layout = Layout(batch, planes, height, width, self.padding == "SAME", self.layer_norm, self.motion_gain)
+        layout = Layout(
+            batch, planes, height, width, self.padding == "SAME", self.layer_norm, self.motion_gain
+        )
         if not layout.padded and min(height, width) < _SMALLEST_UNPADDED:
             raise UserError(
                 f"Unpadded convolutions need frames of at least {_SMALLEST_UNPADDED} pixels a side, not {height} x "

@@ -51,7 +51,9 @@ class Actor:
         self._reports_lives = config.environment.terminal_on_life_loss
         # A memo pays if the weights stand still for several ticks. Among many states, one step is not enough.
         ticks = config.agent.update_period / runner.num_envs
-        weights_last = ticks >= 4 or (ticks > 1 and runner.num_envs < 4) or runner.behaviour_policy or self._keeps_values
+        weights_last = (
+            ticks >= 4 or (ticks > 1 and runner.num_envs < 4) or runner.behaviour_policy or self._keeps_values
+        )
         self._memo = Memo() if weights_last else None
 
     def start(self, checkpoint: Checkpoint | None, stop: StopFlag) -> list[EpisodeLog]:

@@ -69,6 +69,24 @@ def test_the_target_syncs_at_the_first_update_after_its_period_even_inside_a_rou
     assert not np.array_equal(*(jax.tree.leaves(w)[0] for w in (learner.state.target, learner.state.online)))
 
 
+def test_dead_units_are_those_that_no_state_of_a_batch_switches_on():
+    learner = make_learner("DQNNetwork.hidden_sizes=[4]")
+    layers = learner.state.online["params"]
+    # The states are positive, so the first unit is never on, and the second is on for each of them.
+    first = {"kernel": np.float32([[-1, 1, 0, 0]] * 3), "bias": np.float32([0, 0, 1, 1])}
+    learner.state = learner.state._replace(online=jax.device_put({"params": {**layers, "Dense_0": first}}))
+    learner.learn(batches(), [4])
+    assert learner.take_metrics()["dead_units"] == 0.25
+
+
+def test_a_long_gradient_is_scaled_down_before_radam_sees_it():
+    """RAdam's first steps are plain momentum, so the first is the gradient times the rate."""
+    bindings = ["Optimizer.name='radam'", "Optimizer.learning_rate=0.1", "Optimizer.max_grad_norm=10"]
+    optimizer = load_config(["configs/dqn.gin"], bindings).optimizer.build()
+    for gradient, step in np.float32([([30, 40], [-0.6, -0.8]), ([3, 4], [-0.3, -0.4])]):
+        np.testing.assert_allclose(optimizer.update(gradient, optimizer.init(gradient))[0], step, rtol=1e-5)
+
+
 def test_a_non_finite_loss_stops_the_run_before_it_commits(tmp_path):
     with pytest.raises(UserError, match=r"loss became (nan|inf)"):
         train(tmp_path, *SMALL_ATARI, "Optimizer.learning_rate=1e18")

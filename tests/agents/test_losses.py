@@ -43,6 +43,20 @@ def test_dqn():
     )  # Double Q: 1 + 0.5 * 2.
 
 
+def test_pqn_halves_the_squared_error_to_the_return():
+    assert losses.pqn_loss(inputs(output([0.5, 9]), output([2, 4]), reward=3.5, discount=0.0)).item() == 4.5
+
+
+@pytest.mark.parametrize(("other", "target"), [(0.25, 3), (1, 2.75), (9, 2.5)])
+def test_advantage_learning_lowers_the_target_by_half_the_gap_of_at_most_one(other, target):
+    def loss(q_values):
+        return losses.advantage_loss(inputs(NetworkOutput(q_values), output([2, 4])))[0]
+
+    value, gradient = jax.value_and_grad(loss)(jnp.array([[0.5, other]]))
+    assert value == (target - 0.5) ** 2
+    assert gradient.tolist() == [[2 * (0.5 - target), 0]]
+
+
 def test_ensemble():
     # Head 0's target is 1 + 0.5 * 4 = 3 and head 1's is 1 + 0.5 * 2 = 2: errors 3 and 0.5.
     case = inputs(output(heads=[[0, 1.5], [9, 9]]), output(heads=[[4, 0], [0, 2]]))

@@ -18,12 +18,17 @@ def softmax(values, epsilon):
     return weights / weights.sum(axis=1, keepdims=True)
 
 
-@pytest.fixture(scope="module", params=[(1, 84, 84), (5, 21, 70)], ids=str)
+@pytest.fixture(
+    scope="module",
+    params=[("dqn", 1, 84, 84), ("dqn", 5, 21, 70), ("pqn", 3, 39, 50), ("expert", 2, 36, 36)],
+    ids=str,
+)
 def case(request):
-    states, *shape = request.param
+    name, states, *shape = request.param
     spec = custom_environment("toy", shape, 6, stack_size=4)
     policies = [
-        Policy(load_config(["configs/dqn.gin"], []).agent, spec, Compute(path)) for path in ("sparse", "xla")
+        Policy(load_config([f"configs/{name}.gin"], []).agent, spec, Compute(path))
+        for path in ("sparse", "xla")
     ]
     for policy in policies:
         policy._explore = softmax

@@ -188,3 +188,14 @@ def train_long(name: str, initial: Any, skip: bool) -> Any:
         variables, state, idle = counting_step(name, skip, variables, state, idle, states)
         most_owed = max(most_owed, np.max(idle.counts) if idle else 0)
     return (variables, catch_up(state, optimizer, idle) if idle else state), most_owed
+
+
+def test_the_fused_step_takes_the_other_forms_of_the_torso() -> None:
+    torso, (ours, theirs) = NatureTorso(layer_norm=True, motion_gain=4.0), OPTIMIZERS["adam"]
+    rng, shapes = np.random.default_rng(0), jax.eval_shape(torso.init, jax.random.key(0), make_states(0))
+    start = jax.tree.map(lambda leaf: rng.standard_normal(leaf.shape, np.float32) / 25, shapes)
+    step = make_step("sparse", ours, torso.apply)
+    assert is_fused(step, ours, start)
+    assert_same_training(
+        train(step, ours, start), train(make_step("xla", theirs, torso.apply), theirs, start)
+    )

@@ -29,9 +29,22 @@ KINDS = ("sprites", "noise", "zeros", "identical", "twins")
 class Form(NamedTuple):
     padding: str = "SAME"
     layer_norm: bool = False
+    motion_gain: float | None = None
 
 
-DOPAMINE, PQN = Form(), Form("VALID", True)
+DOPAMINE, PQN, EXPERT = Form(), Form("VALID", True), Form("VALID", motion_gain=4.0)
+
+
+def stress_motion(states: jax.Array, gain: float, padding: str) -> jax.Array:
+    """What `motion_gain` means, done to each 8 x 8 patch of pixels. The patches are then laid side by side."""
+    patches = jax.lax.conv_general_dilated_patches(
+        states, (8, 8), (4, 4), padding, dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
+    patches = patches.reshape(*patches.shape[:3], -1, 8, 8)  # batch, row, column, frame, y, x
+    still = patches.mean(axis=3, keepdims=True)
+    patches = gain * (patches - still) + still - patches.mean(axis=(3, 4, 5), keepdims=True)
+    batch, rows, columns, frames = patches.shape[:4]
+    return patches.transpose(0, 1, 4, 2, 5, 3).reshape(batch, 8 * rows, 8 * columns, frames)
 
 
 class FlaxTorso(nn.Module):
@@ -44,7 +57,12 @@ class FlaxTorso(nn.Module):
 
         init, padding = nn.initializers.xavier_uniform(), self.form.padding
         x = states.astype(jnp.float32) / 255
-        x = activate(nn.Conv(32, (8, 8), (4, 4), padding, kernel_init=init)(x))
+        if gain := self.form.motion_gain:
+            x = activate(
+                nn.Conv(32, (8, 8), (8, 8), "VALID", kernel_init=init)(stress_motion(x, gain, padding))
+            )
+        else:
+            x = activate(nn.Conv(32, (8, 8), (4, 4), padding, kernel_init=init)(x))
         x = activate(nn.Conv(64, (4, 4), (2, 2), padding, kernel_init=init)(x))
         x = activate(nn.Conv(64, (3, 3), (1, 1), padding, kernel_init=init)(x))
         return activate(nn.Dense(512, kernel_init=init)(x.reshape(len(x), -1)))
@@ -129,10 +147,11 @@ def test_values_and_gradients_match_flax(shape: Shape) -> None:
         ((1, 36, 47, 4), PQN),
         ((35, 43, 39, 3), Form("VALID", False)),  # The last pixels of both axes are never read.
         ((35, 13, 40, 4), Form("SAME", True)),
+        ((5, 36, 45, 4), EXPERT),
     ],
     ids=str,
 )
-def test_unpadded_and_normalised_torsos_match_flax(shape: Shape, form: Form) -> None:
+def test_the_other_forms_of_the_torso_match_flax(shape: Shape, form: Form) -> None:
     for kind in KINDS:
         check(shape, kind, seed=0, form=form)
 
@@ -157,6 +176,7 @@ def test_any_shape_matches_flax(shape: Shape, kind: str, seed: int) -> None:
 def test_xla_path_matches_flax() -> None:
     check((3, 13, 103, 5), "noise", seed=0, path="xla")
     check((3, 36, 45, 2), "noise", seed=0, path="xla", form=PQN)
+    check((3, 9, 20, 3), "noise", seed=0, path="xla", form=Form(motion_gain=2.5))
 
 
 def test_initial_parameters_are_those_of_flax_layers() -> None:
