@@ -20,6 +20,9 @@ class Agent:
     exploration: Exploration = epsilon_greedy
     gamma: float = 0.99
     update_horizon: int = 1
+    # If set, the horizon starts here, and moves geometrically to `update_horizon` over the decay period.
+    first_update_horizon: int | None = None
+    horizon_decay_period: int = 250_000
     double_q: bool = False
     bootstrap_on_timeout: bool = False
     min_replay_history: int = 20_000
@@ -36,6 +39,15 @@ class Agent:
     rollout_length: int = 32  # Steps of each emulator.
     rollout_epochs: int = 2
     q_lambda: float = 0.65
+
+    @property
+    def longest_horizon(self) -> int:
+        return max(self.update_horizon, self.first_update_horizon or 1)
+
+    def horizon_at(self, step: int) -> int:
+        """The n of the n-step returns, after that many steps of an online run."""
+        first = self.first_update_horizon or self.update_horizon
+        return round(first * (self.update_horizon / first) ** min(1, step / self.horizon_decay_period))
 
     @property
     def uses_rollouts(self) -> bool:

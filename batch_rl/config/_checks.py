@@ -23,6 +23,9 @@ def idle_settings(effective: Mapping[str, Any]) -> list[str]:
         for key in _NOT_USED_BY[name]
         if effective[f"Optimizer.{key}"] != getattr(Optimizer, key)
     ]
+    decay_period = effective.get("Agent.horizon_decay_period", Agent.horizon_decay_period)
+    if decay_period != Agent.horizon_decay_period and not effective["Agent.first_update_horizon"]:
+        notes.append("Agent.horizon_decay_period is ignored: Agent.first_update_horizon is not set.")
     if effective["Agent.torso"] and effective["Agent.network"] is None:
         notes.append("Agent.torso is ignored: this agent has no network.")
     elif effective["Agent.torso"]:
@@ -67,7 +70,7 @@ def check_online(config: Config) -> None:
             f"replay_capacity ({agent.replay_capacity:,}) is smaller than the warm-up, min_replay_history "
             f"({agent.min_replay_history:,}). Raise the first or lower the second."
         )
-    if agent.replay_capacity < (least := runner.num_envs * (agent.update_horizon + 1)):
+    if agent.replay_capacity < (least := runner.num_envs * (agent.longest_horizon + 1)):
         raise UserError(f"replay_capacity must be at least {least}, for these emulators and update_horizon.")
 
 

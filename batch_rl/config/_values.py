@@ -25,6 +25,8 @@ _RANGES: dict[str, tuple[float, float]] = {
     "stack_size": (1, 64),
     "gamma": _SHARE,
     "update_horizon": (1, 1000),
+    "first_update_horizon": (1, 1000),
+    "horizon_decay_period": (1, math.inf),
     "update_period": (1, math.inf),
     "target_update_period": (1, math.inf),
     "epsilon_train": _SHARE,

@@ -41,7 +41,9 @@ from batch_rl.errors import UserError, suggest
 from batch_rl.system.modules import own_sources
 from batch_rl.system.trust import Received
 
+_HORIZON_SCHEDULE = ("Agent.first_update_horizon", "Agent.horizon_decay_period")
 _ONLINE_ONLY = {
+    *_HORIZON_SCHEDULE,
     "Runner.num_envs",
     "Runner.behaviour_policy",
     "Agent.min_replay_history",
@@ -53,6 +55,7 @@ _ONLINE_ONLY = {
 }
 _ROLLOUTS_ONLY = {"Agent.rollout_length", "Agent.rollout_epochs", "Agent.q_lambda"}
 _REPLAY_ONLY = {
+    *_HORIZON_SCHEDULE,
     "Agent.update_horizon",
     "Agent.double_q",
     "Agent.update_period",
@@ -62,6 +65,7 @@ _REPLAY_ONLY = {
 # These are newer than format version 1, and are recorded only where they are not the default. So a run that does not
 # use them has the settings, and writes the bytes, that it always had.
 _RECORDED_IF_SET = {
+    *_HORIZON_SCHEDULE,
     "Agent.torso",
     "Agent.epsilon_schedule",
     "Runner.precision",

@@ -46,12 +46,11 @@ class DeviceWindow:
         # The first tick that the previous draw could hold. It may not have been learned from yet.
         self._needed = 0
 
-    def draw(self, emulators: Array, ticks: Array, span: range, window: Window) -> Draw:
+    def draw(self, emulators: Array, ticks: Array, horizon: int, span: range, window: Window) -> Draw:
         """Returns the transitions at these places of the replay's span, or raises NoRoom."""
-        horizon = self._agent.update_horizon
         if ticks.max() + horizon > self._copied:
             # Steps that left the window before any draw needed them are skipped.
-            first, end = max(self._copied, span.start), span.stop + horizon - 1
+            first, end = max(self._copied, span.start), window.ticks.stop
             step = max(1, _STEPS_AT_ONCE // self._num_envs)
             for tick in range(first, end, step):
                 self._copy(range(tick, min(tick + step, end)), window)

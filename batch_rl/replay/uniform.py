@@ -37,7 +37,7 @@ class UniformReplay(Window):
     def span(self) -> range:
         """The ticks that can be sampled: those in the window whose n steps have all been taken."""
         ticks = self.ticks
-        return range(ticks.start, ticks.stop - self._agent.update_horizon + 1)
+        return range(ticks.start, ticks.stop - self._agent.longest_horizon + 1)
 
     def draw(self, rng: np.random.Generator, batches: int) -> Draw:
         span = self.span
@@ -48,12 +48,12 @@ class UniformReplay(Window):
         """Uniform sampling has no use for them."""
 
     def _draw_at(self, emulators: Array, ticks: Array) -> Draw:
+        horizon = self._agent.horizon_at(self.ticks.stop * self.num_envs)
         if self._device:
             try:
-                return self._device.draw(emulators, ticks, self.span, self)
+                return self._device.draw(emulators, ticks, horizon, self.span, self)
             except NoRoom as reason:
                 self._device = None
                 say(streaming_note(reason))
-        horizon = self._agent.update_horizon
         picks, cuts = self.find(emulators, ticks, horizon)
         return Draw(Gather(picks[0][0].spec, len(picks), picks.__getitem__, horizon, self._agent.gamma, cuts))

@@ -157,7 +157,7 @@ def _measure(trainer: Trainer, planned: Config, seconds: float, on_progress: OnP
     playable = spec.kind != "custom"
     if playable:
         on_progress(0.0, "timing the emulator")
-        steps = 300 + agent.update_horizon
+        steps = 300 + agent.longest_horizon
         rates["emulator"], frame_bytes, logs = random_play(spec, steps=steps, seconds=seconds * 0.08)
     if agent.network:
         on_progress(0.1, "timing sampling, updates and acting")

@@ -89,10 +89,12 @@ def small_rings(monkeypatch):
     emulators=st.integers(1, 3),
     window=st.sampled_from([6, 20, 70]),
     horizon=st.integers(1, 4),
+    first=st.sampled_from([None, 1, 5]),
     draw_chance=st.sampled_from([0.05, 0.5]),
 )
-def test_online_batches_are_the_hosts(small_rings, kind, emulators, window, horizon, draw_chance):
-    agent = Agent(replay_capacity=window * emulators, update_horizon=horizon, gamma=0.9, batch_size=4)
+def test_online_batches_are_the_hosts(small_rings, kind, emulators, window, horizon, first, draw_chance):
+    horizons = {"update_horizon": horizon, "first_update_horizon": first, "horizon_decay_period": 200}
+    agent = Agent(replay_capacity=window * emulators, gamma=0.9, batch_size=4, **horizons)
     where = compare(kind, agent, emulators, 250, draw_chance=draw_chance)
     assert len(where) > 5 and all(where)
 

@@ -58,6 +58,15 @@ def test_exactly_the_window_is_sampled_unfinished_episodes_included(kind, period
     assert all(len(own) <= window / period + 2 for own, period in zip(replay._episodes, periods, strict=True))
 
 
+def test_the_horizon_halves_in_equal_times_until_it_is_the_last_one():
+    agent = Agent(first_update_horizon=8, update_horizon=2, horizon_decay_period=80, gamma=1.0)
+    replay, horizons = UniformReplay(agent, 2), {}
+    for tick in fill(replay, [100, 100], 60):
+        if replay.span:  # Each step's reward is 1.
+            (horizons[2 * (tick + 1)],) = set(replay.draw(np.random.default_rng(0), 1).gather.result().reward)
+    assert [horizons[step] for step in (16, 40, 80, 120)] == [6, 4, 2, 2]
+
+
 def test_a_lost_life_ends_the_return_and_not_the_frames():
     replay = UniformReplay(Agent(update_horizon=3, gamma=0.5, batch_size=200), 1)
     for tick in fill(replay, [100], 9):
