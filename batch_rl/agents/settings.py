@@ -61,7 +61,7 @@ class Agent:
 @dataclass(frozen=True, kw_only=True)
 class Optimizer:
     name: Literal["adam", "radam", "rmsprop"] = "rmsprop"
-    learning_rate: float = 2.5e-4
+    learning_rate: float | Callable[[Any], Any] = 2.5e-4  # Or a function of the number of updates so far.
     eps: float = 1e-5
     beta1: float = 0.9  # This and beta2 are Adam's and RAdam's; the next four are RMSProp's.
     beta2: float = 0.999
@@ -69,9 +69,8 @@ class Optimizer:
     momentum: float = 0.0
     centered: bool = True
     initial_scale: float = 1.0  # Of the mean square: 1 in TensorFlow, and 0 in Dopamine's JAX agents.
-    max_grad_norm: float | None = (
-        None  # A longer gradient, over all the weights together, is scaled down to this.
-    )
+    # A longer gradient, over all the weights together, is scaled down to this.
+    max_grad_norm: float | None = None
 
     def build(self) -> optax.GradientTransformation:
         rule = self._rule()

@@ -9,6 +9,7 @@ import gin
 
 from batch_rl.agents import losses, networks
 from batch_rl.agents.exploration import epsilon_greedy
+from batch_rl.agents.schedules import falling_rate
 from batch_rl.agents.settings import Agent, Optimizer
 from batch_rl.config._statements import Reference
 from batch_rl.config._values import read_bare_word
@@ -49,6 +50,7 @@ UNREGISTERED = {
         networks.PQNNetwork,
         losses.advantage_loss,
         losses.pqn_loss,
+        falling_rate,
     )
 }
 PARTS |= UNREGISTERED

@@ -37,6 +37,9 @@ _RANGES: dict[str, tuple[float, float]] = {
     "rollout_epochs": (1, 100),
     "q_lambda": _SHARE,
     "learning_rate": _POSITIVE,
+    "first_rate": _POSITIVE,
+    "last_rate": _POSITIVE,
+    "num_updates": (1, math.inf),
     "motion_gain": _POSITIVE,
     "max_grad_norm": _POSITIVE,
     "eps": _POSITIVE,
@@ -60,10 +63,12 @@ def read_bare_word(value: Any) -> Any:
 
 def checked_value(binding: Binding, annotation: Any) -> Any:
     value, words = read_bare_word(binding.value), ()
-    if typing.get_origin(annotation) in (types.UnionType, typing.Union):  # "X | None", or "X | Literal".
+    if typing.get_origin(annotation) in (types.UnionType, typing.Union):  # X, or None, a word or a function.
         annotation, other = typing.get_args(annotation)
-        words = typing.get_args(other)
-        if value is None and not words:
+        words = typing.get_args(other) if typing.get_origin(other) is typing.Literal else ()
+        if typing.get_origin(other) is collections.abc.Callable and isinstance(value, Reference):
+            return value
+        if value is None and other is types.NoneType:
             return None
         if isinstance(value, str) and value.lower() in words:
             return value.lower()

@@ -47,7 +47,7 @@ def find_site(loss_fn: _LossFn, variables: Any, optimizer: optax.GradientTransfo
     """Returns the torso call into which the optimiser can be fused, or the reason why there is none."""
     site = only_site(loss_fn, variables)
     if site != NO_TORSO and not isinstance(optimizer, Fusable):
-        return "the optimiser is not Adam or RMSProp with a constant rate, no momentum and no clipping"
+        return "the optimiser is not Adam or RMSProp without momentum or clipping"
     return site
 
 

@@ -12,7 +12,8 @@ class Fusable(optax.GradientTransformation):
     """An optax chain whose first state holds the moments, and whose step the kernels know."""
 
     rule: Rule
-    settings: Settings
+    settings: Settings  # Without the rate.
+    rate: optax.ScalarOrSchedule
 
     @property
     def moment_names(self) -> tuple[str, ...]:
@@ -20,9 +21,12 @@ class Fusable(optax.GradientTransformation):
 
     def settings_at(self, state: Any) -> Settings:
         """The settings of the step that starts from `state`."""
+        settings = self.settings._replace(
+            rate=self.rate(state[1].count) if callable(self.rate) else self.rate
+        )
         if self.rule != Rule.ADAM:
-            return self.settings
-        count, settings = optax.safe_increment(state[0].count), self.settings
+            return settings
+        count = optax.safe_increment(state[0].count)
         return settings._replace(
             rate=settings.rate / (1 - jnp.power(settings.m_decay, count)),
             correction=1 / (1 - jnp.power(settings.v_decay, count)),
@@ -32,10 +36,8 @@ class Fusable(optax.GradientTransformation):
 def adam(
     learning_rate: optax.ScalarOrSchedule, b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8
 ) -> optax.GradientTransformation:
-    """`optax.adam`. The kernels can fuse it unless the rate is a schedule."""
+    """`optax.adam`, which the kernels can fuse."""
     plain = optax.adam(learning_rate, b1=b1, b2=b2, eps=eps)
-    if callable(learning_rate):
-        return plain
     return _label(plain, Rule.ADAM, learning_rate, eps, b1, b2)
 
 
@@ -47,7 +49,7 @@ def rmsprop(
     initial_scale: float = 0.0,
     momentum: float | None = None,
 ) -> optax.GradientTransformation:
-    """`optax.rmsprop`. The kernels can fuse it unless it has momentum or a schedule.
+    """`optax.rmsprop`. The kernels can fuse it unless it has momentum.
 
     A momentum of 0, TensorFlow's way to say "none", is taken as None.
     """
@@ -59,7 +61,7 @@ def rmsprop(
         centered=centered,
         momentum=momentum or None,
     )
-    if momentum or callable(learning_rate):
+    if momentum:
         return plain
     return _label(
         plain, Rule.CENTERED_RMSPROP if centered else Rule.RMSPROP, learning_rate, eps, decay, decay
@@ -67,12 +69,17 @@ def rmsprop(
 
 
 def _label(
-    plain: optax.GradientTransformation, rule: Rule, rate: float, eps: float, m_decay: float, v_decay: float
+    plain: optax.GradientTransformation,
+    rule: Rule,
+    rate: optax.ScalarOrSchedule,
+    eps: float,
+    m_decay: float,
+    v_decay: float,
 ) -> Fusable:
     labelled = Fusable(plain.init, plain.update)
-    labelled.rule = rule
+    labelled.rule, labelled.rate = rule, rate
     # 1 - decay is taken in double precision, as in optax: float32 would be off by 1e-5 for 0.999.
     labelled.settings = Settings(
-        rate=rate, eps=eps, m_decay=m_decay, m_gain=1 - m_decay, v_decay=v_decay, v_gain=1 - v_decay
+        eps=eps, m_decay=m_decay, m_gain=1 - m_decay, v_decay=v_decay, v_gain=1 - v_decay
     )
     return labelled

@@ -87,6 +87,17 @@ def test_a_long_gradient_is_scaled_down_before_radam_sees_it():
         np.testing.assert_allclose(optimizer.update(gradient, optimizer.init(gradient))[0], step, rtol=1e-5)
 
 
+def test_the_rate_halves_in_equal_times_until_it_is_the_last_one():
+    """Under a constant gradient, each of Adam's steps is as long as the rate."""
+    bindings = ["falling_rate.first_rate=0.8", "falling_rate.last_rate=0.2", "falling_rate.num_updates=2"]
+    optimizer = load_config(["configs/expert.gin"], bindings).optimizer.build()
+    gradient = np.float32(100)
+    state = optimizer.init(gradient)
+    for rate in (0.8, 0.4, 0.2, 0.2):
+        step, state = optimizer.update(gradient, state)
+        assert step == pytest.approx(-rate, rel=1e-4)
+
+
 def test_a_non_finite_loss_stops_the_run_before_it_commits(tmp_path):
     with pytest.raises(UserError, match=r"loss became (nan|inf)"):
         train(tmp_path, *SMALL_ATARI, "Optimizer.learning_rate=1e18")

@@ -32,6 +32,10 @@ OPTIMIZERS = {
     "rmsprop": (rmsprop(1e-4, 0.95, 1e-5, momentum=0.0), optax.rmsprop(1e-4, 0.95, 1e-5)),
     "momentum": (rmsprop(1e-4, 0.95, 1e-5, momentum=0.9), optax.rmsprop(1e-4, 0.95, 1e-5, momentum=0.9)),
     "schedule": (adam(lambda n: 1e-4 / (n + 1), eps=1e-4), optax.adam(lambda n: 1e-4 / (n + 1), eps=1e-4)),
+    "rms schedule": (
+        rmsprop(lambda n: 1e-4 / (n + 1), eps=1e-5),
+        optax.rmsprop(lambda n: 1e-4 / (n + 1), eps=1e-5),
+    ),
     "unlabelled": (optax.adam(1e-4, eps=1e-4), optax.adam(1e-4, eps=1e-4)),
 }
 
@@ -106,7 +110,7 @@ def case(request: pytest.FixtureRequest, initial: Any) -> Any:
 def test_steps_match_optax(case: Any, initial: Any) -> None:
     name, step, expected = case
     optimizer = OPTIMIZERS[name][0]
-    assert is_fused(step, optimizer, initial) == (name in ("adam", "centered", "rmsprop"))
+    assert is_fused(step, optimizer, initial) == (name not in ("momentum", "unlabelled"))
     assert_same_training(train(step, optimizer, initial), expected)
 
 
