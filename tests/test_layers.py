@@ -148,7 +148,7 @@ def test_what_must_start_quickly_loads_no_heavy_library(modules, unwanted):
 
 PUBLIC = {
     "batch_rl": "Batch Dataset DatasetWriter EnvironmentSpec Episode SequenceBatch UserError "
-    "atari_environment custom_environment make_env open_dataset train train_offline",
+    "atari_environment collect custom_environment make_env open_dataset train train_offline",
     "batch_rl.agents": "LossInputs NatureTorso NetworkOutput dqn_loss quantile_loss select",
     "batch_rl.tools": "NativeFrame executed_actions resimulate",
 }

@@ -57,7 +57,9 @@ STRIDED = ("Agent.torso=@Strided", "Strided.channels=3")
 UNFUSED = "cannot take the CPU kernels' fused step"
 
 
-@pytest.mark.parametrize("agent", ["dqn", *(slow(name) for name in PRESETS if name not in ("dqn", "random"))])
+@pytest.mark.parametrize(
+    "agent", ["dqn", *(slow(name) for name in PRESETS if name not in ("dqn", "pqn", "random"))]
+)
 def test_every_built_in_agent_learns_on_it(atari_run, tmp_path, agent):
     train_offline(tmp_path, atari_run, *BRIEF, *STRIDED, config=f"{agent}.gin")
     weights = last_weights(tmp_path)
