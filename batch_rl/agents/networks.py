@@ -19,6 +19,8 @@ _XAVIER = nn.initializers.xavier_uniform()
 _HE = nn.initializers.he_normal()
 _FAN_IN = nn.initializers.variance_scaling(1 / math.sqrt(3), "fan_in", "uniform")
 
+PQN_TORSO = {"padding": "VALID", "layer_norm": True}  # The arguments of PQN's NatureTorso.
+
 
 class Network(nn.Module):
     """A torso and a head. Subclasses define the head, and `Agent.torso` replaces the torso."""
@@ -90,8 +92,7 @@ class PQNNetwork(Network):
     """One value per action, on an unpadded torso with layer normalisation before each ReLU."""
 
     def nature_torso(self, build: Callable[..., nn.Module]) -> nn.Module:
-        shape = {} if self.torso else {"padding": "VALID", "layer_norm": True}
-        return build(kernel_init=_HE, **shape)
+        return build(kernel_init=_HE, **({} if self.torso else PQN_TORSO))
 
     def hidden(self, x: jax.Array, width: int) -> jax.Array:
         return nn.relu(nn.LayerNorm()(nn.Dense(width, kernel_init=_HE)(x)))

@@ -9,6 +9,7 @@ from typing import Any
 
 import gin
 
+from batch_rl.agents.networks import PQN_TORSO
 from batch_rl.config import legacy
 from batch_rl.config._catalog import (
     CORRECTED,
@@ -273,6 +274,10 @@ def _with_defaults(
     chosen["Agent.name"] = name
     if any(key.startswith("NatureTorso.") for key in values):
         chosen.setdefault("Agent.torso", Reference("NatureTorso"))
+        if chosen.get("Agent.network") == Reference(
+            "PQNNetwork"
+        ):  # One binding must not undo its other choices.
+            chosen = {f"NatureTorso.{key}": value for key, value in PQN_TORSO.items()} | chosen
     idle = _REPLAY_ONLY if chosen.get("Agent.replay_scheme") == "rollout" else _ROLLOUTS_ONLY
     idle = idle | _ONLINE_ONLY if offline else idle
     named = {our_name(r.name) for r in _references([*chosen.values(), *(b.value for b in users)])}

@@ -44,6 +44,13 @@ def pqn_run(tmp_path_factory):
     return train(tmp_path_factory.mktemp("pqn"), *SMALL_PQN, config="pqn.gin")
 
 
+def test_one_torso_binding_leaves_pqns_other_choices_alone():
+    torso = load_config(["configs/pqn.gin"], ["NatureTorso.motion_gain=4"]).agent.torso()
+    assert (torso.padding, torso.layer_norm, torso.motion_gain) == ("VALID", True, 4)
+    torso = load_config(["configs/pqn.gin"], ["NatureTorso.layer_norm=False"]).agent.torso()
+    assert (torso.padding, torso.layer_norm) == ("VALID", False)
+
+
 def test_pqn_gin_is_the_published_recipe_and_so_is_the_name_alone():
     config = load_config(["configs/pqn.gin"])
     agent, optimizer = config.agent, config.optimizer
