@@ -98,11 +98,16 @@ class Gather:
 
     def _fill(self, numbers: Sequence[int]) -> None:
         reads = BlockReads(library) if (library := native.library()) else None
-        self._copy(numbers, reads)
+        overlaps = self._copy(numbers, reads)
         if reads and not reads.run(self._out.frames):
             self._copy(numbers, None)  # The plain way says what is wrong.
+        frames, length = self._out.frames.data.cast("B"), self._stack * self._frame_bytes
+        for source, place in overlaps:
+            frames[place : place + length] = frames[source : source + length]
 
-    def _copy(self, numbers: Sequence[int], reads: BlockReads | None) -> None:
+    def _copy(self, numbers: Sequence[int], reads: BlockReads | None) -> list[tuple[int, int]]:
+        """A next state that overlaps its state is read with it. Returns where each such one is, and where it belongs."""
+        overlaps = []
         out, stack, size, gamma = self._out, self._stack, self._frame_bytes, self._gamma
         frames = out.frames.data.cast("B")
         for i in numbers:
@@ -114,8 +119,12 @@ class Gather:
                 out.reward[i] = episode.rewards[step]
             else:
                 steps = min(self._cuts.get(i, self._horizon), episode.length - step)
-                episode.copy_rows(step, stack, frames, at, reads)
-                episode.copy_rows(step + steps, stack, frames, at + stack * size, reads)
+                if steps <= stack:
+                    episode.copy_rows(step, stack + steps, frames, at, reads)
+                    overlaps.append((at + steps * size, at + stack * size))
+                else:
+                    episode.copy_rows(step, stack, frames, at, reads)
+                    episode.copy_rows(step + steps, stack, frames, at + stack * size, reads)
                 reward = 0.0
                 for k in range(steps):  # Not `sum`, whose rounding depends on the version of Python.
                     reward += episode.rewards[step + k] * gamma**k
@@ -125,6 +134,7 @@ class Gather:
                 out.terminal[i] = True
             elif episode.ended and step + steps == episode.length:
                 (out.truncated if episode.truncated else out.terminal)[i] = True
+        return overlaps
 
     def start(self, executor: Executor, threads: int) -> None:
         self._claim = _SHARED_CLAIM
