@@ -1,4 +1,4 @@
-"""Draws breakout.png and prioritized.png in docs/images from the metrics files beside this script."""
+"""Draws expert.png, breakout.png and prioritized.png in docs/images from the metrics files beside this script."""
 
 import json
 from pathlib import Path
@@ -19,9 +19,10 @@ OURS = {
     "Adam": {"adam": "1 emulator", "adam_16_emulators": "16 emulators"},
     "the 2019 RMSProp": {"rmsprop": "1 emulator"},
 }
+FINAL_RETURN_2019 = {"Pong": 16.6, "Breakout": 96.2, "Seaquest": 1600.7}
 
 
-def column(name: str, key: str) -> list[float]:
+def column(name: str, key: str) -> list[Any]:
     return [json.loads(line)[key] for line in (HERE / f"{name}.jsonl").read_text().splitlines()]
 
 
@@ -47,6 +48,14 @@ def draw_speed(axes: Any) -> None:
     axes.set(xlabel="thousand steps of the prioritised run", ylabel="steps per CPU second", ylim=(0, 160))
 
 
+def draw_races(axes: Any, game: str) -> None:
+    for name, seed, curve in zip(*(column("races", key) for key in ("game", "seed", "curve")), strict=True):
+        if name == game:
+            axes.plot(*([point[key] for point in curve] for key in ("minutes", "return")), label=f"seed {seed}")
+    axes.axhline(FINAL_RETURN_2019[game], color="0.3", linestyle="--", linewidth=1, label="2019 agent's last")
+    axes.set(title=game, xlabel="minutes on two cores", ylabel="training return", xlim=0)
+
+
 def save(figure: Figure, name: str, legend_at: str) -> None:
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
@@ -55,6 +64,10 @@ def save(figure: Figure, name: str, legend_at: str) -> None:
 
 
 def main() -> None:
+    figure = Figure(figsize=(10, 3.3), layout="constrained")
+    for axes, game in zip(figure.subplots(1, 3), FINAL_RETURN_2019, strict=True):
+        draw_races(axes, game)
+    save(figure, "expert.png", "lower right")
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     for axes, optimiser in zip(figure.subplots(1, 2), OURS, strict=True):
         draw_returns(axes, optimiser)
