@@ -27,7 +27,7 @@ printf '\n== 4. It plays. A game of Pong scores from -21 to 21\n'
 python examples/constant_actions.py Pong
 batch-rl evaluate $run --episodes=8 --epsilon=0.01
 batch-rl collect $run $played --steps=1 --num_envs=1 --epsilon=0.01 >/dev/null
-batch-rl render $played --max_steps=600 --output=runs/quickstart.gif
+batch-rl render $played --max_steps=1500 --output=runs/quickstart.gif
 
 cat <<TEXT
 

@@ -51,7 +51,9 @@ def draw_speed(axes: Any) -> None:
 def draw_races(axes: Any, game: str) -> None:
     for name, seed, curve in zip(*(column("races", key) for key in ("game", "seed", "curve")), strict=True):
         if name == game:
-            axes.plot(*([point[key] for point in curve] for key in ("minutes", "return")), label=f"seed {seed}")
+            axes.plot(
+                *([point[key] for point in curve] for key in ("minutes", "return")), label=f"seed {seed}"
+            )
     axes.axhline(FINAL_RETURN_2019[game], color="0.3", linestyle="--", linewidth=1, label="2019 agent's last")
     axes.set(title=game, xlabel="minutes on two cores", ylabel="training return", xlim=0)
 
@@ -65,7 +67,8 @@ def save(figure: Figure, name: str, legend_at: str) -> None:
 
 def main() -> None:
     figure = Figure(figsize=(10, 3.3), layout="constrained")
-    for axes, game in zip(figure.subplots(1, 3), FINAL_RETURN_2019, strict=True):
+    games = dict.fromkeys(column("races", "game"))
+    for axes, game in zip(figure.subplots(1, len(games)), games, strict=True):
         draw_races(axes, game)
     save(figure, "expert.png", "lower right")
     figure = Figure(figsize=(9, 3.6), layout="constrained")
