@@ -106,7 +106,7 @@ class Gather:
             frames[place : place + length] = frames[source : source + length]
 
     def _copy(self, numbers: Sequence[int], reads: BlockReads | None) -> list[tuple[int, int]]:
-        """A next state that overlaps its state is read with it. Returns where each such one is, and where it belongs."""
+        """A next state that overlaps its state is read with it. Returns where each is, and where it belongs."""
         overlaps = []
         out, stack, size, gamma = self._out, self._stack, self._frame_bytes, self._gamma
         frames = out.frames.data.cast("B")
