@@ -141,7 +141,7 @@ def _check_skilled(spec: str, selected: Selection, whole: Selection) -> None:
     if (mean := selected.raw_return.mean()) <= early.mean() + early.std():
         warnings.warn(
             f"The subset '{spec}' has a mean return of {mean:,.1f}, against {early.mean():,.1f} at the start of "
-            "the data. Its agent has learned little while it played, so it is no better than the rest.",
+            "the data. Its agent has learned little while it played, so it is much like the rest.",
             stacklevel=3,
         )
 

@@ -102,5 +102,5 @@ def test_a_named_stretch_of_an_unfinished_run_warns(tmp_path, recwarn):
 
 def test_the_expert_subset_of_a_run_that_never_learned_says_what_it_holds(tmp_path):
     write_toy(tmp_path, [toy_episode(i, 7, [-3] * 7) for i in range(4)])
-    with pytest.warns(UserWarning, match=r"mean return of -21\.0, against -21\.0 .* no better than the rest"):
+    with pytest.warns(UserWarning, match=r"mean return of -21\.0, against -21\.0 .* much like the rest"):
         assert "mean_return=-21" in repr(open_dataset(tmp_path).subset("expert"))
