@@ -68,6 +68,7 @@ def measure(game: str, seed: int, flags: argparse.Namespace) -> dict[str, Any]:
         "game": game,
         "seed": seed,
         "machine": f"{platform.get('cpu')}, {platform.get('cores')} cores",
+        "target": FINAL_RETURN_2019[game],
         "reached": bool(curve) and curve[-1]["return"] >= FINAL_RETURN_2019[game],
         "dopamine_steps_per_second": [round(rate, 1) for rate in rates],
         "curve": curve,
@@ -77,7 +78,7 @@ def measure(game: str, seed: int, flags: argparse.Namespace) -> dict[str, Any]:
 def summary(result: dict[str, Any]) -> str:
     game, rate = result["game"], statistics.median(result["dopamine_steps_per_second"])
     verb = "reached" if result["reached"] else "did not reach"
-    text = f"{game}, seed {result['seed']}: {verb} {FINAL_RETURN_2019[game]}"
+    text = f"{game}, seed {result['seed']}: {verb} {result['target']}"
     for last in result["curve"][-1:]:
         text += f" in {last['minutes']:.0f} minutes and {last['steps']:,} steps, with {last['return']:.1f}"
         if result["reached"] and game in DOPAMINE_STEPS:

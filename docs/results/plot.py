@@ -19,7 +19,6 @@ OURS = {
     "Adam": {"adam": "1 emulator", "adam_16_emulators": "16 emulators"},
     "the 2019 RMSProp": {"rmsprop": "1 emulator"},
 }
-FINAL_RETURN_2019 = {"Pong": 16.6, "Breakout": 96.2, "Seaquest": 1600.7}
 
 
 def column(name: str, key: str) -> list[Any]:
@@ -54,7 +53,8 @@ def draw_races(axes: Any, game: str) -> None:
             axes.plot(
                 *([point[key] for point in curve] for key in ("minutes", "return")), label=f"seed {seed}"
             )
-    axes.axhline(FINAL_RETURN_2019[game], color="0.3", linestyle="--", linewidth=1, label="2019 agent's last")
+    target = column("races", "target")[column("races", "game").index(game)]
+    axes.axhline(target, color="0.3", linestyle="--", linewidth=1, label="2019 agent's last")
     axes.set(title=game, xlabel="minutes on two cores", ylabel="training return", xlim=0)
 
 
