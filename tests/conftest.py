@@ -73,6 +73,16 @@ def dopamine():
     return batch_rl.interop.dopamine
 
 
+@pytest.fixture
+def library():
+    from batch_rl.kernels.native import Unavailable, load
+
+    try:
+        return load()
+    except Unavailable as error:
+        pytest.skip(str(error))
+
+
 @pytest.fixture(params=["native", "plain"])
 def each_build(request, monkeypatch):
     """Runs a test with the native code for frames, and as in an install without a compiler."""

@@ -149,7 +149,11 @@ def test_what_must_start_quickly_loads_no_heavy_library(modules, unwanted):
 PUBLIC = {
     "batch_rl": "Batch Dataset DatasetWriter EnvironmentSpec Episode SequenceBatch UserError "
     "atari_environment collect custom_environment make_env open_dataset train train_offline",
-    "batch_rl.agents": "LossInputs NatureTorso NetworkOutput dqn_loss quantile_loss select",
+    "batch_rl.agents": "BCNetwork BCQNetwork CategoricalNetwork DQNNetwork DuelingNetwork FullRainbowNetwork "
+    "IQNNetwork ImpalaTorso LossInputs MultiHeadNetwork NatureTorso Network NetworkOutput PQNNetwork "
+    "QuantileNetwork advantage_loss bc_loss bcq_loss categorical_cql_loss categorical_loss cql_loss "
+    "cql_penalty dqn_loss dr3_loss iqn_loss multi_head_loss munchausen_loss pqn_loss quantile_loss "
+    "random_shift select td_error ",
     "batch_rl.tools": "NativeFrame executed_actions resimulate",
 }
 
@@ -161,3 +165,9 @@ def test_the_public_names(name):
     assert all(callable(getattr(module, attribute)) for attribute in module.__all__)
     documented = (REPOSITORY / "docs/architecture.md").read_text()
     assert [attribute for attribute in module.__all__ if f"`{attribute}`" not in documented] == []
+
+
+def test_the_shipped_methods_use_only_the_public_names():
+    methods = {module: code for module, code in SOURCES.items() if ".agents.methods." in module}
+    used = {name.rpartition(".")[2] for _, name in imports(methods) if name.startswith("batch_rl.")}
+    assert used - {*PUBLIC["batch_rl.agents"].split()} == {"Logged"}  # A type alias.

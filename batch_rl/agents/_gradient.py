@@ -33,9 +33,10 @@ def differentiate(
     return Differentiated(gradient, loss, aux, why_unfused=site)
 
 
-def no_idle_rows(gradient: Any) -> fused.IdleRows | None:
-    """What the first `descend` takes as `idle`."""
-    return fused.IdleRows.none_yet(gradient.site) if isinstance(gradient, fused.PartialGradient) else None
+def no_idle_rows(gradient: Any, optimizer: Any) -> fused.IdleRows | None:
+    """What the first `descend` takes as `idle`. Under weight decay no row is ever idle."""
+    skips = isinstance(gradient, fused.PartialGradient) and not optimizer.weight_decay
+    return fused.IdleRows.none_yet(gradient.site) if skips else None
 
 
 def descend(

@@ -26,7 +26,7 @@ class NetworkOutput(NamedTuple):
 
 
 class LossInputs(NamedTuple):
-    """What a loss receives. Gradients flow only through `online`. Unused outputs are never computed."""
+    """What a loss receives. Gradients flow only through `online` and `apply`. What it does not use is not computed."""
 
     online: NetworkOutput  # The online network at the state.
     next_target: NetworkOutput  # The target network at the next state.
@@ -36,10 +36,18 @@ class LossInputs(NamedTuple):
     reward: jax.Array  # (B,): the discounted sum over the transition's steps.
     discount: jax.Array  # (B,): gamma ** steps, or 0 where nothing is bootstrapped.
     key: jax.Array  # A new random key at each update.
+    state: Any = None  # (B, *frame, stack), as the networks saw it, and so after any augmentation.
+    next_state: Any = None  # The same. None with rollouts.
+    target: Any = None  # A NetworkOutput: the target network at the state.
+    apply: Any = None  # From any batch of states to the online network's NetworkOutput.
+    apply_target: Any = None  # The same for the target network.
 
 
+Logged = tuple[jax.Array, dict[str, jax.Array]]
 # Returns each example's loss, (B,), and optionally arrays whose means are logged.
 Loss = Callable[[LossInputs], jax.Array | tuple[jax.Array, Mapping[str, jax.Array]]]
+# From states (B, *frame, stack) and a random key to states of the same shape.
+Augmentation = Callable[[jax.Array, jax.Array], jax.Array]
 # From preferences (N, A) and the schedule's epsilon to probabilities (N, A), in numpy.
 Exploration = Callable[[Array, float], Array]
 

@@ -7,13 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from batch_rl.agents._gradient import no_idle_rows
+from batch_rl.agents._slowdown import in_words, slowdown
+from batch_rl.agents.optimizer import Optimizer
 from batch_rl.agents.policy import Policy, Weights
-from batch_rl.agents.settings import Agent, Optimizer
+from batch_rl.agents.settings import Agent
 from batch_rl.agents.update import LearnerState, Lookup, Prepared, Update
 from batch_rl.dataset.gather import Transitions
 from batch_rl.errors import UserError
 from batch_rl.kernels.fused import IdleRows, catch_up
 from batch_rl.system.arrays import Array
+from batch_rl.system.blame import blaming, defined_at
 
 _CALLS_PER_FETCH = 64  # Metrics are fetched late, so that the host never waits for them.
 
@@ -23,6 +26,7 @@ class Learner:
         self._agent = agent
         self._policy = policy
         self._optimizer = optimizer.build()
+        self._own_optimizer = optimizer.factory
         self._seed = seed
         self._update = Update(agent, policy, self._optimizer)
         jit = policy.compute.jit
@@ -57,7 +61,9 @@ class Learner:
     def _fresh_state(self) -> LearnerState:
         init_key, key = jax.random.split(jax.random.PRNGKey(self._seed))
         weights = self._policy.init(init_key)
-        return LearnerState(weights, None, self._optimizer.init(weights), key, jnp.zeros((), jnp.int32))
+        with blaming("The optimiser"):
+            moments = self._optimizer.init(weights)
+        return LearnerState(weights, None, moments, key, jnp.zeros((), jnp.int32))
 
     def state_shapes(self) -> LearnerState:
         shapes = jax.eval_shape(self._fresh_state)
@@ -80,15 +86,27 @@ class Learner:
         frames = np.zeros((size, spec.stack_size + 1, *spec.observation_shape), spec.observation_dtype)
         batch = Transitions(frames, *(np.zeros(size, kind) for kind in ("i4", "f4", "f4", "?", "?")))
         shapes = self.state_shapes()
-        self._prepare.trace(shapes._replace(optimizer=None), batch, None, None)
-        notes = []
-        if fixed := [name for name in shapes.online if name != "params"]:
-            notes.append(
-                f"Only the network's params are trained. Its {', '.join(fixed)} keep their first values."
-            )
+        traced = self._prepare.trace(shapes._replace(optimizer=None), batch, None, None)
+        if self._own_optimizer:
+            self._check_optimizer(shapes)
+        notes = list(self._policy.model.notes)
         if frames.ndim == 4 and frames.dtype == np.uint8 and (reason := self._update.why_unfused):
-            notes.append(f"Updates cannot take the CPU kernels' fused step, which is the fastest: {reason}.")
+            notes.append(
+                f"Updates cannot take the CPU kernels' fused step, which is the fastest: {reason}. "
+                + in_words(slowdown(traced, shapes.online, size))
+            )
         return notes
+
+    def _check_optimizer(self, shapes: LearnerState) -> None:
+        """Otherwise it would first run after the warm-up."""
+        try:
+            with blaming("The optimiser"):
+                jax.eval_shape(self._optimizer.update, shapes.online, shapes.optimizer, shapes.online)
+        except (TypeError, ValueError) as error:
+            raise UserError(
+                f"The transformation from Optimizer.factory{defined_at(self._own_optimizer)} gets only the "
+                f"gradient, its state and the weights, and fails on those ({str(error).splitlines()[0]})."
+            ) from error
 
     def snapshot(self) -> Weights:
         """A copy of the online weights that later updates leave alone."""
@@ -128,7 +146,7 @@ class Learner:
 
     def apply(self, prepared: Prepared, step: int) -> jax.Array:
         """The other half. Returns the examples' losses."""
-        idle = self._idle or no_idle_rows(prepared.gradient)
+        idle = self._idle or no_idle_rows(prepared.gradient, self._optimizer)
         state, metrics, self._idle = self._apply(self._state._replace(target=None), prepared, idle)
         self._advance(state, metrics, [step])
         return prepared.losses
@@ -171,9 +189,26 @@ class Learner:
 
     def _fetch(self, calls: int) -> None:
         fetched, self._unfetched = self._unfetched[:calls], self._unfetched[calls:]
-        self._sums.append(np.array(jax.device_get(fetched), np.float64).sum(axis=0))
-        if not np.isfinite(loss := self._sums[-1][0]):
-            raise UserError(
-                f"The loss became {loss}, so training has stopped. Finished iterations are intact. "
-                "Lower Optimizer.learning_rate, or check the rewards and the loss, in a new run."
+        rows = np.array(jax.device_get(fetched), np.float64)
+        self._sums.append(rows.sum(axis=0))
+        if not np.isfinite(self._sums[-1][0]):
+            raise self._not_finite(rows[~np.isfinite(rows[:, 0])][0])
+
+    def _not_finite(self, metrics: Array) -> UserError:
+        """`metrics` are those of the first call whose loss was not finite."""
+        stopped = f"The loss became {metrics[0]}, so training has stopped. Finished iterations are intact."
+        if not (place := defined_at(self._agent.loss)):
+            return UserError(
+                f"{stopped} Lower Optimizer.learning_rate, or check the rewards and the network, in a new run."
             )
+        values = dict(zip(self._update.metric_names[1:], np.isfinite(metrics[1:]), strict=True))
+        if values.get("td_error"):
+            named = ", ".join(name for name, finite in values.items() if not finite)
+            return UserError(
+                f"{stopped} The network's values were still finite, so the cause is in Agent.loss{place}"
+                f". Look for a logarithm, a root or a division{f' behind its {named}' if named else ''}."
+            )
+        return UserError(
+            f"{stopped} A gradient of Agent.loss{place} may not have been finite, as that of a root or a norm is "
+            "not at 0. Otherwise lower Optimizer.learning_rate, or bind Optimizer.max_grad_norm, in a new run."
+        )

@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from batch_rl.agents.interfaces import LossInputs, select
+from batch_rl.agents.interfaces import Logged, LossInputs, select
 
-Logged = tuple[jax.Array, dict[str, jax.Array]]
 Pair = tuple[jax.Array, jax.Array]
 
 
@@ -127,8 +126,13 @@ def categorical_loss(inputs: LossInputs) -> jax.Array:
 
 def cql_loss(inputs: LossInputs, minq_weight: float = 1.0) -> Logged:
     """Kumar et al. 2020, "Conservative Q-Learning for Offline Reinforcement Learning"."""
-    penalty = _cross_entropy(inputs.online.q_values, inputs.action)  # logsumexp Q(s) - Q(s, a)
+    penalty = cql_penalty(inputs)
     return quantile_loss(inputs) + minq_weight * penalty, {"cql_penalty": penalty}
+
+
+def cql_penalty(inputs: LossInputs) -> jax.Array:
+    """(B,): logsumexp Q(s) - Q(s, a), which is small where the logged action has the largest value."""
+    return _cross_entropy(inputs.online.q_values, inputs.action)
 
 
 def bcq_loss(inputs: LossInputs, logit_penalty: float = 0.01) -> Logged:

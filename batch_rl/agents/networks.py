@@ -4,6 +4,7 @@ States are whole batches, (B, *frame, stack_size). B is the batch, and A the act
 """
 
 import dataclasses
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import ClassVar
@@ -22,8 +23,19 @@ _FAN_IN = nn.initializers.variance_scaling(1 / math.sqrt(3), "fan_in", "uniform"
 PQN_TORSO = {"padding": "VALID", "layer_norm": True}  # The arguments of PQN's NatureTorso.
 
 
+def training_argument(module: nn.Module, training: bool) -> dict[str, bool]:
+    """The keyword with which to call a module, if its `__call__` has a parameter called `training`."""
+    return {"training": training} if "training" in inspect.signature(module.__call__).parameters else {}
+
+
 class Network(nn.Module):
-    """A torso and a head. Subclasses define the head, and `Agent.torso` replaces the torso."""
+    """A torso and a head. A subclass defines `head`, and `Agent.torso` replaces the torso.
+
+    Example:
+        class TwoLayers(Network):
+            def head(self, features):
+                return NetworkOutput(q_values=nn.Dense(self.num_actions)(nn.relu(nn.Dense(64)(features))))
+    """
 
     num_actions: int
     hidden_sizes: Sequence[int] = (128, 128)  # Of the MLP that is the default torso if states are not frames.
@@ -32,11 +44,11 @@ class Network(nn.Module):
     dqn_init: ClassVar[bool] = False  # DQN starts from Xavier weights, and the others from smaller ones.
 
     @nn.compact
-    def __call__(self, states: jax.Array) -> NetworkOutput:
-        features = self.features(states)
+    def __call__(self, states: jax.Array, training: bool = False) -> NetworkOutput:
+        features = self.features(states, training)
         return self.head(features)._replace(features=features)
 
-    def features(self, states: jax.Array) -> jax.Array:
+    def features(self, states: jax.Array, training: bool = False) -> jax.Array:
         """Applies the torso. Returns (B, features)."""
         pixels = states.dtype == jnp.uint8
         if self.torso is None and pixels and states.ndim == 4:
@@ -44,7 +56,8 @@ class Network(nn.Module):
         if self.torso and getattr(self.torso, "func", self.torso) is NatureTorso:  # With or without bindings.
             return self.nature_torso(self.torso)(states)
         if self.torso:
-            return self.torso()(states).reshape(len(states), -1)
+            torso = self.torso()
+            return torso(states, **training_argument(torso, training)).reshape(len(states), -1)
         # The MLP is no module of its own, because stored policies name its layers Dense_0, Dense_1 and so on.
         x = states.reshape(len(states), -1).astype(jnp.float32) / (255 if pixels else 1)
         for width in self.hidden_sizes:
@@ -52,6 +65,7 @@ class Network(nn.Module):
         return x
 
     def nature_torso(self, build: Callable[..., nn.Module]) -> nn.Module:
+        """Builds the torso, if that is `NatureTorso`. A subclass may pass `build` other arguments."""
         return build(kernel_init=_XAVIER if self.dqn_init else _FAN_IN)
 
     def hidden(self, x: jax.Array, width: int) -> jax.Array:
@@ -59,9 +73,11 @@ class Network(nn.Module):
         return nn.relu(self.dense(width)(x))
 
     def head(self, features: jax.Array) -> NetworkOutput:
+        """From the torso's features (B, F) to the outputs."""
         raise NotImplementedError
 
     def dense(self, width: int) -> nn.Dense:
+        """A linear layer with this network's kind of first weights."""
         return nn.Dense(width, kernel_init=_XAVIER if self.dqn_init else _FAN_IN)
 
     def per_action(self, features: jax.Array, count: int) -> jax.Array:

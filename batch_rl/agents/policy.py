@@ -1,67 +1,23 @@
 """A network that acts."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import flax.errors
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from batch_rl.agents._model import Model
 from batch_rl.agents.compute import Compute
 from batch_rl.agents.exploration import checked, epsilon_greedy
-from batch_rl.agents.interfaces import NetworkOutput
 from batch_rl.agents.settings import Agent
 from batch_rl.dataset.manifest import EnvironmentSpec
-from batch_rl.errors import UserError
 from batch_rl.kernels.memo import MOST_STATES, empty_memo, with_memo
 from batch_rl.system.arrays import Array
+from batch_rl.system.blame import blaming
 
 Weights = Any  # A Flax dictionary of variables. None for an agent without a network.
-
-
-def _build_network(agent: Agent, num_actions: int) -> Any:
-    if agent.network is None:
-        return None
-    if agent.torso:
-        _check_torso(agent.torso)
-    options = {"torso": agent.torso} if agent.torso else {}
-    try:
-        return agent.network(num_actions=num_actions, **options)
-    except TypeError as error:
-        if options and "'torso'" in str(error):
-            raise UserError(
-                "Agent.torso is bound, but Agent.network has no field called torso. Give it one, or bind "
-                "only one of the two."
-            ) from error
-        raise UserError(
-            f"Agent.network must be a Flax module that takes num_actions, such as @DQNNetwork ({error})."
-        ) from error
-
-
-def _check_torso(torso: Callable[[], Any]) -> None:
-    rule = "Agent.torso must be a Flax module whose fields all have defaults or gin bindings, such as @NatureTorso"
-    try:
-        module = torso()
-    except TypeError as error:
-        raise UserError(f"{rule} ({str(error).splitlines()[0]}).") from error
-    if not isinstance(module, nn.Module):
-        raise UserError(f"{rule}. It gave {type(module).__name__}.")
-
-
-@contextlib.contextmanager
-def _only_parameters() -> Iterator[None]:
-    try:
-        yield
-    except (flax.errors.ModifyScopeVariableError, flax.errors.InvalidRngError) as error:
-        raise UserError(
-            "A network cannot update batch statistics or draw random numbers as it runs. Use LayerNorm or "
-            f"GroupNorm in place of BatchNorm, and no dropout. Flax says: {str(error).partition(' (https')[0]}"
-        ) from error
 
 
 _on_device = functools.cache(jax.device_put)  # For True and False, which would be copied at every step.
@@ -76,16 +32,31 @@ class Memo:
     data: jax.Array | None = None
 
 
+class Occasion(NamedTuple):
+    """What a network may need to know of a step, besides its states."""
+
+    seed: int = 0  # For its random streams. It has up to 64 bits.
+    training: bool = False  # True while an online run plays for its own learner.
+
+
+_EVALUATING = Occasion()
+
+
 class Policy:
     """Holds no weights, so that training and evaluation share it and its compiled code."""
 
     def __init__(self, agent: Agent, spec: EnvironmentSpec, compute: Compute):
         self.spec = spec
         self.compute = compute
-        self.network = _build_network(agent, spec.num_actions)
+        self._model = Model(agent, spec) if agent.network else None
         self._explore = agent.exploration
-        self._preferences = compute.jit(self._trace_preferences, static_argnums=2)
-        self._with_memo = compute.jit(self._trace_with_memo, static_argnums=2, donate_argnums=3)
+        self._preferences = compute.jit(self._trace_preferences, static_argnums=(2, 3))
+        self._with_memo = compute.jit(self._trace_with_memo, static_argnums=(2, 3), donate_argnums=5)
+
+    @property
+    def model(self) -> Model:
+        assert self._model, "This agent has no network."
+        return self._model
 
     @property
     def explores_plainly(self) -> bool:
@@ -93,51 +64,42 @@ class Policy:
         return self._explore is epsilon_greedy
 
     def init(self, key: jax.Array) -> Weights:
-        states = jnp.zeros(
-            (1, *self.spec.observation_shape, self.spec.stack_size), self.spec.observation_dtype
-        )
-        with _only_parameters():
-            weights = self.network.init(key, states)
-        if not all(jnp.issubdtype(leaf.dtype, jnp.inexact) for leaf in jax.tree.leaves(weights)):
-            raise UserError("The network has a variable that is not a float. Make it a field of the module.")
-        return weights
+        return self.model.init(key)
 
     def weight_shapes(self) -> Weights:
-        return self.network and jax.eval_shape(self.init, jax.random.PRNGKey(0))
+        return self._model and self._model.weight_shapes
 
-    def apply(self, weights: Weights, frames: jax.Array | Array) -> NetworkOutput:
-        """The network on (B, stack_size, *frame), the order in which the host keeps frames."""
-        # With no gradient, the optimiser leaves batch statistics and other collections as they are.
-        weights = {
-            name: part if name == "params" else jax.lax.stop_gradient(part) for name, part in weights.items()
-        }
-        with _only_parameters():
-            output = self.network.apply(weights, jnp.moveaxis(frames, 1, -1))
-        output = output if isinstance(output, NetworkOutput) else NetworkOutput(q_values=output)
-        shape = (len(frames), self.spec.num_actions)
-        if (found := getattr(output.preferences, "shape", None)) != shape:
-            raise UserError(
-                f"Agent.network must return an array of shape (batch, actions) = {shape}, or a NetworkOutput "
-                f"with such q_values or scores. Its shape is {found}."
-            )
-        return output
-
-    def _trace_preferences(self, weights: Weights, frames: jax.Array, threads: int | None) -> jax.Array:
+    def _trace_preferences(
+        self, weights: Weights, frames: Any, threads: int | None, training: bool, key: Any
+    ) -> jax.Array:
+        """The host keeps frames as (N, stack_size, *frame), and networks take the stack last."""
         with self.compute.tracing(threads):
-            return self.apply(weights, frames).preferences
+            return self.model.apply(weights, jnp.moveaxis(frames, 1, -1), key, training).preferences
 
     def _trace_with_memo(
-        self, weights: Weights, frames: jax.Array, threads: int | None, memo: jax.Array, fresh: jax.Array
+        self,
+        weights: Weights,
+        frames: jax.Array,
+        threads: int | None,
+        training: bool,
+        key: Any,
+        memo: jax.Array,
+        fresh: jax.Array,
     ) -> tuple[jax.Array, jax.Array]:
-        with self.compute.tracing(threads):
-            return with_memo(lambda weights: self.apply(weights, frames).preferences, weights, memo, fresh)
+        return with_memo(
+            lambda weights: self._trace_preferences(weights, frames, threads, training, key),
+            weights,
+            memo,
+            fresh,
+        )
 
-    def _fit(self, memo: Memo, weights: Weights, frames: Array) -> None:
+    def _fit(self, memo: Memo, weights: Weights, frames: Array, training: bool, key: Any) -> None:
         """Empties a memo, and makes it the size for this many states."""
         memo.weights, memo.states, memo.data = None, len(frames), None
         if self.compute.path == "sparse" and len(frames) <= MOST_STATES:
-            with self.compute.tracing(None):
-                memo.data = empty_memo(lambda weights: self.apply(weights, frames).preferences, weights)
+            memo.data = empty_memo(
+                lambda weights: self._trace_preferences(weights, frames, None, training, key), weights
+            )
 
     def probabilities(
         self,
@@ -146,6 +108,7 @@ class Policy:
         epsilon: float,
         threads: int | None = None,
         memo: Memo | None = None,
+        occasion: Occasion = _EVALUATING,
     ) -> Array:
         """(N, A): the chance of each action in each of the states (N, stack_size, *frame).
 
@@ -153,21 +116,33 @@ class Policy:
         """
         if weights is None or (epsilon == 1 and self.explores_plainly):
             return np.full((len(frames), self.spec.num_actions), 1 / self.spec.num_actions)
-        return self.explore(self.preferences(weights, frames, threads, memo), epsilon)
+        return self.explore(self.preferences(weights, frames, threads, memo, occasion), epsilon)
 
     def preferences(
-        self, weights: Weights, frames: Array, threads: int | None = None, memo: Memo | None = None
+        self,
+        weights: Weights,
+        frames: Array,
+        threads: int | None = None,
+        memo: Memo | None = None,
+        occasion: Occasion = _EVALUATING,
     ) -> Array:
         """(N, A): the first half of `probabilities`. The greedy action is the largest."""
+        seed, training = occasion
+        key = np.array(divmod(seed, 2**32), np.uint32) if self.model.is_random else None
         if memo and memo.states != len(frames):
-            self._fit(memo, weights, frames)
+            self._fit(memo, weights, frames, training, key)
         if memo and memo.data is not None:
             fresh, memo.weights = _on_device(weights is not memo.weights), weights
-            preferences, memo.data = self._with_memo(weights, frames, threads, memo.data, fresh)
+            preferences, memo.data = self._with_memo(
+                weights, frames, threads, training, key, memo.data, fresh
+            )
             return np.asarray(preferences)
-        return np.asarray(self._preferences(weights, frames, threads))
+        return np.asarray(self._preferences(weights, frames, threads, training, key))
 
     def explore(self, preferences: Array, epsilon: float) -> Array:
         """The second half."""
-        probabilities = self._explore(preferences, epsilon)
-        return probabilities if self.explores_plainly else checked(probabilities, preferences.shape)
+        if self.explores_plainly:
+            return epsilon_greedy(preferences, epsilon)
+        with blaming("Agent.exploration"):
+            probabilities = self._explore(preferences, epsilon)
+        return checked(probabilities, preferences.shape)

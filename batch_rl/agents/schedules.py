@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import optax
 
 
 def falling_rate(
@@ -9,3 +10,13 @@ def falling_rate(
 ) -> jax.Array:
     """Moves geometrically from the first rate to the last over `num_updates` updates, and then stays there."""
     return first_rate * (last_rate / first_rate) ** jnp.minimum(1, updates / float(num_updates))
+
+
+def cosine_rate(
+    updates: jax.Array, peak_rate: float = 2.5e-4, warmup_updates: int = 0, num_updates: int = 100_000
+) -> jax.Array:
+    """Rises in a line to its peak over `warmup_updates`, and then falls to 0 along a cosine over `num_updates`."""
+    schedule = optax.warmup_cosine_decay_schedule(
+        0.0, peak_rate, warmup_updates, warmup_updates + num_updates
+    )
+    return jnp.asarray(schedule(updates))

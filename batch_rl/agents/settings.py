@@ -4,11 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import optax
-
 from batch_rl.agents.exploration import epsilon_greedy
-from batch_rl.agents.interfaces import Exploration, Loss
-from batch_rl.kernels.optimizers import adam, rmsprop
+from batch_rl.agents.interfaces import Augmentation, Exploration, Loss
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +15,9 @@ class Agent:
     torso: Callable[[], Any] | None = None  # Returns a Flax module, which replaces the network's own torso.
     loss: Loss | None = None
     exploration: Exploration = epsilon_greedy
+    augment: Augmentation | None = (
+        None  # Changes the states of each batch, and never those that are acted in.
+    )
     gamma: float = 0.99
     update_horizon: int = 1
     # If set, the horizon starts here, and moves geometrically to `update_horizon` over the decay period.
@@ -35,6 +35,7 @@ class Agent:
     replay_scheme: Literal["uniform", "prioritized", "rollout"] = "uniform"
     replay_capacity: int = 1_000_000
     batch_size: int = 32
+    offline_share: float = 0.0  # In an online run, the share of each batch that is drawn from fixed data.
     # These three belong to the "rollout" scheme, which has no replay buffer and no target network.
     rollout_length: int = 32  # Steps of each emulator.
     rollout_epochs: int = 2
@@ -50,39 +51,14 @@ class Agent:
         return round(first * (self.update_horizon / first) ** min(1, step / self.horizon_decay_period))
 
     @property
+    def offline_rows(self) -> int:
+        """How many of a batch's transitions are drawn from fixed data in an online run."""
+        return round(self.offline_share * self.batch_size)
+
+    @property
     def uses_rollouts(self) -> bool:
         return self.replay_scheme == "rollout"
 
     @property
     def steps_per_update(self) -> float:
         return self.batch_size / self.rollout_epochs if self.uses_rollouts else self.update_period
-
-
-@dataclass(frozen=True, kw_only=True)
-class Optimizer:
-    name: Literal["adam", "radam", "rmsprop"] = "rmsprop"
-    learning_rate: float | Callable[[Any], Any] = 2.5e-4  # Or a function of the number of updates so far.
-    eps: float = 1e-5
-    beta1: float = 0.9  # This and beta2 are Adam's and RAdam's; the next four are RMSProp's.
-    beta2: float = 0.999
-    decay: float = 0.95
-    momentum: float = 0.0
-    centered: bool = True
-    initial_scale: float = 1.0  # Of the mean square: 1 in TensorFlow, and 0 in Dopamine's JAX agents.
-    # A longer gradient, over all the weights together, is scaled down to this.
-    max_grad_norm: float | None = None
-
-    def build(self) -> optax.GradientTransformation:
-        rule = self._rule()
-        return (
-            optax.chain(optax.clip_by_global_norm(self.max_grad_norm), rule) if self.max_grad_norm else rule
-        )
-
-    def _rule(self) -> optax.GradientTransformation:
-        if self.name == "adam":
-            return adam(self.learning_rate, self.beta1, self.beta2, self.eps)
-        if self.name == "radam":
-            return optax.radam(self.learning_rate, self.beta1, self.beta2, self.eps)
-        return rmsprop(
-            self.learning_rate, self.decay, self.eps, self.centered, self.initial_scale, self.momentum
-        )

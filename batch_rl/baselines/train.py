@@ -3,21 +3,19 @@
 import argparse
 from collections.abc import Sequence
 
-from batch_rl.config.flags import Parser, add_output_flags, add_run_flags, config_from_flags
+from batch_rl.config.flags import Parser
 from batch_rl.system.program import run_program
+from batch_rl.training.command import add_training_flags, train_from_flags
 
 __all__: list[str] = []
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    add_output_flags(parser)
-    add_run_flags(parser)
+    add_training_flags(parser, offline=False)
 
 
 def run(flags: argparse.Namespace) -> None:
-    from batch_rl.training.run import run_experiment  # Loads JAX, which --help should not wait for.
-
-    run_experiment(config_from_flags(flags, offline=False), flags.base_dir, dry_run=flags.dry_run)
+    train_from_flags(flags, offline=False)
 
 
 def _main(argv: Sequence[str] | None = None) -> None:

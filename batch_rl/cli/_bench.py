@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from batch_rl.config.flags import add_data_flags, add_run_flags, config_from_flags, positive
+from batch_rl.config.flags import add_data_flags, add_init_flag, add_run_flags, config_from_flags, positive
 from batch_rl.dataset.discovery import full_path
 from batch_rl.dataset.files import check_output
 from batch_rl.errors import UserError
@@ -26,7 +26,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_run_flags(parser)
     add_data_flags(parser, required=False)
     parser.add_argument("--base_dir", help="ignored, so that a training command's flags can be pasted")
-    parser.add_argument("--init_checkpoint_dir", metavar="PATH", help="offline: start from this policy")
+    add_init_flag(parser)
+    parser.add_argument(
+        "--online", action="store_true", help="with --replay_dir: measure `train`, not `train-offline`"
+    )
     parser.add_argument("--seconds", type=positive, default=60, help="about how long to take; default: 60")
     parser.add_argument("--json", nargs="?", const="bench.json", metavar="FILE", help="save the figures")
     parser.add_argument("--compare", metavar="FILE", help="show the figures beside those saved by --json")
@@ -40,7 +43,7 @@ def run(flags: argparse.Namespace) -> None:
         check_output(full_path(flags.json), ".json")
     from batch_rl.tools.bench import bench
 
-    config = config_from_flags(flags, offline=bool(flags.replay_dir))
+    config = config_from_flags(flags, offline=bool(flags.replay_dir) and not flags.online)
     with ProgressBar() as bar:
         figures = bench(
             config, flags.replay_dir, flags.init_checkpoint_dir, flags.seconds, flags.trust, bar.show

@@ -42,6 +42,8 @@ def _lines(run: dict[str, Any]) -> list[str]:
         if source
         else f"{run['steps']:,} steps, {run['episodes']:,} episodes, {format_bytes(run['bytes'])}",
         "Trained on": source and _data(source),
+        "Began from": run["parents"].get("weights", {}).get("path") or (source or {}).get("initial_weights"),
+        "Mixed with": "data" in run["parents"] and _data(run["parents"]["data"]),
         "Policies": " ".join(map(str, run["policies"])),
         "Lacks": ", ".join(run["missing"]),
     }
@@ -71,7 +73,7 @@ def _made_by(stretches: list[dict[str, Any]]) -> list[str]:
     lines: list[str] = []
     before: dict[str, Any] = {}
     for stretch in stretches if any(stretch["platform"] for stretch in stretches) else ():
-        now = {key: value for key, value in stretch["platform"].items() if key != "protocol"}
+        now = {key: value for key, value in stretch["platform"].items() if key not in ("protocol", "parents")}
         words = [
             f"{key} {now.get(key, 'none')}" + (f" (was {before[key]})" if key in before else "")
             for key in {**before, **now}

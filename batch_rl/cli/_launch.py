@@ -26,6 +26,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seeds", action=LastOne, default="1-5", help="such as 0,3,7; default: 1-5")
     add_config_flags(parser)
     parser.add_argument("--replay_root", metavar="FOLDER", help="train offline, seed i on FOLDER/GAME/i")
+    parser.add_argument(
+        "--online", action="store_true", help="with --replay_root: play too, and mix that data in"
+    )
+    parser.add_argument(
+        "--init_root", metavar="FOLDER", help="start seed i from the last policy of FOLDER/GAME/i"
+    )
     parser.add_argument("--subset", action=LastOne, help="of each dataset, offline")
     parser.add_argument(
         "--sweep",

@@ -8,9 +8,13 @@ from typing import Any, NamedTuple
 import gin
 
 from batch_rl.agents import losses, networks
+from batch_rl.agents.augmentations import random_shift
 from batch_rl.agents.exploration import epsilon_greedy
-from batch_rl.agents.schedules import falling_rate
-from batch_rl.agents.settings import Agent, Optimizer
+from batch_rl.agents.impala import ImpalaTorso
+from batch_rl.agents.methods import dr3, iqn, munchausen, rainbow
+from batch_rl.agents.optimizer import Optimizer
+from batch_rl.agents.schedules import cosine_rate, falling_rate
+from batch_rl.agents.settings import Agent
 from batch_rl.config._statements import Reference
 from batch_rl.config._values import read_bare_word
 from batch_rl.config.settings import Environment, OfflineData, Runner
@@ -51,11 +55,21 @@ UNREGISTERED = {
         losses.advantage_loss,
         losses.pqn_loss,
         falling_rate,
+        cosine_rate,
+        ImpalaTorso,
+        random_shift,
+        iqn.IQNNetwork,
+        iqn.iqn_loss,
+        rainbow.FullRainbowNetwork,
+        rainbow.categorical_cql_loss,
+        munchausen.munchausen_loss,
+        dr3.dr3_loss,
     )
 }
 PARTS |= UNREGISTERED
 
-_NOT_BINDABLE = ("name", "parent", "torso", "kernel_init")  # Fields of Flax modules that batch_rl fills in.
+# Fields of Flax modules that batch_rl fills in.
+_NOT_BINDABLE = ("name", "parent", "torso", "kernel_init", "dense")
 
 
 def parameters(name: str) -> dict[str, inspect.Parameter]:

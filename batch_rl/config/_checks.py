@@ -1,10 +1,11 @@
 """Refuses or reports settings that are valid one by one, and do not work together."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from batch_rl.agents.networks import Network
-from batch_rl.agents.settings import Agent, Optimizer
+from batch_rl.agents.optimizer import Optimizer
+from batch_rl.agents.settings import Agent
 from batch_rl.config.settings import Config
 from batch_rl.dataset.subsets import parse_subset
 from batch_rl.errors import UserError
@@ -12,10 +13,10 @@ from batch_rl.errors import UserError
 _MAX_PRIORITIES = 100_000_000
 _MAX_ROLLOUT_STEPS = 1_000_000
 _RMSPROP_ONLY = ("decay", "momentum", "centered", "initial_scale")
-_NOT_USED_BY = {"adam": _RMSPROP_ONLY, "radam": _RMSPROP_ONLY, "rmsprop": ("beta1", "beta2")}
+_NOT_USED_BY = {**dict.fromkeys(("adam", "adamw", "radam"), _RMSPROP_ONLY), "rmsprop": ("beta1", "beta2")}
 
 
-def idle_settings(effective: Mapping[str, Any]) -> list[str]:
+def idle_settings(effective: Mapping[str, Any], bound: Iterable[str]) -> list[str]:
     """Notes on values that leave a setting or a network with nothing to do."""
     name = effective["Optimizer.name"]
     notes = [
@@ -23,6 +24,12 @@ def idle_settings(effective: Mapping[str, Any]) -> list[str]:
         for key in _NOT_USED_BY[name]
         if effective[f"Optimizer.{key}"] != getattr(Optimizer, key)
     ]
+    if effective["Optimizer.factory"]:
+        kept = ("Optimizer.factory", "Optimizer.max_grad_norm")
+        replaced = [key for key in bound if key.startswith("Optimizer.") and key not in kept]
+        notes = [f"Optimizer.factory builds the optimiser, in place of {', '.join(replaced)}."] * bool(
+            replaced
+        )
     decay_period = effective.get("Agent.horizon_decay_period", Agent.horizon_decay_period)
     if decay_period != Agent.horizon_decay_period and not effective["Agent.first_update_horizon"]:
         notes.append("Agent.horizon_decay_period is ignored: Agent.first_update_horizon is not set.")
@@ -57,6 +64,8 @@ def check_online(config: Config) -> None:
         raise UserError("The random agent cannot play Runner.behaviour_policy. Use `batch-rl collect`.")
     if agent.network is None or runner.behaviour_policy:
         return
+    if agent.offline_share:
+        _check_share(config)
     if agent.uses_rollouts:
         _check_rollouts(agent, runner.num_envs)
         return
@@ -72,6 +81,20 @@ def check_online(config: Config) -> None:
         )
     if agent.replay_capacity < (least := runner.num_envs * (agent.longest_horizon + 1)):
         raise UserError(f"replay_capacity must be at least {least}, for these emulators and update_horizon.")
+
+
+def _check_share(config: Config) -> None:
+    agent = config.agent
+    parse_subset(config.data.subset)
+    if agent.uses_rollouts:
+        raise UserError(
+            "Rollouts cannot be mixed with fixed data. Drop Agent.offline_share, or use a replay."
+        )
+    if not agent.offline_rows:
+        raise UserError(
+            f"Agent.offline_share = {agent.offline_share} is less than one of a batch's {agent.batch_size} "
+            "transitions. Raise it, or Agent.batch_size."
+        )
 
 
 def _check_rollouts(agent: Agent, num_envs: int) -> None:

@@ -17,6 +17,7 @@ from batch_rl.config._catalog import PARTS, SETTINGS, UNREGISTERED
 from batch_rl.config._statements import Binding, Import
 from batch_rl.config.legacy import COMMON_SELECTORS
 from batch_rl.errors import suggest
+from batch_rl.system.blame import defined_at
 from batch_rl.system.modules import Source, checksums, is_library, short_checksum
 from batch_rl.system.trust import Received, import_module, importable
 
@@ -69,6 +70,11 @@ def own_configurables(names: Iterable[str]) -> dict[str, Any]:
     return found
 
 
+def own_names() -> list[str]:
+    """The short names of all that gin knows, which are mostly the user's."""
+    return [selector.rpartition(".")[2] for selector, _ in gin.config._REGISTRY.items()]
+
+
 def own_defaults(configurables: Mapping[str, Any]) -> dict[str, Any]:
     """The defaults that gin could bind in their place. Recording them lets a resume see that one has changed."""
     defaults = {}
@@ -119,9 +125,11 @@ def bound_in_gin(
 
 def _bind(binding: Binding) -> None:
     try:
-        gin.get_configurable(binding.selector)
+        configurable = inspect.unwrap(gin.get_configurable(binding.selector))
     except (ValueError, KeyError):
-        hint = suggest(binding.selector.rpartition(".")[2], [*SETTINGS, *PARTS, *COMMON_SELECTORS])
+        hint = suggest(
+            binding.selector.rpartition(".")[2], [*SETTINGS, *PARTS, *COMMON_SELECTORS, *own_names()]
+        )
         raise binding.error(
             f"{binding.name} is not supported: nothing is called {binding.selector}."
             + (hint or " If it is yours, import its module in the gin file.")
@@ -129,4 +137,13 @@ def _bind(binding: Binding) -> None:
     try:
         gin.parse_config(f"{binding.name} = {binding.value!r}")
     except (ValueError, KeyError, SyntaxError) as error:
-        raise binding.error(str(error).splitlines()[0]) from None
+        problem = str(error).splitlines()[0]
+        if "doesn't have a parameter" in problem:
+            known = [
+                name for name in inspect.signature(configurable).parameters if name not in ("name", "parent")
+            ]
+            problem = (
+                f"{binding.selector}{defined_at(configurable)} has no parameter '{binding.parameter}'."
+                + (suggest(binding.parameter, known) or f" It has: {', '.join(known) or 'none'}.")
+            )
+        raise binding.error(problem) from None

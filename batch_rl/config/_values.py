@@ -53,6 +53,14 @@ _RANGES: dict[str, tuple[float, float]] = {
     "kappa": _POSITIVE,
     "threshold": _SHARE,
     "gap_weight": _SHARE,
+    "offline_share": _SHARE,
+    "peak_rate": _POSITIVE,
+    "temperature": _POSITIVE,
+    "width": (1, 64),
+    "hidden_size": (1, 65_536),
+    "ImpalaTorso.hidden_size": (0, 65_536),
+    "max_shift": (0, 512),
+    **dict.fromkeys(("num_levels", "num_target_levels", "num_acting_levels", "embedding_size"), (1, 10_000)),
 }
 
 
@@ -106,7 +114,7 @@ def _number(binding: Binding, value: Any, kind: type) -> int | float:
         value = int(value.replace(",", ""))
     if type(value) not in (int, float) or not abs(value) < 2**63 or (kind is int and value != int(value)):
         raise _wrong(binding, "a whole number such as 1000" if kind is int else "a number such as 0.5")
-    low, high = limits = _RANGES.get(binding.parameter, (0, math.inf))
+    low, high = limits = _RANGES.get(binding.name) or _RANGES.get(binding.parameter, (0, math.inf))
     if not low <= value <= high:
         bounded = f"at least {low}" if high == math.inf else f"between {low} and {high:,}"
         raise _wrong(binding, "above 0" if limits == _POSITIVE else bounded)

@@ -125,6 +125,12 @@ def add_data_flags(parser: argparse.ArgumentParser, *, required: bool) -> None:
     )
 
 
+def add_init_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--init_checkpoint_dir", metavar="PATH", help="start from this run's last policy, or this policy file"
+    )
+
+
 def add_policy_flags(parser: argparse.ArgumentParser) -> None:
     """The flags of the commands that play a saved policy."""
     parser.add_argument("path", metavar="RUN", help="a run folder, online or offline, or a policy file")

@@ -29,6 +29,7 @@ from batch_rl.config._own_code import (
     code_checksums,
     own_configurables,
     own_defaults,
+    own_names,
     run_imports,
     working_directory_importable,
 )
@@ -39,6 +40,7 @@ from batch_rl.dataset.layout import RunFolder
 from batch_rl.envs.games import parse_game, settle_sticky
 from batch_rl.envs.gym import id_modules
 from batch_rl.errors import UserError, suggest
+from batch_rl.system.blame import blaming
 from batch_rl.system.modules import own_sources
 from batch_rl.system.trust import Received
 
@@ -52,6 +54,7 @@ _ONLINE_ONLY = {
     "Agent.epsilon_decay_period",
     "Agent.epsilon_schedule",
     "Agent.replay_capacity",
+    "Agent.offline_share",
     "Environment.terminal_on_life_loss",
 }
 _ROLLOUTS_ONLY = {"Agent.rollout_length", "Agent.rollout_epochs", "Agent.q_lambda"}
@@ -74,6 +77,10 @@ _RECORDED_IF_SET = {
     "Runner.device_replay_gb",
     "Environment.terminal_on_life_loss",
     "Optimizer.max_grad_norm",
+    "Optimizer.weight_decay",
+    "Optimizer.factory",
+    "Agent.augment",
+    "Agent.offline_share",
 }
 
 
@@ -111,7 +118,7 @@ def load_config(
     values, users = _sort_bindings([*given, *_override_bindings(overrides or {}, given, notes)])
     _settle_game(values)
     effective = _with_defaults(name, values, users, offline, notes)
-    notes += idle_settings(effective)
+    notes += idle_settings(effective, values)
 
     referenced = [r.name for r in _references([*effective.values(), *(b.value for b in users)])]
     selectors = [n for n in (*(b.selector for b in users), *referenced) if not our_name(n)]
@@ -131,6 +138,7 @@ def load_config(
         sections = {selector: _build_section(selector, effective) for selector in SETTINGS}
     recorded = {**effective, **{b.name: b.value for b in sorted(users, key=lambda b: b.name)}}
     config = Config(
+        offline=offline,
         runner=sections["Runner"],
         environment=sections["Environment"],
         agent=sections["Agent"],
@@ -233,8 +241,9 @@ def _check_binding(binding: Binding) -> tuple[str, Any]:
         try:
             gin.get_configurable(value.name)
         except (ValueError, KeyError):
-            hint = suggest(value.name, PARTS) or " Mark it with @gin.configurable, and import its module."
-            raise binding.error(f"gin does not know {value!r}.{hint}") from None
+            hint = suggest(value.name, [*PARTS, *own_names()])
+            fix = hint or " Mark it with @gin.configurable, and import its module."
+            raise binding.error(f"gin does not know {value!r}.{fix}") from None
     return binding.name, value
 
 
@@ -259,12 +268,18 @@ def _with_defaults(
     name: str, values: dict[str, Any], users: Sequence[Binding], offline: bool, notes: list[str]
 ) -> dict[str, Any]:
     """Every parameter that this run uses, bound or not."""
-    if name not in PRESETS and not any(
-        f"Agent.{part}" in values for part in ("network", "torso", "loss", "exploration")
-    ):
+    parts = (
+        "Agent.network",
+        "Agent.torso",
+        "Agent.loss",
+        "Agent.exploration",
+        "Agent.augment",
+        "Optimizer.factory",
+    )
+    if name not in PRESETS and not any(part in values for part in parts):
         raise UserError(
-            f"Unknown agent '{name}'.{suggest(name, PRESETS)} Use one of {', '.join(PRESETS)}, "
-            "or bind Agent.loss, Agent.torso or Agent.network for an agent of your own."
+            f"Unknown agent '{name}'.{suggest(name, PRESETS)} Use one of {', '.join(PRESETS)}, pass a config "
+            "such as configs/iqn.gin, or bind Agent.loss, Agent.torso or Agent.network for an agent of your own."
         )
     chosen = {
         "Agent.exploration": Reference("epsilon_greedy"),
@@ -281,7 +296,8 @@ def _with_defaults(
     idle = _REPLAY_ONLY if chosen.get("Agent.replay_scheme") == "rollout" else _ROLLOUTS_ONLY
     idle = idle | _ONLINE_ONLY if offline else idle
     named = {our_name(r.name) for r in _references([*chosen.values(), *(b.value for b in users)])}
-    selectors = [s for s in SETTINGS if offline or s != "OfflineData"] + [s for s in PARTS if s in named]
+    has_data = offline or chosen.get("Agent.offline_share")
+    selectors = [s for s in SETTINGS if has_data or s != "OfflineData"] + [s for s in PARTS if s in named]
     effective = {
         key: chosen.get(key, parameter.default)
         for selector in selectors
@@ -313,4 +329,5 @@ def _resolve(value: Any, effective: Mapping[str, Any]) -> Any:
     configurable = gin.get_configurable(value.name)
     if value.call and inspect.isclass(configurable) and hasattr(configurable, "apply"):
         return configurable  # `@MyNetwork()`: a module can be built only once the actions are known.
-    return configurable() if value.call else configurable
+    with blaming(repr(value)):
+        return configurable() if value.call else configurable

@@ -18,7 +18,7 @@ _ENVIRONMENT = {
 _MOST_NAMED = 4
 
 
-def describe_protocol(config: Config, spec: EnvironmentSpec) -> str:
+def describe_protocol(config: Config, spec: EnvironmentSpec, inherits_weights: bool = False) -> str:
     """Returns "the 2019 protocol", or "not the 2019 protocol: " and the first few differences."""
     if config.runner.behaviour_policy or not config.agent.network:
         return "not the 2019 protocol: nothing learned while it played"
@@ -30,7 +30,8 @@ def describe_protocol(config: Config, spec: EnvironmentSpec) -> str:
     }
     original |= {key: repr(value) for key, value in PRESETS["dqn"].bindings.items()}
     original["Agent.exploration"] = "@epsilon_greedy"
-    found = [
+    found = ["it began from another run's weights"] * inherits_weights
+    found += [
         f"{name} {getattr(spec, name)}" for name, old in _ENVIRONMENT.items() if getattr(spec, name) != old
     ]
     found += [

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from batch_rl.agents.compute import Compute, ComputePath, Precision, choose_compute
-from batch_rl.agents.settings import Agent, Optimizer
+from batch_rl.agents.optimizer import Optimizer
+from batch_rl.agents.settings import Agent
 from batch_rl.config.text import gin_text
 from batch_rl.dataset.reader import Preload
 from batch_rl.system.modules import Source
@@ -58,6 +59,7 @@ class OfflineData:
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
+    offline: bool  # An online run may learn from fixed data too, but it also plays.
     runner: Runner
     environment: Environment
     agent: Agent

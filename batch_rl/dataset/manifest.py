@@ -105,6 +105,16 @@ class Manifest:
     def num_rows(self) -> int:
         return self.shards[-1].first_row + self.shards[-1].rows if self.shards else 0
 
+    @property
+    def parents(self) -> dict[str, Any]:
+        """What an online run took from other runs: the `weights` that it began from, and the `data` in its batches."""
+        return next((s.platform["parents"] for s in reversed(self.shards) if "parents" in s.platform), {})
+
+    @property
+    def fixed_data(self) -> dict[str, Any] | None:
+        """The record of the data that a run learns from besides its own, whether it is offline or online."""
+        return self.source or self.parents.get("data")
+
     def with_shard(self, shard: ShardInfo) -> "Manifest":
         return dataclasses.replace(self, shards=(*self.shards, shard), iterations=shard.index + 1)
 

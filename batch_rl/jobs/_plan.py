@@ -28,6 +28,7 @@ from batch_rl.runs.saved import load_policy
 from batch_rl.runs.store import plan_resume
 from batch_rl.runs.survey import has_results
 from batch_rl.system.modules import FROZEN_CODE, frozen_code, short_checksum
+from batch_rl.training.parents import check_environment
 from batch_rl.training.run import build_trainer
 
 
@@ -46,6 +47,8 @@ class Plan:
         self.notes: list[str] = []
         self.root = run_folder(request.root).root
         self._data_root = full_path(request.replay_root) if request.replay_root else None
+        self._init_root = full_path(request.init_root) if request.init_root else None
+        self._offline = self._data_root is not None and not request.online
         if request.subset and not self._data_root:
             raise UserError("--subset applies to offline runs. Add --replay_root, or drop it.")
         self._seeds = seeds = parse_seeds(request.seeds)
@@ -56,20 +59,18 @@ class Plan:
         self._environment = functools.cache(self._build_environment)
         first = games[0]
         self.config = self._configs[first]
-        data = self._data(first, seeds[0])
-        # A run that has begun has its own copy of a behaviour policy, and needs no other.
-        begun = (
-            run_folder(self.root / first.folder_name / str(seeds[0]))
-            if self.config.runner.behaviour_policy
-            else None
-        )
+        data, place = self._data(first, seeds[0]), f"{first.folder_name}/{seeds[0]}"
+        # A run that has begun has its own copy of a policy that it took, and needs no other.
+        takes_policy = self.config.runner.behaviour_policy or self._init_root
+        begun = run_folder(self.root / place) if takes_policy else None
         with self.config.activated():
-            self._trainer = build_trainer(self.config, [data] if data else None, begun)
+            self._trainer = build_trainer(self.config, [data] if data else None, begun, self._initial(place))
             self._trainer.close()
             self._weight_shapes = self._trainer.policy.weight_shapes()
             self.jobs = [self._job(game, seed) for game in games for seed in seeds]
         self.cpu_note = self._trainer.policy.compute.note
         self.notes += self.config.notes
+        self.notes += self._trainer.notes if self._init_root else ()
         if source := self._trainer.manifest.source:
             self.notes.append(
                 f"{self.jobs[0].name} learns from {source['steps']:,} steps (subset {source['subset']}) with a mean "
@@ -78,17 +79,20 @@ class Plan:
 
     def _games(self) -> list[_Game]:
         text = self._request.games
-        if text is None and self._data_root:
+        if text is None and (root := self._data_root or self._init_root):
             names = [
                 path.name
-                for path in subfolders(self._data_root)
+                for path in subfolders(root)
                 if runs_under(path, 1) and not RunFolder(path).manifest.exists()
             ]
             if not names:
-                raise UserError(
-                    f"{self._data_root} holds no runs at GAME/SEED. Name the --root of an online launch."
-                )
-            return [_Game(name, None) for name in names]
+                raise UserError(f"{root} holds no runs at GAME/SEED. Name the --root of an earlier launch.")
+            # An offline run takes its game from the data. An online one is told it, if that is an Atari game.
+            atari = (
+                not self._offline
+                and read_manifest(runs_under(root / names[0], 1)[0]).environment.kind == "atari"
+            )
+            return [_Game(name, name if atari else None) for name in names]
         if text is None:
             environment = self._config(_Game("", None)).environment
             return [_Game(environment.game_name or str(environment.gym_id).replace("/", "_"), None)]
@@ -106,7 +110,7 @@ class Plan:
         return load_config(
             request.gin_files,
             request.gin_bindings,
-            offline=self._data_root is not None,
+            offline=self._offline,
             agent_name=request.agent_name,
             overrides=shorthands(
                 game=game.typed,
@@ -126,6 +130,12 @@ class Plan:
             )
         return path
 
+    def _initial(self, place: str) -> Path | None:
+        """The policy file that a new run starts from. The folder's last policy would change as its run goes on."""
+        if not self._init_root or finished_so_far(run_folder(self.root / place)):
+            return None
+        return load_policy(self._init_root / place).saved.path
+
     def _build_environment(self, game: _Game) -> EnvironmentSpec:
         return online_environment(self._configs[game])
 
@@ -138,20 +148,35 @@ class Plan:
             )
         if found := finished_so_far(folder):
             config = config.as_begun(found.settings)
-            spec = offline_environment(config, runs[0][1].environment)[0] if data else self._environment(game)
+            spec = (
+                offline_environment(config, runs[0][1].environment)[0]
+                if self._offline
+                else self._environment(game)
+            )
             settings = {**config.bindings, "Runner.seed": str(seed)}
             wanted = dataclasses.replace(self._trainer.manifest, environment=spec, settings=settings)
             existing_run(folder, wanted, config.own_defaults)
-        elif data:
+        elif self._offline:
             offline_environment(config, runs[0][1].environment)
-        if found and found.source:
-            pin_runs(runs, found.source["runs"], folder)
+        elif data:
+            check_environment(f"The data in {data}", runs[0][1].environment, self._environment(game))
+        if (initial := self._initial(place)) and not self._offline:
+            check_environment(
+                f"The policy {initial}", load_policy(initial).environment, self._environment(game)
+            )
+        if found and found.fixed_data:
+            pin_runs(runs, found.fixed_data["runs"], folder)
         done = found.iterations if found else 0
         cores = (found.stretches()[-1].platform.get("cores") if found else None) or read_record(folder).get(
             "cores"
         )
-        module = f"batch_rl.{'fixed_replay' if data else 'baselines'}.train"
-        start = (sys.executable, "-m", module, *_flags(base_dir=folder.root, replay_dir=data))
+        module = f"batch_rl.{'fixed_replay' if self._offline else 'baselines'}.train"
+        start = (
+            sys.executable,
+            "-m",
+            module,
+            *_flags(base_dir=folder.root, replay_dir=data, init_checkpoint_dir=initial),
+        )
         end = (f"--seed={seed}", *["--trust"] * self._request.trust)
         code = self._freeze("code", ".json", frozen_code(config.sources)) if config.sources else ""
         return Job(
@@ -190,7 +215,7 @@ class Plan:
 
     def needs(self) -> tuple[list[float], int]:
         """The range of bytes, and the files, of all the runs when finished. Plays each game briefly."""
-        offline = self._data_root is not None
+        offline = self._offline
         weight_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self._weight_shapes))
         ranges = [
             disk_range(

@@ -26,6 +26,8 @@ class Request:
     max_retries: int
     trust: bool = False
     sweep: Sequence[str] = ()
+    init_root: str | None = None
+    online: bool = False
 
 
 def parse_seeds(text: str) -> list[int]:

@@ -40,6 +40,7 @@ class Layout(NamedTuple):
     padded: bool = True
     normalized: bool = False  # Then the "features" are the dense layer's sums, with no ReLU.
     motion_gain: float | None = None  # See `NatureTorso`.
+    dense: bool = True  # Otherwise the dense kernel has no rows, and the features are the last convolution's.
 
     @property
     def native(self) -> tuple[int, ...]:
@@ -54,16 +55,18 @@ class Layout(NamedTuple):
         return self.motion_gain * (kernel - still) + still - still.mean(axis=(0, 1), keepdims=True)
 
     @property
+    def activations(self) -> int:
+        """How many numbers the last convolution makes of one image."""
+        sides = [self.height, self.width]
+        for _, window, stride in CONVOLUTIONS:
+            sides = [(side - (1 if self.padded else window)) // stride + 1 for side in sides]
+        return sides[0] * sides[1] * CONVOLUTIONS[-1][0]
+
+    @property
     def kernel_shapes(self) -> list[tuple[int, ...]]:
-        shapes: list[tuple[int, ...]] = []
-        planes, sides = self.planes, [self.height, self.width]
-        for channels, window, stride in CONVOLUTIONS:
-            shapes.append((window, window, planes, channels))
-            planes, sides = (
-                channels,
-                [(side - (1 if self.padded else window)) // stride + 1 for side in sides],
-            )
-        return [*shapes, (sides[0] * sides[1] * planes, FEATURES)]
+        planes = [self.planes, *(channels for channels, _, _ in CONVOLUTIONS)]
+        shapes = [(window, window, planes[i], out) for i, (out, window, _) in enumerate(CONVOLUTIONS)]
+        return [*shapes, (self.activations if self.dense else 0, FEATURES)]
 
 
 class Rule(enum.IntEnum):
@@ -83,6 +86,7 @@ class Settings(NamedTuple):
     m_gain: ArrayLike = 0.0
     v_decay: ArrayLike = 0.0
     v_gain: ArrayLike = 0.0
+    shrink: ArrayLike = 0.0  # AdamW's weight decay times its rate.
 
 
 class Step(NamedTuple):
@@ -117,7 +121,7 @@ def forward(
     tape_bytes = native.load().tape_bytes(layout.native) if keep_tape else 0
     reuse_large_blocks(2 * tape_bytes)  # XLA may put it in one block with the gradients and the images.
     results = (
-        jax.ShapeDtypeStruct((len(images), FEATURES), jnp.float32),
+        jax.ShapeDtypeStruct((len(images), FEATURES if layout.dense else layout.activations), jnp.float32),
         jax.ShapeDtypeStruct((tape_bytes,), jnp.uint8),
     )
     call = jax.ffi.ffi_call(native.FORWARD, results, vmap_method="sequential")
@@ -132,7 +136,7 @@ def act(
 ) -> tuple[jax.Array, jax.Array]:
     """`forward` for images that resemble the last call's. Returns the features, and the next call's memo."""
     parameters = _checked(layout, weights, images)
-    assert memo.shape == (native.load().memo_bytes(layout.native),)
+    assert layout.dense and memo.shape == (native.load().memo_bytes(layout.native),)
     results = (
         jax.ShapeDtypeStruct((len(images), FEATURES), jnp.float32),
         jax.ShapeDtypeStruct(memo.shape, memo.dtype),

@@ -11,7 +11,7 @@ import optax
 from batch_rl.kernels import calls, torso
 from batch_rl.kernels.calls import DENSE_BIAS, DENSE_KERNEL, Weights
 from batch_rl.kernels.optimizers import Fusable
-from batch_rl.kernels.site import NO_TORSO, Site, only_site
+from batch_rl.kernels.site import Site, only_site
 
 _LossFn = Callable[[Any], tuple[jax.Array, Any]]
 
@@ -44,36 +44,47 @@ class PartialGradient:
 
 
 def find_site(loss_fn: _LossFn, variables: Any, optimizer: optax.GradientTransformation) -> Site | str:
-    """Returns the torso call into which the optimiser can be fused, or the reason why there is none."""
+    """Returns the torso calls into which the optimiser can be fused, or the reason why there is none."""
     site = only_site(loss_fn, variables)
-    if site != NO_TORSO and not isinstance(optimizer, Fusable):
-        return "the optimiser is not Adam or RMSProp without momentum or clipping"
+    if isinstance(site, Site) and not isinstance(optimizer, Fusable):
+        return "the optimiser is not plain Adam, AdamW or RMSProp, with no momentum and no clipping"
     return site
 
 
 def differentiate(loss_fn: _LossFn, variables: Any, site: Site) -> tuple[PartialGradient, jax.Array, Any]:
     """Differentiates as far as the torso's features. Also returns the two results of `loss_fn`."""
+    single = len(site.batches) == 1
 
-    def probed_loss(variables: Any, probe: jax.Array) -> tuple[jax.Array, Any]:
-        """Hides the torso from autodiff. The gradient of `probe` is the features' cotangent."""
-        recorded = []
+    def probed_loss(variables: Any, probes: list[jax.Array]) -> tuple[jax.Array, Any]:
+        """Hides the torso from autodiff. The gradient of a call's probe is the cotangent of its features."""
+        recorded: list[Any] = []
 
         def run(layout: calls.Layout, weights: Weights, images: jax.Array) -> jax.Array:
             weights = jax.lax.stop_gradient(weights)
-            features, tape = calls.forward(layout, weights, images, keep_tape=True)
-            recorded.append((features, tape))
-            return features + probe
+            features, tape = calls.forward(layout, weights, images, keep_tape=single)
+            recorded.append((features, tape) if single else images)
+            return features + probes[len(recorded) - 1]
 
         with torso.intercept(run):
             loss, aux = loss_fn(variables)
-        return loss, (aux, *recorded)
+        return loss, (aux, recorded)
 
-    probe = jnp.zeros((site.layout.batch, calls.FEATURES), jnp.float32)
+    probes = [jnp.zeros((batch, calls.FEATURES), jnp.float32) for batch in site.batches]
     with_gradients = jax.value_and_grad(probed_loss, argnums=(0, 1), has_aux=True)
-    (loss, (aux, (features, tape))), (gradients, cotangent) = with_gradients(variables, probe)
+    (loss, (aux, recorded)), (gradients, cotangents) = with_gradients(variables, probes)
+    if single:
+        features, tape = recorded[0]
+    else:  # The step needs one tape for all the images. That costs less than a gradient for each call would.
+        weights = _torso_weights(variables, site)
+        features, tape = calls.forward(site.layout, weights, jnp.concatenate(recorded), keep_tape=True)
     leaves = jax.tree.leaves(gradients)
     leaves[site.indices[DENSE_KERNEL]] = None  # 16 MB of zeros
-    return PartialGradient(leaves, (features, tape, cotangent), site), loss, aux
+    return PartialGradient(leaves, (features, tape, jnp.concatenate(cotangents)), site), loss, aux
+
+
+def _torso_weights(variables: Any, site: Site) -> Weights:
+    leaves = jax.tree.leaves(variables)
+    return Weights.from_leaves([leaves[index] for index in site.indices])
 
 
 def descend(
@@ -91,8 +102,7 @@ def descend(
     """
     assert isinstance(optimizer, Fusable)
     site = gradient.site
-    parameters, structure = jax.tree.flatten(variables)
-    weights = Weights.from_leaves([parameters[index] for index in site.indices])
+    structure, weights = jax.tree.structure(variables), _torso_weights(variables, site)
     features, tape, cotangent = gradient.backward_inputs
     dense = site.indices[DENSE_KERNEL]
     moments = _moments(opt_state, optimizer, dense)

@@ -15,7 +15,7 @@ MOST_STATES = 32  # A memo takes half a megabyte per state, and pays only while 
 def empty_memo(function: Callable[[Any], jax.Array], variables: Any) -> jax.Array | None:
     """Returns the first memo for `function`, or None if it calls the torso in a way that cannot have one."""
     site = only_site(function, variables)
-    if not isinstance(site, Site):
+    if not isinstance(site, Site) or len(site.batches) > 1:
         return None
     return jax.device_put(np.zeros(native.load().memo_bytes(site.layout.native), np.uint8), may_alias=False)
 

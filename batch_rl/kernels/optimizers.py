@@ -1,4 +1,4 @@
-"""optax's Adam and RMSProp, labelled with their settings so that a kernel can take the same step."""
+"""optax's Adam, AdamW and RMSProp, labelled with their settings so that a kernel can take the same step."""
 
 from typing import Any
 
@@ -14,6 +14,7 @@ class Fusable(optax.GradientTransformation):
     rule: Rule
     settings: Settings  # Without the rate.
     rate: optax.ScalarOrSchedule
+    weight_decay: float = 0.0
 
     @property
     def moment_names(self) -> tuple[str, ...]:
@@ -21,9 +22,9 @@ class Fusable(optax.GradientTransformation):
 
     def settings_at(self, state: Any) -> Settings:
         """The settings of the step that starts from `state`."""
-        settings = self.settings._replace(
-            rate=self.rate(state[1].count) if callable(self.rate) else self.rate
-        )
+        schedule_state = state[2 if self.weight_decay else 1]
+        rate = self.rate(schedule_state.count) if callable(self.rate) else self.rate
+        settings = self.settings._replace(rate=rate, shrink=rate * self.weight_decay)
         if self.rule != Rule.ADAM:
             return settings
         count = optax.safe_increment(state[0].count)
@@ -34,11 +35,20 @@ class Fusable(optax.GradientTransformation):
 
 
 def adam(
-    learning_rate: optax.ScalarOrSchedule, b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8
+    learning_rate: optax.ScalarOrSchedule,
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-8,
+    weight_decay: float = 0.0,
 ) -> optax.GradientTransformation:
-    """`optax.adam`, which the kernels can fuse."""
-    plain = optax.adam(learning_rate, b1=b1, b2=b2, eps=eps)
-    return _label(plain, Rule.ADAM, learning_rate, eps, b1, b2)
+    """`optax.adam`, or with a weight decay `optax.adamw`. The kernels can fuse both."""
+    if weight_decay:
+        plain = optax.adamw(learning_rate, b1=b1, b2=b2, eps=eps, weight_decay=weight_decay)
+    else:
+        plain = optax.adam(learning_rate, b1=b1, b2=b2, eps=eps)
+    labelled = _label(plain, Rule.ADAM, learning_rate, eps, b1, b2)
+    labelled.weight_decay = weight_decay
+    return labelled
 
 
 def rmsprop(

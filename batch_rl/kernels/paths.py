@@ -29,7 +29,7 @@ def resolve_path(requested: str) -> tuple[str, str | None]:
     except native.Unavailable as error:
         if requested == "sparse":
             raise
-        return "xla", f"Using plain XLA, which is several times slower. {error}"
+        return "xla", f"Using plain XLA, whose updates take about five times as long. {error}"
     return "sparse", None
 
 

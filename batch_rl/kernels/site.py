@@ -1,4 +1,4 @@
-"""Finds where a function calls the torso, so that the kernels can keep something from that call."""
+"""Finds where a function calls the torso, so that the kernels can keep something from those calls."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,44 +11,51 @@ NO_TORSO = "the network does not apply NatureTorso to uint8 frames"
 
 
 class Site(NamedTuple):
-    """The one torso call of a function."""
+    """A function's calls of one torso."""
 
     indices: tuple[int, ...]  # of its weights among the leaves of the variables
-    layout: calls.Layout
+    layout: calls.Layout  # of all the calls' images together
+    batches: tuple[int, ...]  # of each call
 
 
 def only_site(function: Callable[[Any], Any], variables: Any) -> Site | str:
-    """Returns the torso call if there is exactly one and it takes its weights straight from `variables`.
+    """Returns the torso calls if they are all of one torso, which takes its weights straight from `variables`.
 
     Otherwise returns the reason why not.
     """
-    sites: list[Site] = []
+    torsos: set[tuple[tuple[int, ...], calls.Layout]] = set()
+    batches: list[int] = []
 
     def survey(variables: Any) -> Any:
         index_of = {id(leaf): i for i, leaf in enumerate(jax.tree.leaves(variables))}
 
         def record(layout: calls.Layout, weights: calls.Weights, images: jax.Array) -> jax.Array:
             indices = tuple(index_of.get(id(x), -1) for x in jax.tree.leaves(weights))
-            sites.append(Site(indices, layout))
+            torsos.add((indices, layout._replace(batch=0)))
+            batches.append(layout.batch)
             return torso.sparse_features(layout, weights, images)
 
         with torso.intercept(record):
             return function(variables)
 
     jaxpr = jax.make_jaxpr(survey)(variables)
-    if not sites:
+    if not torsos:
         return NO_TORSO
-    if len(sites) > 1:
-        return "NatureTorso is applied more than once"
-    if -1 in (site := sites[0]).indices:
+    if len(torsos) > 1:
+        return "the network has more than one NatureTorso"
+    ((indices, layout),) = torsos
+    if not layout.dense:
+        return "the network has a hidden layer of its own, so the kernels run only its convolutions"
+    if -1 in indices:
         return "NatureTorso's weights are changed before they are applied"
-    kernel = jaxpr.jaxpr.invars[site.indices[calls.DENSE_KERNEL]]
-    # A weight penalty adds a second user. Under scan or jit the user is another primitive, and
+    kernel = jaxpr.jaxpr.invars[indices[calls.DENSE_KERNEL]]
+    # A weight penalty adds another user. Under scan or jit the user is another primitive, and
     # under vmap it has another shape: what the kernels keep could not leave those.
-    users = [equation for equation in jaxpr.eqns if any(var is kernel for var in equation.invars)]
-    direct = (
-        len(users) == 1
-        and users[0].primitive.name.startswith("custom_vjp_call")
-        and users[0].outvars[0].aval.shape == (site.layout.batch, calls.FEATURES)
-    )
-    return site if direct else "NatureTorso's dense weights are read elsewhere, or under jit, scan or vmap"
+    uses = [
+        equation.primitive.name.startswith("custom_vjp_call") and equation.outvars[0].aval.shape
+        for equation in jaxpr.eqns
+        if any(var is kernel for var in equation.invars)
+    ]
+    if uses != [(batch, calls.FEATURES) for batch in batches]:
+        return "NatureTorso's dense weights are read elsewhere, or under jit, scan or vmap"
+    return Site(indices, layout._replace(batch=sum(batches)), tuple(batches))

@@ -32,12 +32,15 @@ class NatureTorso(nn.Module):
         motion_gain: if set, the first layer ignores a patch's mean brightness, and weighs the differences between
             the stacked frames this many times more than what they share. A small moving object is otherwise lost in
             the background, and is found much later. It rescales the first kernel, and costs nothing per state.
+        dense: if False, the dense layer is left out, and the features are the last convolution's, flattened. That
+            is for a network with a hidden layer of its own, such as a noisy one.
     """
 
     kernel_init: jax.nn.initializers.Initializer = nn.initializers.xavier_uniform()
     padding: Literal["SAME", "VALID"] = dataclasses.field(default="SAME", kw_only=True)
     layer_norm: bool = dataclasses.field(default=False, kw_only=True)
     motion_gain: float | None = dataclasses.field(default=None, kw_only=True)
+    dense: bool = dataclasses.field(default=True, kw_only=True)
 
     @nn.compact
     def __call__(self, states: jax.Array) -> jax.Array:
@@ -47,7 +50,14 @@ class NatureTorso(nn.Module):
             raise UserError(f"NatureTorso.padding must be 'SAME' or 'VALID', not {self.padding!r}.")
         batch, height, width, planes = states.shape
         layout = Layout(
-            batch, planes, height, width, self.padding == "SAME", self.layer_norm, self.motion_gain
+            batch,
+            planes,
+            height,
+            width,
+            self.padding == "SAME",
+            self.layer_norm,
+            self.motion_gain,
+            self.dense,
         )
         if not layout.padded and min(height, width) < _SMALLEST_UNPADDED:
             raise UserError(
@@ -55,7 +65,7 @@ class NatureTorso(nn.Module):
                 f"{width}. Use larger frames, or NatureTorso.padding = 'SAME'."
             )
         layers = [
-            _Layer(shape, self.kernel_init, name=name)()
+            _Layer(shape, self.kernel_init, name=name)() if shape[0] else _no_layer(shape)
             for name, shape in zip(_LAYER_NAMES, layout.kernel_shapes, strict=True)
         ]
         norms = [
@@ -69,7 +79,14 @@ class NatureTorso(nn.Module):
             x = _implementation.get()(layout, weights, images)
         else:
             x = _xla_features(layout, weights, states)
-        return nn.relu(_normalize(x, *_Norm(calls.FEATURES, name="LayerNorm_3")())) if self.layer_norm else x
+        if self.layer_norm and self.dense:
+            x = nn.relu(_normalize(x, *_Norm(calls.FEATURES, name="LayerNorm_3")()))
+        return x
+
+
+def _no_layer(shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
+    """Stands in for a dense layer that is left out. These are no parameters."""
+    return jnp.zeros(shape, jnp.float32), jnp.zeros(shape[-1:], jnp.float32)
 
 
 class _Layer(nn.Module):
@@ -113,7 +130,10 @@ def _xla_features(layout: Layout, weights: Weights, states: jax.Array) -> jax.Ar
         )
         x += weights.biases[i]
         x = nn.relu(_normalize(x, *weights.norms[2 * i : 2 * i + 2]) if layout.normalized else x)
-    x = jax.lax.collapse(x, 1) @ weights.kernels[-1] + weights.biases[-1]
+    x = jax.lax.collapse(x, 1)
+    if not layout.dense:
+        return x
+    x = x @ weights.kernels[-1] + weights.biases[-1]
     return x if layout.normalized else nn.relu(x)
 
 
@@ -143,8 +163,8 @@ _implementation: contextvars.ContextVar[Implementation] = contextvars.ContextVar
 
 
 @contextlib.contextmanager
-def intercept(implementation: Implementation) -> Iterator[None]:
-    """Hands the torso calls that would go to the kernels to another function."""
+def intercept(implementation: Implementation = sparse_features) -> Iterator[None]:
+    """Hands the torso calls that would go to the kernels to another function, or by default back to the kernels."""
     token = _implementation.set(implementation)
     try:
         yield

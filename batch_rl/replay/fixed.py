@@ -12,8 +12,11 @@ from batch_rl.dataset.reader import Dataset, Preload, step_index
 from batch_rl.frames.tiles import NoRoom
 from batch_rl.replay.device import DeviceFrames, check_images, streaming_note
 from batch_rl.replay.source import Draw
+from batch_rl.system.arrays import Array
 from batch_rl.system.machine import spare_memory
 from batch_rl.system.output import say
+from batch_rl.system.program import StopFlag
+from batch_rl.system.progress import ProgressBar
 
 
 class FixedReplay:
@@ -25,20 +28,29 @@ class FixedReplay:
         self._index = step_index(data)
         self._device: tuple[Decoded, DeviceFrames] | None = None
 
-    def draw(self, rng: np.random.Generator, batches: int) -> Draw:
-        agent, index = self._agent, self._index
+    def draw(self, rng: np.random.Generator, batches: int, horizon: int | None = None) -> Draw:
+        agent, index, horizon = self._agent, self._index, horizon or self._agent.update_horizon
         positions = index.draw(rng, batches * agent.batch_size)
         if not self._device:
-            return Draw(index.gather(positions, agent.update_horizon, agent.gamma))
+            return Draw(index.gather(positions, horizon, agent.gamma))
         decoded, frames = self._device
         rows = decoded.rows(*index.places(positions)[:3])
-        return Draw(Gathered(decoded.transitions(rows, agent.update_horizon, agent.gamma)), frames=frames)
+        return Draw(Gathered(decoded.transitions(rows, horizon, agent.gamma)), frames=frames)
 
-    def take_losses(self, draw: Draw, losses: Sequence[jax.Array]) -> None:
+    def take_losses(self, draw: Draw, losses: Sequence[jax.Array | Array]) -> None:
         """Uniform sampling has no use for them."""
 
-    def load(self, preload: Preload, device_budget: float, on_progress: Callable[[float], None]) -> None:
+    def load(self, preload: Preload, device_budget: float, stop: StopFlag) -> None:
         """Puts the frames on the device if they fit in `device_budget` bytes, and otherwise does as `preload` says."""
+
+        def on_progress(share_done: float) -> None:
+            stop.check()
+            bar.show(share_done, "decoding the data")
+
+        with ProgressBar() as bar:
+            self._load(preload, device_budget, on_progress)
+
+    def _load(self, preload: Preload, device_budget: float, on_progress: Callable[[float], None]) -> None:
         if device_budget:
             try:
                 self._device = self._upload(device_budget, on_progress)

@@ -38,7 +38,7 @@ class PrioritizedReplay(UniformReplay):
             importance=importance.ravel().astype(np.float32), places=places
         )
 
-    def take_losses(self, draw: Draw, losses: Sequence[jax.Array]) -> None:
+    def take_losses(self, draw: Draw, losses: Sequence[jax.Array | Array]) -> None:
         (emulators, ticks), values = draw.places, np.concatenate(jax.device_get(losses))
         # A step may have left the window since it was drawn. A loss that is not finite stops the run soon.
         live = (ticks >= self._known.start) & np.isfinite(values)

@@ -73,7 +73,7 @@ class Rollouts(Window):
         order = np.concatenate([rng.permutation(count) for _ in range(-(-wanted // count))])[:wanted]
         return Draw(Gathered(Transitions(*(column[order] for column in steps))), frames=table)
 
-    def take_losses(self, draw: Draw, losses: Sequence[jax.Array]) -> None:
+    def take_losses(self, draw: Draw, losses: Sequence[jax.Array | Array]) -> None:
         """Rollouts have no use for them."""
 
     def _read(self) -> tuple[_Table, Transitions]:

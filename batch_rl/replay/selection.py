@@ -1,4 +1,4 @@
-"""The data that an offline run learns from, held fixed when the run resumes."""
+"""The fixed data that a run learns from, held fixed when the run resumes."""
 
 import dataclasses
 import json
@@ -27,12 +27,13 @@ def select_data(config: Config, replay_dirs: Sequence[PathLike], folder: RunFold
     runs = read_runs(replay_dirs)
     lines = []
     earlier = finished_so_far(folder) if folder else None
-    if earlier and earlier.source and not earlier.source["runs"]:
+    recorded = earlier.fixed_data if earlier else None
+    if recorded and not recorded["runs"]:
         lines.append(
             "Note: This run's manifest was rebuilt, so it cannot check that this is the data it began with."
         )
-    elif folder and earlier and earlier.source:
-        pinned = pin_runs(runs, earlier.source["runs"], folder)
+    elif folder and recorded:
+        pinned = pin_runs(runs, recorded["runs"], folder)
         named = {named_folder(path) for path in replay_dirs}
         if added := named & ({run.root for run, _ in runs} - {run.root for run, _ in pinned}):
             raise UserError(

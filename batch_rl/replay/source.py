@@ -29,5 +29,5 @@ class BatchSource(Protocol):
     def draw(self, rng: np.random.Generator, batches: int) -> Draw:
         """Chooses `batches` batches of `Agent.batch_size` transitions. All chance comes from `rng`."""
 
-    def take_losses(self, draw: Draw, losses: Sequence[jax.Array]) -> None:
+    def take_losses(self, draw: Draw, losses: Sequence[jax.Array | Array]) -> None:
         """Receives the loss of each example of a draw, in pieces that are still on the device."""

@@ -39,16 +39,21 @@ class UniformReplay(Window):
         ticks = self.ticks
         return range(ticks.start, ticks.stop - self._agent.longest_horizon + 1)
 
+    @property
+    def horizon(self) -> int:
+        """The n of the n-step returns that are drawn now."""
+        return self._agent.horizon_at(self.ticks.stop * self.num_envs)
+
     def draw(self, rng: np.random.Generator, batches: int) -> Draw:
         span = self.span
         flat = rng.integers(len(span) * self.num_envs, size=batches * self._agent.batch_size)
         return self._draw_at(flat % self.num_envs, span.start + flat // self.num_envs)
 
-    def take_losses(self, draw: Draw, losses: Sequence[jax.Array]) -> None:
+    def take_losses(self, draw: Draw, losses: Sequence[jax.Array | Array]) -> None:
         """Uniform sampling has no use for them."""
 
     def _draw_at(self, emulators: Array, ticks: Array) -> Draw:
-        horizon = self._agent.horizon_at(self.ticks.stop * self.num_envs)
+        horizon = self.horizon
         if self._device:
             try:
                 return self._device.draw(emulators, ticks, horizon, self.span, self)

@@ -2,15 +2,36 @@
 
 import contextlib
 import json
+import math
 import os
+import re
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from batch_rl.dataset.files import atomic_write, write_failed
 from batch_rl.dataset.layout import RunFolder
 
 Record = dict[str, Any]
+
+_RUN_METRICS = re.compile(
+    r"iteration|steps|epsilon|updates(_per_second)?|seconds(_by_part)?|train_(steps|episodes|return|steps_per_second)"
+    r"|eval_(return|return_std|episodes|steps|seconds|steps_per_second)"
+    r"|share_(emulating|acting|sampling|learning|logging|evaluating|waiting_for_data)"
+)
+
+
+def is_run_metric(name: str) -> bool:
+    """Whether the run itself reports a metric of this name. All others come from the learner and its loss."""
+    return bool(_RUN_METRICS.fullmatch(name))
+
+
+def learning_metrics(means: Mapping[str, float]) -> Record:
+    """The learner's metrics as they are logged: under names that the run does not use, and as valid JSON."""
+    return {
+        f"loss_{name}" if is_run_metric(name) else name: value if math.isfinite(value) else None
+        for name, value in means.items()
+    }
 
 
 def read_metrics(folder: RunFolder, tail_bytes: int | None = None) -> list[Record]:

@@ -44,15 +44,18 @@ class Saved(NamedTuple):
         import jax
 
         leaves = []
-        for name, shape in _named_leaves(prefix, shapes).items():
-            array = self.arrays.get(name)
+        for name, wanted in named_leaves(prefix, shapes).items():
+            array, shape = (
+                self.arrays.get(name),
+                jax.eval_shape(_storable, wanted) if _is_odd(wanted) else wanted,
+            )
             if array is None or (array.shape, array.dtype) != (shape.shape, shape.dtype):
                 found = "nothing" if array is None else f"{array.dtype}{list(array.shape)}"
                 raise UserError(
                     f"{self.path} does not fit this agent: for {name} it holds {found}, not "
                     f"{shape.dtype}{list(shape.shape)}. Use the network and game that it was saved with."
                 )
-            leaves.append(jax.numpy.array(array))  # A copy, which updates may then overwrite in place.
+            leaves.append(_restored(jax.numpy.array(array), wanted))  # A copy, which updates may overwrite.
         return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
 
     def checksum(self, prefix: str) -> str:
@@ -61,7 +64,7 @@ class Saved(NamedTuple):
         return short_checksum(b"".join(self.arrays[name].tobytes() for name in names))
 
 
-def _named_leaves(prefix: str, tree: Any) -> dict[str, Any]:
+def named_leaves(prefix: str, tree: Any) -> dict[str, Any]:
     import jax
 
     return {
@@ -73,7 +76,28 @@ def _named_leaves(prefix: str, tree: Any) -> dict[str, Any]:
 def named_arrays(prefix: str, tree: Any) -> dict[str, Array]:
     import jax
 
-    return jax.device_get(_named_leaves(prefix, tree))
+    return jax.device_get({name: _storable(leaf) for name, leaf in named_leaves(prefix, tree).items()})
+
+
+def _is_odd(leaf: Any) -> bool:
+    """Whether a `.npy` file cannot name its type. An optimiser's state may hold random keys, or bfloat16."""
+    return getattr(leaf.dtype, "kind", "V") == "V"
+
+
+def _storable(leaf: Any) -> Any:
+    import jax
+
+    if jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        return jax.random.key_data(leaf)
+    return leaf.astype("float32") if _is_odd(leaf) else leaf
+
+
+def _restored(array: Any, wanted: Any) -> Any:
+    import jax
+
+    if jax.numpy.issubdtype(wanted.dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(array)
+    return array.astype(wanted.dtype)
 
 
 def save(folder: RunFolder, path: Path, record: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:

@@ -29,6 +29,7 @@ def _describe(folder: RunFolder) -> dict[str, Any]:
         **{key: sum(shard[key] for shard in shards) for key in ("steps", "episodes", "bytes")},
         "policies": [number for number, _ in numbered_files(folder.policies)],
         "protocol": manifest.shards[-1].platform.get("protocol") if manifest.shards else None,
+        "parents": manifest.parents,
         "made_by": [stretch._asdict() for stretch in manifest.stretches()],
         "shards": shards,
     }

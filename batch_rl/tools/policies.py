@@ -105,6 +105,7 @@ def collect(
         "Agent.epsilon_train": epsilon,
         "Agent.replay_scheme": None if "Agent.replay_scheme = 'rollout'" in saved.config_text else "uniform",
         "Environment.terminal_on_life_loss": False,
+        "Agent.offline_share": 0.0,
         "Runner.behaviour_policy": str(saved.saved.path),
         "Runner.seed": seed,
         "Runner.num_iterations": iterations,

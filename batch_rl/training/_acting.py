@@ -45,6 +45,11 @@ class Draws(NamedTuple):
     stuck: Array
     seeds: Array
 
+    @property
+    def network_seed(self) -> int:
+        """For a network's random streams. JAX hashes it, so its draws are unrelated to the episode's."""
+        return int(self.seeds[0])
+
     def move(self, probabilities: Array) -> Move:
         return Move(*draw_actions(probabilities, self.uniform), self.stuck, self.seeds)
 

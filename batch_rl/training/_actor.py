@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from batch_rl.agents.policy import Memo, Policy, Weights
+from batch_rl.agents.policy import Memo, Occasion, Policy, Weights
 from batch_rl.config.protocol import describe_protocol
 from batch_rl.config.settings import Config
 from batch_rl.dataset.episode import EpisodeLog
@@ -26,7 +26,7 @@ _RECENT_EPISODES = 20  # The progress bar shows the mean return of this many.
 class Actor:
     """A step is `act` and then `log`. The caller may do other work in between, while the emulators run."""
 
-    def __init__(self, config: Config, policy: Policy):
+    def __init__(self, config: Config, policy: Policy, inherits_weights: bool = False):
         self._runner = runner = config.runner
         self._policy = policy
         self.workers = count_workers(
@@ -43,10 +43,12 @@ class Actor:
         self.plan = [
             f"Plan: {counted(runner.num_iterations, 'iteration')} of {runner.training_steps:,} steps, "
             f"on {counted(runner.num_envs, 'emulator')}",
-            *[f"This is {describe_protocol(config, policy.spec)}"] * (policy.spec.kind == "atari"),
+            *[f"This is {describe_protocol(config, policy.spec, inherits_weights)}"]
+            * (policy.spec.kind == "atari"),
         ]
         self._pool: Pool | None = None
-        self._keeps_values = config.agent.uses_rollouts and not runner.behaviour_policy
+        self._learns = not runner.behaviour_policy
+        self._keeps_values = config.agent.uses_rollouts and self._learns
         self.values: Array  # With rollouts: the largest Q-value of each state that was last acted in.
         self._reports_lives = config.environment.terminal_on_life_loss
         # A memo pays if the weights stand still for several ticks. Among many states, one step is not enough.
@@ -88,12 +90,14 @@ class Actor:
         """Chooses an action for each emulator, and sends it. Afterwards the episodes hold every earlier step."""
         assert self._pool
         policy, states = self._policy, self._recorder.stacks.frames
+        draws = self._chance.draw()
+        occasion = Occasion(draws.network_seed, self._learns)
         if self._keeps_values:
-            q_values = policy.preferences(weights, states, threads, self._memo)
+            q_values = policy.preferences(weights, states, threads, self._memo, occasion)
             self.values, probabilities = q_values.max(axis=1), policy.explore(q_values, epsilon)
         else:
-            probabilities = policy.probabilities(weights, states, epsilon, threads, self._memo)
-        move = self._chance.draw().move(probabilities)
+            probabilities = policy.probabilities(weights, states, epsilon, threads, self._memo, occasion)
+        move = draws.move(probabilities)
         watch.lap("acting")
         self._pool.send(move.actions, move.stuck, move.seeds)
         watch.lap("emulating")

@@ -34,7 +34,7 @@ class FrozenTrainer:
         runner = config.runner
         self.policy = Policy(config.agent, online_environment(config), runner.compute())
         self.notes: list[str] = []
-        self.checksums: dict[str, str] = {}
+        self.origins: dict[str, Any] = {}
         self._weights: Weights = None
         self._actor = Actor(config, self.policy)
         self._clock = Clock(config.agent, runner.num_envs)
@@ -50,7 +50,7 @@ class FrozenTrainer:
                     self.notes.append(f"{given.saved.path} was trained on another game, {game}.")
                 saved = given.saved
             self._weights = saved.tree("weights", self.policy.weight_shapes())
-            self.checksums["behaviour_policy"] = saved.checksum("weights")
+            self.origins["behaviour_policy"] = saved.checksum("weights")
 
     def start(self, checkpoint: Checkpoint | None, stop: StopFlag) -> None:
         if checkpoint:

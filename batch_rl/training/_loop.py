@@ -29,8 +29,10 @@ class Loop:
         self._on_iteration = on_iteration
         self._runner = trainer.config.runner
         self._platform = describe_platform(trainer.policy.compute, trainer.config.code)
+        self._platform |= trainer.origins
         if trainer.manifest.source is None:
-            self._platform["protocol"] = describe_protocol(trainer.config, trainer.policy.spec)
+            inherits = "weights" in trainer.origins.get("parents", {})
+            self._platform["protocol"] = describe_protocol(trainer.config, trainer.policy.spec, inherits)
 
     def run(self) -> list[Record]:
         """Runs the store's iterations. Returns the metrics of all that the folder then has."""
@@ -38,7 +40,6 @@ class Loop:
         checkpoint = store.take_checkpoint()
         if checkpoint or store.todo:
             trainer.start(checkpoint, self._stop)  # It may still refuse, so the folder changes only after it.
-        self._platform |= trainer.checksums
         store.begin(trainer.config.text)
         with contextlib.ExitStack() as stack:
             copies = checkpoint.earlier_metrics if checkpoint else ()

@@ -8,7 +8,7 @@ from batch_rl.agents.compute import Compute
 from batch_rl.agents.learner import Learner
 from batch_rl.replay.ahead import DrawAhead
 from batch_rl.replay.source import BatchSource, Draw
-from batch_rl.runs.metrics import Record
+from batch_rl.runs.metrics import Record, learning_metrics
 from batch_rl.system.machine import usable_cores
 from batch_rl.training._overlap import Overlap
 
@@ -58,7 +58,7 @@ class Rounds:
             self._overlap.take()
         self._ahead.finish()
         updates, self._updates = self._updates, 0
-        return {"updates": updates, **self._learner.take_metrics()}
+        return {"updates": updates, **learning_metrics(self._learner.take_metrics())}
 
     def close(self) -> None:
         self._ahead.close()

@@ -21,6 +21,9 @@ def train(
     game: str | None = None,
     seed: int | None = None,
     sticky_actions: bool | None = None,
+    init_checkpoint_dir: PathLike | None = None,
+    replay_dir: PathLike | Iterable[PathLike] = (),
+    subset: str | None = None,
     on_iteration: Callable[[Metrics], object] | None = None,
 ) -> list[Metrics]:
     """Trains an agent online and logs every step, as `batch-rl train` does. Call it again to resume.
@@ -36,6 +39,9 @@ def train(
         game: an Atari game, such as "Pong". This and the next two win over the config, unless they are None.
         seed: the run's seed.
         sticky_actions: whether the game sometimes repeats the last action in place of the chosen one.
+        init_checkpoint_dir: a run of either kind, or a policy file, whose weights the agent begins from.
+        replay_dir: fixed data, from which `Agent.offline_share` of each batch is drawn. See `train_offline`.
+        subset: the part of that data to draw from.
         on_iteration: called with the metrics of each new iteration, once it is saved and evaluated. If it raises,
             the run stops, and can be resumed.
 
@@ -45,8 +51,9 @@ def train(
     Raises:
         UserError: for a mistake that the caller can mend, such as an unknown game or a full disk.
     """
-    short = {"game": game, "seed": seed, "sticky_actions": sticky_actions}
-    return _run(base_dir, None, gin_files, gin_bindings, short, on_iteration)
+    short = {"game": game, "seed": seed, "sticky_actions": sticky_actions, "subset": subset}
+    parents = _texts("replay_dir", replay_dir or (), "data/Pong/1"), init_checkpoint_dir
+    return _run(base_dir, False, *parents, gin_files, gin_bindings, short, on_iteration)
 
 
 def train_offline(
@@ -57,6 +64,7 @@ def train_offline(
     gin_bindings: str | Iterable[str] = (),
     subset: str | None = None,
     seed: int | None = None,
+    init_checkpoint_dir: PathLike | None = None,
     on_iteration: Callable[[Metrics], object] | None = None,
 ) -> list[Metrics]:
     """Trains an agent on logged data, as `batch-rl train-offline` does. Call it again to resume.
@@ -75,14 +83,17 @@ def train_offline(
     """
     if not (replay_dirs := _texts("replay_dir", replay_dir, "data/Pong/1")):
         raise UserError("replay_dir is empty. Name the data's folder, such as 'data/Pong/1'.")
+    short = {"subset": subset, "seed": seed}
     return _run(
-        base_dir, replay_dirs, gin_files, gin_bindings, {"subset": subset, "seed": seed}, on_iteration
+        base_dir, True, replay_dirs, init_checkpoint_dir, gin_files, gin_bindings, short, on_iteration
     )
 
 
 def _run(
     base_dir: PathLike,
-    replay_dirs: list[str] | None,
+    offline: bool,
+    replay_dirs: list[str],
+    init_checkpoint_dir: PathLike | None,
     gin_files: Any,
     gin_bindings: Any,
     short: dict[str, Any],
@@ -92,6 +103,10 @@ def _run(
         raise UserError(f"base_dir must name the run's folder, such as 'data/Pong/1', not {base_dir!r}.")
     if not (on_iteration is None or callable(on_iteration)):  # Or it would fail only after a whole iteration.
         raise UserError(f"on_iteration must be a function that takes a dict, not {on_iteration!r}.")
+    if not isinstance(init_checkpoint_dir, str | os.PathLike | None):
+        raise UserError(
+            f"init_checkpoint_dir must name a run or a policy file, not {repr(init_checkpoint_dir)[:60]}."
+        )
     files = _texts("gin_files", gin_files, "configs/dqn.gin")
     bindings = _texts("gin_bindings", gin_bindings, "Agent.gamma = 0.9")
     short = {name: value.item() if isinstance(value, np.generic) else value for name, value in short.items()}
@@ -100,9 +115,14 @@ def _run(
         from batch_rl.config.load import load_config, shorthands
         from batch_rl.training.run import run_experiment
 
-        config = load_config(files, bindings, offline=replay_dirs is not None, overrides=shorthands(**short))
+        config = load_config(files, bindings, offline=offline, overrides=shorthands(**short))
         return run_experiment(
-            config, base_dir, replay_dirs=replay_dirs, handle_signals=False, on_iteration=on_iteration
+            config,
+            base_dir,
+            replay_dirs=replay_dirs,
+            init_checkpoint_dir=init_checkpoint_dir,
+            handle_signals=False,
+            on_iteration=on_iteration,
         )
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batch_rl.agents.policy import Memo, Policy, Weights
+from batch_rl.agents.policy import Memo, Occasion, Policy, Weights
 from batch_rl.dataset.manifest import EnvironmentSpec
 from batch_rl.envs.group import IDLE
 from batch_rl.envs.pool import Pool
@@ -126,10 +126,12 @@ class _Player:
         if len(playing) < pool.size:
             # Powers of two, so that the last long episodes run cheaply and few shapes get compiled.
             states = states[np.resize(playing, min(pool.size, 1 << (len(playing) - 1).bit_length()))]
-        self._probabilities[playing] = policy.probabilities(weights, states, epsilon, threads, self._memo)[
-            : len(playing)
-        ]
-        move = Draws(*(column[self._rows] for column in draws)).move(self._probabilities)
+        draws = Draws(*(column[self._rows] for column in draws))
+        found = policy.probabilities(
+            weights, states, epsilon, threads, self._memo, Occasion(draws.network_seed)
+        )
+        self._probabilities[playing] = found[: len(playing)]
+        move = draws.move(self._probabilities)
         actions = [IDLE] * pool.size
         for i in playing:
             actions[i] = move.actions[i]

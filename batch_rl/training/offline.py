@@ -18,7 +18,6 @@ from batch_rl.dataset.discovery import PathLike, full_path
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.manifest import Manifest
 from batch_rl.envs.emulator import check_playable
-from batch_rl.errors import UserError
 from batch_rl.replay.device import device_budget
 from batch_rl.replay.fixed import FixedReplay
 from batch_rl.replay.selection import select_data
@@ -29,9 +28,9 @@ from batch_rl.runs.saved import load_policy, named_arrays
 from batch_rl.runs.store import Store
 from batch_rl.system.arrays import Array
 from batch_rl.system.program import StopFlag
-from batch_rl.system.progress import ProgressBar
 from batch_rl.system.wording import counted
 from batch_rl.training._rounds import Rounds
+from batch_rl.training.parents import began_otherwise
 from batch_rl.training.stopwatch import Stopwatch
 from batch_rl.training.streams import Stream, random_stream
 from batch_rl.training.trainer import OnStep
@@ -58,7 +57,7 @@ class OfflineTrainer:
     ):
         """Opens the data, and builds and checks the agent. Writes nothing."""
         self.config = config
-        self.checksums: dict[str, str] = {}
+        self.origins: dict[str, Any] = {}
         runner, agent = config.runner, config.agent
         selected = select_data(config, replay_dirs, folder)
         spec, self.notes = offline_environment(config, selected.data.environment)
@@ -94,13 +93,7 @@ class OfflineTrainer:
             self._learner.initialise(self._initial)
         on_device = self.policy.compute.accelerator and self._updates
         budget = device_budget(self.config.runner.device_replay_gb) if on_device else 0
-
-        def on_progress(share_done: float) -> None:
-            stop.check()
-            bar.show(share_done, "decoding the data")
-
-        with ProgressBar() as bar:
-            self.replay.load(self.config.data.preload, budget, on_progress)
+        self.replay.load(self.config.data.preload, budget, stop)
 
     def train(self, iteration: int, watch: Stopwatch, on_step: OnStep) -> Record:
         """Makes an iteration's updates. One pass of the loop is one round of them."""
@@ -140,13 +133,14 @@ class OfflineTrainer:
         began_from = earlier.source.get("initial_weights") if earlier and earlier.source else None
         asked = str(full_path(given)) if given else None
         if earlier and asked and asked != began_from:
-            raise UserError(
-                f"This run began from {began_from or 'fresh weights'}, not from {asked}. "
-                "Drop --init_checkpoint_dir to resume it, or use another base_dir."
-            )
+            raise began_otherwise(began_from, asked)
         if asked and not earlier:
             policy = load_policy(asked)
             self.notes.append(f"Starting from the weights in {policy.saved.path}")
+            if (game := policy.environment.game) != self.policy.spec.game:
+                self.notes.append(
+                    f"They were trained on {game}, and this data is of {self.policy.spec.game}."
+                )
             return policy.weights(self.policy), asked
         if not self.config.runner.training_steps and not began_from:
             self.notes.append(

@@ -4,15 +4,22 @@ A run is a series of iterations. `_loop.py` calls `start` once. For each iterati
 `write_data` and `checkpoint` give it, and evaluates `weights`. `offline.py` is this file without the playing.
 """
 
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 from batch_rl.agents.learner import Learner
 from batch_rl.agents.policy import Policy, Weights
 from batch_rl.config.environment import online_environment
 from batch_rl.config.settings import Config
+from batch_rl.dataset.discovery import PathLike
+from batch_rl.dataset.layout import RunFolder
 from batch_rl.replay.device import device_budget
+from batch_rl.replay.fixed import FixedReplay
+from batch_rl.replay.mixed import MixedReplay
 from batch_rl.replay.prioritized import PrioritizedReplay
 from batch_rl.replay.rollouts import Rollouts
+from batch_rl.replay.source import BatchSource
 from batch_rl.replay.uniform import UniformReplay
 from batch_rl.runs.checkpoints import Checkpoint
 from batch_rl.runs.metrics import Record
@@ -24,6 +31,7 @@ from batch_rl.training._actor import Actor
 from batch_rl.training._clock import Clock, RolloutClock
 from batch_rl.training._overlap import can_overlap
 from batch_rl.training._rounds import Rounds
+from batch_rl.training.parents import Parents
 from batch_rl.training.stopwatch import Stopwatch
 from batch_rl.training.streams import Stream, random_stream
 from batch_rl.training.trainer import OnStep
@@ -34,28 +42,41 @@ _REPLAYS = {"uniform": UniformReplay, "prioritized": PrioritizedReplay}
 class OnlineTrainer:
     parts = ("emulating", "acting", "sampling", "learning", "logging", "evaluating")
 
-    def __init__(self, config: Config):
+    def __init__(
+        self,
+        config: Config,
+        replay_dirs: Sequence[PathLike] | None = None,
+        folder: RunFolder | None = None,
+        init_checkpoint_dir: PathLike | None = None,
+    ):
         """Builds and checks the agent. Starts no emulator and writes nothing."""
         self.config = config
-        self.checksums: dict[str, str] = {}
         runner, agent = config.runner, config.agent
         compute = runner.compute()
         self.policy = Policy(agent, online_environment(config), compute)
         self._learner = Learner(agent, config.optimizer, self.policy, runner.seed)
-        self.notes = self._learner.check()
-        self._actor = Actor(config, self.policy)
+        self._parents = parents = Parents(config, self.policy, folder, replay_dirs, init_checkpoint_dir)
+        self.origins: dict[str, Any] = {"parents": parents.record} if parents.record else {}
+        self.notes = [*self._learner.check(), *parents.notes]
+        self._actor = Actor(config, self.policy, "weights" in parents.record)
         self._replay: UniformReplay | Rollouts
         if agent.uses_rollouts:
             self._clock: Clock = RolloutClock(agent, runner.num_envs)
             self._replay = Rollouts(agent, self.policy.spec, runner.num_envs, self._value_of)
         else:
             self._clock = Clock(agent, runner.num_envs)
-            self._replay = _REPLAYS[agent.replay_scheme](agent, runner.num_envs)
+            own_share = dataclasses.replace(agent, batch_size=agent.batch_size - agent.offline_rows)
+            self._replay = _REPLAYS[agent.replay_scheme](own_share, runner.num_envs)
+        source: BatchSource = self._replay
+        self._fixed: FixedReplay | None = None
+        if parents.data is not None and isinstance(self._replay, UniformReplay):
+            self._fixed = FixedReplay(dataclasses.replace(agent, batch_size=agent.offline_rows), parents.data)
+            source = MixedReplay(agent, self._fixed, self._replay)
         overlap = can_overlap(agent, runner.num_envs, compute)
         self._rounds = Rounds(
-            self._learner, self._replay, compute, busy_cores=1 + self._actor.workers, overlap=overlap
+            self._learner, source, compute, busy_cores=1 + self._actor.workers, overlap=overlap
         )
-        self.manifest, self.plan = self._actor.manifest, self._actor.plan
+        self.manifest, self.plan = self._actor.manifest, [*self._actor.plan, *parents.plan]
 
     def start(self, checkpoint: Checkpoint | None, stop: StopFlag) -> None:
         """Starts afresh, or exactly where the checkpoint's iteration ended."""
@@ -65,12 +86,14 @@ class OnlineTrainer:
             self._clock.tick = checkpoint.saved.record["tick"]
             self._replay.restore(checkpoint, playing, self._clock.tick)
         else:
-            self._learner.initialise()
+            self._learner.initialise(self._parents.weights())
             for episode in playing:
                 self._replay.add(episode.emulator, episode, 0)
         runner = self.config.runner
         on_device = self.policy.compute.accelerator
-        if (
+        if self._fixed:  # Mixed batches are put together on the host.
+            self._fixed.load(self.config.data.preload, 0, stop)
+        elif (
             on_device
             and isinstance(self._replay, UniformReplay)
             and (budget := device_budget(runner.device_replay_gb))

@@ -11,6 +11,7 @@ from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.lock import RunLock
 from batch_rl.dataset.reader import read_runs
 from batch_rl.envs.gym import atari_note, gym_modules
+from batch_rl.errors import UserError
 from batch_rl.runs.identity import existing_run, finished_so_far, run_folder
 from batch_rl.runs.metrics import Record
 from batch_rl.runs.platform import describe_platform
@@ -33,11 +34,16 @@ def build_trainer(
     folder: RunFolder | None = None,
     init_checkpoint_dir: PathLike | None = None,
 ) -> Trainer:
-    """The trainer that a config asks for, which is offline if there are `replay_dirs`."""
-    if replay_dirs is not None:
-        return OfflineTrainer(config, replay_dirs, folder, init_checkpoint_dir)
-    learns = config.agent.network and not config.runner.behaviour_policy
-    return OnlineTrainer(config) if learns else FrozenTrainer(config, folder)
+    """The trainer that a config asks for."""
+    if config.offline:
+        return OfflineTrainer(config, replay_dirs or (), folder, init_checkpoint_dir)
+    if config.agent.network and not config.runner.behaviour_policy:
+        return OnlineTrainer(config, replay_dirs, folder, init_checkpoint_dir)
+    if replay_dirs or init_checkpoint_dir:
+        raise UserError(
+            "Nothing learns in this run, so it has no use for --replay_dir or --init_checkpoint_dir."
+        )
+    return FrozenTrainer(config, folder)
 
 
 def run_experiment(
@@ -58,7 +64,7 @@ def run_experiment(
     folder = run_folder(base_dir) if base_dir or not dry_run else None
     if folder and config.corrected and (begun := finished_so_far(folder)):
         config = config.as_begun(begun.settings)
-    played = replay_dirs if config.runner.evaluation_steps else None
+    played = replay_dirs if config.offline and config.runner.evaluation_steps else None
     with config.activated(), environment_code(played, trust), contextlib.ExitStack() as stack:
         trainer = build_trainer(config, replay_dirs, folder, init_checkpoint_dir)
         # Before the lock, so that a refusal writes nothing.

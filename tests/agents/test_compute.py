@@ -25,7 +25,7 @@ def test_every_product_on_a_gpu_has_the_runs_precision(binding, expected):
     update = learner._several.trace(
         state._replace(target=None), state.target, frames, np.zeros((6, 32), "f4")
     )
-    for traced in (update, policy._preferences.trace(state.online, frames[:, :4], None)):
+    for traced in (update, policy._preferences.trace(state.online, frames[:, :4], None, True, None)):
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
         products = re.findall(r"stablehlo\.(?:convolution|dot_general).*", text)
         assert len(products) >= 5 and all(re.search(rf"precision.*\b{expected}\b", line) for line in products)

@@ -181,7 +181,7 @@ def test_the_accelerator_path_lowers_for_cuda_with_no_cpu_kernel():
         update = learner._several.trace(
             state._replace(target=None), state.target, batch.frames, np.zeros((6, 12), np.float32)
         )
-        act = policy._preferences.trace(state.online, batch.frames[:, :4], None)
+        act = policy._preferences.trace(state.online, batch.frames[:, :4], None, True, None)
         return [traced.lower(lowering_platforms=(platform,)).as_text() for traced in (update, act)]
 
     for text in lowered("accelerator", "cuda"):

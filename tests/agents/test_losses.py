@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from batch_rl.agents import LossInputs, NetworkOutput, losses
+from batch_rl.agents import LossInputs, NetworkOutput, categorical_cql_loss, dr3_loss, losses, munchausen_loss
 from batch_rl.agents.exploration import draw_actions, epsilon_greedy, linear_epsilon
 from batch_rl.agents.networks import constrain
 
@@ -55,6 +55,40 @@ def test_advantage_learning_lowers_the_target_by_half_the_gap_of_at_most_one(oth
     value, gradient = jax.value_and_grad(loss)(jnp.array([[0.5, other]]))
     assert value == (target - 0.5) ** 2
     assert gradient.tolist() == [[2 * (0.5 - target), 0]]
+
+
+def test_munchausen():
+    """At temperature 1, values of log 1 and log 3 give the policy (1/4, 3/4) and the soft value log 4."""
+    soft = output([0, math.log(3)])
+    case = inputs(output([0.5, 9]), soft)._replace(target=soft)
+    for clip, bonus in ((2, 0.9 * math.log(1 / 4)), (1, -0.9)):
+        loss, logged = munchausen_loss(case, temperature=1, bonus_clip=clip)
+        assert logged["bonus"].item() == pytest.approx(bonus)
+        assert loss.item() == pytest.approx((1 + bonus + 0.5 * math.log(4) - 0.5) ** 2 / 2, rel=1e-4)
+    # At the default of 0.03 this policy is greedy. The bonus is 0.9 x -0.5, and the target 1 - 0.45 + 0.5 x 4.
+    case = inputs(None, output([2, 4]))._replace(target=output([1, 1.5]))
+    value, gradient = jax.value_and_grad(
+        lambda q: munchausen_loss(case._replace(online=NetworkOutput(q)))[0][0]
+    )(jnp.array([[2.05, 9]]))
+    np.testing.assert_allclose([value, *gradient[0]], [0.125, -0.5, 0], rtol=1e-4)
+
+
+def test_dr3_adds_the_product_of_features_with_a_gradient_through_both():
+    def loss(here, there):
+        case = inputs(output([0.5, 9], features=here), output([2, 4]))
+        return dr3_loss(case._replace(next_state=there, apply=lambda states: NetworkOutput(features=states)))[
+            0
+        ][0]
+
+    value, gradients = jax.value_and_grad(loss, (0, 1))(jnp.array([[1.0, 2]]), jnp.array([[3.0, 4]]))
+    assert value == pytest.approx(2 + 0.1 * 11)
+    np.testing.assert_allclose(gradients, [[[0.3, 0.4]], [[0.1, 0.2]]], rtol=1e-6)
+
+
+def test_the_offline_rainbow_weighs_c51s_loss_and_cqls_penalty():
+    even = output([0, 0], [[0, 0], [0, 0]], extras=jnp.array([-1.0, 1]))  # Both terms are log 2.
+    loss, _ = categorical_cql_loss(inputs(even, even), td_weight=2, minq_weight=0.5)
+    assert loss.item() == pytest.approx(2.5 * math.log(2))
 
 
 def test_ensemble():

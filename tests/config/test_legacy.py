@@ -232,13 +232,12 @@ def test_old_bindings_on_top_of_our_configs():
 @pytest.mark.parametrize(
     "binding",
     [
-        "AtariPreprocessing.terminal_on_life_loss=True",
         "Runner.clip_rewards=False",
         "LoggedDQNAgent.optimizer=@tf.train.MomentumOptimizer()",
         "LoggedDQNAgent.epsilon_fn=@dqn_agent.cosine_epsilon",
         "tf.train.RMSPropOptimizer.use_locking=True",
         "WrappedLoggedReplayBuffer.max_sample_attempts=5",
-        "JaxImplicitQuantileAgent.kappa=1.0",
+        "OfflineClassyCQLAgent.td_coefficient=1.0",
         "create_runner.schedule='eval'",
     ],
 )
@@ -363,3 +362,129 @@ def test_a_file_that_cannot_run_is_pointed_to_our_nearest(binding, nearest):
     with pytest.raises(UserError, match=nearest):
         load_config(text=f"DQNAgent.network = @gym_lib.CartpoleDQNNetwork\n{binding}")
     assert load_config([nearest]).agent.network
+
+
+def dopamine_file(*groups):
+    """Each group is a selector, and then its bindings."""
+    common = old_file(groups[0][0], "Runner", "ReplayBuffer", "").replace(
+        "tf_device = '/gpu:0'", "seed = None"
+    )
+    return common + "".join(f"{selector}.{b}\n" for selector, *bindings in groups for b in bindings)
+
+
+LEVELS = ("kappa = 1.0", "num_tau_samples = 64", "num_tau_prime_samples = 64", "num_quantile_samples = 32")
+ATOMS = ("num_atoms = 51", "vmax = 10.")
+SLOW_ADAM = ("create_optimizer", "learning_rate = 0.00005", "eps = 0.0003125")
+FAST_ADAM = ("create_optimizer", "learning_rate = 0.0000625", "eps = 0.00015")
+JAX_BASE = ("JaxDQNAgent", "optimizer = 'adam'")
+TF_BASE = ("RainbowAgent", "update_horizon = 3", "optimizer = @tf.train.AdamOptimizer()")
+FULL = ("JaxFullRainbowAgent", "dueling = True", "double_dqn = True", *ATOMS)
+
+
+@pytest.mark.parametrize(
+    ("ours", "old_name", "groups"),
+    [
+        (
+            "iqn",
+            "jax_implicit_quantile",
+            [("JaxImplicitQuantileAgent", "update_horizon = 3", *LEVELS), SLOW_ADAM],
+        ),
+        (
+            "iqn",
+            "implicit_quantile",
+            [
+                (*TF_BASE, "replay_scheme = 'uniform'"),
+                ("ImplicitQuantileAgent", *LEVELS),
+                ("tf.train.AdamOptimizer", "learning_rate = 0.00005", "epsilon = 0.0003125"),
+            ],
+        ),
+        ("rainbow", "jax_rainbow", [("JaxRainbowAgent", "update_horizon = 3", *ATOMS), FAST_ADAM]),
+        (
+            "rainbow",
+            "rainbow",
+            [
+                (*TF_BASE, *ATOMS),
+                ("tf.train.AdamOptimizer", "learning_rate = 0.0000625", "epsilon = 0.00015"),
+            ],
+        ),
+        *(
+            ("full_rainbow", name, [(*JAX_BASE, "update_horizon = 3"), (*FULL, "noisy = True"), FAST_ADAM])
+            for name in ("full_rainbow", "jax_rainbow")
+        ),
+    ],
+)
+def test_dopamines_files_for_iqn_and_rainbow_equal_ours(ours, old_name, groups):
+    text = dopamine_file(*groups, ("create_agent", f"agent_name = '{old_name}'"))
+    expected = load_config([f"configs/{ours}.gin"], ["Runner.max_steps_per_episode=27000"]).bindings
+    for flag in (None, old_name):
+        old = load_config(text=text, agent_name=flag)
+        assert old.bindings == expected
+        assert not any("ignored" in note.lower() for note in old.notes)
+
+
+def test_what_dopamines_classes_imposed_still_holds():
+    def load(*bindings):
+        return load_config(bindings=["Environment.game_name='Pong'", *bindings])
+
+    config = load("JaxImplicitQuantileAgent.replay_scheme='prioritized'", "JaxDQNAgent.gamma=0.5")
+    assert (config.agent.replay_scheme, config.agent.gamma) == ("uniform", 0.99)
+    assert config.bindings["IQNNetwork.num_levels"] == "32" and len(config.notes) == 2
+    agent = load("JaxFullRainbowAgent.noisy=False", "JaxDQNAgent.epsilon_train=0.2").agent
+    assert (agent.epsilon_train, agent.epsilon_schedule, agent.double_q) == (0.2, None, True)
+    assert load("JaxFullRainbowAgent.noisy=True", "Agent.epsilon_train=0.2").agent.epsilon_train == 0.2
+    assert load("AtariPreprocessing.terminal_on_life_loss=True").environment.terminal_on_life_loss
+    with pytest.raises(UserError, match="distributional is not supported"):
+        load("JaxFullRainbowAgent.distributional=False")
+
+
+def test_an_old_binding_on_top_of_our_iqn():
+    config = load_config(["configs/iqn.gin"], ["JaxImplicitQuantileAgent.num_tau_samples=8"])
+    assert config.bindings == load_config(["configs/iqn.gin"], ["IQNNetwork.num_levels=8"]).bindings
+
+
+LAB = (
+    "update_period = 1",
+    "target_update_period = 2000",
+    "min_replay_history = 32",
+    "summary_writing_frequency = 2500",
+)
+
+
+def load_lab(name, *groups):
+    text = dopamine_file(*groups, ("Runner", "training_steps = 62500")).replace(
+        "ReplayBuffer.max_", "ReplayBuffer.replay_"
+    )
+    return load_config(
+        text=text.replace("ReplayBuffer", "JaxFixedReplayBuffer"), offline=True, agent_name=name
+    )
+
+
+def test_the_offline_labs_dr3_equals_ours_with_its_periods_in_updates():
+    network = "network = @networks.JAXDQNNetworkWithRepresentations"
+    old = load_lab(
+        "jax_dr3", (*JAX_BASE, *LAB, network), ("OfflineJaxDR3Agent", "dr3_coefficient = 0.1"), SLOW_ADAM
+    )
+    ours = load_config(["configs/offline/dr3.gin"], offline=True)
+    assert {key: value for key, value in old.bindings.items() if value != ours.bindings[key]} == {
+        "Agent.update_period": "1",
+        "Agent.target_update_period": "2000",
+        "Runner.training_steps": "62500",
+        "Runner.max_steps_per_episode": "27000",
+        "Environment.game_name": "'Pong'",
+        "Environment.sticky_actions": "True",
+    }
+
+
+def test_the_offline_labs_rainbow():
+    config = load_lab(
+        "jax_rainbow",
+        (*JAX_BASE, *LAB),
+        (*FULL, "replay_scheme = 'uniform'", "network = @networks.ParameterizedRainbowNetwork"),
+        ("OfflineJaxRainbowAgent", "td_coefficient = 1.0", "bc_coefficient = 0.1"),
+        ("create_runner", "schedule = 'continuous_train'"),
+        ("create_agent", "agent_name = 'full_rainbow'"),
+        FAST_ADAM,
+    )
+    assert config.agent.loss.keywords == {"td_weight": 1, "minq_weight": 0.1}
+    assert config.bindings["FullRainbowNetwork.noisy"] == "False" and config.agent.double_q
+    assert config.runner.evaluation_steps == 125_000 and "twice as often" in " ".join(config.notes)

@@ -20,13 +20,15 @@ def test_shipped_configs_load_without_notes_or_translation_and_round_trip(name, 
     offline = "offline" in name
     with monkeypatch.context() as patch:
         patch.delattr("batch_rl.config.legacy.translate")
-        config = load(config=name, offline=offline)
+        # This one goes after an agent's config, which names the game.
+        game = ["Environment.game_name='Pong'"] * name.endswith("fine_tune.gin")
+        config = load(*game, config=name, offline=offline)
         assert load_config(text=config.text, offline=offline).bindings == config.bindings
     assert not config.notes
     if offline:
         assert (config.environment.game_name, config.environment.sticky_actions) == (None, None)
     elif config.agent.name == "dqn":
-        assert load("LoggedDQNAgent.gamma=0.5", config=name).bindings == {
+        assert load(*game, "LoggedDQNAgent.gamma=0.5", config=name).bindings == {
             **config.bindings,
             "Agent.gamma": "0.5",
         }
@@ -162,7 +164,7 @@ def test_agent_name_must_agree_with_the_config():
 @pytest.mark.parametrize(
     "binding",
     [
-        "Optimizer.weight_decay=0.1",
+        "Optimizer.layer_decay=0.1",
         "Environment.difficulty=1",
         "WrappedReplayBuffer.chunk_size=4",
         "difficulty=1",

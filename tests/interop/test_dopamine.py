@@ -11,7 +11,7 @@ import pytest
 from helpers import cli, manifest
 
 import batch_rl
-from batch_rl.agents import LossInputs, NetworkOutput, losses
+from batch_rl.agents import ImpalaTorso, LossInputs, NetworkOutput, losses
 from batch_rl.agents.compute import choose_compute
 from batch_rl.agents.learner import Learner
 from batch_rl.agents.policy import Policy
@@ -167,6 +167,136 @@ def test_distributional_losses_and_gradients_match_dopamines(kind):
 
     np.testing.assert_allclose(ours(online), expected, rtol=1e-5)
     np.testing.assert_allclose(jax.grad(lambda h: ours(h).mean())(online), online - stepped, atol=1e-6)
+
+
+@pytest.fixture
+def fixed_draws(monkeypatch):
+    """Both sides draw the same numbers, however they split their keys and in whatever shape they ask."""
+    uniform = jax.random.uniform
+
+    def levels(key, shape, **bounds):
+        if bounds:  # For a layer's first weights.
+            return uniform(key, shape, **bounds)
+        count = shape[0] if shape[1] == 1 else shape[1]
+        draws = np.random.default_rng(count).random(count, np.float32)
+        return jnp.broadcast_to(draws[:, None] if shape[1] == 1 else draws, shape)
+
+    def noise(key, shape):
+        return np.random.default_rng(max(shape)).standard_normal(shape, np.float32)
+
+    return lambda: [
+        monkeypatch.setattr(jax.random, *pair) for pair in (("uniform", levels), ("normal", noise))
+    ]
+
+
+METHODS = {
+    "iqn": ["IQNNetwork.num_levels=8", "IQNNetwork.num_target_levels=6", "IQNNetwork.num_acting_levels=4"],
+    "iqn double": [
+        *(f"IQNNetwork.num_{k}levels=5" for k in ("", "target_", "acting_")),
+        "Agent.double_q=True",
+        "iqn_loss.kappa=0.1",
+    ],
+    "rainbow": [],
+    "full_rainbow": [],
+    "full_rainbow plain": [
+        "FullRainbowNetwork.noisy=False",
+        "FullRainbowNetwork.dueling=False",
+        "Agent.double_q=False",
+    ],
+}
+
+
+def as_dopamine(weights):
+    """Its networks have no torso, so the dense layers are numbered on from the torso's."""
+    layers = dict(weights["params"])
+    torso = layers.pop("NatureTorso_0")
+    renamed = {
+        name.replace("NoisyDense", "NoisyNetwork")[:-1] + str(int(name[-1]) + ("Dense_0" in torso)): layer
+        for name, layer in layers.items()
+    }
+    return {"params": {**torso, **renamed}}
+
+
+@pytest.mark.parametrize("case", METHODS)
+def test_the_methods_losses_and_gradients_match_dopamines(atari_run, fixed_draws, case):
+    from dopamine.jax import networks
+    from dopamine.jax.agents.full_rainbow import full_rainbow_agent
+    from dopamine.jax.agents.implicit_quantile import implicit_quantile_agent
+    from dopamine.jax.agents.rainbow import rainbow_agent
+
+    gin.clear_config()
+    name, rng, sgd = case.split()[0], np.random.default_rng(0), optax.sgd(1.0)
+    config, data = (
+        load_config([f"configs/{name}.gin"], [*METHODS[case], "Agent.batch_size=6"]),
+        batch_rl.open_dataset(atari_run),
+    )
+    agent = config.agent
+    optimizer = dataclasses.replace(config.optimizer, factory=lambda: sgd)
+    learner = Learner(agent, optimizer, Policy(agent, data.environment, choose_compute("auto")), 0)
+    learner.initialise()
+    online, target = (
+        jax.tree.map(lambda w: np.asarray(w) + rng.normal(0, 0.02, w.shape).astype("f4"), learner.weights)
+        for _ in range(2)
+    )
+    learner.state = learner.state._replace(online=jax.tree.map(jnp.array, online), target=target)
+    batch = step_index(data).gather(np.arange(6) * 9, 3, 0.99).result()
+    batch = batch._replace(reward=np.float32([0, 1, -1, 2, 0.5, 0]), terminal=np.arange(6) == 2)
+    states, next_states = stack_ends(batch.frames, 4)
+    importance = np.ones(6, "f4") if name == "iqn" else rng.random(6, "f4")
+    online, target = as_dopamine(online), as_dopamine(target)
+    common = (
+        online,
+        target,
+        sgd,
+        sgd.init(online),
+        states,
+        batch.action,
+        next_states,
+        batch.reward,
+        batch.terminal,
+    )
+    support, key, gamma = jnp.linspace(-10, 10, 51), jax.random.PRNGKey(0), 0.99**3
+    fixed_draws()
+    if name == "iqn":
+        counts = [agent.network.keywords[f"num_{kind}levels"] for kind in ("", "target_", "acting_")]
+        _, _, stepped, loss = implicit_quantile_agent.train(
+            networks.ImplicitQuantileNetwork(4, 64),
+            *common,
+            *counts,
+            gamma,
+            agent.double_q,
+            agent.loss.keywords["kappa"],
+            key,
+        )
+    elif name == "rainbow":
+        _, stepped, _, loss = rainbow_agent.train(
+            networks.RainbowNetwork(4, 51), *common, importance, support, gamma
+        )
+    else:
+        network = networks.FullRainbowNetwork(4, 51, noisy=case == name, dueling=case == name)
+        _, stepped, _, loss, _ = full_rainbow_agent.train(
+            network, *common, importance, support, gamma, agent.double_q, True, False, key
+        )
+    learner.learn(batch, [4], importance)
+    assert learner.take_metrics()["loss"] == pytest.approx(float(loss), rel=1e-4)
+    ours = as_dopamine(learner.weights)
+    assert jax.tree.structure(ours) == jax.tree.structure(stepped)
+    for mine, theirs, before in zip(*map(jax.tree.leaves, (ours, stepped, online)), strict=True):
+        assert np.linalg.norm(mine - theirs) < 0.002 * np.linalg.norm(theirs - before)
+
+
+def test_the_impala_torso_is_dopamines_encoder():
+    from dopamine.jax import networks
+
+    gin.clear_config()
+    states = np.random.default_rng(0).integers(256, size=(2, 21, 18, 4), dtype=np.uint8)
+    encoder = networks.ImpalaEncoder(nn_scale=2)
+    weights = jax.jit(encoder.init)(jax.random.PRNGKey(0), states[0] / 255)
+    layers = [stack[name] for _, stack in sorted(weights["params"].items()) for name in sorted(stack)]
+    ours = {"params": {f"Conv_{number}": layer for number, layer in enumerate(layers)}}
+    expected = jax.jit(jax.vmap(lambda state: encoder.apply(weights, state / 255).ravel()))(states)
+    found = jax.jit(ImpalaTorso(width=2, hidden_size=0).apply)(ours, states)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 def stock_agent(num_actions, **options):

@@ -5,14 +5,6 @@ import pytest
 from batch_rl.kernels import native
 
 
-@pytest.fixture
-def library() -> native.Library:
-    try:
-        return native.load()
-    except native.Unavailable as error:
-        pytest.skip(str(error))
-
-
 @pytest.fixture(params=["avx512", "avx2", "portable"])
 def each_instruction_set(request: pytest.FixtureRequest, library: native.Library) -> Iterator[None]:
     if request.param not in library.instruction_sets:

@@ -32,6 +32,10 @@ OPTIMIZERS = {
     "rmsprop": (rmsprop(1e-4, 0.95, 1e-5, momentum=0.0), optax.rmsprop(1e-4, 0.95, 1e-5)),
     "momentum": (rmsprop(1e-4, 0.95, 1e-5, momentum=0.9), optax.rmsprop(1e-4, 0.95, 1e-5, momentum=0.9)),
     "schedule": (adam(lambda n: 1e-4 / (n + 1), eps=1e-4), optax.adam(lambda n: 1e-4 / (n + 1), eps=1e-4)),
+    "adamw": (
+        adam(lambda n: 1e-4 / (n + 1), eps=1e-4, weight_decay=20),
+        optax.adamw(lambda n: 1e-4 / (n + 1), eps=1e-4, weight_decay=20),
+    ),
     "rms schedule": (
         rmsprop(lambda n: 1e-4 / (n + 1), eps=1e-5),
         optax.rmsprop(lambda n: 1e-4 / (n + 1), eps=1e-5),
@@ -115,7 +119,10 @@ def test_steps_match_optax(case: Any, initial: Any) -> None:
 
 
 UNUSUAL_LOSSES: dict[str, tuple[Outputs, bool]] = {
-    "torso twice": (lambda v, x: plain(v, x) + plain(v, x[::-1] // 2), False),
+    "torso twice": (lambda v, x: plain(v, x) + plain(v, x[::-1] // 2), True),
+    "other sizes": (lambda v, x: plain(v, x) * plain(v, x[:2] // 2).sum() + plain(v, x[:1]), True),
+    "other frames": (lambda v, x: plain(v, x) + plain(v, x[:, :35]), False),
+    "one call in jit": (lambda v, x: plain(v, x) + jax.jit(lambda x: plain(v, x))(x // 2), False),
     "no torso": (lambda v, x: v["params"]["Dense_0"]["kernel"], False),
     "dense penalty": (penalised("Dense_0"), False),
     "conv penalty": (penalised("Conv_1"), True),
@@ -177,7 +184,7 @@ def counting_step(name: str, skip: bool, variables: Any, state: Any, idle: Any, 
         gradient, *_ = differentiate(
             lambda v: (jnp.square(plain(v, states) - 1).mean(), 0), variables, optimizer
         )
-        idle = (idle or no_idle_rows(gradient)) if skip else None
+        idle = (idle or no_idle_rows(gradient, optimizer)) if skip else None
         variables, state, _, idle = descend(gradient, variables, state, optimizer, idle)
     return variables, state, idle
 

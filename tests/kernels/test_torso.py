@@ -30,6 +30,7 @@ class Form(NamedTuple):
     padding: str = "SAME"
     layer_norm: bool = False
     motion_gain: float | None = None
+    dense: bool = True
 
 
 DOPAMINE, PQN, EXPERT = Form(), Form("VALID", True), Form("VALID", motion_gain=4.0)
@@ -65,7 +66,8 @@ class FlaxTorso(nn.Module):
             x = activate(nn.Conv(32, (8, 8), (4, 4), padding, kernel_init=init)(x))
         x = activate(nn.Conv(64, (4, 4), (2, 2), padding, kernel_init=init)(x))
         x = activate(nn.Conv(64, (3, 3), (1, 1), padding, kernel_init=init)(x))
-        return activate(nn.Dense(512, kernel_init=init)(x.reshape(len(x), -1)))
+        x = x.reshape(len(x), -1)
+        return activate(nn.Dense(512, kernel_init=init)(x)) if self.form.dense else x
 
 
 def make_states(rng: np.random.Generator, shape: Shape, kind: str = "sprites") -> np.ndarray:
@@ -122,7 +124,9 @@ def assert_close(actual: Any, expected: Any) -> None:
 def check(shape: Shape, kind: str, seed: int, path: str = "sparse", form: Form = DOPAMINE) -> None:
     rng = np.random.default_rng(seed)
     variables, states = make_variables(rng, shape, form), make_states(rng, shape, kind)
-    cotangent = rng.standard_normal((len(states), 512), np.float32)
+    cotangent = rng.standard_normal(
+        jax.eval_shape(FlaxTorso(form).apply, variables, states).shape, np.float32
+    )
     actual = features_and_gradients(path, variables, states, cotangent, form)
     assert_close(actual, features_and_gradients("flax", variables, states, cotangent, form))
     assert_close(features(path, variables, states, form), actual[0])
@@ -148,6 +152,9 @@ def test_values_and_gradients_match_flax(shape: Shape) -> None:
         ((35, 43, 39, 3), Form("VALID", False)),  # The last pixels of both axes are never read.
         ((35, 13, 40, 4), Form("SAME", True)),
         ((5, 36, 45, 4), EXPERT),
+        ((35, 29, 40, 4), Form(dense=False)),
+        ((1, 44, 47, 4), Form("VALID", True, dense=False)),
+        ((4, 44, 36, 2), Form("VALID", True, 4.0, dense=False)),
     ],
     ids=str,
 )
@@ -176,7 +183,7 @@ def test_any_shape_matches_flax(shape: Shape, kind: str, seed: int) -> None:
 def test_xla_path_matches_flax() -> None:
     check((3, 13, 103, 5), "noise", seed=0, path="xla")
     check((3, 36, 45, 2), "noise", seed=0, path="xla", form=PQN)
-    check((3, 9, 20, 3), "noise", seed=0, path="xla", form=Form(motion_gain=2.5))
+    check((3, 9, 20, 3), "noise", seed=0, path="xla", form=Form(motion_gain=2.5, dense=False))
 
 
 def test_initial_parameters_are_those_of_flax_layers() -> None:

@@ -16,6 +16,7 @@ from batch_rl.replay import device
 from batch_rl.replay.fixed import FixedReplay
 from batch_rl.replay.prioritized import PrioritizedReplay
 from batch_rl.replay.uniform import UniformReplay
+from batch_rl.system.program import StopFlag
 
 SPEC = custom_environment("toy", (13, 30), 9, stack_size=3)  # Six tiles, most of them cut off.
 ACCELERATOR = "Runner.compute_path=accelerator"
@@ -126,7 +127,7 @@ def test_counts_that_pass_32_bits_still_find_their_frames():
 def test_offline_batches_are_the_hosts(full_size_run, subset, horizon):
     agent, data = Agent(update_horizon=horizon, batch_size=500), open_dataset(full_size_run).subset(subset)
     replays = [FixedReplay(agent, data) for _ in range(2)]
-    replays[1].load(False, 1e9, lambda *_: None)
+    replays[1].load(False, 1e9, StopFlag())
     draws = [replay.draw(np.random.default_rng(0), 2) for replay in replays]
     assert draws[1].frames and draws[1].gather.result().frames.ndim == 2
     np.testing.assert_equal(*map(with_frames, draws))
@@ -135,7 +136,7 @@ def test_offline_batches_are_the_hosts(full_size_run, subset, horizon):
 @pytest.mark.parametrize(("run", "reason"), [("atari_run", "there is room for"), ("tiny_run", "not images")])
 def test_offline_data_that_cannot_go_to_the_device_is_streamed_with_a_note(run, reason, request, capsys):
     replay = FixedReplay(Agent(), open_dataset(request.getfixturevalue(run)))
-    replay.load(False, 1000, lambda *_: None)
+    replay.load(False, 1000, StopFlag())
     assert reason in capsys.readouterr().out and not replay.draw(np.random.default_rng(0), 1).frames
 
 

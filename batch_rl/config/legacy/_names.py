@@ -9,7 +9,8 @@ from batch_rl.config._statements import Binding, Import
 # Old files import these only to register configurables, which need no import here.
 OLD_IMPORTS = re.compile(r"(dopamine|batch_rl|gin\.tf)(\.|$)")
 AGENT_CLASS = re.compile(
-    r"(?P<prefix>Logged|FixedReplay|OfflineJax|Jax|)(?P<kind>DQN|Quantile|Rainbow|MultiHeadDQN|Random)Agent"
+    r"(?P<prefix>Logged|FixedReplay|OfflineJax|Jax|)"
+    r"(?P<kind>DQN|Quantile|Rainbow|MultiHeadDQN|Random|ImplicitQuantile|FullRainbow|DR3)Agent"
 )
 FAMILIES = {
     "DQN": "dqn",
@@ -17,6 +18,9 @@ FAMILIES = {
     "Rainbow": "c51",
     "MultiHeadDQN": "multi_head_dqn",
     "Random": "random",
+    "ImplicitQuantile": "iqn",
+    "FullRainbow": "full_rainbow",
+    "DR3": "dr3",
 }
 AGENT_NAMES = {"rainbow": "c51", "jax_dqn": "dqn", "jax_quantile": "quantile", "jax_rainbow": "c51"}
 # Per family, the old agent parameters that belong to a network or a loss here.
@@ -57,6 +61,7 @@ RENAMED = {
     "create_atari_environment.sticky_actions": "Environment.sticky_actions",
     "AtariPreprocessing.frame_skip": "Environment.frame_skip",
     "AtariPreprocessing.screen_size": "Environment.screen_size",
+    "AtariPreprocessing.terminal_on_life_loss": "Environment.terminal_on_life_loss",
 }
 # Parameters that change nothing about the experiment.
 IGNORED = {
@@ -76,7 +81,10 @@ IGNORED = {
 }
 # Parameters of which only one value is supported.
 FIXED = {
-    "terminal_on_life_loss": False,
+    "distributional": True,
+    "mse_loss": False,
+    "num_updates_per_train_step": 1,
+    "add_return_to_go": False,
     "clip_rewards": True,
     "priority_exponent": 1.0,
     "num_convex_combinations": 1,
@@ -104,7 +112,7 @@ DEFAULT_REFERENCES = {
 }
 # Per family, the old names of the network that it has here.
 OWN_NETWORKS = {
-    "dqn": ("NatureDQNNetwork", "nature_dqn_network"),
+    "dqn": ("NatureDQNNetwork", "nature_dqn_network", "JAXDQNNetworkWithRepresentations"),
     "quantile": ("QuantileNetwork",),
     "c51": ("RainbowNetwork", "rainbow_network"),
     "multi_head_dqn": ("MultiHeadQNetwork",),
@@ -114,6 +122,9 @@ NOT_HERE = {
     r"(FixedReplay)?MultiNetworkDQNAgent": (
         "that agent trains separate networks. The nearest here is configs/rem.gin, or offline "
         "configs/offline/rem.gin, which has many heads on one network"
+    ),
+    r"OfflineClassyCQLAgent|JaxReturnConditionedBCAgent": (
+        "batch_rl does not have that agent. The nearest are configs/offline/cql.gin and configs/offline/bc.gin"
     ),
     r"create_gym_environment": (
         "Dopamine's files for CartPole and the like use networks and scaling of their own. Start from "

@@ -14,6 +14,7 @@ import gin
 from batch_rl.config._catalog import CUSTOM, PRESETS, agent_spelling, check_agent_flag, parameters
 from batch_rl.config._statements import Binding, Macro, Reference
 from batch_rl.config._values import read_bare_word
+from batch_rl.config.legacy._methods import Method, find_method, overruled
 from batch_rl.config.legacy._names import (
     AGENT_CLASS,
     AGENT_NAMES,
@@ -54,15 +55,19 @@ def translate(bindings: Sequence[Binding], agent_flag: str | None, offline: bool
     for pattern, reason in NOT_HERE.items():
         if found := next((b for b in bindings if re.fullmatch(pattern, short_selector(b))), None):
             raise found.error(f"{found.name} is not supported: {reason}.")
-    translator = _Translator(_choose_agent(bindings, agent_flag, offline), offline)
+    method = find_method(bindings, agent_flag, offline)
+    name = method.name if method else _choose_agent(bindings, agent_flag, offline)
+    translator = _Translator(name, offline, method)
     if not any(binding.name == "Agent.name" for binding in bindings):
         translator.apply_class_defaults(bindings)
     for binding in bindings:
         translator.add(binding)
     translated, name, notes = translator.finish()
     requests = {f"--agent_name={agent_flag}": agent_flag, "create_agent.agent_name": _requested(bindings)}
+    agreeing = map(_agent_name, method.old_names) if method else [PRESETS.get(name, CUSTOM).family]
+    names = {name, *agreeing}
     for origin, request in requests.items():
-        if request and _agent_name(request) not in (name, PRESETS.get(name, CUSTOM).family):
+        if request and _agent_name(request) not in names:
             notes.append(
                 f"{origin} is ignored: the other bindings select {name}. For {request}, pass its gin file."
             )
@@ -119,12 +124,14 @@ def _choose_agent(bindings: Sequence[Binding], flag: str | None, offline: bool) 
 
 
 class _Translator:
-    def __init__(self, name: str, offline: bool):
-        self._name = name
-        self._family = PRESETS.get(name, CUSTOM).family
+    def __init__(self, name: str, offline: bool, method: Method | None):
+        self._name, self._method = name, method
+        self._family = name if method else PRESETS.get(name, CUSTOM).family
+        self._in_lab = False  # Whether the file is from Dopamine's offline lab.
         self._offline = offline
         self._out: list[Binding] = []
         self._notes: list[str] = []
+        self._ours: set[str] = set()  # What was bound under its name here.
         self._flavour: Flavour | None = None
         self._subsets: dict[int, Binding] = {}  # By the order in which they apply.
         self._train_only: Binding | None = None
@@ -135,6 +142,7 @@ class _Translator:
         lab = [b for b in bindings if short_selector(b).startswith(("JaxFixed", "OfflineJax"))]
         if lab and self._offline:  # Dopamine's offline agents count their periods in updates.
             self._emit(lab[0], "Agent.update_period", 1)
+            self._in_lab = True
         for binding in bindings:
             match = AGENT_CLASS.fullmatch(short_selector(binding))
             if match and self._selected(match):
@@ -142,7 +150,8 @@ class _Translator:
                     self._select_optimizer(dataclasses.replace(binding, value="adam"))
                     if self._family == "dqn":
                         self._emit(binding, "dqn_loss.loss_type", "mse")
-                for name, value in CLASS_DEFAULTS.get(self._family, {}).items():
+                defaults = self._method.defaults if self._method else CLASS_DEFAULTS.get(self._family, {})
+                for name, value in defaults.items():
                     self._emit(binding, name, value)
                 if not self._offline:
                     for name, value in ONLINE_CLASS_DEFAULTS.get(self._family, {}).items():
@@ -150,6 +159,8 @@ class _Translator:
                 return
 
     def _selected(self, match: re.Match[str]) -> bool:
+        if self._method:
+            return match[0] in self._method.classes
         return FAMILIES[match["kind"]] == self._family and _in_mode(match["prefix"], self._offline)
 
     def _emit(self, origin: Binding, name: str, value: Any) -> None:
@@ -165,6 +176,7 @@ class _Translator:
         runner = RUNNER.fullmatch(short)
         if not is_old(binding):
             self._out.append(binding)
+            self._ours.add(binding.name)
             if binding.selector == "Optimizer":
                 self._own_optimizer.append(binding.name)
         elif "/" in binding.selector:
@@ -202,8 +214,15 @@ class _Translator:
         name, value = f"{short_selector(binding)}.{binding.parameter}", read_bare_word(binding.value)
         if name in RENAMED:
             self._emit(binding, RENAMED[name], binding.value)
+            if binding.parameter == "terminal_on_life_loss" and value and not self._offline:
+                self._notes.append(
+                    "A lost life ends the learner's return, as in Dopamine. Unlike there, the stack of frames is "
+                    "not emptied, so that the log keeps whole games."
+                )
         elif name == f"{SAMPLER}.max_capacity":
             self._skip(binding, "the priorities follow the replay's capacity")
+        elif name == "create_runner.schedule" and self._in_lab and self._method:
+            self._skip(binding, "Dopamine's offline lab never read it, and always evaluated")
         elif name == "create_runner.schedule" and value == "continuous_train":
             self._train_only = binding
         elif name == "create_runner.schedule" and value == "continuous_train_and_eval":
@@ -213,9 +232,14 @@ class _Translator:
 
     def _add_agent(self, binding: Binding) -> None:
         parameter, value = binding.parameter.replace("min_q_weight", "minq_weight"), binding.value
-        parts = PART_OF.get(self._family, {})
+        parts, method = PART_OF.get(self._family, {}), self._method
+        networks = method.networks if method else OWN_NETWORKS.get(self._family, ())
         if parameter == "optimizer":
             self._select_optimizer(binding)
+        elif method and parameter in method.parts:
+            self._emit(binding, method.parts[parameter], value)
+        elif method and parameter == "loss_type":
+            self._skip(binding, f"{method.name} has a loss of its own")
         elif parameter in parts:
             if parameter == "minq_weight":
                 self._name = "cql"
@@ -233,16 +257,14 @@ class _Translator:
         elif parameter == "epsilon_fn" and _last_name(value) in _SCHEDULES:
             if not self._offline:
                 self._emit(binding, "Agent.epsilon_schedule", _SCHEDULES[_last_name(value)])
-        elif (
-            parameter == "network"
-            and _last_name(value) in OWN_NETWORKS.get(self._family, ())
-            and not _is_known(value)
-        ):
+        elif parameter == "network" and _last_name(value) in networks and not _is_known(value):
             return
         elif parameter in parameters("Agent") and parameter != "name":
             self._emit(binding, f"Agent.{parameter}", value)
         else:
-            hint = suggest(parameter, [*parameters("Agent"), *parts, "optimizer"])
+            hint = suggest(
+                parameter, [*parameters("Agent"), *(method.parts if method else parts), "optimizer"]
+            )
             raise binding.error(f"{binding.name} is not supported.{hint}")
 
     def _add_suffix(self, binding: Binding) -> None:
@@ -302,6 +324,8 @@ class _Translator:
     def finish(self) -> tuple[list[Binding], str, list[str]]:
         """Returns the bindings, the agent's name and the notes."""
         self._translate_optimizer()
+        if self._method:
+            self._finish_method(self._method)
         if subsets := [b for _, b in sorted(self._subsets.items()) if b.value != "all"]:
             if any(binding.name == "OfflineData.subset" for binding in self._out):
                 raise subsets[0].error(
@@ -312,6 +336,16 @@ class _Translator:
             self._emit(self._train_only, "Runner.evaluation_steps", 0)
             self._notes.append("create_runner.schedule = 'continuous_train' switches evaluation off.")
         return self._out, self._name, self._notes
+
+    def _finish_method(self, method: Method) -> None:
+        """What was bound under our own name wins even over what the old class imposed."""
+        self._notes += filter(None, [method.note])
+        for name, value, reason in overruled(method, self._out, self._offline):
+            if name not in self._ours:
+                if any(b.name == name and read_bare_word(b.value) != value for b in self._out):
+                    self._notes.append(f"{name} is {value!r}: {reason}.")
+                selector, _, parameter = name.partition(".")
+                self._out.append(Binding(selector, parameter, value, method.classes[0]))
 
     def _translate_optimizer(self) -> None:
         pending, self._out = self._out, []

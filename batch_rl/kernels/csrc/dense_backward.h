@@ -3,7 +3,7 @@
 #pragma once
 
 #include "dense.h"
-#include "norm.h"
+#include "last_level.h"
 
 namespace batch_rl {
 namespace {
@@ -78,7 +78,7 @@ BATCH_RL_INLINE Vec Step(const Settings& s, Vec w, Vec g, float* ms, float* vs, 
   Store(vs + index, v);
   Store(ms + index, m);
   if (kRule == Rule::kCenteredRmsProp) return w - s.rate * g / Sqrt(v - m * m + s.eps);
-  return w - s.rate * m / (Sqrt(v * s.correction) + s.eps);
+  return w - (s.rate * m / (Sqrt(v * s.correction) + s.eps) + s.shrink * w);
 }
 
 template <Rule kRule>
@@ -97,7 +97,7 @@ class DenseBackward {
         pass.DoBlock(p, due, size);
         due += size;
       }
-      pass.EndPosition(p);
+      CloseDeltas(pass.lineup_, pass.in_, pass.norm_, p, below, memory.norm_gradients);
     }
     return SumLanes(pass.poison_);
   }
@@ -133,8 +133,7 @@ class DenseBackward {
 
   void BeginPosition(int p) {
     lineup_.Read(in_, p);
-    for (int i = 0; i < lineup_.count; ++i) Zero<kDenseIn>(below_.values(lineup_.rows[i], p));
-    Zero<kDenseIn>(below_.values(kReference, p));
+    OpenDeltas(lineup_, p, below_);
     for (int slot = 0; slot < lineup_.count; ++slot) {
       for (int i = 0; lineup_.shared[slot] && i < kFeatures; i += kTile)
         Zero<kTile>(memory_.shared.at(slot, i));
@@ -145,20 +144,6 @@ class DenseBackward {
       for (int i = 0; i < kFeatures; i += kTile)
         Add<kTile>(memory_.shared.at(slot, i), deltas_.at(row - 1, i));
     }
-  }
-
-  // So far the reference's row holds only the inactive samples' deltas.
-  void EndPosition(int p) {
-    float* total = below_.values(kReference, p);
-    norm_.Backward(kReference, p, total, memory_.norm_gradients);
-    for (int i = 0; i < lineup_.count - lineup_.has_reference; ++i) {
-      const int row = lineup_.rows[i];
-      float* deltas = below_.values(row, p);
-      norm_.Backward(row, p, deltas, memory_.norm_gradients);
-      Add<kDenseIn>(total, deltas);
-      below_.nonzero(row, p) = norm_ ? Nonzero<kDenseIn>(deltas) : in_.nonzero(row, p);
-    }
-    below_.nonzero(kReference, p) = Nonzero<kDenseIn>(total);
   }
 
   // An input of zero adds nothing to the kernel's gradient, and ReLU would drop its own.

@@ -49,6 +49,9 @@ ffi::Error Run(void (*pass)(const Call&, Team&), const Call& call, ffi::ThreadPo
   }
 }
 
+// A torso with no dense layer passes an empty kernel for it.
+const float* NullIfEmpty(Floats array) { return array.element_count() ? array.typed_data() : nullptr; }
+
 // `parameters` are the four kernels, then the four biases, then the normalisations' if there are any.
 ForwardCall Describe(bool padded, ffi::BufferR4<ffi::U8> images, ffi::RemainingArgs parameters,
                      ffi::Result<Floats> features) {
@@ -58,7 +61,7 @@ ForwardCall Describe(bool padded, ffi::BufferR4<ffi::U8> images, ffi::RemainingA
   ForwardCall call{PlanFor(layout), int(shape[0]), images.typed_data()};
   if (layout.normalized) call.norms = parameters.get<Floats>(kNorms)->typed_data();
   for (int i = 0; i <= kLayers; ++i) {
-    call.kernels[i] = parameters.get<Floats>(i)->typed_data();
+    call.kernels[i] = NullIfEmpty(*parameters.get<Floats>(i));
     call.biases[i] = parameters.get<Floats>(kLayers + 1 + i)->typed_data();
   }
   call.features = features->typed_data();
@@ -100,7 +103,7 @@ ffi::Error Backward(ffi::ThreadPool pool, int32_t planes, int32_t height, int32_
   BackwardCall call{PlanFor(layout), int(features.dimensions()[0]), tape.typed_data(), features.typed_data(),
                     cotangent.typed_data()};
   for (int i = 0; i <= kLayers; ++i) {
-    call.kernels[i] = inputs.get<Floats>(i)->typed_data();
+    call.kernels[i] = NullIfEmpty(*inputs.get<Floats>(i));
     call.kernel_results[i] = result(i);
     call.bias_gradients[i] = result(kLayers + 1 + i);
   }

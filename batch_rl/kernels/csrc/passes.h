@@ -117,6 +117,11 @@ void Forward(const ForwardCall& call, Team& team) {
   ForwardConv<2>(call, memory, team);
 
   const Level& last = levels[kLayers];
+  if (!call.kernels[kLayers]) {
+    return team.For(call.batch, [&](int n) {
+      CopyActivations(last, n + 1, poison, call.features + size_t(n) * last.positions * kDenseIn);
+    });
+  }
   team.For(memory.kDenseParts, [&](int part) {
     const Range range(last.positions, memory.kDenseParts, part);
     if (!single) return DenseForward(range, last, call.kernels[kLayers], memory.dense[part]);
@@ -163,7 +168,8 @@ inline void BackwardDense(const BackwardCall& call, const Tape& tape, const Back
                           Team& team) {
   float* bias_gradient = call.bias_gradients[kLayers];
   Zero<kFeatures>(bias_gradient);
-  for (size_t n = 0; n < size_t(call.batch); ++n) {
+  const bool has_dense = call.kernels[kLayers];
+  for (size_t n = 0; has_dense && n < size_t(call.batch); ++n) {
     for (size_t i = 0; i < kFeatures; i += kLanes) {
       const Mask firing = call.norms ? ~Mask{0} : NonzeroLanes(Load(call.features + n * kFeatures + i));
       const Vec delta = Select(firing, Load(call.cotangent + n * kFeatures + i));
@@ -177,12 +183,15 @@ inline void BackwardDense(const BackwardCall& call, const Tape& tape, const Back
                         : call.rule == Rule::kRmsProp ? DenseBackward<Rule::kRmsProp>::Run
                                                       : DenseBackward<Rule::kCenteredRmsProp>::Run;
   const Level& in = tape.levels[kLayers];
-  float poisons[memory.kDenseParts];
+  float poisons[memory.kDenseParts] = {};
   // The two transposes ride along, to fill the time while the last part finishes.
   team.For(memory.kDenseParts + 2, [&](int part) {
     if (part < memory.kDenseParts) {
-      poisons[part] = backward(Range(in.positions, memory.kDenseParts, part), call, tape,
-                               memory.output_deltas, memory.deltas[kLayers], memory.dense[part]);
+      const Range range(in.positions, memory.kDenseParts, part);
+      const DenseBackwardMemory& own = memory.dense[part];
+      if (!has_dense)
+        return TakeCotangents(range, call, tape, memory.deltas[kLayers], own.lineup, own.norm_gradients);
+      poisons[part] = backward(range, call, tape, memory.output_deltas, memory.deltas[kLayers], own);
     } else if (part == memory.kDenseParts) {
       Conv<2>(call.plan, tape).Transpose(call.kernels[2], memory.transposed[2]);
     } else {

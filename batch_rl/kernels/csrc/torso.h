@@ -125,13 +125,14 @@ struct Memo {
 enum class Rule : int32_t { kGradient, kAdam, kRmsProp, kCenteredRmsProp };
 
 // With m and v the running means of g and g^2:
-//   Adam:    w -= rate * m / (sqrt(v * correction) + eps), where `rate` holds m's bias correction
-//   RMSProp: w -= rate * g / sqrt(v - m^2 + eps), without m unless centred
+//   Adam:    w -= rate * m / (sqrt(v * correction) + eps) + shrink * w, where `rate` holds m's bias
+//   correction RMSProp: w -= rate * g / sqrt(v - m^2 + eps), without m unless centred
 struct Settings {
-  float rate, eps, correction, m_decay, m_gain, v_decay, v_gain;
+  float rate, eps, correction, m_decay, m_gain, v_decay, v_gain, shrink;
 };
 
-// Parameters are in Flax's layout; the dense layer's come last.
+// Parameters are in Flax's layout; the dense layer's come last. If its kernel is null there is no such layer,
+// and the features are the last convolution's activations, [batch][position][channel].
 struct ForwardCall {
   const Plan& plan;
   int batch;
@@ -139,9 +140,9 @@ struct ForwardCall {
   const float* kernels[kLayers + 1];
   const float* biases[kLayers + 1];
   const float* norms;  // null if the plan has none
-  float*
-      features;  // [batch][kFeatures]. With normalisation these are the sums, and the caller does the rest.
-  void* tape;    // null if no backward pass follows
+  // [batch][kFeatures]. With normalisation these are the sums, and the caller does the rest.
+  float* features;
+  void* tape;  // null if no backward pass follows
 };
 
 struct ActCall : ForwardCall {

@@ -9,14 +9,18 @@ from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib.colors import TABLEAU_COLORS
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 from PIL import Image
 
+from batch_rl.runs.metrics import is_run_metric
 from batch_rl.system.arrays import Array
+from batch_rl.system.wording import plain
 from batch_rl.tools.report._runs import RunSummary, data_levels
 from batch_rl.tools.report._statistics import Estimate
 
+_MOST_PANELS = 40
 _STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "batch_rl",
@@ -92,11 +96,11 @@ def online_chart(runs: Sequence[RunSummary]) -> str:
     """One experiment's seeds on one game."""
     out = io.BytesIO()
     with _figure(out, 2, 4) as panels:
-        train, evaluation, returns, lengths, actions, loss, speed, shares = panels
+        train, evaluation, returns, lengths, actions, epsilon, speed, shares = panels
         for axes, key, title in (
             (train, "train_return", "Training return"),
             (evaluation, "eval_return", "Evaluation return"),
-            (loss, "loss", "Loss"),
+            (epsilon, "epsilon", "Epsilon"),
             (speed, "train_steps_per_second", "Training steps per second"),
         ):
             _curves(axes, runs, key)
@@ -140,6 +144,30 @@ def offline_chart(groups: Mapping[str, Sequence[RunSummary]]) -> str:
         speed.set(title="Updates per second", ylim=(0, 1.1 * speed.get_ylim()[1]))
         _time_shares(shares, runs)
         _mark_empty(panels)
+    return _url("svg+xml", out.getvalue())
+
+
+def learning_chart(groups: Mapping[str, Sequence[RunSummary]]) -> str | None:
+    """A panel for the loss, and for each other metric of the learner's. None if nothing learned."""
+    records = (record for group in groups.values() for run in group for record in run.metrics)
+    names = [name for name in dict.fromkeys(itertools.chain(*records)) if not is_run_metric(name)]
+    names = sorted(names, key=lambda name: name != "loss")[:_MOST_PANELS]
+    if not names:
+        return None
+    out = io.BytesIO()
+    with _figure(out, -(-len(names) // 4), 4, height=2.2) as panels:
+        for axes, name in zip(panels, names, strict=False):
+            for (label, group), colour in zip(groups.items(), itertools.cycle(TABLEAU_COLORS)):
+                axes.set_prop_cycle(
+                    color=[colour]
+                )  # A group keeps its colour where another lacks the metric.
+                _curves(axes, group, name, label)
+            axes.set_title(plain(name))
+        if len(groups) > 1:
+            panels[0].legend()
+        _mark_empty(panels[: len(names)])
+        for axes in panels[len(names) :]:
+            axes.set_axis_off()
     return _url("svg+xml", out.getvalue())
 
 

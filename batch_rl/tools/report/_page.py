@@ -48,7 +48,10 @@ def _experiments(runs: Sequence[RunSummary]) -> dict[str, list[RunSummary]]:
     def title(run: RunSummary) -> str:
         sticky = run.manifest.environment.sticky_probability > 0 or run.manifest.environment.kind != "atari"
         subset = f" on {run.source['subset']} data" if run.source else ""
-        return f"{run.manifest.agent}{subset}{'' if sticky else ', no sticky actions'}"
+        tuned = ", fine-tuned" * bool(
+            run.manifest.parents.get("weights") or run.source.get("initial_weights")
+        )
+        return f"{run.manifest.agent}{subset}{tuned}{'' if sticky else ', no sticky actions'}"
 
     def settings(run: RunSummary) -> frozenset[tuple[str, str]]:
         own = {**experiment_settings(run.manifest), **run.data_kind}
@@ -100,6 +103,11 @@ def _details(label: str, runs: Sequence[RunSummary]) -> str:
     )
 
 
+def _learning(experiments: dict[str, list[RunSummary]]) -> str:
+    chart = _charts.learning_chart(experiments)
+    return _image("chart", chart, "The loss and its metrics") if chart else ""
+
+
 def _online_section(label: str, runs: Sequence[RunSummary]) -> str:
     steps = sum(run.manifest.num_steps for run in runs)
     frames = "".join(
@@ -108,7 +116,7 @@ def _online_section(label: str, runs: Sequence[RunSummary]) -> str:
     return (
         f"<h3>{html.escape(label)}: {counted(len(runs), 'run')}, {steps:,} steps</h3>"
         f"{_image('chart', _charts.online_chart(runs), f'Curves and distributions of {label}')}"
-        f"<div>{frames}</div>{_details(label, runs)}"
+        f"{_learning({label: list(runs)})}<div>{frames}</div>{_details(label, runs)}"
     )
 
 
@@ -165,7 +173,7 @@ def render_page(runs: Sequence[RunSummary], on_progress: Callable[[float], None]
             parts.append(
                 f"<h3>Offline agents</h3>{_image('chart', _charts.offline_chart(learners), 'Offline curves')}"
             )
-            parts += [_details(label, group) for label, group in learners.items()]
+            parts += [_learning(learners), *(_details(label, group) for label, group in learners.items())]
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
         f'<link rel="icon" href="data:,"><title>batch_rl report</title><style>{_STYLE}</style><h1>batch_rl report</h1>'

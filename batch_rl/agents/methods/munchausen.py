@@ -1,0 +1,22 @@
+"""Vieillard, Pietquin and Geist 2020, "Munchausen Reinforcement Learning"."""
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from batch_rl.agents.interfaces import Logged, LossInputs, select
+
+
+def munchausen_loss(
+    inputs: LossInputs, temperature: float = 0.03, bonus_weight: float = 0.9, bonus_clip: float = 1.0
+) -> Logged:
+    """Soft Q-learning, with the logged action's scaled log-probability added to its reward.
+
+    The policy is a softmax over the target network's values. The bonus lies between -bonus_weight * bonus_clip and 0.
+    """
+    log_policy = jax.nn.log_softmax(inputs.target.q_values / temperature)
+    bonus = bonus_weight * jnp.clip(temperature * select(log_policy, inputs.action), -bonus_clip, 0)
+    # The policy's mean of Q - temperature * log(policy) is this soft maximum.
+    next_value = temperature * jax.nn.logsumexp(inputs.next_target.q_values / temperature, axis=1)
+    target = inputs.reward + bonus + inputs.discount * next_value
+    return optax.huber_loss(target - select(inputs.online.q_values, inputs.action)), {"bonus": bonus}

@@ -1,0 +1,116 @@
+"""Dopamine's agents that are no `Agent.name` here, but a network and a loss from `agents/methods`."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from batch_rl.config._statements import Binding, Reference
+from batch_rl.config._values import read_bare_word
+from batch_rl.config.legacy._names import short_selector
+
+
+class Method(NamedTuple):
+    name: str  # The run's label here.
+    classes: tuple[str, ...]  # Its own class, and then the base classes whose bindings reached it.
+    old_names: tuple[str, ...]  # What --agent_name and create_agent called it.
+    networks: tuple[str, ...]  # The old names of the network that it has here.
+    parts: dict[str, str]  # Our names for its parameters.
+    defaults: dict[str, Any]  # Its parts, and the old defaults where they differ from ours.
+    note: str | None = None
+
+
+_IQN_PARTS = {
+    "kappa": "iqn_loss.kappa",
+    "num_tau_samples": "IQNNetwork.num_levels",
+    "num_tau_prime_samples": "IQNNetwork.num_target_levels",
+    "num_quantile_samples": "IQNNetwork.num_acting_levels",
+    "quantile_embedding_dim": "IQNNetwork.embedding_size",
+    "double_dqn": "Agent.double_q",
+}
+_IQN = Method(
+    "iqn",
+    ("JaxImplicitQuantileAgent",),
+    ("jax_implicit_quantile", "implicit_quantile"),
+    ("ImplicitQuantileNetwork", "implicit_quantile_network"),
+    _IQN_PARTS,
+    {
+        "Agent.network": Reference("IQNNetwork"),
+        "Agent.loss": Reference("iqn_loss"),
+        "IQNNetwork.num_levels": 32,
+        "IQNNetwork.num_target_levels": 32,
+    },
+)
+_RAINBOW = Method(
+    "full_rainbow",
+    ("JaxFullRainbowAgent", "JaxDQNAgent"),
+    ("jax_rainbow",),  # Some versions of its gin file say so.
+    ("FullRainbowNetwork",),
+    {
+        **{name: f"FullRainbowNetwork.{name}" for name in ("num_atoms", "vmax", "noisy", "dueling")},
+        "double_dqn": "Agent.double_q",
+    },
+    {
+        "Agent.network": Reference("FullRainbowNetwork"),
+        "Agent.loss": Reference("categorical_loss"),
+        "Agent.double_q": True,
+        "Agent.replay_scheme": "prioritized",
+    },
+)
+# A subclass comes before its base.
+_METHODS = (
+    _IQN,
+    _IQN._replace(
+        classes=("ImplicitQuantileAgent", "RainbowAgent"),
+        defaults={**_IQN.defaults, "Optimizer.learning_rate": 2.5e-4, "Optimizer.eps": 3.125e-4},
+    ),
+    _RAINBOW._replace(
+        classes=("OfflineJaxRainbowAgent", *_RAINBOW.classes),
+        networks=(*_RAINBOW.networks, "ParameterizedRainbowNetwork"),
+        parts={
+            **_RAINBOW.parts,
+            "td_coefficient": "categorical_cql_loss.td_weight",
+            "bc_coefficient": "categorical_cql_loss.minq_weight",
+        },
+        defaults={
+            **_RAINBOW.defaults,
+            "Agent.loss": Reference("categorical_cql_loss"),
+            "Agent.replay_scheme": "uniform",
+            "FullRainbowNetwork.noisy": False,
+            "categorical_cql_loss.minq_weight": 0.0,
+        },
+        note="The old offline Rainbow counted each update twice, and so synced its target twice as often as its file "
+        "said. Here the file decides. To do as the old code did, halve target_update_period.",
+    ),
+    _RAINBOW,
+    Method(
+        "dr3",
+        ("OfflineJaxDR3Agent", "OfflineJaxDQNAgent", "JaxDQNAgent"),
+        ("jax_dr3",),
+        ("JAXDQNNetworkWithRepresentations",),
+        {"dr3_coefficient": "dr3_loss.dr3_weight", "cql_coefficient": "dr3_loss.minq_weight"},
+        {"Agent.loss": Reference("dr3_loss"), "dr3_loss.dr3_weight": 0.0},
+    ),
+)
+
+
+def find_method(bindings: Sequence[Binding], flag: str | None, offline: bool) -> Method | None:
+    """The method whose own class is bound, unless the flag or `Agent.name` asks for another agent."""
+    bound = set(map(short_selector, bindings))
+    ours = [read_bare_word(binding.value) for binding in bindings if binding.name == "Agent.name"]
+    asked = {str(name).lower() for name in (flag, *ours[-1:]) if name}
+    for method in _METHODS:
+        own = method.classes[0]
+        in_mode = offline or not own.startswith("Offline")
+        if own in bound and in_mode and asked <= {method.name, *method.old_names}:
+            return method
+    return None
+
+
+def overruled(method: Method, translated: Sequence[Binding], offline: bool) -> list[tuple[str, Any, str]]:
+    """The settings that the old class imposed whatever its file said: each one's name, value and reason."""
+    values = {binding.name: read_bare_word(binding.value) for binding in translated}
+    if method.name == "iqn":
+        return [("Agent.replay_scheme", "uniform", "Dopamine's IQN never used priorities")]
+    if method.name == "full_rainbow" and values.get("FullRainbowNetwork.noisy", True) and not offline:
+        reason = "with noisy layers, Dopamine trains with an epsilon of 0"
+        return [("Agent.epsilon_schedule", "constant", reason), ("Agent.epsilon_train", 0.0, reason)]
+    return []

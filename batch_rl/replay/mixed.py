@@ -1,0 +1,67 @@
+"""Mixed replay: each batch is drawn partly from fixed data, and partly from the run's own steps."""
+
+from collections.abc import Sequence
+from concurrent.futures import Executor
+
+import jax
+import numpy as np
+
+from batch_rl.agents.settings import Agent
+from batch_rl.dataset.gather import Gathering, Transitions
+from batch_rl.replay.fixed import FixedReplay
+from batch_rl.replay.source import Draw
+from batch_rl.replay.uniform import UniformReplay
+from batch_rl.system.arrays import Array
+
+
+class MixedReplay:
+    """A batch source whose batches begin with `Agent.offline_rows` fixed transitions.
+
+    Each of the two sources must have its own share as its batch size. Fixed transitions have no priorities.
+    """
+
+    def __init__(self, agent: Agent, fixed: FixedReplay, own: UniformReplay):
+        self._fixed, self._own = fixed, own
+        self._size, self._fixed_rows = agent.batch_size, agent.offline_rows
+
+    def draw(self, rng: np.random.Generator, batches: int) -> Draw:
+        fixed = self._fixed.draw(rng, batches, self._own.horizon)
+        if self._fixed_rows == self._size:
+            return fixed
+        own = self._own.draw(rng, batches)
+        ones = np.ones(batches * self._fixed_rows, np.float32)
+        importance = None if own.importance is None else _interleaved([ones, own.importance], batches)
+        return Draw(_Joined([fixed.gather, own.gather], batches), importance, own)
+
+    def take_losses(self, draw: Draw, losses: Sequence[jax.Array | Array]) -> None:
+        if draw.importance is not None:
+            rows = np.concatenate(jax.device_get(losses)).reshape(-1, self._size)
+            self._own.take_losses(draw.places, [rows[:, self._fixed_rows :].ravel()])
+
+
+def _interleaved(parts: Sequence[Array], batches: int) -> Array:
+    """Each part holds its share of every batch. Returns the whole batches, one after another."""
+    rest = parts[0].shape[1:]
+    return np.concatenate([part.reshape(batches, -1, *rest) for part in parts], axis=1).reshape(-1, *rest)
+
+
+class _Joined:
+    """A `Gathering` that is made of others."""
+
+    def __init__(self, parts: Sequence[Gathering], batches: int):
+        self._parts, self._batches = parts, batches
+        self._result: Transitions | None = None
+
+    def fill(self, count: int | None = None) -> None:
+        for part in self._parts:
+            part.fill(count)
+
+    def start(self, executor: Executor, threads: int) -> None:
+        for part in self._parts:
+            part.start(executor, threads)
+
+    def result(self) -> Transitions:
+        if self._result is None:
+            columns = zip(*(part.result() for part in self._parts), strict=True)
+            self._result = Transitions(*(_interleaved(column, self._batches) for column in columns))
+        return self._result

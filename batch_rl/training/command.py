@@ -1,0 +1,31 @@
+"""What the two training commands share: their flags, and the run that those ask for."""
+
+import argparse
+
+from batch_rl.config.flags import (
+    add_data_flags,
+    add_init_flag,
+    add_output_flags,
+    add_run_flags,
+    config_from_flags,
+)
+
+
+def add_training_flags(parser: argparse.ArgumentParser, *, offline: bool) -> None:
+    add_output_flags(parser)
+    add_data_flags(parser, required=offline)
+    add_run_flags(parser)
+    add_init_flag(parser)
+
+
+def train_from_flags(flags: argparse.Namespace, *, offline: bool) -> None:
+    from batch_rl.training.run import run_experiment  # Loads JAX, which --help should not wait for.
+
+    run_experiment(
+        config_from_flags(flags, offline=offline),
+        flags.base_dir,
+        replay_dirs=flags.replay_dir,
+        init_checkpoint_dir=flags.init_checkpoint_dir,
+        dry_run=flags.dry_run,
+        trust=flags.trust,
+    )

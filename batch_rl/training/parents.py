@@ -1,0 +1,175 @@
+"""What an online run takes from other runs: the weights that it begins from, and fixed data for its batches."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from batch_rl.agents.policy import Policy, Weights
+from batch_rl.config.settings import Config
+from batch_rl.config.text import split_gin_text
+from batch_rl.dataset.discovery import PathLike, full_path
+from batch_rl.dataset.layout import RunFolder
+from batch_rl.dataset.manifest import EnvironmentSpec, differences
+from batch_rl.dataset.reader import Dataset
+from batch_rl.errors import UserError
+from batch_rl.replay.selection import select_data
+from batch_rl.runs.identity import finished_so_far
+from batch_rl.runs.saved import SavedPolicy, load_policy, named_leaves
+from batch_rl.system.wording import on_or_off
+
+# What must agree for frames and actions to mean the same. Sticky actions and time limits may differ.
+_COMPARED = ("observation_shape", "observation_dtype", "stack_size", "frame_skip", "action_names")
+
+
+class Parents:
+    """Checks them as it is built. A run that has begun keeps the parents that it recorded."""
+
+    def __init__(
+        self,
+        config: Config,
+        policy: Policy,
+        folder: RunFolder | None,
+        replay_dirs: Sequence[PathLike] | None,
+        init_checkpoint_dir: PathLike | None,
+    ):
+        self._config, self._policy, self._given = config, policy, init_checkpoint_dir
+        earlier = finished_so_far(folder) if folder else None
+        self.record: dict[str, Any] = dict(earlier.parents) if earlier else {}  # For the manifest.
+        self.plan: list[str] = []
+        self.notes: list[str] = []
+        self.data: Dataset | None = None
+        # A manifest that was rebuilt from the shards alone does not know how its run began.
+        known = earlier is not None and any(shard.platform for shard in earlier.shards)
+        if init_checkpoint_dir and known:
+            self._check_same_weights(init_checkpoint_dir)
+        elif init_checkpoint_dir:
+            self._take_weights(load_policy(init_checkpoint_dir))
+        if weights := self.record.get("weights"):
+            self.plan.append(f"It begins from the weights in {weights['path']}")
+        if replay_dirs or config.agent.offline_share:
+            self._take_data(replay_dirs, folder)
+
+    def weights(self) -> Weights:
+        """The weights for the run's first step, or None for fresh ones."""
+        if not (recorded := self.record.get("weights")):
+            return None
+        path = recorded["path"] if full_path(recorded["path"]).exists() else self._given or recorded["path"]
+        saved = load_policy(path, recorded["iteration"])
+        if saved.saved.checksum("weights") != recorded["checksum"]:
+            raise UserError(
+                f"{saved.saved.path} no longer has the weights that this run began from. Restore it."
+            )
+        return saved.weights(self._policy)
+
+    def _take_weights(self, saved: SavedPolicy) -> None:
+        agent = self._config.agent
+        check_policy(saved, self._policy, agent.name)
+        self.record["weights"] = {
+            "path": str(saved.saved.path),
+            "iteration": saved.iteration,
+            "offline": saved.offline,
+            "checksum": saved.saved.checksum("weights"),
+        }
+        theirs = split_gin_text(saved.config_text)[1]
+        ours = self._config.bindings
+        if (gains := [b.get("NatureTorso.motion_gain", "None") for b in (theirs, ours)])[0] != gains[1]:
+            raise UserError(
+                f"{saved.saved.path} was trained with NatureTorso.motion_gain = {gains[0]}, and this run has "
+                f"{gains[1]}, so its weights would mean something else. Bind the same value."
+            )
+        if agent.epsilon_schedule != "constant":
+            self.notes.append(
+                f"Epsilon starts at 1, and takes {agent.min_replay_history + agent.epsilon_decay_period:,} steps to "
+                "fall. For the policy to play from the first step, add --gin_files=configs/fine_tune.gin."
+            )
+
+    def _check_same_weights(self, given: PathLike) -> None:
+        """The checkpoints have taken over, so the file may have gone, and its run may have newer policies."""
+        recorded = self.record.get("weights")
+        if recorded and not full_path(given).exists():
+            return
+        try:
+            same = (
+                recorded
+                and load_policy(given, recorded["iteration"]).saved.checksum("weights")
+                == recorded["checksum"]
+            )
+        except UserError:
+            same = False
+        if not same:
+            raise began_otherwise(recorded and recorded["path"], given)
+
+    def _take_data(self, replay_dirs: Sequence[PathLike] | None, folder: RunFolder | None) -> None:
+        agent, spec = self._config.agent, self._policy.spec
+        if not replay_dirs:
+            raise UserError(
+                f"Agent.offline_share is {agent.offline_share}, so name the data with --replay_dir."
+            )
+        if not agent.offline_share:
+            raise UserError(
+                "An online run with --replay_dir must say how much of each batch to draw from that data, as in "
+                "--gin_bindings=Agent.offline_share=0.5. To learn from it alone, use batch-rl train-offline."
+            )
+        selected = select_data(self._config, replay_dirs, folder)
+        theirs = selected.data.environment
+        check_environment("The data", theirs, spec)
+        self.data = selected.data
+        runs = [{k: v for k, v in run.items() if k != "shard_returns"} for run in selected.record["runs"]]
+        self.record.setdefault("data", {**selected.record, "runs": runs})
+        self.plan += [
+            f"Each batch has {agent.offline_rows} of its {agent.batch_size} transitions from:",
+            *selected.lines,
+        ]
+        if theirs.sticky_probability != spec.sticky_probability:
+            self.notes.append(
+                f"The data has sticky actions {on_or_off(theirs.sticky_probability)}, and this run has them "
+                f"{on_or_off(spec.sticky_probability)}."
+            )
+        if self._config.environment.terminal_on_life_loss:
+            self.notes.append(
+                "A lost life ends the return only in the run's own steps. The data does not record it."
+            )
+
+
+def began_otherwise(recorded: str | None, given: PathLike) -> UserError:
+    return UserError(
+        f"This run began from {recorded or 'fresh weights'}, not from {full_path(given)}. "
+        "Drop --init_checkpoint_dir to resume it, or use another base_dir."
+    )
+
+
+def check_environment(what: str, theirs: EnvironmentSpec, ours: EnvironmentSpec) -> None:
+    if theirs.game != ours.game:
+        fix = (
+            f"Pass --game={theirs.game}"
+            if theirs.kind == ours.kind == "atari"
+            else "Use a config for that game"
+        )
+        raise UserError(
+            f"{what} is of {theirs.game}, and this run plays {ours.game}. {fix}, or name another."
+        )
+    if changed := differences(
+        *({name: getattr(spec, name) for name in _COMPARED} for spec in (theirs, ours))
+    ):
+        raise UserError(
+            f"{what} has other frames or actions than this run ({'; '.join(changed)}). Bind the Environment that it "
+            "was made with, or name another."
+        )
+
+
+def check_policy(saved: SavedPolicy, policy: Policy, agent_name: str) -> None:
+    """Refuses a policy of another game, or whose weights are not those of this network."""
+    what = f"The policy {saved.saved.path}"
+    check_environment(what, saved.environment, policy.spec)
+    theirs, ours = (
+        {
+            name.removeprefix("weights/").removeprefix("params/"): list(array.shape)
+            for name, array in arrays.items()
+        }
+        for arrays in (saved.saved.arrays, named_leaves("weights", policy.weight_shapes()))
+    )
+    if changed := differences(theirs, ours):
+        name = split_gin_text(saved.config_text)[1].get("Agent.name", "").strip("'")
+        raise UserError(
+            f"{what} is of a {name} agent, whose network differs from this {agent_name} agent's "
+            f"({'; '.join(changed[:2])}). Use the gin files that it was trained with."
+        )
