@@ -6,9 +6,10 @@ Importing this package loads neither JAX nor gin. docs/architecture.md lists wha
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from batch_rl.dataset.games import Games, open_games
 from batch_rl.dataset.manifest import EnvironmentSpec
 from batch_rl.dataset.reader import Dataset, open_dataset
-from batch_rl.dataset.views import Batch, Episode, SequenceBatch
+from batch_rl.dataset.views import Batch, Episode, GameBatch, GameSequenceBatch, SequenceBatch
 from batch_rl.dataset.writer import DatasetWriter, custom_environment
 from batch_rl.errors import UserError
 from batch_rl.training.api import train, train_offline
@@ -24,6 +25,9 @@ __all__ = [
     "DatasetWriter",
     "EnvironmentSpec",
     "Episode",
+    "GameBatch",
+    "GameSequenceBatch",
+    "Games",
     "SequenceBatch",
     "UserError",
     "atari_environment",
@@ -31,6 +35,7 @@ __all__ = [
     "custom_environment",
     "make_env",
     "open_dataset",
+    "open_games",
     "train",
     "train_offline",
 ]

@@ -7,7 +7,7 @@ source scripts/venv.sh
 export PATH="$PWD/.venv/bin:$PATH"
 
 install_everything() {
-    install "[dev,dopamine,gym,minari,slurm,video]"
+    install "[dev,dopamine,gym,hf,minari,s3,slurm,video]"
     if ! python -c 'import cv2' 2>/dev/null; then
         # Dopamine asks for the OpenCV build that needs a display's libraries, and it overwrites ours.
         pip install --quiet --force-reinstall --no-deps -c constraints.txt opencv-python-headless

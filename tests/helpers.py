@@ -158,6 +158,23 @@ def write_toy(folder, episodes, *, stack_size=4, clip_rewards=False, name="toy",
     return folder
 
 
+def write_games(root):
+    """Breakout and MsPacman with 60 steps, and two runs of Pong with 18 actions and 90 steps each."""
+    from batch_rl import atari_environment
+
+    for number, (game, runs) in enumerate(
+        {"Breakout": [range(6)], "MsPacman": [range(6)], "Pong": [range(9), range(9, 18)]}.items()
+    ):
+        spec = atari_environment(game, screen_size=4, full_action_space=game == "Pong")
+        for seed, episodes in enumerate(runs):
+            with DatasetWriter(root / game / str(seed), spec, shard_steps=20) as writer:
+                for episode in episodes:
+                    frames = np.zeros((11, 4, 4), np.uint8)
+                    frames[:, 0, :3] = [[number, episode, step] for step in range(11)]
+                    writer.add_episode(frames, (episode + np.arange(10)) % 4, np.ones(10))
+    return root
+
+
 def assert_same_steps(data, other, *, final_frames=True):
     assert (data.num_steps, data.num_episodes) == (other.num_steps, other.num_episodes)
     for ours, theirs in zip(data.episodes, other.episodes, strict=True):

@@ -147,8 +147,9 @@ def test_what_must_start_quickly_loads_no_heavy_library(modules, unwanted):
 
 
 PUBLIC = {
-    "batch_rl": "Batch Dataset DatasetWriter EnvironmentSpec Episode SequenceBatch UserError "
-    "atari_environment collect custom_environment make_env open_dataset train train_offline",
+    "batch_rl": "Batch Dataset DatasetWriter EnvironmentSpec Episode GameBatch GameSequenceBatch Games "
+    "SequenceBatch UserError atari_environment collect custom_environment make_env open_dataset open_games "
+    "train train_offline",
     "batch_rl.agents": "BCNetwork BCQNetwork CategoricalNetwork DQNNetwork DuelingNetwork FullRainbowNetwork "
     "IQNNetwork ImpalaTorso LossInputs MultiHeadNetwork NatureTorso Network NetworkOutput PQNNetwork "
     "QuantileNetwork advantage_loss bc_loss bcq_loss categorical_cql_loss categorical_loss cql_loss "

@@ -68,3 +68,34 @@ def test_the_torsos_weights_keep_their_version_1_names(atari_run):
     layers = [f"NatureTorso_0/{name}" for name in ("Conv_0", "Conv_1", "Conv_2", "Dense_0")] + ["Dense_0"]
     names = {f"weights/params/{layer}/{part}" for layer in layers for part in ("kernel", "bias")}
     assert set(last_weights(atari_run)) == names
+
+
+def test_a_version_1_atari_run_resumes_without_lives_and_repeats_a_lost_shard(tmp_path):
+    folder = shutil.copytree(V1 / "atari", tmp_path / "run")
+    for path in [*folder.glob("checkpoints/*"), folder / "meta/meta.0.npz"]:
+        path.unlink()
+    cli("repair", folder)
+    cli(
+        "train",
+        f"--base_dir={folder}",
+        f"--gin_files={folder}/config.gin",
+        "--gin_bindings=Runner.num_iterations=3",
+    )
+    assert digests(V1 / "atari").items() < digests(folder).items()
+    assert open_dataset(folder).episodes[-1].lives is None
+
+
+def test_a_version_2_run_reads_replays_and_resumes(tmp_path):
+    from batch_rl.baselines import train
+
+    folder = shutil.copytree(FIXTURES / "v2/atari", tmp_path / "run")
+    spec = open_dataset(folder).environment
+    assert (spec.mode, spec.difficulty, spec.noop_max, spec.num_actions) == (4, 1, 30, 18)
+    resume(train, folder)
+    assert cli("verify", folder, "--resimulate=all") == 0 and open_dataset(folder).episodes[0].lives[0] == 5
+
+
+def test_a_version_2_export_in_colour_is_pulled(tmp_path):
+    cli("pull", FIXTURES / "v2/export", tmp_path)
+    episode = open_dataset(tmp_path).episodes[0]
+    assert (episode.observations.shape, episode.extras["ram"].shape) == ((21, 16, 16, 3), (21, 128))

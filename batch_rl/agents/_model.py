@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from batch_rl.agents.interfaces import NetworkOutput
 from batch_rl.agents.networks import training_argument
 from batch_rl.agents.settings import Agent
-from batch_rl.dataset.manifest import EnvironmentSpec
+from batch_rl.dataset.manifest import EnvironmentSpec, is_in_colour
 from batch_rl.errors import UserError
 from batch_rl.system.blame import blaming, defined_at, own_line
 
@@ -28,9 +28,8 @@ class Model:
         self._agent, self._spec = agent, spec
         self.stack_size = spec.stack_size
         self._network = _build_network(agent, spec.num_actions)
-        self._states = jax.ShapeDtypeStruct(
-            (1, *spec.observation_shape, spec.stack_size), spec.observation_dtype
-        )
+        frames = jax.ShapeDtypeStruct((1, spec.stack_size, *spec.observation_shape), spec.observation_dtype)
+        self._states = jax.eval_shape(self.states, frames)
         self.weight_shapes = jax.eval_shape(self.init, jax.random.PRNGKey(0))
         self.notes: list[str] = []
         if fixed := [name for name in self.weight_shapes if name != "params"]:
@@ -45,6 +44,11 @@ class Model:
             self._can_train = False
             self.is_random = self._draws_numbers()
             self.notes.append("The network always gets training=False, or it would update its statistics.")
+
+    def states(self, frames: Any) -> jax.Array:
+        """The host keeps frames as (B, stack_size, *frame). Networks take the stack last, with any colours in it."""
+        states = jnp.moveaxis(frames, 1, -1)
+        return jax.lax.collapse(states, 3) if is_in_colour(self._spec) else states
 
     def init(self, key: jax.Array) -> Any:
         states = jnp.zeros(self._states.shape, self._states.dtype)

@@ -68,7 +68,7 @@ class Objective:
         return jnp.mean(weighted), (losses, means)
 
     def _augmented(self, frames: Any, key: jax.Array) -> jax.Array:
-        states = jnp.moveaxis(frames, 1, -1)
+        states = self._model.states(frames)
         if not (augment := self._agent.augment):
             return states
         try:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from batch_rl.agents._model import Model
@@ -72,9 +71,8 @@ class Policy:
     def _trace_preferences(
         self, weights: Weights, frames: Any, threads: int | None, training: bool, key: Any
     ) -> jax.Array:
-        """The host keeps frames as (N, stack_size, *frame), and networks take the stack last."""
         with self.compute.tracing(threads):
-            return self.model.apply(weights, jnp.moveaxis(frames, 1, -1), key, training).preferences
+            return self.model.apply(weights, self.model.states(frames), key, training).preferences
 
     def _trace_with_memo(
         self,

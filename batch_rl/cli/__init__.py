@@ -25,7 +25,9 @@ _COMMANDS = {
     "collect": "log a dataset from a saved policy",
     "render": "replay an episode into a colour GIF or MP4",
     "rebuild": "restore observation files from the sidecars",
-    "export": "write a dataset in another tool's format",
+    "derive": "write the same play with other frames, in colour, or with RAM",
+    "export": "publish a dataset without frames, or write it in another tool's format",
+    "pull": "download a published dataset, and rebuild its frames",
     "import": "turn data in the 2019 layout into a run folder",
     "bench": "measure this machine's speed, and project a whole run",
 }

@@ -1,17 +1,31 @@
-"""Writes a dataset in another format. The source is never changed."""
+"""Publishes a dataset without its frames, or writes it in another format. The source is never changed."""
 
 import argparse
 
-from batch_rl.config.flags import LastOne, natural, positive
-from batch_rl.interop.export import export
+from batch_rl.config.flags import LastOne, add_storage_flag, natural, positive
+from batch_rl.errors import UserError
+from batch_rl.interop.export import export, publish
 from batch_rl.system.output import say
 from batch_rl.system.progress import ProgressBar
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SRC", help="a run, a game's folder, or a root of games")
-    parser.add_argument("destination", metavar="DEST", help="a new folder")
-    parser.add_argument("--format", required=True, choices=("dqn_replay", "d4rl_atari", "minari", "compact"))
+    parser.add_argument(
+        "destination",
+        metavar="DEST",
+        help="a new folder; for the compact format, also an s3://, gs:// or hf:// URL",
+    )
+    parser.add_argument(
+        "--format",
+        default="compact",
+        choices=("compact", "dqn_replay", "d4rl_atari", "minari"),
+        help="default: compact",
+    )
+    parser.add_argument(
+        "--pack", action="store_true", help="compact: one archive for each run, as a URL always gets"
+    )
+    add_storage_flag(parser)
     parser.add_argument(
         "--subset", action=LastOne, default="all", help="such as 10%%, paper:1%% or shards:0-9"
     )
@@ -22,14 +36,24 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    with ProgressBar() as bar:
-        lines = export(
-            flags.source,
-            flags.destination,
-            flags.format,
-            subset=flags.subset,
-            seed=flags.seed,
-            shard_rows=flags.shard_rows,
-            on_progress=lambda share: bar.show(share, "exporting"),
+    compact = flags.format == "compact"
+    if compact and flags.subset != "all":
+        raise UserError(
+            "A compact export holds whole runs, since some games remember earlier episodes. Drop --subset."
         )
+    if not compact and (flags.pack or flags.storage_option):
+        raise UserError("--pack and --storage_option belong to --format=compact.")
+    with ProgressBar() as bar:
+
+        def show(share: float) -> None:
+            bar.show(share, "exporting")
+
+        if compact:
+            options = dict(flags.storage_option)
+            lines = publish(
+                flags.source, flags.destination, pack=flags.pack, options=options, on_progress=show
+            )
+        else:
+            choices = {"subset": flags.subset, "seed": flags.seed, "shard_rows": flags.shard_rows}
+            lines = export(flags.source, flags.destination, flags.format, **choices, on_progress=show)
     say("\n".join(lines))

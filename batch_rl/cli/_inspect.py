@@ -8,6 +8,13 @@ from typing import Any
 from batch_rl.system.wording import format_bytes, numbered, on_or_off, plain
 from batch_rl.tools.inspect import describe_runs
 
+_USUAL_OPTIONS: dict[str, list[Any]] = {
+    "mode": [None],
+    "difficulty": [None],
+    "noop_max": [0],
+    "sticky_probability": [0, 0.25],
+}
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", help="a run, a game's folder, or a root of games")
@@ -30,6 +37,9 @@ def _lines(run: dict[str, Any]) -> list[str]:
     planned = f" of {run['planned_iterations']}" if run["planned_iterations"] else ""
     facts = {
         "Game": f"{spec['game']}, sticky actions {on_or_off(spec['sticky_probability'])}",
+        "Options": ", ".join(
+            f"{name} {spec[name]}" for name, usual in _USUAL_OPTIONS.items() if spec[name] not in usual
+        ),
         "ROM MD5": spec["rom_md5"],
         "Agent": run["agent"] + ("" if run["seed"] is None else f", seed {run['seed']}"),
         "Protocol": run["protocol"],

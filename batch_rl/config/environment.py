@@ -1,10 +1,11 @@
 """The environment that a config describes."""
 
 import dataclasses
+from typing import Any
 
-from batch_rl.config.settings import Config, Environment
-from batch_rl.dataset.manifest import EnvironmentSpec
-from batch_rl.envs.atari import atari_environment, rom_warning
+from batch_rl.config.settings import ATARI_OPTIONS, Config, Environment
+from batch_rl.dataset.manifest import NUM_ALE_ACTIONS, EnvironmentSpec, spec_options
+from batch_rl.envs.atari import STICKY_PROBABILITY, atari_environment, rom_warning
 from batch_rl.envs.gym import gym_environment
 from batch_rl.envs.make_env import with_sticky_actions
 from batch_rl.errors import UserError
@@ -23,7 +24,7 @@ def described_environment(settings: Environment, max_episode_steps: int | None) 
     if settings.gym_id is None:
         del options["terminal_on_life_loss"]  # The game goes on, so this is the learner's business.
         return atari_environment(options.pop("game_name"), max_episode_steps=limit, **options)
-    for name in ("sticky_actions", "frame_skip", "screen_size", "terminal_on_life_loss"):
+    for name in ("sticky_actions", "frame_skip", "screen_size", "terminal_on_life_loss", *ATARI_OPTIONS):
         if options.get(name):
             raise UserError(
                 f"Environment.{name} applies only to Atari games, and {settings.gym_id} is not one."
@@ -39,6 +40,8 @@ def offline_environment(config: Config, data: EnvironmentSpec) -> tuple[Environm
         "frame_skip": (settings.frame_skip, data.frame_skip),
         "screen_size": (settings.screen_size, next(iter(data.observation_shape), None)),
         "stack_size": (settings.stack_size, data.stack_size),
+        # Many games' minimal set has all 18, and so suits either value.
+        "full_action_space": (settings.full_action_space or None, data.num_actions == NUM_ALE_ACTIONS),
     }
     for name, (bound, actual) in facts.items():
         if bound not in (None, actual):
@@ -53,5 +56,31 @@ def offline_environment(config: Config, data: EnvironmentSpec) -> tuple[Environm
             f"Evaluating with sticky actions {on_or_off(spec.sticky_probability)}, as bound; "
             f"the data's are {on_or_off(data.sticky_probability)}."
         )
+    if changes := _evaluation_options(settings, spec):
+        spec = dataclasses.replace(spec, **changes)
+        notes.append(f"Evaluating with {', '.join(f'{k} {v}' for k, v in changes.items())}, unlike the data.")
     limit = config.runner.max_steps_per_episode or data.max_episode_steps
     return dataclasses.replace(spec, max_episode_steps=limit), notes
+
+
+def _evaluation_options(settings: Environment, data: EnvironmentSpec) -> dict[str, Any]:
+    """The bound options that differ from the data's, once they are known to be valid."""
+    bound = {name: getattr(settings, name) for name in ATARI_OPTIONS if name != "full_action_space"}
+    changes = {name: value for name, value in bound.items() if value not in (None, getattr(data, name))}
+    if changes and data.kind != "atari":
+        raise UserError(
+            f"Environment.{next(iter(changes))} applies only to Atari games, and {data.game} is not one."
+        )
+    if changes:
+        atari_environment(data.game, sticky_actions=settings.sticky_actions, **changes)
+    return changes
+
+
+def option_bindings(spec: EnvironmentSpec) -> dict[str, Any]:
+    """The bindings for those of an Atari game's options that are not the 2019 protocol's."""
+    options = spec_options(spec)
+    if spec.sticky_probability not in (0, STICKY_PROBABILITY):
+        options["sticky_probability"] = spec.sticky_probability
+    if spec.num_actions == NUM_ALE_ACTIONS and atari_environment(spec.game).num_actions < NUM_ALE_ACTIONS:
+        options["full_action_space"] = True
+    return {f"Environment.{name}": value for name, value in options.items()}

@@ -75,6 +75,24 @@ def add_trust_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--trust", action="store_true", help="let Python code inside a run's folder run")
 
 
+def _storage_option(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not (equals and name.isidentifier()):
+        raise argparse.ArgumentTypeError("write it as NAME=VALUE, such as anon=true")
+    return name, {"true": True, "false": False}.get(value.lower(), value)
+
+
+def add_storage_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--storage_option",
+        action="append",
+        default=[],
+        type=_storage_option,
+        metavar="NAME=VALUE",
+        help="for the store's fsspec library, such as anon=true or endpoint_url=URL; repeatable",
+    )
+
+
 def add_sticky_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--sticky_actions",

@@ -35,7 +35,7 @@ from batch_rl.config._own_code import (
 )
 from batch_rl.config._statements import Binding, Import, Reference, folders_of, read_statements
 from batch_rl.config._values import checked_value, read_bare_word
-from batch_rl.config.settings import Config
+from batch_rl.config.settings import ATARI_OPTIONS, Config
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.envs.games import parse_game, settle_sticky
 from batch_rl.envs.gym import id_modules
@@ -81,6 +81,7 @@ _RECORDED_IF_SET = {
     "Optimizer.factory",
     "Agent.augment",
     "Agent.offline_share",
+    *(f"Environment.{name}" for name in ATARI_OPTIONS),
 }
 
 

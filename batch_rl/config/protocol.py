@@ -14,6 +14,9 @@ _ENVIRONMENT = {
     "observation_shape": (84, 84),
     "stack_size": 4,
     "max_episode_steps": 27_000,
+    "mode": None,
+    "difficulty": None,
+    "noop_max": 0,
 }
 _MOST_NAMED = 4
 
@@ -34,6 +37,7 @@ def describe_protocol(config: Config, spec: EnvironmentSpec, inherits_weights: b
     found += [
         f"{name} {getattr(spec, name)}" for name, old in _ENVIRONMENT.items() if getattr(spec, name) != old
     ]
+    found += ["the full action space"] * bool(config.environment.full_action_space)
     found += [
         f"{key} = {value}"
         for key, value in config.bindings.items()

@@ -13,6 +13,8 @@ from batch_rl.config.text import gin_text
 from batch_rl.dataset.reader import Preload
 from batch_rl.system.modules import Source
 
+ATARI_OPTIONS = ("full_action_space", "mode", "difficulty", "sticky_probability", "noop_max")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Runner:
@@ -23,7 +25,7 @@ class Runner:
     max_steps_per_episode: int | None = None  # None: 27,000 online, and the dataset's offline.
     num_envs: int = 1
     num_eval_envs: int = 8
-    eval_noop_max: int = 0  # Frames.
+    eval_noop_max: int = 0  # Frames. 0: as in Environment.noop_max.
     policy_period: int = 10  # Iterations.
     behaviour_policy: str | None = None  # A saved policy that acts, frozen, in place of a learner.
     compute_path: ComputePath = "auto"
@@ -39,7 +41,7 @@ class Runner:
 
 @dataclass(frozen=True, kw_only=True)
 class Environment:
-    """Offline, the dataset says all of this, and only `sticky_actions` can differ from it."""
+    """Offline, the dataset says all of this. Evaluation may differ in stickiness, mode, difficulty and no-ops."""
 
     game_name: str | None = None
     gym_id: str | None = None
@@ -47,6 +49,11 @@ class Environment:
     frame_skip: int | None = None  # None: 4.
     screen_size: int | None = None  # None: 84.
     stack_size: int | None = None  # None: 4 for Atari, and 1 otherwise.
+    full_action_space: bool | None = None  # None: the game's minimal set.
+    mode: int | None = None  # This and the difficulty are ALE's. None: the game's default.
+    difficulty: int | None = None
+    sticky_probability: float | None = None  # None: 0.25, if sticky actions are on.
+    noop_max: int | None = None  # Frames. None: 0.
     terminal_on_life_loss: bool = False  # Online only. It ends the learner's return, and never the episode.
 
 

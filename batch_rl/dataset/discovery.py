@@ -28,8 +28,8 @@ _2019_PATTERNS = (
 def full_path(path: PathLike) -> Path:
     if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", text := os.fspath(path)):  # `Path` drops a URL's second slash.
         raise UserError(
-            f"{text} is a URL, and batch_rl takes only local paths. Use a local folder, and copy it with that "
-            "store's own tool."
+            f"{text} is a URL, and batch_rl takes only local paths here. Use a local folder. To move data, see "
+            "`batch-rl export` and `batch-rl pull`."
         )
     return Path(os.path.abspath(os.path.expanduser(path)))
 
@@ -109,7 +109,7 @@ def _without_compact_copies(runs: list[RunFolder]) -> list[RunFolder]:
     copies = [run for run in runs if run.data_only and run.config.exists()]
     if len(copies) in (0, len(runs)):
         return runs
-    first_shards = {run: read_manifest(run).shards[:1] for run in runs}
+    first_shards = {run: [info.checksums for info in read_manifest(run).shards[:1]] for run in runs}
     originals = [first_shards[run] for run in runs if run not in copies and first_shards[run]]
     return [run for run in runs if run not in copies or first_shards[run] not in originals]
 

@@ -12,6 +12,7 @@ from batch_rl.frames.blocks import BlockReads, Stretch
 from batch_rl.system.arrays import Array
 
 BLOCK_ROWS = 16
+RAM_BYTES = 128
 
 
 def count_blocks(rows: Any) -> Any:
@@ -88,6 +89,10 @@ class EpisodeLog(BlockEpisode):
         self.probabilities = array.array("f")
         self.stuck_frames = array.array("B")
         self.raw_return = 0.0
+        self.noops = 0  # Frames of no action before the first step.
+        # Whoever logs the episode may fill these, with an entry for each frame: the first, and then one a step.
+        self.lives = array.array("h")
+        self.ram = bytearray()
         # Finished blocks are gzip members (bytes). The last may be a bytearray that is still filling.
         self.blocks: list[bytes | bytearray] = []
         self._filled = 0  # Rows in that bytearray.

@@ -12,6 +12,7 @@ from batch_rl.dataset.manifest import Manifest
 from batch_rl.dataset.shard import Shard, StoredEpisode
 from batch_rl.dataset.stored_gather import ShardTable, StoredGather
 from batch_rl.dataset.subsets import Selection
+from batch_rl.dataset.views import Batch, SequenceBatch, make_batch, make_sequences
 from batch_rl.system.arrays import Array
 from batch_rl.system.machine import spare_memory
 
@@ -69,6 +70,12 @@ class StepIndex:
             return StoredGather(self._table, picks, horizon, gamma)
         found = decoded.transitions(decoded.rows(*self.places(positions)[:3]), horizon, gamma)
         return Gathered(found._replace(frames=decoded.frames.take(found.frames)))
+
+    def transitions(self, positions: Array, horizon: int, gamma: float) -> Batch:
+        return make_batch(self.gather(positions, horizon, gamma).result(), self.shards[0].spec.stack_size)
+
+    def sequences(self, positions: Array, length: int) -> SequenceBatch:
+        return make_sequences(self.locate(positions), length)
 
     def selected_shards(self) -> list[Shard]:
         return [self.shards[number] for number in np.unique(self.selection.shard)]

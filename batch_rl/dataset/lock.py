@@ -184,13 +184,15 @@ class RunLock:
         while not self._released.wait(HEARTBEAT_SECONDS):
             self._write()
 
-    def _write(self) -> None:
+    def _write(self) -> bool:
         # A full disk is reported by the commit that it breaks, not by a heartbeat.
         with contextlib.suppress(OSError, UserError):
             self.check()
             temporary = self._path.with_suffix(".new")
             temporary.write_text(json.dumps(self._status))
             temporary.rename(self._path)
+            return True
+        return False
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
@@ -201,4 +203,6 @@ class RunLock:
             self.report(state="failed", error=str(error) if isinstance(error, UserError) else repr(error))
         else:
             self.report(state="stopped" if error else "finished")
-        self._write()
+        if not self._write():  # Or the claim would hold the folder for as long as this process lives.
+            with contextlib.suppress(OSError):
+                self._path.unlink()

@@ -17,7 +17,9 @@ from batch_rl.dataset.files import atomic_write, parsing
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.errors import UserError
 
-FORMAT_VERSION = 1
+NEWEST_FORMAT = 2
+NUM_ALE_ACTIONS = 18
+_NEWER_FIELDS = ("mode", "difficulty", "noop_max")
 _MAX_BYTES = 256 * 2**20
 
 
@@ -37,6 +39,9 @@ class EnvironmentSpec:
     sticky_probability: float = 0.0  # Per frame.
     frame_skip: int = 1
     rom_md5: str | None = None
+    mode: int | None = None  # This and the difficulty are ALE's. None is the game's default.
+    difficulty: int | None = None
+    noop_max: int = 0  # Each episode begins with 0 to this many frames of no action.
 
     @property
     def num_actions(self) -> int:
@@ -47,8 +52,30 @@ class EnvironmentSpec:
         return math.prod(self.observation_shape) * np.dtype(self.observation_dtype).itemsize
 
 
+def spec_options(spec: EnvironmentSpec) -> dict[str, Any]:
+    """The fields that format version 1 lacks, where they are not the default."""
+    values = {name: getattr(spec, name) for name in _NEWER_FIELDS}
+    return {name: value for name, value in values.items() if value != getattr(EnvironmentSpec, name)}
+
+
+def spec_fields(spec: EnvironmentSpec) -> dict[str, Any]:
+    """A spec as it is stored."""
+    older = {name: value for name, value in dataclasses.asdict(spec).items() if name not in _NEWER_FIELDS}
+    return older | spec_options(spec)
+
+
+def is_in_colour(spec: EnvironmentSpec) -> bool:
+    """Whether it is an Atari game whose frames are (height, width, 3)."""
+    return spec.kind == "atari" and len(spec.observation_shape) == 3
+
+
+def format_of(spec: EnvironmentSpec) -> int:
+    """The oldest format version that can describe this environment. Files are written in that one."""
+    return 2 if spec_options(spec) or is_in_colour(spec) else 1
+
+
 def parse_spec(fields: Mapping[str, Any]) -> EnvironmentSpec:
-    """The inverse of `dataclasses.asdict` followed by JSON."""
+    """The inverse of `spec_fields` followed by JSON."""
     values: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in fields.items()}
     return EnvironmentSpec(**values)
 
@@ -157,7 +184,12 @@ def _digest(fields: Mapping[str, Any]) -> int:
 
 
 def manifest_text(manifest: Manifest) -> str:
-    fields = {"format_version": FORMAT_VERSION, **dataclasses.asdict(manifest)}
+    spec = manifest.environment
+    fields = {
+        "format_version": format_of(spec),
+        **dataclasses.asdict(manifest),
+        "environment": spec_fields(spec),
+    }
     return json.dumps({**fields, "checksum": _digest(fields)}, indent=1) + "\n"
 
 
@@ -191,8 +223,8 @@ def parse_manifest(text: str | bytes, path: Path) -> Manifest:
 
 
 def check_version(version: object, path: object) -> None:
-    if version != FORMAT_VERSION:
+    if version not in range(1, NEWEST_FORMAT + 1):
         raise UserError(
-            f"{path} has format version {version}, and this batch_rl reads version {FORMAT_VERSION}. "
+            f"{path} has format version {version}, and this batch_rl reads up to version {NEWEST_FORMAT}. "
             "Upgrade batch_rl."
         )

@@ -18,7 +18,7 @@ from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.manifest import EnvironmentSpec, Manifest, differences, read_manifest
 from batch_rl.dataset.shard import Shard, StoredEpisode
 from batch_rl.dataset.subsets import STRETCHES, Selection, concatenate, parse_subset
-from batch_rl.dataset.views import Batch, Episode, SequenceBatch, make_batch, make_sequences
+from batch_rl.dataset.views import Batch, Episode, SequenceBatch
 from batch_rl.errors import UserError
 from batch_rl.frames.tiles import NoRoom
 from batch_rl.system.arrays import Array
@@ -70,11 +70,10 @@ def read_runs(paths: PathLike | Iterable[PathLike]) -> list[Run]:
 
 
 def open_runs(runs: Sequence[Run], *, allow_mixed: bool = False, need_frames: bool = True) -> "Dataset":
+    check_runs(runs, allow_mixed, need_frames)
     shards: list[Shard] = []
     parts = []
     for number, (folder, manifest) in enumerate(runs):
-        _check_alike(runs[0], (folder, manifest), allow_mixed)
-        _check_present(folder, manifest, need_frames)
         for info in manifest.shards:
             shard = Shard(folder, manifest, info)
             table = shard.table
@@ -95,6 +94,13 @@ def open_runs(runs: Sequence[Run], *, allow_mixed: bool = False, need_frames: bo
     return Dataset(StepIndex(runs, shards, concatenate(parts)))
 
 
+def check_runs(runs: Sequence[Run], allow_mixed: bool, need_frames: bool = True) -> None:
+    """Refuses runs that do not belong in one dataset, or lack files. It opens none of them."""
+    for run in runs:
+        _check_alike(runs[0], run, allow_mixed)
+        _check_present(*run, need_frames)
+
+
 def _check_alike(first: Run, other: Run, allow_mixed: bool) -> None:
     specs = [dataclasses.asdict(manifest.environment) for _, manifest in (first, other)]
     if allow_mixed:
@@ -105,6 +111,8 @@ def _check_alike(first: Run, other: Run, allow_mixed: bool) -> None:
             if allow_mixed
             else ". To read or train on both, set allow_mixed=True in open_dataset or OfflineData"
         )
+        if not allow_mixed and specs[0]["game"] != specs[1]["game"]:
+            fix += ". batch_rl.open_games reads many games together"
         raise UserError(
             f"{first[0].root} and {other[0].root} differ ({'; '.join(found[:3])}). Name one at a time{fix}."
         )
@@ -210,15 +218,13 @@ class Dataset:
         rng, index = seeded(seed), self._index
         # Once glibc has seen a block of this size freed, it stops handing a batch's pages back to the system each time.
         np.empty(_LARGE_BLOCK, np.uint8)
-        draws = (index.gather(index.draw(rng, batch_size), n_step, gamma) for _ in itertools.count())
-        return (make_batch(draw.result(), self.environment.stack_size) for draw in draws)
+        return (index.transitions(index.draw(rng, batch_size), n_step, gamma) for _ in itertools.count())
 
     def sequences(self, length: int, batch_size: int = 32, seed: Seed = None) -> Iterator[SequenceBatch]:
         """Endless batches of windows. Each starts at a uniformly drawn step and stays in its episode."""
         check_positive(length=length, batch_size=batch_size)
         rng, index = seeded(seed), self._index
-        draws = (index.locate(index.draw(rng, batch_size)) for _ in itertools.count())
-        return (make_sequences(windows, length) for windows in draws)
+        return (index.sequences(index.draw(rng, batch_size), length) for _ in itertools.count())
 
 
 def step_index(data: Dataset) -> StepIndex:

@@ -3,7 +3,7 @@
 import gzip
 import os
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -110,6 +110,13 @@ class Shard:
         return self.read_sidecar("action_probability")[0]
 
     @cached_property
+    def noops(self) -> list[int]:
+        """Per episode: its frames of no action before the first step."""
+        return (
+            self.read_sidecar("episode_noops")[0].tolist() if self.spec.noop_max else [0] * self.info.episodes
+        )
+
+    @cached_property
     def first_blocks(self) -> memoryview:
         """Per episode, the number of its first gzip member. Member 0 is the `.npy` header."""
         counts = count_blocks(self.table.length + self.spec.stack_size - 1)
@@ -196,6 +203,11 @@ class Shard:
         return Shard, (self.folder, manifest, self.info)
 
 
+@lru_cache(maxsize=4)  # No shard keeps these: its RAM takes 32 MB.
+def _recent_array(shard: Shard, name: str) -> Array:
+    return shard.read_sidecar(name)[0]
+
+
 def _narrowed(values: Array) -> Array:
     """The same values in a byte each, where they fit: a 50M-step run then indexes in 100 MB."""
     with np.errstate(invalid="ignore"):
@@ -224,6 +236,13 @@ class StoredEpisode(BlockEpisode):
     def span(self) -> slice:
         """This episode's steps in the shard's per-row arrays."""
         return slice(self.first_row, self.first_row + self.length)
+
+    def per_frame(self, name: str) -> Array | None:
+        """(length + 1, ...): this episode's part of the sidecar's "lives" or "ram". None if the shard lacks it."""
+        if name not in self.shard.info.checksums:
+            return None
+        first = self.first_row - (self.number + 1) * (self.spec.stack_size - 1) + self.number
+        return _recent_array(self.shard, name)[first : first + self.length + 1]
 
     def rows(self, row: int, count: int) -> Array:
         if not self.shard.tiled:

@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from batch_rl.dataset.compression import compress, crc32
-from batch_rl.dataset.episode import EpisodeLog
+from batch_rl.dataset.episode import RAM_BYTES, EpisodeLog
 from batch_rl.dataset.files import atomic_write, checksum, npy_bytes, npy_header, write_archive
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.manifest import EnvironmentSpec, ShardInfo
@@ -115,7 +115,7 @@ def _sidecar(episodes: Sequence[EpisodeLog]) -> dict[str, Array]:
     spec = episodes[0].spec
     lengths = np.array([episode.length for episode in episodes], np.int64)
     finals = np.frombuffer(b"".join(episode.last_frame() for episode in episodes), spec.observation_dtype)
-    return {
+    sidecar = {
         "raw_reward": _padded(episodes, "raw_rewards", np.float32),
         "action_probability": _padded(episodes, "probabilities", np.float32),
         "stuck_frames": _padded(episodes, "stuck_frames", np.uint8),
@@ -128,3 +128,10 @@ def _sidecar(episodes: Sequence[EpisodeLog]) -> dict[str, Array]:
         "start_state": np.frombuffer(b"".join(episode.start for episode in episodes), np.uint8),
         "start_state_offset": np.cumsum([0, *(len(episode.start) for episode in episodes)], dtype=np.int64),
     }
+    if spec.noop_max:
+        sidecar["episode_noops"] = np.array([episode.noops for episode in episodes], np.int32)
+    if all(episode.lives for episode in episodes):
+        sidecar["lives"] = np.concatenate([episode.lives for episode in episodes])
+    if all(episode.ram for episode in episodes):
+        sidecar["ram"] = np.frombuffer(b"".join(e.ram for e in episodes), np.uint8).reshape(-1, RAM_BYTES)
+    return sidecar

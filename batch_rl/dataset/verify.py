@@ -129,6 +129,9 @@ def _broken_rules(shard: Shard, arrays: dict[str, Array]) -> list[str]:
         "invalid_range must surround the last row": np.array_equal(
             arrays["invalid_range"], invalid_range(info.rows, spec.stack_size)
         ),
+        "lives and RAM must have an entry for each frame": all(
+            len(arrays[name]) == info.steps + info.episodes for name in ("lives", "ram") if name in arrays
+        ),
         "no more frames can stick than a step has": arrays["stuck_frames"].max() <= spec.frame_skip,
     }
     return [rule for rule, holds in rules.items() if not holds]

@@ -53,6 +53,21 @@ class Episode:
         return None if "action_probability" in shard.missing else self._own(shard.probabilities)
 
     @property
+    def lives(self) -> Array | None:
+        """(T + 1,) int32: the lives left at each observation, which are 0 in a game that has none.
+
+        None if the dataset lacks them. `batch-rl derive` adds them to older Atari data.
+        """
+        lives = self._per_frame("lives")
+        return None if lives is None else lives.astype(np.int32)
+
+    @property
+    def extras(self) -> dict[str, Array]:
+        """Other arrays with an entry per observation. `batch-rl derive --ram` adds "ram", (T + 1, 128) uint8."""
+        ram = self._per_frame("ram")
+        return {} if ram is None else {"ram": ram.copy()}
+
+    @property
     def returns_to_go(self) -> Array:
         """(T,) float32: undiscounted raw rewards from each step to the episode's end."""
         return _returns_to_go(self._stored)[self._steps]
@@ -66,6 +81,10 @@ class Episode:
     def truncated(self) -> bool:
         """True if a time limit or a subset cut the episode off, False if the game was over."""
         return self._stored.truncated or self._steps.stop < self._stored.length
+
+    def _per_frame(self, name: str) -> Array | None:
+        values = self._stored.per_frame(name)
+        return None if values is None else values[self._steps.start : self._steps.stop + 1]
 
     def _own(self, rows: Array) -> Array:
         return rows[self._stored.span][self._steps].astype(np.float32)
@@ -137,3 +156,28 @@ def make_sequences(windows: Sequence[tuple[StoredEpisode, int, int]], length: in
         out.timestep[i, :count] = np.arange(start, start + count)
         out.mask[i, :count] = True
     return out
+
+
+class GameBatch(NamedTuple):
+    """A `Batch` from many games. Its actions are ALE's 18 ids."""
+
+    state: Array
+    action: Array
+    reward: Array
+    next_state: Array
+    terminal: Array
+    truncated: Array
+    discount: Array
+    game: Array  # (B,) int32: an index into `Games.names`.
+
+
+class GameSequenceBatch(NamedTuple):
+    """A `SequenceBatch` from many games. Its actions are ALE's 18 ids."""
+
+    state: Array
+    action: Array
+    reward: Array
+    return_to_go: Array
+    timestep: Array
+    mask: Array
+    game: Array  # (B,) int32: an index into `Games.names`.

@@ -18,7 +18,7 @@ class DatasetEnv(gymnasium.Env[Array, Any]):
     `layout` says where an observation's stack of frames is: "last" like `Batch.state`, "first", or "single" for none.
     """
 
-    def __init__(self, spec: EnvironmentSpec, noop_max: int, render_mode: str | None, layout: str):
+    def __init__(self, spec: EnvironmentSpec, render_mode: str | None, layout: str):
         modes = ["rgb_array"] if spec.kind == "atari" else []
         if render_mode not in (None, *modes):
             raise UserError(
@@ -27,7 +27,7 @@ class DatasetEnv(gymnasium.Env[Array, Any]):
         self.metadata = {"render_modes": modes, "render_fps": 60 // (spec.frame_skip or 4)}
         self.render_mode = render_mode
         self._spec, self._layout = spec, layout
-        self._emulator = Emulator(spec, noop_max)
+        self._emulator = Emulator(spec)
         self._power_on = self._emulator.reset(0)[1] if spec.kind == "atari" else None
         self._state = np.zeros((*spec.observation_shape, spec.stack_size), spec.observation_dtype)
         low, high = (0, 255) if spec.observation_dtype == "uint8" else (-np.inf, np.inf)
@@ -44,14 +44,17 @@ class DatasetEnv(gymnasium.Env[Array, Any]):
         start = None if seed is None else self._power_on
         frame, _ = self._emulator.reset(int(self.np_random.integers(2**31)), start)
         self._state = np.zeros_like(self._state)
-        return self._push(frame), {}
+        return self._push(frame), self._info()
 
     def step(self, action: int) -> tuple[Array, float, bool, bool, dict[str, Any]]:
         if not 0 <= action < self._spec.num_actions:
             raise UserError(f"An action must lie in 0-{self._spec.num_actions - 1}, not {action}.")
         stuck = stuck_frames(self._spec, self.np_random.random(1)).item()
         frame, reward, ended, truncated = self._emulator.step(int(action), stuck)
-        return self._push(frame), reward, ended and not truncated, truncated, {}
+        return self._push(frame), reward, ended and not truncated, truncated, self._info()
+
+    def _info(self) -> dict[str, Any]:
+        return {"lives": self._emulator.lives()} if self._spec.kind == "atari" else {}
 
     def render(self) -> Any:
         game = self._emulator.game

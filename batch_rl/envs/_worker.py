@@ -43,7 +43,7 @@ def main() -> None:
     commands, results = Connection(job["commands"]), Connection(job["results"])
     with commands, results, contextlib.suppress(EOFError, ConnectionError):
         try:
-            group = Group(spec, job["noop_max"], slots, job["emulators"])
+            group = Group(spec, slots, job["emulators"])
         except UserError as error:
             send(results, error)
             return

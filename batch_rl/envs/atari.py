@@ -1,19 +1,21 @@
 """Atari with the 2019 preprocessing. Stickiness is an argument of `step`, so that it can be logged."""
 
+import dataclasses
 import hashlib
 from pathlib import Path
 
 import ale_py
 from ale_py import roms
 
-from batch_rl.dataset.arguments import as_switch, check_positive
-from batch_rl.dataset.manifest import EnvironmentSpec
+from batch_rl.dataset.arguments import as_switch, check_at_least, check_positive
+from batch_rl.dataset.manifest import NUM_ALE_ACTIONS, EnvironmentSpec
 from batch_rl.envs.games import CHANGED_ROMS, parse_game, rom_ids, settle_sticky
 from batch_rl.errors import UserError
-from batch_rl.frames.screens import screens_for
+from batch_rl.frames.screens import Mirrored, Screens, screens_for
 from batch_rl.system.arrays import Array
 
 STICKY_PROBABILITY = 0.25
+MOST_NOOPS = 10_000
 
 
 def atari_environment(
@@ -24,17 +26,31 @@ def atari_environment(
     screen_size: int = 84,
     stack_size: int = 4,
     max_episode_steps: int = 27_000,
+    full_action_space: bool = False,
+    mode: int | None = None,
+    difficulty: int | None = None,
+    sticky_probability: float | None = None,
+    noop_max: int = 0,
 ) -> EnvironmentSpec:
     """Describes an Atari game under the 2019 protocol, for `make_env` and `DatasetWriter`.
 
     Sticky actions are on, unless `sticky_actions` or an id such as "PongNoFrameskip-v4" says otherwise.
+
+    Args:
+        full_action_space: all of ALE's 18 actions, in place of the game's minimal set.
+        mode: one of the game's variations, by ALE's number. None is its default, as it is for `difficulty`.
+        sticky_probability: the chance that a frame keeps the last executed action. None is 0.25.
+        noop_max: each episode begins with 0 to this many frames of no action.
     """
     sticky = settle_sticky(
         game, None if sticky_actions is None else as_switch("sticky_actions", sticky_actions)
     )
     check_positive(frame_skip=frame_skip, screen_size=screen_size, stack_size=stack_size)
     name = parse_game(game).name
-    actions = _load(name).getMinimalActionSet()
+    check_noops(noop_max)
+    ale = _load(name, mode, difficulty)
+    full = as_switch("full_action_space", full_action_space)
+    actions = ale.getLegalActionSet() if full else ale.getMinimalActionSet()
     return EnvironmentSpec(
         game=name,
         kind="atari",
@@ -45,9 +61,39 @@ def atari_environment(
         action_ids=tuple(action.value for action in actions),
         clip_rewards=True,
         max_episode_steps=max_episode_steps,
-        sticky_probability=0.0 if sticky is False else STICKY_PROBABILITY,
+        sticky_probability=settle_probability(sticky, sticky_probability),
         frame_skip=frame_skip,
         rom_md5=_rom_md5(name),
+        mode=None if mode is None else int(mode),
+        difficulty=None if difficulty is None else int(difficulty),
+        noop_max=int(noop_max),
+    )
+
+
+def settle_probability(sticky_actions: bool | None, probability: float | None) -> float:
+    """The chance that a frame sticks, from the switch and the number. Either may be None, which is not set."""
+    if probability is None:
+        return 0.0 if sticky_actions is False else STICKY_PROBABILITY
+    if isinstance(probability, str) or not 0 <= probability < 1:
+        raise UserError(f"sticky_probability must be at least 0 and below 1, not {probability!r}.")
+    if probability and sticky_actions is False:
+        raise UserError(
+            f"Sticky actions are off, but sticky_probability is {probability}. Drop one of the two."
+        )
+    return float(probability)
+
+
+def check_noops(noop_max: int) -> None:
+    check_at_least(0, noop_max=noop_max)
+    if noop_max > MOST_NOOPS:
+        raise UserError(f"noop_max must be at most {MOST_NOOPS:,} frames, not {noop_max:,}.")
+
+
+def with_all_actions(spec: EnvironmentSpec) -> EnvironmentSpec:
+    """`spec` with ALE's 18 actions, each of whose index is its id."""
+    actions = [ale_py.Action(number) for number in range(NUM_ALE_ACTIONS)]
+    return dataclasses.replace(
+        spec, action_names=tuple(action.name for action in actions), action_ids=tuple(range(len(actions)))
     )
 
 
@@ -83,30 +129,49 @@ def rom_warning(spec: EnvironmentSpec) -> str | None:
     )
 
 
-def _load(game: str) -> ale_py.ALEInterface:
+def _load(game: str, mode: int | None = None, difficulty: int | None = None) -> ale_py.ALEInterface:
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     ale = ale_py.ALEInterface()
     # Before loadROM: set afterwards, it reads back as 0 while ALE stays sticky.
     ale.setFloat("repeat_action_probability", 0.0)
     ale.setInt("random_seed", 0)
     ale.loadROM(str(_rom_path(game)))
+    for name, value, valid, choose in (
+        ("mode", mode, ale.getAvailableModes, ale.setMode),
+        ("difficulty", difficulty, ale.getAvailableDifficulties, ale.setDifficulty),
+    ):
+        if value is not None and value not in valid():
+            raise UserError(
+                f"{game} has no {name} {value!r}. Use one of {', '.join(map(str, sorted(valid())))}."
+            )
+        if value is not None:
+            choose(int(value))  # It takes effect at the next reset.
     return ale
 
 
 class AtariEmulator:
-    """An episode here is a function of its start state and of the arguments of `step`."""
+    """An episode here is a function of its start state, its no-ops and the arguments of `step`."""
 
-    def __init__(self, spec: EnvironmentSpec, noop_max: int = 0):
+    def __init__(self, spec: EnvironmentSpec):
         check_rom(spec)
-        self.ale = _load(spec.game)
+        self.ale = _load(spec.game, spec.mode, spec.difficulty)
         self._skip = spec.frame_skip
-        self._noop_max = noop_max
+        self._noop_max = spec.noop_max
         self._actions = [ale_py.Action(number) for number in spec.action_ids]
         self._held = ale_py.Action.NOOP
         self._screens = screens_for(self.ale, spec.observation_shape)
 
+    def add_view(self, shape: tuple[int, ...]) -> Screens:
+        """Returns screens whose `frame` shows each step in another shape. Call it before the first reset."""
+        view = screens_for(self.ale, shape)
+        self._screens = Mirrored(self._screens, view)
+        return view
+
     def reset(self, seed: int, start: bytes | None = None) -> tuple[Array, bytes]:
-        """Returns the first frame and the start state. `start` must be undamaged and from this ale-py."""
+        """Returns the first frame and the start state. `start` must be undamaged and from this ale-py.
+
+        The seed chooses the no-ops. Their number, as a seed, gives the same ones again.
+        """
         # Saved before the reset, because in some games memory survives it.
         if start is None:
             start = self.ale.cloneState().serialize()

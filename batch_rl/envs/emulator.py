@@ -33,9 +33,9 @@ def stuck_frames(spec: EnvironmentSpec, uniform: Array) -> Array:
 
 
 class Emulator:
-    def __init__(self, spec: EnvironmentSpec, noop_max: int = 0):
+    def __init__(self, spec: EnvironmentSpec):
         check_playable(spec)
-        self.game = AtariEmulator(spec, noop_max) if spec.kind == "atari" else GymEmulator(spec)
+        self.game = AtariEmulator(spec) if spec.kind == "atari" else GymEmulator(spec)
         self._limit = spec.max_episode_steps
         self._steps = 0
 

@@ -21,6 +21,8 @@ def slot_dtype(spec: EnvironmentSpec) -> np.dtype[Any]:
         ("ended", "?"),
         ("truncated", "?"),
         ("lost_life", "?"),
+        ("lives", "i8"),
+        ("first_lives", "i8"),
         ("frame", *frame),
         ("first_frame", *frame),
     ]
@@ -28,8 +30,8 @@ def slot_dtype(spec: EnvironmentSpec) -> np.dtype[Any]:
 
 
 class Group:
-    def __init__(self, spec: EnvironmentSpec, noop_max: int, slots: Array, numbers: Sequence[int]):
-        self._emulators = {number: Emulator(spec, noop_max) for number in numbers}
+    def __init__(self, spec: EnvironmentSpec, slots: Array, numbers: Sequence[int]):
+        self._emulators = {number: Emulator(spec) for number in numbers}
         self._slots = {name: slots[name] for name in slots.dtype.names or ()}
 
     def step(self, starts: dict[int, bytes]) -> dict[int, bytes]:
@@ -45,9 +47,11 @@ class Group:
             if action >= 0:
                 lives = emulator.lives()
                 result = emulator.step(action, slots["stuck"].item(i))
-                slots["lost_life"][i] = emulator.lives() < lives
+                slots["lives"][i] = left = emulator.lives()
+                slots["lost_life"][i] = left < lives
                 slots["frame"][i], slots["reward"][i], ended, slots["truncated"][i] = result
             slots["ended"][i] = ended
             if ended or action == RESET:
                 slots["first_frame"][i], begun[i] = emulator.reset(slots["seed"].item(i), starts.get(i))
+                slots["first_lives"][i] = emulator.lives()
         return begun

@@ -24,7 +24,7 @@ from batch_rl.system.machine import nameless_file
 class Pool:
     """Call `send`, do other work, then `receive`. The result arrays hold until the next `send`."""
 
-    def __init__(self, spec: EnvironmentSpec, size: int, workers: int = 0, noop_max: int = 0):
+    def __init__(self, spec: EnvironmentSpec, size: int, workers: int = 0):
         self.spec = spec
         self.size = size
         self._workers: list[_Worker] = []
@@ -37,17 +37,25 @@ class Pool:
                 file.truncate(size * dtype.itemsize)
                 slots = np.frombuffer(mmap.mmap(file.fileno(), 0), dtype)
                 for k in range(count):
-                    self._workers.append(_Worker(spec, noop_max, file.fileno(), range(k, size, count)))
+                    self._workers.append(_Worker(spec, file.fileno(), range(k, size, count)))
         else:
             slots = np.zeros(size, dtype)
-            self._group = Group(spec, noop_max, slots, range(size))
+            self._group = Group(spec, slots, range(size))
         self._actions, self._stuck, self._seeds = slots["action"], slots["stuck"], slots["seed"]
         self.frames: Array = slots["frame"]  # After the step: the final frame, if the episode ended.
         self.rewards: Array = slots["reward"]
         self.ended: Array = slots["ended"]
         self.truncated: Array = slots["truncated"]
         self.lost_life: Array = slots["lost_life"]
-        self.first_frames: Array = slots["first_frame"]  # Of the episodes that have just begun.
+        self.lives: Array = slots["lives"]
+        self.first_frames: Array = slots[
+            "first_frame"
+        ]  # This and the next are of episodes that have just begun.
+        self.first_lives: Array = slots["first_lives"]
+
+    def noops(self, emulator: int) -> int:
+        """With how many no-ops the episode that has just begun did so."""
+        return int(self._seeds[emulator]) % (self.spec.noop_max + 1)
 
     def reset(self, seeds: ArrayLike, starts: dict[int, bytes] | None = None) -> dict[int, bytes]:
         """Begins an episode on every emulator, from `starts` where given. Returns each one's start."""
@@ -84,13 +92,12 @@ class Pool:
 
 
 class _Worker:
-    def __init__(self, spec: EnvironmentSpec, noop_max: int, memory: int, emulators: range):
+    def __init__(self, spec: EnvironmentSpec, memory: int, emulators: range):
         # A two-way Pipe is a socket, which makes evaluation measurably slower than these two do.
         commands, self._commands = Pipe(duplex=False)
         self._results, results = Pipe(duplex=False)
         job = {
             "spec": dataclasses.asdict(spec),
-            "noop_max": noop_max,
             "emulators": list(emulators),
             "memory": memory,
             "commands": commands.fileno(),

@@ -1,7 +1,7 @@
 """Turns the last two screens of a step into its frame: each pixel's lighter grey, and then a smaller size."""
 
 import ctypes
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -18,15 +18,22 @@ class Display(Protocol):
     def getScreenGrayscale(self, greys: Array, /) -> None: ...
 
 
-class Screens:
+class Screens(Protocol):
     """Holds two screens of a display, numbered 0 and 1. Both are black at first."""
 
+    def take(self, which: int) -> None:
+        """Replaces a screen with what the display shows now."""
+
+    def blank(self, which: int) -> None: ...
+    def frame(self) -> Array: ...
+
+
+class PlainScreens:
     def __init__(self, display: Display, shape: Shape):
         self._display, self._shape = display, shape
         self._greys = np.zeros((2, *display.getScreenDims()), np.uint8)
 
     def take(self, which: int) -> None:
-        """Replaces a screen with what the display shows now."""
         self._display.getScreenGrayscale(self._greys[which])
 
     def blank(self, which: int) -> None:
@@ -36,7 +43,7 @@ class Screens:
         return resize(np.maximum(*self._greys), self._shape)
 
 
-class NativeScreens(Screens):
+class NativeScreens(PlainScreens):
     """Works only on the rows that have changed, which in most games are few.
 
     It reads the screen as colours, which takes ALE a sixteenth of the time of greys, and learns each colour's grey
@@ -88,8 +95,46 @@ class NativeScreens(Screens):
         return self._frame.copy()
 
 
+class Mirrored:
+    """Several screens that are always taken together. Its frame is the first one's."""
+
+    def __init__(self, *parts: Screens):
+        self._parts = parts
+
+    def take(self, which: int) -> None:
+        for part in self._parts:
+            part.take(which)
+
+    def blank(self, which: int) -> None:
+        for part in self._parts:
+            part.blank(which)
+
+    def frame(self) -> Array:
+        return self._parts[0].frame()
+
+
+class _Colour(Mirrored):
+    """Red, green and blue are each pooled and shrunk as a grey screen is."""
+
+    def frame(self) -> Array:
+        return np.stack([part.frame() for part in self._parts], axis=-1)
+
+
+class _Channel:
+    """A display whose grey is one channel of ALE's colour screen."""
+
+    def __init__(self, ale: Any, channel: int):
+        self._ale, self._channel = ale, channel
+        self.getScreenDims, self.getScreen = ale.getScreenDims, ale.getScreen
+
+    def getScreenGrayscale(self, greys: Array, /) -> None:
+        greys[:] = self._ale.getScreenRGB()[..., self._channel]
+
+
 def screens_for(display: Display, shape: Shape) -> Screens:
-    """The fastest kind that this install has for these sizes."""
+    """The fastest kind that this install has for frames of (height, width), or in colour (height, width, 3)."""
+    if len(shape) == 3:
+        return _Colour(*(screens_for(_Channel(display, channel), shape[:2]) for channel in range(3)))
     if (library := native.library()) and by_area(display.getScreenDims(), shape):
         return NativeScreens(display, shape, library)
-    return Screens(display, shape)
+    return PlainScreens(display, shape)

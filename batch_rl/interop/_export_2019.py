@@ -1,6 +1,5 @@
 """Writes a dataset as the 2019 tools expect it: one stream of rows, cut into shards of equal length."""
 
-import dataclasses
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,6 +11,7 @@ from batch_rl.dataset.compression import compress
 from batch_rl.dataset.discovery import EXPORT_FILE
 from batch_rl.dataset.files import npy_bytes
 from batch_rl.dataset.layout import ROW_FIELDS, shard_file_name
+from batch_rl.dataset.manifest import spec_fields
 from batch_rl.dataset.reader import Dataset, step_index
 from batch_rl.dataset.shard_writer import frames_header
 from batch_rl.dataset.views import stored_steps
@@ -43,7 +43,7 @@ def export_2019(
     capacity = shard_rows if d4rl_names and total >= _NEARLY_FULL * shard_rows else min(shard_rows, total)
     shards = -(-total // capacity)
     numbers = range(d4rl_number or 0, (d4rl_number or 0) + shards)
-    (folder / EXPORT_FILE).write_text(json.dumps(dataclasses.asdict(spec), indent=1) + "\n")
+    (folder / EXPORT_FILE).write_text(json.dumps(spec_fields(spec), indent=1) + "\n")
     for index, number in enumerate(numbers):
         directory = folder / (str(number) if d4rl_names else "replay_logs")
         directory.mkdir(exist_ok=True)

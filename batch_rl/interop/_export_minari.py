@@ -1,6 +1,5 @@
 """Writes a dataset in Minari's HDF5 format, without loss."""
 
-import dataclasses
 import os
 import re
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from batch_rl.dataset.discovery import full_path
+from batch_rl.dataset.manifest import spec_fields
 from batch_rl.dataset.reader import Dataset, step_index
 from batch_rl.errors import UserError, require
 
@@ -33,7 +33,7 @@ def export_minari(data: Dataset, folder: Path, name: str, on_progress: Callable[
 
     spec = data.environment
     low, high = (0, 255) if spec.observation_dtype == "uint8" else (-np.inf, np.inf)
-    kwargs = {"data": dataclasses.asdict(spec), "stack": False}
+    kwargs = {"data": spec_fields(spec), "stack": False}
     env_spec = EnvSpec(f"batch_rl/{name.rpartition('/')[2]}", "batch_rl:make_env", kwargs=kwargs)
     storage = MinariStorage.new(
         folder / "data",
@@ -51,21 +51,25 @@ def export_minari(data: Dataset, folder: Path, name: str, on_progress: Callable[
             "minari_version": minari.__version__,
             "algorithm_name": step_index(data).runs[0][1].agent,
             "description": f"{spec.game}, exported from batch_rl. Observations are single frames; rewards are raw.",
-            "batch_rl_environment": dataclasses.asdict(spec),
+            "batch_rl_environment": spec_fields(spec),
         }
     )
     for number, episode in enumerate(data.episodes):
         last = np.arange(len(episode)) == len(episode) - 1
         raw, chances = episode.raw_rewards, episode.action_probabilities
         # Minari's infos begin with the reset's, so entry t + 1 belongs to step t.
-        infos = None if chances is None else {"action_probability": np.pad(chances, (1, 0))}
+        known = {
+            "action_probability": chances if chances is None else np.pad(chances, (1, 0)),
+            "lives": episode.lives,
+        }
+        infos = {name: values for name, values in known.items() if values is not None} | episode.extras
         buffer = EpisodeBuffer(
             observations=episode.observations,
             actions=episode.actions.astype(np.int64),
             rewards=episode.rewards if raw is None else raw,
             terminations=last & (not episode.truncated),
             truncations=last & episode.truncated,
-            infos=infos,
+            infos=infos or None,
         )
         storage.update_episodes([buffer])
         on_progress((number + 1) / data.num_episodes)

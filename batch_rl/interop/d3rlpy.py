@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from batch_rl.dataset.manifest import is_in_colour
 from batch_rl.dataset.reader import Dataset
 from batch_rl.errors import require
 
@@ -13,7 +14,7 @@ __all__ = ["to_episodes"]
 def to_episodes(data: Dataset) -> list[Any]:
     """A `d3rlpy.dataset.Episode` per episode, in memory: 7 kB a step for Atari, so take a subset first.
 
-    Frames are single, (1, height, width): stack them with d3rlpy's `FrameStackTransitionPicker`.
+    Frames are single, (1 or 3, height, width): stack them with d3rlpy's `FrameStackTransitionPicker`.
     """
     episode_type = require("d3rlpy.dataset", "d3rlpy").Episode
     episodes = []
@@ -21,6 +22,8 @@ def to_episodes(data: Dataset) -> list[Any]:
         # d3rlpy learns nothing from the last row of an episode that timed out, so that row is the final frame.
         extra = int(episode.truncated)
         frames = episode.observations[: len(episode) + extra]
+        if is_in_colour(data.environment):
+            frames = np.moveaxis(frames, -1, 1)
         episodes.append(
             episode_type(
                 observations=frames[:, None] if frames.ndim == 3 else frames,

@@ -1,23 +1,22 @@
 """Exports datasets: chooses the format, and keeps runs apart where the format has runs."""
 
 import itertools
-import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from batch_rl.dataset.arguments import check_positive
 from batch_rl.dataset.discovery import PathLike, full_path, named_folder
-from batch_rl.dataset.index import Run
-from batch_rl.dataset.layout import SHARD_FIELDS, RunFolder
-from batch_rl.dataset.manifest import write_manifest
 from batch_rl.dataset.reader import Dataset, open_runs, read_runs, step_index
-from batch_rl.dataset.shard import MAX_ROWS, Shard
+from batch_rl.dataset.shard import MAX_ROWS
 from batch_rl.errors import UserError
 from batch_rl.interop._export_2019 import Exported, export_2019
+from batch_rl.interop._export_compact import export_to_folder, export_to_store, places_of
 from batch_rl.interop._export_minari import dataset_id, export_minari
 from batch_rl.interop._staging import staged_folder
-from batch_rl.system.wording import numbered
+from batch_rl.interop.stores import Store, scheme_of
+from batch_rl.system.wording import counted, format_bytes, numbered
 
 _D4RL_FOLDERS = {"mixed": 1, "medium": 10, "expert": 50}
 _DECISION_TRANSFORMER_ROWS = 100_000
@@ -37,10 +36,6 @@ def export(
     check_positive(shard_rows=shard_rows)
     if shard_rows > MAX_ROWS:
         raise UserError(f"--shard_rows must be at most {MAX_ROWS:,}.")
-    if format_name == "compact" and subset != "all":
-        raise UserError(
-            "A compact export holds whole runs, since some games remember earlier episodes. Drop --subset."
-        )
     final = full_path(destination)
     runs = read_runs(source)
     if format_name == "minari":
@@ -59,13 +54,6 @@ def export(
 
             place = run[0].root.relative_to(named_folder(source))
             (staging / place).mkdir(parents=True, exist_ok=True)
-            if format_name == "compact":
-                _export_compact(run, RunFolder(staging / place), show)
-                lines.append(
-                    f"Wrote {final / place}: {run[1].num_steps:,} steps, without frames. "
-                    "`batch-rl rebuild` restores them."
-                )
-                continue
             data = open_runs([run]).subset(subset, seed)
             parts = _d4rl_parts(data, subset) if format_name == "d4rl_atari" else [(None, data)]
             free = 0
@@ -79,6 +67,36 @@ def export(
             f"Note: Decision Transformer cannot read shards of fewer than {_DECISION_TRANSFORMER_ROWS:,} rows."
         )
     return lines
+
+
+def publish(
+    source: PathLike,
+    destination: str,
+    *,
+    pack: bool,
+    options: Mapping[str, Any],
+    on_progress: Callable[[float], None],
+) -> list[str]:
+    """Writes a compact export to a folder, or to a store with these fsspec `options`. Returns lines that say what."""
+    runs = read_runs(source)
+    places, store, has_card = places_of(runs, named_folder(source)), Store(destination, options), True
+    if scheme_of(destination):
+        published, has_card = export_to_store(places, store, on_progress)
+    else:
+        with staged_folder(destination, [folder.root for folder, _ in runs]) as staging:
+            published = export_to_folder(places, staging, pack, on_progress)
+    steps, size = (
+        sum(run.steps for run in published),
+        sum(file.size for run in published for file in run.files),
+    )
+    in_place = "" if published[0].is_packed else ", and `batch-rl rebuild` does so in place"
+    return [
+        f"Wrote {store.name}: {counted(len(runs), 'run')}, {steps:,} steps, {format_bytes(size)}, without frames. "
+        f"`batch-rl pull` fetches and restores them{in_place}.",
+        "Its README.md is the dataset card. Add your licence, and how you would like to be cited."
+        if has_card
+        else "Note: It already had a README.md, which was left as it was. An export to a folder has the dataset card.",
+    ]
 
 
 def _size(data: Dataset) -> str:
@@ -107,26 +125,3 @@ def _d4rl_parts(data: Dataset, subset: str) -> Sequence[tuple[int | None, Datase
     left_out = np.cumsum([0, *(b.first_row - a.first_row - a.rows for a, b in itertools.pairwise(infos))])
     series = (rows.take(left_out[rows.shard] == gap) for gap in np.unique(left_out[rows.shard]))
     return [(int(part.shard_index[0]), Dataset(index.narrowed(part))) for part in series]
-
-
-def _export_compact(run: Run, target: RunFolder, on_progress: Callable[[float], None]) -> None:
-    folder, manifest = run
-    if "start_state" in manifest.missing:
-        raise UserError(
-            f"{folder.root} has no emulator states, so its frames could never be rebuilt. Use another format."
-        )
-    target.replay_logs.mkdir()
-    target.meta.mkdir()
-    for done, info in enumerate(manifest.shards):
-        shard = Shard(folder, manifest, info)  # Read before it is copied, so that damage is not published.
-        for field in SHARD_FIELDS[1:]:
-            shard.read_array(field)
-            shutil.copyfile(folder.shard_file(field, info.index), target.shard_file(field, info.index))
-        shard.read_sidecar(*(name for name in info.checksums if name not in SHARD_FIELDS))
-        shutil.copyfile(folder.sidecar(info.index), target.sidecar(info.index))
-        on_progress((done + 1) / len(manifest.shards))
-    for path in (folder.config, folder.metrics):
-        if path.exists():
-            shutil.copyfile(path, target.root / path.name)
-    write_manifest(target, manifest, spare=True)
-    target.staging.rmdir()

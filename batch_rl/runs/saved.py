@@ -3,7 +3,6 @@
 Reading one needs no JAX, which `verify` and `repair` should not wait for.
 """
 
-import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -20,11 +19,12 @@ from batch_rl.dataset.files import (
 )
 from batch_rl.dataset.layout import RunFolder, numbered_files, run_of
 from batch_rl.dataset.manifest import (
-    FORMAT_VERSION,
     EnvironmentSpec,
     check_version,
+    format_of,
     parse_spec,
     read_manifest,
+    spec_fields,
 )
 from batch_rl.errors import UserError
 from batch_rl.system.arrays import Array
@@ -101,7 +101,7 @@ def _restored(array: Any, wanted: Any) -> Any:
 
 
 def save(folder: RunFolder, path: Path, record: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
-    header = json_array({"format_version": FORMAT_VERSION, "arrays": sorted(arrays), **record})
+    header = json_array({"format_version": 1, "arrays": sorted(arrays), **record})
     with atomic_write(folder, path) as file:
         write_archive(file, {"record": header, **arrays}, compress=False)
 
@@ -139,7 +139,8 @@ def save_policy(
 ) -> None:
     record = {
         "iteration": iteration,
-        "environment": dataclasses.asdict(spec),
+        "format_version": format_of(spec),
+        "environment": spec_fields(spec),
         "config": config_text,
         "offline": offline,
     }

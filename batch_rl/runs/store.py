@@ -91,6 +91,10 @@ class Store:
         index, folder = self._next, self.folder
         again = index < self.manifest.iterations or any(map(Path.exists, folder.shard_files(index)))
         target = self._scratch if again else folder
+        # A run that began before lives were logged goes on without them, so that its shards repeat exactly.
+        if not all("lives" in shard.checksums for shard in self.manifest.shards):
+            for episode in episodes:
+                del episode.lives[:]
         self._new_shard = write_shard(target, index, self.manifest.until(index).num_rows, episodes, platform)
         if index < self.manifest.iterations:
             self._check_repeated(self._new_shard)

@@ -14,7 +14,6 @@ from typing import Self
 import numpy as np
 
 from batch_rl.dataset.discovery import PathLike, named_folder
-from batch_rl.dataset.episode import EpisodeLog
 from batch_rl.dataset.index import Run
 from batch_rl.dataset.shard import Shard, StoredEpisode
 from batch_rl.envs.emulator import check_playable
@@ -22,12 +21,12 @@ from batch_rl.envs.gym import gym_modules
 from batch_rl.errors import UserError
 from batch_rl.system.machine import usable_cores
 from batch_rl.system.trust import Received
-from batch_rl.tools._resimulate import Script, play_all, read_scripts
+from batch_rl.tools._resimulate import Replayed, Script, View, play_all, read_scripts
 
 _STEPS_PER_TASK = 10_000  # Loading a ROM costs about as much as 300 steps.
 
 OnSteps = Callable[[int], None]
-_Task = tuple[list[int], Future[tuple[list[EpisodeLog], bytes]]]
+_Task = tuple[list[int], Future[tuple[list[Replayed], bytes]]]
 
 
 def _start_worker() -> None:
@@ -49,8 +48,9 @@ def playing(run: Run, named: PathLike, trust: bool) -> AbstractContextManager[No
 class Replayer:
     """Ask for a run's shards in order: without usable start states, each depends on all before it."""
 
-    def __init__(self, run: Run):
+    def __init__(self, run: Run, view: View | None = None):
         folder, manifest = run
+        self._view = view
         self.shards = [Shard(folder, manifest, info) for info in manifest.shards]
         self._spec = manifest.environment
         self._cores = usable_cores()
@@ -64,9 +64,9 @@ class Replayer:
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown(cancel_futures=True)
 
-    def episodes(self, shard: Shard, wanted: Container[int]) -> Iterator[tuple[int, EpisodeLog]]:
+    def episodes(self, shard: Shard, wanted: Container[int]) -> Iterator[tuple[int, Replayed]]:
         """The wanted episodes of a shard as the emulator gives them, in order."""
-        scripts = read_scripts(shard)
+        scripts = read_scripts(shard.unloaded())
         check_playable(self._spec)
         try:
             if scripts[0].start is not None:
@@ -81,42 +81,47 @@ class Replayer:
                 "An emulator process died. If the system killed it, free some memory and retry."
             ) from None
 
-    def _from_states(self, scripts: Sequence[tuple[int, Script]]) -> Iterator[tuple[int, EpisodeLog]]:
+    def _from_states(self, scripts: Sequence[tuple[int, Script]]) -> Iterator[tuple[int, Replayed]]:
         steps = np.cumsum([len(script.actions) for _, script in scripts])
         per_task = min(_STEPS_PER_TASK, steps.max(initial=0) // self._cores + 1)
         running: collections.deque[_Task] = collections.deque()
         for task in np.unique(steps // per_task):
             chunk = [scripts[i] for i in np.flatnonzero(steps // per_task == task).tolist()]
             running.append(
-                ([i for i, _ in chunk], self._pool.submit(play_all, self._spec, [s for _, s in chunk]))
+                (
+                    [i for i, _ in chunk],
+                    self._pool.submit(play_all, self._spec, [s for _, s in chunk], self._view),
+                )
             )
             if len(running) > 2 * self._cores:
                 yield from _numbered(running.popleft())
         for task in running:
             yield from _numbered(task)
 
-    def _in_order(self, scripts: Sequence[Script]) -> list[EpisodeLog]:
+    def _in_order(self, scripts: Sequence[Script]) -> list[Replayed]:
         tasks: dict[int, _Task] = {}
         for emulator in sorted({script.emulator for script in scripts}):
             numbers = [i for i, script in enumerate(scripts) if script.emulator == emulator]
             first, *rest = (scripts[i] for i in numbers)
             chain = [first._replace(start=first.start or self._next_starts.get(emulator)), *rest]
-            tasks[emulator] = numbers, self._pool.submit(play_all, self._spec, chain)
+            tasks[emulator] = numbers, self._pool.submit(play_all, self._spec, chain, self._view)
         self._next_starts.update({emulator: future.result()[1] for emulator, (_, future) in tasks.items()})
         logs = dict(pair for task in tasks.values() for pair in _numbered(task))
         return [logs[number] for number in sorted(logs)]
 
 
-def _numbered(task: _Task) -> Iterator[tuple[int, EpisodeLog]]:
+def _numbered(task: _Task) -> Iterator[tuple[int, Replayed]]:
     return zip(task[0], task[1].result()[0], strict=True)
 
 
-def difference(log: EpisodeLog, stored: StoredEpisode, *, frames: bool) -> str | None:
+def difference(log: Replayed, stored: StoredEpisode, *, frames: bool) -> str | None:
     """Names what differs between an episode as played and as stored, if anything does."""
     if (log.length, log.ended, log.truncated) != (stored.length, True, stored.truncated):
         return "ends"
     if not np.array_equal(log.raw_rewards, stored.shard.raw_rewards[stored.span]):
         return "rewards"
+    if (lives := stored.per_frame("lives")) is not None and not np.array_equal(log.lives, lives):
+        return "lives"
     blocks = range(len(log.blocks) if frames else 0)
     if log.last_frame() != stored.last_frame() or any(log.block(i) != stored.block(i) for i in blocks):
         return "frames"

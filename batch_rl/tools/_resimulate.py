@@ -24,6 +24,7 @@ class Script(NamedTuple):
     start: bytes | None  # None if the saved state is of no use here: then it follows the emulator's last one.
     actions: Array
     stuck_frames: Array
+    noops: int
 
 
 def read_scripts(shard: Shard) -> list[Script]:
@@ -37,26 +38,65 @@ def read_scripts(shard: Shard) -> list[Script]:
     emulators, stuck = shard.read_sidecar("episode_emulator", "stuck_frames")
     episodes = (StoredEpisode(shard, number) for number in range(shard.info.episodes))
     return [
-        Script(emulator, start if usable else None, np.array(episode.actions), stuck[episode.span])
-        for episode, emulator, start in zip(episodes, emulators.tolist(), shard.start_states(), strict=True)
+        Script(emulator, start if usable else None, np.array(episode.actions), stuck[episode.span], noops)
+        for episode, emulator, start, noops in zip(
+            episodes, emulators.tolist(), shard.start_states(), shard.noops, strict=True
+        )
     ]
 
 
-def play(emulator: Emulator, spec: EnvironmentSpec, script: Script) -> EpisodeLog:
-    """The episode as it is logged. It is short, or has not ended, if the emulator went another way."""
-    log = EpisodeLog(spec, emulator.reset(0, script.start)[0])
-    for action, stuck in zip(script.actions.tolist(), script.stuck_frames.tolist(), strict=True):
-        frame, reward, ended, truncated = emulator.step(action, stuck)
-        log.add_step(action, reward, frame, ended=ended, truncated=truncated)
-        if ended:
-            break
-    return log
+class View(NamedTuple):
+    """Other observations of the same Atari play."""
+
+    spec: EnvironmentSpec
+    ram: bool
 
 
-def play_all(spec: EnvironmentSpec, scripts: Sequence[Script]) -> tuple[list[EpisodeLog], bytes]:
+class Replayed(EpisodeLog):
+    view: EpisodeLog  # The same episode in the `View`, if one was asked for. It has no action probabilities.
+
+
+class Player:
+    """Plays scripts in turn, on an emulator of its own."""
+
+    def __init__(self, spec: EnvironmentSpec, view: View | None = None):
+        self.emulator, self._spec, self._view = Emulator(spec), spec, view
+        if view:
+            game = self.emulator.game
+            assert isinstance(game, AtariEmulator)
+            self._ale, self._screens = game.ale, game.add_view(view.spec.observation_shape)
+
+    def play(self, script: Script) -> Replayed:
+        """The episode as it is logged. It is short, or has not ended, if the emulator went another way."""
+        frame, start = self.emulator.reset(script.noops, script.start)
+        log = Replayed(self._spec, frame)
+        if self._view:
+            log.view = EpisodeLog(self._view.spec, self._screens.frame(), start, script.emulator)
+            log.view.lives, log.view.noops = log.lives, script.noops
+        self._observe(log)
+        for action, stuck in zip(script.actions.tolist(), script.stuck_frames.tolist(), strict=True):
+            frame, reward, ended, truncated = self.emulator.step(action, stuck)
+            log.add_step(action, reward, frame, ended=ended, truncated=truncated)
+            if self._view:
+                frame = self._screens.frame()
+                log.view.add_step(action, reward, frame, ended=ended, truncated=truncated, stuck_frames=stuck)
+            self._observe(log)
+            if ended:
+                break
+        return log
+
+    def _observe(self, log: Replayed) -> None:
+        log.lives.append(self.emulator.lives())
+        if self._view and self._view.ram:
+            log.view.ram += self._ale.getRAM().data
+
+
+def play_all(
+    spec: EnvironmentSpec, scripts: Sequence[Script], view: View | None = None
+) -> tuple[list[Replayed], bytes]:
     """Plays scripts in turn on a fresh emulator. Also returns the start of the episode that would follow."""
-    emulator = Emulator(spec)
-    return [play(emulator, spec, script) for script in scripts], emulator.reset(0)[1]
+    player = Player(spec, view)
+    return [player.play(script) for script in scripts], player.emulator.reset(0)[1]
 
 
 class NativeFrame(NamedTuple):
@@ -101,11 +141,12 @@ def resimulate(episode: Episode) -> Iterator[NativeFrame]:
 
 
 def _native_frames(stored: StoredEpisode, steps: slice, script: Script) -> Iterator[NativeFrame]:
-    emulator = Emulator(stored.spec)
+    player = Player(stored.spec)
     if script.start is None:
         for earlier in _earlier_scripts(stored, script.emulator):
-            play(emulator, stored.spec, earlier)
-    emulator.reset(0, script.start)
+            player.play(earlier)
+    emulator = player.emulator
+    emulator.reset(script.noops, script.start)
     assert isinstance(emulator.game, AtariEmulator)
     ale = emulator.game.ale
     if steps.start == 0:

@@ -5,7 +5,7 @@ from typing import Any
 
 from batch_rl.dataset.discovery import PathLike, find_runs
 from batch_rl.dataset.layout import RunFolder, numbered_files
-from batch_rl.dataset.manifest import FORMAT_VERSION, read_manifest
+from batch_rl.dataset.manifest import format_of, read_manifest
 
 
 def describe_runs(path: PathLike) -> dict[str, Any]:
@@ -24,7 +24,7 @@ def _describe(folder: RunFolder) -> dict[str, Any]:
         shards.append({**fields, "bytes": sum(sizes), "missing_files": len(paths) - len(sizes)})
     return {
         "path": str(folder.root),
-        "format_version": FORMAT_VERSION,
+        "format_version": format_of(manifest.environment),
         **dataclasses.asdict(dataclasses.replace(manifest, shards=())),
         **{key: sum(shard[key] for shard in shards) for key in ("steps", "episodes", "bytes")},
         "policies": [number for number, _ in numbered_files(folder.policies)],

@@ -7,12 +7,13 @@ import numpy as np
 
 from batch_rl.agents.compute import choose_compute
 from batch_rl.agents.policy import Policy
+from batch_rl.config.environment import option_bindings
 from batch_rl.config.load import load_config
 from batch_rl.dataset.discovery import PathLike, full_path
 from batch_rl.envs.atari import rom_warning
 from batch_rl.envs.emulator import check_playable
 from batch_rl.envs.gym import gym_modules
-from batch_rl.envs.make_env import with_sticky_actions
+from batch_rl.envs.make_env import with_noops, with_sticky_actions
 from batch_rl.runs.saved import SavedPolicy, load_policy
 from batch_rl.system.trust import Received
 from batch_rl.training.evaluation import SAME_TRAJECTORY, Evaluation
@@ -39,18 +40,18 @@ def evaluate(
     on_step: Callable[[int, int], None],
 ) -> tuple[dict[str, Any], list[str]]:
     """Returns a record of the scores, and any warnings about them. What is None stays as the policy's run had it."""
-    overrides = {"Agent.epsilon_eval": epsilon, "Runner.eval_noop_max": noop_max, "Runner.seed": seed}
+    overrides = {"Agent.epsilon_eval": epsilon, "Runner.seed": seed}
     config = load_config(
         text=saved.config_text, offline=saved.offline, overrides=overrides, received=received
     )
-    spec = with_sticky_actions(saved.environment, sticky_actions)
+    noop_max = (config.runner.eval_noop_max or None) if noop_max is None else noop_max
+    spec = with_noops(with_sticky_actions(saved.environment, sticky_actions), noop_max)
     check_playable(spec)
     evaluation = Evaluation(
         spec=spec,
         epsilon=config.agent.epsilon_eval,
         num_envs=config.runner.num_eval_envs,
         episodes=episodes,
-        noop_max=config.runner.eval_noop_max,
     )
     with config.activated(), received.importing(gym_modules(spec)):
         policy = Policy(
@@ -65,7 +66,7 @@ def evaluate(
         "game": spec.game,
         "sticky_actions": spec.sticky_probability > 0,
         "epsilon": evaluation.epsilon,
-        "noop_max": evaluation.noop_max,
+        "noop_max": spec.noop_max,
         "episodes": len(scores.returns),
         "mean_return": np.mean(scores.returns),
         "std_return": np.std(scores.returns),
@@ -98,6 +99,7 @@ def collect(
             "Environment.sticky_actions": spec.sticky_probability > 0,
             "Environment.frame_skip": spec.frame_skip,
             "Environment.screen_size": spec.observation_shape[0],
+            **option_bindings(spec),
         }
     overrides = {
         **environment,
@@ -117,6 +119,7 @@ def collect(
         "Runner.compute_path": "auto",
         "Runner.policy_period": 100_000,  # The policy never changes.
     }
-    lines = (line for line in saved.config_text.splitlines() if not line.startswith("OfflineData."))
+    stale = ("OfflineData.", "Environment.sticky_probability")
+    lines = (line for line in saved.config_text.splitlines() if not line.startswith(stale))
     config = load_config(text="\n".join(lines), overrides=overrides, received=received)
     run_experiment(config, destination)

@@ -1,6 +1,7 @@
 """Restores observation files that are missing or damaged, by playing their episodes again."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -20,10 +21,10 @@ from batch_rl.tools._replayer import OnSteps, Replayer, difference, playing
 
 
 def rebuild_runs(
-    path: PathLike, trust: bool, on_progress: OnProgress
+    path: PathLike, trust: bool, on_progress: OnProgress, only: Sequence[Path] = ()
 ) -> Iterator[tuple[RunFolder, list[int]]]:
-    """Mends the runs under `path` in turn. Yields each one, with the numbers of the shards that it needed."""
-    runs = read_runs(path)
+    """Mends the runs under `path`, or `only` some. Yields each one, with the numbers of the shards that it needed."""
+    runs = read_runs(only or path)
     for run in runs:
         open_runs([run], need_frames=False)  # It names any other files that are missing or renamed.
     total, done = sum(manifest.num_steps for _, manifest in runs), 0

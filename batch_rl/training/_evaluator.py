@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from batch_rl.agents.policy import Weights
+from batch_rl.envs.make_env import with_noops
 from batch_rl.runs.metrics import Record
 from batch_rl.system.machine import usable_cores
 from batch_rl.system.output import say
@@ -78,11 +79,10 @@ class Evaluator:
     def _play(self, iteration: int, weights: Weights, on_step: Callable[[int, int], None]) -> Record:
         runner, policy = self._runner, self._trainer.policy
         evaluation = Evaluation(
-            spec=policy.spec,
+            spec=with_noops(policy.spec, runner.eval_noop_max or None),
             epsilon=self._trainer.config.agent.epsilon_eval,
             num_envs=runner.num_eval_envs,
             steps=runner.evaluation_steps,
-            noop_max=runner.eval_noop_max,
             num_workers=runner.num_workers,
         )
         began = time.perf_counter()

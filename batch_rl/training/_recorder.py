@@ -21,7 +21,7 @@ class Recorder:
         self.playing: dict[int, EpisodeLog] = {}  # By emulator.
         self.finished: list[EpisodeLog] = []  # In the order in which they ended. The next shard.
         self.finished_steps = 0
-        self._unwritten: tuple[Move, list[float]] | None = None  # A step and its rewards.
+        self._unwritten: tuple[Move, list[float], list[int]] | None = None  # A step, its rewards and lives.
 
     def begin(self, seeds: Array, starts: dict[int, bytes] | None = None) -> None:
         self._open(self._pool.reset(seeds, starts))
@@ -30,7 +30,11 @@ class Recorder:
         pool = self._pool
         self.stacks.advance(begun)
         opened = [EpisodeLog(pool.spec, pool.first_frames[i], begun[i], i) for i in sorted(begun)]
-        self.playing.update((episode.emulator, episode) for episode in opened)
+        for episode in opened:
+            self.playing[episode.emulator] = episode
+            episode.noops = pool.noops(episode.emulator)
+            if pool.spec.kind == "atari":
+                episode.lives.append(pool.first_lives.item(episode.emulator))
         return opened
 
     def record(self, move: Move, begun: dict[int, bytes]) -> list[EpisodeLog]:
@@ -40,7 +44,7 @@ class Recorder:
         """
         pool = self._pool
         self.write()
-        self._unwritten = move, pool.rewards.tolist()
+        self._unwritten = move, pool.rewards.tolist(), pool.lives.tolist()
         if begun:
             self._write(pool.frames, begun)
         return self._open(begun)
@@ -52,13 +56,15 @@ class Recorder:
 
     def _write(self, frames: Array, ended: Container[int]) -> None:
         assert self._unwritten
-        (move, rewards), self._unwritten = self._unwritten, None
+        (move, rewards, lives), self._unwritten = self._unwritten, None
         for i, (action, chance, stuck, reward) in enumerate(
             zip(move.actions, move.probabilities, move.stuck.tolist(), rewards, strict=True)
         ):
             if action == IDLE:
                 continue
             episode, ends = self.playing[i], i in ended
+            if episode.lives:
+                episode.lives.append(lives[i])
             episode.add_step(
                 action,
                 reward,
@@ -81,6 +87,8 @@ class Recorder:
         arrays = {"playing/checksum": np.array(self._checksum())}
         for i, episode in self.playing.items():
             arrays[f"playing/{i}/start"] = np.frombuffer(episode.start, np.uint8)
+            if episode.noops:
+                arrays[f"playing/{i}/noops"] = np.array(episode.noops)
             for name in ("actions", "probabilities", "stuck_frames"):
                 arrays[f"playing/{i}/{name}"] = np.array(getattr(episode, name))
         return arrays
@@ -89,7 +97,7 @@ class Recorder:
         """Plays the unfinished episodes again, timed so that all reach their last step together."""
         pool = self._pool
         emulators = range(pool.size)
-        seeds = np.zeros(pool.size, np.int64)
+        seeds = np.array([arrays.get(f"playing/{i}/noops", 0) for i in emulators], np.int64)
         self.begin(seeds, {i: arrays[f"playing/{i}/start"].tobytes() for i in emulators})
         longest = max(len(arrays[f"playing/{i}/actions"]) for i in emulators)
 

@@ -55,7 +55,6 @@ class Evaluation:
     num_envs: int
     steps: int = 0
     episodes: int = 1
-    noop_max: int = 0
     num_workers: int | None = None
 
     def play(
@@ -78,7 +77,7 @@ class Evaluation:
         def play_group(group: int, workers: int, after_step: Callable[[], None] = lambda: None) -> None:
             # Each group draws every emulator's numbers, and uses its own.
             rows, chance = groups[group], Chance(self.spec, size, copy.deepcopy(rng))
-            with Pool(self.spec, len(rows), workers, self.noop_max) as pool:
+            with Pool(self.spec, len(rows), workers) as pool:
                 player = _Player(pool, rows, seeds)
                 while player.playing and not tally.abandoned:
                     ended = player.step(policy, weights, self.epsilon, threads, chance.draw())

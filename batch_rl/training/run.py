@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import jax
 
-from batch_rl.config.settings import Config
+from batch_rl.config.settings import ATARI_OPTIONS, Config
 from batch_rl.dataset.discovery import PathLike, named_folder
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.lock import RunLock
@@ -105,9 +105,13 @@ def print_header(trainer: Trainer, details: Sequence[str]) -> None:
     platform = describe_platform(compute, {})
     cores = counted(platform["cores"], "core")
     unused_gpu = find_gpus().note if jax.default_backend() == "cpu" else None
+    options = {
+        name: value for name in ATARI_OPTIONS if (value := getattr(config.environment, name)) is not None
+    }
     lines = [
         f"Game: {spec.game}   Sticky actions: {on_or_off(spec.sticky_probability)}   "
         f"Agent: {config.agent.name}   Seed: {config.runner.seed}",
+        *["Options: " + ", ".join(f"{name} {value}" for name, value in options.items())] * bool(options),
         f"Device: {platform['device']} ({cores})   Compute path: {platform['compute_path']}",
         *details,
         *(

@@ -50,7 +50,8 @@ _RUNS = {
 }
 _ROUNDING = 1e-3  # Sums may be taken in another order than in the release. The data must be the same bytes.
 _TIMING = re.compile(r"seconds|per_second|^share_")
-_NEWER_RECORDS = re.compile(r"batch_rl|behaviour_policy|code:|precision|deterministic")
+_NEWER_RECORDS = re.compile(r"batch_rl|behaviour_policy|code:|precision|deterministic|protocol")
+_NEWER_METRICS = ("dead_units",)
 
 
 def commands(folder: str, *, unfinished: bool = False) -> dict[str, list[str]]:
@@ -67,23 +68,25 @@ def commands(folder: str, *, unfinished: bool = False) -> dict[str, list[str]]:
 
 def _arrays(path: Path) -> dict[str, Any]:
     with np.load(path) as arrays:
-        return {name: arrays[name] for name in arrays if name != "record"}
+        return {name: arrays[name] for name in arrays if name not in ("record", "lives")}
 
 
 def _contents(run: Path) -> dict[str, Any]:
-    """All that a run wrote, but for timings, the version number and the records of what made it."""
-    patterns = ("replay_logs/*", "meta/*", "config.gin")
+    """All that a run wrote, but for timings, the records of what made it, and what the release did not log."""
+    patterns = ("replay_logs/*", "config.gin")
     found: dict[str, Any] = {path.name: path.read_bytes() for p in patterns for path in run.glob(p)}
-    found |= {f"arrays of {path.name}": _arrays(path) for path in run.glob("[cp]*/*.npz")}
+    found |= {f"arrays of {path.name}": _arrays(path) for path in run.glob("[cmp]*/*.npz")}
     manifest = json.loads((run / "manifest.json").read_bytes())
     del manifest["checksum"]
     for shard in manifest["shards"]:
+        shard["checksums"].pop("lives", None)
         shard["platform"] = {k: v for k, v in shard["platform"].items() if not _NEWER_RECORDS.match(k)}
     (manifest["source"] or {}).pop("platforms", None)
     for line in map(json.loads, (run / "metrics.jsonl").read_text().splitlines()):
         found |= {
             f"{key} of iteration {line['iteration']}": None if _TIMING.search(key) else value
             for key, value in line.items()
+            if key not in _NEWER_METRICS
         }
     return {**found, "manifest.json": manifest}
 

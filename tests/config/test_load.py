@@ -165,7 +165,7 @@ def test_agent_name_must_agree_with_the_config():
     "binding",
     [
         "Optimizer.layer_decay=0.1",
-        "Environment.difficulty=1",
+        "Environment.level=1",
         "WrappedReplayBuffer.chunk_size=4",
         "difficulty=1",
     ],

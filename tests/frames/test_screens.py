@@ -15,7 +15,7 @@ from batch_rl import atari_environment
 from batch_rl.envs.emulator import Emulator
 from batch_rl.envs.games import GAMES
 from batch_rl.frames.resize import by_area, resize
-from batch_rl.frames.screens import NativeScreens, Screens
+from batch_rl.frames.screens import NativeScreens, PlainScreens
 
 # `play` with version 0.1.2 on x86, whose frames were OpenCV's. Never regenerate it.
 RELEASED = json.loads((FIXTURES / "frames_0.1.2.json").read_text())
@@ -80,7 +80,7 @@ def test_native_screens_keep_up_with_any_changes(library, height, size, seed):
     display = Display((height, 160), rng)
     if not by_area(display.getScreenDims(), shape):
         return
-    sides = Screens(display, shape), NativeScreens(display, shape, library)
+    sides = PlainScreens(display, shape), NativeScreens(display, shape, library)
     for step in range(20):
         rows = rng.integers(height, size=rng.choice([0, 1, 3, 300]))
         display.colours[rows] = rng.integers(1 + 13 * step, size=(len(rows), 160))  # New colours keep coming.

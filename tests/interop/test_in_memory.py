@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import REPOSITORY, cli, run, toy_episode, write_toy
+from helpers import REPOSITORY, cli, run, toy_episode, write_games, write_toy
 
 from batch_rl import UserError, open_dataset
 
@@ -73,6 +73,29 @@ def test_a_multi_worker_data_loader_gives_each_step_once(tmp_path):
     steps, terminals, window_steps = run_with("torch", LOADER, tmp_path)
     assert steps == [[1, t] for t in range(1, 21)] + [[2, t] for t in range(1, 31)]
     assert (terminals, window_steps) == (2, 3 * 50 - 2 * 3)
+
+
+GAMES = """
+import json, sys, torch, batch_rl
+from batch_rl.interop.torch import GameSampler, SequenceDataset, TransitionDataset
+games, Loader = batch_rl.open_games(sys.argv[1]), torch.utils.data.DataLoader
+batches = list(Loader(TransitionDataset(games), 64, num_workers=1, multiprocessing_context="spawn"))
+(windows,) = Loader(SequenceDataset(games, 3), 50, sampler=GameSampler(games, 50, weights=[0, 1, 0], seed=0))
+colour = next(iter(Loader(TransitionDataset(batch_rl.open_dataset(sys.argv[2])), 2)))
+print(json.dumps([
+    len(torch.cat([batch.state[:, 0, :3, -1] for batch in batches]).unique(dim=0)),
+    torch.cat([batch.game for batch in batches]).bincount().tolist(),
+    [windows.game.unique().tolist(), windows.action.unique().tolist()],
+    colour.state.shape,
+]))
+"""
+
+
+@pytest.mark.slow
+def test_data_loaders_take_many_games_and_colour(atari_run, tmp_path):
+    cli("derive", atari_run, tmp_path / "colour", "--color", "--subset=shards:0")
+    found = run_with("torch", GAMES, write_games(tmp_path / "games"), tmp_path / "colour")
+    assert found == [300, [60, 60, 180], [[1], [0, 2, 3, 4]], [2, 24, 24, 3, 4]]
 
 
 D3RLPY = """

@@ -66,7 +66,7 @@ def from_settings(folder: RunFolder, unknown: list[str]) -> Manifest:
         settings |= {name: written[name] for name in ("Runner.num_iterations",) if name in written}
     else:
         whole = text.endswith("\n") and "Optimizer.name" in written  # As far as its text can show.
-        settings, offline = written if whole else {}, "OfflineData.subset" in written
+        settings, offline = written if whole else {}, "Runner.num_envs" not in written
 
     def value(name: str) -> Any:
         return ast.literal_eval(settings[name])
@@ -80,7 +80,7 @@ def from_settings(folder: RunFolder, unknown: list[str]) -> Manifest:
             settings=settings,
             planned_iterations=value("Runner.num_iterations"),
         )
-    except (KeyError, ValueError, SyntaxError) as error:
+    except (KeyError, ValueError, SyntaxError, TypeError) as error:
         raise UserError(
             f"{folder.root} has no whole manifest, checkpoint, policy or config.gin, so nothing says what its game "
             "and settings were. Restore one of them from a copy. `batch-rl import` can also read Atari shards "
@@ -107,10 +107,11 @@ def _environment(settings: dict[str, str]) -> EnvironmentSpec:
     from batch_rl.config.settings import Environment
     from batch_rl.envs.gym import id_modules
 
+    prefix = "Environment."  # Newer settings are recorded only where they are not the default.
     fields = {
-        f.name: ast.literal_eval(settings[f"Environment.{f.name}"]) for f in dataclasses.fields(Environment)
+        key.removeprefix(prefix): ast.literal_eval(v) for key, v in settings.items() if key.startswith(prefix)
     }
-    if "OfflineData.subset" in settings or id_modules(fields["gym_id"]):
+    if "Runner.num_envs" not in settings or id_modules(fields["gym_id"]):
         raise ValueError("the config alone does not describe the environment")
     return described_environment(
         Environment(**fields), ast.literal_eval(settings["Runner.max_steps_per_episode"])

@@ -31,6 +31,16 @@ _COLUMNS = (
     "normalised_return",
     "path",
 )
+_ATARI_FIELDS = (
+    "frame_skip",
+    "observation_shape",
+    "stack_size",
+    "max_episode_steps",
+    "sticky_probability",
+    "mode",
+    "difficulty",
+    "noop_max",
+)
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -57,8 +67,10 @@ def _experiments(runs: Sequence[RunSummary]) -> dict[str, list[RunSummary]]:
         own = {**experiment_settings(run.manifest), **run.data_kind}
         own.pop("Runner.seed", None)
         if (spec := run.manifest.environment).kind == "atari":  # Elsewhere these come with the game.
-            names = ("frame_skip", "observation_shape", "stack_size", "max_episode_steps")
-            own |= {f"environment.{name}": str(getattr(spec, name)) for name in names}
+            own |= {f"environment.{name}": str(getattr(spec, name)) for name in _ATARI_FIELDS}
+            own["environment.full_action_space"] = run.manifest.settings.get(
+                "Environment.full_action_space", "False"
+            )
         return frozenset(own.items())
 
     labelled = {}

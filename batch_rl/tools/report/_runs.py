@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.manifest import EnvironmentSpec, Manifest, read_manifest
+from batch_rl.dataset.manifest import EnvironmentSpec, Manifest, is_in_colour, read_manifest
 from batch_rl.dataset.shard import Shard, StoredEpisode
 from batch_rl.envs.emulator import Emulator, stuck_frames
 from batch_rl.envs.gym import gym_modules
@@ -126,7 +126,11 @@ def read_run(folder: RunFolder) -> RunSummary:
         action_counts += np.bincount(shard.actions, minlength=spec.num_actions)
         action_counts[0] -= shard.info.rows - shard.info.steps  # Padding rows hold action 0.
     frames = []
-    if len(spec.observation_shape) == 2 and spec.observation_dtype == "uint8" and shards:
+    if (
+        (len(spec.observation_shape) == 2 or is_in_colour(spec))
+        and spec.observation_dtype == "uint8"
+        and shards
+    ):
         for place in np.linspace(0, len(shards), 6, endpoint=False):
             shard = shards[int(place)]
             if shard.frames_path.exists():  # A compact copy has none.

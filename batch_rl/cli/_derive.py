@@ -1,0 +1,40 @@
+"""Plays logged episodes again on all cores, and writes them with other observations. Run it again to resume."""
+
+import argparse
+
+from batch_rl.config.flags import LastOne, natural, positive
+from batch_rl.system.output import say
+from batch_rl.system.progress import ProgressBar
+from batch_rl.system.wording import counted
+from batch_rl.tools.derive import Wanted, derive_runs
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "source", metavar="SRC", help="a run, a game's folder or a root of games, also a compact export"
+    )
+    parser.add_argument("destination", metavar="DEST", help="a new folder")
+    parser.add_argument(
+        "--screen_size", type=positive, metavar="N", help="pixels a side; default: the source's"
+    )
+    parser.add_argument("--color", "--colour", action="store_true", help="frames are (N, N, 3), and not grey")
+    parser.add_argument("--ram", action="store_true", help="also keep the console's 128 bytes at each step")
+    parser.add_argument(
+        "--subset", action=LastOne, default="all", help="of each game, such as 10%% or shards:0-9"
+    )
+    parser.add_argument("--seed", type=natural, default=0, help="of a random subset; default: 0")
+
+
+def run(flags: argparse.Namespace) -> None:
+    wanted = Wanted(
+        screen_size=flags.screen_size, color=flags.color, ram=flags.ram, subset=flags.subset, seed=flags.seed
+    )
+    with ProgressBar() as bar:
+        for folder, manifest, new, widened in derive_runs(flags.source, flags.destination, wanted, bar.show):
+            shards = counted(len(manifest.shards), "shard") + f" ({new} new)" * (new < len(manifest.shards))
+            say(
+                f"{folder.root}: {manifest.num_steps:,} steps in {shards}, with frames of shape "
+                f"{manifest.environment.observation_shape}. Each episode matched the source."
+                + " Those that the subset cuts are whole here."
+                * widened
+            )

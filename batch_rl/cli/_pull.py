@@ -1,0 +1,66 @@
+"""Downloads runs of a published dataset, checks them, and rebuilds their frames. Run it again to resume."""
+
+import argparse
+
+from batch_rl.config.flags import LastOne, add_storage_flag, add_trust_flag, positive
+from batch_rl.errors import UserError
+from batch_rl.interop.stores import Flaky, Store
+from batch_rl.jobs.request import parse_seeds
+from batch_rl.system.output import say
+from batch_rl.system.progress import ProgressBar
+from batch_rl.system.wording import counted, format_bytes
+from batch_rl.tools.pull import Pull
+from batch_rl.tools.rebuild import rebuild_runs
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("url", metavar="URL", help="an export: https://, s3://, gs://, hf://, or a folder")
+    parser.add_argument("destination", metavar="DEST", help="a folder, which may hold earlier pulls")
+    parser.add_argument("--games", action=LastOne, default="all", help="such as Breakout,Pong; default: all")
+    parser.add_argument("--seeds", action=LastOne, help="such as 1-3, or 1,5; default: all")
+    parser.add_argument(
+        "--no_frames", action="store_true", help="only download; derive and rebuild can go on from it"
+    )
+    parser.add_argument(
+        "--dry_run", action="store_true", help="print the sizes, and fetch nothing but the index"
+    )
+    parser.add_argument(
+        "--timeout",
+        type=positive,
+        default=30,
+        metavar="SECONDS",
+        help="of silence from a web server; default: 30",
+    )
+    add_storage_flag(parser)
+    add_trust_flag(parser)
+
+
+def run(flags: argparse.Namespace) -> None:
+    games = [name.strip() for name in flags.games.split(",") if name.strip()]
+    if not games:
+        raise UserError("--games is empty. Write it like --games=Breakout,Pong, or --games=all.")
+    seeds = None if flags.seeds in (None, "all") else parse_seeds(flags.seeds)
+    store = Store(flags.url, dict(flags.storage_option), flags.timeout)
+    pull = Pull(store, flags.destination, None if flags.games.lower() == "all" else games, seeds)
+    needed, free = pull.disk_bytes(frames=not flags.no_frames), pull.free_bytes()
+    size = f"{counted(len(pull.runs), 'run')} of {counted(len({run.game for run in pull.runs}), 'game')}"
+    say(
+        f"{size}, {sum(run.steps for run in pull.runs):,} steps. To download: {format_bytes(pull.download_bytes)}. "
+        f"To add to the disk: {format_bytes(needed)}, of {format_bytes(free)} free."
+    )
+    if flags.dry_run:
+        return
+    if needed > free:
+        raise UserError(
+            f"{pull.root} has too little room. Free some, take fewer --games or --seeds, or pass --no_frames."
+        )
+    with ProgressBar() as bar:
+        try:
+            folders = [folder.root for folder in pull.fetch(bar.show)]
+        except Flaky as error:
+            raise UserError(f"{error} What was complete is kept: run the same command to go on.") from error
+        if flags.no_frames:
+            say(f"{pull.root} has them all, without frames. `batch-rl rebuild` restores those.")
+            return
+        for folder, _ in rebuild_runs(pull.root, flags.trust, bar.show, folders):
+            say(f"{folder.root}: all frames match the manifest.")

@@ -1,0 +1,192 @@
+"""`open_games`: many Atari games as one dataset."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from batch_rl.dataset.arguments import Seed, check_gamma, check_positive, seeded
+from batch_rl.dataset.discovery import PathLike, named_folder, subfolders
+from batch_rl.dataset.game_index import GameIndex, GameSteps
+from batch_rl.dataset.index import Run
+from batch_rl.dataset.manifest import NUM_ALE_ACTIONS, differences
+from batch_rl.dataset.reader import Dataset, check_runs, open_runs, read_runs, step_index
+from batch_rl.dataset.subsets import parse_subset
+from batch_rl.dataset.views import GameBatch, GameSequenceBatch
+from batch_rl.errors import UserError, suggest
+from batch_rl.system.arrays import Array
+
+Weights = Literal["size", "equal"] | Mapping[str, float] | Sequence[float]
+
+
+def open_games(
+    root: PathLike,
+    games: str | Iterable[str] | None = None,
+    *,
+    allow_mixed: bool = False,
+    cache_gb: float = 2.0,
+) -> "Games":
+    """Opens the Atari runs under `root` as one dataset. It reads their manifests, and nothing else yet.
+
+    Example:
+        games = batch_rl.open_games("data", ["Pong", "Breakout"])
+        batch = next(games.batches(32, seed=0, weights="equal"))
+        print(games.names[batch.game[0]])
+
+    Args:
+        root: a folder of runs, such as the `ROOT/GAME/SEED` that a launch or a pull writes.
+        games: their names, in the order that `batch.game` is to count them. None takes all, in alphabetical order.
+        allow_mixed: accept runs of one game that differ in their settings.
+        cache_gb: about how much memory to spend on the actions, rewards and offsets of shards that have been read.
+    """
+    if isinstance(cache_gb, str) or not 0 < cache_gb < math.inf:
+        raise UserError(f"cache_gb must be a number above 0, not {cache_gb!r}.")
+    top = named_folder(root)
+    asked = None if games is None else [*map(str, games.split(",") if isinstance(games, str) else games)]
+    if asked == []:
+        raise UserError("games is empty. Name some, such as ['Pong', 'Breakout'], or pass None for all.")
+    # Where each game has a folder of its name, the other games' manifests need not be read.
+    folders = {spelling(folder.name): folder for folder in subfolders(top)}
+    own = [folders.get(spelling(name), top) for name in asked] if asked else [top]
+    by_game: dict[str, list[Run]] = {}
+    for run in read_runs([top] if top in own else own):
+        by_game.setdefault(run[1].environment.game, []).append(run)
+    names = list(dict.fromkeys(find_game(name, by_game, top) for name in asked)) if asked else sorted(by_game)
+    for name in names:
+        check_runs(by_game[name], allow_mixed)
+        _check_fits(by_game[names[0]][0], by_game[name][0])
+    return Games(GameIndex([GameSteps.of_all(by_game[name]) for name in names], cache_gb * 1e9))
+
+
+def spelling(game: str) -> str:
+    """What the usual spellings of a game's name have in common: MsPacman, ms_pacman and ALE/MsPacman-v5."""
+    return re.sub(r"^ale/|(noframeskip)?-v\d$|[\s_.'*-]", "", game.strip().lower())
+
+
+def find_game(typed: str, names: Iterable[str], where: object) -> str:
+    known = {spelling(name): name for name in names}
+    if spelling(typed) not in known:
+        hint = suggest(typed, known.values()) or f" It has {', '.join(sorted(known.values()))}."
+        raise UserError(f"{where} has no game called {typed!r}.{hint}")
+    return known[spelling(typed)]
+
+
+def _check_fits(first: Run, other: Run) -> None:
+    (folder, manifest), specs = other, [run[1].environment for run in (first, other)]
+    if manifest.environment.kind != "atari":
+        raise UserError(
+            f"{folder.root} is of {manifest.environment.game}, which is no Atari game. Name the games."
+        )
+    if found := differences(*({"frames": s.observation_shape, "stack_size": s.stack_size} for s in specs)):
+        raise UserError(
+            f"{first[0].root} and {folder.root} cannot share a batch ({'; '.join(found)}). Name games that agree."
+        )
+
+
+class Games:
+    """Logged steps of many games. Actions are ALE's 18 ids, whatever set a game was logged with."""
+
+    def __init__(self, index: GameIndex, subsets: Sequence[tuple[str, int]] = ()):
+        self._index, self._subsets = index, tuple(subsets)
+
+    def __repr__(self) -> str:
+        return f"Games(games={len(self.names)}, steps={self.num_steps}, episodes={self.num_episodes})"
+
+    def __getitem__(self, name: str) -> Dataset:
+        """One game's steps of this subset as a `Dataset`, with its episodes, returns and own action indices."""
+        game = self._index.games[self.names.index(find_game(str(name), self.names, "This dataset"))]
+        data = open_runs(game.runs, allow_mixed=True)
+        for spec, seed in self._subsets:
+            data = data.subset(spec, seed)
+        return data
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    @property
+    def names(self) -> list[str]:
+        """The games, which `batch.game` indexes."""
+        return [game.runs[0][1].environment.game for game in self._index.games]
+
+    @property
+    def num_actions(self) -> int:
+        return NUM_ALE_ACTIONS
+
+    @property
+    def num_steps(self) -> int:
+        return int(self._index.sizes.sum())
+
+    @property
+    def num_episodes(self) -> int:
+        return sum(game.episodes for game in self._index.games)
+
+    def subset(self, spec: str, seed: int = 0) -> "Games":
+        """That subset of each game, as `Dataset.subset` takes it. It reads every shard's list of episodes once."""
+        if not parse_subset(spec):
+            return self
+        games = []
+        for name in self.names:
+            try:
+                games.append(GameSteps.of_selection(step_index(self[name].subset(spec, seed))))
+            except UserError as error:
+                raise UserError(f"{name}: {error}") from None
+        return Games(GameIndex(games, self._index.cache_bytes), [*self._subsets, (spec, seed)])
+
+    def batches(
+        self,
+        batch_size: int = 32,
+        seed: Seed = None,
+        *,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        weights: Weights = "size",
+    ) -> Iterator[GameBatch]:
+        """Endless batches of transitions. Each draws a game, and then uniformly one of its steps.
+
+        `weights` says how often each game is drawn: by its "size" in steps, "equal", or by a number for each name.
+        """
+        check_positive(batch_size=batch_size, n_step=n_step)
+        check_gamma(gamma)
+        return (self._index.transitions(at, n_step, gamma) for at in draws(self, batch_size, seed, weights))
+
+    def sequences(
+        self, length: int, batch_size: int = 32, seed: Seed = None, *, weights: Weights = "size"
+    ) -> Iterator[GameSequenceBatch]:
+        """Endless batches of windows. Each starts at a step drawn as in `batches`, and stays in its episode."""
+        check_positive(length=length, batch_size=batch_size)
+        return (self._index.sequences(at, length) for at in draws(self, batch_size, seed, weights))
+
+
+def game_index(games: Games) -> GameIndex:
+    """For the rest of batch_rl. It is no attribute, because those of `Games` are public."""
+    return games._index
+
+
+def draws(games: Games, count: int, seed: Seed, weights: Weights) -> Iterator[Array]:
+    """Endless arrays of `count` steps' numbers."""
+    rng, index, shares = seeded(seed), game_index(games), _shares(games, weights)
+    return (index.draw(rng, count, shares) for _ in itertools.count())
+
+
+def _shares(games: Games, weights: Any) -> Array:
+    names, given = games.names, weights
+    if isinstance(weights, str):
+        given = {"size": game_index(games).sizes, "equal": [1] * len(names)}.get(weights.lower())
+    elif isinstance(weights, Mapping):
+        named = {find_game(str(name), names, "This dataset"): weight for name, weight in weights.items()}
+        if lacking := [name for name in names if name not in named]:
+            raise UserError(
+                f"weights has none for {', '.join(lacking[:5])}. Give each game one, which may be 0."
+            )
+        given = [named[name] for name in names]
+    values = np.asarray(given)
+    valid = values.dtype.kind in "iuf" and values.shape == (len(names),)
+    if not (valid and values.min() >= 0 and 0 < values.sum() < np.inf):
+        raise UserError(
+            f"weights must be 'size', 'equal', or a number of at least 0 for each of the {len(names)} games, "
+            f"not {repr(weights)[:60]}."
+        )
+    return values / values.sum()

@@ -1,0 +1,148 @@
+"""The dataset card of an export: a README.md with the header that the Hugging Face Hub reads."""
+
+import re
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+
+from batch_rl.dataset.index import Run
+from batch_rl.dataset.manifest import NUM_ALE_ACTIONS, Manifest, spec_options
+from batch_rl.interop.published import PublishedRun
+from batch_rl.system.machine import library_versions
+from batch_rl.system.wording import counted, format_bytes, plain
+
+CARD = "README.md"
+_SIZES = ("1K", "10K", "100K", "1M", "10M", "100M", "1B", "10B", "100B", "1T")
+
+_TEXT = """---
+pretty_name: {title}
+task_categories:
+- reinforcement-learning
+tags:
+- offline-rl
+- batch_rl
+size_categories:
+- {size_category}
+viewer: false
+---
+
+# {title}
+
+This is every step that the agents below took: {steps:,} steps, in {runs}. It was made with batch_rl, and is stored
+as each episode's start and actions. Those take {download}. The frames, which take {frames}, are rebuilt on your
+machine and checked against the originals' checksums. No ROM is included: ale-py brings them.
+
+## How to load it
+
+Install batch_rl. `URL` is the address of the folder that holds this file and `index.json`.
+
+```sh
+batch-rl pull URL data    # --games and --seeds take a part, and --dry_run only prints the sizes
+```
+
+```python
+import batch_rl
+
+data = batch_rl.{opener}("data")
+batch = next(data.batches(batch_size=32, seed=0))
+```
+
+## Games and returns
+
+A return is an episode's raw score. The table has the mean over each run's episodes, and then over the runs.
+The last shard is the last iteration.
+
+{returns}
+
+## Protocol
+
+The 2019 protocol is that of the DQN Replay Dataset. Each run's `manifest.json` has all of its settings.
+
+{protocols}
+
+## Versions
+
+With another ale-py than the one named here, rebuilding takes longer, and is refused if any frame comes out differently.
+
+{versions}
+
+## How to cite
+
+Cite this dataset by its address, and the batch_rl version above. Its design is from:
+
+```bibtex
+@inproceedings{{agarwal2020optimistic,
+  title = {{An Optimistic Perspective on Offline Reinforcement Learning}},
+  author = {{Agarwal, Rishabh and Schuurmans, Dale and Norouzi, Mohammad}},
+  booktitle = {{International Conference on Machine Learning}},
+  year = {{2020}}
+}}
+```
+"""
+
+
+def card_text(places: Mapping[str, Run], published: Sequence[PublishedRun]) -> str:
+    manifests = [manifest for _, manifest in places.values()]
+    games, steps = {manifest.environment.game for manifest in manifests}, sum(run.steps for run in published)
+    atari = all(manifest.environment.kind == "atari" for manifest in manifests)
+    digits = len(str(steps)) - 4
+    return _TEXT.format(
+        title=f"Replay data of {counted(len(games), 'Atari game' if atari else 'environment')}",
+        size_category="n<1K" if digits < 0 else f"{_SIZES[digits]}<n<{_SIZES[digits + 1]}",
+        steps=steps,
+        runs=counted(len(published), "run"),
+        download=format_bytes(sum(file.size for run in published for file in run.files)),
+        frames=format_bytes(sum(run.frame_bytes for run in published)),
+        opener="open_games" if atari and len(games) > 1 else "open_dataset",
+        returns=_table(
+            ("Game", "Agent", "Seeds", "Steps", "Mean return", "Last shard's"), _returns(manifests)
+        ),
+        protocols=_table(("Agent", "Protocol", "Environment"), map(_protocol, manifests)),
+        versions=_table(
+            tuple(names := library_versions()),
+            (tuple(s.platform.get(name, "unknown") for name in names) for m in manifests for s in m.shards),
+        ),
+    )
+
+
+def _returns(manifests: Sequence[Manifest]) -> Iterable[tuple[str, ...]]:
+    groups: dict[tuple[str, str], list[Manifest]] = {}
+    for manifest in manifests:
+        groups.setdefault((manifest.environment.game, manifest.agent), []).append(manifest)
+    for names, runs in groups.items():
+        means = (
+            statistics.fmean([s.mean_return for s in m.shards], [s.episodes for s in m.shards]) for m in runs
+        )
+        yield (
+            *names,
+            ", ".join(str(m.seed) for m in runs),
+            f"{sum(m.num_steps for m in runs):,}",
+            f"{statistics.fmean(means):,.1f}",
+            f"{statistics.fmean(m.shards[-1].mean_return for m in runs):,.1f}",
+        )
+
+
+def _protocol(manifest: Manifest) -> tuple[str, ...]:
+    spec = manifest.environment
+    facts = {
+        "frames": " x ".join(map(str, spec.observation_shape)),
+        "frame skip": spec.frame_skip,
+        "sticky probability": spec.sticky_probability,
+        **spec_options(spec),
+    }
+    if manifest.settings.get("Environment.full_action_space") == "True":
+        facts["actions"] = NUM_ALE_ACTIONS
+    environment = ", ".join(f"{name} {value}" for name, value in facts.items())
+    return manifest.agent, manifest.shards[-1].platform.get("protocol", "not recorded"), environment
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Each distinct row once. Names are text, whatever Markdown or HTML they hold."""
+
+    def line(cells: Sequence[str]) -> str:
+        return (
+            "| "
+            + " | ".join(re.sub(r"([\\|`*<>\[\]&$~]|\b_|_\b)", r"\\\1", plain(cell)) for cell in cells)
+            + " |"
+        )
+
+    return "\n".join([line(header), "|---" * len(header) + "|", *map(line, dict.fromkeys(rows))])

@@ -1,0 +1,199 @@
+"""Plays logged episodes again, and writes them as a dataset with other observations."""
+
+import array
+import dataclasses
+import json
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from batch_rl.dataset.compression import crc32
+from batch_rl.dataset.discovery import PathLike, full_path, named_folder
+from batch_rl.dataset.episode import EpisodeLog
+from batch_rl.dataset.index import Run
+from batch_rl.dataset.layout import RunFolder
+from batch_rl.dataset.lock import RunLock
+from batch_rl.dataset.manifest import Manifest, differences, read_manifest, spec_fields, write_manifest
+from batch_rl.dataset.reader import open_runs, read_runs, step_index
+from batch_rl.dataset.shard import Shard, StoredEpisode
+from batch_rl.dataset.shard_writer import frames_header, stream_shard
+from batch_rl.dataset.writer import require_empty
+from batch_rl.envs.emulator import check_playable
+from batch_rl.errors import UserError
+from batch_rl.system.machine import library_versions
+from batch_rl.system.progress import OnProgress
+from batch_rl.tools._replayer import OnSteps, Replayer, difference
+from batch_rl.tools._resimulate import Replayed, View
+
+_SCREEN_SIZES = range(8, 513)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wanted:
+    """Each field is the flag of `batch-rl derive` that has its name. None keeps the source's size."""
+
+    screen_size: int | None
+    color: bool
+    ram: bool
+    subset: str
+    seed: int
+
+
+class Derived(NamedTuple):
+    folder: RunFolder
+    manifest: Manifest
+    new_shards: int
+    widened: bool  # Whether the subset cut episodes, which were then taken whole.
+
+
+class _Job(NamedTuple):
+    run: Run
+    target: RunFolder
+    episodes: dict[int, list[int]]  # The numbers of the chosen ones, by their shard's index.
+    steps: dict[int, int]  # Of those episodes, likewise.
+    widened: bool
+
+
+def derive_runs(
+    source: PathLike, destination: PathLike, wanted: Wanted, on_progress: OnProgress
+) -> Iterator[Derived]:
+    """Derives the runs under `source` in turn, each at its own place under `destination`. It resumes."""
+    if wanted.screen_size not in (None, *_SCREEN_SIZES):
+        raise UserError(f"--screen_size must be from {_SCREEN_SIZES[0]} to {_SCREEN_SIZES[-1]}.")
+    root, final, runs = named_folder(source), full_path(destination), read_runs(source)
+    if final.resolve().is_relative_to(root.resolve()):
+        raise UserError(f"{final} lies inside the source, {root}. Name a folder outside it.")
+    for folder, manifest in runs:
+        if manifest.environment.kind != "atari" or "start_state" in manifest.missing:
+            raise UserError(f"{folder.root} has no Atari emulator states, so it cannot be played again.")
+        check_playable(manifest.environment)
+    jobs: list[_Job] = []
+    for game in dict.fromkeys(manifest.environment for _, manifest in runs):
+        alike = [run for run in runs if run[1].environment == game]
+        jobs += _choose(
+            alike, [RunFolder(final / folder.root.relative_to(root)) for folder, _ in alike], wanted
+        )
+    for job in jobs:  # Before anything is written.
+        _begun(job, wanted)
+    total, done = sum(sum(job.steps.values()) for job in jobs), 0
+
+    def on_steps(steps: int) -> None:
+        nonlocal done
+        done += steps
+        on_progress(done / total, f"{done:,} of {total:,} steps")
+
+    for job in jobs:
+        with RunLock(job.target) as lock:
+            derived = _derive(job, wanted, lock, on_steps)
+        yield derived
+
+
+def _choose(runs: Sequence[Run], targets: Sequence[RunFolder], wanted: Wanted) -> Iterator[_Job]:
+    """Applies the subset to one game's runs together, as a reader of them would."""
+    index = step_index(open_runs(runs, need_frames=False).subset(wanted.subset, wanted.seed))
+    for number in np.unique(index.selection.run).tolist():
+        rows = index.selection.take(index.selection.run == number)
+        episodes, steps = {}, {}
+        for place in np.unique(rows.shard).tolist():
+            shard, own = index.shards[place], np.unique(rows.episode[rows.shard == place])
+            episodes[shard.info.index], steps[shard.info.index] = (
+                own.tolist(),
+                int(shard.table.length[own].sum()),
+            )
+        yield _Job(
+            runs[number], targets[number], episodes, steps, sum(steps.values()) > int(rows.steps.sum())
+        )
+
+
+def _record(job: _Job, wanted: Wanted) -> dict[str, Any]:
+    """What a derived run was made from. The source is known by its first shard, since it may grow or move."""
+    fingerprint = zlib.crc32(json.dumps(job.run[1].shards[0].checksums, sort_keys=True).encode())
+    return {"source": fingerprint, "subset": wanted.subset, "seed": wanted.seed, "ram": wanted.ram}
+
+
+def _begun(job: _Job, wanted: Wanted) -> Manifest:
+    """The manifest to add to. Refuses a folder that holds anything else."""
+    source = job.run[1]
+    sides = (wanted.screen_size,) * 2 if wanted.screen_size else source.environment.observation_shape[:2]
+    fresh = Manifest(
+        environment=dataclasses.replace(source.environment, observation_shape=(*sides, *[3] * wanted.color)),
+        agent=source.agent,
+        seed=source.seed,
+        num_envs=source.num_envs,
+        missing=source.missing,
+        planned_iterations=source.planned_iterations if sum(job.steps.values()) == source.num_steps else None,
+    )
+    if not job.target.manifest.exists():
+        require_empty(job.target)
+        return fresh
+    found = read_manifest(job.target)
+    changed = differences(spec_fields(found.environment), spec_fields(fresh.environment))
+    for info in found.shards[:1]:
+        changed += differences(info.platform.get("derived", {}), _record(job, wanted))
+    # A subset of a source that has grown since may be other episodes.
+    done = {index: steps for index, steps in job.steps.items() if index < found.iterations}
+    if changed or found.settings or found.source or done != {info.index: info.steps for info in found.shards}:
+        reason = next(
+            (phrase for phrase in changed if not phrase.startswith("source")), "it has other episodes"
+        )
+        raise UserError(
+            f"{job.target.root} holds other data ({reason}). To go on with it, use the source and flags that began "
+            "it. Otherwise name a new folder."
+        )
+    return dataclasses.replace(fresh, shards=found.shards, iterations=found.iterations)
+
+
+def _derive(job: _Job, wanted: Wanted, lock: RunLock, on_steps: OnSteps) -> Derived:
+    manifest = _begun(job, wanted)
+    spec, before = manifest.environment, len(manifest.shards)
+    write_manifest(job.target, manifest, spare=True)
+    on_steps(manifest.num_steps)
+    with Replayer(job.run, View(spec, wanted.ram)) as replayer:
+        for shard in replayer.shards:
+            index = shard.info.index
+            if index < manifest.iterations or not (chosen := job.episodes.get(index)):
+                continue
+            rows = job.steps[index] + len(chosen) * (spec.stack_size - 1)
+            platform = {**shard.info.platform, **library_versions(), "derived": _record(job, wanted)}
+            if spec != shard.spec:
+                platform["protocol"] = (
+                    f"not the 2019 protocol: frames of shape {spec.observation_shape} were derived"
+                )
+            episodes = _checked(shard.unloaded(), replayer.episodes(shard, set(chosen)), on_steps)
+            info = stream_shard(
+                job.target, index, manifest.num_rows, frames_header(spec, rows), episodes, platform
+            )
+            lock.check()
+            manifest = manifest.with_shard(info)
+            write_manifest(job.target, manifest, spare=True)
+    return Derived(job.target, manifest, len(manifest.shards) - before, job.widened)
+
+
+def _checked(shard: Shard, played: Iterator[tuple[int, Replayed]], on_steps: OnSteps) -> Iterator[EpisodeLog]:
+    """Yields each episode's new view, once the emulator has given its old one again.
+
+    A compact export has only each episode's last frame. So a whole shard is also held to its checksum of frames.
+    """
+    has_frames, crc, count = shard.frames_path.exists(), 0, 0
+    for number, log in played:
+        stored = StoredEpisode(shard, number)
+        if what := difference(log, stored, frames=has_frames):
+            raise _not_repeated(shard, f"the {what} of episode {number}")
+        for block in range(0 if has_frames else len(log.blocks)):
+            crc = crc32(log.block(block), crc)
+        count += 1
+        log.view.probabilities = array.array("f", shard.probabilities[stored.span].tolist())
+        on_steps(log.length)
+        yield log.view
+    if not has_frames and count == shard.info.episodes and crc != shard.info.checksums["observation"]:
+        raise _not_repeated(shard, "the frames")
+
+
+def _not_repeated(shard: Shard, what: str) -> UserError:
+    return UserError(
+        f"The emulator does not reproduce {what} in shard {shard.info.index} of {shard.folder.root}. The shards "
+        f"before it are kept. Install the ale-py version that made it, {shard.info.platform.get('ale-py')}."
+    )

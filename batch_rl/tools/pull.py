@@ -1,0 +1,201 @@
+"""Fetches runs of a published dataset. Nothing reaches its place until its size and checksum are the index's."""
+
+import functools
+import hashlib
+import math
+import shutil
+import threading
+import time
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import TypeVar
+
+from batch_rl.dataset.discovery import PathLike, full_path
+from batch_rl.dataset.files import atomic_write
+from batch_rl.dataset.games import find_game
+from batch_rl.dataset.layout import RunFolder
+from batch_rl.dataset.lock import RunLock
+from batch_rl.dataset.manifest import Manifest, read_manifest
+from batch_rl.dataset.writer import require_empty
+from batch_rl.errors import UserError
+from batch_rl.interop.published import INDEX, MAX_INDEX_BYTES, File, PublishedRun, is_run_file, parse_index
+from batch_rl.interop.stores import Flaky, Store
+from batch_rl.system.progress import OnProgress
+from batch_rl.system.wording import format_bytes, plain
+
+_THREADS = 8
+_PAUSES = (0.5, 2.0)  # Seconds before each further try.
+_MOST_FRAME_BYTES = 2**24
+
+Result = TypeVar("Result")
+
+
+def _tried(attempt: Callable[[], Result]) -> Result:
+    for pause in _PAUSES:
+        try:
+            return attempt()
+        except Flaky:
+            time.sleep(pause)
+    return attempt()
+
+
+class Pull:
+    """Reads the index and checks the destination as it is built. It writes nothing until `fetch`."""
+
+    def __init__(
+        self, store: Store, destination: PathLike, games: Sequence[str] | None, seeds: Sequence[int] | None
+    ):
+        self._store, self.root = store, full_path(destination)
+        text = _tried(lambda: b"".join(store.read(INDEX, MAX_INDEX_BYTES)))
+        if len(text) > MAX_INDEX_BYTES:
+            raise UserError(f"{store.where(INDEX)} is larger than the limit of {MAX_INDEX_BYTES >> 20} MB.")
+        self.runs = self._chosen(parse_index(text, store.where(INDEX)), games, seeds)
+        self._todo = {run: self._lacking(run) for run in self.runs}
+        self.download_bytes = sum(file.size for files in self._todo.values() for file in files)
+        self._stopped, self._received = threading.Event(), 0
+
+    def folder(self, run: PublishedRun) -> RunFolder:
+        return RunFolder(self.root / run.place)
+
+    def disk_bytes(self, frames: bool) -> int:
+        """How much more the destination will hold."""
+        present = (path for run in self.runs for path in self.folder(run).replay_logs.glob("*observation*"))
+        lacking = sum(run.frame_bytes for run in self.runs) - sum(path.stat().st_size for path in present)
+        return self.download_bytes + frames * max(0, lacking)
+
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(next(path for path in (self.root, *self.root.parents) if path.exists())).free
+
+    def fetch(self, on_progress: OnProgress) -> Iterator[RunFolder]:
+        """Downloads each run in turn, and yields it once it is a whole compact copy."""
+        for run, files in self._todo.items():
+            folder = self.folder(run)
+            with RunLock(folder):
+                shutil.rmtree(folder.staging, ignore_errors=True)
+                # The manifest is first, so that a later pull knows the folder for its own.
+                first = [file for file in files if run.is_packed or file.name == folder.manifest.name]
+                self._download_all(run, first, on_progress)
+                if first and run.is_packed:
+                    self._unpack(run, folder.staging / first[0].name)
+                manifest = self._checked_manifest(run)
+                self._download_all(run, [file for file in files if file not in first], on_progress)
+                if lacking := _lacking_shard_files(folder, manifest):
+                    raise UserError(f"The export of {run.place} lacks {lacking[0].name}. Tell its publisher.")
+                if not folder.spare_manifest.exists():
+                    with atomic_write(folder, folder.spare_manifest) as spare:
+                        spare.write(folder.manifest.read_bytes())
+            yield folder
+
+    def _chosen(
+        self, runs: list[PublishedRun], games: Sequence[str] | None, seeds: Sequence[int] | None
+    ) -> list[PublishedRun]:
+        if games:
+            names = {find_game(game, {plain(run.game) for run in runs}, self._store.name) for game in games}
+            runs = [run for run in runs if run.game in names]
+        if not seeds:
+            return runs
+        for game in dict.fromkeys(run.game for run in runs):
+            there = [run.seed for run in runs if run.game == game]
+            if absent := [seed for seed in seeds if seed not in there]:
+                raise UserError(f"{self._store.name} has no seed {absent[0]} of {plain(game)}, only {there}.")
+        return [run for run in runs if run.seed in seeds]
+
+    def _lacking(self, run: PublishedRun) -> Sequence[File]:
+        """The files that are still to be fetched. Refuses a folder that holds anything but this run."""
+        folder = self.folder(run)
+        if not folder.manifest.exists():
+            require_empty(folder)
+            return run.files
+        if File.of(folder.manifest, "").sha256 != run.manifest_sha256:
+            raise UserError(
+                f"{folder.root} holds another run than {self._store.where(run.place)}. Name a new folder."
+            )
+        # The spare is written last. From then on, the reader checks each file against the manifest.
+        if folder.spare_manifest.exists() and not _lacking_shard_files(folder, read_manifest(folder)):
+            return ()
+        return [file for file in run.files if run.is_packed or not file.is_at(folder.root / file.name)]
+
+    def _download_all(self, run: PublishedRun, files: Sequence[File], on_progress: OnProgress) -> None:
+        pool = ThreadPoolExecutor(_THREADS)
+        try:
+            for future in [
+                pool.submit(_tried, functools.partial(self._download, run, file)) for file in files
+            ]:
+                while not wait([future], 0.2).done:
+                    self._show(on_progress)
+                future.result()
+                self._show(on_progress)
+        except BaseException:
+            self._stopped.set()
+            raise
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _show(self, on_progress: OnProgress) -> None:
+        done = min(self._received, self.download_bytes)
+        on_progress(
+            done / max(1, self.download_bytes), f"{format_bytes(done)} of {format_bytes(self.download_bytes)}"
+        )
+
+    def _download(self, run: PublishedRun, file: File) -> None:
+        folder, name = self.folder(run), (Path(run.place) / file.name).as_posix()
+        digest, size, page = hashlib.sha256(), 0, False
+        with atomic_write(folder, (folder.staging if run.is_packed else folder.root) / file.name) as out:
+            for chunk in self._store.read(name, file.size):
+                if self._stopped.is_set():
+                    raise UserError("Another file has failed.")
+                page |= not size and chunk.lstrip()[:1] == b"<"
+                size += out.write(chunk)
+                digest.update(chunk)
+                self._received += len(chunk)
+            if (size, digest.hexdigest()) != (file.size, file.sha256):
+                fault = "its checksum is not the index's"
+                if page:
+                    fault = "the server sent a web page in its place, such as a login or error page"
+                elif size != file.size:
+                    fault = f"it is {'longer' if size > file.size else 'shorter'} than the index's {file.size:,} bytes"
+                raise Flaky(f"{self._store.where(name)} was refused: {fault}.")
+
+    def _unpack(self, run: PublishedRun, path: Path) -> None:
+        folder = self.folder(run)
+        try:
+            with zipfile.ZipFile(path) as archive:
+                members = sorted(
+                    archive.infolist(), key=lambda member: member.filename != folder.manifest.name
+                )
+                for member in members:
+                    if not is_run_file(member.filename) or member.compress_type != zipfile.ZIP_STORED:
+                        raise ValueError(f"{member.filename[:80]!r} is not a plain file of a run")
+                if sum(member.file_size for member in members) > path.stat().st_size:
+                    raise ValueError("its files are larger than it is")
+                if hashlib.sha256(archive.read(folder.manifest.name)).hexdigest() != run.manifest_sha256:
+                    raise ValueError("its manifest is not the index's")
+                for member in members:
+                    if not (target := folder.root / member.filename).exists():
+                        with archive.open(member) as stream, atomic_write(folder, target) as out:
+                            shutil.copyfileobj(stream, out)
+        except (zipfile.BadZipFile, ValueError, KeyError, RuntimeError, EOFError) as error:
+            raise UserError(f"The archive of {self._store.where(run.place)} was refused: {error}.") from error
+        finally:
+            path.unlink()
+
+    def _checked_manifest(self, run: PublishedRun) -> Manifest:
+        """The sizes that were shown came from the index, and so the run must be the one that it describes."""
+        manifest = read_manifest(self.folder(run))
+        spec = manifest.environment
+        if (spec.game, manifest.seed, manifest.num_steps) != (run.game, run.seed, run.steps):
+            raise UserError(
+                f"The manifest of {self._store.where(run.place)} is not of the run that the index lists."
+            )
+        if math.prod(spec.observation_shape) * spec.stack_size > _MOST_FRAME_BYTES:
+            raise UserError(
+                f"{self._store.where(run.place)} claims frames of the shape {spec.observation_shape}."
+            )
+        return manifest
+
+
+def _lacking_shard_files(folder: RunFolder, manifest: Manifest) -> list[Path]:
+    missing = folder.missing_files(info.index for info in manifest.shards)
+    return [path for path in missing if "observation" not in path.name]

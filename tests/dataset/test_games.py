@@ -1,0 +1,117 @@
+"""Many games as one dataset. Each toy frame holds its game, its episode and its step."""
+
+import pickle
+
+import numpy as np
+import pytest
+from helpers import toy_episode, write_games, write_toy
+
+from batch_rl import UserError, make_env, open_dataset, open_games
+from batch_rl.dataset.games import game_index
+from batch_rl.dataset.shard import Shard
+
+ALE_IDS = {"Breakout": [0, 1, 3, 4], "MsPacman": [0, 2, 3, 4, 5, 6, 7, 8, 9], "Pong": list(range(18))}
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return write_games(tmp_path_factory.mktemp("games"))
+
+
+def seen(batch):
+    """The game, episode and step of each state."""
+    return {tuple(state) for state in batch.state[:, 0, :3, -1].tolist()}
+
+
+def test_opening_reads_no_shard(root, monkeypatch):
+    monkeypatch.delattr(Shard, "read_sidecar")
+    games = open_games(root)
+    assert (games.names, games.num_steps, games.num_episodes, games.num_actions) == ([*ALE_IDS], 300, 30, 18)
+
+
+def test_batches_cover_every_step_with_ales_actions(root):
+    games = open_games(root, cache_gb=1e-5)
+    batch = next(games.batches(4000, seed=0, n_step=2, gamma=0.5))
+    game, episode, step = batch.state[:, 0, :3, -1].T
+    assert len(seen(batch)) == games.num_steps and (batch.game == game).all()
+    assert batch.action.tolist() == [
+        ALE_IDS[games.names[g]][(e + t) % 4] for g, e, t in zip(game, episode, step, strict=True)
+    ]
+    assert (batch.next_state[:, 0, 2, -1] == np.minimum(step + 2, 10)).all() and (
+        batch.terminal == (step >= 8)
+    ).all()
+    assert (batch.reward == np.where(step == 9, 1, 1.5)).all()
+    assert game_index(games)._open.cache_info().currsize < 16  # That many shards were read.
+
+
+def test_sequences_stay_in_their_episode(root):
+    games = open_games(root, "pong, ms_pacman")
+    batch = next(games.sequences(4, 200, seed=0))
+    game, episode, step = batch.state[:, 0, 0, :3, -1].T
+    assert games.names == ["Pong", "MsPacman"] and (batch.game == 2 - game).all()
+    assert (batch.mask.sum(axis=1) == np.minimum(4, 10 - step)).all() and not batch.action[~batch.mask].any()
+    second = batch.mask[:, 1] & (game == 1)
+    assert (batch.action[second, 1] == np.take(ALE_IDS["MsPacman"], (episode + step + 1)[second] % 4)).all()
+
+
+@pytest.mark.parametrize(
+    ("weights", "shares"),
+    [
+        ("size", [0.2, 0.2, 0.6]),
+        ("equal", [1 / 3] * 3),
+        ({"pong": 0, "Breakout": 3, "MsPacman": 1}, [0.75, 0.25, 0]),
+    ],
+)
+def test_games_are_drawn_by_their_weights(root, weights, shares):
+    batch = next(open_games(root).batches(3000, seed=1, weights=weights))
+    np.testing.assert_allclose(np.bincount(batch.game, minlength=3) / 3000, shares, atol=0.03)
+
+
+@pytest.mark.parametrize("spec", ["30%", "paper:0.002%", "shards:1+last:10%"])
+def test_a_subset_is_that_of_each_game(root, spec):
+    games = pickle.loads(pickle.dumps(open_games(root).subset(spec, seed=4)))
+    each = [open_dataset(root / name).subset(spec, seed=4) for name in games.names]
+    assert seen(next(games.batches(2000, seed=0))) == set().union(
+        *(seen(next(d.batches(1000, seed=0))) for d in each)
+    )
+    assert [games[name].num_steps for name in games] == [data.num_steps for data in each]
+    assert games.subset("last:50%").num_steps == sum(data.subset("last:50%").num_steps for data in each)
+
+
+def test_a_model_of_many_games_can_be_evaluated_with_ales_actions(full_size_run):
+    games = open_games(full_size_run.parents[1])
+    own, full = (
+        make_env(games["Breakout"], full_action_space=flag, sticky_actions=False) for flag in (False, True)
+    )
+    own.reset(seed=0), full.reset(seed=0)
+    assert (own.action_space.n, full.action_space.n) == (4, 18)
+    np.testing.assert_array_equal([own.step(3)[0] for _ in range(9)], [full.step(4)[0] for _ in range(9)])
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda root: open_games(root, ["Pnog"]), "no game called 'Pnog'. Did you mean Pong"),
+        (lambda root: open_games(root, []), "games is empty"),
+        (lambda root: open_games(root).batches(weights={"Pong": 1}), "has none for Breakout, MsPacman"),
+        (lambda root: open_games(root).batches(weights=[1, -1, 1]), "at least 0 for each of the 3 games"),
+        (lambda root: open_games(root).sequences(3, weights="uniform"), "'size', 'equal'"),
+        (lambda root: open_games(root).subset("shards:3"), "Breakout: There is no shard 3"),
+        (open_dataset, "open_games reads many games"),
+    ],
+)
+def test_mistakes_are_named(root, mistake, message):
+    with pytest.raises(UserError, match=message):
+        mistake(root)
+
+
+def test_games_that_cannot_share_a_batch_are_refused(full_size_run, tmp_path):
+    write_games(tmp_path)
+    (tmp_path / "Breakout").rename(tmp_path / ".hidden")
+    (tmp_path / "Breakout").symlink_to(full_size_run.parent)
+    with pytest.raises(UserError, match=r"frames: \(84, 84\), not \(4, 4\)"):
+        open_games(tmp_path)
+    write_toy(tmp_path / "toy/1", [toy_episode(0, 3)])
+    with pytest.raises(UserError, match="no Atari game"):
+        open_games(tmp_path, ["Pong", "toy"])
+    assert open_games(tmp_path, ["Pong"]).names == ["Pong"]
