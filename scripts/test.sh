@@ -6,23 +6,27 @@ cd "$(dirname "$0")/.."
 source scripts/venv.sh
 export PATH="$PWD/.venv/bin:$PATH"
 
+# PyTorch and d3rlpy get an environment of their own: d3rlpy pins other versions of Gym and Gymnasium.
+install_peers() {
+    echo "Installing PyTorch and d3rlpy into .venv/peers."
+    "$(find_python)" -m venv .venv/peers
+    .venv/peers/bin/pip install --quiet --disable-pip-version-check --no-compile torch==2.13.0 d3rlpy==2.8.1 \
+        deflate psutil ale-py
+    touch .venv/peers/installed
+}
+
 install_everything() {
+    if [ -z "${BATCH_RL_PEER_PYTHON:-}" ]; then
+        export BATCH_RL_PEER_PYTHON="$PWD/.venv/peers/bin/python"
+        if [ ! -e .venv/peers/installed ]; then
+            install_peers & # pip uses one core, so the two installs run side by side.
+            peers=$!
+        fi
+    fi
     install "[dev,dopamine,gym,hf,minari,s3,slurm,video]"
     if ! python -c 'import cv2' 2>/dev/null; then
         # Dopamine asks for the OpenCV build that needs a display's libraries, and it overwrites ours.
         pip install --quiet --force-reinstall --no-deps -c constraints.txt opencv-python-headless
-    fi
-
-    # PyTorch and d3rlpy get an environment of their own: d3rlpy pins other versions of Gym and Gymnasium.
-    if [ -z "${BATCH_RL_PEER_PYTHON:-}" ]; then
-        if [ ! -e .venv/peers/installed ]; then
-            echo "Installing PyTorch and d3rlpy into .venv/peers."
-            python -m venv .venv/peers
-            .venv/peers/bin/pip install --quiet --disable-pip-version-check --no-compile torch==2.13.0 d3rlpy==2.8.1 \
-                deflate psutil ale-py
-            touch .venv/peers/installed
-        fi
-        export BATCH_RL_PEER_PYTHON="$PWD/.venv/peers/bin/python"
     fi
     if [ -z "${BATCH_RL_TEST_SLURM:-}" ]; then
         echo "The Slurm tests will be skipped. To run them too, as root on Debian: scripts/slurm.sh scripts/test.sh"
@@ -39,4 +43,7 @@ fi
 ruff check .
 ruff format --check .
 mypy
+if [ -n "${peers:-}" ]; then
+    wait "$peers"
+fi
 pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile "$@"

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from batch_rl.agents.interfaces import NetworkOutput
-from batch_rl.agents.networks import training_argument
+from batch_rl.agents.networks import logged_as, training_argument
 from batch_rl.agents.settings import Agent
 from batch_rl.dataset.manifest import EnvironmentSpec, is_in_colour
 from batch_rl.errors import UserError
@@ -52,8 +52,8 @@ class Model:
 
     def init(self, key: jax.Array) -> Any:
         states = jnp.zeros(self._states.shape, self._states.dtype)
-        with _calling():
-            weights = self._network.init(key, states, **training_argument(self._network, False))
+        with _calling(), logged_as(self._spec.observation_dtype):
+            weights = self._network.init(key, states, **training_argument(self._network.__call__, False))
         if not all(jnp.issubdtype(jnp.result_type(leaf), jnp.inexact) for leaf in jax.tree.leaves(weights)):
             raise UserError("The network has a variable that is not a float. Make it a field of the module.")
         return weights
@@ -68,8 +68,8 @@ class Model:
         weights = {
             name: part if name == "params" else jax.lax.stop_gradient(part) for name, part in weights.items()
         }
-        options = training_argument(self._network, training and self._can_train)
-        with _calling():
+        options = training_argument(self._network.__call__, training and self._can_train)
+        with _calling(), logged_as(self._spec.observation_dtype):
             output = self._network.apply(weights, states, rngs=keys, **options)
         output = output if isinstance(output, NetworkOutput) else NetworkOutput(q_values=output)
         shape = (len(states), self._spec.num_actions)

@@ -124,7 +124,7 @@ class Objective:
             try:
                 result = self._agent.loss(inputs)
             except (AttributeError, TypeError, IndexError) as error:
-                if "None" in str(error):
+                if "None" in str(error).partition("\n")[0]:
                     raise _lacking_output(inputs, error) from error
                 if own_line(error):
                     raise

@@ -102,7 +102,7 @@ class Learner:
         try:
             with blaming("The optimiser"):
                 jax.eval_shape(self._optimizer.update, shapes.online, shapes.optimizer, shapes.online)
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, AttributeError) as error:
             raise UserError(
                 f"The transformation from Optimizer.factory{defined_at(self._own_optimizer)} gets only the "
                 f"gradient, its state and the weights, and fails on those ({str(error).splitlines()[0]})."

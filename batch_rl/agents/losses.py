@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from batch_rl.agents.interfaces import Logged, LossInputs, select
+from batch_rl.errors import UserError
 
 Pair = tuple[jax.Array, jax.Array]
 
@@ -63,6 +64,11 @@ def multi_head_loss(
 
 def quantile_loss(inputs: LossInputs, kappa: float = 1.0) -> jax.Array:
     """Dabney et al. 2018, "Distributional Reinforcement Learning with Quantile Regression"."""
+    if isinstance(inputs.online.extras, dict) and "target_heads" in inputs.online.extras:
+        raise UserError(
+            "quantile_loss and cql_loss need quantiles at fixed levels, and IQNNetwork draws its own. Use iqn_loss, "
+            "and for CQL add cql_penalty to it."
+        )
     next_quantiles = select(inputs.next_target.heads, inputs.next_chooser.preferences.argmax(axis=1))
     targets = inputs.reward[:, None] + inputs.discount[:, None] * next_quantiles
     return _quantile_huber(select(inputs.online.heads, inputs.action), targets, kappa)

@@ -3,18 +3,22 @@
 States are whole batches, (B, *frame, stack_size). B is the batch, and A the actions.
 """
 
+import contextlib
+import contextvars
 import dataclasses
 import inspect
 import math
-from collections.abc import Callable, Sequence
-from typing import ClassVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 from batch_rl.agents.interfaces import NetworkOutput
+from batch_rl.errors import UserError
 from batch_rl.kernels.torso import NatureTorso
+from batch_rl.system.blame import defined_at
 
 _XAVIER = nn.initializers.xavier_uniform()
 _HE = nn.initializers.he_normal()
@@ -23,9 +27,22 @@ _FAN_IN = nn.initializers.variance_scaling(1 / math.sqrt(3), "fan_in", "uniform"
 PQN_TORSO = {"padding": "VALID", "layer_norm": True}  # The arguments of PQN's NatureTorso.
 
 
-def training_argument(module: nn.Module, training: bool) -> dict[str, bool]:
-    """The keyword with which to call a module, if its `__call__` has a parameter called `training`."""
-    return {"training": training} if "training" in inspect.signature(module.__call__).parameters else {}
+_logged_dtype: contextvars.ContextVar[str | None] = contextvars.ContextVar("logged_dtype", default=None)
+
+
+@contextlib.contextmanager
+def logged_as(dtype: str) -> Iterator[None]:
+    """Tells networks the type of the data's observations. An augmentation or a loss may turn pixels into floats."""
+    token = _logged_dtype.set(dtype)
+    try:
+        yield
+    finally:
+        _logged_dtype.reset(token)
+
+
+def training_argument(method: Callable[..., Any], training: bool) -> dict[str, bool]:
+    """The keyword with which to call a module's method, if that has a parameter called `training`."""
+    return {"training": training} if "training" in inspect.signature(method).parameters else {}
 
 
 class Network(nn.Module):
@@ -46,18 +63,25 @@ class Network(nn.Module):
     @nn.compact
     def __call__(self, states: jax.Array, training: bool = False) -> NetworkOutput:
         features = self.features(states, training)
-        return self.head(features)._replace(features=features)
+        output = self.head(features, **training_argument(self.head, training))
+        output = output if isinstance(output, NetworkOutput) else NetworkOutput(q_values=output)
+        return output._replace(features=features)
 
     def features(self, states: jax.Array, training: bool = False) -> jax.Array:
         """Applies the torso. Returns (B, features)."""
-        pixels = states.dtype == jnp.uint8
+        pixels = (_logged_dtype.get() or states.dtype) == "uint8"
         if self.torso is None and pixels and states.ndim == 4:
             return self.nature_torso(NatureTorso)(states)
         if self.torso and getattr(self.torso, "func", self.torso) is NatureTorso:  # With or without bindings.
             return self.nature_torso(self.torso)(states)
         if self.torso:
             torso = self.torso()
-            return torso(states, **training_argument(torso, training)).reshape(len(states), -1)
+            found = torso(states, **training_argument(torso.__call__, training))
+            if not isinstance(found, jax.Array) or found.shape[:1] != states.shape[:1]:
+                raise UserError(
+                    f"Agent.torso{defined_at(self.torso)} must return one array, with a row per state."
+                )
+            return found.reshape(len(states), -1)
         # The MLP is no module of its own, because stored policies name its layers Dense_0, Dense_1 and so on.
         x = states.reshape(len(states), -1).astype(jnp.float32) / (255 if pixels else 1)
         for width in self.hidden_sizes:
@@ -73,8 +97,8 @@ class Network(nn.Module):
         return nn.relu(self.dense(width)(x))
 
     def head(self, features: jax.Array) -> NetworkOutput:
-        """From the torso's features (B, F) to the outputs."""
-        raise NotImplementedError
+        """From the torso's features (B, F) to the outputs, or just the values. It may also take `training`."""
+        raise UserError(f"A subclass of Network{defined_at(type(self))} must define head(self, features).")
 
     def dense(self, width: int) -> nn.Dense:
         """A linear layer with this network's kind of first weights."""

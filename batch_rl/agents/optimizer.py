@@ -50,12 +50,12 @@ class Optimizer:
                     f"Optimizer.factory{defined_at(rule)} is called with no arguments, so each needs a default "
                     f"or a gin binding ({str(error).splitlines()[0]})."
                 ) from error
-        if not isinstance(rule, optax.GradientTransformation):
+        if not (hasattr(rule, "init") and hasattr(rule, "update")):  # optax.MultiSteps has only these.
             raise UserError(
                 f"Optimizer.factory{defined_at(self.factory)} must return an optax transformation, such as "
                 f"optax.lion(1e-4). It returned {type(rule).__name__}."
             )
-        return rule
+        return optax.GradientTransformation(rule.init, rule.update)
 
     def _rule(self) -> optax.GradientTransformation:
         rate, decay = self._checked_rate(), self.weight_decay
@@ -76,14 +76,16 @@ class Optimizer:
     def _checked_rate(self) -> optax.ScalarOrSchedule:
         if not callable(rate := self.learning_rate):
             return rate
+        brackets = "If it returns a schedule instead, bind it with brackets, as in @my_schedule()."
         try:
             with blaming("Optimizer.learning_rate"):
                 scalar = jax.eval_shape(rate, jax.ShapeDtypeStruct((), jnp.int32)).shape == ()
+        except UserError as error:
+            raise UserError(f"{error}\nIt gets the number of updates. {brackets}") from error.__cause__
         except (TypeError, AttributeError):
             scalar = False
         if not scalar:
             raise UserError(
-                f"Optimizer.learning_rate{defined_at(rate)} must map the number of updates to one number. If it "
-                "returns such a schedule instead, bind it with brackets, as in @my_schedule()."
+                f"Optimizer.learning_rate{defined_at(rate)} must map the number of updates to one number. {brackets}"
             )
         return rate

@@ -58,6 +58,11 @@ class Policy:
         return self._model
 
     @property
+    def is_random(self) -> bool:
+        """Whether the network draws random numbers in training."""
+        return self._model is not None and self._model.is_random
+
+    @property
     def explores_plainly(self) -> bool:
         """False if the exploration is the user's, which may keep a state or draw random numbers."""
         return self._explore is epsilon_greedy
@@ -126,7 +131,7 @@ class Policy:
     ) -> Array:
         """(N, A): the first half of `probabilities`. The greedy action is the largest."""
         seed, training = occasion
-        key = np.array(divmod(seed, 2**32), np.uint32) if self.model.is_random else None
+        key = np.array(divmod(seed, 2**32), np.uint32) if self.is_random else None
         if memo and memo.states != len(frames):
             self._fit(memo, weights, frames, training, key)
         if memo and memo.data is not None:

@@ -12,8 +12,9 @@ from batch_rl.agents._objective import Objective
 from batch_rl.agents.policy import Policy, Weights
 from batch_rl.agents.settings import Agent
 from batch_rl.dataset.gather import Transitions
+from batch_rl.errors import UserError
 from batch_rl.kernels.fused import IdleRows
-from batch_rl.system.blame import blaming
+from batch_rl.system.blame import blaming, defined_at
 
 # Updates in one call. XLA optimises less inside a loop: on its CPU back end, an update there is four times slower.
 _MOST_UNROLLED = 4
@@ -52,11 +53,19 @@ class Update:
         with self._policy.compute.tracing(threads):
             weights = state.online, state.target
             objective = Objective(self._agent, self._policy.model, weights, batch, importance, key)
-            gradient, loss, results, self.why_unfused = differentiate(
-                objective, state.online, self._optimizer
-            )
+            try:
+                gradient, loss, results, self.why_unfused = differentiate(
+                    objective, state.online, self._optimizer
+                )
+            except (ValueError, NotImplementedError) as error:
+                # JAX finds this only after the user's code has returned.
+                if not (places := defined_at(self._agent.loss) + defined_at(self._agent.network)):
+                    raise
+                raise UserError(
+                    f"JAX cannot take the gradient of the loss or the network{places}: {str(error).splitlines()[0]}"
+                ) from error
         losses, means = results
-        self.metric_names = ["loss", *means]
+        self.metric_names = ["loss", *("own_loss" if name == "loss" else name for name in means)]
         return Prepared(gradient, jnp.stack([loss, *means.values()]), losses)
 
     def apply(

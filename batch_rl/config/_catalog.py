@@ -154,12 +154,37 @@ PRESETS["bcq"].bindings["Agent.target_update_period"] = 32_000
 CORRECTED = {"bcq": {"target_update_period": 8_000}}
 # What an agent of the user's own starts from: any other name, with one of its parts bound.
 CUSTOM = _preset("dqn", "DQNNetwork", "dqn_loss", _DQN_ADAM)
+_METHOD_CONFIGS = {
+    "iqn": "iqn",
+    "full_rainbow": "full_rainbow",
+    "munchausen": "munchausen",
+    "dr3": "offline/dr3",
+}
 
 
 def preset_for(name: str, bound: Container[str]) -> Preset:
     """In version 0.1, "pqn" with a part bound was an agent of the user's own, and so it stays."""
     own = name == "pqn" and any(f"Agent.{part}" in bound for part in ("network", "loss", "exploration"))
     return CUSTOM if own else PRESETS.get(name, CUSTOM)
+
+
+def check_name(name: str, bound: Container[str]) -> list[str]:
+    """Refuses an agent's name that promises what its bindings do not give. Returns a note if it only may."""
+    if name in PRESETS or "Agent.network" in bound or "Agent.loss" in bound:
+        return []
+    if (config := _METHOD_CONFIGS.get(name.lower())) and "Agent.exploration" not in bound:
+        raise UserError(
+            f"The agent {name} is a gin file, and not only a name. Pass --gin_files=configs/{config}.gin."
+        )
+    hint = suggest(name, [*PRESETS, *_METHOD_CONFIGS])
+    if not any(
+        part in bound for part in ("Agent.torso", "Agent.exploration", "Agent.augment", "Optimizer.factory")
+    ):
+        raise UserError(
+            f"Unknown agent '{name}'.{hint} Use one of {', '.join(PRESETS)}, pass a config such as configs/iqn.gin, "
+            "or bind Agent.loss, Agent.torso or Agent.network for an agent of your own."
+        )
+    return [f"The agent '{name}' has DQN's network and loss.{hint}"] * bool(hint)
 
 
 def agent_spelling(typed: Any) -> str:

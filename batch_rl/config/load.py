@@ -14,10 +14,10 @@ from batch_rl.config import legacy
 from batch_rl.config._catalog import (
     CORRECTED,
     PARTS,
-    PRESETS,
     SETTINGS,
     agent_spelling,
     check_agent_flag,
+    check_name,
     our_name,
     parameters,
     preset_for,
@@ -39,7 +39,7 @@ from batch_rl.config.settings import ATARI_OPTIONS, Config
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.envs.games import parse_game, settle_sticky
 from batch_rl.envs.gym import id_modules
-from batch_rl.errors import UserError, suggest
+from batch_rl.errors import suggest
 from batch_rl.system.blame import blaming
 from batch_rl.system.modules import own_sources
 from batch_rl.system.trust import Received
@@ -269,19 +269,7 @@ def _with_defaults(
     name: str, values: dict[str, Any], users: Sequence[Binding], offline: bool, notes: list[str]
 ) -> dict[str, Any]:
     """Every parameter that this run uses, bound or not."""
-    parts = (
-        "Agent.network",
-        "Agent.torso",
-        "Agent.loss",
-        "Agent.exploration",
-        "Agent.augment",
-        "Optimizer.factory",
-    )
-    if name not in PRESETS and not any(part in values for part in parts):
-        raise UserError(
-            f"Unknown agent '{name}'.{suggest(name, PRESETS)} Use one of {', '.join(PRESETS)}, pass a config "
-            "such as configs/iqn.gin, or bind Agent.loss, Agent.torso or Agent.network for an agent of your own."
-        )
+    notes += check_name(name, values)
     chosen = {
         "Agent.exploration": Reference("epsilon_greedy"),
         **preset_for(name, values).bindings,

@@ -29,7 +29,7 @@ def is_run_metric(name: str) -> bool:
 def learning_metrics(means: Mapping[str, float]) -> Record:
     """The learner's metrics as they are logged: under names that the run does not use, and as valid JSON."""
     return {
-        f"loss_{name}" if is_run_metric(name) else name: value if math.isfinite(value) else None
+        f"own_{name}" if is_run_metric(name) else name: value if math.isfinite(value) else None
         for name, value in means.items()
     }
 

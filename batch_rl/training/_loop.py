@@ -81,6 +81,11 @@ class Loop:
                 f"Note: {edited}The run last ran with {'; '.join(changed)}. It continues, but its bytes may "
                 "differ from an unbroken run's. The manifest records the change."
             )
+        if store.todo and before.get("batch_rl", "").startswith("0.1.") and self._trainer.policy.is_random:
+            say(
+                "Note: The network now gets training=True, which switches on its dropout or noise. Version 0.1 left "
+                "that at its default. To go on as before, stop now and give the parameter another name."
+            )
         if not checkpoint:
             return
         last = checkpoint.manifest.iterations - 1

@@ -58,6 +58,13 @@ class OnlineTrainer:
         self._parents = parents = Parents(config, self.policy, folder, replay_dirs, init_checkpoint_dir)
         self.origins: dict[str, Any] = {"parents": parents.record} if parents.record else {}
         self.notes = [*self._learner.check(), *parents.notes]
+        greedy = (
+            agent.epsilon_schedule == "constant" and not agent.epsilon_train and self.policy.explores_plainly
+        )
+        if greedy and not self.policy.is_random:
+            self.notes.append(
+                "Epsilon is 0 from the first step and the network has no noise, so nothing explores."
+            )
         self._actor = Actor(config, self.policy, "weights" in parents.record)
         self._replay: UniformReplay | Rollouts
         if agent.uses_rollouts:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import batch_rl.agents
 from batch_rl.agents.policy import Policy, Weights
 from batch_rl.config.settings import Config
 from batch_rl.config.text import split_gin_text
@@ -69,18 +70,34 @@ class Parents:
             "offline": saved.offline,
             "checksum": saved.saved.checksum("weights"),
         }
-        theirs = split_gin_text(saved.config_text)[1]
-        ours = self._config.bindings
-        if (gains := [b.get("NatureTorso.motion_gain", "None") for b in (theirs, ours)])[0] != gains[1]:
-            raise UserError(
-                f"{saved.saved.path} was trained with NatureTorso.motion_gain = {gains[0]}, and this run has "
-                f"{gains[1]}, so its weights would mean something else. Bind the same value."
-            )
+        self._compare_meaning(saved)
         if agent.epsilon_schedule != "constant":
             self.notes.append(
                 f"Epsilon starts at 1, and takes {agent.min_replay_history + agent.epsilon_decay_period:,} steps to "
                 "fall. For the policy to play from the first step, add --gin_files=configs/fine_tune.gin."
             )
+
+    def _compare_meaning(self, saved: SavedPolicy) -> None:
+        """Weights of the same shapes may still mean something else."""
+        sides = split_gin_text(saved.config_text)[1], self._config.bindings
+        theirs, ours = (side["Agent.network"].lstrip("@") for side in sides)
+        # Cloning's logits rank the actions as values would. What a network of the user's means is not known.
+        allowed = (theirs, ours) == ("BCNetwork", "DQNNetwork") or not {theirs, ours} <= {
+            *batch_rl.agents.__all__
+        }
+        if theirs != ours and allowed:
+            self.notes.append(f"The policy's weights are a {theirs}'s, and are now used in a {ours}.")
+        compared = [
+            "NatureTorso.motion_gain",
+            *[f"{ours}.vmax"] * (theirs == ours),
+            *["Agent.network"] * (not allowed),
+        ]
+        for name in compared:
+            if (values := [side.get(name, "None") for side in sides])[0] != values[1]:
+                raise UserError(
+                    f"{saved.saved.path} was trained with {name} = {values[0]}, and this run has {values[1]}, so its "
+                    "weights would mean something else. Bind the same value."
+                )
 
     def _check_same_weights(self, given: PathLike) -> None:
         """The checkpoints have taken over, so the file may have gone, and its run may have newer policies."""

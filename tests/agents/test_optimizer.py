@@ -24,7 +24,8 @@ def halving():
 @gin.configurable
 def exotic():
     """Its state has a random key, and moments in bfloat16."""
-    return optax.chain(optax.add_noise(0.01, 0.5, 0), optax.lion(1e-3, mu_dtype=jnp.bfloat16))
+    rule = optax.chain(optax.add_noise(0.01, 0.5, 0), optax.lion(1e-3, mu_dtype=jnp.bfloat16))
+    return optax.MultiSteps(rule, 4)
 
 
 @gin.configurable

@@ -24,7 +24,7 @@ from helpers import (
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from batch_rl import UserError, custom_environment
-from batch_rl.agents import ImpalaTorso, dqn_loss, random_shift
+from batch_rl.agents import ImpalaTorso, Network, dqn_loss, random_shift
 from batch_rl.agents.compute import Compute
 from batch_rl.agents.learner import Learner
 from batch_rl.agents.policy import Occasion, Policy
@@ -140,7 +140,7 @@ def test_acting_draws_from_its_seed_and_says_whether_it_trains():
         for occasion in (Occasion(2**50, True), Occasion(2**50), Occasion(2**51))
     )
     assert first[0] == again[0] != other[0] and [first[2], again[2]] == [1, 0]
-    assert not learner_of()._policy.model.is_random
+    assert not learner_of()._policy.is_random
 
 
 @gin.configurable
@@ -197,6 +197,28 @@ def test_states_and_next_states_are_augmented_apart():
     assert first["same"] < 0.05 and first["seen"] < 1e-5 and first["first"] != second["first"]
 
 
+@pytest.mark.parametrize("path", ["xla", "sparse"])
+def test_pixels_that_became_floats_meet_the_same_network(library, path):
+    def checks(i):
+        slope = jax.grad(lambda states: i.apply(states).q_values.sum())(i.state)
+        return {"gap": apart(i.apply(i.state.astype(jnp.uint8)), i.online), "slope": jnp.abs(slope)}
+
+    (found,) = logged(checks, augment=lambda states, key: 1.0 * states, path=path)
+    assert found["gap"] < 1e-5 and found["slope"] > 0
+
+
+def test_a_head_may_take_training_and_return_plain_values():
+    class Telling(Network):
+        def head(self, features, training):
+            return jnp.full((len(features), self.num_actions), 1.0 + training)
+
+    policy = learner_of(network=Telling)._policy
+    weights, states = policy.init(jax.random.PRNGKey(0)), BATCH.frames[:1, :2]
+    assert [
+        policy.preferences(weights, states, occasion=Occasion(0, flag))[0, 0] for flag in (False, True)
+    ] == [1, 2]
+
+
 def test_a_random_shift_moves_a_states_frames_together_and_repeats_the_edge():
     frame = np.arange(1, 10, dtype=np.uint8).reshape(3, 3)
     states = np.tile(np.stack([frame, frame + 10], -1), (200, 1, 1, 1))
@@ -223,15 +245,25 @@ def test_a_run_that_cannot_take_the_fused_step_says_why_and_what_it_costs(librar
 
 @gin.configurable
 def talkative_loss(inputs):
-    return dqn_loss(inputs), {"half": 0.5, "steps": jnp.array(7.0), "never": jnp.nan}
+    return dqn_loss(inputs), {"half": 0.5, "steps": jnp.array(7.0), "never": jnp.nan, "loss": -1.0}
 
 
 def test_a_losss_metrics_reach_every_log_and_displace_none(tiny_run, tmp_path):
     train_offline(tmp_path, tiny_run, *BRIEF, "Agent.loss=@talkative_loss", "Runner.evaluation_steps=1")
     line = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[0], parse_constant=pytest.fail)
-    assert [line[name] for name in ("half", "loss_steps", "steps", "never")] == [0.5, 7, 24, None]
+    assert [line[name] for name in ("half", "own_steps", "steps", "never")] == [0.5, 7, 24, None]
     assert [event.value for event in EventAccumulator(str(tmp_path)).Reload().Scalars("half")] == [0.5, 0.5]
-    learners = {"loss", "td_error", "mean_value", "advantage", "dead_units", "half", "loss_steps", "never"}
+    learners = {
+        "loss",
+        "td_error",
+        "mean_value",
+        "advantage",
+        "dead_units",
+        "half",
+        "own_steps",
+        "never",
+        "own_loss",
+    }
     assert {name for name in {*line, *metrics(tiny_run)[-1]} if not is_run_metric(name)} == learners
 
 
@@ -244,6 +276,10 @@ def faulty_loss(inputs, fault="", weight=1.0):
         return losses + (spread := jnp.log(-1 - losses)), {"spread": spread}
     if fault == "gradient":
         return losses + jnp.sqrt(0 * losses)
+    if fault == "branch" and losses.sum() > 0:
+        return losses
+    if fault == "loop":
+        return jax.lax.while_loop(lambda x: x.sum() > 1, lambda x: x / 2, losses)
     if fault == "heads":
         return inputs.online.heads.mean(axis=(1, 2))
     return {"mean": losses.mean(), "column": losses[:, None], "metrics": (losses, [losses])}.get(fault)
@@ -254,6 +290,17 @@ class Faulty(nn.Module):
     @nn.compact
     def __call__(self, states):
         return states.reshape(7, 7)
+
+
+@gin.configurable
+class Headless(Network):
+    pass
+
+
+@gin.configurable
+class Pair(nn.Module):
+    def __call__(self, states):
+        return states, states
 
 
 HERE = r"faulty_loss, in \S+test_seams.py, line \d+\)"
@@ -277,6 +324,10 @@ HERE = r"faulty_loss, in \S+test_seams.py, line \d+\)"
         ),
         ("faulty_loss.fault='gradient'", "became nan.* gradient of Agent.loss .*" + HERE),
         ("faulty_loss.wieght=2", HERE + " has no parameter 'wieght'. Did you mean weight"),
+        ("faulty_loss.fault='branch'", r"^Agent.loss failed at .*\nTracerBoolConversionError"),
+        ("faulty_loss.fault='loop'", "cannot take the gradient .*" + HERE + ".*while_loop"),
+        ("Agent.network=@Headless", r"Headless, in \S+test_seams.py.* must define head"),
+        ("Agent.torso=@Pair", r"Pair, in \S+test_seams.py.* must return one array"),
         ("fualty_loss.weight=2", "Did you mean faulty_loss"),
         ("Agent.loss=@fualty_loss", "Did you mean faulty_loss"),
         ("Agent.loss=@jitter", r"jitter, in \S+test_seams.py.* must take a LossInputs"),

@@ -437,6 +437,22 @@ def test_what_dopamines_classes_imposed_still_holds():
         load("JaxFullRainbowAgent.distributional=False")
 
 
+@pytest.mark.parametrize("label", ["iqn", "my_iqn"])
+def test_a_label_does_not_change_an_old_files_agent(label):
+    text = dopamine_file(("JaxImplicitQuantileAgent", *LEVELS))
+    labelled = load_config(text=text, bindings=[f"Agent.name='{label}'"])
+    assert labelled.bindings == load_config(text=text).bindings | {"Agent.name": repr(label)}
+    with pytest.raises(UserError, match="contradicts"):
+        load_config(text=text, agent_name="dqn")
+
+
+def test_a_methods_name_alone_never_trains_dqn():
+    with pytest.raises(UserError, match=r"configs/iqn\.gin"):
+        load_config(["configs/dqn.gin"], ["Agent.name='iqn'", "Agent.torso=@ImpalaTorso"])
+    (note,) = load_config(["configs/dqn.gin"], ["Agent.name='cqll'", "Agent.augment=@random_shift"]).notes
+    assert note.endswith("DQN's network and loss. Did you mean cql?")
+
+
 def test_an_old_binding_on_top_of_our_iqn():
     config = load_config(["configs/iqn.gin"], ["JaxImplicitQuantileAgent.num_tau_samples=8"])
     assert config.bindings == load_config(["configs/iqn.gin"], ["IQNNetwork.num_levels=8"]).bindings

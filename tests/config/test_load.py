@@ -167,7 +167,7 @@ def test_agent_name_must_agree_with_the_config():
         "Optimizer.layer_decay=0.1",
         "Environment.level=1",
         "WrappedReplayBuffer.chunk_size=4",
-        "difficulty=1",
+        "level=1",
     ],
 )
 def test_an_unknown_name_gets_no_suggestion_that_means_something_else(binding):

@@ -142,6 +142,16 @@ def test_what_does_not_fit_is_refused_with_both_named(atari_run, tmp_path, optio
     assert not list(tmp_path.iterdir())
 
 
+def test_weights_of_the_same_shapes_that_mean_something_else_are_refused(tiny_run, tmp_path):
+    parent = train_offline(tmp_path, tiny_run, *BRIEF, "Runner.training_steps=0", config="c51.gin")
+    for options, message in {
+        "Agent.name=quantile QuantileNetwork.num_atoms=51": "@CategoricalNetwork, and this run has @QuantileNetwork",
+        "Agent.name=c51 CategoricalNetwork.vmax=100": "vmax = 10.0, and this run has 100.0",
+    }.items():
+        with pytest.raises(UserError, match=message):
+            train_tiny("", "--dry_run", f"--init_checkpoint_dir={parent}", *options.split())
+
+
 def test_a_fine_tuned_run_is_not_the_2019_protocol(tmp_path, capsys):
     brief = (
         "Runner.num_iterations=1",

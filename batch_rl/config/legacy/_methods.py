@@ -1,11 +1,12 @@
 """Dopamine's agents that are no `Agent.name` here, but a network and a loss from `agents/methods`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from batch_rl.config._catalog import PRESETS
 from batch_rl.config._statements import Binding, Reference
 from batch_rl.config._values import read_bare_word
-from batch_rl.config.legacy._names import short_selector
+from batch_rl.config.legacy._names import AGENT_NAMES, short_selector
 
 
 class Method(NamedTuple):
@@ -74,7 +75,6 @@ _METHODS = (
             **_RAINBOW.defaults,
             "Agent.loss": Reference("categorical_cql_loss"),
             "Agent.replay_scheme": "uniform",
-            "FullRainbowNetwork.noisy": False,
             "categorical_cql_loss.minq_weight": 0.0,
         },
         note="The old offline Rainbow counted each update twice, and so synced its target twice as often as its file "
@@ -92,15 +92,22 @@ _METHODS = (
 )
 
 
-def find_method(bindings: Sequence[Binding], flag: str | None, offline: bool) -> Method | None:
-    """The method whose own class is bound, unless the flag or `Agent.name` asks for another agent."""
+def find_method(bindings: Sequence[Binding], asked: Iterable[str], offline: bool) -> Method | None:
+    """The method whose own class is bound, unless one of the names `asked` is another agent's.
+
+    Any other name is only a label.
+    """
     bound = set(map(short_selector, bindings))
-    ours = [read_bare_word(binding.value) for binding in bindings if binding.name == "Agent.name"]
-    asked = {str(name).lower() for name in (flag, *ours[-1:]) if name}
+    others = {
+        *PRESETS,
+        *AGENT_NAMES,
+        *(name for method in _METHODS for name in (method.name, *method.old_names)),
+    }
+    named = others.intersection(name.lower() for name in asked)
     for method in _METHODS:
         own = method.classes[0]
         in_mode = offline or not own.startswith("Offline")
-        if own in bound and in_mode and asked <= {method.name, *method.old_names}:
+        if own in bound and in_mode and named <= {method.name, *method.old_names}:
             return method
     return None
 
@@ -110,6 +117,8 @@ def overruled(method: Method, translated: Sequence[Binding], offline: bool) -> l
     values = {binding.name: read_bare_word(binding.value) for binding in translated}
     if method.name == "iqn":
         return [("Agent.replay_scheme", "uniform", "Dopamine's IQN never used priorities")]
+    if method.classes[0] == "OfflineJaxRainbowAgent":
+        return [("FullRainbowNetwork.noisy", False, "Dopamine's offline Rainbow never had noise")]
     if method.name == "full_rainbow" and values.get("FullRainbowNetwork.noisy", True) and not offline:
         reason = "with noisy layers, Dopamine trains with an epsilon of 0"
         return [("Agent.epsilon_schedule", "constant", reason), ("Agent.epsilon_train", 0.0, reason)]

@@ -55,16 +55,21 @@ def translate(bindings: Sequence[Binding], agent_flag: str | None, offline: bool
     for pattern, reason in NOT_HERE.items():
         if found := next((b for b in bindings if re.fullmatch(pattern, short_selector(b))), None):
             raise found.error(f"{found.name} is not supported: {reason}.")
-    method = find_method(bindings, agent_flag, offline)
-    name = method.name if method else _choose_agent(bindings, agent_flag, offline)
+    labels = [agent_spelling(binding.value) for binding in bindings if binding.name == "Agent.name"][-1:]
+    method = find_method(bindings, [*labels, *filter(None, [agent_flag])], offline)
+    name = (*labels, method.name)[0] if method else _choose_agent(bindings, agent_flag, offline)
     translator = _Translator(name, offline, method)
-    if not any(binding.name == "Agent.name" for binding in bindings):
+    # A config of ours has its own defaults. With a method, that is one which names its network or loss.
+    marks = ("Agent.network", "Agent.loss") if method and labels else ("Agent.name",)
+    if not any(binding.name in marks for binding in bindings):
         translator.apply_class_defaults(bindings)
     for binding in bindings:
         translator.add(binding)
     translated, name, notes = translator.finish()
     requests = {f"--agent_name={agent_flag}": agent_flag, "create_agent.agent_name": _requested(bindings)}
-    agreeing = map(_agent_name, method.old_names) if method else [PRESETS.get(name, CUSTOM).family]
+    agreeing = (
+        map(_agent_name, (method.name, *method.old_names)) if method else [PRESETS.get(name, CUSTOM).family]
+    )
     names = {name, *agreeing}
     for origin, request in requests.items():
         if request and _agent_name(request) not in names:
@@ -119,6 +124,8 @@ def _choose_agent(bindings: Sequence[Binding], flag: str | None, offline: bool) 
         )
     else:
         name = bound.pop() if bound else "dqn"
+    if flag and not ours and name != flag and name not in PRESETS:
+        raise UserError(f"--agent_name={flag} contradicts the config, which selects {name}. Drop the flag.")
     check_agent_flag(flag, name)
     return name
 
@@ -126,7 +133,7 @@ def _choose_agent(bindings: Sequence[Binding], flag: str | None, offline: bool) 
 class _Translator:
     def __init__(self, name: str, offline: bool, method: Method | None):
         self._name, self._method = name, method
-        self._family = name if method else PRESETS.get(name, CUSTOM).family
+        self._family = method.name if method else PRESETS.get(name, CUSTOM).family
         self._in_lab = False  # Whether the file is from Dopamine's offline lab.
         self._offline = offline
         self._out: list[Binding] = []
