@@ -8,6 +8,12 @@ from hypothesis import HealthCheck, settings
 from batch_rl.frames import native
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+# Without credentials, an S3 client would ask the cloud's metadata service for some.
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+# The tests spend more time compiling their tiny programs than running them.
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true"
+)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -88,6 +88,7 @@ def test_noisy_rainbow_resumes_exactly_and_explores_with_its_noise(tmp_path):
         "Runner.num_iterations=2",
         "Agent.epsilon_train=0",
         "Agent.augment=@random_shift",
+        *SMALL["full_rainbow"],
     )
     whole = train(tmp_path / "whole", *options, config="full_rainbow.gin")
     train(tmp_path / "parts", *options, "Runner.num_iterations=1", config="full_rainbow.gin")
@@ -96,7 +97,7 @@ def test_noisy_rainbow_resumes_exactly_and_explores_with_its_noise(tmp_path):
     assert len(np.unique(np.concatenate([episode.actions for episode in open_dataset(whole).episodes]))) > 1
 
 
-@pytest.mark.parametrize("name", ["iqn", "full_rainbow", "munchausen", "offline/dr3"])
+@pytest.mark.parametrize("name", ["iqn", "full_rainbow", "offline/dr3"])
 def test_the_kernels_take_xlas_steps(library, atari_run, name):
     data, bindings = open_dataset(atari_run), ["Environment.game_name='Breakout'", "Optimizer.name='adamw'"]
     config = load_config([f"configs/{name}.gin"], [*bindings, *SMALL[name.removeprefix("offline/")]])

@@ -21,7 +21,6 @@ from helpers import (
     train_offline,
     train_tiny,
 )
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from batch_rl import UserError, custom_environment
 from batch_rl.agents import ImpalaTorso, Network, dqn_loss, random_shift
@@ -252,7 +251,10 @@ def test_a_losss_metrics_reach_every_log_and_displace_none(tiny_run, tmp_path):
     train_offline(tmp_path, tiny_run, *BRIEF, "Agent.loss=@talkative_loss", "Runner.evaluation_steps=1")
     line = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[0], parse_constant=pytest.fail)
     assert [line[name] for name in ("half", "own_steps", "steps", "never")] == [0.5, 7, 24, None]
-    assert [event.value for event in EventAccumulator(str(tmp_path)).Reload().Scalars("half")] == [0.5, 0.5]
+    (events,) = tmp_path.glob("events.*")
+    assert (
+        events.read_bytes().count(b"half\x15" + np.float32(0.5).tobytes()) == 2
+    )  # A scalar's tag, and its value.
     learners = {
         "loss",
         "td_error",

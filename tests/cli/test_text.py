@@ -29,7 +29,7 @@ def test_a_name_with_control_characters_is_one_cell_and_one_row(name, tmp_path, 
 def test_a_url_never_becomes_a_local_folder(tiny_run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for command in (
-        ["export", tiny_run, "s3://bucket/x", "--format=compact"],
+        ["export", tiny_run, "s3://bucket/x", "--format=dqn_replay"],
         ["collect", tiny_run, "gs://bucket/x", "--steps=1"],
         ["report", tiny_run, "--output=s3://bucket/x.html"],
         ["train", "--base_dir=gs://bucket/x", "--gin_files=configs/cartpole.gin"],

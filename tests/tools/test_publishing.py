@@ -321,7 +321,6 @@ def s3(tmp_path_factory):
         pytest.MonkeyPatch.context() as patch,
         subprocess.Popen(command, env=os.environ | settings) as server,
     ):
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("no_proxy", "127.0.0.1")
         try:
             files = s3fs.S3FileSystem(**options, use_listings_cache=False)

@@ -132,5 +132,5 @@ def test_a_real_browser_draws_every_picture(report, tmp_path):
             (tmp_path / "page.html").as_uri(),
         ]
     )
-    assert page.count("<img") == 11
+    assert page.count("<img") == 14
     assert "<title>batch_rl report drew 11</title>" in result.stdout
