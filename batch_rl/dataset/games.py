@@ -1,7 +1,9 @@
 """`open_games`: many Atari games as one dataset."""
 
+import dataclasses
 import itertools
 import math
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
@@ -13,7 +15,7 @@ from batch_rl.dataset.discovery import PathLike, named_folder, subfolders
 from batch_rl.dataset.game_index import GameIndex, GameSteps
 from batch_rl.dataset.index import Run
 from batch_rl.dataset.manifest import NUM_ALE_ACTIONS, differences
-from batch_rl.dataset.reader import Dataset, check_runs, open_runs, read_runs, step_index
+from batch_rl.dataset.reader import Dataset, check_runs, open_unchecked, read_runs, step_index
 from batch_rl.dataset.subsets import parse_subset
 from batch_rl.dataset.views import GameBatch, GameSequenceBatch
 from batch_rl.errors import UserError, suggest
@@ -44,6 +46,10 @@ def open_games(
     """
     if isinstance(cache_gb, str) or not 0 < cache_gb < math.inf:
         raise UserError(f"cache_gb must be a number above 0, not {cache_gb!r}.")
+    if not isinstance(root, str | os.PathLike):
+        raise UserError(
+            "root must be one folder that holds the games. Choose among them with the second argument."
+        )
     top = named_folder(root)
     asked = None if games is None else [*map(str, games.split(",") if isinstance(games, str) else games)]
     if asked == []:
@@ -56,7 +62,8 @@ def open_games(
         by_game.setdefault(run[1].environment.game, []).append(run)
     names = list(dict.fromkeys(find_game(name, by_game, top) for name in asked)) if asked else sorted(by_game)
     for name in names:
-        check_runs(by_game[name], allow_mixed)
+        # Actions become ALE's ids, so a game's runs need not agree on theirs.
+        check_runs([_without_actions(run) for run in by_game[name]], allow_mixed)
         _check_fits(by_game[names[0]][0], by_game[name][0])
     return Games(GameIndex([GameSteps.of_all(by_game[name]) for name in names], cache_gb * 1e9))
 
@@ -72,6 +79,12 @@ def find_game(typed: str, names: Iterable[str], where: object) -> str:
         hint = suggest(typed, known.values()) or f" It has {', '.join(sorted(known.values()))}."
         raise UserError(f"{where} has no game called {typed!r}.{hint}")
     return known[spelling(typed)]
+
+
+def _without_actions(run: Run) -> Run:
+    folder, manifest = run
+    spec = dataclasses.replace(manifest.environment, action_ids=(), action_names=())
+    return folder, dataclasses.replace(manifest, environment=spec)
 
 
 def _check_fits(first: Run, other: Run) -> None:
@@ -98,10 +111,18 @@ class Games:
     def __getitem__(self, name: str) -> Dataset:
         """One game's steps of this subset as a `Dataset`, with its episodes, returns and own action indices."""
         game = self._index.games[self.names.index(find_game(str(name), self.names, "This dataset"))]
-        data = open_runs(game.runs, allow_mixed=True)
+        check_runs(game.runs, allow_mixed=True)
+        return self._selected(game)
+
+    def _selected(self, game: GameSteps) -> Dataset:
+        data = open_unchecked(game.runs)
         for spec, seed in self._subsets:
             data = data.subset(spec, seed)
         return data
+
+    def __len__(self) -> int:
+        """The number of games."""
+        return len(self._index.games)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.names)
@@ -128,9 +149,9 @@ class Games:
         if not parse_subset(spec):
             return self
         games = []
-        for name in self.names:
+        for name, game in zip(self.names, self._index.games, strict=True):
             try:
-                games.append(GameSteps.of_selection(step_index(self[name].subset(spec, seed))))
+                games.append(GameSteps.of_selection(step_index(self._selected(game).subset(spec, seed))))
             except UserError as error:
                 raise UserError(f"{name}: {error}") from None
         return Games(GameIndex(games, self._index.cache_bytes), [*self._subsets, (spec, seed)])

@@ -71,6 +71,10 @@ def read_runs(paths: PathLike | Iterable[PathLike]) -> list[Run]:
 
 def open_runs(runs: Sequence[Run], *, allow_mixed: bool = False, need_frames: bool = True) -> "Dataset":
     check_runs(runs, allow_mixed, need_frames)
+    return open_unchecked(runs)
+
+
+def open_unchecked(runs: Sequence[Run]) -> "Dataset":
     shards: list[Shard] = []
     parts = []
     for number, (folder, manifest) in enumerate(runs):
@@ -109,7 +113,7 @@ def _check_alike(first: Run, other: Run, allow_mixed: bool) -> None:
         fix = (
             ""
             if allow_mixed
-            else ". To read or train on both, set allow_mixed=True in open_dataset or OfflineData"
+            else ". To read or train on both, set allow_mixed=True in open_dataset, open_games or OfflineData"
         )
         if not allow_mixed and specs[0]["game"] != specs[1]["game"]:
             fix += ". batch_rl.open_games reads many games together"

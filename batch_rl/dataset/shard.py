@@ -12,7 +12,7 @@ import numpy as np
 from batch_rl.dataset.compression import Buffer, CompressionError, compress, inflate
 from batch_rl.dataset.episode import BLOCK_ROWS, BlockEpisode, count_blocks
 from batch_rl.dataset.files import checksum, damaged, parse_npy, parsing, read_archive
-from batch_rl.dataset.layout import RunFolder
+from batch_rl.dataset.layout import SHARD_FIELDS, RunFolder
 from batch_rl.dataset.manifest import Manifest, ShardInfo
 from batch_rl.dataset.shared import Shelf
 from batch_rl.frames.blocks import BlockFile, BlockReads, Stretch
@@ -82,6 +82,14 @@ class Shard:
             if name != "block_size" and checksum(values) != self.info.checksums[name]:
                 raise damaged(path, f"the checksum of {name} does not match the manifest")
         return list(arrays.values())
+
+    def read_all_but_frames(self) -> Array:
+        """Checks what a compact export holds of the shard. Returns the size of each of its blocks of frames."""
+        for name in SHARD_FIELDS[1:]:
+            self.read_array(name)
+        return self.read_sidecar(
+            "block_size", *(name for name in self.info.checksums if name not in SHARD_FIELDS)
+        )[0]
 
     def start_states(self) -> list[bytes]:
         """Per episode: the emulator's state before the reset, or the reset seed."""

@@ -142,8 +142,9 @@ class DatasetWriter:
 def require_empty(folder: RunFolder) -> None:
     """Refuses a destination that holds anything but the leavings of a writer that wrote nothing."""
     root = folder.root
-    if root.exists() and (not root.is_dir() or set(root.iterdir()) - {folder.lock, folder.staging}):
-        raise UserError(f"{root} exists and is not an empty folder. Name a new one.")
+    there = next(path for path in (root, *root.parents) if path.exists())
+    if not there.is_dir() or (there == root and set(root.iterdir()) - {folder.lock, folder.staging}):
+        raise UserError(f"{there} exists and is not an empty folder. Name a new one.")
 
 
 def _check_episode(

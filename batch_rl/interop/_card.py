@@ -5,12 +5,16 @@ import statistics
 from collections.abc import Iterable, Mapping, Sequence
 
 from batch_rl.dataset.index import Run
-from batch_rl.dataset.manifest import NUM_ALE_ACTIONS, Manifest, spec_options
+from batch_rl.dataset.manifest import Manifest, spec_options
 from batch_rl.interop.published import PublishedRun
 from batch_rl.system.machine import library_versions
 from batch_rl.system.wording import counted, format_bytes, plain
 
 CARD = "README.md"
+SUBSET_WARNING = (
+    "Some runs are derived from a subset. Games that remember earlier episodes can then be rebuilt only with the "
+    "ale-py version that made them."
+)
 _SIZES = ("1K", "10K", "100K", "1M", "10M", "100M", "1B", "10B", "100B", "1T")
 
 _TEXT = """---
@@ -27,7 +31,7 @@ viewer: false
 
 # {title}
 
-This is every step that the agents below took: {steps:,} steps, in {runs}. It was made with batch_rl, and is stored
+These are {steps:,} steps that the agents below took, in {runs}. It was made with batch_rl, and is stored
 as each episode's start and actions. Those take {download}. The frames, which take {frames}, are rebuilt on your
 machine and checked against the originals' checksums. No ROM is included: ale-py brings them.
 
@@ -55,13 +59,15 @@ The last shard is the last iteration.
 
 ## Protocol
 
-The 2019 protocol is that of the DQN Replay Dataset. Each run's `manifest.json` has all of its settings.
+The 2019 protocol is that of the DQN Replay Dataset. A run's `manifest.json` has its environment and, unless it was
+derived or logged from Python, its agent's settings.
 
 {protocols}
 
 ## Versions
 
 With another ale-py than the one named here, rebuilding takes longer, and is refused if any frame comes out differently.
+{warning}
 
 {versions}
 
@@ -96,7 +102,8 @@ def card_text(places: Mapping[str, Run], published: Sequence[PublishedRun]) -> s
         returns=_table(
             ("Game", "Agent", "Seeds", "Steps", "Mean return", "Last shard's"), _returns(manifests)
         ),
-        protocols=_table(("Agent", "Protocol", "Environment"), map(_protocol, manifests)),
+        protocols=_table(("Games", "Agent", "Protocol", "Environment"), _protocols(manifests)),
+        warning=SUBSET_WARNING * any(map(subset_of, manifests)),
         versions=_table(
             tuple(names := library_versions()),
             (tuple(s.platform.get(name, "unknown") for name in names) for m in manifests for s in m.shards),
@@ -107,7 +114,7 @@ def card_text(places: Mapping[str, Run], published: Sequence[PublishedRun]) -> s
 def _returns(manifests: Sequence[Manifest]) -> Iterable[tuple[str, ...]]:
     groups: dict[tuple[str, str], list[Manifest]] = {}
     for manifest in manifests:
-        groups.setdefault((manifest.environment.game, manifest.agent), []).append(manifest)
+        groups.setdefault((_game(manifest), manifest.agent), []).append(manifest)
     for names, runs in groups.items():
         means = (
             statistics.fmean([s.mean_return for s in m.shards], [s.episodes for s in m.shards]) for m in runs
@@ -121,18 +128,31 @@ def _returns(manifests: Sequence[Manifest]) -> Iterable[tuple[str, ...]]:
         )
 
 
-def _protocol(manifest: Manifest) -> tuple[str, ...]:
+def subset_of(manifest: Manifest) -> str | None:
+    """The subset from which a run was derived, if it is not all of its source."""
+    subset = manifest.shards[0].platform.get("derived", {}).get("subset", "all")
+    return None if subset == "all" else subset
+
+
+def _game(manifest: Manifest) -> str:
     spec = manifest.environment
-    facts = {
-        "frames": " x ".join(map(str, spec.observation_shape)),
-        "frame skip": spec.frame_skip,
-        "sticky probability": spec.sticky_probability,
-        **spec_options(spec),
-    }
-    if manifest.settings.get("Environment.full_action_space") == "True":
-        facts["actions"] = NUM_ALE_ACTIONS
-    environment = ", ".join(f"{name} {value}" for name, value in facts.items())
-    return manifest.agent, manifest.shards[-1].platform.get("protocol", "not recorded"), environment
+    facts = {"actions": spec.num_actions, **spec_options(spec), "subset": subset_of(manifest)}
+    return (
+        f"{spec.game} ({', '.join(f'{name} {value}' for name, value in facts.items() if value is not None)})"
+    )
+
+
+def _protocols(manifests: Sequence[Manifest]) -> Iterable[tuple[str, ...]]:
+    games: dict[tuple[str, ...], set[str]] = {}
+    for manifest in manifests:
+        spec = manifest.environment
+        frames = " x ".join(map(str, spec.observation_shape))
+        environment = (
+            f"frames {frames}, frame skip {spec.frame_skip}, sticky probability {spec.sticky_probability}"
+        )
+        protocol = manifest.shards[-1].platform.get("protocol", "not recorded")
+        games.setdefault((manifest.agent, protocol, environment), set()).add(spec.game)
+    return ((", ".join(sorted(names)), *row) for row, names in games.items())
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 from batch_rl.config.text import gin_text, split_gin_text
 from batch_rl.dataset.files import write_failed
 from batch_rl.dataset.index import Run
-from batch_rl.dataset.layout import SHARD_FIELDS, RunFolder
+from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.manifest import Manifest, write_manifest
 from batch_rl.dataset.shard import Shard
 from batch_rl.errors import UserError
@@ -117,15 +117,12 @@ def _copy_run(run: Run, target: RunFolder, on_progress: OnShare) -> int:
     target.meta.mkdir()
     frame_bytes = 0
     for done, info in enumerate(manifest.shards):
-        shard = Shard(folder, manifest, info)  # Read before it is copied, so that damage is not published.
-        for field in SHARD_FIELDS[1:]:
-            shard.read_array(field)
-            shutil.copyfile(folder.shard_file(field, info.index), target.shard_file(field, info.index))
-        sizes, *_ = shard.read_sidecar(
-            "block_size", *(name for name in info.checksums if name not in SHARD_FIELDS)
-        )
-        frame_bytes += int(sizes.sum())
-        shutil.copyfile(folder.sidecar(info.index), target.sidecar(info.index))
+        # Read before it is copied, so that damage is not published.
+        frame_bytes += int(Shard(folder, manifest, info).read_all_but_frames().sum())
+        for old, new in zip(
+            folder.shard_files(info.index)[1:], target.shard_files(info.index)[1:], strict=True
+        ):
+            shutil.copyfile(old, new)
         on_progress((done + 1) / len(manifest.shards))
     manifest = _without_paths(manifest)
     if folder.config.exists():  # Written afresh, since a user may have added comments to it.

@@ -11,11 +11,12 @@ from batch_rl.dataset.discovery import PathLike, full_path, named_folder
 from batch_rl.dataset.reader import Dataset, open_runs, read_runs, step_index
 from batch_rl.dataset.shard import MAX_ROWS
 from batch_rl.errors import UserError
+from batch_rl.interop._card import SUBSET_WARNING, subset_of
 from batch_rl.interop._export_2019 import Exported, export_2019
 from batch_rl.interop._export_compact import export_to_folder, export_to_store, places_of
 from batch_rl.interop._export_minari import dataset_id, export_minari
 from batch_rl.interop._staging import staged_folder
-from batch_rl.interop.stores import Store, scheme_of
+from batch_rl.interop.stores import Store
 from batch_rl.system.wording import counted, format_bytes, numbered
 
 _D4RL_FOLDERS = {"mixed": 1, "medium": 10, "expert": 50}
@@ -80,10 +81,10 @@ def publish(
     """Writes a compact export to a folder, or to a store with these fsspec `options`. Returns lines that say what."""
     runs = read_runs(source)
     places, store, has_card = places_of(runs, named_folder(source)), Store(destination, options), True
-    if scheme_of(destination):
+    if store.scheme:
         published, has_card = export_to_store(places, store, on_progress)
     else:
-        with staged_folder(destination, [folder.root for folder, _ in runs]) as staging:
+        with staged_folder(store.name, [folder.root for folder, _ in runs]) as staging:
             published = export_to_folder(places, staging, pack, on_progress)
     steps, size = (
         sum(run.steps for run in published),
@@ -93,6 +94,7 @@ def publish(
     return [
         f"Wrote {store.name}: {counted(len(runs), 'run')}, {steps:,} steps, {format_bytes(size)}, without frames. "
         f"`batch-rl pull` fetches and restores them{in_place}.",
+        *[f"Note: {SUBSET_WARNING}"] * any(subset_of(manifest) for _, manifest in runs),
         "Its README.md is the dataset card. Add your licence, and how you would like to be cited."
         if has_card
         else "Note: It already had a README.md, which was left as it was. An export to a folder has the dataset card.",

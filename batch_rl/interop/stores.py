@@ -1,7 +1,6 @@
 """The places that hold a published dataset: a folder, a web server, or whatever fsspec can reach."""
 
 import contextlib
-import os
 import re
 import urllib.error
 import urllib.parse
@@ -27,18 +26,15 @@ class Flaky(UserError):
     """A transfer failed in a way that another try may not."""
 
 
-def scheme_of(address: str | os.PathLike[str]) -> str | None:
-    """Such as "s3". None for a local path."""
-    match = re.match(r"([A-Za-z][A-Za-z0-9+.-]+)://", os.fspath(address))
-    return match and match[1].lower()
-
-
 class Store:
     """A folder of files, whose names have forward slashes. Every failure is a UserError that names the file."""
 
     def __init__(self, address: str, options: Mapping[str, Any], timeout: float = 30):
         """`options` go to fsspec. `timeout` is the seconds of silence after which a web server is given up."""
-        scheme, self._timeout = scheme_of(address), timeout
+        address = re.sub(r"^file://", "", address)
+        match = re.match(r"([A-Za-z][A-Za-z0-9+.-]+)://", address)
+        self.scheme = scheme = match[1].lower() if match else None  # None for a folder.
+        self._timeout = timeout
         self._root = (address.rstrip("/") if scheme else str(full_path(address))).removesuffix(f"/{INDEX}")
         self.name = re.sub(r"://[^/]*:[^/]*@", "://", self._root)  # Without any password.
         self._on_web, self._files = scheme in ("http", "https"), None
@@ -78,7 +74,9 @@ class Store:
         """Uploads a file, and checks that the store has all of it."""
         target = f"{self._root}/{name}"
         with self._failing("write", name):
-            self._writable.put(str(path), target)  # It makes the folders, in stores that have any.
+            if self.scheme not in _LIBRARIES:  # Those have no folders, and would make a missing bucket.
+                self._writable.makedirs(target.rpartition("/")[0], exist_ok=True)
+            self._writable.put(str(path), target)
         if (size := self.size(name)) != path.stat().st_size:
             raise Flaky(f"{self.where(name)} has {size} bytes after its upload, not {path.stat().st_size}.")
 

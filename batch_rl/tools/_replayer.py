@@ -81,6 +81,14 @@ class Replayer:
                 "An emulator process died. If the system killed it, free some memory and retry."
             ) from None
 
+    def _submit(self, scripts: Sequence[Script]) -> Future[tuple[list[Replayed], bytes]]:
+        """A worker that this starts inherits the blocked Ctrl-C, and so is not interrupted before it ignores that."""
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        try:
+            return self._pool.submit(play_all, self._spec, scripts, self._view)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
     def _from_states(self, scripts: Sequence[tuple[int, Script]]) -> Iterator[tuple[int, Replayed]]:
         steps = np.cumsum([len(script.actions) for _, script in scripts])
         per_task = min(_STEPS_PER_TASK, steps.max(initial=0) // self._cores + 1)
@@ -90,7 +98,7 @@ class Replayer:
             running.append(
                 (
                     [i for i, _ in chunk],
-                    self._pool.submit(play_all, self._spec, [s for _, s in chunk], self._view),
+                    self._submit([s for _, s in chunk]),
                 )
             )
             if len(running) > 2 * self._cores:
@@ -104,7 +112,7 @@ class Replayer:
             numbers = [i for i, script in enumerate(scripts) if script.emulator == emulator]
             first, *rest = (scripts[i] for i in numbers)
             chain = [first._replace(start=first.start or self._next_starts.get(emulator)), *rest]
-            tasks[emulator] = numbers, self._pool.submit(play_all, self._spec, chain, self._view)
+            tasks[emulator] = numbers, self._submit(chain)
         self._next_starts.update({emulator: future.result()[1] for emulator, (_, future) in tasks.items()})
         logs = dict(pair for task in tasks.values() for pair in _numbered(task))
         return [logs[number] for number in sorted(logs)]

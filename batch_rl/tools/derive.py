@@ -16,8 +16,15 @@ from batch_rl.dataset.episode import EpisodeLog
 from batch_rl.dataset.index import Run
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.lock import RunLock
-from batch_rl.dataset.manifest import Manifest, differences, read_manifest, spec_fields, write_manifest
-from batch_rl.dataset.reader import open_runs, read_runs, step_index
+from batch_rl.dataset.manifest import (
+    Manifest,
+    differences,
+    is_in_colour,
+    read_manifest,
+    spec_fields,
+    write_manifest,
+)
+from batch_rl.dataset.reader import check_runs, open_runs, read_runs, step_index
 from batch_rl.dataset.shard import Shard, StoredEpisode
 from batch_rl.dataset.shard_writer import frames_header, stream_shard
 from batch_rl.dataset.writer import require_empty
@@ -118,8 +125,9 @@ def _begun(job: _Job, wanted: Wanted) -> Manifest:
     """The manifest to add to. Refuses a folder that holds anything else."""
     source = job.run[1]
     sides = (wanted.screen_size,) * 2 if wanted.screen_size else source.environment.observation_shape[:2]
+    colours = [3] * (wanted.color or is_in_colour(source.environment))
     fresh = Manifest(
-        environment=dataclasses.replace(source.environment, observation_shape=(*sides, *[3] * wanted.color)),
+        environment=dataclasses.replace(source.environment, observation_shape=(*sides, *colours)),
         agent=source.agent,
         seed=source.seed,
         num_envs=source.num_envs,
@@ -143,6 +151,7 @@ def _begun(job: _Job, wanted: Wanted) -> Manifest:
             f"{job.target.root} holds other data ({reason}). To go on with it, use the source and flags that began "
             "it. Otherwise name a new folder."
         )
+    check_runs([(job.target, found)], allow_mixed=False)
     return dataclasses.replace(fresh, shards=found.shards, iterations=found.iterations)
 
 
@@ -158,7 +167,7 @@ def _derive(job: _Job, wanted: Wanted, lock: RunLock, on_steps: OnSteps) -> Deri
                 continue
             rows = job.steps[index] + len(chosen) * (spec.stack_size - 1)
             platform = {**shard.info.platform, **library_versions(), "derived": _record(job, wanted)}
-            if spec != shard.spec:
+            if spec != shard.spec and not platform.get("protocol", "").startswith("not"):
                 platform["protocol"] = (
                     f"not the 2019 protocol: frames of shape {spec.observation_shape} were derived"
                 )

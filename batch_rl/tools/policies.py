@@ -10,10 +10,12 @@ from batch_rl.agents.policy import Policy
 from batch_rl.config.environment import option_bindings
 from batch_rl.config.load import load_config
 from batch_rl.dataset.discovery import PathLike, full_path
+from batch_rl.dataset.manifest import is_in_colour
 from batch_rl.envs.atari import rom_warning
 from batch_rl.envs.emulator import check_playable
 from batch_rl.envs.gym import gym_modules
 from batch_rl.envs.make_env import with_noops, with_sticky_actions
+from batch_rl.errors import UserError
 from batch_rl.runs.saved import SavedPolicy, load_policy
 from batch_rl.system.trust import Received
 from batch_rl.training.evaluation import SAME_TRAJECTORY, Evaluation
@@ -91,6 +93,11 @@ def collect(
     """Runs the online loop with a frozen policy, so the result is an ordinary run folder."""
     spec = with_sticky_actions(saved.environment, sticky_actions)
     check_playable(spec)
+    if is_in_colour(spec):
+        raise UserError(
+            "This policy sees colour, and `batch-rl collect` logs only grey frames. Collect with a policy that "
+            "learned from grey ones, and then add the colour with `batch-rl derive --color`."
+        )
     iterations = -(-steps // shard_steps)
     environment: dict[str, Any] = {"Environment.gym_id": spec.game}
     if spec.kind == "atari":

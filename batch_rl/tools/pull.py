@@ -18,10 +18,12 @@ from batch_rl.dataset.games import find_game
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.lock import RunLock
 from batch_rl.dataset.manifest import Manifest, read_manifest
+from batch_rl.dataset.shard import Shard
 from batch_rl.dataset.writer import require_empty
 from batch_rl.errors import UserError
 from batch_rl.interop.published import INDEX, MAX_INDEX_BYTES, File, PublishedRun, is_run_file, parse_index
 from batch_rl.interop.stores import Flaky, Store
+from batch_rl.runs.set_aside import install
 from batch_rl.system.progress import OnProgress
 from batch_rl.system.wording import format_bytes, plain
 
@@ -112,8 +114,8 @@ class Pull:
             raise UserError(
                 f"{folder.root} holds another run than {self._store.where(run.place)}. Name a new folder."
             )
-        # The spare is written last. From then on, the reader checks each file against the manifest.
-        if folder.spare_manifest.exists() and not _lacking_shard_files(folder, read_manifest(folder)):
+        # The spare is written last. A rebuild may have changed the sidecars' bytes since, but not their checksums.
+        if folder.spare_manifest.exists() and _is_sound(folder):
             return ()
         return [file for file in run.files if run.is_packed or not file.is_at(folder.root / file.name)]
 
@@ -142,7 +144,8 @@ class Pull:
     def _download(self, run: PublishedRun, file: File) -> None:
         folder, name = self.folder(run), (Path(run.place) / file.name).as_posix()
         digest, size, page = hashlib.sha256(), 0, False
-        with atomic_write(folder, (folder.staging if run.is_packed else folder.root) / file.name) as out:
+        scratch = folder.staging / Path(file.name).name
+        with atomic_write(folder, scratch) as out:
             for chunk in self._store.read(name, file.size):
                 if self._stopped.is_set():
                     raise UserError("Another file has failed.")
@@ -157,6 +160,8 @@ class Pull:
                 elif size != file.size:
                     fault = f"it is {'longer' if size > file.size else 'shorter'} than the index's {file.size:,} bytes"
                 raise Flaky(f"{self._store.where(name)} was refused: {fault}.")
+        if not run.is_packed:
+            install(folder, scratch, folder.root / file.name)  # A damaged file is set aside.
 
     def _unpack(self, run: PublishedRun, path: Path) -> None:
         folder = self.folder(run)
@@ -173,9 +178,12 @@ class Pull:
                 if hashlib.sha256(archive.read(folder.manifest.name)).hexdigest() != run.manifest_sha256:
                     raise ValueError("its manifest is not the index's")
                 for member in members:
-                    if not (target := folder.root / member.filename).exists():
-                        with archive.open(member) as stream, atomic_write(folder, target) as out:
-                            shutil.copyfileobj(stream, out)
+                    with (
+                        archive.open(member) as stream,
+                        atomic_write(folder, folder.staging / "member") as out,
+                    ):
+                        shutil.copyfileobj(stream, out)
+                    install(folder, folder.staging / "member", folder.root / member.filename)
         except (zipfile.BadZipFile, ValueError, KeyError, RuntimeError, EOFError) as error:
             raise UserError(f"The archive of {self._store.where(run.place)} was refused: {error}.") from error
         finally:
@@ -194,6 +202,16 @@ class Pull:
                 f"{self._store.where(run.place)} claims frames of the shape {spec.observation_shape}."
             )
         return manifest
+
+
+def _is_sound(folder: RunFolder) -> bool:
+    manifest = read_manifest(folder)
+    try:
+        for info in manifest.shards:
+            Shard(folder, manifest, info).read_all_but_frames()
+    except UserError:
+        return False
+    return True
 
 
 def _lacking_shard_files(folder: RunFolder, manifest: Manifest) -> list[Path]:

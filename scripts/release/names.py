@@ -4,8 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 _POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
-# Changes that correct a release's wrong result.
-_CORRECTIONS = {"batch_rl.atari_environment: the default of sticky_actions was True, and is None"}
+_ALLOWED = {
+    # This corrects a wrong result.
+    "batch_rl.atari_environment: the default of sticky_actions was True, and is None",
+    # None is the data's own, which is 0 in all that a release could write.
+    "batch_rl.make_env: the default of noop_max was 0, and is None",
+}
 
 
 def broken_calls(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
@@ -13,7 +17,7 @@ def broken_calls(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     for name in old.keys() & new.keys():
         if old[name] is not None:
             problems += [f"{name}: {problem}" for problem in _broken_parameters(old[name], new[name] or [])]
-    return sorted(set(problems) - _CORRECTIONS)
+    return sorted(set(problems) - _ALLOWED)
 
 
 def _broken_parameters(old: list[list[Any]], new: list[list[Any]]) -> Iterator[str]:
@@ -47,7 +51,7 @@ def broken_flags(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
 
 def _changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
     for key in ("action", "nargs", "const", "default"):
-        if old[key] != new[key]:
+        if old[key] != new[key] and not (key == "default" and old["required"]):  # Then it was never used.
             yield f"its {key} was {old[key]}, and is {new[key]}"
     if new["required"] and not old["required"]:
         yield "it is now required"

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from helpers import toy_episode, write_games, write_toy
 
-from batch_rl import UserError, make_env, open_dataset, open_games
+from batch_rl import DatasetWriter, UserError, atari_environment, make_env, open_dataset, open_games
 from batch_rl.dataset.games import game_index
 from batch_rl.dataset.shard import Shard
 
@@ -115,3 +115,13 @@ def test_games_that_cannot_share_a_batch_are_refused(full_size_run, tmp_path):
     with pytest.raises(UserError, match="no Atari game"):
         open_games(tmp_path, ["Pong", "toy"])
     assert open_games(tmp_path, ["Pong"]).names == ["Pong"]
+
+
+def test_one_games_runs_may_have_different_action_sets(tmp_path):
+    for full in (False, True):
+        with DatasetWriter(
+            tmp_path / str(full), atari_environment("Pong", screen_size=4, full_action_space=full)
+        ) as writer:
+            writer.add_episode(np.zeros((2, 4, 4), np.uint8), [2], [0])
+    games = open_games(tmp_path).subset("first:50%")
+    assert (len(games), set(next(games.batches(50, seed=0)).action)) == (1, {2, 3})

@@ -124,6 +124,14 @@ def test_a_subset_gives_its_episodes_whole(atari_run, tmp_path, capsys):
     cli("derive", atari_run, tmp_path / "half", f"--subset={subset}", "--seed=3")
     assert_same_steps(open_dataset(tmp_path / "half"), open_dataset(atari_run).subset(subset, seed=3))
     assert cli("verify", tmp_path / "half") == 0
+    cli("export", tmp_path / "half", f"file://{tmp_path}/out")
+    assert (
+        "only with the ale-py version" in capsys.readouterr().out
+        and subset in (tmp_path / "out/README.md").read_text()
+    )
+    (tmp_path / "half/meta/meta.2.npz").unlink()
+    with pytest.raises(UserError, match=r"meta\.2\.npz is missing"):
+        cli("derive", atari_run, tmp_path / "half", f"--subset={subset}", "--seed=3")
     cli("derive", atari_run, tmp_path / "head", "--subset=paper:0.001%")
     assert open_dataset(tmp_path / "head").num_steps == 70 and "are whole here" in capsys.readouterr().out
 

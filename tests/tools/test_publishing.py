@@ -157,6 +157,16 @@ def test_a_changed_byte_is_refused(web, tmp_path):
     assert not (tmp_path / "plain" / VICTIM).exists() and not (tmp_path / "packed/Pong/1/meta").exists()
 
 
+@pytest.mark.parametrize("kind", ["plain", "packed"])
+def test_pulling_again_replaces_a_damaged_file(root, exports, tmp_path, kind):
+    command = ("pull", f"file://{exports / kind}", tmp_path, "--no_frames")
+    cli(*command)
+    (tmp_path / VICTIM).write_bytes(b"xx")
+    cli(*command)
+    assert digests(tmp_path, "*/*/meta/*") == digests(root, "*/*/meta/*")
+    assert [path.read_bytes() for path in tmp_path.glob("*/*/set_aside/*/*/*")] == [b"xx"]
+
+
 def edit_index(folder, change):
     index = json.loads((folder / "index.json").read_text())
     change(index["runs"][0])
@@ -286,7 +296,7 @@ def test_the_hub_reads_the_card(exports):
     hub = pytest.importorskip("huggingface_hub", reason="needs the hf extra")
     card = hub.DatasetCard((exports / "plain/README.md").read_text())
     assert (card.data.task_categories, card.data.size_categories) == (["reinforcement-learning"], ["n<1K"])
-    assert "| Breakout | random | 1, 2 | 320 | " in card.text and ale_py.__version__ in card.text
+    assert "| Breakout (actions 4) | random | 1, 2 | 320 | " in card.text and ale_py.__version__ in card.text
 
 
 @pytest.fixture(scope="module")

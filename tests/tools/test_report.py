@@ -133,4 +133,4 @@ def test_a_real_browser_draws_every_picture(report, tmp_path):
         ]
     )
     assert page.count("<img") == 14
-    assert "<title>batch_rl report drew 11</title>" in result.stdout
+    assert "<title>batch_rl report drew 14</title>" in result.stdout
