@@ -149,6 +149,26 @@ def add_init_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _project(text: str) -> bool | str:
+    """`--wandb=false` must not log to a project called "false"."""
+    try:
+        return as_switch("--wandb", text)
+    except UserError:
+        return text
+
+
+def add_wandb_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--wandb",
+        nargs="?",
+        const=True,
+        default=False,
+        type=_project,
+        metavar="PROJECT",
+        help="also log to Weights & Biases; default project: $WANDB_PROJECT, or batch_rl",
+    )
+
+
 def add_policy_flags(parser: argparse.ArgumentParser) -> None:
     """The flags of the commands that play a saved policy."""
     parser.add_argument("path", metavar="RUN", help="a run folder, online or offline, or a policy file")

@@ -25,6 +25,7 @@ def train(
     replay_dir: PathLike | Iterable[PathLike] = (),
     subset: str | None = None,
     on_iteration: Callable[[Metrics], object] | None = None,
+    wandb: bool | str = False,
 ) -> list[Metrics]:
     """Trains an agent online and logs every step, as `batch-rl train` does. Call it again to resume.
 
@@ -44,6 +45,7 @@ def train(
         subset: the part of that data to draw from.
         on_iteration: called with the metrics of each new iteration, once it is saved and evaluated. If it raises,
             the run stops, and can be resumed.
+        wandb: a Weights & Biases project that gets the config and the metrics, or True for the default one.
 
     Returns:
         A dict for each of the run's iterations, those of earlier calls included, as in its `metrics.jsonl`.
@@ -53,7 +55,7 @@ def train(
     """
     short = {"game": game, "seed": seed, "sticky_actions": sticky_actions, "subset": subset}
     parents = _texts("replay_dir", replay_dir or (), "data/Pong/1"), init_checkpoint_dir
-    return _run(base_dir, False, *parents, gin_files, gin_bindings, short, on_iteration)
+    return _run(base_dir, False, *parents, gin_files, gin_bindings, short, on_iteration, wandb)
 
 
 def train_offline(
@@ -66,6 +68,7 @@ def train_offline(
     seed: int | None = None,
     init_checkpoint_dir: PathLike | None = None,
     on_iteration: Callable[[Metrics], object] | None = None,
+    wandb: bool | str = False,
 ) -> list[Metrics]:
     """Trains an agent on logged data, as `batch-rl train-offline` does. Call it again to resume.
 
@@ -85,7 +88,7 @@ def train_offline(
         raise UserError("replay_dir is empty. Name the data's folder, such as 'data/Pong/1'.")
     short = {"subset": subset, "seed": seed}
     return _run(
-        base_dir, True, replay_dirs, init_checkpoint_dir, gin_files, gin_bindings, short, on_iteration
+        base_dir, True, replay_dirs, init_checkpoint_dir, gin_files, gin_bindings, short, on_iteration, wandb
     )
 
 
@@ -98,6 +101,7 @@ def _run(
     gin_bindings: Any,
     short: dict[str, Any],
     on_iteration: Callable[[Metrics], object] | None,
+    wandb: bool | str,
 ) -> list[Metrics]:
     if not (base_dir and isinstance(base_dir, str | os.PathLike)):
         raise UserError(f"base_dir must name the run's folder, such as 'data/Pong/1', not {base_dir!r}.")
@@ -107,6 +111,8 @@ def _run(
         raise UserError(
             f"init_checkpoint_dir must name a run or a policy file, not {repr(init_checkpoint_dir)[:60]}."
         )
+    if not isinstance(wandb, bool | str):
+        raise UserError(f"wandb must be True or the name of a project, not {repr(wandb)[:60]}.")
     files = _texts("gin_files", gin_files, "configs/dqn.gin")
     bindings = _texts("gin_bindings", gin_bindings, "Agent.gamma = 0.9")
     short = {name: value.item() if isinstance(value, np.generic) else value for name, value in short.items()}
@@ -123,6 +129,7 @@ def _run(
             init_checkpoint_dir=init_checkpoint_dir,
             handle_signals=False,
             on_iteration=on_iteration,
+            wandb=wandb,
         )
 
 

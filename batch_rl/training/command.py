@@ -7,6 +7,7 @@ from batch_rl.config.flags import (
     add_init_flag,
     add_output_flags,
     add_run_flags,
+    add_wandb_flag,
     config_from_flags,
 )
 
@@ -16,6 +17,7 @@ def add_training_flags(parser: argparse.ArgumentParser, *, offline: bool) -> Non
     add_data_flags(parser, required=offline)
     add_run_flags(parser)
     add_init_flag(parser)
+    add_wandb_flag(parser)
 
 
 def train_from_flags(flags: argparse.Namespace, *, offline: bool) -> None:
@@ -28,4 +30,5 @@ def train_from_flags(flags: argparse.Namespace, *, offline: bool) -> None:
         init_checkpoint_dir=flags.init_checkpoint_dir,
         dry_run=flags.dry_run,
         trust=flags.trust,
+        wandb=flags.wandb,
     )

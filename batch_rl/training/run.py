@@ -1,7 +1,7 @@
 """Starts a run: checks its folder, prints what it will do, and holds the folder's lock while the loop runs."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 
@@ -9,6 +9,7 @@ from batch_rl.config.settings import ATARI_OPTIONS, Config
 from batch_rl.dataset.discovery import PathLike, named_folder
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.lock import RunLock
+from batch_rl.dataset.manifest import Manifest
 from batch_rl.dataset.reader import read_runs
 from batch_rl.envs.gym import atari_note, gym_modules
 from batch_rl.errors import UserError
@@ -16,6 +17,7 @@ from batch_rl.runs.identity import existing_run, finished_so_far, run_folder
 from batch_rl.runs.metrics import Record
 from batch_rl.runs.platform import describe_platform
 from batch_rl.runs.store import Store, plan_resume
+from batch_rl.runs.wandb_log import WandbLog, import_wandb
 from batch_rl.system.gpus import find_gpus
 from batch_rl.system.output import say
 from batch_rl.system.program import StopFlag, stop_on_signals
@@ -56,11 +58,15 @@ def run_experiment(
     trust: bool = False,
     handle_signals: bool = True,
     on_iteration: OnIteration | None = None,
+    wandb: bool | str = False,
 ) -> list[Record]:
     """Runs the iterations that `base_dir` lacks, and returns the metrics of all that it then has.
 
     A dry run only checks and prints the experiment. Without `handle_signals`, signals are the caller's business.
+    `wandb` is the Weights & Biases project to copy the metrics to, or True for the default one.
     """
+    if wandb:
+        import_wandb(wandb)
     folder = run_folder(base_dir) if base_dir or not dry_run else None
     if folder and config.corrected and (begun := finished_so_far(folder)):
         config = config.as_begun(begun.settings)
@@ -77,6 +83,8 @@ def run_experiment(
             return []
         lock = stack.enter_context(RunLock(folder))
         stop = stack.enter_context(stop_on_signals()) if handle_signals else StopFlag()
+        if wandb:
+            on_iteration = stack.enter_context(_also_to_wandb(folder, trainer.manifest, wandb, on_iteration))
         while True:
             with contextlib.closing(trainer):
                 found = existing_run(folder, trainer.manifest, config.own_defaults)
@@ -87,6 +95,26 @@ def run_experiment(
             trainer = build_trainer(config, replay_dirs, folder, init_checkpoint_dir)
     say(f"Finished {counted(store.manifest.iterations, 'iteration')} in {folder.root}")
     return records
+
+
+@contextlib.contextmanager
+def _also_to_wandb(
+    folder: RunFolder, manifest: Manifest, project: bool | str, on_iteration: OnIteration | None
+) -> Iterator[OnIteration]:
+    """Yields a callback that sends the new metrics to W&B, and then calls `on_iteration`."""
+    log, finished = WandbLog(folder, manifest, project), False
+
+    def send_and_call(record: Record) -> None:
+        log.send()
+        if on_iteration:
+            on_iteration(record)
+
+    try:
+        yield send_and_call
+        log.send()  # A run that was complete already has made no call.
+        finished = True
+    finally:
+        log.close(finished=finished)
 
 
 def environment_code(

@@ -1,0 +1,128 @@
+"""Against the real library in its offline mode, whose log files are read back."""
+
+import json
+import os
+import struct
+import sys
+
+import pytest
+from helpers import TINY, cli, digests, metrics, train_tiny
+
+import batch_rl
+from batch_rl import UserError
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def wandb(monkeypatch, tmp_path):
+    for name in [name for name in os.environ if name.startswith("WANDB_")]:
+        monkeypatch.delenv(name)
+    settings = {"MODE": "offline", "ERROR_REPORTING": "false", "BASE_URL": "http://127.0.0.1:9"}
+    settings |= {
+        "X_DISABLE_STATS": "true",
+        "X_DISABLE_META": "true",
+    }  # These may ask a cloud about its machine.
+    settings |= dict.fromkeys(("CONFIG_DIR", "CACHE_DIR", "DATA_DIR"), str(tmp_path / "home"))
+    for name, value in settings.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    module = pytest.importorskip("wandb", reason="needs the wandb extra")
+    yield module
+    module.teardown()
+
+
+def records(path):
+    """A .wandb file is a LevelDB log: blocks of 32 kB that hold pieces of protocol buffers, each with a header."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, place, pieces = path.read_bytes(), 7, b""
+    while place + 7 <= len(data):
+        if -place % 32768 < 7:
+            place += -place % 32768
+        _, size, kind = struct.unpack_from("<IHB", data, place)
+        pieces += data[place + 7 : place + 7 + size]
+        place += 7 + size
+        if kind in (1, 4):  # A whole record, or the last piece of one.
+            yield Record.FromString(pieces)
+            pieces = b""
+
+
+def logs(folder):
+    """For each start of the run, oldest first: its run record, its config, and its history."""
+    found = []
+    for path in folder.glob("wandb/offline-run-*/*.wandb"):
+        entries = list(records(path))
+        run = next(entry.run for entry in entries if entry.HasField("run"))
+        history = [
+            {item.key or item.nested_key[0]: json.loads(item.value_json) for item in entry.history.item}
+            for entry in entries
+            if entry.HasField("history")
+        ]
+        found.append((run, {item.key: json.loads(item.value_json) for item in run.config.update}, history))
+    return sorted(found, key=lambda log: log[0].start_time.ToMicroseconds())
+
+
+def test_one_run_across_resumes(wandb, tmp_path, tiny_run):
+    folder = tmp_path / "sweep/CartPole-v1/1"
+    train_tiny(folder, "Runner.num_iterations=1")  # What came before the flag is sent too.
+    train_tiny(folder, "Runner.num_iterations=3", "--wandb=atari")
+    train_tiny(folder, "--wandb=atari")
+    (first, config, early), (second, later_config, late) = logs(folder)
+    assert (first.run_id, first.project, first.run_group) == (second.run_id, "atari", "sweep")
+    assert first.display_name == "sweep/CartPole-v1/1"
+    assert (config["game"], config["Agent"]["gamma"], config["Agent"]["loss"]) == (
+        "CartPole-v1",
+        0.99,
+        "@dqn_loss",
+    )
+    assert (config["Runner"]["num_iterations"], later_config["Runner"]["num_iterations"]) == (3, 5)
+    assert [line["_step"] for line in early + late] == [0, 1, 2, 3, 4]
+    for sent, line in zip(early + late, metrics(folder), strict=True):
+        assert {name: sent.get(name) for name in line} == line
+    assert digests(folder) == digests(tiny_run)
+    assert cli("verify", folder) == 0
+
+
+def test_from_python_beside_a_run_of_the_callers(wandb, tmp_path, tiny_run):
+    own = wandb.init(dir=tmp_path, settings=wandb.Settings(console="off"))
+
+    def stop(line):
+        raise KeyError
+
+    options = {"replay_dir": tiny_run, "gin_files": "configs/offline/bc.gin", "subset": "50%", "wandb": True}
+    options["gin_bindings"] = ["Runner.training_steps=8", "Runner.evaluation_steps=0"]
+    with pytest.raises(KeyError):
+        batch_rl.train_offline(tmp_path / "bc", on_iteration=stop, **options)
+    ((run, config, history),) = logs(tmp_path / "bc")
+    assert (run.project, config["data"]["subset"], len(history)) == ("batch_rl", "50%", 1)
+    assert wandb.run is own and own.id != run.run_id
+    own.finish()
+
+
+def test_the_launcher_passes_it_on(wandb, tmp_path):
+    bindings = [f"--gin_bindings={binding}" for binding in TINY[1:]]
+    assert not cli(
+        "launch", f"--root={tmp_path}", "--seeds=1", "--gin_files=configs/cartpole.gin", *bindings, "--wandb"
+    )
+    ((run, _, history),) = logs(tmp_path / "CartPole-v1/1")
+    assert (run.project, len(history)) == ("batch_rl", 5)
+
+
+def test_a_failure_of_wandb_does_not_stop_the_run(wandb, tmp_path, capsys):
+    options = {"gin_files": "configs/cartpole.gin", "gin_bindings": TINY[1:], "wandb": True}
+    lines = batch_rl.train(tmp_path / "run", on_iteration=lambda line: wandb.teardown(), **options)
+    assert len(lines) == 5
+    assert capsys.readouterr().out.count("Weights & Biases has failed") == 1
+
+
+def test_refusals(wandb, tmp_path, monkeypatch):
+    with pytest.raises(UserError, match="--wandb cannot be a/b"):
+        train_tiny(tmp_path / "run", "--wandb=a/b")
+    assert not (tmp_path / "run").exists()
+    monkeypatch.setenv("WANDB_MODE", "online")  # With no key, so it has nothing to send anywhere.
+    with pytest.raises(UserError, match="WANDB_MODE=offline"):
+        train_tiny(tmp_path / "run", "--wandb")
+    monkeypatch.setitem(sys.modules, "wandb.sdk", None)
+    with pytest.raises(UserError, match=r"batch_rl\[wandb\]"):
+        cli("launch", f"--root={tmp_path}/runs", "--gin_files=configs/cartpole.gin", "--wandb")
