@@ -83,12 +83,15 @@ class OfflineTrainer:
             f"Plan: {counted(runner.num_iterations, 'iteration')} of {self._updates:,} updates",
             *selected.lines,
         ]
-        self._initial, selected.record["initial_weights"] = self._initial_weights(folder, init_checkpoint_dir)
+        self._initial, self._began_from = self._initial_weights(folder, init_checkpoint_dir)
+        selected.record["initial_weights"] = self._began_from
 
     def start(self, checkpoint: Checkpoint | None, stop: StopFlag) -> None:
         """Starts afresh, or exactly where the checkpoint's iteration ended."""
         if checkpoint:
             self._learner.state = checkpoint.saved.tree("learner", self._learner.state_shapes())
+        elif self._initial is None and self._began_from:  # Its checkpoints are lost, so it starts over.
+            self._learner.initialise(load_policy(self._began_from).weights(self.policy))
         else:
             self._learner.initialise(self._initial)
         on_device = self.policy.compute.accelerator and self._updates

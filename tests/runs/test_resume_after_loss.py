@@ -148,3 +148,13 @@ def test_a_file_of_a_sibling_in_a_sweep_is_not_taken_for_the_runs_own(tiny_run, 
     ours = train_offline(tmp_path / "ours", tiny_run, *BRIEF)
     shutil.copy(train_offline(tmp_path / "sibling", tiny_run, *BRIEF, "--subset=50%") / name, ours / name)
     assert cli("verify", ours) == 1 and "belongs to another run" in capsys.readouterr().out
+
+
+def test_an_offline_run_starts_over_from_its_first_weights(tiny_run, tmp_path):
+    options = (*BRIEF, "DQNNetwork.hidden_sizes=(4,)")
+    whole = train_offline(tmp_path / "whole", tiny_run, *options, f"--init_checkpoint_dir={tiny_run}")
+    lost = shutil.copytree(whole, tmp_path / "lost")
+    for path in (*lost.glob("checkpoints/*"), lost / "policies/policy.1.npz"):
+        path.unlink()
+    cli("repair", lost)
+    assert_same_weights(train_offline(lost, tiny_run, *options), whole)
