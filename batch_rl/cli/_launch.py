@@ -5,7 +5,7 @@ import dataclasses
 import shlex
 from typing import TYPE_CHECKING
 
-from batch_rl.config.flags import LastOne, add_config_flags, natural, positive
+from batch_rl.config.flags import LastOne, add_config_flags, add_wandb_flag, natural, positive
 from batch_rl.errors import UserError
 from batch_rl.jobs.request import Request, parse_seeds
 from batch_rl.jobs.slurm_options import SlurmOptions
@@ -40,6 +40,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=A,B",
         help="run each value of a gin name, of subset or of gin_files, in a folder of its own; repeatable",
     )
+    add_wandb_flag(parser)
     parser.add_argument("--executor", choices=("local", "slurm"), default="local")
     parser.add_argument(
         "--max_parallel", type=positive, metavar="N", help="jobs at once; default: as many as fit"

@@ -13,4 +13,5 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> None:
     runs = read_states(flags.root)
-    print(json.dumps([run._asdict() for run in runs], indent=1) if flags.json else format_table(runs))
+    records = [{**run._asdict(), "setting": run.setting} for run in runs]
+    print(json.dumps(records, indent=1) if flags.json else format_table(runs))

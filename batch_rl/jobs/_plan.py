@@ -14,9 +14,10 @@ from batch_rl.config.load import load_config, shorthands
 from batch_rl.config.settings import Config
 from batch_rl.config.text import gin_text
 from batch_rl.dataset.discovery import full_path, runs_under, subfolders
+from batch_rl.dataset.index import Run
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.manifest import EnvironmentSpec, Manifest, read_manifest
-from batch_rl.dataset.reader import read_runs
+from batch_rl.dataset.reader import open_runs, read_runs
 from batch_rl.envs.games import GAMES, parse_game
 from batch_rl.errors import UserError
 from batch_rl.jobs._job import Job, read_record
@@ -40,7 +41,11 @@ class _Game(NamedTuple):
 class Plan:
     """Every game and seed, each checked against the config and against what its folder already holds."""
 
-    def __init__(self, request: Request, label: str, frozen_folder: Path):
+    def __init__(
+        self, request: Request, label: str, frozen_folder: Path, checked_subsets: set[tuple[Path, str]]
+    ):
+        """`checked_subsets` is shared by a launch's plans, so that each subset of each dataset is taken once."""
+        self._checked_subsets = checked_subsets
         jax.config.update("jax_platforms", "cpu")  # Checking a config must not hold a GPU.
         self._request, self._label, self._frozen_folder = request, label, frozen_folder
         self.frozen: dict[Path, str] = {}  # The files that the jobs read, with their text.
@@ -160,6 +165,10 @@ class Plan:
             offline_environment(config, runs[0][1].environment)
         elif data:
             check_environment(f"The data in {data}", runs[0][1].environment, self._environment(game))
+        elif config.environment.mode is not None or config.environment.difficulty is not None:
+            self._environment(game)  # Each game has modes of its own.
+        if data and not found:
+            self._check_subset(data, runs, config)
         if (initial := self._initial(place)) and not self._offline:
             check_environment(
                 f"The policy {initial}", load_policy(initial).environment, self._environment(game)
@@ -177,7 +186,11 @@ class Plan:
             module,
             *_flags(base_dir=folder.root, replay_dir=data, init_checkpoint_dir=initial),
         )
-        end = (f"--seed={seed}", *["--trust"] * self._request.trust)
+        end = (
+            f"--seed={seed}",
+            *["--trust"] * self._request.trust,
+            *_flags(wandb=self._request.wandb or None),
+        )
         code = self._freeze("code", ".json", frozen_code(config.sources)) if config.sources else ""
         return Job(
             name=os.path.join(self._label, place),
@@ -194,6 +207,16 @@ class Plan:
             environment=((FROZEN_CODE, str(code)),),
             by_hand=(*start, *self._typed_flags(game), *end, *self._sticky_flags()),
         )
+
+    def _check_subset(self, data: Path, runs: list[Run], config: Config) -> None:
+        """A subset such as `shards:0-9` may fit one game's data and not another's."""
+        subset = config.data.subset
+        if subset != "all" and (data, subset) not in self._checked_subsets:
+            self._checked_subsets.add((data, subset))
+            try:
+                open_runs(runs, allow_mixed=config.data.allow_mixed).subset(subset, seed=config.runner.seed)
+            except UserError as error:
+                raise UserError(f"{data}: {error}") from None
 
     def _freeze(self, name: str, suffix: str, text: str) -> Path:
         """A file is named for its text, so a later launch never changes what a waiting job will read."""

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from batch_rl.dataset.discovery import full_path
@@ -11,6 +12,7 @@ from batch_rl.errors import UserError
 from batch_rl.jobs.request import Request
 
 _MAX_COMBINATIONS = 1000
+_MAX_NAME_BYTES = 255  # Of a folder, on most file systems.
 
 
 def combinations(request: Request) -> dict[str, Request]:
@@ -22,11 +24,20 @@ def combinations(request: Request) -> dict[str, Request]:
         raise UserError(
             f"That is more than the limit of {_MAX_COMBINATIONS:,} combinations. Sweep fewer values."
         )
+    if request.subset and any(axis[0][0] in ("subset", "OfflineData.subset") for axis in axes):
+        raise UserError(
+            f"--subset and a sweep of subsets contradict each other. For subsets within {request.subset}, write "
+            f"--sweep=subset={request.subset}+10%,{request.subset}+50%."
+        )
     requests: dict[str, Request] = {}
     for settings in itertools.product(*axes):
         label = ",".join(sorted(_label(name, value) for name, value in settings))
         if label in requests:
             raise UserError(f"Two values of the sweep would share the folder {label}. Rename or drop one.")
+        if len(label.encode()) > _MAX_NAME_BYTES:
+            raise UserError(
+                f"{label[:60]}... is too long for a folder's name. Sweep gin files of these settings."
+            )
         one = dataclasses.replace(request, root=str(full_path(request.root) / label), sweep=())
         for name, value in settings:
             if name == "subset":
@@ -39,10 +50,40 @@ def combinations(request: Request) -> dict[str, Request]:
     return requests
 
 
+def repeats(configs: Mapping[str, str]) -> list[str]:
+    """Takes each combination's resolved config by its folder. Returns a note if some are the same experiment.
+
+    A sweep that changes nothing at all is refused.
+    """
+    folders: dict[str, list[str]] = {}
+    for label, text in configs.items():
+        folders.setdefault(text, []).append(label)
+    same = [" and ".join(labels[:2]) for labels in folders.values() if len(labels) > 1]
+    if same and len(folders) == 1:
+        raise UserError(
+            f"The sweep changes nothing: {same[0]} have the same settings. The agent may not use that setting, or "
+            "another flag may win over it. `--dry_run` of a training command prints those that count."
+        )
+    return (
+        [f"Some combinations have the same settings, and will repeat each other: {same[0]}."] if same else []
+    )
+
+
+def _split_values(text: str) -> list[str]:
+    """Splits at commas, except those inside brackets or quotes, as in (64, 64)."""
+    values, depth = [""], 0
+    for token in re.findall(r"""'[^']*'|"[^"]*"|.""", text, re.S):
+        depth += (token in ("(", "[", "{")) - (token in (")", "]", "}"))
+        if token == "," and depth <= 0:
+            values.append("")
+        else:
+            values[-1] += token
+    return [value.strip() for value in values]
+
+
 def _axis(text: str) -> list[tuple[str, str]]:
     name, _, values = (part.strip() for part in text.partition("="))
-    # A comma inside brackets belongs to its value, as in (64, 64).
-    entries = [entry.strip() for entry in re.split(r",(?![^()\[\]]*[)\]])", values)]
+    entries = _split_values(values)
     if not all(entries) or not ("." in name or name in ("subset", "gin_files")):
         raise UserError(
             f"Cannot read --sweep={text}. Write it like --sweep=Agent.gamma=0.9,0.99 or --sweep=subset=1%,10%."

@@ -1,15 +1,18 @@
 """A launch: which of its jobs are left to run, where they will run, and starting them."""
 
+from pathlib import Path
+
 from batch_rl.dataset.files import output_file
 from batch_rl.errors import UserError
 from batch_rl.jobs import _sbatch
 from batch_rl.jobs._local import is_running, run_locally
 from batch_rl.jobs._plan import Plan
-from batch_rl.jobs._sweep import combinations
+from batch_rl.jobs._sweep import combinations, repeats
 from batch_rl.jobs.request import MAX_JOBS, Request
 from batch_rl.jobs.resources import plan_slots
 from batch_rl.jobs.slurm_options import SlurmOptions
 from batch_rl.runs.identity import run_folder
+from batch_rl.runs.wandb_log import import_wandb
 from batch_rl.system.gpus import Gpus, find_gpus
 
 
@@ -19,10 +22,16 @@ class Launch:
     def __init__(self, request: Request, slurm: SlurmOptions | None):
         self._request = request
         self.root = run_folder(request.root).root
+        if request.wandb:
+            import_wandb(request.wandb)
         requests = combinations(request)
         self._plans: list[Plan] = []
+        checked_subsets: set[tuple[Path, str]] = set()
         for label, one in requests.items():
-            self._plans.append(Plan(one, label, self.root / ".launches"))
+            try:
+                self._plans.append(Plan(one, label, self.root / ".launches", checked_subsets))
+            except UserError as error:
+                raise UserError(f"In the sweep's {label}: {error}") if label else error from None
             if len(self._plans[0].jobs) * len(requests) > MAX_JOBS:
                 raise UserError(f"That is more than the limit of {MAX_JOBS:,} jobs. Launch fewer at a time.")
         self.jobs = [job for plan in self._plans for job in plan.jobs]
@@ -35,6 +44,7 @@ class Launch:
         self.slots = plan_slots(len(self.todo), self.num_envs, at_once, gpu=gpus.usable, room=gpus.room)
         on_gpu = slurm.gpus if slurm else gpus.usable
         notes = [note for plan in self._plans for note in (*plan.notes, None if on_gpu else plan.cpu_note)]
+        notes += repeats({label: plan.config.text for label, plan in zip(requests, self._plans, strict=True)})
         self.notes = [note for note in dict.fromkeys([*notes, gpus.note]) if note]
 
     def needs(self) -> tuple[list[float], int]:

@@ -28,6 +28,7 @@ class Request:
     sweep: Sequence[str] = ()
     init_root: str | None = None
     online: bool = False
+    wandb: bool | str = False
 
 
 def parse_seeds(text: str) -> list[int]:

@@ -31,6 +31,12 @@ class RunState(NamedTuple):
     seconds_left: float | None
     detail: str
 
+    @property
+    def setting(self) -> str:
+        """For a run of a sweep, its name up to the folder of its values, such as "Agent.gamma=0.9". Otherwise empty."""
+        parts = self.name.split("/")[:-1]
+        return "/".join(parts[: max((n + 1 for n, part in enumerate(parts) if "=" in part), default=0)])
+
 
 def read_states(path: PathLike) -> list[RunState]:
     """The state of each run under `path`, named by its place there."""
@@ -115,20 +121,44 @@ def read_state(folder: RunFolder, name: str) -> RunState:
 
 
 def format_table(runs: Sequence[RunState], max_rows: int | None = None) -> str:
-    """When rows must be left out, those of running and failed runs are kept."""
-    shown = list(runs)
-    if max_rows is not None and len(runs) > max_rows:
-        urgent = sorted(runs, key=lambda run: {"running": 0, "failed": 1}.get(run.state, 2))[:max_rows]
-        shown = [run for run in runs if run in urgent]
-    shown = [run._replace(name=plain(run.name), detail=plain(" ".join(run.detail.split()))) for run in shown]
-    width = max(len(name) for name in ("run", *(run.name for run in shown)))
+    """A row for each run, under a heading for each setting of a sweep, and then a line of totals.
+
+    `max_rows` counts the headings too. When rows must be left out, those of running and failed runs are kept.
+    """
+    shown = set(runs) if max_rows is None else _most_urgent(runs, max_rows)
+    settings: dict[str, list[RunState]] = {"": []}  # Runs that are in no sweep come first.
+    for run in runs:
+        settings.setdefault(run.setting, []).append(run)
+    names = {
+        run: plain(f"  {run.name[len(run.setting) + 1 :]}" if run.setting else run.name) for run in shown
+    }
+    width = max(map(len, ("run", *names.values())))
     lines = [f"{'run':{width}}  {'state':11}  {'iterations':>10}  {'steps/s':>7}  {'return':>9}  {'left':>7}"]
-    for run in shown:
-        progress = f"{run.iteration}/{run.num_iterations}" if run.num_iterations else str(run.iteration)
-        rate = "" if run.steps_per_second is None else f"{run.steps_per_second:,.0f}"
-        score = "" if run.latest_return is None else f"{run.latest_return:,.1f}"
-        left = "" if run.seconds_left is None else format_duration(run.seconds_left)
-        cells = f"{run.name:{width}}  {run.state:11}  {progress:>10}  {rate:>7}  {score:>9}  {left:>7}"
-        lines.append(f"{cells}  {run.detail}".rstrip())
+    for setting, group in settings.items():
+        rows = [f"{names[run]:{width}}  {_cells(run)}".rstrip() for run in group if run in shown]
+        lines += [f"{plain(setting)}: {_totals(group)}"] * bool(setting and rows) + rows
+    return "\n".join([*lines, _totals(runs)])
+
+
+def _most_urgent(runs: Sequence[RunState], max_rows: int) -> set[RunState]:
+    shown: set[RunState] = set()
+    headings: set[str] = set()
+    for run in sorted(runs, key=lambda run: {"running": 0, "failed": 1}.get(run.state, 2)):
+        headings |= {run.setting} - {""}
+        if shown and len(shown) + 1 + len(headings) > max_rows:
+            break
+        shown.add(run)
+    return shown
+
+
+def _cells(run: RunState) -> str:
+    progress = f"{run.iteration}/{run.num_iterations}" if run.num_iterations else str(run.iteration)
+    rate = "" if run.steps_per_second is None else f"{run.steps_per_second:,.0f}"
+    score = "" if run.latest_return is None else f"{run.latest_return:,.1f}"
+    left = "" if run.seconds_left is None else format_duration(run.seconds_left)
+    return f"{run.state:11}  {progress:>10}  {rate:>7}  {score:>9}  {left:>7}  {plain(' '.join(run.detail.split()))}"
+
+
+def _totals(runs: Sequence[RunState]) -> str:
     counts = collections.Counter(run.state for run in runs)
-    return "\n".join([*lines, ", ".join(f"{count} {state}" for state, count in counts.items())])
+    return ", ".join(f"{count} {state}" for state, count in counts.items())

@@ -5,9 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import TINY, cli, manifest, metrics, wait_for
-
-from batch_rl import UserError
+from helpers import TINY, manifest, metrics, wait_for
 
 LOSS = """
 import gin, jax.numpy as jnp
@@ -55,24 +53,3 @@ def test_files_that_are_edited_while_jobs_wait(tmp_path, executor):
         wait_for(lambda folder=folder: (folder / "metrics.jsonl").exists() and len(metrics(folder)) == 5)
         assert (manifest(folder)["settings"]["Agent.gamma"], metrics(folder)[-1]["mark"]) == ("0.5", 1.0)
     assert len({manifest(folder)["shards"][0]["platform"]["code:marked"] for folder in runs}) == 1
-
-
-def test_a_sweep_has_a_folder_for_each_combination_and_checks_all_first(tiny_run, tmp_path, capsys):
-    launch = [
-        "launch",
-        f"--root={tmp_path}",
-        f"--replay_root={tiny_run.parents[1]}",
-        "--seeds=1",
-        "--gin_files=configs/offline/dqn.gin",
-        "--sweep=subset=50%,top:50%",
-    ]
-    cli(*launch, "--sweep=Agent.gamma=0.5,0.9", "--dry_run")
-    names = [line.split(": ")[0] for line in capsys.readouterr().out.splitlines() if " -m " in line]
-    assert names == [
-        f"Agent.gamma={gamma},subset={subset}/CartPole-v1/1"
-        for subset in ("50%", "top_50%")
-        for gamma in (0.5, 0.9)
-    ]
-    with pytest.raises(UserError, match="between 0 and 1"):
-        cli(*launch, "--sweep=Agent.gamma=0.5,9")
-    assert not list(tmp_path.iterdir())

@@ -1,0 +1,102 @@
+import json
+import os
+
+import pytest
+from helpers import BRIEF, as_flags, cli, digests, manifest, wait_for
+
+from batch_rl import UserError
+from batch_rl.jobs._sweep import _split_values
+from batch_rl.jobs.status import RunState, format_table, read_states
+
+
+@pytest.fixture
+def launch(tiny_run, tmp_path):
+    flags = [f"--root={tmp_path}/runs", f"--replay_root={tiny_run.parents[1]}", "--seeds=1"]
+    return lambda *more: cli(
+        "launch", *flags, "--gin_files=configs/offline/dqn.gin", *as_flags([*BRIEF, *more])
+    )
+
+
+def test_commas_inside_a_value():
+    assert _split_values("(8, 8), ((1,2),(3,4)),'a,b' ,@f") == ["(8, 8)", "((1,2),(3,4))", "'a,b'", "@f"]
+
+
+def test_each_combination_has_a_folder(launch, capsys):
+    launch("--sweep=subset=50%,top:50%", "--sweep=Agent.gamma=0.5,0.9", "--dry_run")
+    names = [line.split(": ")[0] for line in capsys.readouterr().out.splitlines() if " -m " in line]
+    assert names == [
+        f"Agent.gamma={gamma},subset={subset}/CartPole-v1/1"
+        for subset in ("50%", "top_50%")
+        for gamma in (0.5, 0.9)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--sweep=Agent.gamma=0.5,9"], "In the sweep's Agent.gamma=9: .*between 0 and 1"),
+        (["--sweep=cql_loss.minq_weight=0.5,4"], "The sweep changes nothing"),
+        (["--sweep=subset=1%,10%", "--subset=expert"], r"subset=expert\+10%"),
+        (["--sweep=gamma=0.5"], "Cannot read"),
+        (["--sweep=Agent.name=" + "x" * 300], "too long"),
+    ],
+)
+def test_a_bad_sweep_starts_nothing(launch, tmp_path, flags, message):
+    with pytest.raises(UserError, match=message):
+        launch(*flags)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_value_must_suit_every_game_and_dataset(tiny_run, cartpole_run, tmp_path):
+    online = ["--games=Breakout,Pong", "--gin_files=configs/random.gin", "--sweep=Environment.mode=4"]
+    with pytest.raises(UserError, match="Pong"):
+        cli("launch", f"--root={tmp_path}/runs", *online)
+    (tmp_path / "data/CartPole-v1").mkdir(parents=True)
+    for seed, run in enumerate((cartpole_run, tiny_run), 1):  # Six shards, and five.
+        (tmp_path / f"data/CartPole-v1/{seed}").symlink_to(run)
+    offline = [f"--replay_root={tmp_path}/data", "--seeds=1-2", "--sweep=subset=shards:5"]
+    with pytest.raises(UserError, match="CartPole-v1/2: "):
+        cli("launch", f"--root={tmp_path}/runs", "--gin_files=configs/offline/bc.gin", *offline)
+    assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize("executor", ["local", "slurm"])
+@pytest.mark.slow
+def test_a_new_value_adds_only_its_jobs(launch, tmp_path, capsys, executor):
+    if executor == "slurm" and not os.environ.get("BATCH_RL_TEST_SLURM"):
+        pytest.skip("needs the Slurm of scripts/slurm.sh")
+    root = tmp_path / "runs"
+
+    def sweep(values):
+        assert launch(f"--executor={executor}", f"--sweep=subset={values}") == 0
+        wait_for(lambda: all(run.state == "finished" for run in read_states(root)))
+
+    sweep("50%")
+    before = digests(root / "subset=50%/CartPole-v1/1", "policies/*", "metrics.jsonl")
+    sweep("50%,top:50%")
+    assert "1 finished, 0 already queued or running, 1 to run" in capsys.readouterr().out
+    assert digests(root / "subset=50%/CartPole-v1/1", "policies/*", "metrics.jsonl") == before
+    assert manifest(root / "subset=top_50%/CartPole-v1/1")["source"]["subset"] == "top:50%"
+    cli("status", root, "--json")
+    assert [run["setting"] for run in json.loads(capsys.readouterr().out)] == ["subset=50%", "subset=top_50%"]
+
+
+def test_status_groups_by_setting():
+    states = {
+        "a.b=1/Pong/1": "finished",
+        "a.b=1/Pong/2": "failed",
+        "a.b=2/Pong/1": "running",
+        "bc/Pong/1": "finished",
+    }
+    runs = [RunState(name, name, state, 1, None, None, None, None, "") for name, state in states.items()]
+    assert [line.split() for line in format_table(runs).splitlines()[1:]] == [
+        ["bc/Pong/1", "finished", "1"],
+        ["a.b=1:", "1", "finished,", "1", "failed"],
+        ["Pong/1", "finished", "1"],
+        ["Pong/2", "failed", "1"],
+        ["a.b=2:", "1", "running"],
+        ["Pong/1", "running", "1"],
+        ["2", "finished,", "1", "failed,", "1", "running"],
+    ]
+    short = format_table(runs, max_rows=3).splitlines()[1:-1]
+    assert [line.split()[:2] for line in short] == [["a.b=2:", "1"], ["Pong/1", "running"]]
