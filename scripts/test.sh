@@ -6,12 +6,12 @@ cd "$(dirname "$0")/.."
 source scripts/venv.sh
 export PATH="$PWD/.venv/bin:$PATH"
 
-# PyTorch and d3rlpy get an environment of their own: d3rlpy pins other versions of Gym and Gymnasium.
+# These get an environment of their own, since d3rlpy and rliable need older versions of other libraries.
 install_peers() {
-    echo "Installing PyTorch and d3rlpy into .venv/peers."
+    echo "Installing PyTorch, d3rlpy and rliable into .venv/peers."
     "$(find_python)" -m venv .venv/peers
     .venv/peers/bin/pip install --quiet --disable-pip-version-check --no-compile torch==2.13.0 d3rlpy==2.8.1 \
-        deflate psutil ale-py
+        deflate psutil ale-py rliable==1.2.0 'pandas<3' # rliable's `arch` does not import with pandas 3.
     touch .venv/peers/installed
 }
 
@@ -23,7 +23,7 @@ install_everything() {
             peers=$!
         fi
     fi
-    install "[dev,dopamine,gym,hf,minari,s3,slurm,video]"
+    install "[dev,dopamine,gym,hf,minari,s3,slurm,video,wandb]"
     if ! python -c 'import cv2' 2>/dev/null; then
         # Dopamine asks for the OpenCV build that needs a display's libraries, and it overwrites ours.
         pip install --quiet --force-reinstall --no-deps -c constraints.txt opencv-python-headless

@@ -1,7 +1,9 @@
 """What many tests share. Arguments that start with "--" are flags, and the others are gin bindings."""
 
+import functools
 import hashlib
 import json
+import os
 import subprocess
 import sys
 import time
@@ -10,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from batch_rl import DatasetWriter, custom_environment
+from batch_rl import DatasetWriter, atari_environment, custom_environment
 
 REPOSITORY = Path(__file__).parents[1]
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -106,6 +108,16 @@ def run(command, **options):
     return subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=300, **options)
 
 
+def run_with(package, script, *arguments):
+    """Runs a script where the peers are installed. PyTorch must not fork a process that has loaded JAX anyway."""
+    python = os.environ.get("BATCH_RL_PEER_PYTHON", sys.executable)
+    if run([python, "-c", f"import importlib.util as u; assert u.find_spec('{package}')"]).returncode:
+        pytest.skip(f"needs {package}")
+    result = run([python, "-c", script, *arguments], env={**os.environ, "PYTHONPATH": str(REPOSITORY)})
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout.splitlines()[-1])
+
+
 def wait_for(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
@@ -160,8 +172,6 @@ def write_toy(folder, episodes, *, stack_size=4, clip_rewards=False, name="toy",
 
 def write_games(root):
     """Breakout and MsPacman with 60 steps, and two runs of Pong with 18 actions and 90 steps each."""
-    from batch_rl import atari_environment
-
     for number, (game, runs) in enumerate(
         {"Breakout": [range(6)], "MsPacman": [range(6)], "Pong": [range(9), range(9, 18)]}.items()
     ):
@@ -173,6 +183,35 @@ def write_games(root):
                     frames[:, 0, :3] = [[number, episode, step] for step in range(11)]
                     writer.add_episode(frames, (episode + np.arange(10)) % 4, np.ones(10))
     return root
+
+
+_environment = functools.cache(atari_environment)
+
+
+def write_scored(folder, scores, game="Pong", seed=1, agent="cql", *, planned=None, settings=(), **data):
+    """The manifest and metrics of an offline run that had these evaluations. `data` changes its data's record."""
+    from batch_rl.dataset.layout import RunFolder
+    from batch_rl.dataset.manifest import Manifest, write_manifest
+    from batch_rl.runs.metrics import write_metrics
+
+    spec = data.pop("environment", None) or _environment(game)
+    logger = {"path": f"/data/{game}/{seed}", "agent": "dqn", "seed": seed, "shards": 3, "fingerprint": seed}
+    logger |= {"shard_returns": [-20, 10, 5], **data.pop("logger", {})}
+    source = {"runs": [logger], "subset": "all", "steps": 1000, "episodes": 9, "mean_return": 0.0, **data}
+    bindings = {
+        "Agent.name": repr(agent),
+        "Agent.update_period": "4",
+        "Runner.seed": str(seed),
+        **dict(settings),
+    }
+    fields = {"agent": agent, "seed": seed, "settings": bindings, "source": source, "iterations": len(scores)}
+    run = RunFolder(folder)
+    write_manifest(run, Manifest(environment=spec, planned_iterations=planned or len(scores), **fields))
+    lines = [
+        {"iteration": k, "steps": 250_000 * (k + 1), "eval_return": score} for k, score in enumerate(scores)
+    ]
+    write_metrics(run, lines)
+    return folder
 
 
 def assert_same_steps(data, other, *, final_frames=True):

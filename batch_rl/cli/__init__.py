@@ -20,7 +20,7 @@ _COMMANDS = {
     "inspect": "show a dataset's settings, size and returns",
     "verify": "check a dataset's checksums and invariants",
     "repair": "mend a run that has lost files, or was restored from a backup",
-    "report": "write an HTML page, and a CSV table, about runs",
+    "report": "compare runs: an HTML page, and tables and figures for a paper",
     "evaluate": "score a saved policy",
     "collect": "log a dataset from a saved policy",
     "render": "replay an episode into a colour GIF or MP4",

@@ -94,14 +94,12 @@ def named_folder(path: PathLike) -> Path:
     return root.parent if root.name == "replay_logs" else root
 
 
-def find_runs(path: PathLike) -> list[RunFolder]:
+def find_runs(path: PathLike, depth: int = SEARCH_DEPTH) -> list[RunFolder]:
     """The runs at a run folder, its `replay_logs`, a game's folder or a root of games. Never empty."""
     root = named_folder(path)
-    if runs := runs_under(root, SEARCH_DEPTH):
+    if runs := runs_under(root, depth):
         return _without_compact_copies(runs)
-    raise UserError(
-        f"{root} holds no run: there is no manifest.json in it, or up to {SEARCH_DEPTH} folders below."
-    )
+    raise UserError(f"{root} holds no run: there is no manifest.json in it, or up to {depth} folders below.")
 
 
 def _without_compact_copies(runs: list[RunFolder]) -> list[RunFolder]:

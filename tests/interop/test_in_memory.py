@@ -1,12 +1,10 @@
 """Minari, PyTorch and d3rlpy, each with the real package."""
 
-import json
-import os
 import sys
 
 import numpy as np
 import pytest
-from helpers import REPOSITORY, cli, run, toy_episode, write_games, write_toy
+from helpers import cli, run_with, toy_episode, write_games, write_toy
 
 from batch_rl import UserError, open_dataset
 
@@ -39,16 +37,6 @@ def test_a_missing_extra_gets_its_install_command(full_size_run, tmp_path, monke
     with pytest.raises(UserError, match=r"pip install 'batch_rl\[minari\]'"):
         cli("export", full_size_run, tmp_path / "out-v0", "--format=minari")
     assert not list(tmp_path.iterdir())
-
-
-def run_with(package, script, *arguments):
-    """PyTorch gets its own process, as it must not fork one that has loaded JAX."""
-    python = os.environ.get("BATCH_RL_PEER_PYTHON", sys.executable)
-    if run([python, "-c", f"import importlib.util as u; assert u.find_spec('{package}')"]).returncode:
-        pytest.skip(f"needs {package}")
-    result = run([python, "-c", script, *arguments], env={**os.environ, "PYTHONPATH": str(REPOSITORY)})
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout.splitlines()[-1])
 
 
 LOADER = """

@@ -1,5 +1,4 @@
 import csv
-import dataclasses
 import os
 import re
 import shutil
@@ -9,29 +8,15 @@ from helpers import cli, metrics, run, toy_episode, train_offline, write_toy
 
 from batch_rl import open_dataset
 from batch_rl.dataset.layout import RunFolder
-from batch_rl.tools.report._page import _experiments
-from batch_rl.tools.report._runs import data_levels, read_run
-from batch_rl.tools.report._statistics import interquartile_mean
+from batch_rl.tools.report._runs import read_play, read_run
 
 pytestmark = pytest.mark.slow
 HOSTILE = "=<script>document.title='run'</script> $x^$"
 
 
-def test_interquartile_mean_by_hand():
-    assert interquartile_mean([[0], [1], [3], [100]]) == (2, None)
-    # Seeds are resampled within each game, so games that differ from each other alone give no spread.
-    assert interquartile_mean([[1, 1], [5, 5]]) == (3, (3, 3))
-    assert interquartile_mean([[0, 1]]) == (0.5, (0, 1))
-
-
 def test_action_shares_leave_out_padding(tmp_path):
-    assert read_run(RunFolder(write_toy(tmp_path, [toy_episode(0, 4)]))).action_counts.tolist() == [
-        2,
-        1,
-        1,
-        0,
-        0,
-    ]
+    run = read_run(RunFolder(write_toy(tmp_path, [toy_episode(0, 4)])))
+    assert read_play(run).action_counts.tolist() == [2, 1, 1, 0, 0]
 
 
 @pytest.fixture(scope="module")
@@ -71,38 +56,11 @@ def test_the_table_has_a_row_per_run(report, skilled_run):
     assert float(rows[0]["normalised_return"]) == pytest.approx((score - random) / (data - random))
 
 
-def altered(run, **changes):
-    return dataclasses.replace(run, manifest=dataclasses.replace(run.manifest, **changes))
-
-
-def on_data_of(run, agent, mean_return):
-    runs = [{**entry, "agent": agent} for entry in run.source["runs"]]
-    return altered(run, source={**run.source, "runs": runs, "mean_return": mean_return})
-
-
-def test_only_seeds_of_one_experiment_are_pooled(report, atari_run):
-    first, second = (read_run(RunFolder(report / f"bc/CartPole-v1/{seed}")) for seed in (1, 2))
-    runs = [on_data_of(first, "dqn", 90), on_data_of(second, "dqn", 110), on_data_of(first, "random", 20)]
-    sizes = {label: len(group) for label, group in _experiments(runs).items()}
-    assert sizes == {"bc on last:50% data": 2, "bc on last:50% data (played by random)": 1}
-    assert data_levels(runs) == {"last:50%, played by dqn": 100, "last:50%, played by random": 20}
-    online = read_run(RunFolder(atari_run))
-    slower = altered(online, environment=dataclasses.replace(online.manifest.environment, frame_skip=2))
-    assert list(_experiments([online, slower])) == ["dqn", "dqn (frame_skip 2)"]
-
-
-def test_scores_are_not_scaled_by_clipped_returns(report):
-    run = on_data_of(read_run(RunFolder(report / "bc/CartPole-v1/1")), "imported", 100)
-    clipped = altered(run, environment=dataclasses.replace(run.manifest.environment, clip_rewards=True))
-    assert run.normalised_return is not None and clipped.normalised_return is None
-    assert list(data_levels([clipped])) == ["last:50%, clipped rewards"]
-
-
 def test_the_page_is_self_contained_and_names_stay_text(report):
     page = (report / "report.html").read_text()
     assert all(target.startswith(("data:", "#")) for target in re.findall(r'(?:src|href)="([^"]*)"', page))
     assert "<script" not in page and "&lt;script&gt;" in page
-    assert "bc on last:50% data" in page and "95% interval" in page
+    assert "online dqn" in page and "its last evaluation" in page and "95% interval" in page
 
 
 def test_a_real_browser_draws_every_picture(report, tmp_path):
@@ -132,5 +90,5 @@ def test_a_real_browser_draws_every_picture(report, tmp_path):
             (tmp_path / "page.html").as_uri(),
         ]
     )
-    assert page.count("<img") == 14
-    assert "<title>batch_rl report drew 14</title>" in result.stdout
+    assert page.count("<img") == 17
+    assert "<title>batch_rl report drew 17</title>" in result.stdout

@@ -1,85 +1,62 @@
-"""The report's pictures, each as a data URL."""
+"""The page's charts of single games, which show how the runs went. Each is an SVG."""
 
-import base64
-import contextlib
 import io
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import matplotlib
 import numpy as np
-from matplotlib.colors import TABLEAU_COLORS
-from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
-from PIL import Image
+from matplotlib.ticker import PercentFormatter
 
 from batch_rl.runs.metrics import is_run_metric
-from batch_rl.system.arrays import Array
 from batch_rl.system.wording import plain
-from batch_rl.tools.report._runs import RunSummary, data_levels
-from batch_rl.tools.report._statistics import Estimate
+from batch_rl.tools.report._drawing import count_along_x, drawing, legend_below, look_of
+from batch_rl.tools.report._experiments import group_by, varying
+from batch_rl.tools.report._runs import Play, RunSummary, axis_for
 
+_WIDTH = 11  # Inches.
 _MOST_PANELS = 40
-_STYLE: Any = {
-    "svg.fonttype": "none",
-    "svg.hashsalt": "batch_rl",
-    "text.parse_math": False,  # Names are text, even with a $ in them.
-    "font.size": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.titlelocation": "left",
-    "axes.titleweight": "bold",
-    "axes.titlesize": 10,
-    "legend.frameon": False,
-    "legend.fontsize": 8,
-}
+_MOST_LINES = 20  # With more runs than this in a panel, only each experiment's mean is drawn.
 
 
-def _url(kind: str, data: bytes) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
+def _curves(
+    axes: Any,
+    runs: Sequence[RunSummary],
+    key: str | None,
+    axis: str = "steps",
+    look: Any = None,
+    seeds: bool = True,
+) -> Any:
+    """Draws a metric, or else the score, for each seed and as their mean. Returns the mean's line, if there is one.
 
-
-@contextlib.contextmanager
-def _figure(out: io.BytesIO, rows: int, columns: int, height: float = 2.6) -> Iterator[Any]:
-    with matplotlib.rc_context(_STYLE):
-        figure = Figure(figsize=(11, height * rows), layout="constrained")
-        yield figure.subplots(rows, columns, squeeze=False).ravel()
-        figure.savefig(out, format="svg", metadata={"Date": None, "Creator": None})
-
-
-def _curves(axes: Any, runs: Sequence[RunSummary], key: str, label: str | None = None) -> None:
-    """Each seed and their mean: in a colour per seed, or with a `label` all in one colour."""
-    curves = [(run, *run.curve(key)) for run in runs if len(run.curve(key)[0])]
+    With a `look`, all lines have its colour. Without one, each seed has a colour and a label of its own.
+    """
+    curves = [
+        (run.manifest.seed, np.array([(run.position(point, axis), point.value) for point in points]).T)
+        for run in runs
+        if (points := run.points(key) if key else run.scores)
+    ]
     if not curves:
-        return
-    shared = min(len(steps) for _, steps, _ in curves)  # The mean stops where the shortest run does.
-    mean = np.mean([(steps[:shared], values[:shared]) for _, steps, values in curves], axis=0)
-    style = {"marker": "o" if shared < 12 else None, "markersize": 3}
-    single = len(curves) == 1
-    name = label or (
-        f"seed {curves[0][0].manifest.seed}" if single and curves[0][0].manifest.seed is not None else "mean"
-    )
-    (line,) = axes.plot(*mean, linewidth=2, label=name, zorder=3, color=None if label else "black", **style)
-    for run, steps, values in () if single else curves:
-        look = (
-            {"color": line.get_color(), "alpha": 0.3}
-            if label
-            else {"label": f"seed {run.manifest.seed}", "alpha": 0.7}
-        )
-        axes.plot(steps, values, linewidth=1, **look, **style)
-    axes.set_xlabel("steps")
-    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    axes.xaxis.set_major_locator(MaxNLocator(5))
+        return None
+    shared = min(curve.shape[1] for _, curve in curves)  # The mean stops where the shortest run does.
+    mean = np.mean([curve[:, :shared] for _, curve in curves], axis=0)
+    marks = {"marker": "o" if shared < 12 else None, "markersize": 3}
+    name = f"seed {curves[0][0]}" if len(curves) == 1 and curves[0][0] is not None else "mean"
+    (line,) = axes.plot(*mean, linewidth=2, zorder=3, **(look or {"color": "black", "label": name}), **marks)
+    for seed, curve in curves if seeds and len(curves) > 1 else ():
+        style = {**look, "alpha": 0.3} if look else {"label": f"seed {seed}", "alpha": 0.7}
+        axes.plot(*curve, linewidth=1, **style, **marks)
+    count_along_x(axes, axis)
+    return line
 
 
 def _time_shares(axes: Any, runs: Sequence[RunSummary]) -> None:
     seconds: dict[str, float] = {}
     for record in (record for run in runs for record in run.metrics):
         for key in (key for key in record if key.startswith("share_")):
-            part = key.removeprefix("share_").replace("_", " ")
-            seconds[part] = seconds.get(part, 0) + record[key] * record["seconds"]
-    axes.barh(list(seconds), np.array(list(seconds.values())) / (sum(seconds.values()) or 1), color="C0")
+            seconds[key] = seconds.get(key, 0) + record[key] * record["seconds"]
+    parts = [key.removeprefix("share_").replace("_", " ") for key in seconds]
+    axes.barh(parts, np.array(list(seconds.values())) / (sum(seconds.values()) or 1), color="C0")
     axes.invert_yaxis()
     axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.set_title("Where the time went")
@@ -92,10 +69,11 @@ def _mark_empty(panels: Sequence[Any]) -> None:
             axes.set_axis_off()
 
 
-def online_chart(runs: Sequence[RunSummary]) -> str:
-    """One experiment's seeds on one game."""
+def dataset_chart(runs: Sequence[RunSummary], plays: Sequence[Play]) -> bytes:
+    """What the seeds of one online experiment logged in one game."""
     out = io.BytesIO()
-    with _figure(out, 2, 4) as panels:
+    with drawing(out, "svg", _WIDTH, 5.2) as figure:
+        panels = figure.subplots(2, 4).ravel()
         train, evaluation, returns, lengths, actions, epsilon, speed, shares = panels
         for axes, key, title in (
             (train, "train_return", "Training return"),
@@ -109,7 +87,7 @@ def online_chart(runs: Sequence[RunSummary]) -> str:
         if train.has_data() and len(runs) <= 8:
             train.legend(ncols=2, columnspacing=0.8, handlelength=1.2)
         for axes, name in ((returns, "returns"), (lengths, "lengths")):
-            values = np.concatenate([getattr(run, name) for run in runs])
+            values = np.concatenate([getattr(play, name) for play in plays])
             if len(values):
                 whole = np.ptp(values) < 60 and (values == values.round()).all()
                 axes.hist(
@@ -117,7 +95,7 @@ def online_chart(runs: Sequence[RunSummary]) -> str:
                 )
             axes.set(title=f"Episode {name}", ylabel="episodes")
         lengths.set_xlabel("steps")
-        counts = np.sum([run.action_counts for run in runs], axis=0)
+        counts = np.sum([play.action_counts for play in plays], axis=0)
         actions.barh(runs[0].manifest.environment.action_names, counts / max(1, counts.sum()), color="C0")
         actions.invert_yaxis()
         actions.tick_params(axis="y", labelsize=9 if len(counts) < 10 else 6)
@@ -125,71 +103,54 @@ def online_chart(runs: Sequence[RunSummary]) -> str:
         actions.set_title("Action shares")
         _time_shares(shares, runs)
         _mark_empty(panels)
-    return _url("svg+xml", out.getvalue())
+    return out.getvalue()
 
 
-def offline_chart(groups: Mapping[str, Sequence[RunSummary]]) -> str:
-    """One game's offline agents, against the data that they learned from."""
-    runs = [run for group in groups.values() for run in group]
-    out = io.BytesIO()
-    with _figure(out, 1, 3, height=3.2) as panels:
-        returns, speed, shares = panels
-        for label, group in groups.items():
-            _curves(returns, group, "eval_return", label)
-            _curves(speed, group, "updates_per_second", label)
+def data_levels(runs: Sequence[RunSummary]) -> dict[str, float]:
+    """The mean return of each kind of fixed data that these runs learned from, by a name for it."""
+    runs = [run for run in runs if run.fixed_data_return is not None]
+    agents = {run: " and ".join(sorted({entry["agent"] for entry in run.data["runs"]})) for run in runs}
+    several = varying([{"agent": agent} for agent in agents.values()])
+
+    def name(run: RunSummary) -> str:
+        words = [run.data["subset"], *[f"played by {agents[run]}"] * len(several)]
+        return plain(", ".join(words + ["clipped rewards"] * run.clipped_data))
+
+    groups = group_by(runs, name)
+    return {
+        name: float(np.mean([run.fixed_data_return or 0 for run in group])) for name, group in groups.items()
+    }
+
+
+def learning_chart(groups: Mapping[str, Sequence[RunSummary]], brief: bool) -> bytes:
+    """Every experiment's runs on one game: scores, speed, and each metric of the learners' unless it is `brief`.
+
+    `groups` has all the report's experiments, also those with no run here, so that each keeps its colour.
+    """
+    runs = list(itertools.chain(*groups.values()))
+    keys = dict.fromkeys(key for run in runs for record in run.metrics for key in record)
+    names = sorted((key for key in keys if not is_run_metric(key)), key=lambda name: name != "loss")
+    titles: dict[str | None, str] = {None: "Score", "updates_per_second": "Updates per second"}
+    titles |= {name: plain(name) for name in names[: 1 if brief else _MOST_PANELS]}
+    count, out = len(titles) + (not brief), io.BytesIO()
+    columns = 3 if count <= 6 else 4
+    rows = -(-count // columns)
+    with drawing(out, "svg", _WIDTH, 2.5 * rows) as figure:
+        panels = [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
+        lines = {}
+        for axes, (key, title) in zip(panels, titles.items(), strict=False):
+            for number, (label, group) in enumerate(groups.items()):
+                if line := _curves(
+                    axes, group, key, axis_for(runs), look_of(number), seeds=len(runs) <= _MOST_LINES
+                ):
+                    lines[label] = line
+            axes.set_title(title)
         for (name, level), dashes in zip(data_levels(runs).items(), itertools.cycle(("--", ":", "-."))):
-            returns.axhline(level, color="grey", linestyle=dashes, label=f"data ({name})")
-        returns.legend()
-        returns.set_title("Evaluation return")
-        speed.set(title="Updates per second", ylim=(0, 1.1 * speed.get_ylim()[1]))
-        _time_shares(shares, runs)
+            lines[f"data ({name})"] = panels[0].axhline(level, color="grey", linestyle=dashes)
+        panels[1].set_ylim(0, 1.1 * panels[1].get_ylim()[1])
+        if not brief:
+            _time_shares(panels[-1], runs)
         _mark_empty(panels)
-    return _url("svg+xml", out.getvalue())
-
-
-def learning_chart(groups: Mapping[str, Sequence[RunSummary]]) -> str | None:
-    """A panel for the loss, and for each other metric of the learner's. None if nothing learned."""
-    records = (record for group in groups.values() for run in group for record in run.metrics)
-    names = [name for name in dict.fromkeys(itertools.chain(*records)) if not is_run_metric(name)]
-    names = sorted(names, key=lambda name: name != "loss")[:_MOST_PANELS]
-    if not names:
-        return None
-    out = io.BytesIO()
-    with _figure(out, -(-len(names) // 4), 4, height=2.2) as panels:
-        for axes, name in zip(panels, names, strict=False):
-            for (label, group), colour in zip(groups.items(), itertools.cycle(TABLEAU_COLORS)):
-                axes.set_prop_cycle(
-                    color=[colour]
-                )  # A group keeps its colour where another lacks the metric.
-                _curves(axes, group, name, label)
-            axes.set_title(plain(name))
-        if len(groups) > 1:
-            panels[0].legend()
-        _mark_empty(panels[: len(names)])
-        for axes in panels[len(names) :]:
-            axes.set_axis_off()
-    return _url("svg+xml", out.getvalue())
-
-
-def summary_chart(estimates: Mapping[str, Estimate]) -> str:
-    out = io.BytesIO()
-    with _figure(out, 1, 1, height=0.9 + 0.3 * len(estimates)) as (axes,):
-        for row, estimate in enumerate(estimates.values()):
-            if estimate.interval:
-                axes.plot(
-                    estimate.interval, [row, row], linewidth=8, alpha=0.35, color="C0", solid_capstyle="butt"
-                )
-            axes.plot(estimate.value, row, "o", color="C0")
-        for level in (0, 1):
-            axes.axvline(level, color="grey", linestyle="--", linewidth=1)
-        axes.set_yticks(range(len(estimates)), list(estimates))
-        axes.set(
-            ylim=(len(estimates) - 0.5, -0.5), xlabel="normalised return (0 is random play, 1 is the data)"
-        )
-    return _url("svg+xml", out.getvalue())
-
-
-def frame_image(frame: Array) -> str:
-    out = io.BytesIO()
-    Image.fromarray(frame).save(out, "png")
-    return _url("png", out.getvalue())
+        if lines:
+            legend_below(figure, lines, 170)
+    return out.getvalue()
