@@ -129,7 +129,7 @@ def _returns(manifests: Sequence[Manifest]) -> Iterable[tuple[str, ...]]:
 
 
 def subset_of(manifest: Manifest) -> str | None:
-    """The subset from which a run was derived, if it is not all of its source."""
+    """Returns the subset from which a run was derived, or None if it has all of its source or is not derived."""
     subset = manifest.shards[0].platform.get("derived", {}).get("subset", "all")
     return None if subset == "all" else subset
 
@@ -156,7 +156,7 @@ def _protocols(manifests: Sequence[Manifest]) -> Iterable[tuple[str, ...]]:
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """Each distinct row once. Names are text, whatever Markdown or HTML they hold."""
+    """Formats a Markdown table with each distinct row once. Any Markdown or HTML in the cells is escaped."""
 
     def line(cells: Sequence[str]) -> str:
         return (

@@ -35,7 +35,7 @@ def export_2019(
     d4rl_number: int | None,
     on_progress: Callable[[float], None],
 ) -> Exported:
-    """Writes Dopamine's names from shard 0, or d4rl-atari's folders from `d4rl_number` on."""
+    """Writes the shards under Dopamine's file names, or in d4rl-atari's folders, numbered from `d4rl_number`."""
     spec, d4rl_names = data.environment, d4rl_number is not None
     ends = np.cumsum(step_index(data).selection.steps + spec.stack_size - 1)
     total = int(ends[-1])
@@ -80,7 +80,7 @@ def export_2019(
 
 
 def _chunks(data: Dataset, ends: Array, start: int, stop: int) -> Iterator[tuple[Array, Array, Array, Array]]:
-    """Frames, actions, rewards and terminals for rows `start` to `stop` of the stream."""
+    """Yields the frames, actions, rewards and terminals of the stream's rows `start` to `stop`, in chunks."""
     padding = data.environment.stack_size - 1
     while start < stop:
         number = int(np.searchsorted(ends, start, side="right"))

@@ -27,7 +27,7 @@ _REMOVED = "a path, left out"
 
 
 def places_of(runs: Sequence[Run], root: Path) -> dict[str, Run]:
-    """The runs by their folders in the export. Refuses those that could not be pulled."""
+    """Returns the runs, keyed by their folders' paths in the export. Refuses any that `pull` could not restore."""
     places = {folder.root.relative_to(root).as_posix(): (folder, manifest) for folder, manifest in runs}
     for place, (folder, manifest) in places.items():
         if "start_state" in manifest.missing:
@@ -56,9 +56,9 @@ def export_to_folder(
 def export_to_store(
     places: dict[str, Run], store: Store, on_progress: OnShare
 ) -> tuple[list[PublishedRun], bool]:
-    """Uploads each run as one archive, and the index last. Also returns whether the card was written.
+    """Uploads each run as one archive, and the index last. Returns the runs, and whether the store has our card.
 
-    An archive is named for its checksum. So a second try skips those that arrived, and replaces nothing else.
+    An archive is named for its checksum, so a second try skips those that arrived and overwrites no others.
     """
     if store.size(INDEX) is not None:
         raise UserError(f"{store.name} already holds an export, which is never replaced. Name a new place.")
@@ -111,7 +111,7 @@ def _write_run(place: str, run: Run, target: Path, pack: bool, on_progress: OnSh
 
 
 def _copy_run(run: Run, target: RunFolder, on_progress: OnShare) -> int:
-    """Returns the bytes of the frames that it leaves out."""
+    """Copies a run's data without its frames. Returns how many bytes the frames would have taken."""
     folder, manifest = run
     target.replay_logs.mkdir(parents=True)
     target.meta.mkdir()
@@ -136,7 +136,7 @@ def _copy_run(run: Run, target: RunFolder, on_progress: OnShare) -> int:
 
 
 def _without_paths(manifest: Manifest) -> Manifest:
-    """A path tells of its machine and its user. Checksums still say which policy or data it named."""
+    """Removes file paths, which reveal the user's machine. Checksums still identify any policy or data used."""
 
     def setting(name: str, value: str) -> str:
         if name == "Runner.behaviour_policy" and value != "None":

@@ -14,7 +14,10 @@ from batch_rl.errors import UserError, require
 
 
 def dataset_id(destination: Path) -> str:
-    """A dataset's id is its place in Minari's store. One with no version breaks the listing of the whole store."""
+    """Returns the dataset's Minari id, which is its path inside Minari's store.
+
+    The name must end in a version, since a dataset without one breaks Minari's listing of the whole store.
+    """
     if not re.fullmatch(r"[\w-]+-v\d+", destination.name):
         raise UserError(f"Minari needs a folder named like breakout-v0, not {destination.name}.")
     store = full_path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets"))

@@ -25,7 +25,7 @@ class ImportReport:
     padding_rows: int = 0
     partial_rows: int = 0  # Of episodes whose start or end is not in the source.
     joined_episodes: int = 0
-    gaps: list[int] = dataclasses.field(default_factory=list)  # The shard after each.
+    gaps: list[int] = dataclasses.field(default_factory=list)  # The shard that follows each gap in the rows.
 
 
 class Joiner:
@@ -34,7 +34,7 @@ class Joiner:
     def __init__(self, spec: EnvironmentSpec, report: ImportReport):
         self._spec, self._report = spec, report
         self._padding = spec.stack_size - 1
-        self._next_row = 0  # Of the stream: where a shard must start to continue the last.
+        self._next_row = 0  # The row of the stream at which a shard must start to continue the last one.
         self._aligned = True  # Whether the start of the current episode has been seen.
         self._seen = 0  # Its rows so far, padding included.
         self._episode: EpisodeLog | None = None
@@ -87,7 +87,7 @@ class Joiner:
                 yield episode
 
     def _add(self, frame: Array, action: int, reward: float, terminal: bool) -> EpisodeLog | None:
-        """Returns the episode, if this row ends it."""
+        """Adds a row to the current episode. Returns the episode if this row ends it."""
         episode = self._episode
         if episode is None:
             self._episode = episode = EpisodeLog(self._spec, frame)

@@ -28,7 +28,7 @@ Files = dict[str, Path]  # By field.
 
 
 def find_old_shards(folder: Path) -> dict[int, Files]:
-    """The shards of one run by number, under Dopamine's file names, d4rl-atari's or SGI's."""
+    """Finds one run's shards, keyed by number. The files may have Dopamine's names, d4rl-atari's or SGI's."""
     logs = folder / "replay_logs" if (folder / "replay_logs").is_dir() else folder
     fields = (*ROW_FIELDS, "add_count")
     numbers = {
@@ -81,7 +81,7 @@ def _read_small(path: Path, dimensions: int) -> Array:
 
 
 def frame_chunks(path: Path, spec: EnvironmentSpec, rows: int) -> Iterator[Array]:
-    """An observation file, a few megabytes at a time."""
+    """Yields the frames of an observation file, a few megabytes at a time."""
     with parsing(path), gzip.open(path) as file:
         shape, dtype = _check_header(path, file)
         expected = (rows, *spec.observation_shape)
@@ -98,7 +98,11 @@ def frame_chunks(path: Path, spec: EnvironmentSpec, rows: int) -> Iterator[Array
 
 @dataclass(frozen=True)
 class OldShard:
-    """A shard's real rows in time order: the misplaced last row if it leads, and then the rows in `spans`."""
+    """The real rows of a 2019 shard, in time order, without any leftovers from earlier shards.
+
+    The 2019 logger stored the first row of most shards at the end of their files. That misplaced row, whose frame
+    is `lead_frame`, comes first here. The rows in `spans` follow.
+    """
 
     number: int
     first_row: int  # In the whole run's stream.
@@ -123,9 +127,10 @@ class OldShard:
 
 
 def are_snapshots(shards: dict[int, Files]) -> bool:
-    """Whether the suffixes are snapshots of one ring buffer, as in Dopamine's `checkpoints`, and so overlap.
+    """Whether the numbered files are overlapping snapshots of one ring buffer, as in Dopamine's `checkpoints`.
 
-    A log saves each buffer when it is full, but for the last. A snapshot is taken whenever an iteration ends.
+    Otherwise they are a log of every step. A log saves the buffer each time it is full, so only its last shard can
+    be partial. A snapshot is taken whenever an iteration ends.
     """
     if not all(files["add_count"].is_file() for files in shards.values()):
         return False
@@ -230,7 +235,7 @@ def scan_shard(
 
 
 def _new_rows(terminal: Array, blank: Array, padding: int) -> int:
-    """Where a run's last shard turns into leftovers: after an episode that no padding follows."""
+    """Counts the real rows of a run's last shard. They stop at the first episode end that no padding follows."""
     for end in (np.flatnonzero(terminal[:-1]) + 1).tolist():
         if not blank[end : min(end + padding, len(blank) - 1)].all():
             return end

@@ -1,4 +1,4 @@
-"""A destination that appears whole or not at all."""
+"""Writes a folder under a temporary name, so that it appears whole or not at all."""
 
 import contextlib
 import glob
@@ -16,7 +16,7 @@ from batch_rl.errors import UserError
 
 @contextlib.contextmanager
 def staged_folder(destination: PathLike, sources: Sequence[Path]) -> Iterator[Path]:
-    """A hidden folder that is renamed to `destination` if the block succeeds, and removed if it fails."""
+    """Yields a hidden folder that is renamed to `destination` if the block succeeds, and removed if it fails."""
     final = full_path(destination).resolve()
     if final.exists() and (not final.is_dir() or any(final.iterdir())):
         raise UserError(f"{final} exists and is not an empty folder. Name a new one.")

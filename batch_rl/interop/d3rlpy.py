@@ -12,9 +12,19 @@ __all__ = ["to_episodes"]
 
 
 def to_episodes(data: Dataset) -> list[Any]:
-    """A `d3rlpy.dataset.Episode` per episode, in memory: 7 kB a step for Atari, so take a subset first.
+    """Loads a dataset into memory as a list with one `d3rlpy.dataset.Episode` per episode.
 
-    Frames are single, (1 or 3, height, width): stack them with d3rlpy's `FrameStackTransitionPicker`.
+    Example:
+        episodes = to_episodes(batch_rl.open_dataset("data/Pong/1").subset("1%"))
+        picker = d3rlpy.dataset.FrameStackTransitionPicker(4)
+        buffer = d3rlpy.dataset.create_infinite_replay_buffer(episodes, transition_picker=picker)
+
+    Args:
+        data: the result of `open_dataset`. Atari takes 7 kB of memory a step, so take a subset first.
+
+    Returns:
+        The episodes. Their observations are single frames, (T, 1 or 3, height, width), which the picker above
+        stacks. Actions and rewards are (T, 1). T is the number of steps, plus one if the episode timed out.
     """
     episode_type = require("d3rlpy.dataset", "d3rlpy").Episode
     episodes = []

@@ -59,7 +59,18 @@ _stand_in("tensorflow_probability.substrates.jax")
 
 @contextlib.contextmanager
 def log_experience(runner: Any, path: PathLike, *, shard_steps: int = 250_000) -> Iterator[None]:
-    """Logs the training episodes that a Dopamine `Runner` plays inside the `with` block into a new folder."""
+    """Logs the training episodes that a Dopamine `Runner` plays inside the `with` block, as a dataset.
+
+    Example:
+        with log_experience(runner, "data/dopamine/Breakout/1"):
+            runner.run_experiment()
+
+    Args:
+        runner: a `Runner` with a JAX agent. An Atari game must use the minimal action set, and a sticky
+            probability of 0 or 0.25. Evaluation episodes are not logged.
+        path: a new folder for the dataset, which `open_dataset` can then read.
+        shard_steps: a shard is written whenever the finished episodes hold this many steps.
+    """
     environment, agent = runner._environment, runner._agent
     spec = _describe(runner)
     with DatasetWriter(path, spec, agent=type(agent).__name__, shard_steps=shard_steps) as writer:
@@ -92,7 +103,7 @@ def _describe(runner: Any) -> EnvironmentSpec:
 
 
 class _LoggingEnvironment:
-    """Wraps the environment, since the agent sees neither raw rewards nor final frames."""
+    """Logs episodes by wrapping the environment, since the agent sees neither raw rewards nor final frames."""
 
     def __init__(self, environment: Any, agent: Any, writer: DatasetWriter, spec: EnvironmentSpec):
         self._environment, self._agent, self._writer = environment, agent, writer
@@ -132,9 +143,20 @@ class _LoggingEnvironment:
 
 
 def train_offline(agent: Any, data: Dataset, updates: int, *, seed: int | None = None) -> None:
-    """Makes `updates` of the agent's own training steps on batches from `data`.
+    """Trains a Dopamine agent in place, with its own training step, on batches from a dataset.
 
-    Time-outs count as terminal, as in the 2019 data. The agent keeps its own replay buffer, untouched.
+    Time-outs count as terminal, as in the 2019 data. The agent's own replay buffer is left untouched.
+
+    Example:
+        agent.eval_mode = False
+        train_offline(agent, batch_rl.open_dataset("data/Breakout/1"), updates=10_000)
+
+    Args:
+        agent: a Dopamine JAX agent with `replay_scheme="uniform"`, and the data's action count and stack size.
+            Its batch size, `update_horizon` and `gamma` shape the batches.
+        data: the result of `open_dataset`.
+        updates: how many gradient updates to make.
+        seed: seeds the draws of the batches. With None they differ every time.
     """
     check_positive(updates=updates)
     if agent._replay_scheme != "uniform":

@@ -33,7 +33,7 @@ def export(
     shard_rows: int,
     on_progress: Callable[[float], None],
 ) -> list[str]:
-    """Returns lines that say what was written."""
+    """Exports the runs under `source` as "dqn_replay", "d4rl_atari" or "minari". Returns a report's lines."""
     check_positive(shard_rows=shard_rows)
     if shard_rows > MAX_ROWS:
         raise UserError(f"--shard_rows must be at most {MAX_ROWS:,}.")
@@ -78,7 +78,11 @@ def publish(
     options: Mapping[str, Any],
     on_progress: Callable[[float], None],
 ) -> list[str]:
-    """Writes a compact export to a folder, or to a store with these fsspec `options`. Returns lines that say what."""
+    """Writes a compact export, which is one without frames. Returns lines that say what was written.
+
+    `destination` is a folder, or the address of a store such as `s3://bucket/name`, for which fsspec gets
+    `options`.
+    """
     runs = read_runs(source)
     places, store, has_card = places_of(runs, named_folder(source)), Store(destination, options), True
     if store.scheme:
@@ -114,7 +118,7 @@ def _shards(written: Exported, shard_rows: int) -> str:
 
 
 def _d4rl_parts(data: Dataset, subset: str) -> Sequence[tuple[int | None, Dataset]]:
-    """The data, under the numbers of the folders in which d4rl-atari looks for that stage of a run."""
+    """Splits the data into parts, each with the number of the folder in which d4rl-atari will look for it."""
     index = step_index(data)
     rows, rule = index.selection, "".join(subset.lower().split()).partition("+")[0]
     if rule in _D4RL_FOLDERS:

@@ -1,4 +1,7 @@
-"""The index of a published dataset: its runs, and each file's size and checksum. A reader trusts none of it."""
+"""Writes and parses `index.json`, which lists a published dataset's runs and each file's size and checksum.
+
+An index may come from anyone, so the parser checks every field.
+"""
 
 import dataclasses
 import hashlib
@@ -42,7 +45,7 @@ class File:
 
 @dataclass(frozen=True)
 class PublishedRun:
-    place: str  # Its folder, from the index's. "." if the export is of one run.
+    place: str  # Its folder, relative to the index. It is "." in an export of one run.
     game: str
     seed: int | None
     steps: int
@@ -56,7 +59,7 @@ class PublishedRun:
 
 
 def is_run_file(name: str) -> bool:
-    """Whether a compact run has a file of this name. Nothing else is ever written from an index or an archive."""
+    """Whether an exported run may have a file of this name. `pull` takes no other from an index or an archive."""
     return bool(_RUN_FILE.fullmatch(name))
 
 
@@ -65,7 +68,7 @@ def is_place(name: str) -> bool:
 
 
 def index_text(runs: Sequence[PublishedRun]) -> str:
-    """JSON with a line for each run."""
+    """Returns the index as JSON, with one line for each run."""
     lines = ",\n".join(json.dumps(dataclasses.asdict(run)) for run in runs)
     return f'{{"format": "{_FORMAT}", "runs": [\n{lines}\n]}}\n'
 

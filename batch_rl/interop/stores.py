@@ -27,10 +27,13 @@ class Flaky(UserError):
 
 
 class Store:
-    """A folder of files, whose names have forward slashes. Every failure is a UserError that names the file."""
+    """Reads and writes the files under one address. Every failure is a UserError that names the file.
+
+    File names are relative to the address, and use forward slashes.
+    """
 
     def __init__(self, address: str, options: Mapping[str, Any], timeout: float = 30):
-        """`options` go to fsspec. `timeout` is the seconds of silence after which a web server is given up."""
+        """Opens the store, passing `options` to fsspec. A web server may be silent for `timeout` seconds."""
         address = re.sub(r"^file://", "", address)
         match = re.match(r"([A-Za-z][A-Za-z0-9+.-]+)://", address)
         self.scheme = scheme = match[1].lower() if match else None  # None for a folder.
@@ -55,7 +58,7 @@ class Store:
         return f"{self.name}/{name}".removesuffix("/")
 
     def read(self, name: str, most_bytes: int) -> Iterator[bytes]:
-        """A file in pieces. It stops one byte after `most_bytes`, however much more is sent."""
+        """Yields a file's bytes in chunks. It stops one byte after `most_bytes`, however much more is sent."""
         left = most_bytes + 1
         with self._failing("read", name), self._open(name) as file:
             while left and (chunk := file.read(min(left, _CHUNK_BYTES))):
@@ -65,7 +68,7 @@ class Store:
                 raise ConnectionError("the reply was cut off")
 
     def size(self, name: str) -> int | None:
-        """None if there is no such file. fsspec's own `exists` would say that of a failed request too."""
+        """Returns a file's size, or None if it is absent. Unlike fsspec's `exists`, it raises if a request fails."""
         with self._failing("look for", name), contextlib.suppress(FileNotFoundError):
             return int(self._writable.info(f"{self._root}/{name}")["size"])
         return None
@@ -95,7 +98,7 @@ class Store:
 
     @contextlib.contextmanager
     def _failing(self, verb: str, name: str) -> Iterator[None]:
-        """Each store's library has exceptions of its own, with no common base."""
+        """Turns any exception into a UserError, or `Flaky` if a retry may help. The libraries share no base class."""
         try:
             yield
         except UserError:

@@ -1,6 +1,6 @@
-"""PyTorch datasets over the result of `open_dataset` or `open_games`. Needs the `torch` extra.
+"""PyTorch datasets over the result of `open_dataset` or `open_games`. They need the `torch` extra.
 
-Both have an item per step. The `DataLoader` deals the indices out, so workers never repeat each other.
+Each dataset has one item per step. The `DataLoader` hands out the indices, so workers never repeat each other.
 """
 
 import contextlib
@@ -32,7 +32,7 @@ class _StepDataset(_Base):
         self._share()
 
     def __getstate__(self) -> dict[str, Any]:
-        """Only a process that is being started can be handed shared memory. Any other copy reserves its own."""
+        """Includes the shards' shared memory only for a worker being started, as no other copy can receive it."""
         shelves = [shard.shelf for shard in self._shards] if get_spawning_popen() else []
         return {**self.__dict__, "_shelves": shelves}
 
@@ -45,7 +45,7 @@ class _StepDataset(_Base):
 
     @property
     def _shards(self) -> Sequence[Shard]:
-        """Those whose tables the workers share. With many games, each worker has a bounded cache instead."""
+        """The shards whose tables the workers share. With `Games` there are none: each worker has its own cache."""
         return step_index(self._data).shards if isinstance(self._data, Dataset) else ()
 
     def _share(self) -> None:
@@ -74,7 +74,20 @@ class _StepDataset(_Base):
 
 
 class TransitionDataset(_StepDataset):
-    """Item i is the transition that starts at step i. A `DataLoader` collates them into a `Batch` of tensors."""
+    """A PyTorch dataset whose item i is the transition that starts at step i.
+
+    A `DataLoader` collates the items into a `Batch` of tensors, or a `GameBatch` for the result of `open_games`.
+
+    Example:
+        steps = TransitionDataset(batch_rl.open_dataset("data/Pong/1"))
+        for batch in DataLoader(steps, batch_size=32, shuffle=True):
+            print(batch.state.shape, batch.action.shape)  # (32, 84, 84, 4) and (32,)
+
+    Args:
+        data: the result of `open_dataset` or `open_games`.
+        n_step: how many steps a transition spans. It spans fewer where its episode ends first.
+        gamma: the discount with which the rewards of those steps are summed.
+    """
 
     def __init__(self, data: Dataset | Games, *, n_step: int = 1, gamma: float = 0.99):
         check_positive(n_step=n_step)
@@ -87,7 +100,20 @@ class TransitionDataset(_StepDataset):
 
 
 class SequenceDataset(_StepDataset):
-    """Item i is the window that starts at step i. A `DataLoader` collates them into a `SequenceBatch`."""
+    """A PyTorch dataset whose item i is the window of consecutive steps that starts at step i.
+
+    A `DataLoader` collates the items into a `SequenceBatch` of tensors, or a `GameSequenceBatch` for the result of
+    `open_games`.
+
+    Example:
+        windows = SequenceDataset(batch_rl.open_dataset("data/Pong/1"), length=30)
+        for batch in DataLoader(windows, batch_size=8, shuffle=True):
+            print(batch.state.shape, batch.mask.shape)  # (8, 30, 84, 84, 4) and (8, 30)
+
+    Args:
+        data: the result of `open_dataset` or `open_games`.
+        length: the number of steps in a window. Those past the episode's end are zeros, with a False `mask`.
+    """
 
     def __init__(self, data: Dataset | Games, length: int):
         check_positive(length=length)
@@ -99,7 +125,19 @@ class SequenceDataset(_StepDataset):
 
 
 class GameSampler:
-    """A `DataLoader`'s sampler that draws games by `weights`, as `Games.batches` does. Each epoch has new draws."""
+    """A `DataLoader` sampler that draws a game by `weights` and then one of its steps, as `Games.batches` does.
+
+    Example:
+        games = batch_rl.open_games("data")
+        sampler = GameSampler(games, num_samples=32_000, weights="equal")
+        loader = DataLoader(TransitionDataset(games), batch_size=32, sampler=sampler)
+
+    Args:
+        games: the result of `open_games`, which the loader's dataset must also be built on.
+        num_samples: how many indices an epoch has. They are drawn with replacement, and anew for each epoch.
+        weights: how often each game is drawn: by its "size" in steps, "equal", or by a number for each name.
+        seed: seeds the draws. With None they differ every time.
+    """
 
     def __init__(self, games: Games, num_samples: int, *, weights: Weights = "size", seed: Seed = None):
         if not isinstance(games, Games):

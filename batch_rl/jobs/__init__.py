@@ -1,1 +1,1 @@
-"""Games x seeds as parallel jobs, on this machine or on Slurm. Used through `batch-rl launch` and `status`."""
+"""Runs a job for each game and seed, on this machine or on Slurm, for `batch-rl launch` and `batch-rl status`."""

@@ -12,13 +12,13 @@ from batch_rl.dataset.lock import is_copy, place_of
 
 @dataclass(frozen=True)
 class Job:
-    name: str  # "Breakout/1"
+    name: str  # Such as "Breakout/1".
     folder: RunFolder
     command: tuple[str, ...]  # The ordinary training command, on the launch's frozen config.
     iterations: int
     training_steps: int
     finished: bool
-    cores: int | None  # How many it has run on so far. Its bytes depend on that.
+    cores: int | None  # The number it has run on so far, kept because exact results depend on it.
     environment: tuple[tuple[str, str], ...] = ()  # Variables to set for it.
     by_hand: tuple[str, ...] = ()  # The command as a user would type it, on the files as they named them.
 
@@ -28,13 +28,16 @@ class Job:
 
 
 def read_record(folder: RunFolder) -> dict[str, Any]:
-    """May hold `iterations`, `cores`, `slurm_job`, and an `error` with its `error_time`."""
+    """Reads the launcher's record of a run, or returns an empty dict if there is none.
+
+    It may hold `iterations`, `launch_time`, `cores`, `slurm_job`, and an `error` with its `error_time`.
+    """
     try:
         record = dict(json.loads(folder.job_record.read_bytes()))
     except (OSError, ValueError, TypeError):
         return {}
     if is_copy(folder.root, record.pop("place", None)):
-        record.pop("slurm_job", None)  # That job writes the original.
+        record.pop("slurm_job", None)  # That job writes to the original folder, not to this copy.
     return record
 
 

@@ -1,4 +1,4 @@
-"""The default executor: jobs on this machine, under one live table."""
+"""Runs jobs on this machine, which is the launcher's default, and shows their progress in a live table."""
 
 import contextlib
 import sys
@@ -17,7 +17,7 @@ from batch_rl.system.gpus import Gpus
 from batch_rl.system.output import say
 from batch_rl.system.program import stop_on_signals
 
-_PLAIN_SECONDS = 60
+_PLAIN_SECONDS = 60  # The time between tables when the output is not a terminal.
 
 
 def is_running(job: Job) -> bool:

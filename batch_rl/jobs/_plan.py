@@ -1,4 +1,8 @@
-"""From a launch's request to checked jobs, and to the frozen files that they run. Nothing is written here."""
+"""Turns a launch's request into checked jobs. Nothing is written here.
+
+Jobs read frozen files: copies of the config and of the user's code as they were at launch, which later edits cannot
+change.
+"""
 
 import dataclasses
 import functools
@@ -39,12 +43,12 @@ class _Game(NamedTuple):
 
 
 class Plan:
-    """Every game and seed, each checked against the config and against what its folder already holds."""
+    """Holds a job for each game and seed, checked against the config and against what its folder already holds."""
 
     def __init__(
         self, request: Request, label: str, frozen_folder: Path, checked_subsets: set[tuple[Path, str]]
     ):
-        """`checked_subsets` is shared by a launch's plans, so that each subset of each dataset is taken once."""
+        """Checks the jobs. A launch's plans share `checked_subsets`, so each dataset's subset is checked once."""
         self._checked_subsets = checked_subsets
         jax.config.update("jax_platforms", "cpu")  # Checking a config must not hold a GPU.
         self._request, self._label, self._frozen_folder = request, label, frozen_folder
@@ -136,7 +140,10 @@ class Plan:
         return path
 
     def _initial(self, place: str) -> Path | None:
-        """The policy file that a new run starts from. The folder's last policy would change as its run goes on."""
+        """Returns the policy file that a new run starts from, or None if it needs none.
+
+        The job is given a file and not its run's folder, whose newest policy could change before the job starts.
+        """
         if not self._init_root or finished_so_far(run_folder(self.root / place)):
             return None
         return load_policy(self._init_root / place).saved.path
@@ -209,7 +216,7 @@ class Plan:
         )
 
     def _check_subset(self, data: Path, runs: list[Run], config: Config) -> None:
-        """A subset such as `shards:0-9` may fit one game's data and not another's."""
+        """Checks a subset on one job's data, since `shards:0-9`, say, may fit one game's data but not another's."""
         subset = config.data.subset
         if subset != "all" and (data, subset) not in self._checked_subsets:
             self._checked_subsets.add((data, subset))
@@ -219,7 +226,10 @@ class Plan:
                 raise UserError(f"{data}: {error}") from None
 
     def _freeze(self, name: str, suffix: str, text: str) -> Path:
-        """A file is named for its text, so a later launch never changes what a waiting job will read."""
+        """Adds a file to `frozen`, and returns its path.
+
+        The name includes a checksum of the text, so a later launch never changes what a waiting job will read.
+        """
         path = self._frozen_folder / f"{name}.{short_checksum(text.encode())}{suffix}"
         self.frozen[path] = text
         return path
@@ -237,7 +247,7 @@ class Plan:
         return [] if sticky is None else [f"--{'' if sticky else 'no'}sticky_actions"]
 
     def needs(self) -> tuple[list[float], int]:
-        """The range of bytes, and the files, of all the runs when finished. Plays each game briefly."""
+        """Estimates the finished runs' bytes (low and high) and number of files, by playing each game briefly."""
         offline = self._offline
         weight_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self._weight_shapes))
         ranges = [
@@ -252,7 +262,10 @@ class Plan:
 
 
 def _is_finished(folder: RunFolder, found: Manifest, num_iterations: int) -> bool:
-    """Goes by the names of the run's files. If any is missing, it asks what a resume would do, which may refuse."""
+    """Whether a run has nothing left to do, judging by which of its files exist.
+
+    If any is missing, `plan_resume` decides, and may raise a UserError.
+    """
     last = found.iterations - 1
     whole = folder.checkpoint(last).exists() and not folder.missing_files(s.index for s in found.shards)
     if not whole:
@@ -266,7 +279,10 @@ def _flags(**values: object) -> list[str]:
 
 
 def _frozen_text(config: Config, begun: bool) -> str:
-    """A behaviour policy that is named by its run would change as that run goes on, so this names its file."""
+    """Returns the config text for a job, with any behaviour policy named by its file.
+
+    If it were named by its run's folder, the newest policy there could change before the job starts.
+    """
     path = config.runner.behaviour_policy
     if not path or begun:
         return config.text

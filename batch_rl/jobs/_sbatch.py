@@ -1,4 +1,4 @@
-"""Slurm from the login node: what is in its queue, and submitting job arrays through submitit."""
+"""Talks to Slurm from the login node: reads its queue, and submits job arrays through submitit."""
 
 import contextlib
 import getpass
@@ -19,7 +19,7 @@ from batch_rl.jobs._slurm import Task
 from batch_rl.jobs.slurm_options import SlurmOptions, clean_environment
 from batch_rl.system.modules import same_batch_rl
 
-_DEFAULT_ARRAY_SIZE = 1001  # Slurm's own.
+_DEFAULT_ARRAY_SIZE = 1001  # Slurm's default MaxArraySize.
 
 
 def _ask(
@@ -38,7 +38,7 @@ def _ask(
 
 
 def queued_jobs() -> set[str]:
-    """The ids of this user's array tasks that are pending or running, in hidden partitions too."""
+    """Returns the ids of this user's pending and running array tasks, including those in hidden partitions."""
     ids, error = _ask(
         "squeue", "--all", "--noheader", "--array", "--format=%i", f"--user={getpass.getuser()}"
     )
@@ -61,7 +61,7 @@ def _max_array_size() -> int:
 
 
 class Submission:
-    """The jobs, in as few arrays as the cluster allows. Building it checks them, and writes nothing."""
+    """Packs the jobs into as few arrays as the cluster allows. Building it checks them, and writes nothing."""
 
     def __init__(
         self, root: Path, jobs: Sequence[Job], options: SlurmOptions, num_envs: int, max_retries: int
@@ -101,7 +101,7 @@ class Submission:
         return True
 
     def submit(self, before: Callable[[], None]) -> list[str]:
-        """Calls `before` once nothing but sbatch can refuse. Returns the id of each array."""
+        """Submits the arrays and returns their ids. `before` is called first, once all local checks have passed."""
         if not shutil.which("sbatch"):
             raise UserError(
                 "There is no sbatch here. Launch from a Slurm login node, or drop --executor=slurm."
@@ -139,7 +139,7 @@ class Submission:
 
 @contextlib.contextmanager
 def _environment(variables: Mapping[str, str]) -> Iterator[None]:
-    """Submitit runs sbatch in this process's environment, which sbatch then hands to the jobs."""
+    """Replaces this process's environment during the block, since submitit passes it to sbatch and the jobs."""
     before = dict(os.environ)
     os.environ.clear()
     os.environ.update(variables)

@@ -1,4 +1,4 @@
-"""A Slurm job on its node: it runs its runs, and is requeued for as long as they make progress."""
+"""Runs on a Slurm node: supervises one array task's runs, and requeues the task while they make progress."""
 
 import dataclasses
 import os
@@ -34,8 +34,8 @@ class Task:
     jobs: Sequence[Job]
     gpus: int
     max_retries: int
-    usable_seconds: float  # From the start to the warning.
-    idle_timeouts: int = 0  # In a row.
+    usable_seconds: float  # From the task's start until Slurm warns of the time limit.
+    idle_timeouts: int = 0  # How many times in a row the task has timed out without progress.
 
     def __call__(self) -> None:
         self._began, self._progress_at_start = time.monotonic(), _progress(self.jobs)
@@ -73,7 +73,7 @@ class Task:
             update_record(job.folder, error=reason, error_time=time.time())
 
     def checkpoint(self) -> Any:
-        """The task to requeue, or None to give up."""
+        """Stops the runs. Returns the task to requeue, or None if it has timed out too often without progress."""
         if self._supervisor:
             self._supervisor.stop()
         timed_out = time.monotonic() - self._began >= self.usable_seconds - _SIGNAL_SLACK_SECONDS

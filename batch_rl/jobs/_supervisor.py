@@ -33,7 +33,7 @@ class _Running(NamedTuple):
 
 @contextlib.contextmanager
 def _pinned(cores: Sequence[int]) -> Iterator[None]:
-    """Children inherit this thread's cores, so that they count them as a command run by hand would."""
+    """Pins this thread to `cores` during the block, so that a child process started there sees only those cores."""
     if sys.platform != "linux":
         yield
         return
@@ -52,8 +52,8 @@ class Supervisor:
         self._cores = core_ids()
         self._running: list[_Running] = []
         self._crashes: collections.Counter[str] = collections.Counter()
-        self.failed: dict[Job, str] = {}  # With the reason.
-        self.stopped: list[Job] = []  # By a signal from elsewhere.
+        self.failed: dict[Job, str] = {}  # Each failed job, with the reason.
+        self.stopped: list[Job] = []  # The jobs that a signal from outside the launcher stopped.
 
     def run(self, on_poll: Callable[[], None] = lambda: None) -> None:
         """Returns when every job has ended. If `on_poll` raises, the jobs are stopped first."""

@@ -1,4 +1,4 @@
-"""A sweep: one launch for each combination of some settings' values, each in a folder named for them."""
+"""Expands `--sweep` flags into one request for each combination of values, each in a folder named for them."""
 
 import dataclasses
 import itertools
@@ -16,7 +16,7 @@ _MAX_NAME_BYTES = 255  # Of a folder, on most file systems.
 
 
 def combinations(request: Request) -> dict[str, Request]:
-    """A request for each combination, by the name of its folder. With no sweep, that name is empty."""
+    """Returns a request for each combination, keyed by its folder's name. With no sweep, the one key is ""."""
     axes = [_axis(text) for text in request.sweep]
     if len({axis[0][0] for axis in axes}) < len(axes):
         raise UserError("Two --sweep flags name the same setting. Put all of its values in one, with commas.")
@@ -51,9 +51,9 @@ def combinations(request: Request) -> dict[str, Request]:
 
 
 def repeats(configs: Mapping[str, str]) -> list[str]:
-    """Takes each combination's resolved config by its folder. Returns a note if some are the same experiment.
+    """Returns a note if some combinations are the same experiment, and refuses a sweep in which all are.
 
-    A sweep that changes nothing at all is refused.
+    `configs` maps the name of each combination's folder to its resolved config text.
     """
     folders: dict[str, list[str]] = {}
     for label, text in configs.items():

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from batch_rl.config.settings import Config
 
 # Skilled play moves more of the screen than random play. See "Skilled play" in docs/performance.md.
-SKILLED_SLOWDOWN = 1.5  # Of a sparse update.
-SKILLED_GROWTH = 1.5  # Of a compressed frame.
+SKILLED_SLOWDOWN = 1.5  # How many times longer an update takes on the sparse kernels.
+SKILLED_GROWTH = 1.5  # How many times larger a compressed frame is.
 
 
 class RandomPlay(NamedTuple):
@@ -25,7 +25,7 @@ class RandomPlay(NamedTuple):
 
 
 def random_play(spec: EnvironmentSpec, *, steps: int = 300, seconds: float = 0.0) -> RandomPlay:
-    """Plays at least that many steps and that long."""
+    """Plays random actions for at least `steps` steps and `seconds` seconds, and measures speed and frame size."""
     emulator, rng = Emulator(spec), np.random.default_rng(0)
     episodes: list[EpisodeLog] = []
     spent, played = 0.0, 0
@@ -48,9 +48,9 @@ def _count_policies(config: "Config") -> int:
 
 
 def disk_range(config: "Config", bytes_per_step: float, weight_bytes: int) -> list[float]:
-    """A finished run's bytes, if its frames stay like random play's and if they become skilled play's."""
+    """Estimates a finished run's bytes twice: with frames the size of random play's, and of skilled play's."""
     frames = config.runner.num_iterations * config.runner.training_steps * bytes_per_step
-    copies = _count_policies(config) + 2 * 4  # Two checkpoints: both networks, both moments.
+    copies = _count_policies(config) + 2 * 4  # Two checkpoints, each with two networks and two moments.
     weights = copies * weight_bytes
     return [frames + weights, SKILLED_GROWTH * frames + weights]
 

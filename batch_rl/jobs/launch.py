@@ -1,4 +1,4 @@
-"""A launch: which of its jobs are left to run, where they will run, and starting them."""
+"""Works out which of a launch's jobs are left to run, and starts them on this machine or on Slurm."""
 
 from pathlib import Path
 
@@ -48,7 +48,7 @@ class Launch:
         self.notes = [note for note in dict.fromkeys([*notes, gpus.note]) if note]
 
     def needs(self) -> tuple[list[float], int]:
-        """The range of bytes, and the files, of all the runs when finished."""
+        """Estimates the bytes (low and high) and the number of files that all the runs will have when finished."""
         ranges, files = zip(*(plan.needs() for plan in self._plans), strict=True)
         return [sum(ends) for ends in zip(*ranges, strict=True)], sum(files)
 

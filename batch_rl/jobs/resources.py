@@ -9,7 +9,7 @@ MEMORY_PER_RUN = 1_500_000_000  # Bytes, with a full replay.
 
 
 def cores_needed(num_envs: int, *, gpu: bool) -> int:
-    """A core for the loop, one per four emulators if there are many, and one to feed a GPU."""
+    """Returns a run's cores: one for the loop, one per four emulators if there are several, and one for a GPU."""
     return 1 + (-(-num_envs // 4) if num_envs > 1 else 0) + gpu
 
 
@@ -21,7 +21,7 @@ class Slots(NamedTuple):
 def plan_slots(
     jobs: int, num_envs: int, max_parallel: int | None, *, gpu: bool, room: Sequence[int] = ()
 ) -> Slots:
-    """`room` says how many runs fit on each accelerator."""
+    """Decides how many jobs run at once, and on how many cores each. `room` is how many fit on each accelerator."""
     cores = usable_cores()
     fitting = min(
         cores // cores_needed(num_envs, gpu=gpu), usable_memory() // MEMORY_PER_RUN, sum(room) or jobs

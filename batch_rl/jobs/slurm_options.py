@@ -1,4 +1,4 @@
-"""The launcher's Slurm flags, checked and put in submitit's terms."""
+"""Checks the launcher's Slurm flags, and translates them into submitit's parameters."""
 
 import os
 import re
@@ -9,6 +9,7 @@ from typing import Any
 from batch_rl.errors import UserError
 from batch_rl.jobs.resources import MEMORY_PER_RUN, cores_needed
 
+# The sbatch options that the launcher sets itself, and that --sbatch may therefore not name.
 _OURS = ("array", "signal", "output", "error", "open-mode", "time", "no-requeue")
 UNLIMITED = 10**7  # Minutes, which is 19 years.
 # These say which cluster to talk to. Every other SLURM_ variable describes the job that we were launched from.
@@ -26,7 +27,7 @@ _SBATCH_OURS = re.compile(r"array_inx|(no_)?requeue|output|error|open_mode|signa
 
 
 def clean_environment(parameters: Mapping[str, Any] | None = None) -> dict[str, str]:
-    """This environment for Slurm's commands, without what would leak into the jobs or override `parameters`.
+    """Returns the environment for Slurm's commands, less what would leak into the jobs or override `parameters`.
 
     An SBATCH_ variable beats a line of the job script, so it stays only if we do not set that option.
     """
@@ -43,7 +44,7 @@ def clean_environment(parameters: Mapping[str, Any] | None = None) -> dict[str, 
 
 
 def parse_minutes(text: str) -> int:
-    """A time limit in any of sbatch's forms, or like 90m, 12h or 2d."""
+    """Converts a time limit to minutes. It may be in any of sbatch's forms, or like 90m, 12h or 2d."""
     if text.lower() in ("unlimited", "infinite"):
         return UNLIMITED
     seconds = 0
@@ -70,9 +71,9 @@ class SlurmOptions:
     cpus: int | None = None  # Per array task.
     gpus: int = 0
     mem: str | None = None
-    max_parallel: int | None = None  # Array tasks.
+    max_parallel: int | None = None  # The most array tasks that run at once.
     runs_per_gpu: int = 1
-    setup: Sequence[str] = ()  # Shell lines, on purpose.
+    setup: Sequence[str] = ()  # Lines for the job script, which the shell runs as they are.
     sbatch: Sequence[str] = ()  # "name=value" or "name".
 
     @property
@@ -80,7 +81,7 @@ class SlurmOptions:
         return self.runs_per_gpu * max(1, self.gpus)
 
     def parameters(self, num_envs: int) -> dict[str, Any]:
-        """In submitit's names."""
+        """Checks the options, and returns them as keyword arguments for submitit's `SlurmExecutor`."""
         extra: dict[str, Any] = {"requeue": True}
         for option in self.sbatch:
             name, equals, value = option.removeprefix("--").partition("=")

@@ -1,4 +1,4 @@
-"""The state of runs, from their folders alone, whatever started them."""
+"""Reads the state of runs from their folders alone, so it works however they were started."""
 
 import collections
 import json
@@ -24,7 +24,7 @@ class RunState(NamedTuple):
     name: str
     path: str
     state: str  # "finished", "running", "stalled", "failed" or "not started".
-    iteration: int  # How many have finished.
+    iteration: int  # The number of iterations that have finished.
     num_iterations: int | None
     steps_per_second: float | None
     latest_return: float | None
@@ -33,13 +33,16 @@ class RunState(NamedTuple):
 
     @property
     def setting(self) -> str:
-        """For a run of a sweep, its name up to the folder of its values, such as "Agent.gamma=0.9". Otherwise empty."""
+        """The part of the run's name that gives its sweep's values, such as "Agent.gamma=0.9".
+
+        It is empty for a run that is in no sweep.
+        """
         parts = self.name.split("/")[:-1]
         return "/".join(parts[: max((n + 1 for n, part in enumerate(parts) if "=" in part), default=0)])
 
 
 def read_states(path: PathLike) -> list[RunState]:
-    """The state of each run under `path`, named by its place there."""
+    """Returns the state of each run under `path`. Each is named by its folder, relative to `path`."""
     root = full_path(path)
     if not (folders := [run for run in run_folders(root, SURVEY_DEPTH, nested=True) if _is_ours(run)]):
         raise UserError(f"{root} holds no runs." if root.is_dir() else f"{root} is not a folder.")
@@ -69,7 +72,7 @@ def _read_progress(folder: RunFolder) -> tuple[int, int | None, list[int]]:
 
 
 def fault(folder: RunFolder, done: int, shards: Sequence[int]) -> str | None:
-    """What the names of a run's files show to be wrong with it. `batch-rl verify` reads them too."""
+    """Describes any missing or unlisted files of a run. It goes by names alone, while `verify` reads the files."""
     if missing := folder.missing_files(shards):
         return by_cause(folder, missing_errors(missing))[0]
     newest = max((number for number, _ in numbered_files(folder.checkpoints)), default=0)
@@ -121,7 +124,7 @@ def read_state(folder: RunFolder, name: str) -> RunState:
 
 
 def format_table(runs: Sequence[RunState], max_rows: int | None = None) -> str:
-    """A row for each run, under a heading for each setting of a sweep, and then a line of totals.
+    """Formats a row for each run, under a heading for each setting of a sweep, and then a line of totals.
 
     `max_rows` counts the headings too. When rows must be left out, those of running and failed runs are kept.
     """

@@ -1,7 +1,7 @@
-"""Which checkpoints a run can go on from, and what else they remember of it.
+"""Saves and loads checkpoints, and checks that each belongs to its run and iteration.
 
-A checkpoint also holds the manifest of its commit and the metrics so far, so that neither file is the only copy.
-Those that version 0.1 wrote do not.
+A checkpoint also holds copies of the manifest and of the metrics so far, from which those files can be restored.
+Checkpoints written by version 0.1 lack these copies.
 """
 
 import contextlib
@@ -46,7 +46,7 @@ def save_checkpoint(
 
 
 def load_checkpoint(folder: RunFolder, manifest: Manifest, iteration: int) -> Checkpoint:
-    """Raises unless the file is whole, and is this run's checkpoint of that iteration."""
+    """Loads an iteration's checkpoint. Raises a UserError if it is damaged, or is of another run or iteration."""
     path, then = folder.checkpoint(iteration), manifest.until(iteration + 1)
     saved = load(path)
     own = parse_manifest(saved.record["manifest"], path) if "manifest" in saved.record else then
@@ -56,7 +56,7 @@ def load_checkpoint(folder: RunFolder, manifest: Manifest, iteration: int) -> Ch
 
 
 def manifest_in_checkpoint(folder: RunFolder, iteration: int) -> Manifest | None:
-    """The manifest of that iteration's commit, if its checkpoint is whole and has one."""
+    """Returns the copy of the manifest in an iteration's checkpoint, or None if no copy can be read."""
     with contextlib.suppress(UserError):
         saved = load(folder.checkpoint(iteration))
         if "manifest" in saved.record:
@@ -65,6 +65,6 @@ def manifest_in_checkpoint(folder: RunFolder, iteration: int) -> Manifest | None
 
 
 def _commit_id(manifest: Manifest) -> list[Any]:
-    """Ties a checkpoint to its place in its run."""
+    """Returns the values that tie a checkpoint to its run and iteration."""
     frames = manifest.shards[-1].checksums["observation"] if manifest.shards else None
     return [manifest.environment.game, manifest.agent, manifest.seed, manifest.iterations, frames]

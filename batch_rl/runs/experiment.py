@@ -1,4 +1,4 @@
-"""Which of a run's settings make it the experiment that it is."""
+"""Decides which settings define a run's experiment, and so must not change when the run is resumed."""
 
 from collections.abc import Mapping
 
@@ -6,7 +6,7 @@ from batch_rl.dataset.manifest import Manifest
 
 # These may change when a run is resumed, since they change nothing that is logged or learned. The compute
 # path, precision and determinism change rounding, and are reported with the other changes of platform. The
-# environment is compared as built, not as bound.
+# environment is compared by the `EnvironmentSpec` that was built, and not by its gin bindings.
 _FREE_SETTINGS = (
     "Runner.num_iterations",
     "Runner.evaluation_steps",
@@ -24,11 +24,11 @@ _FREE_SETTINGS = (
     "OfflineData.preload",
     "Environment.",
 )
-_LEARNED_FROM = "Environment.terminal_on_life_loss"  # It is no part of the environment as built.
+_LEARNED_FROM = "Environment.terminal_on_life_loss"  # It is compared here, since the spec lacks it.
 
 
 def experiment_settings(manifest: Manifest) -> dict[str, str]:
-    """The bindings that decide what a run learns and logs."""
+    """Returns the gin bindings that decide what a run learns and logs."""
     return {
         key: value
         for key, value in manifest.settings.items()
@@ -37,7 +37,11 @@ def experiment_settings(manifest: Manifest) -> dict[str, str]:
 
 
 def fits(manifest: Manifest, settings: Mapping[str, str]) -> bool:
-    """Whether this run can have saved a file with these settings. A behaviour policy's path may have changed."""
+    """Whether the manifest's run could have saved a file that records these `settings`.
+
+    Only settings that both have are compared. The behaviour policy's path is left out, since its file may have
+    moved.
+    """
     own = experiment_settings(manifest)
     return all(
         own[key] == settings[key] for key in own.keys() & settings.keys() - {"Runner.behaviour_policy"}

@@ -1,4 +1,4 @@
-"""Whether a folder is free for a new run, holds the run that was asked for, or holds something else."""
+"""Checks whether a folder is free for a new run, holds the run that was asked for, or holds something else."""
 
 import dataclasses
 import os
@@ -16,7 +16,7 @@ from batch_rl.runs.survey import read_finished
 
 
 def run_folder(base_dir: PathLike | None) -> RunFolder:
-    """Refuses a folder that cannot be written, before anything else is done."""
+    """Returns the run folder at `base_dir`, once it is known to be writable. Nothing is created."""
     if not base_dir:
         raise UserError("--base_dir is missing. Name the run's folder, such as --base_dir=data/Breakout/1.")
     root = full_path(base_dir)
@@ -29,7 +29,10 @@ def run_folder(base_dir: PathLike | None) -> RunFolder:
 
 
 def finished_so_far(folder: RunFolder) -> Manifest | None:
-    """The manifest of a run that has finished an iteration. Refuses a folder that it cannot account for."""
+    """Returns the manifest of the folder's run, or None if no iteration has finished there.
+
+    It raises a UserError if the folder holds files that a new or resumed run could not account for.
+    """
     if folder.manifest.exists():
         found = read_finished(folder)
         if error := unlisted_error(folder, found.iterations):
@@ -51,9 +54,10 @@ def finished_so_far(folder: RunFolder) -> Manifest | None:
 
 
 def existing_run(folder: RunFolder, wanted: Manifest, defaults: Mapping[str, str]) -> Manifest | None:
-    """The manifest of the run to resume, or None for a new one. Refuses to mix two experiments.
+    """Returns the manifest of the run to resume, or None for a new run. Refuses a run with other settings.
 
-    `defaults` are those of the user's own configurables. They stand in for settings that the run did not record.
+    `defaults` holds the default values of the user's own gin configurables. They stand in for any setting that the
+    run did not record.
     """
     if not (found := finished_so_far(folder)):
         return None

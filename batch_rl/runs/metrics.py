@@ -1,4 +1,4 @@
-"""Each iteration's metrics: a line of `metrics.jsonl`, and the same numbers for TensorBoard."""
+"""Logs each iteration's metrics as a line of `metrics.jsonl`, and as TensorBoard events."""
 
 import contextlib
 import json
@@ -27,7 +27,10 @@ def is_run_metric(name: str) -> bool:
 
 
 def learning_metrics(means: Mapping[str, float]) -> Record:
-    """The learner's metrics as they are logged: under names that the run does not use, and as valid JSON."""
+    """Prepares the learner's metrics for the log.
+
+    A name that the run itself reports gets the prefix `own_`. NaN and infinity become None, since JSON lacks them.
+    """
     return {
         f"own_{name}" if is_run_metric(name) else name: value if math.isfinite(value) else None
         for name, value in means.items()
@@ -35,7 +38,10 @@ def learning_metrics(means: Mapping[str, float]) -> Record:
 
 
 def read_metrics(folder: RunFolder, tail_bytes: int | None = None) -> list[Record]:
-    """The whole lines of a run's metrics, or of their tail. A kill can leave the last line cut off."""
+    """Returns the records in a run's `metrics.jsonl`, or in its last `tail_bytes`.
+
+    Lines that are not whole are skipped, since a killed run can leave its last line cut off.
+    """
     try:
         with folder.metrics.open("rb") as file:
             if tail_bytes:
@@ -61,7 +67,7 @@ def write_metrics(folder: RunFolder, records: Sequence[Record]) -> None:
 
 class MetricsLog:
     def __init__(self, folder: RunFolder, finished_iterations: int, copies: Sequence[Record] = ()):
-        """Drops the lines of iterations that have not finished, and takes any that it has lost from `copies`."""
+        """Rewrites the file without the lines of unfinished iterations, and restores lost lines from `copies`."""
         self._folder = folder
         self._events: Any = None
         self._lines = {

@@ -1,4 +1,7 @@
-"""What a run's bytes depend on, besides its config. The manifest records it for every iteration."""
+"""Describes a run's platform: the hardware, libraries and user code on which its exact results depend.
+
+The manifest records the platform of every iteration.
+"""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -11,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def describe_platform(compute: "Compute", own: Mapping[str, str]) -> dict[str, Any]:
-    """`own` has the checksums of what the user has supplied, such as "code:my_agents"."""
+    """Describes the current platform. `own` adds checksums of the user's code, under keys like "code:my_agents"."""
     # Imported here, so that the commands that only compare platforms need no JAX.
     import jax
 
@@ -30,8 +33,8 @@ def describe_platform(compute: "Compute", own: Mapping[str, str]) -> dict[str, A
 
 
 def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """A phrase for each change. What the older platform did not record cannot be known to have changed."""
+    """Returns a phrase for each difference between two platforms. Keys that `old` did not record are ignored."""
     if old.get("device", "cpu") != "cpu":
         old = {"precision": "default", **old}  # Version 0.1 left it to JAX.
-    unchanged = {key: old[key] for key in old.keys() & {"protocol"}}  # It only puts the settings into words.
+    unchanged = {key: old[key] for key in old.keys() & {"protocol"}}  # It only restates the settings.
     return differences(old, {key: value for key, value in new.items() if key in old} | unchanged)

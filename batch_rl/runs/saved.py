@@ -1,6 +1,6 @@
-"""Checkpoints and policies: `.npz` files of named arrays, and a JSON record beside them.
+"""Reads and writes checkpoints and policies. Each is an `.npz` file of named arrays and one JSON record.
 
-Reading one needs no JAX, which `verify` and `repair` should not wait for.
+JAX is imported only inside the functions that need it, so that `verify` and `repair` do not wait for it to load.
 """
 
 from collections.abc import Mapping
@@ -35,12 +35,14 @@ if TYPE_CHECKING:
 
 
 class Saved(NamedTuple):
+    """The contents of a checkpoint or policy file."""
+
     path: Path
     record: dict[str, Any]
     arrays: dict[str, Array]
 
     def tree(self, prefix: str, shapes: Any) -> Any:
-        """The arrays under `prefix` on the device, in the structure of `shapes`."""
+        """Puts the arrays under `prefix` on the device, as a pytree with the structure of `shapes`."""
         import jax
 
         leaves = []
@@ -59,12 +61,13 @@ class Saved(NamedTuple):
         return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
 
     def checksum(self, prefix: str) -> str:
-        """Identifies the arrays under `prefix`, in whatever file they are."""
+        """Returns a checksum of the arrays under `prefix`, which is the same whichever file holds them."""
         names = sorted(name for name in self.arrays if name.startswith(f"{prefix}/"))
         return short_checksum(b"".join(self.arrays[name].tobytes() for name in names))
 
 
 def named_leaves(prefix: str, tree: Any) -> dict[str, Any]:
+    """Flattens a pytree into a dict whose keys are `prefix` and each leaf's path, joined by slashes."""
     import jax
 
     return {
@@ -80,7 +83,7 @@ def named_arrays(prefix: str, tree: Any) -> dict[str, Array]:
 
 
 def _is_odd(leaf: Any) -> bool:
-    """Whether a `.npy` file cannot name its type. An optimiser's state may hold random keys, or bfloat16."""
+    """Whether a leaf has a dtype that `.npy` cannot store, such as a random key or bfloat16 in an optimiser."""
     return getattr(leaf.dtype, "kind", "V") == "V"
 
 
@@ -117,7 +120,7 @@ def load(path: Path) -> Saved:
 
 
 class SavedPolicy(NamedTuple):
-    """Weights, with all that is needed to act on them elsewhere."""
+    """A policy file: the weights, with the config and environment that are needed to act with them."""
 
     saved: Saved
     iteration: int
@@ -127,7 +130,7 @@ class SavedPolicy(NamedTuple):
 
     @property
     def run(self) -> RunFolder | None:
-        """The run that holds the file, unless it has been taken out."""
+        """The run folder that holds the file, or None if the file is not in one."""
         return run_of(self.saved.path)
 
     def weights(self, policy: "Policy") -> "Weights":

@@ -1,4 +1,4 @@
-"""Moves files out of a run's way, since nothing in a run is ever deleted for being in the way."""
+"""Moves damaged or unfinished files into the run's `set_aside` folder, so that replacing them deletes nothing."""
 
 import filecmp
 import itertools
@@ -17,7 +17,7 @@ def set_aside(folder: RunFolder, path: Path) -> Path:
 
 
 def install(folder: RunFolder, new: Path, path: Path) -> Path | None:
-    """Moves `new` to `path`, unless the same bytes are there. Returns where any other bytes were set aside."""
+    """Moves `new` to `path`. If a different file was there, sets that file aside and returns its new path."""
     if path.exists() and filecmp.cmp(new, path, shallow=False):
         new.unlink()
         return None

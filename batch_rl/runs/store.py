@@ -1,4 +1,4 @@
-"""A run folder as a sequence of commits: how a run starts, resumes and saves an iteration.
+"""Writes a run folder as a sequence of commits, each of which saves one iteration's files and then the manifest.
 
 No finished file is ever deleted or overwritten. An iteration that is played again, because a checkpoint or a file of
 its shard was lost, is written to a scratch folder and compared with the manifest. Only what the run lacks moves in.
@@ -32,7 +32,11 @@ from batch_rl.system.wording import numbered
 
 
 def plan_resume(folder: RunFolder, manifest: Manifest, num_iterations: int) -> Survey:
-    """Decides where a run goes on. Playing more than one iteration again can take days, so it needs a permit."""
+    """Decides where a run resumes, and raises a UserError if it cannot.
+
+    Playing more than one finished iteration again can take days. That is allowed only if the folder has a permit:
+    the file `redo.txt`, which `batch-rl repair` writes.
+    """
     found = survey(folder, manifest)
     if len(found.redo) <= 1 or folder.redo_permit.exists():
         return found
@@ -49,7 +53,7 @@ def plan_resume(folder: RunFolder, manifest: Manifest, num_iterations: int) -> S
 
 
 class Store:
-    """The writable side of a run folder. The caller holds its lock."""
+    """Writes each iteration's files into a run folder. The caller must hold the folder's lock."""
 
     def __init__(self, folder: RunFolder, lock: RunLock, wanted: Manifest, found: Manifest | None):
         self.folder, self._lock = folder, lock
@@ -66,7 +70,8 @@ class Store:
         planned = wanted.planned_iterations or 0
         resume = plan_resume(folder, self.manifest, planned)
         self._checkpoint, self._broken = resume.checkpoint, resume.broken
-        # The iterations to play now. A redo that ends early is followed by a jump to a newer checkpoint.
+        # `todo` is the iterations to play. If it only replaces lost files from the middle of the run, `jumps`
+        # is True, and the caller then builds a new Store, which resumes from a newer checkpoint.
         done, redo = self.manifest.iterations, resume.redo
         self.jumps = bool(redo) and redo.stop < done
         self.todo = redo if self.jumps else range(redo.start if redo else done, max(done, planned))
@@ -80,7 +85,7 @@ class Store:
         return checkpoint
 
     def begin(self, config_text: str) -> None:
-        """Records the config. It is the first change that a run makes to its folder."""
+        """Writes the manifest and the config, before the run trains any iteration."""
         shutil.rmtree(self.folder.staging, ignore_errors=True)
         write_manifest(self.folder, self.manifest)
         with atomic_write(self.folder, self.folder.config) as file:
@@ -112,7 +117,7 @@ class Store:
             raise self._came_out_differently(shard.platform)
 
     def check_loss(self, record: Record, metrics: Sequence[Record], platform: dict[str, Any]) -> None:
-        """Refuses an iteration that is played again and learns something else. Its shard need not show that."""
+        """Raises if an iteration that is played again has a different loss, which its shard alone might not show."""
         before = next((line for line in metrics if line["iteration"] == record["iteration"]), record)
         if before.get("loss") != record.get("loss"):
             raise self._came_out_differently(platform)
@@ -127,7 +132,10 @@ class Store:
         )
 
     def add_policy(self, iteration: int, save: Callable[[RunFolder], None]) -> None:
-        """`save` writes the iteration's policy into the folder that it is given."""
+        """Saves the iteration's policy, unless a sound one is already committed.
+
+        `save` must write the policy into the run folder that it is given.
+        """
         path = self.folder.policy(iteration)
         if not path.exists():
             save(self.folder)
@@ -142,7 +150,7 @@ class Store:
         arrays: Mapping[str, Array],
         metrics: Sequence[Record],
     ) -> None:
-        """Writes the checkpoint, and then the manifest that makes the iteration's files count."""
+        """Writes the checkpoint and then the manifest. The iteration counts as finished once both are written."""
         folder, iteration, manifest = self.folder, self._next, self.manifest
         if is_new := iteration >= manifest.iterations:
             shard = self._new_shard
@@ -160,13 +168,13 @@ class Store:
         self._tidy()
 
     def _tidy(self) -> None:
-        """Keeps the two checkpoints that the run has just passed, and any that it has yet to reach."""
+        """Deletes the checkpoints before the last two iterations played, and any marker file that is obsolete."""
         for iteration, path in numbered_files(self.folder.checkpoints):
             if iteration < self._next - 2:
                 path.unlink()
         if self._next >= self.manifest.iterations:
             self.folder.redo_permit.unlink(missing_ok=True)
-            if self.folder.checkpoint(self._next - 1).exists():  # It holds the second copy now.
+            if self.folder.checkpoint(self._next - 1).exists():  # It holds a copy of the manifest.
                 self.folder.spare_manifest.unlink(missing_ok=True)
 
     def _install(self, new: Path, path: Path) -> None:

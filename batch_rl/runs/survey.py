@@ -1,4 +1,4 @@
-"""What a run folder holds, set against its manifest: where it can resume, and what stands in the way."""
+"""Compares a run folder with its manifest, to find where the run can resume and which files are damaged."""
 
 import contextlib
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from batch_rl.runs.metrics import read_metrics
 
 
 def read_finished(folder: RunFolder) -> Manifest:
-    """The run's manifest, with the next iteration added if its commit lacks nothing but the manifest."""
+    """Reads the run's manifest, and adds the next iteration if a crash left only the manifest to be written."""
     listed = read_manifest(folder)
     if folder.checkpoint(listed.iterations).exists():
         newer = manifest_in_checkpoint(folder, listed.iterations)
@@ -32,10 +32,10 @@ def continues(newer: Manifest, older: Manifest) -> bool:
 
 
 def is_kept_as_data(folder: RunFolder, manifest: Manifest) -> bool:
-    """Whether a run is meant to have no checkpoint.
+    """Whether a run is kept only as a dataset, so that its lack of checkpoints is no fault.
 
-    A compact export and `repair --drop_lost` show that with a spare manifest. A plain copy of a complete run's
-    shards needs none either.
+    A compact export (one without frames) and `repair --drop_lost` mark such a run with a spare manifest, the second
+    copy that a checkpoint would otherwise hold. A plain copy of a complete run's shards counts too.
     """
     copied = (
         folder.data_only and not manifest.source and manifest.iterations >= (manifest.planned_iterations or 0)
@@ -44,27 +44,32 @@ def is_kept_as_data(folder: RunFolder, manifest: Manifest) -> bool:
 
 
 def has_results(folder: RunFolder, iteration: int) -> bool:
-    """Whether the run holds that iteration's policy and its line of metrics, as a complete run does of its last."""
+    """Whether the run has saved both the policy and the line of metrics of this iteration."""
     return folder.policy(iteration).exists() and any(
         line["iteration"] == iteration for line in read_metrics(folder)
     )
 
 
 class Survey(NamedTuple):
-    """Where a resume begins. If that is before the end of the manifest, it plays finished iterations again."""
+    """Says where a resume begins, and which finished iterations it must play again to replace lost files."""
 
-    checkpoint: Checkpoint | None  # The newest one before the first broken shard. None: the start of the run.
+    checkpoint: Checkpoint | None  # The newest one before the first broken shard, or None to start over.
     end: int  # The iteration after the last that must be played again.
     broken: frozenset[int]  # Shards that lack a file, or have a damaged one.
-    faults: list[UserError]  # Why any must be.
+    faults: list[UserError]  # The problems that were found in the shards and the last checkpoint.
 
     @property
     def redo(self) -> range:
+        """The finished iterations that must be played again. The range is empty for a sound run."""
         return range(self.checkpoint.manifest.iterations if self.checkpoint else 0, self.end)
 
 
 def survey(folder: RunFolder, manifest: Manifest, shard_faults: Sequence[UserError] | None = None) -> Survey:
-    """`shard_faults` are those of a full check. Without them, the shards get a quick one."""
+    """Checks a run's shards and checkpoints, and works out where it can resume.
+
+    A caller that has checked the shards in full passes the result as `shard_faults`. Otherwise they get a quick
+    check.
+    """
     if shard_faults is None:
         shards = (Shard(folder, manifest, info) for info in manifest.shards)
         shard_faults = [error for shard in shards for error in verify_shard(shard, quick=True)]
@@ -83,6 +88,7 @@ def survey(folder: RunFolder, manifest: Manifest, shard_faults: Sequence[UserErr
 
 
 def newest_checkpoint(folder: RunFolder, manifest: Manifest, before: int) -> Checkpoint | None:
+    """Loads the newest usable checkpoint of an iteration below `before`. Returns None if there is none."""
     for iteration, _ in reversed(numbered_files(folder.checkpoints)):
         if iteration < before:
             with contextlib.suppress(UserError):

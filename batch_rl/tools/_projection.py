@@ -18,7 +18,10 @@ def project(
     memory: int,
     path: str,
 ) -> dict[str, Any]:
-    """Each figure is a pair: at the measured rates, and allowing for skilled play."""
+    """Projects the cost of one run and of five. Each figure is a pair: as measured, and with skilled play.
+
+    Skilled play changes more of the screen, so its frames are larger and its sparse updates slower.
+    """
     runner = config.runner
     steps = runner.num_iterations * runner.training_steps
     training = steps / rates["end_to_end"]

@@ -41,12 +41,19 @@ def _start_worker() -> None:
 
 
 def playing(run: Run, named: PathLike, trust: bool) -> AbstractContextManager[None]:
-    """Play a run's episodes only inside this block. `named` is the folder that the user gave for it."""
+    """Returns the context in which to play a run's episodes. It imports any module that the environment needs.
+
+    Code inside the run's folder, or inside the folder that the user `named`, runs only with `trust`.
+    """
     return Received([named_folder(named), run[0].root], trust).importing(gym_modules(run[1].environment))
 
 
 class Replayer:
-    """Ask for a run's shards in order: without usable start states, each depends on all before it."""
+    """Plays a run's episodes again in worker processes.
+
+    Ask for the shards in order. If another version of ale-py saved the start states, each shard can be played only
+    after all those before it.
+    """
 
     def __init__(self, run: Run, view: View | None = None):
         folder, manifest = run
@@ -55,7 +62,7 @@ class Replayer:
         self._spec = manifest.environment
         self._cores = usable_cores()
         self._pool = ProcessPoolExecutor(self._cores, multiprocessing.get_context("spawn"), _start_worker)
-        self._played = 0  # Shards that `_next_starts` follow.
+        self._played = 0  # How many shards were played to reach the states in `_next_starts`.
         self._next_starts: dict[int, bytes] = {}  # By emulator, in this ale-py's format.
 
     def __enter__(self) -> Self:
@@ -65,7 +72,7 @@ class Replayer:
         self._pool.shutdown(cancel_futures=True)
 
     def episodes(self, shard: Shard, wanted: Container[int]) -> Iterator[tuple[int, Replayed]]:
-        """The wanted episodes of a shard as the emulator gives them, in order."""
+        """Plays the `wanted` episodes of a shard again, and yields each one's number and log, in order."""
         scripts = read_scripts(shard.unloaded())
         check_playable(self._spec)
         try:
@@ -82,7 +89,7 @@ class Replayer:
             ) from None
 
     def _submit(self, scripts: Sequence[Script]) -> Future[tuple[list[Replayed], bytes]]:
-        """A worker that this starts inherits the blocked Ctrl-C, and so is not interrupted before it ignores that."""
+        """Submits scripts with SIGINT blocked, so Ctrl-C cannot hit a new worker before it ignores that signal."""
         before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         try:
             return self._pool.submit(play_all, self._spec, scripts, self._view)

@@ -18,10 +18,11 @@ from batch_rl.system.arrays import Array
 
 
 class Script(NamedTuple):
-    """All that decides an episode."""
+    """Everything that is needed to play one episode again."""
 
     emulator: int
-    start: bytes | None  # None if the saved state is of no use here: then it follows the emulator's last one.
+    # None if another ale-py saved the state. The emulator's earlier episodes must then be played first.
+    start: bytes | None
     actions: Array
     stuck_frames: Array
     noops: int
@@ -32,7 +33,7 @@ def read_scripts(shard: Shard) -> list[Script]:
         raise UserError(
             f"{shard.folder.root} has no emulator states or sticky draws, so it cannot be played again."
         )
-    # ALE accepts a damaged or foreign state silently. The reader has checked the first, and this the second.
+    # ALE accepts a damaged or foreign state silently. The reader checks for damage, and this for the version.
     installed = importlib.metadata.version("ale-py")
     usable = shard.spec.kind != "atari" or shard.info.platform.get("ale-py") == installed
     emulators, stuck = shard.read_sidecar("episode_emulator", "stuck_frames")
@@ -46,7 +47,7 @@ def read_scripts(shard: Shard) -> list[Script]:
 
 
 class View(NamedTuple):
-    """Other observations of the same Atari play."""
+    """Asks for a second set of observations of the same play: frames as in `spec`, and optionally the RAM."""
 
     spec: EnvironmentSpec
     ram: bool
@@ -67,7 +68,7 @@ class Player:
             self._ale, self._screens = game.ale, game.add_view(view.spec.observation_shape)
 
     def play(self, script: Script) -> Replayed:
-        """The episode as it is logged. It is short, or has not ended, if the emulator went another way."""
+        """Plays a script and returns its log. If the emulator diverged, the episode may end early or not at all."""
         frame, start = self.emulator.reset(script.noops, script.start)
         log = Replayed(self._spec, frame)
         if self._view:
@@ -100,11 +101,11 @@ def play_all(
 
 
 class NativeFrame(NamedTuple):
-    """One frame of the console: 1/60 of a second."""
+    """One frame of the console, as `resimulate` yields it. It lasts 1/60 of a second, and a step has several."""
 
-    step: int  # Of the episode. -1 for the screen after the reset.
+    step: int  # The episode's step that the frame belongs to, or -1 for the screen after the reset.
     action: int  # ALE's id of the action that was executed; see `EnvironmentSpec.action_ids`.
-    reward: float
+    reward: float  # The unclipped reward of this frame alone.
     rgb: Array  # (height, 160, 3) uint8
     ram: Array  # (128,) uint8
 
@@ -129,13 +130,47 @@ def _atari_script(stored: StoredEpisode) -> Script:
 
 
 def executed_actions(episode: Episode) -> Array:
-    """(T, frame_skip) int32: ALE's id of the action that each frame executed, sticky repeats included."""
+    """Returns the action that the console executed in each frame of an Atari episode.
+
+    With sticky actions this differs from the agent's choice, since a frame may repeat the previous action.
+
+    Example:
+        episode = batch_rl.open_dataset("data/Pong/1").episodes[0]
+        print(executed_actions(episode).shape)  # (len(episode), 4)
+
+    Args:
+        episode: one of a dataset's `episodes`, of T steps.
+
+    Returns:
+        A (T, frame_skip) int32 array of ALE's action ids. `EnvironmentSpec.action_ids` maps the dataset's actions
+        to these ids.
+
+    Raises:
+        UserError: if the episode is not Atari, or has no emulator state, as in imported data.
+    """
     stored, steps = stored_steps(episode)
     return _executed(stored.spec, _atari_script(stored))[steps]
 
 
 def resimulate(episode: Episode) -> Iterator[NativeFrame]:
-    """Plays an Atari episode again, and yields every frame in colour, with the console's memory."""
+    """Plays an Atari episode again, and yields every frame in colour, with the console's memory.
+
+    Example:
+        episode = batch_rl.open_dataset("data/Pong/1").episodes[0]
+        for frame in resimulate(episode):
+            print(frame.step, frame.rgb.shape, frame.ram.shape)  # -1 (210, 160, 3) (128,), and so on
+
+    Args:
+        episode: one of a dataset's `episodes`.
+
+    Yields:
+        A `NativeFrame` for the screen after the reset, unless a subset has cut off the episode's start. Then come
+        `frame_skip` of them for each step, or fewer for the step in which the game ends.
+
+    Raises:
+        UserError: if the episode is not Atari, has no emulator state (as in imported data), or does not repeat
+            with the installed ale-py.
+    """
     stored, steps = stored_steps(episode)
     return _native_frames(stored, steps, _atari_script(stored))
 

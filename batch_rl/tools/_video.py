@@ -13,7 +13,7 @@ from batch_rl.system.arrays import Array
 
 
 def write_video(screens: Iterator[Array], path: Path) -> None:
-    """`screens` are RGB, 60 to the second."""
+    """Writes RGB `screens`, 60 to the second, in the format that the suffix of `path` names."""
     writers = {".gif": _write_gif, ".mp4": _write_mp4}
     if path.suffix.lower() not in writers:
         raise UserError(f"{path} must end in .gif or .mp4.")
@@ -40,7 +40,7 @@ def _write_gif(screens: Iterator[Array], path: Path) -> None:
 
 
 def _indexed(rgb: Array) -> Image.Image:
-    """The same colours exactly, in a palette. The console has at most 128."""
+    """Converts a screen to a palette image. No colour is lost, since the console has at most 128."""
     colours, indices = np.unique(rgb @ np.array([1 << 16, 1 << 8, 1]), return_inverse=True)
     image = Image.fromarray(indices.reshape(rgb.shape[:2]).astype(np.uint8))
     image.putpalette((colours[:, None] >> [16, 8, 0]).astype(np.uint8).tobytes())
@@ -50,7 +50,7 @@ def _indexed(rgb: Array) -> Image.Image:
 def _write_mp4(screens: Iterator[Array], path: Path) -> None:
     ffmpeg = require("imageio_ffmpeg", "video")
     first = next(screens)
-    # Doubled, since H.264 as players accept it keeps colour at half the resolution.
+    # The size is doubled, since H.264 as players accept it keeps colour at half the resolution.
     options = ["-vf", "scale=2*iw:2*ih:flags=neighbor"]
     writer = ffmpeg.write_frames(
         str(path), first.shape[1::-1], fps=60, quality=8, macro_block_size=1, output_params=options

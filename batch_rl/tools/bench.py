@@ -55,7 +55,7 @@ class _TimeUp(Exception):
 
 
 def _rate(work: Callable[[], object], seconds: float) -> float:
-    """Calls per second, after one call that may compile."""
+    """Returns how many times a second `work` runs. The first call is not timed, since it may compile."""
     work()
     began, calls = time.perf_counter(), 0
     while (elapsed := time.perf_counter() - began) < seconds or not calls:
@@ -65,7 +65,7 @@ def _rate(work: Callable[[], object], seconds: float) -> float:
 
 
 class _Window:
-    """A loop's step callback: measures its rate once `skip` steps have passed, and then ends it."""
+    """A step callback that times a loop for `seconds` after its first `skip` steps, and then raises `_TimeUp`."""
 
     def __init__(self, seconds: float, skip: int, on_start: Callable[[], None] = lambda: None):
         self._seconds, self._skip, self._on_start = seconds, skip, on_start
@@ -137,7 +137,10 @@ def bench(
     trust: bool,
     on_progress: OnProgress,
 ) -> Figures:
-    """Measures a config for about `seconds`, with a short warm-up and an iteration that does not end."""
+    """Measures a config's speed for about `seconds`.
+
+    It runs a copy of the config with a short warm-up, and with an iteration too long to end in that time.
+    """
     config = dataclasses.replace(
         planned,
         runner=dataclasses.replace(planned.runner, training_steps=10**8),

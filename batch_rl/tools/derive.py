@@ -60,14 +60,14 @@ class _Job(NamedTuple):
     run: Run
     target: RunFolder
     episodes: dict[int, list[int]]  # The numbers of the chosen ones, by their shard's index.
-    steps: dict[int, int]  # Of those episodes, likewise.
+    steps: dict[int, int]  # The total steps of the chosen episodes, by their shard's index.
     widened: bool
 
 
 def derive_runs(
     source: PathLike, destination: PathLike, wanted: Wanted, on_progress: OnProgress
 ) -> Iterator[Derived]:
-    """Derives the runs under `source` in turn, each at its own place under `destination`. It resumes."""
+    """Derives each run under `source` into the matching folder under `destination`. Call it again to resume."""
     if wanted.screen_size not in (None, *_SCREEN_SIZES):
         raise UserError(f"--screen_size must be from {_SCREEN_SIZES[0]} to {_SCREEN_SIZES[-1]}.")
     root, final, runs = named_folder(source), full_path(destination), read_runs(source)
@@ -116,13 +116,13 @@ def _choose(runs: Sequence[Run], targets: Sequence[RunFolder], wanted: Wanted) -
 
 
 def _record(job: _Job, wanted: Wanted) -> dict[str, Any]:
-    """What a derived run was made from. The source is known by its first shard, since it may grow or move."""
+    """Records what a run was derived from. Its first shard identifies the source, which may grow or move."""
     fingerprint = zlib.crc32(json.dumps(job.run[1].shards[0].checksums, sort_keys=True).encode())
     return {"source": fingerprint, "subset": wanted.subset, "seed": wanted.seed, "ram": wanted.ram}
 
 
 def _begun(job: _Job, wanted: Wanted) -> Manifest:
-    """The manifest to add to. Refuses a folder that holds anything else."""
+    """Returns the manifest to add shards to. Refuses a folder that holds anything but this derived run."""
     source = job.run[1]
     sides = (wanted.screen_size,) * 2 if wanted.screen_size else source.environment.observation_shape[:2]
     colours = [3] * (wanted.color or is_in_colour(source.environment))
@@ -182,9 +182,10 @@ def _derive(job: _Job, wanted: Wanted, lock: RunLock, on_steps: OnSteps) -> Deri
 
 
 def _checked(shard: Shard, played: Iterator[tuple[int, Replayed]], on_steps: OnSteps) -> Iterator[EpisodeLog]:
-    """Yields each episode's new view, once the emulator has given its old one again.
+    """Yields each episode with its new observations, after checking that the emulator reproduced the stored ones.
 
-    A compact export has only each episode's last frame. So a whole shard is also held to its checksum of frames.
+    A compact export stores only each episode's last frame. If all of such a shard is played, its frames are also
+    checked against the checksum in the manifest.
     """
     has_frames, crc, count = shard.frames_path.exists(), 0, 0
     for number, log in played:

@@ -41,7 +41,10 @@ def evaluate(
     seed: int,
     on_step: Callable[[int, int], None],
 ) -> tuple[dict[str, Any], list[str]]:
-    """Returns a record of the scores, and any warnings about them. What is None stays as the policy's run had it."""
+    """Evaluates a saved policy. Returns a record of the scores, and any warnings about them.
+
+    An option that is None keeps the value that the policy's own run had.
+    """
     overrides = {"Agent.epsilon_eval": epsilon, "Runner.seed": seed}
     config = load_config(
         text=saved.config_text, offline=saved.offline, overrides=overrides, received=received

@@ -1,4 +1,4 @@
-"""Fetches runs of a published dataset. Nothing reaches its place until its size and checksum are the index's."""
+"""Fetches the runs of a published dataset. A file is installed only once its size and checksum match the index."""
 
 import functools
 import hashlib
@@ -62,7 +62,7 @@ class Pull:
         return RunFolder(self.root / run.place)
 
     def disk_bytes(self, frames: bool) -> int:
-        """How much more the destination will hold."""
+        """Returns how many more bytes the destination will hold, with or without the rebuilt `frames`."""
         present = (path for run in self.runs for path in self.folder(run).replay_logs.glob("*observation*"))
         lacking = sum(run.frame_bytes for run in self.runs) - sum(path.stat().st_size for path in present)
         return self.download_bytes + frames * max(0, lacking)
@@ -71,7 +71,7 @@ class Pull:
         return shutil.disk_usage(next(path for path in (self.root, *self.root.parents) if path.exists())).free
 
     def fetch(self, on_progress: OnProgress) -> Iterator[RunFolder]:
-        """Downloads each run in turn, and yields it once it is a whole compact copy."""
+        """Downloads each run in turn, and yields its folder once it has everything but the frames."""
         for run, files in self._todo.items():
             folder = self.folder(run)
             with RunLock(folder):
@@ -105,7 +105,7 @@ class Pull:
         return [run for run in runs if run.seed in seeds]
 
     def _lacking(self, run: PublishedRun) -> Sequence[File]:
-        """The files that are still to be fetched. Refuses a folder that holds anything but this run."""
+        """Returns the files that are still to be fetched. Refuses a folder that holds anything but this run."""
         folder = self.folder(run)
         if not folder.manifest.exists():
             require_empty(folder)
@@ -114,7 +114,8 @@ class Pull:
             raise UserError(
                 f"{folder.root} holds another run than {self._store.where(run.place)}. Name a new folder."
             )
-        # The spare is written last. A rebuild may have changed the sidecars' bytes since, but not their checksums.
+        # The spare manifest is written last, so it marks a finished pull. A rebuild may have rewritten the files
+        # in `meta/` since, so the run is checked against its manifest, and not against the index.
         if folder.spare_manifest.exists() and _is_sound(folder):
             return ()
         return [file for file in run.files if run.is_packed or not file.is_at(folder.root / file.name)]
@@ -190,7 +191,7 @@ class Pull:
             path.unlink()
 
     def _checked_manifest(self, run: PublishedRun) -> Manifest:
-        """The sizes that were shown came from the index, and so the run must be the one that it describes."""
+        """Reads the fetched manifest, and checks it against the index, from which the user was shown the sizes."""
         manifest = read_manifest(self.folder(run))
         spec = manifest.environment
         if (spec.game, manifest.seed, manifest.num_steps) != (run.game, run.seed, run.steps):

@@ -23,10 +23,10 @@ from batch_rl.tools._replayer import OnSteps, Replayer, difference, playing
 def rebuild_runs(
     path: PathLike, trust: bool, on_progress: OnProgress, only: Sequence[Path] = ()
 ) -> Iterator[tuple[RunFolder, list[int]]]:
-    """Mends the runs under `path`, or `only` some. Yields each one, with the numbers of the shards that it needed."""
+    """Rebuilds the runs under `path`, or `only` some. Yields each run with the numbers of its rebuilt shards."""
     runs = read_runs(only or path)
     for run in runs:
-        open_runs([run], need_frames=False)  # It names any other files that are missing or renamed.
+        open_runs([run], need_frames=False)  # This raises if any other file is missing or renamed.
     total, done = sum(manifest.num_steps for _, manifest in runs), 0
 
     def on_steps(steps: int) -> None:

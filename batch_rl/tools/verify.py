@@ -51,7 +51,7 @@ def verify_run(
 
 
 def shard_faults(run: Run, on_progress: OnProgress) -> list[UserError]:
-    """Reads every byte of every shard."""
+    """Reads every byte of every shard, and returns the problems that it finds."""
     folder, manifest = run
     faults: list[UserError] = []
     pool = ThreadPoolExecutor(min(4, usable_cores()))
@@ -66,7 +66,7 @@ def shard_faults(run: Run, on_progress: OnProgress) -> list[UserError]:
 
 
 def policy_faults(run: Run) -> list[UserError]:
-    """Finds the policies that are damaged, and those that the run must have saved and no longer has."""
+    """Finds the policy files that are damaged, and those that the run must have saved but that are missing."""
     folder, manifest = run
     faults: list[UserError] = []
     # A resume may change the period, so each policy's own config says what it was at the time.

@@ -14,11 +14,16 @@ from batch_rl.system.machine import usable_cores
 
 
 def reset_seeds(uniform: Array) -> Array:
+    """Turns uniform draws in [0, 1) into integer seeds for resetting the emulators."""
     return (uniform * 2**53).astype(np.int64)
 
 
 def count_workers(requested: int | None, spec: EnvironmentSpec, num_envs: int, accelerator: bool) -> int:
-    """Emulator processes: one per core, unless there is one core or a step costs less than a message."""
+    """Returns how many worker processes should run the emulators. With 0, they run in this process.
+
+    Unless a number is `requested`, there is up to one per core. There are none on a single core, or for a Gymnasium
+    environment, whose step usually costs less than a message to another process.
+    """
     if requested is not None:
         return min(requested, num_envs)
     cores = usable_cores()
@@ -30,16 +35,16 @@ def count_workers(requested: int | None, spec: EnvironmentSpec, num_envs: int, a
 
 
 class Move(NamedTuple):
-    """Per emulator, all that chance decides in a step."""
+    """The outcome of one step's random choices, with an entry for each emulator."""
 
     actions: list[int]
-    probabilities: list[float]
-    stuck: Array
+    probabilities: list[float]  # Of the chosen actions.
+    stuck: Array  # For how many frames of the step the previous action sticks.
     seeds: Array  # For the next episode, should this one end.
 
 
 class Draws(NamedTuple):
-    """A step's random numbers, per emulator."""
+    """One step's random numbers, with an entry for each emulator. `stuck` and `seeds` are as in `Move`."""
 
     uniform: Array  # Chooses the action.
     stuck: Array
@@ -47,7 +52,7 @@ class Draws(NamedTuple):
 
     @property
     def network_seed(self) -> int:
-        """For a network's random streams. JAX hashes it, so its draws are unrelated to the episode's."""
+        """The seed of the network's random streams. JAX hashes it, so reusing an episode's seed is harmless."""
         return int(self.seeds[0])
 
     def move(self, probabilities: Array) -> Move:
@@ -55,7 +60,7 @@ class Draws(NamedTuple):
 
 
 class Chance:
-    """Its numbers come many steps at a time, since numpy's cost per call would outweigh a step's."""
+    """Supplies each step's `Draws`. It generates 256 steps at a time, since a numpy call per step would be slow."""
 
     def __init__(self, spec: EnvironmentSpec, num_envs: int, rng: np.random.Generator):
         def draws() -> Iterator[tuple[Array, Array, Array]]:

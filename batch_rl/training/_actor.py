@@ -24,7 +24,10 @@ _RECENT_EPISODES = 20  # The progress bar shows the mean return of this many.
 
 
 class Actor:
-    """A step is `act` and then `log`. The caller may do other work in between, while the emulators run."""
+    """Plays and logs the game. Each step is a call of `act` and then of `log`.
+
+    The caller may do other work between the two, while the emulators run.
+    """
 
     def __init__(self, config: Config, policy: Policy, inherits_weights: bool = False):
         self._runner = runner = config.runner
@@ -51,7 +54,8 @@ class Actor:
         self._keeps_values = config.agent.uses_rollouts and self._learns
         self.values: Array  # With rollouts: the largest Q-value of each state that was last acted in.
         self._reports_lives = config.environment.terminal_on_life_loss
-        # A memo pays if the weights stand still for several ticks. Among many states, one step is not enough.
+        # A memo lets the CPU kernels reuse work from the last step. It pays only if the weights stay the same for
+        # several ticks (a tick is one step of every emulator), and with many emulators it needs at least four.
         ticks = config.agent.update_period / runner.num_envs
         weights_last = (
             ticks >= 4 or (ticks > 1 and runner.num_envs < 4) or runner.behaviour_policy or self._keeps_values
@@ -83,11 +87,11 @@ class Actor:
 
     @property
     def shard_is_full(self) -> bool:
-        """Only whole episodes count. Those that are still being played go into a later shard."""
+        """Whether the finished episodes fill a shard. Those that are still being played go into a later one."""
         return self._recorder.finished_steps >= self._runner.training_steps
 
     def act(self, weights: Weights, epsilon: float, watch: Stopwatch, threads: int | None = None) -> Move:
-        """Chooses an action for each emulator, and sends it. Afterwards the episodes hold every earlier step."""
+        """Chooses an action for each emulator and sends it. The previous step is logged while the emulators run."""
         assert self._pool
         policy, states = self._policy, self._recorder.stacks.frames
         draws = self._chance.draw()
@@ -117,7 +121,7 @@ class Actor:
         return begun
 
     def lost_lives(self) -> list[int]:
-        """The emulators that lost a life in the step just logged, if that ends the learner's return."""
+        """Returns the emulators that lost a life in the last step, or none unless `terminal_on_life_loss` is set."""
         assert self._pool
         return np.flatnonzero(self._pool.lost_life).tolist() if self._reports_lives else []
 
@@ -134,7 +138,7 @@ class Actor:
         return self._recorder.take_finished()
 
     def arrays(self) -> dict[str, Array]:
-        """What a checkpoint must hold of the unfinished episodes."""
+        """Returns the arrays from which a resume restores the unfinished episodes."""
         return self._recorder.arrays()
 
     def close(self) -> None:

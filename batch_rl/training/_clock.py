@@ -1,4 +1,4 @@
-"""An online run's clock, and the schedules that follow it."""
+"""Counts an online run's steps, and works out from them the value of epsilon and when updates fall due."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ class Clock:
 
     def __init__(self, agent: Agent, num_envs: int):
         self._agent, self._num_envs = agent, num_envs
-        self.tick = 0  # How many have finished.
+        self.tick = 0  # The number of ticks that have finished.
 
     @property
     def steps(self) -> int:
@@ -27,13 +27,13 @@ class Clock:
         )
 
     def updates_due(self, tick: int) -> Sequence[int]:
-        """The steps of a tick after which an update falls due. Steps count from 1, at the start of the run."""
+        """Returns the steps within a tick after which an update falls due. The run's first step is number 1."""
         period = self._agent.update_period
         before = max(tick * self._num_envs, self._agent.min_replay_history)
         return range((before // period + 1) * period, (tick + 1) * self._num_envs + 1, period)
 
     def updates_after(self, due: Sequence[int]) -> Sequence[int]:
-        """The updates of the next tick that has any."""
+        """Returns `updates_due` for the first tick after `due` that has any updates."""
         return self.updates_due((due[-1] + self._agent.update_period - 1) // self._num_envs)
 
 
@@ -47,5 +47,5 @@ class RolloutClock(Clock):
         return [step] * (agent.rollout_epochs * agent.rollout_length * self._num_envs // agent.batch_size)
 
     def updates_after(self, due: Sequence[int]) -> Sequence[int]:
-        """None can be drawn ahead, since the next rollout has not been played."""
+        """Returns no updates, since batches cannot be drawn from a rollout that has not been played yet."""
         return ()

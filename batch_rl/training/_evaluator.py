@@ -57,7 +57,7 @@ class Evaluator:
             self._report(record, scores)
 
     def poll(self) -> None:
-        """Reports the evaluation in the background, if it has ended."""
+        """Reports the background evaluation if it has ended, and otherwise returns at once."""
         if self._pending and self._pending[1].done():
             self.wait()
 

@@ -1,4 +1,4 @@
-"""An online run in which nothing learns: a saved policy plays, or a random one."""
+"""The trainer for an online run in which nothing learns: a saved policy or a random one plays, and is logged."""
 
 import itertools
 from typing import Any
@@ -82,13 +82,13 @@ class FrozenTrainer:
 
 
 def _own_copy(folder: RunFolder, manifest: Manifest) -> Saved | None:
-    """A run's checkpoints have the weights too, so the policy's own file may have moved or gone."""
+    """Returns the run's newest checkpoint. It holds the policy's weights, whose original file may be gone."""
     checkpoint = newest_checkpoint(folder, manifest, manifest.iterations)
     return checkpoint.saved if checkpoint else None
 
 
 def _check_same_policy(path: str, own: Saved, manifest: Manifest) -> None:
-    """A policy is known by its weights. A folder holds the right one if any of its policies has them."""
+    """Raises if `path` exists but lacks the weights that the run began with. In a folder, any policy may match."""
     if not full_path(path).exists():
         return
     newest = load_policy(path)

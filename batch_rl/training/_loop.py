@@ -35,7 +35,7 @@ class Loop:
             self._platform["protocol"] = describe_protocol(trainer.config, trainer.policy.spec, inherits)
 
     def run(self) -> list[Record]:
-        """Runs the store's iterations. Returns the metrics of all that the folder then has."""
+        """Trains the iterations in `store.todo`. Returns the metrics of the whole run, earlier iterations too."""
         trainer, store = self._trainer, self._store
         checkpoint = store.take_checkpoint()
         if checkpoint or store.todo:
@@ -55,11 +55,11 @@ class Loop:
                 watch = Stopwatch(trainer.parts)
                 self._meter.begin(iteration)
                 record = {"iteration": iteration, **trainer.train(iteration, watch, self._on_step)}
-                # A checkpoint carries one unreported iteration, so the one before must be reported first.
+                # A resume can repeat only the last evaluation, so the previous one must end before this commit.
                 self._evaluator.wait()
                 watch.lap("evaluating")
                 self._commit(record, watch)
-                if not self._metrics.has(iteration):  # It has, if the iteration was only played again.
+                if not self._metrics.has(iteration):  # An iteration that is played again has its line.
                     self._evaluator.submit(record)
             self._evaluator.wait()
         return self._metrics.records
@@ -100,7 +100,7 @@ class Loop:
         self._meter.training(steps, latest_return)
 
     def _commit(self, record: Record, watch: Stopwatch) -> None:
-        """Writes the shard, the policy, the checkpoint and the manifest. Only the last makes the others count."""
+        """Writes the shard, the policy, the checkpoint, and last the manifest, which marks them as finished."""
         iteration = record["iteration"]
         self._lock.check()
         self._store.check_loss(record, self._metrics.records, self._platform)

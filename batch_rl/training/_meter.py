@@ -1,4 +1,4 @@
-"""A run's live speed, return and time left: shown to the user, and published for `batch-rl status`."""
+"""Measures a run's speed, return and time left, for the progress bar and for `batch-rl status`."""
 
 import collections
 import time
@@ -16,7 +16,7 @@ _WINDOW = 40  # The speed is averaged over this many refreshes.
 
 
 class Meter:
-    """Called at every step, so it also polls the stop flag."""
+    """Shows a run's progress. It is called at every step, so it also checks whether the run has been told to stop."""
 
     def __init__(self, runner: Runner, bar: ProgressBar, lock: RunLock, stop: StopFlag):
         self._runner, self._bar, self._lock, self._stop = runner, bar, lock, stop

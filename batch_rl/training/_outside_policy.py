@@ -13,12 +13,17 @@ _SUM_TOLERANCE = 0.01  # Wide enough for a softmax in half precision.
 
 
 class OutsidePolicy:
+    """Wraps the function given to `batch_rl.collect`, and turns each form of its answer into a `Move`."""
+
     def __init__(self, function: Callable[[Array], Any], num_actions: int, channels_first: bool):
         self._function, self._num_actions, self._channels_first = function, num_actions, channels_first
         self.gives_probabilities: bool | None = None  # Its first answer decides.
 
     def move(self, stacks: Array, draws: Draws) -> Move:
-        """`stacks` is (N, stack_size, *frame). The policy gets a copy, which it may keep or change."""
+        """Asks the policy for one step's actions.
+
+        `stacks` has the shape (N, stack_size, *frame). The policy gets a copy, which it may keep or change.
+        """
         size = len(stacks)
         answer = self._function(
             stacks.copy() if self._channels_first else np.stack(list(stacks.swapaxes(0, 1)), axis=-1)
@@ -79,7 +84,7 @@ class OutsidePolicy:
 
 
 def _numbers(answer: Any) -> Array:
-    """`tolist` also reads a tensor that is on a GPU or has a gradient."""
+    """Converts a policy's answer to numpy. Going through `tolist` also reads tensors on a GPU or with gradients."""
     try:
         values = np.asarray(answer.tolist() if hasattr(answer, "tolist") else answer)
     except (TypeError, ValueError):

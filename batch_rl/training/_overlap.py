@@ -1,7 +1,7 @@
-"""Overlap: the next update's gradient is worked out on another thread while the agent acts.
+"""Runs the next update's forward passes on another thread while the agent acts.
 
-The weights stand still between two updates, so this gives exactly the result that waiting would give. Each side
-gets half of the cores.
+The weights do not change between two updates, so the result is exactly the same as without the overlap. Acting and
+the update each get half of the cores.
 """
 
 import ctypes
@@ -17,7 +17,10 @@ from batch_rl.system.machine import usable_cores
 
 
 def can_overlap(agent: Agent, num_envs: int, compute: Compute) -> bool:
-    """It takes ticks without an update, two cores, and our kernels, which can be told how many cores to use."""
+    """Whether a run can overlap updates with acting.
+
+    That needs steps without an update, at least two cores, and the sparse kernels, whose thread count can be set.
+    """
     has_gaps = num_envs < agent.update_period and not agent.uses_rollouts
     return has_gaps and usable_cores() > 1 and compute.path == "sparse"
 
@@ -33,7 +36,7 @@ class Overlap:
         self._threads = cores - self.acting_threads
 
     def gather(self, draw: Draw) -> None:
-        """Gathers a draw's frames now, on both threads, so that `start` has only the network left to run."""
+        """Gathers the frames of a draw's batches on both threads, so that `start` has only the network to run."""
         draw.gather.start(self._executor, 1)
         draw.gather.result()
 
@@ -42,7 +45,7 @@ class Overlap:
         self._pending = self._executor.submit(self._prepare, draw)
 
     def take(self) -> Prepared | None:
-        """Helps to finish the update that was started. Returns None if none was."""
+        """Helps the other thread to finish what `start` began, and returns the result, or None if nothing began."""
         pending, self._pending = self._pending, None
         if not pending:
             return None

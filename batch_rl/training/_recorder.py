@@ -19,7 +19,7 @@ class Recorder:
         self._pool = pool
         self.stacks = FrameStacks(pool)
         self.playing: dict[int, EpisodeLog] = {}  # By emulator.
-        self.finished: list[EpisodeLog] = []  # In the order in which they ended. The next shard.
+        self.finished: list[EpisodeLog] = []  # The next shard's episodes, in the order in which they ended.
         self.finished_steps = 0
         self._unwritten: tuple[Move, list[float], list[int]] | None = None  # A step, its rewards and lives.
 
@@ -50,7 +50,7 @@ class Recorder:
         return self._open(begun)
 
     def write(self) -> None:
-        """Adds the last step to its episodes, if `record` has not."""
+        """Adds the last step to the episodes' logs, unless `record` has already done so."""
         if self._unwritten:
             self._write(self.stacks.frames[:, -1], ())
 
@@ -83,7 +83,7 @@ class Recorder:
         return finished
 
     def arrays(self) -> dict[str, Array]:
-        """Each unfinished episode as its start and its actions, and a checksum of where they lead."""
+        """Returns each unfinished episode's start state and actions, and a checksum of the current frames."""
         arrays = {"playing/checksum": np.array(self._checksum())}
         for i, episode in self.playing.items():
             arrays[f"playing/{i}/start"] = np.frombuffer(episode.start, np.uint8)

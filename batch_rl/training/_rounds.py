@@ -23,7 +23,7 @@ class Rounds:
         # On a CPU an update needs every core, so none is spare.
         self._ahead = DrawAhead(source, usable_cores() - busy_cores if compute.accelerator else 0)
         self._overlap = Overlap(learner) if overlap else None
-        self.acting_threads = self._overlap.acting_threads if self._overlap else None  # None: all of them.
+        self.acting_threads = self._overlap.acting_threads if self._overlap else None  # None means all cores.
         self._updates = 0
 
     def sample(self, rng: np.random.Generator, updates: int, next_updates: int) -> Draw:
@@ -34,12 +34,12 @@ class Rounds:
         return draw
 
     def gather_ahead(self, transitions: int) -> None:
-        """Gathers a part of the next round's batches, when there is nothing else to do."""
+        """Uses a tick without an update to gather the frames of some `transitions` of the next round."""
         if self._ahead.upcoming:
             self._ahead.upcoming.gather.fill(transitions)
 
     def learn(self, draw: Draw, due: Sequence[int]) -> None:
-        """Makes an update for each entry of `due`, which is the step of the run at which it falls due."""
+        """Makes one update for each entry of `due`, which lists the steps of the run at which they fall due."""
         if self._overlap and (prepared := self._overlap.take()):
             losses = [self._learner.apply(prepared, due[0])]
         else:
@@ -48,12 +48,12 @@ class Rounds:
         self._ahead.give_losses(draw, losses)
         self._updates += len(due)
         if not self._compute.accelerator:
-            self._learner.wait()  # Whatever comes next would wait for it anyway, and be charged the time.
+            self._learner.wait()  # Otherwise the stopwatch would charge the update to the next part.
         if self._overlap and self._ahead.upcoming:
             self._overlap.start(self._ahead.upcoming)
 
     def finish(self) -> Record:
-        """Drops whatever was done ahead. Returns the iteration's number of updates and their mean metrics."""
+        """Discards work done for the next round. Returns the iteration's number of updates and mean metrics."""
         if self._overlap:
             self._overlap.take()
         self._ahead.finish()

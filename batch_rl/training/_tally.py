@@ -17,21 +17,21 @@ class Played:
 
 
 class Tally:
-    """Episodes are started until `steps` steps have been played and `episodes` episodes started."""
+    """Lets new episodes start until `steps` steps have been played and `episodes` episodes have started."""
 
     def __init__(self, groups: Sequence[range], steps: int, episodes: int):
         self._steps, self._episodes = steps, episodes
         self._playing = [len(group) for group in groups]
-        self._ticks = [0] * len(groups)  # That each group has finished.
+        self._ticks = [0] * len(groups)  # How many steps each group's emulators have taken together.
         self._started = sum(self._playing)
         self._steps_of_stopped = 0
         self._changed = threading.Condition()
-        self.finished: list[Played] = []  # By the tick at which they ended, and then by emulator.
+        self.finished: list[Played] = []  # Ordered by the step at which they ended, and then by emulator.
         self.played = 0
         self.abandoned = False
 
     def step(self, group: int, ended: dict[int, Played]) -> list[int]:
-        """Takes in a group's step and the episodes that it ended, by emulator. Returns the emulators that stop."""
+        """Counts one step of a group, and the episodes that it `ended`. Returns the emulators that must stop."""
         stopping = []
         with self._changed:
             tick = self._ticks[group] + 1

@@ -134,7 +134,7 @@ def _run(
 
 
 def _texts(name: str, given: Any, example: str) -> list[str]:
-    """Takes one string or path, or several of them."""
+    """Turns one string or path, or several of them, into a list of strings."""
     several = isinstance(given, Iterable) and not isinstance(given, str | dict)
     entries = list(given) if several else [given]
     if not all(isinstance(entry, str | os.PathLike) for entry in entries):

@@ -68,11 +68,11 @@ def collect(
         steps: episodes begin until this many steps have been played. Each is then played to its end, since
             cutting them off would drop the long ones. So the dataset has up to N episodes more than this.
         sticky_actions: whether the game sometimes repeats the last action. None leaves it to `game`.
-        seed: of the sticky actions, and of the draws from the policy's probabilities.
+        seed: seeds the sticky actions, and the draws from the policy's probabilities.
         num_envs: the number of emulators, N. They run on all the cores.
         shard_steps: a shard is written whenever the finished episodes hold this many steps.
         max_episode_steps: the time limit. None leaves it to `game`, and is 27,000 for a game's name.
-        channels_first: states are (N, 4, 84, 84), as PyTorch wants them, and not (N, 84, 84, 4).
+        channels_first: if True, states are (N, 4, 84, 84), as PyTorch wants them, and not (N, 84, 84, 4).
         name: the agent's name in the manifest. By default it is the name of the function or its class.
 
     Returns:
@@ -131,7 +131,10 @@ def _environment(
 
 
 def _begun(folder: RunFolder, wanted: Manifest) -> Manifest:
-    """The manifest to add to. The policy itself cannot be compared, so its name stands for it."""
+    """Returns the manifest to add shards to, and refuses a folder that was collected with other settings.
+
+    Python policies cannot be compared, so only their names are.
+    """
     if not (folder.manifest.exists() or folder.spare_manifest.exists()):
         require_empty(folder)
     found = finished_so_far(folder)
@@ -156,7 +159,8 @@ def _begun(folder: RunFolder, wanted: Manifest) -> Manifest:
 class _Collector:
     def __init__(self, folder: RunFolder, lock: RunLock, manifest: Manifest, player: OutsidePolicy):
         self._folder, self._lock, self._manifest, self._player = folder, lock, manifest, player
-        # An emulator's episodes must follow one another from a fresh ROM. So each call's get numbers of their own.
+        # Re-simulation assumes that the episodes of one emulator number follow each other from a freshly loaded
+        # ROM. Each call of `collect` loads new emulators, so it gives them numbers that no earlier call used.
         self._first_emulator = manifest.iterations * manifest.num_envs
 
     def run(self, steps: int, shard_steps: int) -> None:

@@ -1,4 +1,4 @@
-"""What the two training commands share: their flags, and the run that those ask for."""
+"""Defines the flags that `train` and `train-offline` share, and starts a run from them."""
 
 import argparse
 

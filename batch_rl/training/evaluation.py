@@ -1,4 +1,4 @@
-"""Plays a policy on emulators of its own, with a random stream of its own."""
+"""Evaluates a policy, on emulators and a random stream that are separate from those of training."""
 
 import copy
 import zlib
@@ -60,7 +60,11 @@ class Evaluation:
     def play(
         self, policy: Policy, weights: Weights, rng: np.random.Generator, on_step: Callable[[int, int], None]
     ) -> Scores:
-        """`on_step` is told now and then how many steps and episodes have been played, and may raise to stop."""
+        """Plays the evaluation with these weights, and returns each episode's return and length.
+
+        `on_step` is called now and then with the numbers of steps and episodes played. It may raise to stop the
+        play.
+        """
         size = self.num_envs if self.steps else min(self.num_envs, self.episodes)
         workers = count_workers(self.num_workers, self.spec, size, policy.compute.accelerator)
         seeds, first = reset_seeds(rng.random(size)), -(-size // 2)
@@ -107,23 +111,23 @@ class Evaluation:
 
 
 class _Player:
-    """Plays on a pool, whose emulators are those numbered `rows` in the evaluation."""
+    """Plays one group of an evaluation's emulators. `rows` gives their numbers in the whole evaluation."""
 
     def __init__(self, pool: Pool, rows: range, seeds: Array):
         self._pool, self._rows = pool, slice(rows.start, rows.stop)
         self._stacks, self._memo = FrameStacks(pool), Memo()
         self._episodes = [Played() for _ in rows]
         self._probabilities = np.ones((pool.size, pool.spec.num_actions))
-        self.playing = list(range(pool.size))  # By their numbers in the pool.
+        self.playing = list(range(pool.size))  # The emulators still playing, by their numbers in the pool.
         self._stacks.advance(pool.reset(seeds[self._rows]))
 
     def step(
         self, policy: Policy, weights: Weights, epsilon: float, threads: int, draws: Draws
     ) -> dict[int, Played]:
-        """Returns the episodes that have ended, by their emulators' numbers in the evaluation."""
+        """Takes one step. Returns the episodes that it ended, keyed by their emulators' numbers in the evaluation."""
         pool, playing, episodes, states = self._pool, self.playing, self._episodes, self._stacks.frames
         if len(playing) < pool.size:
-            # Powers of two, so that the last long episodes run cheaply and few shapes get compiled.
+            # The batch shrinks in powers of two, so the last long episodes run cheaply and few shapes compile.
             states = states[np.resize(playing, min(pool.size, 1 << (len(playing) - 1).bit_length()))]
         draws = Draws(*(column[self._rows] for column in draws))
         found = policy.probabilities(

@@ -35,11 +35,15 @@ from batch_rl.training.stopwatch import Stopwatch
 from batch_rl.training.streams import Stream, random_stream
 from batch_rl.training.trainer import OnStep
 
-_SHORT_ROUND, _LONGEST_ROUND = 4, 32  # Updates.
+_SHORT_ROUND, _LONGEST_ROUND = 4, 32  # The range of a round's size, in updates.
 
 
 def _round_size(agent: Agent, updates: int, compute: Compute) -> int:
-    """On the accelerator path a round is one call. It is long if that ends at each target sync and iteration."""
+    """Chooses the size of a round, which is a group of updates whose batches are drawn together.
+
+    On an accelerator a round is one call, so long rounds are faster. The size is the largest that divides both the
+    updates per iteration and the updates between target syncs. Without such a size, and on a CPU, rounds are short.
+    """
     common = math.gcd(updates, agent.target_update_period // agent.update_period)
     sizes = range(_SHORT_ROUND, _LONGEST_ROUND + 1) if compute.accelerator else ()
     return max((size for size in sizes if common % size == 0), default=_SHORT_ROUND)
@@ -99,7 +103,7 @@ class OfflineTrainer:
         self.replay.load(self.config.data.preload, budget, stop)
 
     def train(self, iteration: int, watch: Stopwatch, on_step: OnStep) -> Record:
-        """Makes an iteration's updates. One pass of the loop is one round of them."""
+        """Makes an iteration's updates. One pass of the loop is one round, whose batches are drawn together."""
         rounds, period = self._rounds, self.config.agent.update_period
         rng = random_stream(self.config.runner.seed, Stream.SAMPLING, iteration)
         steps = self._updates * period

@@ -112,11 +112,14 @@ class OnlineTrainer:
             )
 
     def train(self, iteration: int, watch: Stopwatch, on_step: OnStep) -> Record:
-        """Plays and learns until a shard's worth of episodes has ended. One pass of the loop is one tick."""
+        """Plays and learns until enough episodes have ended to fill a shard.
+
+        One pass of the loop is one tick, in which every emulator takes one step.
+        """
         runner, agent = self.config.runner, self.config.agent
         actor, clock, replay, rounds = self._actor, self._clock, self._replay, self._rounds
         rng = random_stream(runner.seed, Stream.SAMPLING, iteration)
-        # The ticks between two updates each gather this many transitions, and so a whole batch between them.
+        # Each tick without an update gathers this many transitions, so the next batch is ready when it is due.
         share = -(-agent.batch_size * runner.num_envs // max(1, agent.update_period - runner.num_envs))
         actor.begin(iteration)
         while not actor.shard_is_full:

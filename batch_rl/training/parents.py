@@ -1,4 +1,4 @@
-"""What an online run takes from other runs: the weights that it begins from, and fixed data for its batches."""
+"""Handles an online run's parents: the other runs that supply its first weights, or fixed data for its batches."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -22,7 +22,7 @@ _COMPARED = ("observation_shape", "observation_dtype", "stack_size", "frame_skip
 
 
 class Parents:
-    """Checks them as it is built. A run that has begun keeps the parents that it recorded."""
+    """Finds and checks a run's parents when it is built. A resumed run keeps the parents that it recorded."""
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class Parents:
             self._take_data(replay_dirs, folder)
 
     def weights(self) -> Weights:
-        """The weights for the run's first step, or None for fresh ones."""
+        """Returns the weights that the run starts from, or None if it starts from fresh ones."""
         if not (recorded := self.record.get("weights")):
             return None
         path = recorded["path"] if full_path(recorded["path"]).exists() else self._given or recorded["path"]
@@ -78,10 +78,11 @@ class Parents:
             )
 
     def _compare_meaning(self, saved: SavedPolicy) -> None:
-        """Weights of the same shapes may still mean something else."""
+        """Refuses weights that have the right shapes but another meaning, such as those of another `vmax`."""
         sides = split_gin_text(saved.config_text)[1], self._config.bindings
         theirs, ours = (side["Agent.network"].lstrip("@") for side in sides)
-        # Cloning's logits rank the actions as values would. What a network of the user's means is not known.
+        # Two changes of network are allowed. Behaviour cloning's logits rank the actions as DQN's values would,
+        # and the meaning of a user's own network cannot be checked.
         allowed = (theirs, ours) == ("BCNetwork", "DQNNetwork") or not {theirs, ours} <= {
             *batch_rl.agents.__all__
         }
@@ -100,7 +101,10 @@ class Parents:
                 )
 
     def _check_same_weights(self, given: PathLike) -> None:
-        """The checkpoints have taken over, so the file may have gone, and its run may have newer policies."""
+        """On a resume, raises if `given` does not hold the weights that the run began from.
+
+        The run continues from its own checkpoints, so `given` may be gone, or may have gained newer policies.
+        """
         recorded = self.record.get("weights")
         if recorded and not full_path(given).exists():
             return

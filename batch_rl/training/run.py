@@ -36,7 +36,7 @@ def build_trainer(
     folder: RunFolder | None = None,
     init_checkpoint_dir: PathLike | None = None,
 ) -> Trainer:
-    """The trainer that a config asks for."""
+    """Builds the trainer that a config asks for: offline, online, or one that plays without learning."""
     if config.offline:
         return OfflineTrainer(config, replay_dirs or (), folder, init_checkpoint_dir)
     if config.agent.network and not config.runner.behaviour_policy:
@@ -60,9 +60,9 @@ def run_experiment(
     on_iteration: OnIteration | None = None,
     wandb: bool | str = False,
 ) -> list[Record]:
-    """Runs the iterations that `base_dir` lacks, and returns the metrics of all that it then has.
+    """Runs the iterations that `base_dir` lacks. Returns the metrics of the whole run, earlier iterations too.
 
-    A dry run only checks and prints the experiment. Without `handle_signals`, signals are the caller's business.
+    A dry run only checks and prints the experiment. If `handle_signals` is False, no signal handlers are installed.
     `wandb` is the Weights & Biases project to copy the metrics to, or True for the default one.
     """
     if wandb:
@@ -120,7 +120,11 @@ def _also_to_wandb(
 def environment_code(
     replay_dirs: Sequence[PathLike] | None, trust: bool
 ) -> contextlib.AbstractContextManager[None]:
-    """An offline run is evaluated in its data's environment, and so imports any module that the data names."""
+    """Returns a context that imports the modules which the data's Gymnasium environment needs.
+
+    An offline run needs them because it is evaluated in that environment. Code that lies inside the data's own
+    folders runs only with `trust`.
+    """
     runs = read_runs(replay_dirs) if replay_dirs else []
     folders = [*map(named_folder, replay_dirs or ()), *(folder.root for folder, _ in runs)]
     return Received(folders, trust).importing(

@@ -6,7 +6,7 @@ import numpy as np
 
 
 class Stream(enum.IntEnum):
-    """One seed feeds these independent streams. Their numbers are part of every run's bytes."""
+    """The independent random streams of a run. Changing their numbers would change every run's results."""
 
     ACTING = 0
     SAMPLING = 1
@@ -15,5 +15,5 @@ class Stream(enum.IntEnum):
 
 
 def random_stream(seed: int, stream: Stream, iteration: int = 0) -> np.random.Generator:
-    """Streams start afresh at each iteration, so a checkpoint needs to hold none of them."""
+    """Returns a stream's generator for one iteration. Each iteration starts afresh, so checkpoints store none."""
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(stream, iteration)))

@@ -23,7 +23,7 @@ class Trainer(Protocol):
     manifest: Manifest  # The run's manifest before any iteration has finished.
     plan: list[str]  # Lines that tell the user what the run will do.
     notes: list[str]  # Anything else that the user should know before it starts.
-    origins: dict[str, Any]  # Records of the other runs' files that decide what it logs.
+    origins: dict[str, Any]  # Records of what it takes from other runs, such as weights or data.
 
     @property
     def parts(self) -> Sequence[str]:

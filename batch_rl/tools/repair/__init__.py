@@ -24,7 +24,10 @@ def repair_run(
     on_plan: Callable[[Plan], None],
     on_progress: OnProgress,
 ) -> Plan:
-    """Shows the plan to `on_plan` before any of it is carried out. `named` is the folder that the user gave."""
+    """Plans a run's repair, shows the plan to `on_plan`, and carries it out unless this is a dry run.
+
+    `named` is the folder that the user gave, whose code runs only with `trust`.
+    """
     status = read_status(folder)
     if status and status.get("machine") and is_alive(status):
         raise UserError(

@@ -20,7 +20,10 @@ from batch_rl.system.arrays import Array
 
 @dataclasses.dataclass(frozen=True)
 class AsRenamed(RunFolder):
-    """A run as it will be once its lookalikes have their names back, so that they can be checked first."""
+    """A view of a run in which each missing shard file is replaced by a file with nearly its name, if any.
+
+    Many tools alter the `$` in the names. This view lets such files be checked before they are renamed.
+    """
 
     others: Mapping[Path, Path] = dataclasses.field(hash=False)
 
@@ -34,14 +37,14 @@ class AsRenamed(RunFolder):
 
 
 def field_of(shard: Shard, path: Path) -> str | None:
-    """Which of the shard's arrays a file holds. None for its sidecar."""
+    """Returns the name of the shard's array that a file holds, or None for the sidecar (its file in `meta/`)."""
     return next(
         (name for name in SHARD_FIELDS if shard.folder.shard_file(name, shard.info.index) == path), None
     )
 
 
 def derived(shard: Shard, field: str | None) -> bytes | None:
-    """The bytes of a small file that follows from the sidecar, if the result has the manifest's checksum."""
+    """Recomputes a small shard file from the manifest and sidecar. Returns None unless its checksum matches."""
     with contextlib.suppress(UserError):
         if (
             field

@@ -22,19 +22,19 @@ from batch_rl.system.wording import numbered
 
 
 def config_text(folder: RunFolder) -> str:
-    """Whatever is left of the run's `config.gin`."""
+    """Returns whatever is left of the run's `config.gin`, or "" if the file is missing."""
     return folder.config.read_text("utf-8", "replace") if folder.config.exists() else ""
 
 
 def whole_policies(folder: RunFolder) -> Iterator[SavedPolicy]:
-    """The newest first."""
+    """Yields the run's undamaged policies, newest first."""
     for iteration, path in reversed(numbered_files(folder.policies)):
         with contextlib.suppress(UserError):
             yield load_policy(path, iteration)
 
 
 def best_copy(folder: RunFolder, listed: Manifest | None) -> Manifest | None:
-    """Of the manifest and its copies, the one that accounts for the most shards, and then for the most iterations."""
+    """Returns whichever of the manifest and its copies matches the most shards, and then has the most iterations."""
     copies = [
         listed,
         *(manifest_in_checkpoint(folder, i) for i, _ in reversed(numbered_files(folder.checkpoints))),
@@ -58,7 +58,7 @@ def _matches(shard: Shard) -> bool:
 
 
 def from_settings(folder: RunFolder, unknown: list[str]) -> Manifest:
-    """The manifest of the run before its first iteration, from a policy or else from `config.gin`."""
+    """Rebuilds the run's manifest as it was before the first iteration, from a policy or else from `config.gin`."""
     text = config_text(folder)
     written = split_gin_text(text)[1]
     if policy := next(whole_policies(folder), None):
@@ -144,7 +144,7 @@ def with_unlisted(
 
 
 def _with_platforms(folder: RunFolder, manifest: Manifest, first: int, unknown: list[str]) -> Manifest:
-    """Each checkpoint remembers what made its own iteration."""
+    """Restores the platform (machine and library versions) of each added iteration that still has a checkpoint."""
     known = {}
     for iteration, _ in numbered_files(folder.checkpoints):
         if first <= iteration < manifest.iterations:

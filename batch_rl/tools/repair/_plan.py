@@ -23,7 +23,11 @@ class Step(NamedTuple):
 
 
 class Plan:
-    """`steps` in order, what the run's files cannot tell (`unknown`), and what cannot be mended (`lost`, `notes`)."""
+    """Holds the `steps` of a repair in order, and what the user must be told besides.
+
+    `unknown` lists facts that the run's files cannot supply. `lost` lists data that cannot be mended, and `notes`
+    has any other advice.
+    """
 
     manifest: Manifest  # As it will be after the steps so far.
     trained: bool  # Whether the run is meant to be able to resume.
@@ -35,7 +39,7 @@ class Plan:
         self.named, self.drop_lost, self.trust, self.on_progress = named, drop_lost, trust, on_progress
         self.steps: list[Step] = []
         self.unknown: list[str] = []
-        self.lost: list[str] = []  # Data. The run is not whole until the user acts.
+        self.lost: list[str] = []  # If there is any, the run is not whole until the user acts.
         self.notes: list[str] = []
 
     def add(self, found: str, action: str, apply: Callable[[], object]) -> None:

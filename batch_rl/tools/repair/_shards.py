@@ -30,13 +30,14 @@ def _for_each(entries: Mapping[Path, Any], action: Callable[[Path, Any], None]) 
 
 
 def mend_shards(plan: Plan) -> list[UserError]:
-    """Returns the faults that only playing their iterations again can mend."""
+    """Plans to rename, recompute or rebuild shard files. Returns the faults that none of these can mend."""
     folder, view, manifest = plan.folder, plan.view, plan.manifest
     faults = shard_faults((view, manifest), plan.on_progress)
     plan.lost += by_cause(folder, [error for error in faults if not isinstance(error, FileError)])
     bad = {error.path: error for error in faults if isinstance(error, FileError)}
     listed = {info.index: Shard(view, manifest, info) for info in manifest.shards}
-    # A lookalike's checksum can be checked only if its shard's sidecar is whole.
+    # A lookalike is a shard file whose name was altered, as by a tool that drops `$`. Its frames can be checked
+    # only if the shard's sidecar (its file in `meta/`) is whole.
     unsure = {iteration_of(path) for path in bad if path.parent == folder.meta}
     names = {
         meant: path
@@ -98,6 +99,7 @@ def _rebuild(plan: Plan, indices: set[int]) -> None:
 
 
 def redo(plan: Plan, faults: list[UserError]) -> None:
+    """Plans for the next resume to play the damaged iterations again. Without an agent, it lists them as lost."""
     folder, manifest = plan.folder, plan.manifest
     if not manifest.settings:
         drop = command_for("repair", folder, "--drop_lost")
@@ -125,7 +127,11 @@ def redo(plan: Plan, faults: list[UserError]) -> None:
 
 
 def drop(plan: Plan, faults: list[UserError]) -> None:
-    """Gives up the shards that are not whole. To keep the run able to resume, it gives up one more at most."""
+    """Plans to give up the shards that are not whole.
+
+    It gives up at most one more iteration if that lets the run resume from a checkpoint. Otherwise the run is kept
+    only as data.
+    """
     folder, before = plan.folder, plan.manifest
     broken = {iteration_of(error.path) for error in faults if isinstance(error, FileError)}
     after = dataclasses.replace(before, shards=tuple(s for s in before.shards if s.index not in broken))
