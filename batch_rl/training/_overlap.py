@@ -1,4 +1,4 @@
-"""Runs the next update's forward passes on another thread while the agent acts.
+"""Runs the part of the next update that changes no weights, `Learner.prepare`, on a thread while the agent acts.
 
 The weights do not change between two updates, so the result is exactly the same as without the overlap. Acting and
 the update each get half of the cores.
