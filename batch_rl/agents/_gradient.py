@@ -16,10 +16,10 @@ from batch_rl.kernels.site import Site
 
 
 class Differentiated(NamedTuple):
-    gradient: Any  # For `descend`.
+    gradient: Any  # A tree like the variables, or a `fused.PartialGradient`. `descend` takes either.
     loss: jax.Array
     aux: Any  # The loss function's second result.
-    why_unfused: str | None = None  # Set if the step is on the sparse path, and the kernels cannot take it.
+    why_unfused: str | None = None  # On the sparse path, the reason why the fused step cannot be used.
 
 
 def differentiate(
@@ -34,7 +34,10 @@ def differentiate(
 
 
 def no_idle_rows(gradient: Any, optimizer: Any) -> fused.IdleRows | None:
-    """What the first `descend` takes as `idle`. Under weight decay no row is ever idle."""
+    """Returns the `idle` counts for a first call of `descend`, or None if the step cannot skip rows.
+
+    Only the fused step skips rows (see `fused.IdleRows`), and weight decay changes every row at every step.
+    """
     skips = isinstance(gradient, fused.PartialGradient) and not optimizer.weight_decay
     return fused.IdleRows.none_yet(gradient.site) if skips else None
 
@@ -46,7 +49,10 @@ def descend(
     optimizer: optax.GradientTransformation,
     idle: fused.IdleRows | None = None,
 ) -> tuple[Any, optax.OptState, jax.Array, fused.IdleRows | None]:
-    """Returns the new variables and optimiser state, False if a weight is known not to be finite, and `idle`."""
+    """Applies the gradient. Returns the new variables, the new optimiser state, a flag and the new `idle` counts.
+
+    The flag is False if the fused step found a weight that is not finite. The plain step does not check.
+    """
     if isinstance(gradient, fused.PartialGradient):
         return fused.descend(gradient, variables, opt_state, optimizer, idle)
     updates, opt_state = optimizer.update(gradient, opt_state, variables)

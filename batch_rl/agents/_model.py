@@ -1,4 +1,4 @@
-"""An agent's network, built and checked: how it is called, and what it must return."""
+"""Builds an agent's network, calls it, and checks what it returns."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -24,6 +24,14 @@ class _UpdatesStatistics(UserError):
 
 
 class Model:
+    """An agent's Flax network, built for one environment. It holds no weights.
+
+    Attributes:
+        weight_shapes: the network's variables, as shapes and dtypes.
+        is_random: whether the network draws random numbers in training, as dropout and noisy layers do.
+        notes: messages for the user about how the network is run.
+    """
+
     def __init__(self, agent: Agent, spec: EnvironmentSpec):
         self._agent, self._spec = agent, spec
         self.stack_size = spec.stack_size
@@ -40,13 +48,16 @@ class Model:
         try:
             self.is_random = self._draws_numbers()
         except _UpdatesStatistics:
-            # Version 0.1 left `training` at its default, and so ran such a network with fixed statistics.
+            # Such a network can still run with fixed statistics, and configs for version 0.1 rely on that.
             self._can_train = False
             self.is_random = self._draws_numbers()
             self.notes.append("The network always gets training=False, or it would update its statistics.")
 
     def states(self, frames: Any) -> jax.Array:
-        """The host keeps frames as (B, stack_size, *frame). Networks take the stack last, with any colours in it."""
+        """Turns frames (B, stack_size, *frame), as the host keeps them, into states (B, *frame, stack_size).
+
+        Colour frames become (B, height, width, 3 * stack_size).
+        """
         states = jnp.moveaxis(frames, 1, -1)
         return jax.lax.collapse(states, 3) if is_in_colour(self._spec) else states
 
@@ -59,7 +70,7 @@ class Model:
         return weights
 
     def apply(self, weights: Any, states: jax.Array, key: Any, training: bool) -> NetworkOutput:
-        """The network on states (B, *frame, stack_size). `key` feeds its random streams."""
+        """Runs the network on states (B, *frame, stack_size). `key` seeds its random streams."""
         keys = jax.random.split(key, len(STREAMS)) if self.is_random else ()
         return self._apply(weights, states, dict(zip(STREAMS, keys, strict=False)), training)
 
@@ -81,7 +92,7 @@ class Model:
         return output
 
     def _draws_numbers(self) -> bool:
-        """Whether the network uses its keys. Acting is quicker if it need not be sent any."""
+        """Returns whether the network uses its random keys. Acting is quicker if no keys have to be passed."""
 
         def forward(keys: dict[str, jax.Array], weights: Any, states: jax.Array) -> jax.Array:
             return self._apply(weights, states, keys, training=True).preferences
@@ -122,7 +133,7 @@ def _check_torso(torso: Callable[[], Any]) -> None:
 
 @contextlib.contextmanager
 def _calling() -> Iterator[None]:
-    """Puts into words what goes wrong inside a network."""
+    """Turns errors that are raised inside a network into a `UserError` that explains them."""
     with blaming("The network"):
         try:
             yield

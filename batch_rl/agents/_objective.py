@@ -1,4 +1,4 @@
-"""From a batch to the number that an update lowers: runs the networks, calls the loss, and checks its result."""
+"""Computes a batch's mean loss: runs the networks, calls the agent's loss, and checks its result."""
 
 import itertools
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ _NUMBERS = (jax.Array, np.ndarray, np.generic, int, float)
 class Objective:
     """The mean loss of one batch, as a function of the online weights.
 
-    It describes every pass that a loss might want. XLA drops those whose results are not used.
+    It traces every forward pass that a loss might read. XLA drops the passes whose results are not used.
     """
 
     def __init__(
@@ -38,7 +38,10 @@ class Objective:
         importance: Any,
         key: jax.Array,
     ):
-        """`weights` are the online and the target network's. With rollouts the online one is its own target."""
+        """`weights` is the pair (online, target). With rollouts the target is None, and the online weights stand in.
+
+        `importance` is (B,) and weighs each example's loss, or is None for equal weights.
+        """
         self._agent, self._model, self._batch, self._importance, self._key = (
             agent,
             model,
@@ -53,7 +56,7 @@ class Objective:
         stack = model.stack_size
         self._state = self._augmented(batch.frames[:, :stack], keys[3])
         self._at_state = model.apply(self._target, self._state, self._state_key, True)
-        if agent.uses_rollouts:  # Its batches have their returns, and so need no next state.
+        if agent.uses_rollouts:  # A rollout's batches already hold their returns, so need no next state.
             self._next_state = self._at_next = None
         else:
             self._next_state = self._augmented(batch.frames[:, -stack:], keys[4])
@@ -112,7 +115,8 @@ class Objective:
             state=self._state,
             next_state=self._next_state,
             target=self._at_state,
-            # As pytrees, so that a loss under `jax.jit` or `jax.vmap` can take the inputs whole.
+            # `Partial` makes these functions pytrees, so a loss under `jax.jit` or `jax.vmap` can take all the
+            # inputs.
             apply=Partial(apply),
             apply_target=Partial(apply_target),
         )
@@ -157,6 +161,7 @@ def _lacking_output(inputs: LossInputs, error: Exception) -> UserError:
 
 
 def _with_standard_metrics(inputs: LossInputs, logged: Mapping[str, jax.Array]) -> Mapping[str, jax.Array]:
+    """Adds the metrics that every agent reports to those of the loss, where the network has the outputs for them."""
     if (q_values := inputs.online.q_values) is not None:
         value = select(q_values, inputs.action)
         advantage = value - q_values.mean(axis=1)

@@ -6,14 +6,18 @@ import jax
 
 from batch_rl.kernels import native
 
-# Costs in fused updates of DQN on a batch of 32. They are fitted to benchmarks/methods.py on two Zen 4 cores.
+# The unit of these costs is the time of one fused DQN update on a batch of 32. They are fitted to
+# benchmarks/methods.py on two Zen 4 cores.
 _TORSO_PASS = 0.3  # One forward or backward pass of the kernels, on a batch of 32.
-_DENSE_GIGAFLOP, _CONVOLVING_GIGAFLOP = 0.67, 2.0  # Of XLA's own work, which is slower on convolutions.
-_MILLION_WEIGHTS = 0.135  # Writing out their gradient, and an optax step with it.
+_DENSE_GIGAFLOP, _CONVOLVING_GIGAFLOP = 0.67, 2.0  # A gigaflop in XLA, without and with convolutions.
+_MILLION_WEIGHTS = 0.135  # Writing out the gradient of a million weights, and taking an optax step with it.
 
 
 def slowdown(prepare: jax.stages.Traced, weights: Any, batch_size: int) -> float:
-    """The time of an update, over that of DQN's on the kernels. `prepare` is the half that finds the gradient."""
+    """Estimates how many times longer an update takes than DQN's fused update on a batch of the same size.
+
+    `prepare` is a trace of `Update.prepare`, the half of an update that computes the gradient.
+    """
     lowered, batches = prepare.lower(), batch_size / 32
     text = lowered.as_text()
     passes = sum(text.count(f"@{name}(") for name in (native.FORWARD, native.BACKWARD))

@@ -10,10 +10,15 @@ def random_shift(states: jax.Array, key: jax.Array, max_shift: int = 4) -> jax.A
     """Moves each state by up to `max_shift` pixels along both axes, and fills the gap with its edge's pixels.
 
     All the frames of a state move together. From Kostrikov et al. 2021, "Image Augmentation Is All You Need".
+    To apply it to every batch, bind `Agent.augment = @random_shift`.
 
     Args:
         states: (B, height, width, stack).
         key: a JAX random key.
+        max_shift: the largest shift in either direction, in pixels.
+
+    Returns:
+        The shifted states, with the same shape and dtype.
     """
     if states.ndim != 4:
         raise UserError(

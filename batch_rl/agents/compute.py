@@ -1,4 +1,4 @@
-"""Which code computes, and how exactly."""
+"""Chooses how a run computes: on which path, at what precision, and whether deterministically."""
 
 import contextlib
 import os
@@ -18,7 +18,13 @@ Precision = Literal["float32", "tensorfloat32", "bfloat16", "highest", "high", "
 
 @dataclass(frozen=True)
 class Compute:
-    path: str  # "sparse", "xla" or "accelerator".
+    """How a run's networks are computed.
+
+    The *path* is "sparse" for the C++ CPU kernels, "xla" for plain JAX with one update per call, or
+    "accelerator" for plain JAX with several updates per call, which suits a GPU.
+    """
+
+    path: str
     note: str | None = None  # Why a slower path was taken, and the fix.
     precision: str = "float32"  # Of the products in convolutions and dense layers. A CPU always uses float32.
     deterministic: bool = True  # Whether a GPU must give the same bits each time. A CPU always does.
@@ -28,14 +34,14 @@ class Compute:
         return self.path == "accelerator"
 
     def jit(self, function: Callable[..., Any], **options: Any) -> Any:
-        """`jax.jit`. Unlike XLA_FLAGS, this option also holds if JAX started before the run did."""
+        """Calls `jax.jit` with this determinism setting. Unlike XLA_FLAGS, that works even after JAX has started."""
         return jax.jit(
             function, compiler_options={"xla_gpu_deterministic_ops": self.deterministic}, **options
         )
 
     @contextlib.contextmanager
     def tracing(self, threads: int | None) -> Iterator[None]:
-        """Networks that are traced inside take this path and precision."""
+        """Networks that are traced inside the block use this path and precision. `threads` limits the CPU kernels."""
         kernels = "sparse" if self.path == "sparse" else "xla"
         with use_path(kernels, threads), jax.default_matmul_precision(self.precision):
             yield
@@ -44,7 +50,11 @@ class Compute:
 def choose_compute(
     requested: ComputePath, precision: Precision | None = None, deterministic: bool | None = None
 ) -> Compute:
-    """A setting of None follows what the user has told JAX, and is otherwise float32 or deterministic."""
+    """Resolves the `Runner` settings for the devices that JAX finds.
+
+    If `precision` or `deterministic` is None, it follows JAX's own configuration or XLA_FLAGS. Where those say
+    nothing, the run uses float32 and is deterministic.
+    """
     # On a CPU the loop needs each result at once, so handing calls to another thread only adds wake-ups.
     # This takes effect only if JAX has not started yet, and changes no result.
     jax.config.update("jax_cpu_enable_async_dispatch", False)

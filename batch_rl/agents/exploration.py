@@ -1,4 +1,8 @@
-"""From a network's preferences to actions and their probabilities, in numpy."""
+"""Turns a network's preferences into actions and their probabilities, in numpy.
+
+*Preferences* are the (N, A) numbers that the greedy action maximises, for N states and A actions. They are
+usually the Q-values.
+"""
 
 import bisect
 import functools
@@ -11,13 +15,13 @@ from batch_rl.system.arrays import Array
 
 
 def linear_epsilon(step: int, warmup_steps: int, decay_steps: int, final: float) -> float:
-    """1 during the warm-up, then a straight line down to `final`."""
+    """Returns epsilon at `step`. It is 1 during the warm-up, and then falls linearly to `final`."""
     left = (warmup_steps + decay_steps - step) / decay_steps if decay_steps else float(step < warmup_steps)
     return 1.0 if left >= 1 else final + (1 - final) * max(left, 0.0)
 
 
 def epsilon_greedy(preferences: Array, epsilon: float) -> Array:
-    """The best action, or with probability epsilon any action."""
+    """Returns probabilities (N, A) that choose the best action, or with probability `epsilon` a uniform one."""
     return _epsilon_table(preferences.shape[1], epsilon)[preferences.argmax(axis=1)]
 
 
@@ -28,7 +32,7 @@ def _epsilon_table(num_actions: int, epsilon: float) -> Array:
 
 
 def checked(probabilities: Array, shape: tuple[int, ...]) -> Array:
-    """What a user's exploration returned, if it is a distribution per row. It is about to be logged."""
+    """Returns the result of a user's exploration as float64. Raises unless each row is a probability distribution."""
     result = np.asarray(probabilities, np.float64)
     if result.shape != shape or not (result.min() >= 0 and np.abs(result.sum(axis=1) - 1).max() < 1e-4):
         raise UserError(f"Agent.exploration must return probabilities of shape {shape} whose rows sum to 1.")
@@ -36,7 +40,10 @@ def checked(probabilities: Array, shape: tuple[int, ...]) -> Array:
 
 
 def draw_actions(probabilities: Array, uniform: Array) -> tuple[list[int], list[float]]:
-    """An action per row from a draw in [0, 1), and its probability. Lists beat numpy at this size."""
+    """Samples an action from each row of `probabilities` (N, A), given `uniform` (N,) draws from [0, 1).
+
+    Returns the actions and the probability of each. It uses lists, which are faster than numpy at this size.
+    """
     actions, chances = [], []
     for row, draw in zip(probabilities.tolist(), uniform.tolist(), strict=True):
         cumulative = list(itertools.accumulate(row))

@@ -1,4 +1,7 @@
-"""The data that passes between networks, losses and the learner. B is the batch and A the actions."""
+"""The data that passes between networks, losses and the learner.
+
+In shapes, B is the batch size, A the number of actions, and N the number of states that are acted in at once.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -10,7 +13,10 @@ from batch_rl.system.arrays import Array
 
 
 class NetworkOutput(NamedTuple):
-    """What a network returns. A plain (B, A) array stands for `NetworkOutput(q_values=array)`."""
+    """What a network returns. It fills in only the fields that acting and its loss need.
+
+    A plain (B, A) array stands for `NetworkOutput(q_values=array)`. Acting needs `q_values` or `scores`.
+    """
 
     q_values: Any = None  # (B, A)
     heads: Any = None  # (B, A, K): ensemble members, quantiles, or logits over atoms.
@@ -21,12 +27,20 @@ class NetworkOutput(NamedTuple):
 
     @property
     def preferences(self) -> jax.Array:
-        """(B, A): the greedy action is the largest."""
+        """The (B, A) numbers that the greedy action maximises: `scores` if given, and otherwise `q_values`."""
         return self.q_values if self.scores is None else self.scores
 
 
 class LossInputs(NamedTuple):
-    """What a loss receives. Gradients flow only through `online` and `apply`. What it does not use is not computed."""
+    """What a loss receives: a batch of B transitions, and the networks' outputs on it.
+
+    Gradients flow only through `online` and `apply`. Outputs that the loss does not read are never computed.
+
+    Example:
+        def squared_loss(inputs: LossInputs) -> jax.Array:
+            target = inputs.reward + inputs.discount * inputs.next_target.q_values.max(axis=1)
+            return (target - select(inputs.online.q_values, inputs.action)) ** 2
+    """
 
     online: NetworkOutput  # The online network at the state.
     next_target: NetworkOutput  # The target network at the next state.
@@ -37,23 +51,32 @@ class LossInputs(NamedTuple):
     discount: jax.Array  # (B,): gamma ** steps, or 0 where nothing is bootstrapped.
     key: jax.Array  # A new random key at each update.
     state: Any = None  # (B, *frame, stack), as the networks saw it, and so after any augmentation.
-    next_state: Any = None  # The same. None with rollouts.
+    next_state: Any = None  # Shaped and augmented like `state`. It is None with rollouts.
     target: Any = None  # A NetworkOutput: the target network at the state.
-    apply: Any = None  # From any batch of states to the online network's NetworkOutput.
-    apply_target: Any = None  # The same for the target network.
+    apply: Any = None  # A function that runs the online network on any batch of states.
+    apply_target: Any = None  # A function that runs the target network on any batch of states.
 
 
+# Each example's loss, and named arrays whose means are logged.
 Logged = tuple[jax.Array, dict[str, jax.Array]]
-# Returns each example's loss, (B,), and optionally arrays whose means are logged.
+# A loss returns each example's loss, (B,), and optionally named arrays whose means are logged.
 Loss = Callable[[LossInputs], jax.Array | tuple[jax.Array, Mapping[str, jax.Array]]]
-# From states (B, *frame, stack) and a random key to states of the same shape.
+# An augmentation maps states (B, *frame, stack) and a random key to states of the same shape.
 Augmentation = Callable[[jax.Array, jax.Array], jax.Array]
-# From preferences (N, A) and the schedule's epsilon to probabilities (N, A), in numpy.
+# An exploration maps preferences (N, A) and the current epsilon to action probabilities (N, A), in numpy.
 Exploration = Callable[[Array, float], Array]
 
 
 def select(values: jax.Array, action: jax.Array) -> jax.Array:
-    """Each example's entry for its action: (B, A, ...) and (B,) give (B, ...)."""
+    """Picks each example's entry for its action.
+
+    Args:
+        values: (B, A, ...), such as Q-values or quantiles.
+        action: (B,) integers.
+
+    Returns:
+        (B, ...). For example, `select(inputs.online.q_values, inputs.action)` is Q(s, a).
+    """
     # A masked sum, since the gradient of a gather is a scatter-add, which is slow on a deterministic GPU.
     mask = jax.nn.one_hot(action, values.shape[1], dtype=values.dtype)
     return jnp.sum(values * jnp.expand_dims(mask, range(2, values.ndim)), axis=1)

@@ -1,4 +1,4 @@
-"""The one learner. Online and offline training differ only in where its batches come from."""
+"""The learner that every agent uses. Online and offline training differ only in where its batches come from."""
 
 from collections.abc import Sequence
 
@@ -22,6 +22,11 @@ _CALLS_PER_FETCH = 64  # Metrics are fetched late, so that the host never waits 
 
 
 class Learner:
+    """Holds an agent's weights and optimiser state, and updates them from batches.
+
+    Call `initialise` or set `state` first. Then call `learn`, or its two halves `prepare` and `apply`.
+    """
+
     def __init__(self, agent: Agent, optimizer: Optimizer, policy: Policy, seed: int):
         self._agent = agent
         self._policy = policy
@@ -31,7 +36,7 @@ class Learner:
         self._update = Update(agent, policy, self._optimizer)
         jit = policy.compute.jit
         self._prepare = jit(self._update.prepare, static_argnums=3)
-        # These two get the state without the target weights, and overwrite it in place.
+        # The next two are passed the state without the target weights, and overwrite it in place.
         self._apply = jit(self._update.apply, donate_argnums=(0, 2))
         self._several = jit(self._update.several, donate_argnums=0)
         self._copy = jax.jit(lambda weights: jax.tree.map(jnp.copy, weights))
@@ -49,7 +54,7 @@ class Learner:
 
     @property
     def state(self) -> LearnerState:
-        """All that a checkpoint needs. Asking for it takes a pass over the optimiser's moments."""
+        """The state that a checkpoint saves. Reading it updates any moments that the fused step has skipped."""
         if self._idle:
             self.state = self._state._replace(optimizer=self._catch_up(self._state.optimizer, self._idle))
         return self._state
@@ -98,7 +103,7 @@ class Learner:
         return notes
 
     def _check_optimizer(self, shapes: LearnerState) -> None:
-        """Otherwise it would first run after the warm-up."""
+        """Traces a step of the user's optimiser, which would otherwise first run, and fail, after the warm-up."""
         try:
             with blaming("The optimiser"):
                 jax.eval_shape(self._optimizer.update, shapes.online, shapes.optimizer, shapes.online)
@@ -109,7 +114,7 @@ class Learner:
             ) from error
 
     def snapshot(self) -> Weights:
-        """A copy of the online weights that later updates leave alone."""
+        """Returns a copy of the online weights that later updates leave alone."""
         return self._copy(self._state.online)
 
     def learn(
@@ -119,14 +124,19 @@ class Learner:
         importance: Array | None = None,
         lookup: Lookup | None = None,
     ) -> list[jax.Array]:
-        """Makes an update per entry of `steps`, each on the next `batch_size` transitions.
+        """Makes one update per entry of `steps`, each on the next `batch_size` transitions.
 
-        `steps` says at which step of the run each update falls due, and so when the target is synced.
-        With a `lookup`, the batches hold ids in place of frames.
-        Returns the examples' losses in pieces that are still on the device.
+        Args:
+            batches: `len(steps) * batch_size` transitions.
+            steps: the step of the run at which each update falls due. These decide when the target is synced.
+            importance: the weight of each transition's loss, or None for equal weights.
+            lookup: if given, `batches.frames` holds ids, and this function turns them into frames.
+
+        Returns:
+            Each transition's loss, in consecutive pieces that are still on the device.
         """
         accelerator = self._policy.compute.accelerator
-        # Only two sizes of call get compiled: a whole round, and one update.
+        # A call makes either all of these updates or one, so that few shapes have to be compiled.
         count = len(steps) if accelerator and not any(map(self._syncs_target, steps[:-1])) else 1
         losses = []
         for first in range(0, len(steps), count):
@@ -141,17 +151,18 @@ class Learner:
         return losses
 
     def prepare(self, batch: Transitions, importance: Array | None, threads: int | None = None) -> Prepared:
-        """The half of a CPU update that changes nothing, and so can run on a thread while the agent acts."""
+        """Computes one batch's gradient. It changes nothing, so it can run on a thread while the agent acts."""
         return self._prepare(self._state._replace(optimizer=None), batch, importance, threads)
 
     def apply(self, prepared: Prepared, step: int) -> jax.Array:
-        """The other half. Returns the examples' losses."""
+        """Applies the result of `prepare` as the update that is due at `step`. Returns each example's loss."""
         idle = self._idle or no_idle_rows(prepared.gradient, self._optimizer)
         state, metrics, self._idle = self._apply(self._state._replace(target=None), prepared, idle)
         self._advance(state, metrics, [step])
         return prepared.losses
 
     def wait(self) -> None:
+        """Blocks until the device has finished the latest update."""
         self._unfetched[-1].block_until_ready()
 
     def _learn_on_device(
@@ -179,7 +190,7 @@ class Learner:
             self._fetch(len(self._unfetched) // 2)
 
     def take_metrics(self) -> dict[str, float]:
-        """Means over the updates since the last call."""
+        """Returns each metric's mean over the updates since the last call."""
         if not self._counted:
             return {}
         self._fetch(len(self._unfetched))
@@ -195,7 +206,7 @@ class Learner:
             raise self._not_finite(rows[~np.isfinite(rows[:, 0])][0])
 
     def _not_finite(self, metrics: Array) -> UserError:
-        """`metrics` are those of the first call whose loss was not finite."""
+        """Returns an error that suggests a cause, given the `metrics` of the first call whose loss was not finite."""
         stopped = f"The loss became {metrics[0]}, so training has stopped. Finished iterations are intact."
         if not (place := defined_at(self._agent.loss)):
             return UserError(

@@ -1,6 +1,10 @@
 """The shipped networks. Each is a torso, which turns states into features, and a head of its own on top.
 
-States are whole batches, (B, *frame, stack_size). B is the batch, and A the actions.
+A network is built with `num_actions`, and maps a batch of states (B, *frame, stack_size) to a `NetworkOutput`.
+In shapes, B is the batch size and A the number of actions. Choose a network and set its fields in gin:
+
+    Agent.network = @QuantileNetwork
+    QuantileNetwork.num_atoms = 50
 """
 
 import contextlib
@@ -32,7 +36,11 @@ _logged_dtype: contextvars.ContextVar[str | None] = contextvars.ContextVar("logg
 
 @contextlib.contextmanager
 def logged_as(dtype: str) -> Iterator[None]:
-    """Tells networks the type of the data's observations. An augmentation or a loss may turn pixels into floats."""
+    """Tells networks inside the block the dtype in which observations are logged.
+
+    The states' own dtype cannot show that they are pixels, since an augmentation or a loss may turn them into
+    floats.
+    """
     token = _logged_dtype.set(dtype)
     try:
         yield
@@ -41,12 +49,18 @@ def logged_as(dtype: str) -> Iterator[None]:
 
 
 def training_argument(method: Callable[..., Any], training: bool) -> dict[str, bool]:
-    """The keyword with which to call a module's method, if that has a parameter called `training`."""
+    """Returns `{"training": training}` if the method has a parameter of that name, and otherwise an empty dict."""
     return {"training": training} if "training" in inspect.signature(method).parameters else {}
 
 
 class Network(nn.Module):
-    """A torso and a head. A subclass defines `head`, and `Agent.torso` replaces the torso.
+    """The base class of the shipped networks. It applies a torso, and then the `head` that a subclass defines.
+
+    Attributes:
+        num_actions: the number of actions, which the run fills in.
+        hidden_sizes: the layer widths of the MLP that is the default torso if states are not frames.
+        torso: builds a module that replaces the default torso. The run fills it in from `Agent.torso`. The
+            default for uint8 frames is `NatureTorso`.
 
     Example:
         class TwoLayers(Network):
@@ -55,10 +69,11 @@ class Network(nn.Module):
     """
 
     num_actions: int
-    hidden_sizes: Sequence[int] = (128, 128)  # Of the MLP that is the default torso if states are not frames.
+    hidden_sizes: Sequence[int] = (128, 128)
     torso: Callable[[], nn.Module] | None = dataclasses.field(default=None, kw_only=True)
 
-    dqn_init: ClassVar[bool] = False  # DQN starts from Xavier weights, and the others from smaller ones.
+    # True starts the layers from Xavier weights, as in DQN. False starts them from `_FAN_IN`, as in C51.
+    dqn_init: ClassVar[bool] = False
 
     @nn.compact
     def __call__(self, states: jax.Array, training: bool = False) -> NetworkOutput:
@@ -82,14 +97,14 @@ class Network(nn.Module):
                     f"Agent.torso{defined_at(self.torso)} must return one array, with a row per state."
                 )
             return found.reshape(len(states), -1)
-        # The MLP is no module of its own, because stored policies name its layers Dense_0, Dense_1 and so on.
+        # The MLP is not a submodule, because stored policies name its layers Dense_0, Dense_1 and so on.
         x = states.reshape(len(states), -1).astype(jnp.float32) / (255 if pixels else 1)
         for width in self.hidden_sizes:
             x = self.hidden(x, width)
         return x
 
     def nature_torso(self, build: Callable[..., nn.Module]) -> nn.Module:
-        """Builds the torso, if that is `NatureTorso`. A subclass may pass `build` other arguments."""
+        """Builds the `NatureTorso`, if the network uses one. Override this to pass `build` other arguments."""
         return build(kernel_init=_XAVIER if self.dqn_init else _FAN_IN)
 
     def hidden(self, x: jax.Array, width: int) -> jax.Array:
@@ -97,11 +112,11 @@ class Network(nn.Module):
         return nn.relu(self.dense(width)(x))
 
     def head(self, features: jax.Array) -> NetworkOutput:
-        """From the torso's features (B, F) to the outputs, or just the values. It may also take `training`."""
+        """Maps features (B, F) to a `NetworkOutput`, or to Q-values (B, A). It may also take a `training` flag."""
         raise UserError(f"A subclass of Network{defined_at(type(self))} must define head(self, features).")
 
     def dense(self, width: int) -> nn.Dense:
-        """A linear layer with this network's kind of first weights."""
+        """Returns a linear layer with `width` outputs, initialised as `dqn_init` says."""
         return nn.Dense(width, kernel_init=_XAVIER if self.dqn_init else _FAN_IN)
 
     def per_action(self, features: jax.Array, count: int) -> jax.Array:
@@ -110,7 +125,7 @@ class Network(nn.Module):
 
 
 class DQNNetwork(Network):
-    """One value per action."""
+    """DQN's network (Mnih et al. 2015). A linear layer on the features gives `q_values`, (B, A)."""
 
     dqn_init: ClassVar[bool] = True
 
@@ -119,7 +134,10 @@ class DQNNetwork(Network):
 
 
 class DuelingNetwork(Network):
-    """A state's value plus each action's advantage (Wang et al. 2016). Both read the same features."""
+    """A duelling network (Wang et al. 2016), whose `q_values` (B, A) are a state's value plus centred advantages.
+
+    The value and the advantages are linear in the same features. They have no hidden layers of their own.
+    """
 
     dqn_init: ClassVar[bool] = True
 
@@ -129,7 +147,10 @@ class DuelingNetwork(Network):
 
 
 class PQNNetwork(Network):
-    """One value per action, on an unpadded torso with layer normalisation before each ReLU."""
+    """PQN's network (Gallici et al. 2024), which gives `q_values`, (B, A).
+
+    Its torso is unpadded, and has layer normalisation before each ReLU.
+    """
 
     def nature_torso(self, build: Callable[..., nn.Module]) -> nn.Module:
         return build(kernel_init=_HE, **({} if self.torso else PQN_TORSO))
@@ -142,7 +163,10 @@ class PQNNetwork(Network):
 
 
 class MultiHeadNetwork(Network):
-    """An ensemble of values on one torso. It acts on their mean."""
+    """An ensemble of linear Q-value heads on one torso, for `multi_head_loss`.
+
+    `heads` is (B, A, num_heads). `q_values` is their mean, on which the agent acts.
+    """
 
     num_heads: int = 200
 
@@ -152,7 +176,11 @@ class MultiHeadNetwork(Network):
 
 
 class QuantileNetwork(Network):
-    """Quantiles of the return, at (i + 0.5) / num_atoms."""
+    """QR-DQN's network, for `quantile_loss` and `cql_loss`.
+
+    `heads` is (B, A, num_atoms), and holds the return's quantiles at the levels (i + 0.5) / num_atoms.
+    `q_values` is their mean.
+    """
 
     num_atoms: int = 200
 
@@ -162,7 +190,11 @@ class QuantileNetwork(Network):
 
 
 class CategoricalNetwork(Network):
-    """Logits over returns spaced evenly on [-vmax, vmax]; `extras` holds those returns."""
+    """C51's network, for `categorical_loss`. It predicts a distribution over `num_atoms` possible returns.
+
+    Those returns are spaced evenly on [-vmax, vmax], and `extras` holds them, (num_atoms,). `heads` holds their
+    logits, (B, A, num_atoms), and `q_values` the expected return.
+    """
 
     num_atoms: int = 51
     vmax: float = 10.0
@@ -174,7 +206,11 @@ class CategoricalNetwork(Network):
 
 
 class BCQNetwork(Network):
-    """Values and a model of the data's policy. It acts only as that policy plausibly would."""
+    """Discrete BCQ's network, for `bcq_loss`. It takes the best of the actions that are likely in the data.
+
+    It gives `q_values` and the `logits` of a model of the data's policy, each (B, A). Its `scores` are the
+    Q-values of the allowed actions, and minus infinity for the others.
+    """
 
     threshold: float = 0.3  # An action is allowed if its probability exceeds this share of the largest.
 
@@ -186,13 +222,16 @@ class BCQNetwork(Network):
 
 
 def constrain(q_values: jax.Array, logits: jax.Array, threshold: float) -> jax.Array:
-    """The values of the actions that BCQ allows, and minus infinity for the others."""
+    """Returns the values of the actions that BCQ allows, and minus infinity for the others."""
     ratio = jnp.exp(logits - logits.max(axis=-1, keepdims=True))
     return jnp.where((ratio > threshold) | (ratio == 1), q_values, -jnp.inf)
 
 
 class BCNetwork(Network):
-    """Only a model of the data's policy. It takes the likeliest action."""
+    """Behaviour cloning's network, for `bc_loss`. It takes the likeliest action, and has no Q-values.
+
+    It gives the `logits` (B, A) of a model of the data's policy, which are also its `scores`.
+    """
 
     dqn_init: ClassVar[bool] = True
 

@@ -25,12 +25,13 @@ class Optimizer:
     decay: float = 0.95
     momentum: float = 0.0
     centered: bool = True
-    initial_scale: float = 1.0  # Of the mean square: 1 in TensorFlow, and 0 in Dopamine's JAX agents.
+    # The mean square's starting value: 1 in TensorFlow, and 0 in Dopamine's JAX agents.
+    initial_scale: float = 1.0
     # Each update also shrinks every parameter by this times the rate. None is 1e-4 for AdamW, and otherwise 0.
     weight_decay: float | None = None
-    # A longer gradient, over all the weights together, is scaled down to this.
+    # If the norm of the whole gradient exceeds this, the gradient is scaled down to this norm.
     max_grad_norm: float | None = None
-    # Returns an optax transformation, which takes the place of all the above but `max_grad_norm`.
+    # A function that returns an optax transformation. It replaces all the settings above but `max_grad_norm`.
     factory: Callable[[], Any] | None = None
 
     def build(self) -> optax.GradientTransformation:

@@ -1,4 +1,4 @@
-"""A network that acts."""
+"""Runs an agent's network and its exploration, to turn states into the probabilities of actions."""
 
 import functools
 from dataclasses import dataclass
@@ -19,22 +19,26 @@ from batch_rl.system.blame import blaming
 Weights = Any  # A Flax dictionary of variables. None for an agent without a network.
 
 
-_on_device = functools.cache(jax.device_put)  # For True and False, which would be copied at every step.
+# Caches True and False on the device, to save a copy at every step.
+_on_device = functools.cache(jax.device_put)
 
 
 @dataclass
 class Memo:
-    """What the CPU kernels keep of one player's last step. It saves time, and never changes a later result."""
+    """The activations that the CPU kernels keep from one call to the next. See `kernels/memo.py`.
 
-    weights: Weights = None  # With which it was made.
-    states: int = 0
-    data: jax.Array | None = None
+    Each caller that plays keeps its own. A memo saves time, and never changes a result.
+    """
+
+    weights: Weights = None  # The weights with which `data` was computed.
+    states: int = 0  # The number of states per call that `data` is sized for.
+    data: jax.Array | None = None  # None if the network or the compute path cannot use a memo.
 
 
 class Occasion(NamedTuple):
-    """What a network may need to know of a step, besides its states."""
+    """What a network needs to know when it acts, besides the states."""
 
-    seed: int = 0  # For its random streams. It has up to 64 bits.
+    seed: int = 0  # Seeds the network's random streams. It has up to 64 bits.
     training: bool = False  # True while an online run plays for its own learner.
 
 
@@ -42,7 +46,10 @@ _EVALUATING = Occasion()
 
 
 class Policy:
-    """Holds no weights, so that training and evaluation share it and its compiled code."""
+    """An agent's network and exploration.
+
+    It holds no weights, so that training and evaluation can share it and its compiled code.
+    """
 
     def __init__(self, agent: Agent, spec: EnvironmentSpec, compute: Compute):
         self.spec = spec
@@ -64,7 +71,7 @@ class Policy:
 
     @property
     def explores_plainly(self) -> bool:
-        """False if the exploration is the user's, which may keep a state or draw random numbers."""
+        """Whether the exploration is the shipped epsilon-greedy. A user's may keep state or draw random numbers."""
         return self._explore is epsilon_greedy
 
     def init(self, key: jax.Array) -> Weights:
@@ -97,7 +104,7 @@ class Policy:
         )
 
     def _fit(self, memo: Memo, weights: Weights, frames: Array, training: bool, key: Any) -> None:
-        """Empties a memo, and makes it the size for this many states."""
+        """Empties `memo`, and sizes it for `frames`. Its data stays None if the kernels cannot use a memo."""
         memo.weights, memo.states, memo.data = None, len(frames), None
         if self.compute.path == "sparse" and len(frames) <= MOST_STATES:
             memo.data = empty_memo(
@@ -113,9 +120,9 @@ class Policy:
         memo: Memo | None = None,
         occasion: Occasion = _EVALUATING,
     ) -> Array:
-        """(N, A): the chance of each action in each of the states (N, stack_size, *frame).
+        """Returns each action's probability, (N, A), in the states `frames`, (N, stack_size, *frame).
 
-        Pass the same `memo` at each step, if the weights stand still for several steps.
+        If the weights stay the same for several steps, pass the same `memo` at each of them.
         """
         if weights is None or (epsilon == 1 and self.explores_plainly):
             return np.full((len(frames), self.spec.num_actions), 1 / self.spec.num_actions)
@@ -129,7 +136,7 @@ class Policy:
         memo: Memo | None = None,
         occasion: Occasion = _EVALUATING,
     ) -> Array:
-        """(N, A): the first half of `probabilities`. The greedy action is the largest."""
+        """Runs the network, and returns the (N, A) numbers that the greedy action maximises."""
         seed, training = occasion
         key = np.array(divmod(seed, 2**32), np.uint32) if self.is_random else None
         if memo and memo.states != len(frames):
@@ -143,7 +150,7 @@ class Policy:
         return np.asarray(self._preferences(weights, frames, threads, training, key))
 
     def explore(self, preferences: Array, epsilon: float) -> Array:
-        """The second half."""
+        """Applies the agent's exploration to `preferences` (N, A). Returns each action's probability, (N, A)."""
         if self.explores_plainly:
             return epsilon_greedy(preferences, epsilon)
         with blaming("Agent.exploration"):

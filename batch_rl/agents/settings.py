@@ -1,4 +1,7 @@
-"""What an agent is configured by. The defaults are the 2019 protocol's, and all periods are in steps."""
+"""The settings of an agent, which gin binds as `Agent.<name>`. docs/configuration.md describes each one.
+
+The defaults are the 2019 protocol's. All periods are in steps, and a step is one action in one emulator.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,17 +18,16 @@ class Agent:
     torso: Callable[[], Any] | None = None  # Returns a Flax module, which replaces the network's own torso.
     loss: Loss | None = None
     exploration: Exploration = epsilon_greedy
-    augment: Augmentation | None = (
-        None  # Changes the states of each batch, and never those that are acted in.
-    )
+    # Changes the states of each training batch, but never the states that the agent acts in.
+    augment: Augmentation | None = None
     gamma: float = 0.99
-    update_horizon: int = 1
+    update_horizon: int = 1  # The n of the n-step returns.
     # If set, the horizon starts here, and moves geometrically to `update_horizon` over the decay period.
     first_update_horizon: int | None = None
     horizon_decay_period: int = 250_000
     double_q: bool = False
-    bootstrap_on_timeout: bool = False
-    min_replay_history: int = 20_000
+    bootstrap_on_timeout: bool = False  # If False, the time limit ends a return as a game over does.
+    min_replay_history: int = 20_000  # The steps that are played before the first update.
     update_period: int = 4
     target_update_period: int = 8_000
     epsilon_train: float = 0.01
@@ -36,9 +38,9 @@ class Agent:
     replay_capacity: int = 1_000_000
     batch_size: int = 32
     offline_share: float = 0.0  # In an online run, the share of each batch that is drawn from fixed data.
-    # These three belong to the "rollout" scheme, which has no replay buffer and no target network.
-    rollout_length: int = 32  # Steps of each emulator.
-    rollout_epochs: int = 2
+    # The next three belong to the "rollout" scheme (PQN), which has no replay buffer and no target network.
+    rollout_length: int = 32  # The steps that each emulator plays in one rollout.
+    rollout_epochs: int = 2  # The passes that the learner makes over each rollout.
     q_lambda: float = 0.65
 
     @property
@@ -46,7 +48,7 @@ class Agent:
         return max(self.update_horizon, self.first_update_horizon or 1)
 
     def horizon_at(self, step: int) -> int:
-        """The n of the n-step returns, after that many steps of an online run."""
+        """Returns the n of the n-step returns after `step` steps of an online run."""
         first = self.first_update_horizon or self.update_horizon
         return round(first * (self.update_horizon / first) ** min(1, step / self.horizon_decay_period))
 

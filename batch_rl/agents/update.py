@@ -16,10 +16,11 @@ from batch_rl.errors import UserError
 from batch_rl.kernels.fused import IdleRows
 from batch_rl.system.blame import blaming, defined_at
 
-# Updates in one call. XLA optimises less inside a loop: on its CPU back end, an update there is four times slower.
+# A call with at most this many updates is unrolled. XLA optimises less inside a loop: on its CPU back end, an
+# update there is four times slower.
 _MOST_UNROLLED = 4
 
-# From the ids of frames to those frames. It is a pytree, and so can be an argument of a call.
+# A function from the ids of frames to those frames. It is a pytree, so it can be passed to a jitted function.
 Lookup = Callable[[Any], Any]
 
 
@@ -27,15 +28,15 @@ class LearnerState(NamedTuple):
     online: Weights
     target: Weights  # None with rollouts.
     optimizer: Any
-    key: jax.Array  # With `updates`, it gives each update its own key.
-    updates: jax.Array
+    key: jax.Array  # Constant. Each update's key is this one, folded with `updates`.
+    updates: jax.Array  # The number of updates so far.
 
 
 class Prepared(NamedTuple):
     """An update that has been worked out, and not yet applied."""
 
     gradient: Any
-    metrics: jax.Array  # In the order of `Update.metric_names`. One array is one transfer.
+    metrics: jax.Array  # Ordered as `Update.metric_names`, and stacked so that they take one transfer.
     losses: jax.Array  # (B,)
 
 
@@ -49,6 +50,7 @@ class Update:
     def prepare(
         self, state: LearnerState, batch: Transitions, importance: Any, threads: int | None
     ) -> Prepared:
+        """Computes one batch's gradient, losses and metrics. Does not use `state.optimizer`."""
         key = jax.random.fold_in(state.key, state.updates)
         with self._policy.compute.tracing(threads):
             weights = state.online, state.target
@@ -71,15 +73,19 @@ class Update:
     def apply(
         self, state: LearnerState, prepared: Prepared, idle: IdleRows | None = None
     ) -> tuple[LearnerState, jax.Array, IdleRows | None]:
-        """Returns the new state, the metrics and the new `idle`. Does not use `state.target`."""
+        """Takes the optimiser's step. Returns the new state, the metrics and the new `idle` counts.
+
+        The metrics are NaN if the step found a weight that is not finite. Does not use `state.target`.
+        """
         with blaming("The optimiser"):
             online, optimizer, finite, idle = descend(
                 prepared.gradient, state.online, state.optimizer, self._optimizer, idle
             )
-        # Weight decay would shrink the other collections too.
+        # Only "params" is trained. Weight decay would otherwise shrink the other Flax collections too.
         online = {name: online[name] if name == "params" else old for name, old in state.online.items()}
         state = state._replace(online=online, optimizer=optimizer, updates=state.updates + 1)
-        # A loss that is not finite reports itself, and its other metrics help to find the cause.
+        # If the loss is already not finite, keep the other metrics as they are, since they help to find the
+        # cause.
         reported = finite | ~jnp.isfinite(prepared.metrics[0])
         return state, jnp.where(reported, prepared.metrics, jnp.nan), idle
 
@@ -91,10 +97,10 @@ class Update:
         columns: jax.Array,
         lookup: Lookup | None = None,
     ) -> tuple[LearnerState, jax.Array, jax.Array]:
-        """An update per batch, in one call. Returns the state, the summed metrics and all the losses.
+        """Makes one update per batch in a single call. Returns the state, the summed metrics and all the losses.
 
-        `columns` has a float32 row per field of `Transitions` after `frames`, and the importance weights.
-        With a `lookup`, `frames` holds only ids.
+        For T transitions, `columns` is (6, T) float32: a row for each field of `Transitions` after `frames`,
+        and then the importance weights. With a `lookup`, `frames` holds only ids.
         """
 
         def step(state: LearnerState, inputs: tuple[jax.Array, jax.Array]) -> tuple[LearnerState, Any]:

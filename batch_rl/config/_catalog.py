@@ -22,6 +22,7 @@ from batch_rl.errors import UserError, suggest
 from batch_rl.kernels.torso import NatureTorso
 
 SETTINGS: dict[str, Any] = {cls.__name__: cls for cls in (Runner, Environment, OfflineData, Agent, Optimizer)}
+# A *part* is a shipped network, torso, loss or other function that a config can name with `@`.
 PARTS: dict[str, Any] = {
     part.__name__: part
     for part in (
@@ -41,11 +42,12 @@ PARTS: dict[str, Any] = {
         epsilon_greedy,
     )
 }
-# Registered, so that users' own configurables can take them as arguments. The originals stay unwrapped.
+# These parts are registered with gin, so that users' own configurables can take them as arguments. Registering
+# does not wrap the originals.
 with gin.unlock_config():  # The program that calls `batch_rl.train` may have finalised a config of its own.
     for _name, _part in PARTS.items():
         gin.register(_name, module="batch_rl")(_part)
-# Not registered: users have been free to give gin these names themselves, and a second one would be ambiguous.
+# These parts are not registered. A user's module may register the same name, which gin would then find ambiguous.
 UNREGISTERED = {
     part.__name__: part
     for part in (
@@ -73,7 +75,7 @@ _NOT_BINDABLE = ("name", "parent", "torso", "kernel_init", "dense")
 
 
 def parameters(name: str) -> dict[str, inspect.Parameter]:
-    """The bindable parameters of a settings class or a shipped part."""
+    """Returns the parameters of a settings class or a shipped part that a config can bind."""
     hidden = _NOT_BINDABLE if name in PARTS else ()
     return {
         parameter.name: parameter
@@ -83,7 +85,11 @@ def parameters(name: str) -> dict[str, inspect.Parameter]:
 
 
 def our_name(selector: str) -> str | None:
-    """The short name of a settings class or shipped part, or None for anything else."""
+    """Returns the short name of the settings class or shipped part that a gin selector means, or else None.
+
+    A user's configurable hides an unregistered part of the same name. A clash with a registered part is an
+    error.
+    """
     name = selector.removeprefix("batch_rl.")
     # Dopamine has a QuantileNetwork too, which could not run here and so cannot be what is meant.
     if name in PARTS and name == selector and not hasattr(sys.modules.get("dopamine.jax.networks"), name):
@@ -102,7 +108,9 @@ def our_name(selector: str) -> str | None:
 
 
 class Preset(NamedTuple):
-    family: str  # The `--agent_name` that agrees with it, besides its own.
+    """The defaults that an `Agent.name` selects."""
+
+    family: str  # A second `--agent_name` that is accepted for this agent, such as "quantile" for "cql".
     bindings: dict[str, Any]  # Defaults that the config may override.
 
 
@@ -148,13 +156,13 @@ PRESETS["pqn"].bindings.update(
         "Optimizer.max_grad_norm": 10.0,
     }
 )
-# The paper syncs its target every 8,000 updates.
+# BCQ's paper syncs its target every 8,000 updates, which is 32,000 steps.
 PRESETS["bcq"].bindings["Agent.target_update_period"] = 32_000
-# By agent, the former values of defaults that were wrong. Runs that began with them keep them.
+# For each agent, the `Agent` defaults that differ in an earlier release. A run that began with one keeps it.
 CORRECTED = {"bcq": {"target_update_period": 8_000}}
-# What an agent of the user's own starts from: any other name, with one of its parts bound.
+# The defaults for an agent of the user's own, whose name is not in PRESETS.
 CUSTOM = _preset("dqn", "DQNNetwork", "dqn_loss", _DQN_ADAM)
-_METHOD_CONFIGS = {
+_METHOD_CONFIGS = {  # Agents that have a gin file in configs/ and no preset, with that file's name.
     "iqn": "iqn",
     "full_rainbow": "full_rainbow",
     "munchausen": "munchausen",
@@ -163,13 +171,20 @@ _METHOD_CONFIGS = {
 
 
 def preset_for(name: str, bound: Container[str]) -> Preset:
-    """In version 0.1, "pqn" with a part bound was an agent of the user's own, and so it stays."""
+    """Returns the defaults for the agent `name`, given the parameters that the config has `bound`.
+
+    An agent called "pqn" that binds its own network, loss or exploration counts as the user's own, because
+    configs for version 0.1 may use that name for one.
+    """
     own = name == "pqn" and any(f"Agent.{part}" in bound for part in ("network", "loss", "exploration"))
     return CUSTOM if own else PRESETS.get(name, CUSTOM)
 
 
 def check_name(name: str, bound: Container[str]) -> list[str]:
-    """Refuses an agent's name that promises what its bindings do not give. Returns a note if it only may."""
+    """Refuses a name without a preset if the config binds no part, or if it names a method that needs a gin file.
+
+    Returns a note if the agent gets DQN's network and loss, but its name resembles a shipped agent's.
+    """
     if name in PRESETS or "Agent.network" in bound or "Agent.loss" in bound:
         return []
     if (config := _METHOD_CONFIGS.get(name.lower())) and "Agent.exploration" not in bound:
@@ -188,7 +203,7 @@ def check_name(name: str, bound: Container[str]) -> list[str]:
 
 
 def agent_spelling(typed: Any) -> str:
-    """A shipped agent's name in lower case. Any other name stays as it was typed."""
+    """Returns a shipped agent's name in lower case, and any other name as it was typed."""
     text = str(read_bare_word(typed))
     return text.lower() if text.lower() in PRESETS else text
 

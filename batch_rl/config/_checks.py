@@ -17,7 +17,11 @@ _NOT_USED_BY = {**dict.fromkeys(("adam", "adamw", "radam"), _RMSPROP_ONLY), "rms
 
 
 def idle_settings(effective: Mapping[str, Any], bound: Iterable[str]) -> list[str]:
-    """Notes on values that leave a setting or a network with nothing to do."""
+    """Returns notes on settings that have no effect, given the others.
+
+    `effective` has the value of every parameter that the run uses, and `bound` names those that the config
+    sets.
+    """
     name = effective["Optimizer.name"]
     notes = [
         f"Optimizer.{key} is ignored: {name} has no such setting."
@@ -41,7 +45,7 @@ def idle_settings(effective: Mapping[str, Any], bound: Iterable[str]) -> list[st
             for key, value in effective.items()
             if key.endswith(".hidden_sizes") and value != Network.hidden_sizes
         ]
-    # One head is the old class's default.
+    # The 2019 code's default is one head, so a config written for it can get this by accident.
     if effective.get("MultiHeadNetwork.num_heads") == 1 and "multi_head_loss.transform_strategy" in effective:
         notes.append("With one head, this agent is plain DQN. REM and the ensemble have num_heads = 200.")
     return notes

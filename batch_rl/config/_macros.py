@@ -1,4 +1,4 @@
-"""Gin's `%name` macros, expanded before any binding is checked."""
+"""Expands gin's `%name` macros, before any binding is checked."""
 
 import ast
 import contextlib
@@ -51,7 +51,11 @@ def _is_literal(value: Any) -> bool:
 
 
 def unused_macro_note(macro: Binding) -> str:
-    """Raises if it is more likely a binding that lost its selector."""
+    """Returns a note that a macro is never used.
+
+    Raises UserError if it looks like a binding that lacks its class, such as `gamma = 0.9` for `Agent.gamma =
+    0.9`.
+    """
     owners = {name: owner for owner in (*PARTS, *SETTINGS) for name in parameters(owner)}
     close = f"{macro.name}_name" if f"{macro.name}_name" in owners else closest(macro.name, owners)
     if macro.name in owners or macro.where == "--gin_bindings":

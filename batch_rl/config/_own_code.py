@@ -43,9 +43,10 @@ def _empty_gin() -> Iterator[None]:
 def working_directory_importable(
     wanted: bool, received: Received | None
 ) -> contextlib.AbstractContextManager[None]:
-    """Under `python -m` it already is, but not under `batch-rl`.
+    """Returns a context in which modules in the working directory can be imported, if that is `wanted`.
 
-    An untrusted folder stays off the path, because helper processes inherit the path and have no guard.
+    `python -m` puts that directory on the path, but the `batch-rl` command does not. An untrusted folder stays
+    off the path, because helper processes inherit the path and do not check what they import.
     """
     return importable([Path.cwd()] if wanted and not (received and received.forbids(Path.cwd())) else [])
 
@@ -62,7 +63,7 @@ def run_imports(imports: Sequence[Import], received: Received | None) -> tuple[s
 
 
 def own_configurables(names: Iterable[str]) -> dict[str, Any]:
-    """The user's functions and classes behind these gin names. Unknown names are refused elsewhere."""
+    """Returns the user's functions and classes behind these gin names. Unknown names are refused elsewhere."""
     found = {}
     for name in names:
         with contextlib.suppress(ValueError, KeyError):
@@ -71,12 +72,15 @@ def own_configurables(names: Iterable[str]) -> dict[str, Any]:
 
 
 def own_names() -> list[str]:
-    """The short names of all that gin knows, which are mostly the user's."""
+    """Returns the short name of every configurable that gin knows. Most of them are the user's."""
     return [selector.rpartition(".")[2] for selector, _ in gin.config._REGISTRY.items()]
 
 
 def own_defaults(configurables: Mapping[str, Any]) -> dict[str, Any]:
-    """The defaults that gin could bind in their place. Recording them lets a resume see that one has changed."""
+    """Returns those default arguments of the user's configurables that can be written as gin bindings.
+
+    A run records them, so that it can tell on resuming whether one has changed.
+    """
     defaults = {}
     for selector, configurable in configurables.items():
         with contextlib.suppress(ValueError, TypeError):  # A built-in may have no signature.
@@ -99,7 +103,7 @@ def _can_bind(key: str, value: Any) -> bool:
 
 
 def code_checksums(sources: Mapping[str, Source], configurables: Mapping[str, Any]) -> dict[str, str]:
-    """A checksum for each of the user's modules, and for each configurable that a script or notebook defines."""
+    """Returns a checksum for each of the user's modules, and each configurable that a script or notebook defines."""
     found = checksums(sources)
     for name, configurable in configurables.items():
         with contextlib.suppress(OSError, TypeError):  # Python's own prompt keeps no source.

@@ -28,7 +28,7 @@ _BARE_VALUE = re.compile(r"(?P<left>\s*[\w./]+\s*=\s*)(?P<value>[^\s'\"@%\[({#][
 
 @dataclass(frozen=True)
 class Reference:
-    """`@name`, or `@name()`."""
+    """A gin value that names a configurable: `@name`, or `@name()` if `call` is set."""
 
     name: str
     call: bool = False
@@ -39,7 +39,7 @@ class Reference:
 
 @dataclass(frozen=True)
 class Macro:
-    """`%name`."""
+    """A gin value that names a macro or a constant: `%name`."""
 
     name: str
 
@@ -59,8 +59,10 @@ class BareWord:
 
 @dataclass(frozen=True)
 class Binding:
-    selector: str  # With its scope, if it has one.
-    parameter: str  # Empty for a macro.
+    """A gin statement `selector.parameter = value`, or a macro's definition `selector = value`."""
+
+    selector: str  # The class or function, such as "Agent", with any gin scope before it.
+    parameter: str  # Empty if the statement defines a macro.
     value: Any
     where: str
 
@@ -88,7 +90,7 @@ class _Delegate(config_parser.ParserDelegate):
 
 
 def read_statements(files: Sequence[str], bindings: Sequence[str], text: str = "") -> list[Binding | Import]:
-    """The statements of `text`, then of the files, then of the bindings."""
+    """Returns the statements of `text`, then of the files, then of the bindings, with includes expanded."""
     statements = list(_parse(text, "the saved config", ()))
     for entry in files:
         for name in [entry] if Path(entry).is_file() else entry.split(","):
@@ -99,13 +101,17 @@ def read_statements(files: Sequence[str], bindings: Sequence[str], text: str = "
 
 
 def folders_of(statements: Sequence[Binding | Import]) -> set[Path]:
-    """The folders of the files, included ones too, that the statements were read from."""
+    """Returns the folders of the files, included ones too, that the statements were read from."""
     files = (statement.where.rpartition(", line ")[0] for statement in statements)
     return {Path(os.path.abspath(file)).parent for file in files if file}
 
 
 def find_config(name: str, beside: Path | None = None, *, included: bool = False) -> Path:
-    """A file as named, or else the shipped config of that path. Only an include may give a shipped one's bare name."""
+    """Returns the path of a gin file, or raises UserError.
+
+    It looks in the folder `beside`, then at `name` itself, and then among the shipped configs, for a name such
+    as "configs/dqn.gin". An `included` file may also name a shipped config without its folder, as in "dqn.gin".
+    """
     plain = name.removeprefix("./")
     shipped = [
         SHIPPED / new / plain[len(old) :] for old, new in _SHIPPED_NAMES.items() if plain.startswith(old)
@@ -165,6 +171,7 @@ def _parse(text: str, source: str, parents: tuple[Path, ...]) -> Iterator[Bindin
 
 
 def _quote_bare_value(line: str) -> str:
+    """Rewrites a value that gin cannot parse, such as `Pong` or `false`, as a macro that `_Delegate` decodes."""
     match = _BARE_VALUE.fullmatch(line)
     if not match or match["value"].endswith("\\"):
         return line

@@ -1,4 +1,4 @@
-"""Checks each bound value against its parameter's type and range, and reads it where it has one meaning."""
+"""Checks each bound value against its parameter's type and range, and converts it to that type."""
 
 import collections.abc
 import math
@@ -12,7 +12,8 @@ from batch_rl.config._statements import BareWord, Binding, Reference
 _WORDS = {"true": True, "false": False, "none": None}
 _SHARE = (0, 1)
 _POSITIVE = (1e-300, math.inf)
-# Numbers that are not listed must be at least 0. The upper limits refuse typing slips that would hang.
+# The inclusive range of each parameter. One that is not listed must be at least 0. The upper limits catch typing
+# slips that would make a run hang.
 _RANGES: dict[str, tuple[float, float]] = {
     "seed": (0, 2**32 - 1),
     "num_iterations": (1, 100_000),
@@ -65,11 +66,15 @@ _RANGES: dict[str, tuple[float, float]] = {
 
 
 def read_bare_word(value: Any) -> Any:
-    """A value for a parameter of unknown type: `false` is a boolean, and any other bare word is text."""
+    """Reads an unquoted word: `true`, `false` and `none` in any case are Python's constants, and others are text.
+
+    Any value that is not a `BareWord` is returned unchanged.
+    """
     return _WORDS.get(value.text.lower(), value.text) if isinstance(value, BareWord) else value
 
 
 def checked_value(binding: Binding, annotation: Any) -> Any:
+    """Returns the binding's value as the type `annotation`, or raises a UserError that says what was expected."""
     value, words = read_bare_word(binding.value), ()
     if typing.get_origin(annotation) in (types.UnionType, typing.Union):  # X, or None, a word or a function.
         annotation, other = typing.get_args(annotation)

@@ -1,4 +1,4 @@
-"""The environment that a config describes."""
+"""Builds the `EnvironmentSpec` that a config describes."""
 
 import dataclasses
 from typing import Any
@@ -22,7 +22,7 @@ def described_environment(settings: Environment, max_episode_steps: int | None) 
     limit = max_episode_steps or _MAX_EPISODE_STEPS
     options = {name: value for name, value in dataclasses.asdict(settings).items() if value is not None}
     if settings.gym_id is None:
-        del options["terminal_on_life_loss"]  # The game goes on, so this is the learner's business.
+        del options["terminal_on_life_loss"]  # This affects only the learner's returns, and not the game.
         return atari_environment(options.pop("game_name"), max_episode_steps=limit, **options)
     for name in ("sticky_actions", "frame_skip", "screen_size", "terminal_on_life_loss", *ATARI_OPTIONS):
         if options.get(name):
@@ -33,7 +33,7 @@ def described_environment(settings: Environment, max_episode_steps: int | None) 
 
 
 def offline_environment(config: Config, data: EnvironmentSpec) -> tuple[EnvironmentSpec, list[str]]:
-    """Where an agent trained on `data` is evaluated, and notes on how that differs from the data."""
+    """Returns the environment in which to evaluate an agent trained on `data`, and notes on how the two differ."""
     settings = config.environment
     facts = {
         "game": (settings.game_name or settings.gym_id, data.game),
@@ -64,7 +64,7 @@ def offline_environment(config: Config, data: EnvironmentSpec) -> tuple[Environm
 
 
 def _evaluation_options(settings: Environment, data: EnvironmentSpec) -> dict[str, Any]:
-    """The bound options that differ from the data's, once they are known to be valid."""
+    """Returns the bound Atari options that differ from the data's, after checking that the game accepts them."""
     bound = {name: getattr(settings, name) for name in ATARI_OPTIONS if name != "full_action_space"}
     changes = {name: value for name, value in bound.items() if value not in (None, getattr(data, name))}
     if changes and data.kind != "atari":
@@ -77,7 +77,7 @@ def _evaluation_options(settings: Environment, data: EnvironmentSpec) -> dict[st
 
 
 def option_bindings(spec: EnvironmentSpec) -> dict[str, Any]:
-    """The bindings for those of an Atari game's options that are not the 2019 protocol's."""
+    """Returns the `Environment` bindings for an Atari game's options that differ from the 2019 protocol's."""
     options = spec_options(spec)
     if spec.sticky_probability not in (0, STICKY_PROBABILITY):
         options["sticky_probability"] = spec.sticky_probability

@@ -66,8 +66,8 @@ _REPLAY_ONLY = {
     "Agent.target_update_period",
     "Agent.replay_capacity",
 }
-# These are newer than format version 1, and are recorded only where they are not the default. So a run that does not
-# use them has the settings, and writes the bytes, that it always had.
+# Format version 1 does not list these settings, so they are recorded only if they differ from the default. A run
+# that leaves them alone then records the same settings, and writes the same bytes, in every release.
 _RECORDED_IF_SET = {
     *_HORIZON_SCHEDULE,
     "Agent.torso",
@@ -96,10 +96,23 @@ def load_config(
     received: Received | None = None,
     trust: bool = False,
 ) -> Config:
-    """Reads `text`, the files and the bindings, in that order. `overrides` win over all, unless None.
+    """Reads `text`, the files and the bindings, in that order, and returns the checked `Config`.
 
-    `received` has the folders that `text` came from. Code in a run that holds one of the gin files needs `trust`.
     Gin's global state is left as it was: see `Config.activated`.
+
+    Args:
+        files: the paths of gin files.
+        bindings: gin statements, such as "Runner.num_iterations = 10".
+        offline: whether the run learns only from fixed data.
+        agent_name: the `--agent_name` flag. It must agree with any `Agent.name` that is bound.
+        overrides: values by parameter, such as {"Runner.seed": 1}. They win over all else, unless they are
+            None.
+        text: a saved config, such as a run's `config.gin`.
+        received: the folders that `text` came from, and whether code in them may run.
+        trust: whether code may run from a run folder that holds one of the gin files.
+
+    Example:
+        config = load_config(["configs/dqn.gin"], overrides=shorthands(game="Pong", seed=1))
     """
     statements = read_statements(files, bindings, text)
     imports = [s for s in statements if isinstance(s, Import)]
@@ -170,7 +183,7 @@ def shorthands(
     sticky_actions: bool | None = None,
     subset: str | None = None,
 ) -> dict[str, Any]:
-    """The `overrides` that the flags and arguments of these names stand for."""
+    """Returns the `overrides` for `load_config` that flags such as `--game` and `--seed` stand for."""
     return {
         "Environment.game_name": game,
         "Environment.sticky_actions": sticky_actions,
@@ -204,7 +217,10 @@ def _override_bindings(
 
 
 def _sort_bindings(bindings: Sequence[Binding]) -> tuple[dict[str, Any], list[Binding]]:
-    """Returns the checked values of our own parameters, and the bindings of the user's. The last one wins."""
+    """Splits bindings into the checked values of batch_rl's parameters, and the bindings of the user's own code.
+
+    If a parameter is bound twice, the last binding wins.
+    """
     values: dict[str, Any] = {}
     users: dict[str, Binding] = {}
     for binding in bindings:
@@ -217,7 +233,7 @@ def _sort_bindings(bindings: Sequence[Binding]) -> tuple[dict[str, Any], list[Bi
 
 
 def _unbound(defaults: Mapping[str, Any], users: Sequence[Binding]) -> list[Binding]:
-    """Bindings for the defaults that the config leaves alone, under any spelling of their configurable's name."""
+    """Returns a binding for each of the `defaults` that the user has not bound, with or without a module prefix."""
     bound = {(b.selector.rpartition(".")[2], b.parameter) for b in users if "/" not in b.selector}
     found = {}
     for key, value in defaults.items():
@@ -268,7 +284,10 @@ def _references(value: Any) -> Iterator[Reference]:
 def _with_defaults(
     name: str, values: dict[str, Any], users: Sequence[Binding], offline: bool, notes: list[str]
 ) -> dict[str, Any]:
-    """Every parameter that this run uses, bound or not."""
+    """Returns the value of every parameter that this run uses: as bound, or else the preset's, or else the default.
+
+    It adds to `notes` if the config binds a parameter that the run does not use.
+    """
     notes += check_name(name, values)
     chosen = {
         "Agent.exploration": Reference("epsilon_greedy"),
@@ -278,9 +297,8 @@ def _with_defaults(
     chosen["Agent.name"] = name
     if any(key.startswith("NatureTorso.") for key in values):
         chosen.setdefault("Agent.torso", Reference("NatureTorso"))
-        if chosen.get("Agent.network") == Reference(
-            "PQNNetwork"
-        ):  # One binding must not undo its other choices.
+        # Binding one NatureTorso setting must not undo PQN's other ones.
+        if chosen.get("Agent.network") == Reference("PQNNetwork"):
             chosen = {f"NatureTorso.{key}": value for key, value in PQN_TORSO.items()} | chosen
     idle = _REPLAY_ONLY if chosen.get("Agent.replay_scheme") == "rollout" else _ROLLOUTS_ONLY
     idle = idle | _ONLINE_ONLY if offline else idle
@@ -309,7 +327,7 @@ def _build_section(selector: str, effective: Mapping[str, Any]) -> Any:
 
 
 def _resolve(value: Any, effective: Mapping[str, Any]) -> Any:
-    """The callable that a reference names, with its bindings."""
+    """Turns a `Reference` into the callable that it names, with its bindings. Other values are left unchanged."""
     if not isinstance(value, Reference):
         return value
     if value.name in PARTS and our_name(value.name):

@@ -18,22 +18,26 @@ ATARI_OPTIONS = ("full_action_space", "mode", "difficulty", "sticky_probability"
 
 @dataclass(frozen=True, kw_only=True)
 class Runner:
+    """A run's length, its evaluation, and how it is computed. docs/configuration.md describes each setting."""
+
     seed: int = 0
     num_iterations: int = 200
-    training_steps: int = 250_000
-    evaluation_steps: int = 125_000
+    training_steps: int = 250_000  # Steps per iteration.
+    evaluation_steps: int = 125_000  # Steps per iteration. 0 turns evaluation off.
     max_steps_per_episode: int | None = None  # None: 27,000 online, and the dataset's offline.
     num_envs: int = 1
     num_eval_envs: int = 8
-    eval_noop_max: int = 0  # Frames. 0: as in Environment.noop_max.
-    policy_period: int = 10  # Iterations.
+    eval_noop_max: int = 0  # The most no-op frames that begin an evaluation episode. 0: Environment.noop_max.
+    policy_period: int = 10  # The iterations between saved policies.
     behaviour_policy: str | None = None  # A saved policy that acts, frozen, in place of a learner.
     compute_path: ComputePath = "auto"
-    num_workers: int | None = None  # Emulator processes. None: by the cores.
-    concurrent_evaluation: bool | None = None  # None: if cores are free.
-    precision: Precision | None = None  # None: float32.
-    deterministic: bool | None = None  # None: True.
-    device_replay_gb: float | None = None  # The most that frames may take there. None: half of what is free.
+    num_workers: int | None = None  # The number of emulator processes. None: chosen from the cores.
+    # Whether to evaluate while the next iteration trains. None: if there is an accelerator and cores to spare.
+    concurrent_evaluation: bool | None = None
+    precision: Precision | None = None  # None: JAX's own setting, or else float32.
+    deterministic: bool | None = None  # None: True, unless XLA_FLAGS says otherwise.
+    # The most device memory that the replay's frames may take. None: half of what is free.
+    device_replay_gb: float | None = None
 
     def compute(self) -> Compute:
         return choose_compute(self.compute_path, self.precision, self.deterministic)
@@ -41,7 +45,11 @@ class Runner:
 
 @dataclass(frozen=True, kw_only=True)
 class Environment:
-    """Offline, the dataset says all of this. Evaluation may differ in stickiness, mode, difficulty and no-ops."""
+    """The game, and how it is played.
+
+    An offline run takes these settings from its dataset. It may bind other sticky actions, mode, difficulty or
+    no-ops for its evaluation.
+    """
 
     game_name: str | None = None
     gym_id: str | None = None
@@ -53,31 +61,37 @@ class Environment:
     mode: int | None = None  # This and the difficulty are ALE's. None: the game's default.
     difficulty: int | None = None
     sticky_probability: float | None = None  # None: 0.25, if sticky actions are on.
-    noop_max: int | None = None  # Frames. None: 0.
-    terminal_on_life_loss: bool = False  # Online only. It ends the learner's return, and never the episode.
+    noop_max: int | None = None  # The most no-op frames that begin an episode. None: 0.
+    # Online only. A lost life ends the learner's return, but never the episode.
+    terminal_on_life_loss: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class OfflineData:
-    subset: str = "all"
-    preload: Preload = False
+    """Which part of the fixed data a run learns from, and how it is read."""
+
+    subset: str = "all"  # The steps to learn from, such as "paper:1%". See docs/reading.md.
+    preload: Preload = False  # True keeps the compressed shards in memory, and "decoded" their frames.
     allow_mixed: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    offline: bool  # An online run may learn from fixed data too, but it also plays.
+    """Everything that configures one run, checked and with all defaults filled in. `load_config` builds it."""
+
+    offline: bool  # True if the run learns only from fixed data. An online run may mix some in.
     runner: Runner
     environment: Environment
     agent: Agent
     optimizer: Optimizer
     data: OfflineData
     bindings: dict[str, str]  # Every effective binding, in gin's syntax.
-    imports: tuple[str, ...]  # Users' modules.
+    imports: tuple[str, ...]  # The user's modules that the config imports.
     own_defaults: dict[str, str]  # The defaults of the user's configurables, whether or not they are bound.
-    sources: dict[str, Source]  # Of the user's modules, and of those that they import.
+    sources: dict[str, Source]  # The source of the user's modules, and of those that they import.
     code: dict[str, str]  # Checksums of the user's code, as the manifest records them.
-    corrected: dict[str, Any]  # The former values of the agent's defaults that a release has corrected.
+    # Unbound `Agent` settings whose default differs in an earlier release, with that value. See `as_begun`.
+    corrected: dict[str, Any]
     notes: tuple[str, ...]  # What the user should know about how the files were read.
     # Build and run the agent inside `with config.activated():`, where the user's configurables get their bindings.
     activated: Callable[[], AbstractContextManager[None]]
@@ -88,7 +102,10 @@ class Config:
         return gin_text(self.imports, self.bindings)
 
     def as_begun(self, recorded: Mapping[str, str]) -> "Config":
-        """The config for a run with these recorded settings. It keeps any former default that it began with."""
+        """Returns the config with which to resume a run that has these `recorded` bindings.
+
+        If the run began with an earlier release's default for a setting in `corrected`, it keeps that value.
+        """
         kept = {
             name: old for name, old in self.corrected.items() if recorded.get(f"Agent.{name}") == repr(old)
         }

@@ -1,4 +1,11 @@
-"""The Nature torso and its fused gradient step, on sparse C++ kernels for the CPU.
+"""The Nature torso and its gradient step, on sparse C++ kernels for the CPU. docs/kernels.md explains them.
 
-Private, with all its modules. `batch_rl.agents` exports `NatureTorso`.
+The package is private, except for `NatureTorso`, which `batch_rl.agents` exports. Its modules share these
+words:
+
+- The *torso* is the Nature DQN's three convolutions and its dense layer of 512 units.
+- The *dense kernel* is that layer's weight matrix. It has one row per input, and holds most of the weights.
+- The *tape* is what a forward pass saves for the backward pass.
+- The *fused step* is a backward pass that also applies the optimiser's update to the dense kernel, in place.
+- A *memo* holds the activations of the last states acted in, so that only what has changed is recomputed.
 """

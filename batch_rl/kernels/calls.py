@@ -1,4 +1,4 @@
-"""The native calls as JAX functions. csrc/handlers.cc is the other side."""
+"""Wraps the C++ kernels as JAX functions. Each one calls a handler in csrc/handlers.cc."""
 
 import enum
 import itertools
@@ -15,7 +15,7 @@ from batch_rl.system.machine import reuse_large_blocks
 
 CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # channels, window, stride
 FEATURES = 512
-DENSE_KERNEL, DENSE_BIAS = 3, 7  # among the leaves of Weights
+DENSE_KERNEL, DENSE_BIAS = 3, 7  # Their positions among the leaves of `Weights`.
 
 
 class Weights(NamedTuple):
@@ -38,9 +38,11 @@ class Layout(NamedTuple):
     height: int
     width: int
     padded: bool = True
-    normalized: bool = False  # Then the "features" are the dense layer's sums, with no ReLU.
+    # Whether layers are normalised. If so, the kernels return the dense layer's output before its normalisation
+    # and ReLU, and `NatureTorso` applies those.
+    normalized: bool = False
     motion_gain: float | None = None  # See `NatureTorso`.
-    dense: bool = True  # Otherwise the dense kernel has no rows, and the features are the last convolution's.
+    dense: bool = True  # If False, the dense kernel has no rows, and the features are the last convolution's.
 
     @property
     def native(self) -> tuple[int, ...]:
@@ -48,7 +50,10 @@ class Layout(NamedTuple):
         return self.batch, self.planes, self.height, self.width, self.padded, self.normalized
 
     def first_kernel(self, kernel: jax.Array) -> jax.Array:
-        """From the stored first kernel to the one that is applied. The map is symmetric, so it serves gradients too."""
+        """Applies `motion_gain` to the first convolution's stored kernel, and returns the kernel to convolve with.
+
+        The map is linear and symmetric, so it also turns that kernel's gradient into the stored kernel's.
+        """
         if self.motion_gain is None:
             return kernel
         still = kernel.mean(axis=2, keepdims=True)
@@ -70,7 +75,10 @@ class Layout(NamedTuple):
 
 
 class Rule(enum.IntEnum):
-    """What the backward pass makes of the dense kernel. Mirrors csrc/torso.h, as does Settings."""
+    """What the backward pass returns for the dense kernel: its gradient, or its value after an optimiser's step.
+
+    The numbers must match `Rule` in csrc/torso.h.
+    """
 
     GRADIENT = 0
     ADAM = 1
@@ -79,9 +87,14 @@ class Rule(enum.IntEnum):
 
 
 class Settings(NamedTuple):
+    """The numbers that define one optimiser step. csrc/torso.h has the same fields, and the formulas.
+
+    `m` is the running mean of the gradient g, and `v` that of its square: m = m_decay * m + m_gain * g.
+    """
+
     rate: ArrayLike = 0.0
     eps: ArrayLike = 0.0
-    correction: ArrayLike = 1.0
+    correction: ArrayLike = 1.0  # Adam's bias correction of v. That of m is folded into `rate`.
     m_decay: ArrayLike = 0.0
     m_gain: ArrayLike = 0.0
     v_decay: ArrayLike = 0.0
@@ -90,10 +103,12 @@ class Settings(NamedTuple):
 
 
 class Step(NamedTuple):
+    """The optimiser step that `backward` takes on the dense kernel. By default it takes none."""
+
     rule: Rule = Rule.GRADIENT
     settings: Settings = Settings()
-    moments: tuple[jax.Array, ...] = ()  # of the dense kernel: v, then m if the rule has one
-    idle: jax.Array | None = None  # per row of the dense kernel: see `fused.IdleRows`
+    moments: tuple[jax.Array, ...] = ()  # The dense kernel's v, and then its m if the rule has one.
+    idle: jax.Array | None = None  # A count per row of the dense kernel. See `fused.IdleRows`.
 
 
 def _checked(layout: Layout, weights: Weights, images: jax.Array) -> list[jax.Array]:
@@ -134,7 +149,10 @@ def forward(
 def act(
     layout: Layout, weights: Weights, images: jax.Array, memo: jax.Array, fresh: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """`forward` for images that resemble the last call's. Returns the features, and the next call's memo."""
+    """Returns the features of `forward` and a new memo. It recomputes only what differs from the memo's images.
+
+    `fresh` must be true if the memo is empty, or was made with other weights.
+    """
     parameters = _checked(layout, weights, images)
     assert layout.dense and memo.shape == (native.load().memo_bytes(layout.native),)
     results = (
@@ -156,10 +174,11 @@ def backward(
     cotangent: jax.Array,
     step: Step,
 ) -> tuple[Weights, tuple[jax.Array, ...], jax.Array]:
-    """Returns the weights' gradients, the new moments and the new counts of idle rows.
+    """Runs the backward pass. Returns the weights' gradients, the new moments and the new counts of idle rows.
 
-    Under an optimiser's rule, the new dense kernel takes the place of its gradient. If that kernel
-    holds a non-finite weight, the dense bias's gradient holds a NaN.
+    `cotangent` is the gradient of the loss with respect to `features`. If `step` names an optimiser, the result
+    holds the updated dense kernel in place of its gradient. If that kernel has a non-finite weight, the dense
+    bias's gradient holds a NaN.
     """
     settings = jnp.stack([jnp.asarray(value, jnp.float32) for value in step.settings])
     idle = jnp.zeros(0, jnp.uint8) if step.idle is None else step.idle
@@ -169,7 +188,7 @@ def backward(
         jax.ShapeDtypeStruct(x.shape, x.dtype)
         for x in (idle, norms, *weights.kernels, *weights.biases, *step.moments)
     ]
-    # Input -> result, for the counts, the dense kernel and its moments.
+    # The idle counts, the dense kernel and its moments are updated in place. This maps input to result.
     aliases = {4: 0, 9: 5} | {10 + i: 10 + i for i in range(len(step.moments))} if step.moments else {}
     call = jax.ffi.ffi_call(native.BACKWARD, results, vmap_method="sequential", input_output_aliases=aliases)
     sizes = {name: np.int32(getattr(layout, name)) for name in ("planes", "height", "width")}
@@ -180,7 +199,7 @@ def backward(
 
 
 def catch_up(moment: jax.Array, decay: ArrayLike, idle: jax.Array) -> jax.Array:
-    """Returns a moment of the dense kernel after the steps that its idle rows owe."""
+    """Returns a moment of the dense kernel, with each row decayed once for every step in which it was skipped."""
     result = jax.ShapeDtypeStruct(moment.shape, moment.dtype)
     call = jax.ffi.ffi_call(native.CATCH_UP, result, input_output_aliases={1: 0})
     return call(idle, moment, decay=np.asarray(decay, np.float32)[()])

@@ -1,4 +1,8 @@
-"""A gradient step in two halves, in which the torso's backward pass also takes the optimiser's step."""
+"""The fused gradient step, in which the torso's backward pass also applies the optimiser to the dense kernel.
+
+`find_site` says whether a loss allows it. `differentiate` then computes the gradient as far back as the torso's
+features, and changes nothing. `descend` runs the torso's backward pass and updates all the weights.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -21,11 +25,11 @@ _LossFn = Callable[[Any], tuple[jax.Array, Any]]
 class IdleRows:
     """Counts the steps in which each row of the dense kernel had no gradient, and was skipped.
 
-    Such a step would have changed only the row's moments. Those are out of date until `catch_up`.
+    A skipped step would have changed only the row's optimiser moments, which stay out of date until `catch_up`.
     """
 
-    counts: jax.Array  # csrc/torso.h says what they mean
-    leaf: int = field(metadata={"static": True})  # the dense kernel's index among the variables
+    counts: jax.Array  # (rows,) uint8. csrc/torso.h gives the encoding, at kBusy.
+    leaf: int = field(metadata={"static": True})  # The dense kernel's index among the variables' leaves.
 
     @classmethod
     def none_yet(cls, site: Site) -> "IdleRows":
@@ -39,7 +43,7 @@ class PartialGradient:
     """A gradient whose torso part is still to be computed, from `backward_inputs`."""
 
     leaves: list[jax.Array | None]
-    backward_inputs: tuple[jax.Array, ...]  # the features, the tape and the features' cotangent
+    backward_inputs: tuple[jax.Array, ...]  # The features, the tape and the loss's gradient at the features.
     site: Site = field(metadata={"static": True})
 
 
@@ -52,11 +56,15 @@ def find_site(loss_fn: _LossFn, variables: Any, optimizer: optax.GradientTransfo
 
 
 def differentiate(loss_fn: _LossFn, variables: Any, site: Site) -> tuple[PartialGradient, jax.Array, Any]:
-    """Differentiates as far as the torso's features. Also returns the two results of `loss_fn`."""
+    """Differentiates `loss_fn` back to the torso's features. Returns that gradient, and `loss_fn`'s two results."""
     single = len(site.batches) == 1
 
     def probed_loss(variables: Any, probes: list[jax.Array]) -> tuple[jax.Array, Any]:
-        """Hides the torso from autodiff. The gradient of a call's probe is the cotangent of its features."""
+        """Computes the loss with the torso hidden from autodiff.
+
+        A *probe* is an array of zeros that is added to one torso call's features. The gradient with respect to
+        the probe is therefore the gradient at those features, which the backward pass starts from.
+        """
         recorded: list[Any] = []
 
         def run(layout: calls.Layout, weights: Weights, images: jax.Array) -> jax.Array:
@@ -78,7 +86,7 @@ def differentiate(loss_fn: _LossFn, variables: Any, site: Site) -> tuple[Partial
         weights = _torso_weights(variables, site)
         features, tape = calls.forward(site.layout, weights, jnp.concatenate(recorded), keep_tape=True)
     leaves = jax.tree.leaves(gradients)
-    leaves[site.indices[DENSE_KERNEL]] = None  # 16 MB of zeros
+    leaves[site.indices[DENSE_KERNEL]] = None  # Autodiff did not see the torso, so this is 16 MB of zeros.
     return PartialGradient(leaves, (features, tape, jnp.concatenate(cotangents)), site), loss, aux
 
 
@@ -129,7 +137,7 @@ def descend(
 
 
 def catch_up(opt_state: Any, optimizer: optax.GradientTransformation, idle: IdleRows) -> Any:
-    """Returns the state, to the bit, that the optimiser would have if no row had been skipped."""
+    """Returns the optimiser's state exactly as it would be if no row had been skipped."""
     assert isinstance(optimizer, Fusable)
     decays = optimizer.settings.v_decay, optimizer.settings.m_decay
     moments = zip(_moments(opt_state, optimizer, idle.leaf), decays, strict=False)

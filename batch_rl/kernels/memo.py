@@ -1,4 +1,7 @@
-"""Runs a network on states that resemble the last ones, and computes only the part of the torso that has changed."""
+"""Speeds up acting by recomputing only the parts of the torso whose pixels have changed since the last step.
+
+The *memo* is a byte array in which the kernels keep the last step's images and activations.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +16,7 @@ MOST_STATES = 32  # A memo takes half a megabyte per state, and pays only while 
 
 
 def empty_memo(function: Callable[[Any], jax.Array], variables: Any) -> jax.Array | None:
-    """Returns the first memo for `function`, or None if it calls the torso in a way that cannot have one."""
+    """Returns an empty memo for `function`, or None unless it makes exactly one torso call that can use a memo."""
     site = only_site(function, variables)
     if not isinstance(site, Site) or len(site.batches) > 1:
         return None

@@ -34,11 +34,12 @@ class Library:
         self._dll.batch_rl_tape_bytes.restype = self._dll.batch_rl_memo_bytes.restype = ctypes.c_size_t
         self._dll.batch_rl_instruction_set.restype = ctypes.c_char_p
         names = itertools.takewhile(bool, map(self._dll.batch_rl_instruction_set, itertools.count()))
-        self.instruction_sets: list[str] = [name.decode() for name in names]  # this CPU's, best first
+        # Those this CPU has, best first.
+        self.instruction_sets: list[str] = [name.decode() for name in names]
         self.select(os.environ.get(INSTRUCTION_SET_VARIABLE) or self.instruction_sets[0])
 
     def select(self, name: str) -> None:
-        """Switches every later call, compiled ones too, to an instruction set."""
+        """Makes every later kernel call use this instruction set, even in functions that are already compiled."""
         if name not in self.instruction_sets:
             raise UserError(
                 f"{INSTRUCTION_SET_VARIABLE} is {name!r}, but this CPU offers "
@@ -48,7 +49,8 @@ class Library:
         self.instruction_set = name
 
     def register(self) -> None:
-        # With the back end up, a refused handler raises here. Before, it would break the back end.
+        # Start the back end first, so that a refused handler raises an error here. A handler that is refused
+        # while the back end starts would leave JAX unusable.
         jax.devices("cpu")
         for name in (FORWARD, ACT, BACKWARD, CATCH_UP):
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(self._dll[name]), platform="cpu")
@@ -58,11 +60,11 @@ class Library:
         self._dll.batch_rl_help(ctypes.byref(done))
 
     def tape_bytes(self, layout: tuple[int, ...]) -> int:
-        """The size of what a forward pass keeps, given `calls.Layout.native`."""
+        """Returns the size of the tape that a forward pass saves. `layout` is a `calls.Layout.native`."""
         return int(self._dll.batch_rl_tape_bytes(*layout))
 
     def memo_bytes(self, layout: tuple[int, ...]) -> int:
-        """The size of what acting keeps."""
+        """Returns the size of the memo that acting keeps between steps. `layout` is a `calls.Layout.native`."""
         return int(self._dll.batch_rl_memo_bytes(*layout))
 
 

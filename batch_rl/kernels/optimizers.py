@@ -9,10 +9,10 @@ from batch_rl.kernels.calls import Rule, Settings
 
 
 class Fusable(optax.GradientTransformation):
-    """An optax chain whose first state holds the moments, and whose step the kernels know."""
+    """An optax optimiser whose step the kernels can take. The first entry of its state holds the moments."""
 
     rule: Rule
-    settings: Settings  # Without the rate.
+    settings: Settings  # All but the learning rate, which `settings_at` fills in.
     rate: optax.ScalarOrSchedule
     weight_decay: float = 0.0
 
@@ -21,7 +21,7 @@ class Fusable(optax.GradientTransformation):
         return ("nu",) if self.rule == Rule.RMSPROP else ("nu", "mu")
 
     def settings_at(self, state: Any) -> Settings:
-        """The settings of the step that starts from `state`."""
+        """Returns the settings for the step from the optax `state`, with its learning rate and bias corrections."""
         schedule_state = state[2 if self.weight_decay else 1]
         rate = self.rate(schedule_state.count) if callable(self.rate) else self.rate
         settings = self.settings._replace(rate=rate, shrink=rate * self.weight_decay)
@@ -41,7 +41,7 @@ def adam(
     eps: float = 1e-8,
     weight_decay: float = 0.0,
 ) -> optax.GradientTransformation:
-    """`optax.adam`, or with a weight decay `optax.adamw`. The kernels can fuse both."""
+    """Returns `optax.adam`, or `optax.adamw` if there is a weight decay. The kernels can fuse both."""
     if weight_decay:
         plain = optax.adamw(learning_rate, b1=b1, b2=b2, eps=eps, weight_decay=weight_decay)
     else:

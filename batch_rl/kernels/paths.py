@@ -1,4 +1,4 @@
-"""The choice between the sparse CPU kernels and plain XLA."""
+"""Chooses the *path* on which the torso runs: "sparse" for the C++ kernels, or "xla" for plain JAX."""
 
 import contextlib
 import contextvars
@@ -34,7 +34,7 @@ def resolve_path(requested: str) -> tuple[str, str | None]:
 
 
 def instruction_set() -> str:
-    """'avx512', 'avx2' or 'portable'; 'none' without the kernels."""
+    """Returns the instruction set in use: 'avx512', 'avx2' or 'portable', or 'none' if the kernels do not load."""
     try:
         return native.load().instruction_set
     except native.Unavailable:
@@ -43,9 +43,9 @@ def instruction_set() -> str:
 
 @contextlib.contextmanager
 def use_path(path: str, threads: int | None = None) -> Iterator[None]:
-    """Sets the path of the torsos that are traced inside, and the most threads of a sparse forward pass.
+    """Sets the path for torsos that are traced inside the block, and limits the threads of a sparse forward pass.
 
-    JAX's caches do not know of it: a jitted function keeps the path of its first trace.
+    The path is not part of JAX's cache keys, so a jitted function keeps the path of its first trace.
     """
     token = _path.set((path, threads or _ALL_THREADS))
     try:

@@ -1,4 +1,4 @@
-"""Finds where a function calls the torso, so that the kernels can keep something from those calls."""
+"""Finds a function's calls of the torso, and checks that the fused step or a memo can take them over."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,11 +11,11 @@ NO_TORSO = "the network does not apply NatureTorso to uint8 frames"
 
 
 class Site(NamedTuple):
-    """A function's calls of one torso."""
+    """Describes all the calls that a function makes of one torso."""
 
-    indices: tuple[int, ...]  # of its weights among the leaves of the variables
-    layout: calls.Layout  # of all the calls' images together
-    batches: tuple[int, ...]  # of each call
+    indices: tuple[int, ...]  # The positions of the torso's weights among the leaves of the variables.
+    layout: calls.Layout  # The layout of all the calls' images, taken as one batch.
+    batches: tuple[int, ...]  # The batch size of each call.
 
 
 def only_site(function: Callable[[Any], Any], variables: Any) -> Site | str:
@@ -49,8 +49,9 @@ def only_site(function: Callable[[Any], Any], variables: Any) -> Site | str:
     if -1 in indices:
         return "NatureTorso's weights are changed before they are applied"
     kernel = jaxpr.jaxpr.invars[indices[calls.DENSE_KERNEL]]
-    # A weight penalty adds another user. Under scan or jit the user is another primitive, and
-    # under vmap it has another shape: what the kernels keep could not leave those.
+    # Only the torso calls may read the dense kernel. A weight penalty shows up as an extra reader, scan or jit as
+    # a different primitive, and vmap as a different output shape. A tape or a memo could not be passed out of
+    # those transformations.
     uses = [
         equation.primitive.name.startswith("custom_vjp_call") and equation.outvars[0].aval.shape
         for equation in jaxpr.eqns

@@ -23,17 +23,30 @@ _SMALLEST_UNPADDED = 36  # Pixels that one position of the last convolution sees
 
 
 class NatureTorso(nn.Module):
-    """Maps states (batch, height, width, stack) with values 0-255 to (batch, 512) features.
+    """The Nature DQN's torso: three convolutions and a dense layer (Mnih et al. 2015).
+
+    It maps states (batch, height, width, stack) with values 0-255 to features (batch, 512). On a CPU, a run
+    applies it to uint8 states with the sparse C++ kernels.
 
     Attributes:
+        kernel_init: the initialiser of every layer's weights. Biases start at zero.
         padding: "SAME" is Dopamine's network. "VALID" is the unpadded one of the Nature paper and PQN, which
             has 2.4 times fewer weights.
         layer_norm: whether each layer is normalised over its channels before its ReLU, as in PQN.
-        motion_gain: if set, the first layer ignores a patch's mean brightness, and weighs the differences between
-            the stacked frames this many times more than what they share. A small moving object is otherwise lost in
-            the background, and is found much later. It rescales the first kernel, and costs nothing per state.
-        dense: if False, the dense layer is left out, and the features are the last convolution's, flattened. That
-            is for a network with a hidden layer of its own, such as a noisy one.
+        motion_gain: if set, the first layer ignores a patch's mean brightness, and weighs the differences
+            between the stacked frames this many times more than what they share. A small moving object is
+            otherwise lost in the background, and is found much later. It rescales the first kernel, and costs
+            nothing per state.
+        dense: if False, the dense layer is left out, and the features are the last convolution's, flattened.
+            That is for a network with a hidden layer of its own, such as a noisy one.
+
+    Example:
+        class MyNetwork(nn.Module):
+            num_actions: int
+
+            @nn.compact
+            def __call__(self, states):
+                return nn.Dense(self.num_actions)(NatureTorso(padding="VALID")(states))
     """
 
     kernel_init: jax.nn.initializers.Initializer = nn.initializers.xavier_uniform()
@@ -85,7 +98,7 @@ class NatureTorso(nn.Module):
 
 
 def _no_layer(shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
-    """Stands in for a dense layer that is left out. These are no parameters."""
+    """Returns a placeholder kernel and bias for a dense layer that is left out. Neither is a parameter."""
     return jnp.zeros(shape, jnp.float32), jnp.zeros(shape[-1:], jnp.float32)
 
 
@@ -142,7 +155,7 @@ _Residuals = tuple[Weights, jax.Array, jax.Array]
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def sparse_features(layout: Layout, weights: Weights, images: jax.Array) -> jax.Array:
-    """The kernels' implementation, for plain `jax.grad`."""
+    """Computes the torso's features with the C++ kernels. It has a custom gradient, so `jax.grad` works on it."""
     return calls.forward(layout, weights, images, keep_tape=False)[0]
 
 
@@ -164,7 +177,11 @@ _implementation: contextvars.ContextVar[Implementation] = contextvars.ContextVar
 
 @contextlib.contextmanager
 def intercept(implementation: Implementation = sparse_features) -> Iterator[None]:
-    """Hands the torso calls that would go to the kernels to another function, or by default back to the kernels."""
+    """Inside the block, torso calls on the sparse path go to `implementation`.
+
+    The fused step and the memo use this to take over a network's torso. With no argument, it suspends an
+    enclosing interception.
+    """
     token = _implementation.set(implementation)
     try:
         yield

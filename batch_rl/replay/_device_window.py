@@ -1,4 +1,4 @@
-"""Keeps a copy of an online replay's window on the device.
+"""Keeps a copy of an online replay's window on the device. `window.py` defines windows and ticks.
 
 The copy is brought up to date only when a draw needs a step that it lacks. In a window of a million steps, that
 happens every few hundred steps. A resumed run fills it in the same way.
@@ -23,7 +23,10 @@ _STEPS_AT_ONCE = 1024
 
 
 class _Mark(NamedTuple):
-    """The frames of the steps from `tick` on use no frame and no tile before these."""
+    """Records that the frames added from `tick` on have ids of at least `frame`, and use no tile before `tile`.
+
+    The oldest mark that is still needed says how much of the device's rings may be overwritten.
+    """
 
     tick: int
     frame: int
@@ -31,6 +34,8 @@ class _Mark(NamedTuple):
 
 
 class DeviceWindow:
+    """A window whose frames are on the device. The host keeps each step's action, reward and frame ids."""
+
     def __init__(self, agent: Agent, spec: EnvironmentSpec, num_envs: int, steps: int, budget: float):
         """Makes room for `steps` steps, or raises NoRoom."""
         check_images(spec)
@@ -43,11 +48,15 @@ class DeviceWindow:
         self._ids = np.zeros((rows, self._stack + 1), np.uint32)
         self._copied = 0  # The first tick that the copy lacks.
         self._marks: collections.deque[_Mark] = collections.deque()
-        # The first tick that the previous draw could hold. It may not have been learned from yet.
+        # The oldest tick that the previous draw could hold. Its frames must stay, as it may not have been learned
+        # from.
         self._needed = 0
 
     def draw(self, emulators: Array, ticks: Array, horizon: int, span: range, window: Window) -> Draw:
-        """Returns the transitions at these places of the replay's span, or raises NoRoom."""
+        """Returns the transitions that begin at these emulators and ticks, or raises NoRoom.
+
+        `span` is the range of ticks that the replay can sample.
+        """
         if ticks.max() + horizon > self._copied:
             # Steps that left the window before any draw needed them are skipped.
             first, end = max(self._copied, span.start), window.ticks.stop
@@ -80,7 +89,7 @@ class DeviceWindow:
             count += len(frames[-1])
         cut = self._cutter.cut(np.concatenate(frames))
         self._cutter.check_repeats()
-        # A state has frames of earlier steps.
+        # Keep `stack` more ticks than are needed, since a state includes the frames of earlier steps.
         while len(marks) > 1 and marks[1].tick <= self._needed - stack:
             marks.popleft()
         ring.append(cut, marks[0].frame, marks[0].tile)

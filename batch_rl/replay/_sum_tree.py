@@ -29,7 +29,10 @@ class SumTree:
             level.reshape(-1)[indices] = below[indices].sum(axis=1)
 
     def find(self, shares: Array) -> Array:
-        """The leaves at these shares, in [0, 1), of the cumulative sum. Never a leaf of zero."""
+        """Returns the index of the leaf at each of these fractions, in [0, 1), of the cumulative sum.
+
+        A leaf whose value is zero is never returned.
+        """
         rows = np.arange(len(shares))
         indices = np.zeros(len(shares), np.int64)
         rest = shares * self._levels[-1].sum()

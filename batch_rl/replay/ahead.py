@@ -1,7 +1,8 @@
 """Drawing ahead: the next batches are chosen before the current ones are learned from.
 
-Their frames can then be gathered while the learner is busy. The price is that a source hears of losses late: new
-priorities miss the draw that has already been made. That lag is fixed, so results never depend on timing.
+Their frames can then be gathered while the learner is busy. In return, the source receives each draw's losses
+after the next draw has been made, so new priorities take effect one draw late. That lag is fixed, so results
+never depend on timing.
 """
 
 from collections.abc import Sequence
@@ -12,11 +13,11 @@ import numpy as np
 
 from batch_rl.replay.source import BatchSource, Draw
 
-_MAX_THREADS = 4  # More only queue for the GIL.
+_MAX_THREADS = 4  # More threads would only wait for the GIL.
 
 
 class DrawAhead:
-    """Keeps one draw ready. With no `spare_cores` for threads, its frames are gathered by the caller."""
+    """Keeps the next draw ready. Threads gather its frames, or the caller does if there are no `spare_cores`."""
 
     def __init__(self, source: BatchSource, spare_cores: int):
         self._source = source
@@ -26,7 +27,7 @@ class DrawAhead:
         self._unreported: tuple[Draw, Sequence[jax.Array]] | None = None
 
     def take(self, rng: np.random.Generator, batches: int, next_batches: int) -> Draw:
-        """Returns `batches` batches with their frames gathered, and draws those for the next call."""
+        """Returns `batches` batches with their frames gathered, and draws `next_batches` for the next call."""
         current = self.upcoming or self._draw(rng, batches)
         current.gather.result()
         self._report_losses()
@@ -38,7 +39,7 @@ class DrawAhead:
         self._unreported = draw, losses
 
     def finish(self) -> None:
-        """Reports the last losses and drops the upcoming draw, so that a checkpoint has neither to hold."""
+        """Reports the last losses and drops the upcoming draw, so that a checkpoint need not store either."""
         self._report_losses()
         self.upcoming = None
 

@@ -1,4 +1,8 @@
-"""Frames that live on the device as tiles. A batch then travels as the ids of its frames."""
+"""Keeps frames on the device, so that a batch is sent there as only the ids of its frames.
+
+Frames are stored as *tiles*: squares of 12 x 12 bytes that frames share (see `frames/tiles.py`). A frame is a
+row of `numbers`, which are the indices of its tiles.
+"""
 
 import functools
 import os
@@ -21,7 +25,10 @@ _WRITE_TILES, _WRITE_FRAMES = 512, 256
 
 
 def device_budget(gigabytes: float | None) -> float:
-    """The bytes that frames may take. By default, half of the device's free memory, shared with other runs."""
+    """Returns the bytes that frames may take on the device.
+
+    The default is half of its free memory, divided among the runs that share the device.
+    """
     if gigabytes is not None:
         return gigabytes * 1e9
     stats = jax.devices()[0].memory_stats() or {}  # The CPU back end has none.
@@ -51,14 +58,15 @@ class DeviceFrames:
         return cls(tiles, numbers, frames.shape)
 
     def lookup(self) -> Lookup:
-        """A function from ids to frames, to be passed into a compiled call. The next write ends its life."""
+        """Returns a function from ids to frames, to pass into a compiled call. The next write invalidates it."""
         return jax.tree_util.Partial(self._take, self._tiles, self._numbers)
 
 
 class DeviceRing(DeviceFrames):
-    """The newest frames of a stream. Frames and tiles are counted from its start, and each kind has a ring.
+    """The newest frames of a stream, in two ring buffers: one of tiles, and one of each frame's tile numbers.
 
-    A ring's size is a power of two, so counts that have wrapped around at 2**32 still find their place in it.
+    Frames and tiles are numbered from the start of the stream. A ring's size is a power of two, so numbers that
+    have wrapped around at 2**32 still find their place in it.
     """
 
     def __init__(self, shape: tuple[int, ...], frames: int, budget: float):
@@ -72,12 +80,13 @@ class DeviceRing(DeviceFrames):
             _allocated(lambda: jnp.zeros((frames, tiling.per_frame), jnp.uint32)),
             shape,
         )
-        self.frames = self.tiles = 0  # So far.
+        self.frames = self.tiles = 0  # How many of each have been appended so far.
 
     def append(self, cut: Cut, oldest_frame: int, oldest_tile: int) -> None:
-        """Adds frames, and may overwrite those before the oldest that are still needed.
+        """Adds frames. It may overwrite frames before `oldest_frame` and tiles before `oldest_tile`.
 
-        If it raises NoRoom, those that are needed can still be read.
+        A ring doubles if it would otherwise lose newer ones. If that raises NoRoom, nothing has been
+        overwritten.
         """
         while self.tiles + len(cut.new_tiles) + _WRITE_TILES - oldest_tile > len(self._tiles):
             self._tiles = self._doubled(self._tiles)
@@ -89,13 +98,17 @@ class DeviceRing(DeviceFrames):
         self.frames += len(cut.numbers)
 
     def _doubled(self, ring: jax.Array) -> jax.Array:
-        """Every entry belongs at its old place or one old size further on, so two copies are right."""
+        """Returns a ring of twice the size, with the same entries.
+
+        Each entry belongs either at its old index or one old size further on, so two copies of the ring cover
+        both.
+        """
         check_room(self._tiles.nbytes + self._numbers.nbytes + 2 * ring.nbytes, self._budget)
         return _allocated(lambda: jnp.concatenate([ring, ring]))
 
 
 def _allocated(allocate: Any) -> Any:
-    """Other processes may have taken memory that the budget counted on."""
+    """Calls `allocate`. Raises NoRoom if memory runs out, as it can if another process has taken some."""
     try:
         return jax.block_until_ready(allocate())
     except jax.errors.JaxRuntimeError as error:
@@ -104,7 +117,7 @@ def _allocated(allocate: Any) -> Any:
         raise NoRoom("the device has run out of memory") from error
 
 
-@functools.cache  # A function is compiled once if it stays the same object.
+@functools.cache  # Returning the same function object for a shape lets JAX reuse its compiled code.
 def _taker(shape: tuple[int, ...]) -> Any:
     def take(tiles: jax.Array, numbers: jax.Array, ids: jax.Array) -> jax.Array:
         found = tiles[numbers[ids.ravel() % np.uint32(len(numbers))] % np.uint32(len(tiles))]
@@ -124,7 +137,10 @@ def _written(ring: jax.Array, first: int, rows: Array, size: int) -> jax.Array:
 
 @functools.partial(jax.jit, donate_argnums=0)
 def _write(ring: jax.Array, first: jax.Array, piece: jax.Array) -> jax.Array:
-    """Two slices and not a scatter, which a deterministic GPU may run a row at a time."""
+    """Writes `piece` into the ring from index `first` on, wrapping around at the end.
+
+    It updates two slices, because a deterministic GPU may run a scatter one row at a time.
+    """
     size, last = len(piece), np.uint32(len(ring) - len(piece))
     for start in (jnp.minimum(first, last), np.uint32(0)):  # The second takes what wraps around.
         rows = (start + jnp.arange(size, dtype=jnp.uint32) - first) % np.uint32(len(ring))

@@ -38,10 +38,14 @@ class FixedReplay:
         return Draw(Gathered(decoded.transitions(rows, horizon, agent.gamma)), frames=frames)
 
     def take_losses(self, draw: Draw, losses: Sequence[jax.Array | Array]) -> None:
-        """Uniform sampling has no use for them."""
+        """Does nothing, since uniform sampling does not depend on the losses."""
 
     def load(self, preload: Preload, device_budget: float, stop: StopFlag) -> None:
-        """Puts the frames on the device if they fit in `device_budget` bytes, and otherwise does as `preload` says."""
+        """Puts the frames on the device if they fit in `device_budget` bytes.
+
+        Otherwise `preload` decides: "decoded" keeps them in memory as tiles, True keeps the compressed shards
+        in memory, and False reads from the files.
+        """
 
         def on_progress(share_done: float) -> None:
             stop.check()

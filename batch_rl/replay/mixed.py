@@ -15,9 +15,10 @@ from batch_rl.system.arrays import Array
 
 
 class MixedReplay:
-    """A batch source whose batches begin with `Agent.offline_rows` fixed transitions.
+    """A batch source whose batches begin with `Agent.offline_rows` transitions from fixed data.
 
-    Each of the two sources must have its own share as its batch size. Fixed transitions have no priorities.
+    `fixed` and `own` must each be built with a batch size equal to the rows that it contributes. Fixed
+    transitions have no priorities, and an importance weight of 1.
     """
 
     def __init__(self, agent: Agent, fixed: FixedReplay, own: UniformReplay):
@@ -40,13 +41,13 @@ class MixedReplay:
 
 
 def _interleaved(parts: Sequence[Array], batches: int) -> Array:
-    """Each part holds its share of every batch. Returns the whole batches, one after another."""
+    """Joins parts that each hold some rows of every batch. Returns the whole batches, one after another."""
     rest = parts[0].shape[1:]
     return np.concatenate([part.reshape(batches, -1, *rest) for part in parts], axis=1).reshape(-1, *rest)
 
 
 class _Joined:
-    """A `Gathering` that is made of others."""
+    """A `Gathering` whose batches each take some rows from every one of `parts`."""
 
     def __init__(self, parts: Sequence[Gathering], batches: int):
         self._parts, self._batches = parts, batches

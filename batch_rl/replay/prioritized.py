@@ -15,16 +15,17 @@ from batch_rl.system.arrays import Array
 
 
 class PrioritizedReplay(UniformReplay):
-    """A batch source over the same window, which draws a step in proportion to the square root of its loss.
+    """A batch source that draws each of the newest steps in proportion to its priority.
 
-    To make up for that, a step's loss is weighted by 1 / sqrt(priority), scaled to at most 1 in each batch.
+    A step's priority is the square root of its latest loss. To correct the bias of that sampling, its loss is
+    weighted by 1 / sqrt(priority), scaled so that the largest weight in each batch is 1.
     """
 
     def __init__(self, agent: Agent, num_envs: int):
         super().__init__(agent, num_envs)
         self._tree = SumTree(self.size * num_envs)
         self._highest = 1.0  # New steps get the highest priority yet seen.
-        self._known = range(0)  # The span as the tree last saw it.
+        self._known = range(0)  # The ticks that have priorities in the tree: `span` at the last draw.
 
     def draw(self, rng: np.random.Generator, batches: int) -> Draw:
         self._catch_up()

@@ -1,7 +1,8 @@
 """Rollouts, as in PQN (Gallici et al. 2024, "Simplifying Deep Temporal Difference Learning").
 
-The emulators play `rollout_length` ticks with the same weights. Every step is then learned from `rollout_epochs`
-times, and never again. Its target is fixed beforehand, so a batch has that as its reward, and has no next state.
+In a *rollout*, each emulator plays `rollout_length` steps with the same weights. The learner makes
+`rollout_epochs` passes over those steps, and then drops them. Each step's Q(lambda) return is computed before
+the first pass. A batch holds that return as its reward, and has no next state.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,7 +23,7 @@ from batch_rl.system.arrays import Array
 
 
 def lambda_returns(rewards: Array, next_values: Array, ends: Array, gamma: float, q_lambda: float) -> Array:
-    """Peng's Q(lambda) returns. All arrays are (ticks, emulators).
+    """Returns Peng's Q(lambda) returns. The arguments and the result are all (ticks, emulators).
 
     `next_values` has the largest Q-value of the state that each step led to, and 0 if that state is terminal.
     `ends` marks the steps after which the next tick belongs to another episode or life.
@@ -40,14 +41,19 @@ def _take(table: Any, ids: Any) -> Any:
 
 
 class _Table(NamedTuple):
-    frames: Array  # Each of a rollout's frames once. On an accelerator, they are all that has to travel.
+    """A rollout's frames, each stored once. Batches hold indices into it, so that less is sent to an accelerator."""
+
+    frames: Array
 
     def lookup(self) -> Lookup:
         return jax.tree_util.Partial(_take, self.frames)
 
 
 class Rollouts(Window):
-    """A batch source for the newest rollout. `value_of` gives the largest Q-value of each of some states."""
+    """A batch source for the newest rollout.
+
+    `value_of` maps N states, (N, stack_size, *frame), to the largest Q-value of each, (N,).
+    """
 
     def __init__(
         self, agent: Agent, spec: EnvironmentSpec, num_envs: int, value_of: Callable[[Array], Array]
@@ -59,22 +65,22 @@ class Rollouts(Window):
 
     @property
     def span(self) -> range:
-        """The rollout's ticks, or none if some of its steps are gone."""
+        """The rollout's ticks, or an empty range if the window does not hold a whole rollout."""
         return self.ticks if len(self.ticks) == self.size else range(0)
 
     def see_values(self, tick: int, values: Array) -> None:
-        """Takes the largest Q-value of each emulator's state, as the agent saw it when it acted."""
+        """Records the largest Q-value of each emulator's state at `tick`, as computed when the agent acted."""
         self._next_values[(tick - 1) % self.size] = values
 
     def draw(self, rng: np.random.Generator, batches: int) -> Draw:
-        """Each epoch is all of the rollout's steps, in a new order."""
+        """Returns batches that pass over all of the rollout's steps once per epoch, each time in a new order."""
         table, steps = self._read()
         count, wanted = len(steps.action), batches * self._agent.batch_size
         order = np.concatenate([rng.permutation(count) for _ in range(-(-wanted // count))])[:wanted]
         return Draw(Gathered(Transitions(*(column[order] for column in steps))), frames=table)
 
     def take_losses(self, draw: Draw, losses: Sequence[jax.Array | Array]) -> None:
-        """Rollouts have no use for them."""
+        """Does nothing, since the order of a rollout's steps does not depend on the losses."""
 
     def _read(self) -> tuple[_Table, Transitions]:
         agent, spec, ticks, stack = self._agent, self._spec, self.ticks, self._spec.stack_size
@@ -118,4 +124,4 @@ class Rollouts(Window):
         super().restore(checkpoint, playing, tick)
         self._next_values[:] = checkpoint.saved.arrays["replay/next_values"]
         if any(dropped_steps(checkpoint, playing)):
-            self._oldest = tick  # Those values belong to other steps.
+            self._oldest = tick  # The saved values belong to steps that were dropped, so skip this rollout.

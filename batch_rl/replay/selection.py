@@ -1,4 +1,4 @@
-"""The fixed data that a run learns from, held fixed when the run resumes."""
+"""Selects the fixed data that a run learns from, and makes sure that a resumed run gets the same data."""
 
 import dataclasses
 import json
@@ -19,11 +19,15 @@ from batch_rl.runs.identity import finished_so_far
 
 class SelectedData(NamedTuple):
     data: Dataset
-    record: dict[str, Any]  # For the manifest.
-    lines: list[str]  # For the user.
+    record: dict[str, Any]  # Describes the data, for the run's manifest.
+    lines: list[str]  # A summary and notes, to be printed.
 
 
 def select_data(config: Config, replay_dirs: Sequence[PathLike], folder: RunFolder | None) -> SelectedData:
+    """Opens the runs in `replay_dirs`, and takes the config's subset of them.
+
+    If `folder` holds a run that has already begun, only the shards that it began with are used.
+    """
     runs = read_runs(replay_dirs)
     lines = []
     earlier = finished_so_far(folder) if folder else None
@@ -89,7 +93,10 @@ def _describe(run: Run) -> dict[str, Any]:
 
 
 def pin_runs(runs: Sequence[Run], recorded: Sequence[dict[str, Any]], folder: RunFolder) -> list[Run]:
-    """The recorded shards of the recorded runs, wherever they are now."""
+    """Returns the runs that a manifest has `recorded`, each cut to the shards that it had at the time.
+
+    Runs are matched by their checksums, so they may have moved. Raises UserError if one is missing.
+    """
     pinned = []
     for entry in recorded:
         count = entry["shards"]

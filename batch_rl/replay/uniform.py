@@ -26,7 +26,7 @@ class UniformReplay(Window):
         self._device: DeviceWindow | None = None
 
     def keep_on_device(self, spec: EnvironmentSpec, planned_steps: int, budget: float) -> None:
-        """From now on, the frames also go to the device, for as long as they fit in `budget` bytes."""
+        """Makes later draws read their frames from a copy on the device, for as long as that fits in `budget` bytes."""
         steps = min(planned_steps, self._agent.replay_capacity)
         try:
             self._device = DeviceWindow(self._agent, spec, self.num_envs, steps, budget)
@@ -35,7 +35,7 @@ class UniformReplay(Window):
 
     @property
     def span(self) -> range:
-        """The ticks that can be sampled: those in the window whose n steps have all been taken."""
+        """The ticks that can be sampled: those in the window whose n-step transitions have been played in full."""
         ticks = self.ticks
         return range(ticks.start, ticks.stop - self._agent.longest_horizon + 1)
 
@@ -50,7 +50,7 @@ class UniformReplay(Window):
         return self._draw_at(flat % self.num_envs, span.start + flat // self.num_envs)
 
     def take_losses(self, draw: Draw, losses: Sequence[jax.Array | Array]) -> None:
-        """Uniform sampling has no use for them."""
+        """Does nothing, since uniform sampling does not depend on the losses."""
 
     def _draw_at(self, emulators: Array, ticks: Array) -> Draw:
         horizon = self.horizon

@@ -1,8 +1,8 @@
-"""The newest steps of each emulator, from which the online batch sources draw.
+"""The *window*: the newest steps of each emulator, from which the online batch sources draw.
 
-A window copies no frames. It points to the same compressed episodes that become shards, and sees them grow
-as they are played. A step is addressed by its emulator and its tick, which counts that emulator's steps from
-the start of the run. A window that is rebuilt from shards therefore samples exactly as the live one did.
+A window copies no frames. It points to the same compressed episodes that become shards, and sees them grow as
+they are played. A step is addressed by its emulator and its *tick*, which counts that emulator's steps from the
+start of the run. A window that is rebuilt from shards therefore samples exactly as the live one did.
 """
 
 import bisect
@@ -19,21 +19,24 @@ from batch_rl.system.arrays import Array
 
 
 class Piece(NamedTuple):
-    """The part of an episode that lies in some ticks."""
+    """The part of one episode that lies within a range of ticks."""
 
     emulator: int
     episode: BlockEpisode
-    steps: range  # Of the episode.
-    ticks: Array  # Of those steps.
+    steps: range  # The steps' indices in the episode.
+    ticks: Array  # The tick of each of those steps.
     lost_life: Array  # Per step: whether the learner's return ends with it, though the game may go on.
 
 
 class Window:
+    """The episodes that cover the last `size` ticks of each of `num_envs` emulators."""
+
     def __init__(self, num_envs: int, ticks: int):
         self.num_envs, self.size = num_envs, ticks
         self._episodes: list[list[BlockEpisode]] = [[] for _ in range(num_envs)]
         self._first_ticks: list[list[int]] = [[] for _ in range(num_envs)]
-        self._lost_lives: list[list[int]] = [[] for _ in range(num_envs)]  # The ticks of those steps.
+        # For each emulator, the ticks at which it lost a life.
+        self._lost_lives: list[list[int]] = [[] for _ in range(num_envs)]
         self._oldest = 0  # The first tick that every emulator has.
 
     def add(self, emulator: int, episode: BlockEpisode, first_tick: int) -> None:
@@ -46,7 +49,7 @@ class Window:
         self._oldest = max(self._oldest, first_ticks[0])
 
     def lose_life(self, emulator: int, tick: int) -> None:
-        """Makes a step terminal for the learner."""
+        """Marks the step at `tick` as terminal for the learner, though its episode goes on."""
         ticks = self._lost_lives[emulator]
         ticks.append(tick)
         del ticks[: bisect.bisect_right(ticks, tick - self.size)]
@@ -57,7 +60,11 @@ class Window:
         return range(max(self._oldest, end - self.size), end)
 
     def find(self, emulators: Array, ticks: Array, horizon: int) -> tuple[list[Pick], dict[int, int]]:
-        """Returns these steps, and the `cuts` for `Gather`: those with a lost life within `horizon` steps."""
+        """Locates the steps at these emulators and ticks. Returns the `picks` and `cuts` that `Gather` needs.
+
+        A pick is an episode and the index of a step in it. `cuts` maps the index of each transition that loses
+        a life within `horizon` steps to its number of steps, up to and including that one.
+        """
         picks, cuts = [], {}
         for i, (emulator, tick) in enumerate(zip(emulators.tolist(), ticks.tolist(), strict=True)):
             first_ticks, lost = self._first_ticks[emulator], self._lost_lives[emulator]
@@ -72,7 +79,7 @@ class Window:
         return picks, cuts
 
     def pieces(self, ticks: range) -> Iterator[Piece]:
-        """Every step of these ticks, by emulator and then in order."""
+        """Yields pieces of episodes that cover these ticks, one emulator after another and oldest first."""
         for emulator, (episodes, first_ticks, lost) in enumerate(
             zip(self._episodes, self._first_ticks, self._lost_lives, strict=True)
         ):
@@ -88,7 +95,7 @@ class Window:
                 )
 
     def arrays(self) -> dict[str, Array]:
-        """What a checkpoint must hold. The steps themselves are in the shards."""
+        """Returns the arrays that a checkpoint must hold to restore this source. The steps are in the shards."""
         lost = [(emulator, tick) for emulator, ticks in enumerate(self._lost_lives) for tick in ticks]
         return {"replay/lost_lives": np.array(lost, np.int64)} if lost else {}
 
@@ -119,5 +126,9 @@ class Window:
 
 
 def dropped_steps(checkpoint: Checkpoint, playing: Sequence[EpisodeLog]) -> list[int]:
-    """A new ale-py drops each emulator's unfinished episode. Its earlier steps then move up by that many ticks."""
+    """Returns how many steps of each emulator's unfinished episode were dropped when the run resumed.
+
+    They are dropped if the version of ale-py has changed. The emulator's earlier steps then move that many
+    ticks later, to close the gap.
+    """
     return [len(checkpoint.saved.arrays.get(f"playing/{e.emulator}/actions", ())) - e.length for e in playing]
