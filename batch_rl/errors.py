@@ -10,24 +10,36 @@ from types import ModuleType
 
 
 class UserError(Exception):
-    """A mistake that the user can mend. The message names the cause and the fix."""
+    """A mistake that the user can mend, such as a bad argument or a damaged file.
+
+    The message names the cause and the fix. The commands print it without a traceback, and exit with status 1.
+
+    Example:
+        try:
+            data = batch_rl.open_dataset("data/Pong")
+        except batch_rl.UserError as error:
+            print(error)
+    """
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """Returns " Did you mean X?" if `word` looks like a slip for a choice, and otherwise nothing."""
+    """Returns " Did you mean X?" if `word` looks like a misspelling of a choice, and otherwise ""."""
     close = closest(word, choices)
     return f" Did you mean {close}?" if close else ""
 
 
 def closest(word: str, choices: Iterable[str]) -> str | None:
-    """The choice that `word` misspells. A name with another word in it, such as `weight_decay`, misspells none."""
+    """Returns the choice that `word` is a misspelling of, or None.
+
+    Names are compared word by word, so `weight_decay` is not taken for a misspelling of `epsilon_decay`.
+    """
     by_lower = {choice.lower(): choice for choice in choices}
     typed = _words(word)
     for close in difflib.get_close_matches(word.lower(), by_lower, n=10):
         meant = _words(by_lower[close])
         if len(typed) == len(meant) and all(map(_is_slip, typed, meant)):
             return by_lower[close]
-        # Words that ran together or came apart leave no words to compare.
+        # A missing or extra underscore changes the number of words, so also compare the names joined up.
         if _is_slip("".join(typed), "".join(meant), likeness=0.93):
             return by_lower[close]
     return None

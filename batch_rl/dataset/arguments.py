@@ -26,9 +26,9 @@ def check_gamma(gamma: Any) -> None:
 
 
 def as_switch(name: str, value: Any, others: Sequence[str] = ()) -> bool:
-    """Text, as from a command line, means what it says: to Python, "false" is true.
+    """Converts an on/off argument to a bool. Text is parsed, since `bool("false")` would be True.
 
-    `others` are further choices, which the caller has handled and the error names.
+    `others` are further valid choices, which the caller has already handled. They only appear in the error message.
     """
     if not isinstance(value, str):
         return bool(value)

@@ -6,7 +6,7 @@ Buffer = bytes | bytearray | memoryview
 CompressionError = deflate.DeflateError
 
 _LEVEL = 6
-_HEADER_BYTES, _TRAILER_BYTES = 10, 8  # Of a member that `compress` made.
+_HEADER_BYTES, _TRAILER_BYTES = 10, 8  # What `compress` puts before and after the deflate stream.
 
 
 def compress(data: Buffer, level: int | None = None) -> bytes:

@@ -1,4 +1,4 @@
-"""A dataset's episodes in memory as tiles, from which a batch is read without inflating anything."""
+"""Holds a dataset's episodes in memory as tiles (see frames/tiles.py), so that a batch needs no inflating."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -13,21 +13,22 @@ from batch_rl.dataset.subsets import Selection
 from batch_rl.frames.tiles import Cutter, NoRoom, TiledFrames, Tiling, check_room
 from batch_rl.system.arrays import Array
 
-_PIECE = 8 * BLOCK_ROWS  # Frames that are inflated at a time, and stay in the cache until they are cut.
-_SAMPLE = 100_000  # Frames that are enough to foresee the size of the rest.
-_STEP_BYTES = 9  # Of a row of the step table.
+_PIECE = 8 * BLOCK_ROWS  # How many frames are inflated at a time: few enough to stay in the CPU's cache.
+_SAMPLE = 100_000  # After this many frames, the memory that all will need is extrapolated.
+_STEP_BYTES = 9  # The size of one row of a `StepTable`.
 
 
 class Decoded(NamedTuple):
-    """Each episode's rows, one episode after another.
+    """The frames and steps of the selected episodes, laid out one episode after another.
 
-    A frame's id is its row. A step has the row of its state's first frame.
+    An episode takes `length + stack_size` rows: its blank frames, a frame per step, and its final frame. A frame's id
+    is its row. A step is stored in the row of the oldest frame of its state.
     """
 
     frames: TiledFrames
     steps: StepTable
-    first_rows: Array  # Of every episode of every shard. Those that were not selected have none.
-    first_episodes: Array  # Per shard, its first entry of `first_rows`.
+    first_rows: Array  # The first row of every episode of every shard. Unselected episodes take no rows.
+    first_episodes: Array  # For each shard, the index in `first_rows` of its first episode.
     stack_size: int
 
     def rows(self, shards: Array, episodes: Array, steps: Array) -> Array:
@@ -85,5 +86,5 @@ def decode(
 
 def _episodes(shards: Sequence[Shard], wanted: Sequence[Array]) -> Iterator[StoredEpisode]:
     for shard, chosen in zip(shards, wanted, strict=True):
-        own = shard.unloaded()  # So that what it loads is dropped with it.
+        own = shard.unloaded()  # A temporary handle, so that the tables it loads are freed afterwards.
         yield from (StoredEpisode(own, number) for number in np.flatnonzero(chosen).tolist())

@@ -14,7 +14,7 @@ from batch_rl.errors import UserError
 PathLike = str | os.PathLike[str]
 
 SEARCH_DEPTH = 3  # As in runs/AGENT/GAME/SEED.
-SURVEY_DEPTH = 6  # For the commands that look after runs, and so should miss none.
+SURVEY_DEPTH = 6  # `survey_runs` looks deeper, because it should miss no run.
 EXPORT_FILE = "environment.json"  # Written into our exports, whose settings may not be 2019's.
 _2019_PATTERNS = (
     "$store$_action_ckpt.*.gz",
@@ -35,7 +35,7 @@ def full_path(path: PathLike) -> Path:
 
 
 def subfolders(path: Path) -> list[Path]:
-    """The visible folders in `path`, with numbers in numeric order."""
+    """Returns the visible folders in `path`, with numbers in numeric order."""
     try:
         folders = [child for child in path.iterdir() if child.is_dir() and not child.name.startswith(".")]
     except OSError:
@@ -44,7 +44,7 @@ def subfolders(path: Path) -> list[Path]:
 
 
 def runs_under(path: Path, depth: int) -> list[RunFolder]:
-    """The runs at `path` or up to `depth` folders below it. Data with no manifest is an error, never skipped."""
+    """Returns the runs at `path` or up to `depth` folders below it. Data with no manifest raises UserError."""
     runs = []
     for folder in run_folders(path, depth):
         if os.path.isfile(folder.manifest):
@@ -60,7 +60,10 @@ def runs_under(path: Path, depth: int) -> list[RunFolder]:
 
 
 def run_folders(path: Path, depth: int, *, nested: bool = False) -> list[RunFolder]:
-    """The folders that hold runs or data, sound or not. It looks inside them only for `nested` runs."""
+    """Returns the folders that hold a run or data in the 2019 layout, whether or not they are intact.
+
+    It searches inside a run's folder for further runs only if `nested` is set.
+    """
     folder = RunFolder(path)
     if folder.looks_like_a_run() or os.path.exists(folder.job_record):
         found, own = [folder], (*folder.iteration_folders, folder.set_aside)
@@ -78,7 +81,7 @@ def _in_2019_layout(path: Path) -> bool:
 
 
 def _is_export(path: Path) -> bool:
-    """Whether `batch-rl export` wrote this folder in the 2019 layout. It repeats the steps of a run."""
+    """Returns whether `batch-rl export` wrote this folder in the 2019 layout, as a copy of some run's steps."""
     return (
         os.path.isfile(path / EXPORT_FILE)
         and _in_2019_layout(path)
@@ -87,7 +90,7 @@ def _is_export(path: Path) -> bool:
 
 
 def named_folder(path: PathLike) -> Path:
-    """The folder that a user means: a run's `replay_logs` stands for the run."""
+    """Returns the absolute path of an existing folder. A run's `replay_logs` is taken to mean the run."""
     root = full_path(path)
     if not os.path.isdir(root):
         raise UserError(f"{root} is not a folder." if os.path.exists(root) else f"{root} does not exist.")
@@ -95,7 +98,10 @@ def named_folder(path: PathLike) -> Path:
 
 
 def find_runs(path: PathLike, depth: int = SEARCH_DEPTH) -> list[RunFolder]:
-    """The runs at a run folder, its `replay_logs`, a game's folder or a root of games. Never empty."""
+    """Returns the runs in a run folder, its `replay_logs`, a game's folder or a folder of games.
+
+    It raises UserError if there are none.
+    """
     root = named_folder(path)
     if runs := runs_under(root, depth):
         return _without_compact_copies(runs)
@@ -103,7 +109,7 @@ def find_runs(path: PathLike, depth: int = SEARCH_DEPTH) -> list[RunFolder]:
 
 
 def _without_compact_copies(runs: list[RunFolder]) -> list[RunFolder]:
-    """A compact export that lies beside its source would put each step into the dataset twice."""
+    """Drops each compact export whose source is also among `runs`, since its steps would be counted twice."""
     copies = [run for run in runs if run.data_only and run.config.exists()]
     if len(copies) in (0, len(runs)):
         return runs
@@ -113,16 +119,16 @@ def _without_compact_copies(runs: list[RunFolder]) -> list[RunFolder]:
 
 
 def survey_runs(path: PathLike) -> list[RunFolder]:
-    """Every run under `path`, for the commands that look after runs: also broken ones, and ones inside others."""
+    """Returns every run under `path`, including broken runs and runs inside others, for commands that check runs."""
     root = named_folder(path)
     found = run_folders(root, SURVEY_DEPTH, nested=True)
     if runs := [run for run in found if run.looks_like_a_run() or run.job_record.exists()]:
         return runs
-    return find_runs(root)  # It says what is wrong with the folder.
+    return find_runs(root)  # This raises an error that says what is wrong with the folder.
 
 
 def find_run(path: PathLike) -> RunFolder:
-    """The one run at `path`."""
+    """Returns the run at `path`, and raises UserError unless there is exactly one."""
     runs = find_runs(path)
     if len(runs) > 1:
         raise UserError(f"{full_path(path)} holds {len(runs)} runs. Name one, such as {runs[0].root}.")

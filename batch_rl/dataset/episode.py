@@ -16,7 +16,7 @@ RAM_BYTES = 128
 
 
 def count_blocks(rows: Any) -> Any:
-    """How many blocks hold `rows` rows (a number or an array)."""
+    """Returns how many blocks hold `rows` rows (a number or an array)."""
     return -(-rows // BLOCK_ROWS)
 
 
@@ -38,22 +38,22 @@ class BlockEpisode(abc.ABC):
 
     @abc.abstractmethod
     def block(self, index: int) -> Buffer:
-        """The raw bytes of BLOCK_ROWS rows; the last block may be shorter."""
+        """Returns the uncompressed bytes of a block. It has BLOCK_ROWS rows, or fewer if it is the last."""
 
     @abc.abstractmethod
     def last_frame(self) -> Buffer:
-        """The final frame of an ended episode, which no block holds."""
+        """Returns the final frame of an ended episode, which no block holds."""
 
     @abc.abstractmethod
     def read_later(self, index: int, stretch: Stretch, reads: BlockReads) -> bool:
-        """Adds a stretch of a block to `reads`. Returns False, and adds nothing, if the block is not compressed."""
+        """Queues a part of a block in `reads`. Returns False, and queues nothing, if the block is not compressed."""
 
     def copy_rows(
         self, row: int, count: int, out: memoryview, at: int, later: BlockReads | None = None
     ) -> None:
         """Copies `count` rows from `row` on into the bytes `out`, starting at byte `at`.
 
-        Given `later`, the rows of compressed blocks are left for that to copy.
+        If `later` is given, the rows of compressed blocks are only queued in it, and `later.run` copies them.
         """
         size = self.spec._frame_bytes
         if self.ended and row + count == self.length + self.spec.stack_size:
@@ -123,7 +123,8 @@ class EpisodeLog(BlockEpisode):
             self._seal()
         else:
             self._add_row(next_frame.tobytes())
-        # In this order, a reader of an earlier step never takes its own next frame for the final one.
+        # `length` must grow before `ended` is set. Otherwise another thread that is reading the step before could
+        # mistake that step's next frame for the final one.
         self.length += 1
         self.truncated = truncated
         self.ended = ended

@@ -1,4 +1,4 @@
-"""Words for what is wrong with a run's files: one line for each cause, however many files it touches."""
+"""Describes what is wrong with a run's files, in one line for each cause, however many files that affects."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -14,7 +14,7 @@ _NAMED = 4  # Up to this many files of a kind get a line each.
 
 
 def lookalikes(folder: RunFolder) -> dict[Path, Path]:
-    """For each absent shard file, a file that has nearly its name. Many tools turn `$` into `_`, or drop it."""
+    """Maps each missing shard file to a file with nearly its name. Many copying tools turn `$` into `_` or drop it."""
     found = {}
     for path in sorted(folder.replay_logs.iterdir()) if folder.replay_logs.is_dir() else ():
         if match := _LOOKALIKE.fullmatch(path.name):
@@ -29,7 +29,10 @@ def missing_errors(paths: Iterable[Path]) -> list[UserError]:
 
 
 def unlisted_error(folder: RunFolder, listed: int) -> UserError | None:
-    """A crash leaves the files of at most one iteration that the manifest does not list. More is no crash."""
+    """Returns an error if the folder has files of more iterations than a crash can explain, and otherwise None.
+
+    `listed` is the number of iterations in the manifest. A crash leaves unlisted files of only the next one.
+    """
     unlisted = {iteration for iteration, _ in folder.iteration_files() if iteration >= listed}
     if unlisted <= {listed}:
         return None

@@ -50,11 +50,12 @@ class FileError(UserError):
 
     path: Path
     missing: bool
-    cause: str  # The first half of the message.
+    cause: str  # The first half of the message, which says what is wrong. `fix` is the second.
     fix: str
 
 
 def damaged(path: Path, reason: object) -> UserError:
+    """Returns the error for a file that is missing, damaged or unreadable, with advice on how to mend it."""
     if isinstance(reason, PermissionError):
         return UserError(f"{path} cannot be read: permission denied.")
     run = run_of(path)
@@ -71,7 +72,7 @@ def damaged(path: Path, reason: object) -> UserError:
 
 
 def command_for(name: str, folder: RunFolder, *flags: str) -> str:
-    """A `batch-rl` command on a run, as the user can paste it."""
+    """Returns the command line `batch-rl NAME FOLDER FLAGS`, quoted so that the user can paste it."""
     return shlex.join(["batch-rl", name, str(folder.root), *flags])
 
 
@@ -103,7 +104,7 @@ def atomic_write(folder: RunFolder, path: Path) -> Iterator[BinaryIO]:
 
 
 def move_file(source: Path, target: Path) -> None:
-    """Renames a file inside its run, and makes that last."""
+    """Renames a file inside its run, and syncs the target's folder so that the rename survives a crash."""
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         os.replace(source, target)
@@ -113,7 +114,7 @@ def move_file(source: Path, target: Path) -> None:
 
 
 def check_output(path: Path, suffix: str | None = None) -> None:
-    """Refuses to write over a run's own files, or under a name that promises another type than `suffix`."""
+    """Raises UserError if `path` is one of a run's own files, or if its name implies another type than `suffix`."""
     if (run := run_of(path.resolve())) and path.exists():
         raise UserError(
             f"{path} belongs to the run {run.root}, and is never overwritten. Choose another name."
@@ -128,7 +129,7 @@ def check_output(path: Path, suffix: str | None = None) -> None:
 
 @contextlib.contextmanager
 def output_file(path: Path) -> Iterator[Path]:
-    """For a file that is no part of a run: a temporary path, which becomes `path` if the block succeeds."""
+    """Yields a temporary path, which is renamed to `path` if the block succeeds. It is for files outside runs."""
     check_output(path)
     temporary = path.with_name(f".{os.getpid()}.partial{path.suffix}")
     try:
@@ -160,7 +161,7 @@ def _sync_folder(path: Path) -> None:
 
 
 def checksum(array: Array) -> int:
-    """CRC-32 of an array's bytes in C order."""
+    """Returns the CRC-32 of an array's bytes in C order."""
     return crc32(array.tobytes())
 
 
@@ -176,7 +177,7 @@ def npy_bytes(array: Array) -> bytes:
 
 
 def read_npy_header(file: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
-    """Reads the shape and type at the start of a `.npy` stream. Raises ValueError unless they are plain."""
+    """Reads the shape and type at the start of a `.npy` stream. Raises ValueError unless it is numbers in C order."""
     if np.lib.format.read_magic(file) != (1, 0):
         raise ValueError("unknown .npy version")
     with _HEADER_LOCK:
@@ -187,7 +188,7 @@ def read_npy_header(file: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
 
 
 def parse_npy(data: bytes) -> Array:
-    """A read-only view of the array in `data`. Allocates nothing, whatever the header claims."""
+    """Returns a read-only view of the `.npy` array in `data`. It allocates nothing, whatever the header claims."""
     stream = io.BytesIO(data)
     shape, dtype = read_npy_header(stream)
     if math.prod(shape) * dtype.itemsize != len(data) - stream.tell():
@@ -222,7 +223,7 @@ def _read_member(archive: zipfile.ZipFile, member: str) -> bytes:
 
 
 def json_array(value: object) -> Array:
-    """JSON as an array of bytes: how an archive holds what is not an array."""
+    """Encodes `value` as JSON in a uint8 array, so that an `.npz` can hold it without a pickle."""
     return np.frombuffer(json.dumps(value, sort_keys=True).encode(), np.uint8)
 
 

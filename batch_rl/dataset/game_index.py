@@ -1,4 +1,8 @@
-"""The index behind `Games`. A whole dataset has tens of millions of episodes, so it knows only of shards at first."""
+"""The index behind `Games`.
+
+A dataset of all games has tens of millions of episodes. So this index lists only shards, and reads a shard's list of
+episodes when a step is first drawn from it. A subset is listed episode by episode.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -12,8 +16,8 @@ from batch_rl.dataset.shard import Shard, StoredEpisode
 from batch_rl.dataset.views import GameBatch, GameSequenceBatch, make_batch, make_sequences
 from batch_rl.system.arrays import Array
 
-_WHOLE_SHARD = -1  # In place of an episode's number.
-# What a shard holds once it has been read from. Its episodes' last frames are the second.
+_WHOLE_SHARD = -1  # In `GameSteps.episode`, this marks an entry that covers all of a shard's episodes.
+# Estimates of the memory that a shard takes once it has been sampled. The cost per episode is its final frame.
 _BYTES_PER_ROW, _BYTES_PER_EPISODE = 3.5, 400
 
 
@@ -22,7 +26,7 @@ class GameSteps(NamedTuple):
 
     runs: Sequence[Run]
     episodes: int
-    shard: Array  # Counted through all of the game's runs.
+    shard: Array  # The shard's position among those of all the game's runs.
     episode: Array
     start: Array
     ends: Array  # How many steps this stretch and those before it have.
@@ -43,7 +47,7 @@ class GameSteps(NamedTuple):
 
 
 class GameIndex:
-    """Numbers the selected steps from 0, through all of the games. It keeps the shards that were read last."""
+    """Numbers the selected steps of all the games from 0, and caches the most recently read shards."""
 
     def __init__(self, games: Sequence[GameSteps], cache_bytes: float):
         self.games, self.cache_bytes = games, cache_bytes
@@ -98,7 +102,10 @@ class GameIndex:
 
 
 def _find(ends: Array, position: int) -> tuple[int, int, int]:
-    """Which of some consecutive stretches holds a position: its number, the place in it, and its length."""
+    """Finds `position` among consecutive stretches that end at `ends`.
+
+    Returns the index of its stretch, its offset in that stretch, and the stretch's length.
+    """
     number = int(ends.searchsorted(position, side="right"))
     first = ends.item(number - 1) if number else 0
     return number, position - first, ends.item(number) - first

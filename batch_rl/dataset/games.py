@@ -40,7 +40,7 @@ def open_games(
 
     Args:
         root: a folder of runs, such as the `ROOT/GAME/SEED` that a launch or a pull writes.
-        games: their names, in the order that `batch.game` is to count them. None takes all, in alphabetical order.
+        games: the games' names, in the order that `batch.game` indexes. None takes all, in alphabetical order.
         allow_mixed: accept runs of one game that differ in their settings.
         cache_gb: about how much memory to spend on the actions, rewards and offsets of shards that have been read.
     """
@@ -69,7 +69,7 @@ def open_games(
 
 
 def spelling(game: str) -> str:
-    """What the usual spellings of a game's name have in common: MsPacman, ms_pacman and ALE/MsPacman-v5."""
+    """Reduces a game's name to a form for comparing. MsPacman, ms_pacman and ALE/MsPacman-v5 all give "mspacman"."""
     return re.sub(r"^ale/|(noframeskip)?-v\d$|[\s_.'*-]", "", game.strip().lower())
 
 
@@ -100,7 +100,15 @@ def _check_fits(first: Run, other: Run) -> None:
 
 
 class Games:
-    """Logged steps of many games. Actions are ALE's 18 ids, whatever set a game was logged with."""
+    """The logged steps of many Atari games. Get one from `open_games`.
+
+    Actions in its batches are ALE's 18 ids, whatever set a game was logged with. Iterating gives the games' names.
+
+    Example:
+        games = batch_rl.open_games("data")
+        for name in games:
+            print(name, games[name].returns.mean())
+    """
 
     def __init__(self, index: GameIndex, subsets: Sequence[tuple[str, int]] = ()):
         self._index, self._subsets = index, tuple(subsets)
@@ -109,7 +117,10 @@ class Games:
         return f"Games(games={len(self.names)}, steps={self.num_steps}, episodes={self.num_episodes})"
 
     def __getitem__(self, name: str) -> Dataset:
-        """One game's steps of this subset as a `Dataset`, with its episodes, returns and own action indices."""
+        """Returns one game as a `Dataset`, as in `games["Pong"]`, with the same subsets applied.
+
+        Its actions are indices into the game's own action set, and not ALE's 18 ids.
+        """
         game = self._index.games[self.names.index(find_game(str(name), self.names, "This dataset"))]
         check_runs(game.runs, allow_mixed=True)
         return self._selected(game)
@@ -121,7 +132,7 @@ class Games:
         return data
 
     def __len__(self) -> int:
-        """The number of games."""
+        """Returns the number of games."""
         return len(self._index.games)
 
     def __iter__(self) -> Iterator[str]:
@@ -129,7 +140,7 @@ class Games:
 
     @property
     def names(self) -> list[str]:
-        """The games, which `batch.game` indexes."""
+        """The games' names, which `batch.game` indexes."""
         return [game.runs[0][1].environment.game for game in self._index.games]
 
     @property
@@ -145,7 +156,15 @@ class Games:
         return sum(game.episodes for game in self._index.games)
 
     def subset(self, spec: str, seed: int = 0) -> "Games":
-        """That subset of each game, as `Dataset.subset` takes it. It reads every shard's list of episodes once."""
+        """Returns a view with the same subset taken of each game. It reads every shard's list of episodes once.
+
+        Example:
+            small = games.subset("10%", seed=0)
+
+        Args:
+            spec: which steps to keep, written as for `Dataset.subset`.
+            seed: the seed for subsets that choose episodes at random.
+        """
         if not parse_subset(spec):
             return self
         games = []
@@ -165,9 +184,19 @@ class Games:
         gamma: float = 0.99,
         weights: Weights = "size",
     ) -> Iterator[GameBatch]:
-        """Endless batches of transitions. Each draws a game, and then uniformly one of its steps.
+        """Returns an endless iterator of `GameBatch`. Each transition draws a game, and then one of its steps.
 
-        `weights` says how often each game is drawn: by its "size" in steps, "equal", or by a number for each name.
+        Example:
+            batch = next(games.batches(32, seed=0, weights={"Pong": 1, "Breakout": 3}))
+            print(batch.state.shape, batch.game.shape)  # (32, 84, 84, 4) (32,)
+
+        Args:
+            batch_size: the number of transitions in a batch.
+            seed: an integer or a numpy Generator. None gives different batches each time.
+            n_step: the number of steps that a transition spans, unless its episode ends first.
+            gamma: the discount factor, for `batch.reward` and `batch.discount`.
+            weights: how often each game is drawn. "size" is in proportion to its steps, and "equal" is the same for
+                all. A dict gives a weight for each name, and a list gives them in the order of `names`.
         """
         check_positive(batch_size=batch_size, n_step=n_step)
         check_gamma(gamma)
@@ -176,18 +205,29 @@ class Games:
     def sequences(
         self, length: int, batch_size: int = 32, seed: Seed = None, *, weights: Weights = "size"
     ) -> Iterator[GameSequenceBatch]:
-        """Endless batches of windows. Each starts at a step drawn as in `batches`, and stays in its episode."""
+        """Returns an endless iterator of `GameSequenceBatch`, whose windows start at steps drawn as in `batches`.
+
+        Example:
+            windows = next(games.sequences(length=30, batch_size=8, seed=0))
+            print(windows.state.shape, windows.game.shape)  # (8, 30, 84, 84, 4) (8,)
+
+        Args:
+            length: the number of steps in a window. A window that reaches its episode's end is padded.
+            batch_size: the number of windows in a batch.
+            seed: an integer or a numpy Generator. None gives different batches each time.
+            weights: how often each game is drawn, as in `batches`.
+        """
         check_positive(length=length, batch_size=batch_size)
         return (self._index.sequences(at, length) for at in draws(self, batch_size, seed, weights))
 
 
 def game_index(games: Games) -> GameIndex:
-    """For the rest of batch_rl. It is no attribute, because those of `Games` are public."""
+    """Returns the index behind `games`. This is a function so that the index is not a public part of `Games`."""
     return games._index
 
 
 def draws(games: Games, count: int, seed: Seed, weights: Weights) -> Iterator[Array]:
-    """Endless arrays of `count` steps' numbers."""
+    """Returns an endless iterator of arrays, each with the positions in the index of `count` random steps."""
     rng, index, shares = seeded(seed), game_index(games), _shares(games, weights)
     return (index.draw(rng, count, shares) for _ in itertools.count())
 

@@ -15,7 +15,7 @@ from batch_rl.system.arrays import Array, aligned_empty
 
 Pick = tuple[BlockEpisode, int]  # An episode, and a step of it.
 
-# Transitions per native call: when one thread gathers, and when several share the work.
+# How many transitions a thread takes on per native call: when it works alone, and when several share the work.
 _CLAIM, _SHARED_CLAIM = 256, 16
 
 
@@ -33,7 +33,7 @@ class Transitions(NamedTuple):
 
 
 class Gathering(Protocol):
-    """Transitions that have been chosen. `Gather` describes the methods."""
+    """A batch of transitions that have been chosen, but perhaps not yet read. `Gather` describes the methods."""
 
     def fill(self, count: int | None = None) -> None: ...
     def start(self, executor: Executor, threads: int) -> None: ...
@@ -41,7 +41,7 @@ class Gathering(Protocol):
 
 
 class Gathered(NamedTuple):
-    """Transitions that need no more work."""
+    """A `Gathering` whose transitions have all been read already."""
 
     transitions: Transitions
 
@@ -56,7 +56,7 @@ class Gathered(NamedTuple):
 
 
 class Gather:
-    """Transitions being filled in: a piece at a time, on other threads, or all at once by `result`."""
+    """Reads a batch of transitions: piece by piece with `fill`, on other threads with `start`, or with `result`."""
 
     def __init__(
         self,
@@ -67,9 +67,12 @@ class Gather:
         gamma: float,
         cuts: Mapping[int, int] | None = None,
     ):
-        """`pick` says where each of the `size` transitions begins.
+        """Prepares to read `size` transitions of up to `horizon` steps each.
 
-        `cuts` has the transitions that are terminal though the game goes on, each with its number of steps.
+        `pick(i)` returns the episode and step at which transition i begins.
+
+        `cuts` is for transitions that count as terminal though the game goes on, as when a life is lost. It maps the
+        index of each such transition to its number of steps.
         """
         self._pick = pick
         self._cuts = cuts or {}
@@ -100,13 +103,17 @@ class Gather:
         reads = BlockReads(library) if (library := native.library()) else None
         overlaps = self._copy(numbers, reads)
         if reads and not reads.run(self._out.frames):
-            self._copy(numbers, None)  # The plain way says what is wrong.
+            self._copy(numbers, None)  # Read again in Python, which raises an error that names the damage.
         frames, length = self._out.frames.data.cast("B"), self._stack * self._frame_bytes
         for source, place in overlaps:
             frames[place : place + length] = frames[source : source + length]
 
     def _copy(self, numbers: Sequence[int], reads: BlockReads | None) -> list[tuple[int, int]]:
-        """A next state that overlaps its state is read with it. Returns where each is, and where it belongs."""
+        """Fills in these transitions. If `reads` is given, their compressed frames are only queued in it.
+
+        Where a next state overlaps its state, their frames are read once, and the caller must then copy the next
+        state into place. Returns the source and target of each such copy, as byte offsets.
+        """
         overlaps = []
         out, stack, size, gamma = self._out, self._stack, self._frame_bytes, self._gamma
         frames = out.frames.data.cast("B")
@@ -137,10 +144,12 @@ class Gather:
         return overlaps
 
     def start(self, executor: Executor, threads: int) -> None:
+        """Lets `threads` threads of the executor fill in transitions in the background."""
         self._claim = _SHARED_CLAIM
         self._helpers = [executor.submit(self.fill) for _ in range(threads)]
 
     def result(self) -> Transitions:
+        """Fills in whatever is left, waits for any background threads, and returns the transitions."""
         self.fill()
         while self._helpers:
             if not (helper := self._helpers.pop()).cancel():

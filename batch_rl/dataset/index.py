@@ -40,14 +40,14 @@ class StepIndex:
         self.num_steps = int(self._ends[-1])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return StepIndex, (self.runs, self.shards, self.selection)  # Without the frames.
+        return StepIndex, (self.runs, self.shards, self.selection)  # Decoded frames are not pickled.
 
     def narrowed(self, selection: Selection) -> "StepIndex":
-        """The index of some of these steps."""
+        """Returns the index of a subset of these steps. It shares the shards and any decoded frames."""
         return StepIndex(self.runs, self.shards, selection, self.decoded)
 
     def draw(self, rng: np.random.Generator, count: int) -> Array:
-        """Draws the numbers of steps uniformly, with replacement."""
+        """Draws `count` step numbers uniformly, with replacement."""
         return rng.integers(self.num_steps, size=count)
 
     def places(self, positions: Array) -> tuple[Array, Array, Array, Array]:
@@ -64,7 +64,7 @@ class StepIndex:
         ]
 
     def gather(self, positions: Array, horizon: int, gamma: float) -> Gathering:
-        """The transitions that begin at the steps with these numbers."""
+        """Returns the transitions that begin at the steps with these numbers."""
         if not (decoded := self.decoded):
             picks = np.array(self.places(positions)[:3], np.int64).T.copy()
             return StoredGather(self._table, picks, horizon, gamma)

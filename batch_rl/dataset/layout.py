@@ -13,13 +13,13 @@ _NUMBERED = re.compile(r"(?:.*_ckpt|meta|policy|checkpoint)\.(\d+)\.(?:gz|npz)")
 
 
 def shard_file_name(field: str, index: int) -> str:
-    """Dopamine's name for one array of a shard."""
+    """Returns dopamine's name for one array of a shard."""
     prefix = "$store$_" if field in ROW_FIELDS else ""
     return f"{prefix}{field}_ckpt.{index}.gz"
 
 
 def numbered_files(folder: Path) -> list[tuple[int, Path]]:
-    """The per-iteration files in `folder` with their iterations, oldest first."""
+    """Returns the per-iteration files in `folder` with their iterations, oldest first."""
     paths = folder.iterdir() if folder.is_dir() else ()
     return sorted((int(match[1]), path) for path in paths if (match := _NUMBERED.fullmatch(path.name)))
 
@@ -36,7 +36,7 @@ class RunFolder:
 
     @property
     def spare_manifest(self) -> Path:
-        """A second copy, in datasets that have no checkpoints to hold one."""
+        """A second copy of the manifest, kept by datasets that have no checkpoints to hold one."""
         return self.root / ".manifest.spare"
 
     @property
@@ -65,7 +65,7 @@ class RunFolder:
 
     @property
     def job_record(self) -> Path:
-        """What the launcher knows of the run. It may be there before the run starts."""
+        """The launcher's record of this run's job. It may exist before the run starts."""
         return self.root / ".job.json"
 
     @property
@@ -99,7 +99,7 @@ class RunFolder:
         return self.meta / f"meta.{index}.npz"
 
     def shard_files(self, index: int) -> list[Path]:
-        """The seven files of a shard. Its sidecar is the last."""
+        """Returns the seven files of a shard. Its sidecar is the last."""
         return [*(self.shard_file(field, index) for field in SHARD_FIELDS), self.sidecar(index)]
 
     def policy(self, iteration: int) -> Path:
@@ -113,11 +113,14 @@ class RunFolder:
         return self.replay_logs, self.meta, self.policies, self.checkpoints
 
     def iteration_files(self) -> list[tuple[int, Path]]:
-        """Every shard file, sidecar, policy and checkpoint, with its iteration."""
+        """Returns every shard file, sidecar, policy and checkpoint, with its iteration."""
         return [entry for folder in self.iteration_folders for entry in numbered_files(folder)]
 
     def missing_files(self, shards: Iterable[int]) -> list[Path]:
-        """The files of these shards that are not there. It is quick: `status` asks it of hundreds of runs."""
+        """Returns the files of these shards that are missing.
+
+        It lists each folder once instead of looking up every file, because `status` calls it for hundreds of runs.
+        """
         logs, meta = (set(os.listdir(p)) if p.is_dir() else set() for p in (self.replay_logs, self.meta))
         missing = []
         for index in shards:
@@ -129,27 +132,27 @@ class RunFolder:
         return missing
 
     def looks_like_a_run(self) -> bool:
-        """Whether batch_rl has written here, even if the manifest is gone."""
+        """Returns whether batch_rl has written here, even if the manifest is gone."""
         return os.path.exists(self.manifest) or any(self.lock.glob("*.json")) or self.holds_saved_work()
 
     def holds_saved_work(self) -> bool:
-        """Whether it has a spare manifest, a sidecar, a policy or a checkpoint. Data of 2019 has none of them."""
+        """Returns whether there is a spare manifest, sidecar, policy or checkpoint. Data from 2019 has none."""
         own = (self.meta, self.policies, self.checkpoints)
         return os.path.exists(self.spare_manifest) or any(map(numbered_files, own))
 
     @property
     def data_only(self) -> bool:
-        """Whether it has no trace of an agent, as imported data and compact exports do not."""
+        """Whether the run has no folder of policies or checkpoints, as with imported data and compact exports."""
         return not (self.policies.exists() or self.checkpoints.exists())
 
 
 def iteration_of(path: Path) -> int:
-    """The number in the name of a shard file, sidecar, policy or checkpoint."""
+    """Returns the number in the name of a shard file, sidecar, policy or checkpoint."""
     return int(path.name.split(".")[-2])
 
 
 def run_of(path: Path) -> RunFolder | None:
-    """The run that has, or should have, `path` as one of its own files."""
+    """Returns the run to which the file `path` belongs, whether or not the file exists, or None."""
     own, above = RunFolder(path.parent), RunFolder(path.parent.parent)
     if path in (own.manifest, own.spare_manifest, own.config, own.metrics) and own.looks_like_a_run():
         return own

@@ -41,14 +41,14 @@ def _read_claim(path: Path) -> dict[str, Any]:
     except (ValueError, TypeError):  # Being created just now, or cut off by a crash.
         return {"state": "running", "heartbeat": beat, "unsigned": True}
     if claim["state"] == "running" and is_copy(path.parents[1], claim.get("place")):
-        claim["state"] = "stopped"  # Its writer writes the original.
+        claim["state"] = "stopped"  # The claim was copied with the folder, and holds only the original.
     return claim
 
 
 def read_status(folder: RunFolder) -> dict[str, Any] | None:
-    """What the latest writer last reported, or None if there has been none.
+    """Returns what the latest writer last reported, or None if there has been none.
 
-    Always holds `heartbeat` (a Unix time) and `state`: "running", "finished", "stopped" (by a signal) or
+    The status always has `heartbeat` (a Unix time) and `state`: "running", "finished", "stopped" (by a signal) or
     "failed" (see `error`). A writer that was killed stays "running": ask `is_alive`.
     """
     claims = _claims(folder)
@@ -56,26 +56,30 @@ def read_status(folder: RunFolder) -> dict[str, Any] | None:
 
 
 def is_alive(status: dict[str, Any]) -> bool:
-    """Whether the writer still runs: by its process on this machine, and by its heartbeat on another."""
+    """Returns whether the writer of `status` is still running.
+
+    A writer on another machine is judged by its heartbeat. On this machine, its process must also still exist.
+    """
     if status["state"] != "running":
         return False
     patience = HEARTBEAT_SECONDS if status.get("unsigned") else STALE_SECONDS
     beating = time.time() - status["heartbeat"] < patience
     if status.get("machine") != _machine():
         return beating
-    # A process can outlive its claim: a notebook's does, if a backup brings an old claim back.
+    # A live process is not enough: a restored backup may bring back an old claim of a notebook that is still open.
     return _start_time(status["pid"]) == status["process_start"] and (beating or _suspended(status["pid"]))
 
 
 def place_of(path: Path) -> list[Any]:
-    """Tells a folder from its copies. See `is_copy`."""
+    """Returns a folder's resolved path and inode, by which `is_copy` tells the folder from a copy of it."""
     return [str(path.resolve()), path.stat().st_ino]
 
 
 def is_copy(path: Path, place: Any) -> bool:
-    """Whether `path` is not the folder of which `place_of` gave `place`.
+    """Returns whether `path` is a different folder from the one for which `place_of` returned `place`.
 
-    Both parts must differ: nodes may mount one folder at different paths, or number its inode differently.
+    Both the path and the inode must differ, since machines may mount one folder at different paths, or number its
+    inode differently.
     """
     return isinstance(place, list) and all(a != b for a, b in zip(place, place_of(path), strict=False))
 
@@ -88,7 +92,7 @@ def _suspended(pid: int) -> bool:
 
 
 def _machine() -> str:
-    """Names the space in which process ids mean something. Containers may share a host name."""
+    """Returns the host name and the namespace of process ids, since containers may share a host name."""
     try:
         return f"{socket.gethostname()} {os.readlink('/proc/self/ns/pid')}"
     except OSError:
@@ -96,7 +100,7 @@ def _machine() -> str:
 
 
 def _start_time(pid: int) -> str | None:
-    """Tells a process from a later one with its id. None if it has ended."""
+    """Returns when a process started, which tells it from a later one with the same id, or None if it has ended."""
     try:
         process = psutil.Process(pid)
         if process.status() == psutil.STATUS_ZOMBIE:
@@ -185,6 +189,7 @@ class RunLock:
             self._write()
 
     def _write(self) -> bool:
+        """Rewrites the claim with the current status, and returns whether that succeeded."""
         # A full disk is reported by the commit that it breaks, not by a heartbeat.
         with contextlib.suppress(OSError, UserError):
             self.check()

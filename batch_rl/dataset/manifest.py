@@ -25,21 +25,31 @@ _MAX_BYTES = 256 * 2**20
 
 @dataclass(frozen=True, kw_only=True)
 class EnvironmentSpec:
-    """All that is needed to read a dataset's frames and to build its environment again."""
+    """Describes an environment: all that is needed to read a dataset's frames and to build the environment again.
+
+    Get one from `atari_environment`, `custom_environment` or `Dataset.environment`, and pass it to `make_env` or
+    `DatasetWriter`.
+
+    Example:
+        spec = batch_rl.open_dataset("data/Pong").environment
+        print(spec.game, spec.observation_shape, spec.stack_size)  # Pong (84, 84) 4
+    """
 
     game: str
     kind: str  # "atari", "gym", or "custom" for one that batch_rl cannot build.
-    observation_shape: tuple[int, ...]
+    observation_shape: tuple[int, ...]  # The shape of one frame, before stacking.
     observation_dtype: str
-    stack_size: int
+    stack_size: int  # The number of consecutive frames in a state.
     action_names: tuple[str, ...]
     action_ids: tuple[int, ...]  # What the environment receives for each action index.
-    clip_rewards: bool
-    max_episode_steps: int | None = None
-    sticky_probability: float = 0.0  # Per frame.
-    frame_skip: int = 1
+    clip_rewards: bool  # Whether agents learn from rewards that are clipped to [-1, 1].
+    max_episode_steps: int | None = None  # The time limit, in steps.
+    sticky_probability: float = 0.0  # The chance that a game frame repeats the last executed action.
+    frame_skip: int = 1  # The number of game frames in a step, or 0 if that is not known.
     rom_md5: str | None = None
-    mode: int | None = None  # This and the difficulty are ALE's. None is the game's default.
+    mode: int | None = (
+        None  # ALE's number for the game's variation. None is the default, as for `difficulty`.
+    )
     difficulty: int | None = None
     noop_max: int = 0  # Each episode begins with 0 to this many frames of no action.
 
@@ -53,35 +63,35 @@ class EnvironmentSpec:
 
 
 def spec_options(spec: EnvironmentSpec) -> dict[str, Any]:
-    """The fields that format version 1 lacks, where they are not the default."""
+    """Returns the fields that format version 1 lacks, where they are not the default."""
     values = {name: getattr(spec, name) for name in _NEWER_FIELDS}
     return {name: value for name, value in values.items() if value != getattr(EnvironmentSpec, name)}
 
 
 def spec_fields(spec: EnvironmentSpec) -> dict[str, Any]:
-    """A spec as it is stored."""
+    """Returns a spec's fields as they are stored, which leaves out those of format version 2 that are not set."""
     older = {name: value for name, value in dataclasses.asdict(spec).items() if name not in _NEWER_FIELDS}
     return older | spec_options(spec)
 
 
 def is_in_colour(spec: EnvironmentSpec) -> bool:
-    """Whether it is an Atari game whose frames are (height, width, 3)."""
+    """Returns whether `spec` is an Atari game whose frames are (height, width, 3)."""
     return spec.kind == "atari" and len(spec.observation_shape) == 3
 
 
 def format_of(spec: EnvironmentSpec) -> int:
-    """The oldest format version that can describe this environment. Files are written in that one."""
+    """Returns the oldest format version that can describe this environment. Files are written in that version."""
     return 2 if spec_options(spec) or is_in_colour(spec) else 1
 
 
 def parse_spec(fields: Mapping[str, Any]) -> EnvironmentSpec:
-    """The inverse of `spec_fields` followed by JSON."""
+    """Builds a spec from the result of `spec_fields`, also after JSON has turned its tuples into lists."""
     values: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in fields.items()}
     return EnvironmentSpec(**values)
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """One "name: old, not new" phrase for each entry that differs."""
+    """Returns one "name: old, not new" phrase for each entry that differs."""
     return [
         f"{key}: {old.get(key, 'unset')}, not {new.get(key, 'unset')}"
         for key in {**old, **new}
@@ -91,8 +101,10 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
 
 @dataclass(frozen=True, kw_only=True)
 class ShardInfo:
+    """The manifest's entry for one shard."""
+
     index: int
-    first_row: int  # Of this shard, if the run's shards were joined into one stream.
+    first_row: int  # The row at which this shard would begin if the run's shards were joined end to end.
     rows: int
     steps: int
     episodes: int
@@ -102,7 +114,7 @@ class ShardInfo:
 
 
 class Stretch(NamedTuple):
-    """Consecutive iterations that one platform made. The platform is empty where it is not known."""
+    """Consecutive iterations that ran on the same `ShardInfo.platform`, which is empty if it is not known."""
 
     first: int
     last: int
@@ -111,7 +123,11 @@ class Stretch(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
-    """Readers of format version 1 refuse unknown fields, so anything new goes inside `platform` or `source`."""
+    """The contents of a run's manifest.json.
+
+    Readers of format version 1 refuse unknown fields, so anything new must go inside `source` or a shard's
+    `platform`.
+    """
 
     environment: EnvironmentSpec
     agent: str
@@ -120,7 +136,7 @@ class Manifest:
     missing: tuple[str, ...] = ()  # Sidecar fields that hold placeholders.
     settings: dict[str, str] = field(default_factory=dict)  # The effective gin bindings.
     planned_iterations: int | None = None
-    iterations: int = 0  # Finished ones.
+    iterations: int = 0  # How many iterations have finished.
     shards: tuple[ShardInfo, ...] = ()
     source: dict[str, Any] | None = None  # In an offline run, the data that it learns from.
 
@@ -139,14 +155,17 @@ class Manifest:
 
     @property
     def fixed_data(self) -> dict[str, Any] | None:
-        """The record of the data that a run learns from besides its own, whether it is offline or online."""
+        """The record of the logged data that the run learns from, offline or mixed into online batches, or None."""
         return self.source or self.parents.get("data")
 
     def with_shard(self, shard: ShardInfo) -> "Manifest":
         return dataclasses.replace(self, shards=(*self.shards, shard), iterations=shard.index + 1)
 
     def with_offline_iteration(self, platform: dict[str, Any]) -> "Manifest":
-        """An offline run has no shards, so its `source` lists the platforms."""
+        """Returns the manifest with one more finished iteration of an offline run.
+
+        An offline run has no shards to record its platform in, so each change of platform is listed in `source`.
+        """
         assert self.source
         changes = self.source.get("platforms", [])
         if not changes or changes[-1]["platform"] != platform:
@@ -155,7 +174,7 @@ class Manifest:
         return dataclasses.replace(self, source=source, iterations=self.iterations + 1)
 
     def until(self, iterations: int) -> "Manifest":
-        """This manifest as it was when that many iterations had finished."""
+        """Returns this manifest as it was when that many iterations had finished."""
         shards, source = tuple(shard for shard in self.shards if shard.index < iterations), self.source
         if source and "platforms" in source:
             source = {
@@ -165,7 +184,7 @@ class Manifest:
         return dataclasses.replace(self, iterations=iterations, shards=shards, source=source)
 
     def stretches(self) -> list[Stretch]:
-        """What made the run, with an entry for each change."""
+        """Splits the finished iterations into stretches, with a new one wherever the platform changed."""
         starts = {shard.index: shard.platform for shard in self.shards}
         if self.source and self.iterations:
             starts = {
@@ -194,7 +213,7 @@ def manifest_text(manifest: Manifest) -> str:
 
 
 def write_manifest(folder: RunFolder, manifest: Manifest, *, spare: bool = False) -> None:
-    """With `spare`, it writes a second copy too, from which `batch-rl repair` can restore the first."""
+    """Writes the manifest atomically. `spare` adds a second copy, from which `batch-rl repair` can restore it."""
     for path in (folder.manifest, folder.spare_manifest)[: 1 + spare]:
         with atomic_write(folder, path) as file:
             file.write(manifest_text(manifest).encode())
@@ -209,7 +228,7 @@ def read_manifest(folder: RunFolder, *, spare: bool = False) -> Manifest:
 
 
 def parse_manifest(text: str | bytes, path: Path) -> Manifest:
-    """`path` is the file that the text came from, and is named in any error."""
+    """Parses a manifest and checks its version and checksum. Errors name `path` as the file that it came from."""
     with parsing(path):
         fields = dict(json.loads(text))
         check_version(fields["format_version"], path)

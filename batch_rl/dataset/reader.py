@@ -27,20 +27,27 @@ Preload = bool | Literal["decoded"]
 
 # Without these in common, two runs cannot share a batch.
 _SHAPE_FIELDS = ("observation_shape", "observation_dtype", "stack_size", "action_ids")
-_LARGE_BLOCK = 16 << 20  # Bytes.
-_SHARDS_IN_2019 = 50  # Whole ones.
+_LARGE_BLOCK = 16 << 20  # The bytes that `Dataset.batches` allocates and frees, to make glibc reuse memory.
+_SHARDS_IN_2019 = 50  # The number of complete shards in a run of the 2019 dataset.
 
 
 def open_dataset(
     paths: PathLike | Iterable[PathLike], *, preload: Preload = False, allow_mixed: bool = False
 ) -> "Dataset":
-    """Opens the shards that are finished now. Reads no frames, unless they are to be preloaded.
+    """Opens one or more runs as a `Dataset`. It reads no frames, unless they are to be preloaded.
+
+    A run that is still being written gives the shards that it has finished so far.
+
+    Example:
+        data = batch_rl.open_dataset("data/Pong")
+        batch = next(data.batches(32, seed=0))
+        print(batch.state.shape)  # (32, 84, 84, 4)
 
     Args:
         paths: a run folder, its `replay_logs`, a game's folder of runs, or a list of these.
-        preload: True keeps the compressed frames in memory, for file systems on which small reads are slow.
-            "decoded" keeps them in a larger form that is several times faster to read. If that does not fit
-            in memory, there is a warning and the files are read instead.
+        preload: True keeps the compressed frames in memory, for file systems on which small reads are slow. "decoded"
+            keeps them in a larger form that is several times faster to read. If that does not fit in memory, there is
+            a warning and the files are read instead.
         allow_mixed: accept runs that differ in game or settings, if their frames and actions fit together.
     """
     data = open_runs(read_runs(paths), allow_mixed=allow_mixed)
@@ -55,7 +62,7 @@ def open_dataset(
 
 
 def read_runs(paths: PathLike | Iterable[PathLike]) -> list[Run]:
-    """The runs under `paths` that have a finished shard, each once."""
+    """Returns the runs under `paths` that have a finished shard, each once."""
     runs: dict[Path, Run] = {}
     for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
         found = [(folder, read_manifest(folder)) for folder in find_runs(path)]
@@ -130,7 +137,11 @@ def _check_present(folder: RunFolder, manifest: Manifest, need_frames: bool) -> 
 
 
 def _check_whole(stretch: str, folder: RunFolder, manifest: Manifest) -> None:
-    """A named stretch promises a level of play, which only a whole run can keep."""
+    """Checks that a run is complete enough for the subset "mixed", "medium" or "expert".
+
+    Those names promise a level of play, and select it by position in the run. So a run with gaps is refused, and an
+    unfinished one gets a warning.
+    """
     if manifest.num_rows > sum(shard.rows for shard in manifest.shards):
         raise UserError(
             f"'{stretch}' is a stretch of a whole run, and {folder.root} has only some of its shards. Name "
@@ -148,7 +159,7 @@ def _check_whole(stretch: str, folder: RunFolder, manifest: Manifest) -> None:
 
 
 def _check_skilled(spec: str, selected: Selection, whole: Selection) -> None:
-    """The expert subset is only the end of a run, whether or not its agent ever learned."""
+    """Warns if the "expert" subset, which is simply the end of a run, scores little better than the run's start."""
     early = parse_subset("first:5%")[0](whole, seeded(0)).raw_return
     if (mean := selected.raw_return.mean()) <= early.mean() + early.std():
         warnings.warn(
@@ -159,7 +170,13 @@ def _check_skilled(spec: str, selected: Selection, whole: Selection) -> None:
 
 
 class Dataset:
-    """Logged steps, read straight from the compressed files. Get one from `open_dataset`."""
+    """The logged steps of one or more runs, read straight from the compressed files. Get one from `open_dataset`.
+
+    Example:
+        data = batch_rl.open_dataset("data/Pong")
+        print(data.num_steps, data.num_episodes, data.returns.mean())
+        batch = next(data.subset("10%").batches(32, seed=0))
+    """
 
     def __init__(self, index: StepIndex):
         self._index = index
@@ -170,7 +187,7 @@ class Dataset:
 
     @property
     def environment(self) -> EnvironmentSpec:
-        """The game and its settings; those of the first run, if runs were mixed."""
+        """The game and its settings. If the runs differ (see `allow_mixed`), these are the first run's."""
         return self._index.runs[0][1].environment
 
     @property
@@ -192,15 +209,26 @@ class Dataset:
 
     @property
     def returns(self) -> Array:
-        """(num_episodes,) float64: each episode's raw return."""
+        """Each episode's unclipped score, as (num_episodes,) float64."""
         return self._index.selection.raw_return.copy()
 
     @property
     def episodes(self) -> Sequence[Episode]:
+        """The selected episodes, as a sequence that loads each on demand, as in `data.episodes[0]`."""
         return _Episodes(self)
 
     def subset(self, spec: str, seed: int = 0) -> "Dataset":
-        """A view of some steps, such as "10%", "paper:1%", "top:5%" or "shards:0-9". Copies no data."""
+        """Returns a `Dataset` that is a view of some of these steps. It copies no data.
+
+        Example:
+            best_of_late = data.subset("last:50%+top:10%")
+
+        Args:
+            spec: which steps to keep. "10%" is random episodes, "top:5%" the best ones, "first:20%" and "last:10%"
+                the ends of each run, and "shards:0-9" those shards. "a+b" is subset b of subset a. docs/reading.md
+                lists the others.
+            seed: the seed for subsets that choose episodes at random.
+        """
         rng = seeded(seed)
         selection, rules = self._index.selection, parse_subset(spec)
         for folder, manifest in self._index.runs if any(name in spec.lower() for name in STRETCHES) else ():
@@ -216,7 +244,18 @@ class Dataset:
     def batches(
         self, batch_size: int = 32, seed: Seed = None, *, n_step: int = 1, gamma: float = 0.99
     ) -> Iterator[Batch]:
-        """Endless batches of transitions, drawn uniformly over the steps with replacement."""
+        """Returns an endless iterator of `Batch`. Transitions are drawn uniformly over the steps, with replacement.
+
+        Example:
+            batch = next(data.batches(32, seed=0, n_step=3))
+            print(batch.state.shape, batch.reward.shape)  # (32, 84, 84, 4) (32,)
+
+        Args:
+            batch_size: the number of transitions in a batch.
+            seed: an integer or a numpy Generator. None gives different batches each time.
+            n_step: the number of steps that a transition spans, unless its episode ends first.
+            gamma: the discount factor, for `batch.reward` and `batch.discount`.
+        """
         check_positive(batch_size=batch_size, n_step=n_step)
         check_gamma(gamma)
         rng, index = seeded(seed), self._index
@@ -225,14 +264,24 @@ class Dataset:
         return (index.transitions(index.draw(rng, batch_size), n_step, gamma) for _ in itertools.count())
 
     def sequences(self, length: int, batch_size: int = 32, seed: Seed = None) -> Iterator[SequenceBatch]:
-        """Endless batches of windows. Each starts at a uniformly drawn step and stays in its episode."""
+        """Returns an endless iterator of `SequenceBatch`. Each window of steps starts at a uniformly drawn step.
+
+        Example:
+            windows = next(data.sequences(length=30, batch_size=8, seed=0))
+            print(windows.state.shape, windows.mask.shape)  # (8, 30, 84, 84, 4) (8, 30)
+
+        Args:
+            length: the number of steps in a window. A window that reaches its episode's end is padded.
+            batch_size: the number of windows in a batch.
+            seed: an integer or a numpy Generator. None gives different batches each time.
+        """
         check_positive(length=length, batch_size=batch_size)
         rng, index = seeded(seed), self._index
         return (index.sequences(index.draw(rng, batch_size), length) for _ in itertools.count())
 
 
 def step_index(data: Dataset) -> StepIndex:
-    """A dataset's index, for the rest of batch_rl. It is no attribute, because those of `Dataset` are public."""
+    """Returns the index behind `data`. This is a function so that the index is not a public part of `Dataset`."""
     return data._index
 
 

@@ -19,7 +19,7 @@ from batch_rl.frames.blocks import BlockFile, BlockReads, Stretch
 from batch_rl.frames.tiles import TiledFrames
 from batch_rl.system.arrays import Array
 
-MAX_ROWS = 20_000_000  # Of a shard whose size no manifest gives.
+MAX_ROWS = 20_000_000  # The most rows that are accepted from a shard whose size no manifest gives.
 
 
 def read_shard_array(path: Path, max_rows: int) -> Array:
@@ -28,7 +28,7 @@ def read_shard_array(path: Path, max_rows: int) -> Array:
 
 
 class EpisodeTable(NamedTuple):
-    """A row per episode of a shard."""
+    """A shard's episodes. Each array has one entry per episode."""
 
     first_row: Array
     length: Array
@@ -37,7 +37,7 @@ class EpisodeTable(NamedTuple):
 
 
 class Shard:
-    """Loads each part on first use, checks it against the manifest, and keeps no file open."""
+    """Reads one shard. It loads each part on first use, checks it against the manifest, and keeps no file open."""
 
     def __init__(self, folder: RunFolder, manifest: Manifest, info: ShardInfo):
         self.folder = folder
@@ -47,12 +47,16 @@ class Shard:
         self.frames_path = folder.shard_file("observation", info.index)
         self._frames_name = os.fspath(self.frames_path)
         self._preloaded: Array | None = None
-        # If the frames are in memory as tiles: those, and the id of each episode's first row.
+        # Once the dataset is decoded, this holds its frames as tiles, and the id of each episode's first frame.
         self.tiled: tuple[TiledFrames, Array] | None = None
         self.shelf: Shelf | None = None  # Where the large tables go, if they are shared between processes.
 
     def room_to_share(self) -> dict[str, int]:
-        """Bytes that the large tables take, at most or with usual actions and frames."""
+        """Returns the bytes of shared memory to reserve for each of the large tables.
+
+        The sizes assume that an action fits in a byte and that final frames compress to half. A table that turns out
+        larger is not shared.
+        """
         info = self.info
         blocks = 2 + info.rows // BLOCK_ROWS + info.episodes * (2 + self.spec.stack_size // BLOCK_ROWS)
         frames = info.episodes * self.spec._frame_bytes // 2 + 4096
@@ -68,7 +72,7 @@ class Shard:
         return self.shelf.table(name, load) if self.shelf else load()
 
     def read_array(self, name: str) -> Array:
-        """One of the five small files in `replay_logs`."""
+        """Reads and checks one of the shard's five small files in `replay_logs`, such as "action"."""
         path = self.folder.shard_file(name, self.info.index)
         values = read_shard_array(path, self.info.rows)
         if checksum(values) != self.info.checksums[name]:
@@ -84,7 +88,7 @@ class Shard:
         return list(arrays.values())
 
     def read_all_but_frames(self) -> Array:
-        """Checks what a compact export holds of the shard. Returns the size of each of its blocks of frames."""
+        """Checks every file of the shard except its frames. Returns the compressed size of each gzip member."""
         for name in SHARD_FIELDS[1:]:
             self.read_array(name)
         return self.read_sidecar(
@@ -92,7 +96,7 @@ class Shard:
         )[0]
 
     def start_states(self) -> list[bytes]:
-        """Per episode: the emulator's state before the reset, or the reset seed."""
+        """Returns each episode's start state: ALE's state before the reset, or Gymnasium's reset seed."""
         states, offsets = self.read_sidecar("start_state", "start_state_offset")
         return [part.tobytes() for part in np.split(states, offsets[1:-1])]
 
@@ -119,14 +123,14 @@ class Shard:
 
     @cached_property
     def noops(self) -> list[int]:
-        """Per episode: its frames of no action before the first step."""
+        """The number of no-op frames before each episode's first step."""
         return (
             self.read_sidecar("episode_noops")[0].tolist() if self.spec.noop_max else [0] * self.info.episodes
         )
 
     @cached_property
     def first_blocks(self) -> memoryview:
-        """Per episode, the number of its first gzip member. Member 0 is the `.npy` header."""
+        """The index of each episode's first gzip member in the observation file. Member 0 is the `.npy` header."""
         counts = count_blocks(self.table.length + self.spec.stack_size - 1)
         return (1 + np.cumsum(counts) - counts).data
 
@@ -149,7 +153,7 @@ class Shard:
 
     @cached_property
     def seals(self) -> Array:
-        """See `BlockFile`. Workers that share them check each member's CRC once between them."""
+        """A mark for each gzip member that has passed its CRC (see `BlockFile`). Worker processes may share these."""
         return self._large("seals", lambda: np.zeros(len(self.offsets), np.uint16))
 
     @cached_property
@@ -158,9 +162,10 @@ class Shard:
 
     @cached_property
     def final_frames(self) -> Array:
-        """Bytes: where each block starts and the last one ends, as int64, and then the blocks.
+        """The frame after each episode's last step, compressed in blocks and packed into one uint8 array.
 
-        They are compressed like the other frames. Raw, those of a long run take gigabytes.
+        The array begins with int64 offsets, which say where each block starts and the last one ends. The blocks
+        follow. Uncompressed, the final frames of a long run would take gigabytes.
         """
         return self._large("final", self._read_final_frames)
 
@@ -182,7 +187,7 @@ class Shard:
         vars(self).pop("block_file", None)
 
     def inflate(self, member: int, size: int) -> Buffer:
-        """The `size` raw bytes of one gzip member, checked against its CRC."""
+        """Returns the `size` raw bytes of one gzip member, checked against its CRC."""
         start, stop = self.offsets[member : member + 2].tolist()
         try:
             if self._preloaded is not None:
@@ -202,7 +207,7 @@ class Shard:
         return data
 
     def unloaded(self) -> "Shard":
-        """Another handle on the same shard, which has loaded nothing."""
+        """Returns another handle on the same shard, which has loaded nothing."""
         return Shard(*self.__reduce__()[1])
 
     def __reduce__(self) -> tuple[type["Shard"], tuple[RunFolder, Manifest, ShardInfo]]:
@@ -211,13 +216,13 @@ class Shard:
         return Shard, (self.folder, manifest, self.info)
 
 
-@lru_cache(maxsize=4)  # No shard keeps these: its RAM takes 32 MB.
+@lru_cache(maxsize=4)  # Only a few are cached, since one shard's "ram" array takes 32 MB.
 def _recent_array(shard: Shard, name: str) -> Array:
     return shard.read_sidecar(name)[0]
 
 
 def _narrowed(values: Array) -> Array:
-    """The same values in a byte each, where they fit: a 50M-step run then indexes in 100 MB."""
+    """Returns the values as int8 if that loses nothing. A 50M-step run's actions and rewards then take 100 MB."""
     with np.errstate(invalid="ignore"):
         narrow = values.astype(np.int8)
     return narrow if np.array_equal(narrow, values) else values.astype(values.dtype.name)
@@ -246,7 +251,7 @@ class StoredEpisode(BlockEpisode):
         return slice(self.first_row, self.first_row + self.length)
 
     def per_frame(self, name: str) -> Array | None:
-        """(length + 1, ...): this episode's part of the sidecar's "lives" or "ram". None if the shard lacks it."""
+        """Returns this episode's part of the sidecar's "lives" or "ram", as (length + 1, ...), or None if absent."""
         if name not in self.shard.info.checksums:
             return None
         first = self.first_row - (self.number + 1) * (self.spec.stack_size - 1) + self.number
@@ -266,7 +271,7 @@ class StoredEpisode(BlockEpisode):
         return True
 
     def _member(self, index: int) -> tuple[int, int]:
-        """A block's number in the file, and its raw size in bytes."""
+        """Returns the index of a block's gzip member in the file, and its uncompressed size in bytes."""
         rows = min(BLOCK_ROWS, self.length + self.spec.stack_size - 1 - index * BLOCK_ROWS)
         return self.shard.first_blocks[self.number] + index, rows * self.spec._frame_bytes
 

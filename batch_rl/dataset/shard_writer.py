@@ -17,7 +17,7 @@ from batch_rl.system.arrays import Array
 def write_shard(
     folder: RunFolder, index: int, first_row: int, episodes: Sequence[EpisodeLog], platform: dict[str, Any]
 ) -> ShardInfo:
-    """Writes the files. The shard counts only once the caller has put the result in the manifest."""
+    """Writes a shard's files and returns its entry. Readers see it once the caller adds that to the manifest."""
     header = frames_header(episodes[0].spec, int(_episode_rows(episodes).sum()))
     return stream_shard(folder, index, first_row, header, episodes, platform)
 
@@ -30,7 +30,10 @@ def stream_shard(
     stream: Iterable[EpisodeLog],
     platform: dict[str, Any],
 ) -> ShardInfo:
-    """`write_shard` for episodes that need not all be in memory, given their `frames_header`."""
+    """Writes a shard like `write_shard`, but holds only one episode's frames in memory at a time.
+
+    The file begins with its number of rows, so the caller must work out `header` beforehand, with `frames_header`.
+    """
     episodes = []
     with atomic_write(folder, folder.shard_file("observation", index)) as file:
         frames = FramesWriter(file, header)
@@ -79,12 +82,12 @@ class FramesWriter:
 
     @property
     def block_sizes(self) -> Array:
-        """Of each gzip member, header first."""
+        """The compressed size in bytes of each gzip member, beginning with the header's."""
         return np.array(self._sizes, np.uint32)
 
 
 def invalid_range(rows: int, stack_size: int) -> Array:
-    """The rows around its write position that Dopamine must not sample."""
+    """Returns the rows that Dopamine must not sample, which are those around its buffer's write position."""
     return np.arange(rows - 1, rows + stack_size, dtype=np.int64)
 
 

@@ -1,7 +1,7 @@
 """Lets the worker processes of a data loader share what they load of each shard, which is about 2.5 bytes a step.
 
-Each table has a place in shared memory. The first worker to need a table writes it there.
-A place takes no memory until it is written.
+A table is one array of a shard, such as its actions. Each has a place reserved in shared memory, and the first worker
+to need the table writes it there. A place takes no memory until it is written.
 """
 
 import contextlib
@@ -38,7 +38,7 @@ class _Memory:
 
     @contextlib.contextmanager
     def locked(self, place: int) -> Iterator[None]:
-        """Keeps other processes from a place. The system lets go of the lock if this one is killed."""
+        """Locks the place at this offset against other processes. The lock is released if this process is killed."""
         fcntl.lockf(self._file, fcntl.LOCK_EX, 1, place)
         try:
             yield
@@ -48,13 +48,16 @@ class _Memory:
 
 @dataclass(frozen=True, eq=False)
 class Shelf:
-    """One shard's places."""
+    """The places in shared memory that are reserved for one shard's tables."""
 
     memory: _Memory
-    places: Mapping[str, slice]  # By table, with its header.
+    places: Mapping[str, slice]  # Each table's range of bytes, including its header.
 
     def table(self, name: str, load: Callable[[], Array]) -> Array:
-        """The shared copy of a one-dimensional table, or a private one if it outgrows its place."""
+        """Returns the shared copy of a one-dimensional table, and calls `load` if no process has done so yet.
+
+        A table that is too large for its place is returned as a private copy.
+        """
         place = self.memory.bytes[self.places[name]]
         header, data = place[:_HEADER].view(np.int64), place[_HEADER:]
         with self.memory.locked(self.places[name].start):
@@ -67,7 +70,11 @@ class Shelf:
 
 
 class _Reserver:
-    """Each `_Memory` holds two files open, so datasets share one. A new one is as large as all that is in use."""
+    """Hands out shelves in shared memory.
+
+    Each `_Memory` keeps two file descriptors open, so several datasets share one. A new one is at least as large as
+    all the shelves in use, which keeps their number small.
+    """
 
     def __init__(self) -> None:
         self.forget()

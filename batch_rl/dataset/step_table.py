@@ -16,10 +16,12 @@ _GOES_ON, _TERMINAL, _TRUNCATED = range(3)
 
 
 class StepTable(NamedTuple):
+    """The action, reward and ending of each step, in arrays that are used as a ring buffer."""
+
     action: Array  # int32
     reward: Array  # float32
     ending: Array  # int8: whether the episode ends with this step, and how.
-    stride: int  # The rows from a step to the next of its episode. The table is a ring.
+    stride: int  # How many rows lie from a step to its episode's next. It is above 1 if emulators are interleaved.
 
     @classmethod
     def empty(cls, rows: int, stride: int = 1) -> "StepTable":

@@ -1,4 +1,4 @@
-"""Gathers transitions from shards with no Python work per transition. frames/csrc/stored.cc is the other side."""
+"""Gathers transitions from shards with no Python work per transition. The native half is frames/csrc/stored.cc."""
 
 import array
 from collections.abc import Sequence
@@ -11,7 +11,9 @@ from batch_rl.dataset.shard import Shard, StoredEpisode
 from batch_rl.frames import native
 from batch_rl.system.arrays import Array
 
-_LONGEST_HORIZON = 1000  # A longer one mostly reaches the end of its episode.
+_LONGEST_HORIZON = (
+    1000  # Longer transitions mostly reach their episode's end, so they are all left to Python.
+)
 
 
 class ShardTable:
@@ -19,7 +21,9 @@ class ShardTable:
 
     def __init__(self, shards: Sequence[Shard]):
         self.shards = shards
-        self._addresses = np.zeros(len(shards), np.int64)  # Of each `struct Shard`, or 0.
+        self._addresses = np.zeros(
+            len(shards), np.int64
+        )  # Each shard's `struct Shard`, or 0 until it is loaded.
         self.address = native.address(self._addresses)
         self._alive: list[object] = []
 
@@ -47,10 +51,14 @@ class ShardTable:
 
 
 class StoredGather(Gather):
-    """The native code leaves a few transitions to `Gather`: those at an episode's end, and a shard's first."""
+    """A `Gather` that reads from shards in native code.
+
+    The native code leaves a few transitions to the Python code of `Gather`: those that reach their episode's end, and
+    those whose shard is damaged or not yet loaded.
+    """
 
     def __init__(self, table: ShardTable, picks: Array, horizon: int, gamma: float):
-        """`picks` is (B, 3) int64: each transition's shard, episode and step."""
+        """Prepares to read the transitions in `picks`, which is (B, 3) int64: each one's shard, episode and step."""
 
         def pick(i: int) -> Pick:
             shard, episode, step = picks[i].tolist()

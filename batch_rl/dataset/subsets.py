@@ -1,4 +1,4 @@
-"""Selections of steps, and the one spelling of subsets that Python and `--subset` share."""
+"""Parses subsets such as "top:5%", for both `Dataset.subset` and `--subset`, and selects their steps."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -11,13 +11,17 @@ from batch_rl.errors import UserError
 from batch_rl.system.arrays import Array
 
 _MILLION = 1_000_000
-# Where d4rl-atari's stretches start, in fiftieths of a run: 2019 shards 1 and 10, and the last million rows.
+# Where each of d4rl-atari's datasets starts, in fiftieths of a run. Each is one fiftieth long, so in the 2019 data
+# they are shard 1, shard 10 and the last million rows.
 STRETCHES = {"mixed": 1, "medium": 10, "expert": 49}
 _SPELLINGS = "10%, paper:1%, first:20%, last:10%, top:5%, shards:0-9, million:3, mixed, medium, expert or all"
 
 
 class Selection(NamedTuple):
-    """A row per selected stretch of an episode, in the order of the data. Most are whole episodes."""
+    """The selected steps, in the order of the data.
+
+    Each array has an entry per range of consecutive steps in one episode. Most ranges are whole episodes.
+    """
 
     run: Array
     shard: Array  # Position in the dataset's list of shards.
@@ -25,7 +29,7 @@ class Selection(NamedTuple):
     episode: Array  # Within the shard.
     start: Array  # The first step selected.
     stop: Array
-    stream_row: Array  # Of the episode's step 0, if its run's shards were joined.
+    stream_row: Array  # The row of the episode's step 0, if its run's shards were joined end to end.
     raw_return: Array
 
     @property
@@ -44,7 +48,7 @@ def concatenate(parts: Sequence[Selection]) -> Selection:
 
 
 def parse_subset(text: str) -> list[Rule]:
-    """The rules that `text` names; "a+b" is subset b of subset a."""
+    """Returns the rules that `text` names, to be applied in order. "a+b" is subset b of subset a."""
     if not isinstance(text, str):
         raise UserError(f"A subset is text such as '10%', not {text!r}.")
     return [_parse_rule(part) for part in "".join(text.lower().split()).split("+") if part != "all"]
@@ -80,13 +84,13 @@ def _per_run(rule: Rule) -> Rule:
 
 
 def _leading(rows: Selection, order: Array, share: Fraction) -> Selection:
-    """Whole episodes in `order`, until they hold `share` of the steps."""
+    """Selects whole episodes in `order`, until they hold `share` of the steps."""
     steps = rows.steps[order]
     return rows.take(np.sort(order[np.cumsum(steps) - steps < float(share * int(steps.sum()))]))
 
 
 def _stretch(rows: Selection, low: Fraction, high: Fraction) -> Selection:
-    """The whole episodes that touch the steps between two shares of the total."""
+    """Selects the whole episodes that have a step between the fractions `low` and `high` of all the steps."""
     ends = np.cumsum(rows.steps)
     total = int(ends[-1])
     return rows.take((ends > float(low * total)) & (ends - rows.steps < float(high * total)))
@@ -102,13 +106,14 @@ def _shards(rows: Selection, first: int, last: int) -> Selection:
 
 
 def _cut(rows: Selection, first_row: int, stop_row: int) -> Selection:
-    """Exactly the steps in a range of each run's rows, cutting through episodes."""
+    """Selects exactly the steps from `first_row` up to `stop_row` of each run, even if that cuts an episode."""
     start = np.maximum(rows.start, first_row - rows.stream_row)
     stop = np.minimum(rows.stop, stop_row - rows.stream_row)
     return rows._replace(start=start, stop=stop).take(start < stop)
 
 
 def _heads_of_millions(rows: Selection, count: int) -> Selection:
+    """Selects the first `count` rows of every million in each run, as the subset "paper:" does."""
     end = int((rows.stream_row + rows.stop).max())
     heads = concatenate([_cut(rows, first, first + count) for first in range(0, end, _MILLION)])
     return heads.take(np.argsort(heads.run, kind="stable"))

@@ -27,10 +27,10 @@ def collecting(problems: list[UserError]) -> Iterator[None]:
 
 
 def verify_shard(shard: Shard, *, quick: bool = False) -> list[UserError]:
-    """An error per problem; none for a sound shard.
+    """Checks a shard, and returns an error for each problem. The list is empty if the shard is sound.
 
-    A `quick` check finds files that are missing, cut short or another shard's, but
-    does not read the frames or the sidecar's large arrays.
+    A `quick` check finds files that are missing, cut short or from another shard, but does not read the frames or the
+    sidecar's large arrays.
     """
     problems: list[UserError] = []
     arrays: dict[str, Array] = {}
@@ -56,7 +56,7 @@ def verify_shard(shard: Shard, *, quick: bool = False) -> list[UserError]:
 
 
 def describe_shard(folder: RunFolder, manifest: Manifest, index: int) -> ShardInfo:
-    """Works out the entry of the manifest's next shard from its files. Raises unless they are whole."""
+    """Rebuilds a shard's entry from its files, as the next entry of `manifest`. Raises if a file is damaged."""
     arrays = read_archive(folder.sidecar(index))
     rows = {name: read_shard_array(folder.shard_file(name, index), MAX_ROWS) for name in SHARD_FIELDS[1:]}
     with parsing(folder.sidecar(index)):

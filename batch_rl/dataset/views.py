@@ -13,7 +13,14 @@ from batch_rl.system.arrays import Array
 
 
 class Episode:
-    """T steps of one episode. Frames are inflated when `observations` is first read."""
+    """One episode of T = len(episode) steps, or the part of it that a subset kept. Get one from `Dataset.episodes`.
+
+    Frames are decompressed when `observations` is first read.
+
+    Example:
+        episode = batch_rl.open_dataset("data/Pong").episodes[0]
+        print(episode.observations.shape, episode.actions.shape)  # (T + 1, 84, 84) and (T,)
+    """
 
     def __init__(self, stored: StoredEpisode, start: int, stop: int):
         self._stored = stored
@@ -27,36 +34,36 @@ class Episode:
 
     @cached_property
     def observations(self) -> Array:
-        """(T + 1, *frame): single frames, from the first to the one after the last action."""
+        """The unstacked frames, from the first to the one after the last action, as (T + 1, *frame)."""
         return self._stored.rows(self._steps.start + self._stored.spec.stack_size - 1, len(self) + 1)
 
     @property
     def actions(self) -> Array:
-        """(T,) int32."""
+        """The chosen actions, as (T,) int32. Each is an index into the environment's `action_names`."""
         return np.array(self._stored.actions[self._steps], np.int32)
 
     @property
     def rewards(self) -> Array:
-        """(T,) float32, as the agent learned from them: clipped to [-1, 1] for Atari."""
+        """The rewards that the agent learned from, as (T,) float32. For Atari they are clipped to [-1, 1]."""
         return np.array(self._stored.rewards[self._steps], np.float32)
 
     @property
     def raw_rewards(self) -> Array | None:
-        """(T,) float32, or None if the dataset lacks them."""
+        """The unclipped rewards, as (T,) float32, or None if the dataset lacks them."""
         shard = self._stored.shard
         return None if "raw_reward" in shard.missing else self._own(shard.raw_rewards)
 
     @property
     def action_probabilities(self) -> Array | None:
-        """(T,) float32: the behaviour policy's chance of each action, or None if the dataset lacks them."""
+        """The behaviour policy's probability of each chosen action, as (T,) float32, or None if not logged."""
         shard = self._stored.shard
         return None if "action_probability" in shard.missing else self._own(shard.probabilities)
 
     @property
     def lives(self) -> Array | None:
-        """(T + 1,) int32: the lives left at each observation, which are 0 in a game that has none.
+        """The lives left at each observation, as (T + 1,) int32. They are 0 in a game that has no lives.
 
-        None if the dataset lacks them. `batch-rl derive` adds them to older Atari data.
+        It is None if the dataset lacks them. `batch-rl derive` adds them to Atari data that was logged without them.
         """
         lives = self._per_frame("lives")
         return None if lives is None else lives.astype(np.int32)
@@ -69,12 +76,15 @@ class Episode:
 
     @property
     def returns_to_go(self) -> Array:
-        """(T,) float32: undiscounted raw rewards from each step to the episode's end."""
+        """The undiscounted sum of unclipped rewards from each step to the episode's end, as (T,) float32.
+
+        If the dataset lacks unclipped rewards, as data imported from 2019 does, the clipped ones are summed.
+        """
         return _returns_to_go(self._stored)[self._steps]
 
     @property
     def raw_return(self) -> float:
-        """The score of the whole episode."""
+        """The unclipped score of the whole episode, even if a subset kept only a part of it."""
         return self._stored.shard.table.raw_return.item(self._stored.number)
 
     @property
@@ -91,7 +101,7 @@ class Episode:
 
 
 def stored_steps(episode: Episode) -> tuple[StoredEpisode, slice]:
-    """Where an episode is stored, and which of its steps a subset kept. For the rest of batch_rl."""
+    """Returns where an episode is stored, and which of its steps a subset kept. It is not part of the public API."""
     return episode._stored, episode._steps
 
 
@@ -101,12 +111,17 @@ def _returns_to_go(episode: StoredEpisode) -> Array:
 
 
 class Batch(NamedTuple):
-    """B transitions of up to n steps each; fewer where the episode ends first."""
+    """B transitions, as `Dataset.batches` yields them. Each spans `n_step` steps, or fewer if its episode ends.
+
+    Example:
+        batch = next(data.batches(32, n_step=3))
+        target = batch.reward + batch.discount * q(batch.next_state).max(axis=1)  # For a Q-function `q`.
+    """
 
     state: Array  # (B, *frame, stack_size), the newest frame last.
     action: Array  # (B,) int32
     reward: Array  # (B,) float32: the discounted sum over the transition's steps.
-    next_state: Array
+    next_state: Array  # The state after the transition's last step, shaped like `state`.
     terminal: Array  # (B,) bool: the game is over in next_state. False at a time limit.
     truncated: Array  # (B,) bool: a time limit ended the episode in next_state.
     discount: Array  # (B,) float32: gamma ** steps, or 0 where terminal.
@@ -126,18 +141,25 @@ def make_batch(transitions: Transitions, stack_size: int) -> Batch:
 
 
 class SequenceBatch(NamedTuple):
-    """B windows of L consecutive steps. Steps past an episode's end are zeros with a False mask."""
+    """B windows of L consecutive steps, as `Dataset.sequences` yields them.
+
+    Steps past an episode's end, or past the point where a subset cut it, are zeros and have a False `mask`.
+
+    Example:
+        windows = next(data.sequences(length=30, batch_size=8))
+        mean_reward = windows.reward[windows.mask].mean()
+    """
 
     state: Array  # (B, L, *frame, stack_size)
     action: Array  # (B, L) int32
     reward: Array  # (B, L) float32
-    return_to_go: Array  # (B, L) float32
+    return_to_go: Array  # (B, L) float32: as in `Episode.returns_to_go`.
     timestep: Array  # (B, L) int32: the step's place in its episode.
-    mask: Array  # (B, L) bool
+    mask: Array  # (B, L) bool: True for real steps, and False for padding.
 
 
 def make_sequences(windows: Sequence[tuple[StoredEpisode, int, int]], length: int) -> SequenceBatch:
-    """Reads windows given as (episode, first step, step that must not be reached)."""
+    """Reads windows of up to `length` steps, each given as (episode, first step, step to stop before)."""
     spec = windows[0][0].spec
     shape = (len(windows), length)
     out = SequenceBatch(
@@ -159,7 +181,14 @@ def make_sequences(windows: Sequence[tuple[StoredEpisode, int, int]], length: in
 
 
 class GameBatch(NamedTuple):
-    """A `Batch` from many games. Its actions are ALE's 18 ids."""
+    """B transitions from many games, as `Games.batches` yields them.
+
+    The fields and their shapes are those of `Batch`, with `game` added. Actions are ALE's 18 ids.
+
+    Example:
+        batch = next(games.batches(32))
+        print(games.names[batch.game[0]], batch.action[0])
+    """
 
     state: Array
     action: Array
@@ -172,7 +201,14 @@ class GameBatch(NamedTuple):
 
 
 class GameSequenceBatch(NamedTuple):
-    """A `SequenceBatch` from many games. Its actions are ALE's 18 ids."""
+    """B windows of steps from many games, as `Games.sequences` yields them.
+
+    The fields and their shapes are those of `SequenceBatch`, with `game` added. Actions are ALE's 18 ids.
+
+    Example:
+        windows = next(games.sequences(length=30, batch_size=8))
+        print(games.names[windows.game[0]], windows.action[0])
+    """
 
     state: Array
     action: Array

@@ -27,7 +27,21 @@ def custom_environment(
     stack_size: int = 1,
     clip_rewards: bool = False,
 ) -> EnvironmentSpec:
-    """Describes an environment that batch_rl does not know, for `DatasetWriter`."""
+    """Describes an environment that batch_rl does not know, for `DatasetWriter`.
+
+    Its data can be read and trained on, but batch_rl cannot play the environment to evaluate an agent.
+
+    Example:
+        spec = batch_rl.custom_environment("Maze", observation_shape=(5, 5), num_actions=4)
+
+    Args:
+        name: the environment's name, which is stored as its `game`.
+        observation_shape: the shape of one observation, before stacking.
+        num_actions: the number of discrete actions, which are numbered from 0.
+        observation_dtype: the type of an observation's values, which must be integers or floats.
+        stack_size: the number of consecutive observations in a state.
+        clip_rewards: clip the rewards that agents learn from to [-1, 1]. The unclipped ones are stored too.
+    """
     check_positive(num_actions=num_actions, stack_size=stack_size)
     if np.dtype(observation_dtype).kind not in "iuf" or not all(size > 0 for size in observation_shape):
         raise UserError("Observations must be non-empty arrays of integers or floats.")
@@ -46,11 +60,16 @@ def custom_environment(
 class DatasetWriter:
     """Writes whole episodes into a new run folder. Use it in a `with` block, or call `close`.
 
+    Example:
+        spec = batch_rl.custom_environment("Maze", observation_shape=(5, 5), num_actions=4)
+        with batch_rl.DatasetWriter("my_data/Maze/1", spec, agent="scripted") as writer:
+            writer.add_episode(np.zeros((4, 5, 5), np.uint8), actions=[0, 1, 2], rewards=[0, 0, 1])
+
     Args:
         path: a folder that is new or empty.
         environment: from `custom_environment`, `atari_environment` or another dataset's `environment`.
         agent: a name for the behaviour policy.
-        shard_steps: a shard is written once its episodes hold this many steps.
+        shard_steps: the added episodes are written out as one shard (a set of files) once they have this many steps.
     """
 
     def __init__(
@@ -81,7 +100,19 @@ class DatasetWriter:
         truncated: bool = False,
         action_probabilities: ArrayLike | None = None,
     ) -> None:
-        """Adds T + 1 single frames, T action indices and T raw rewards."""
+        """Adds one whole episode of T steps.
+
+        Example:
+            writer.add_episode(np.zeros((3, 5, 5), np.uint8), actions=[0, 1], rewards=[0, 1], truncated=True)
+
+        Args:
+            observations: (T + 1, *observation_shape) unstacked frames, ending with the one after the last action.
+            actions: (T,) integers from 0 to `num_actions - 1`.
+            rewards: (T,) unclipped rewards.
+            truncated: True if a time limit ended the episode, and False if the game was over.
+            action_probabilities: (T,) the behaviour policy's probability of each chosen action. Give them for every
+                episode or for none.
+        """
         if self._lock is None:
             raise UserError("This DatasetWriter is closed.")
         frames, chosen, raw = np.asarray(observations), np.asarray(actions), np.asarray(rewards, np.float64)
@@ -123,6 +154,7 @@ class DatasetWriter:
             self._manifest, self._episodes, self._steps = manifest, [], 0
 
     def close(self) -> None:
+        """Writes any remaining episodes, and releases the folder's lock."""
         self.__exit__(None, None, None)
 
     def __enter__(self) -> Self:
@@ -140,7 +172,7 @@ class DatasetWriter:
 
 
 def require_empty(folder: RunFolder) -> None:
-    """Refuses a destination that holds anything but the leavings of a writer that wrote nothing."""
+    """Raises UserError unless the folder is new or empty. A leftover lock or staging folder does not count."""
     root = folder.root
     there = next(path for path in (root, *root.parents) if path.exists())
     if not there.is_dir() or (there == root and set(root.iterdir()) - {folder.lock, folder.staging}):

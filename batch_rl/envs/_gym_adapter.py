@@ -13,9 +13,10 @@ from batch_rl.system.arrays import Array
 
 
 class DatasetEnv(gymnasium.Env[Array, Any]):
-    """Rewards are raw, so that they sum to the score.
+    """The environment that `make_env` returns. Its rewards are unclipped, so they sum to the game's score.
 
-    `layout` says where an observation's stack of frames is: "last" like `Batch.state`, "first", or "single" for none.
+    `layout` says on which axis an observation's frames are stacked: "last", as in `Batch.state`, or "first". With
+    "single", an observation is the newest frame alone.
     """
 
     def __init__(self, spec: EnvironmentSpec, render_mode: str | None, layout: str):

@@ -24,7 +24,7 @@ from batch_rl.system.program import STOP_SIGNALS
 
 
 def send(pipe: Connection, message: object) -> None:
-    """`pipe.send` builds a new pickler for each message, which takes ten times as long as this."""
+    """Sends a message. `pipe.send` would take ten times as long, since it builds a new pickler for each one."""
     pipe.send_bytes(pickle.dumps(message))
 
 

@@ -1,4 +1,8 @@
-"""Atari with the 2019 preprocessing. Stickiness is an argument of `step`, so that it can be logged."""
+"""Atari with the preprocessing of the 2019 DQN Replay Dataset.
+
+With sticky actions, each frame may repeat the previously executed action instead of the chosen one. ALE's own version
+of this is switched off. The caller tells `step` how many frames stick, so that the number can be logged.
+"""
 
 import dataclasses
 import hashlib
@@ -32,14 +36,26 @@ def atari_environment(
     sticky_probability: float | None = None,
     noop_max: int = 0,
 ) -> EnvironmentSpec:
-    """Describes an Atari game under the 2019 protocol, for `make_env` and `DatasetWriter`.
+    """Describes an Atari game, for `make_env` and `DatasetWriter`. The defaults are those of the 2019 dataset.
 
-    Sticky actions are on, unless `sticky_actions` or an id such as "PongNoFrameskip-v4" says otherwise.
+    Example:
+        spec = batch_rl.atari_environment("Pong", sticky_actions=False)
+        print(spec.observation_shape, spec.num_actions)  # (84, 84) 6
+        env = batch_rl.make_env(spec)
 
     Args:
-        full_action_space: all of ALE's 18 actions, in place of the game's minimal set.
-        mode: one of the game's variations, by ALE's number. None is its default, as it is for `difficulty`.
-        sticky_probability: the chance that a frame keeps the last executed action. None is 0.25.
+        game: a name such as "Pong" or "ms_pacman", or a Gym id such as "PongNoFrameskip-v4".
+        sticky_actions: whether a frame may repeat the last executed action instead of the chosen one. None means on,
+            unless `game` is an id that ends in -v4.
+        frame_skip: the number of game frames in one step.
+        screen_size: the height and width of an observed frame, in pixels.
+        stack_size: the number of consecutive frames in a state.
+        max_episode_steps: the time limit, in steps. An episode that reaches it is truncated.
+        full_action_space: use all of ALE's 18 actions, in place of the game's minimal set.
+        mode: one of the game's variations, by ALE's number. None is the game's default.
+        difficulty: one of the game's difficulties, by ALE's number. None is the game's default.
+        sticky_probability: the chance that a frame repeats the last executed action. None means 0.25, or 0 if sticky
+            actions are off.
         noop_max: each episode begins with 0 to this many frames of no action.
     """
     sticky = settle_sticky(
@@ -71,7 +87,7 @@ def atari_environment(
 
 
 def settle_probability(sticky_actions: bool | None, probability: float | None) -> float:
-    """The chance that a frame sticks, from the switch and the number. Either may be None, which is not set."""
+    """Returns the chance that a frame sticks, given the two settings for it. None means that one is not set."""
     if probability is None:
         return 0.0 if sticky_actions is False else STICKY_PROBABILITY
     if isinstance(probability, str) or not 0 <= probability < 1:
@@ -90,7 +106,7 @@ def check_noops(noop_max: int) -> None:
 
 
 def with_all_actions(spec: EnvironmentSpec) -> EnvironmentSpec:
-    """`spec` with ALE's 18 actions, each of whose index is its id."""
+    """Returns `spec` with all 18 of ALE's actions, so that an action's index equals its ALE id."""
     actions = [ale_py.Action(number) for number in range(NUM_ALE_ACTIONS)]
     return dataclasses.replace(
         spec, action_names=tuple(action.name for action in actions), action_ids=tuple(range(len(actions)))
@@ -120,7 +136,10 @@ def check_rom(spec: EnvironmentSpec) -> None:
 
 
 def rom_warning(spec: EnvironmentSpec) -> str | None:
-    """Says so if data imported from 2019, which alone has no ROM hash, was played on another ROM than today's."""
+    """Returns a warning if the data is from 2019 and the game's ROM has changed since, and otherwise None.
+
+    Data that was imported from 2019 is recognised by having no ROM hash.
+    """
     if spec.kind != "atari" or spec.rom_md5 or spec.game not in CHANGED_ROMS:
         return None
     return (
@@ -132,7 +151,7 @@ def rom_warning(spec: EnvironmentSpec) -> str | None:
 def _load(game: str, mode: int | None = None, difficulty: int | None = None) -> ale_py.ALEInterface:
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     ale = ale_py.ALEInterface()
-    # Before loadROM: set afterwards, it reads back as 0 while ALE stays sticky.
+    # This must come before loadROM. If it is set afterwards, it reads back as 0 but ALE stays sticky.
     ale.setFloat("repeat_action_probability", 0.0)
     ale.setInt("random_seed", 0)
     ale.loadROM(str(_rom_path(game)))
@@ -150,7 +169,10 @@ def _load(game: str, mode: int | None = None, difficulty: int | None = None) -> 
 
 
 class AtariEmulator:
-    """An episode here is a function of its start state, its no-ops and the arguments of `step`."""
+    """Plays one Atari game deterministically.
+
+    An episode depends only on its start state, its number of initial no-ops and the arguments of `step`.
+    """
 
     def __init__(self, spec: EnvironmentSpec):
         check_rom(spec)
@@ -168,9 +190,11 @@ class AtariEmulator:
         return view
 
     def reset(self, seed: int, start: bytes | None = None) -> tuple[Array, bytes]:
-        """Returns the first frame and the start state. `start` must be undamaged and from this ale-py.
+        """Begins an episode, and returns its first frame and its start state (ALE's state before the reset).
 
-        The seed chooses the no-ops. Their number, as a seed, gives the same ones again.
+        Pass `start` to play an earlier episode again. It must be undamaged, and come from this version of ale-py.
+
+        The episode begins with `seed % (noop_max + 1)` no-ops, so a logged number of no-ops can serve as the seed.
         """
         # Saved before the reset, because in some games memory survives it.
         if start is None:
@@ -186,9 +210,10 @@ class AtariEmulator:
         return self._screens.frame(), start
 
     def step(self, action: int, stuck_frames: int) -> tuple[Array, float, bool, bool]:
-        """Plays the held action for `stuck_frames` frames and then `action`.
+        """Plays one step: the last executed action for `stuck_frames` frames, and `action` for the rest.
 
-        Returns the frame, the raw reward, whether the game is over, and whether ALE cut it off (never).
+        Returns the frame, the unclipped reward, whether the game is over, and whether it was cut off. The last is
+        always False, because `Emulator` applies the time limit.
         """
         ale, skip = self.ale, self._skip
         first_pooled = max(0, skip - 2)

@@ -23,16 +23,18 @@ def check_playable(spec: EnvironmentSpec) -> None:
 
 
 def stuck_frames(spec: EnvironmentSpec, uniform: Array) -> Array:
-    """For how many of a step's frames the held action sticks, given a draw in [0, 1) per step.
+    """Returns how many frames of each step repeat the last executed action, given a draw in [0, 1) per step.
 
-    Each frame sticks with probability p, but once one does not, the held action is the chosen one and
-    later draws change nothing. So only the leading run counts, and it reaches k frames with probability p^k.
+    Each frame sticks with probability p. Once a frame does not, the chosen action has become the last executed one,
+    and later draws change nothing. So only the leading run counts, and it reaches k frames with probability p^k.
     """
     chance = spec.sticky_probability if spec.kind == "atari" else 0.0  # Gymnasium draws its own.
     return (uniform[..., None] < chance ** np.arange(1, spec.frame_skip + 1)).sum(axis=-1)
 
 
 class Emulator:
+    """One Atari game or Gymnasium environment, with the time limit of its spec."""
+
     def __init__(self, spec: EnvironmentSpec):
         check_playable(spec)
         self.game = AtariEmulator(spec) if spec.kind == "atari" else GymEmulator(spec)
@@ -40,7 +42,7 @@ class Emulator:
         self._steps = 0
 
     def reset(self, seed: int, start: bytes | None = None) -> tuple[Array, bytes]:
-        """Begins a new episode, or the one that began at `start`. Returns its first frame and its start."""
+        """Begins a new episode, or replays the one that began at `start`. Returns its first frame and start state."""
         self._steps = 0
         return self.game.reset(seed, start)
 
@@ -52,5 +54,5 @@ class Emulator:
         return frame, reward, over or truncated, truncated
 
     def lives(self) -> int:
-        """0 in a game that has none."""
+        """Returns the number of lives left, which is 0 in a game that has none."""
         return self.game.ale.lives() if isinstance(self.game, AtariEmulator) else 0

@@ -18,7 +18,7 @@ Venture VideoPinball WizardOfWor YarsRevenge Zaxxon
 """
 GAMES = tuple(_GAMES.split())
 
-# Those whose ROM in ale-py 0.12 differs from the one in atari-py 0.2.6, the ROMs of 2019.
+# The games whose ROM in ale-py 0.12 differs from the one in atari-py 0.2.6, which has the ROMs of 2019.
 _CHANGED = """
 Amidar Assault Atlantis BankHeist BattleZone Berzerk Carnival Centipede DemonAttack DoubleDunk Gopher Gravitar
 IceHockey Krull KungFuMaster MsPacman NameThisGame Pitfall Pooyan Riverraid RoadRunner Skiing SpaceInvaders Tennis
@@ -37,7 +37,7 @@ class Game(NamedTuple):
 
 @functools.cache
 def rom_ids() -> dict[str, str]:
-    """ale-py's id for each canonical name."""
+    """Returns ale-py's ROM id for each game's name, such as "ms_pacman" for "MsPacman"."""
     from ale_py import roms
 
     return {rom.title().replace("_", ""): rom for rom in sorted(roms.get_all_rom_ids())}
@@ -57,7 +57,10 @@ def parse_game(text: str) -> Game:
 
 
 def settle_sticky(typed: str, asked: bool | None) -> bool | None:
-    """The sticky setting that a game's id and the user agree on. None if neither says."""
+    """Returns whether actions are sticky, according to the game's id as `typed` and the user's setting `asked`.
+
+    It returns None if neither says, and raises UserError if they disagree.
+    """
     name, implied = parse_game(typed)
     if None not in (implied, asked) and implied != asked:
         raise UserError(

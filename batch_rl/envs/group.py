@@ -9,11 +9,11 @@ from batch_rl.dataset.manifest import EnvironmentSpec
 from batch_rl.envs.emulator import Emulator
 from batch_rl.system.arrays import Array
 
-IDLE, RESET = -1, -2  # In place of an action.
+IDLE, RESET = -1, -2  # Commands that take an action's place in a slot: do nothing, or begin an episode.
 
 
 def slot_dtype(spec: EnvironmentSpec) -> np.dtype[Any]:
-    """What passes between the pool and one emulator at each step."""
+    """Returns the type of a slot, the record through which one emulator gets its command and gives its results."""
     frame = (spec.observation_dtype, spec.observation_shape)
     commands = [("action", "i8"), ("stuck", "i8"), ("seed", "i8")]
     results = [
@@ -37,7 +37,7 @@ class Group:
     def step(self, starts: dict[int, bytes]) -> dict[int, bytes]:
         """Carries out each slot's command, and resets an emulator as soon as its episode ends.
 
-        `starts` holds the states that RESET commands restore. Returns the start of each new episode.
+        `starts` holds the states that RESET commands restore. Returns each new episode's start state, by emulator.
         """
         slots = self._slots
         begun = {}

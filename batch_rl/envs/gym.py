@@ -46,7 +46,7 @@ def gym_environment(gym_id: str, stack_size: int, max_episode_steps: int) -> Env
 
 
 def gym_modules(spec: EnvironmentSpec) -> list[str]:
-    """The module that playing this environment imports, if it has a Gymnasium id such as "module:Name-v0"."""
+    """Returns the modules that playing this environment imports: ["module"] for an id like "module:Name-v0"."""
     return id_modules(spec.game) if spec.kind == "gym" else []
 
 
@@ -55,7 +55,7 @@ def id_modules(gym_id: str | None) -> list[str]:
 
 
 def atari_note(spec: EnvironmentSpec) -> str | None:
-    """Says so if a Gymnasium id is an Atari game, which then goes without the protocol's preprocessing."""
+    """Returns a warning if a Gymnasium id is an Atari game, which would be played without the 2019 preprocessing."""
     if spec.kind != "gym" or not (spec.frame_skip != 1 or "ALE/" in spec.game or "NoFrameskip" in spec.game):
         return None
     return (
@@ -65,7 +65,7 @@ def atari_note(spec: EnvironmentSpec) -> str | None:
 
 
 class GymEmulator:
-    """An episode's start state is its reset seed, as eight little-endian bytes."""
+    """Plays a Gymnasium environment. An episode's start state is its reset seed, as eight little-endian bytes."""
 
     def __init__(self, spec: EnvironmentSpec):
         self._env = _make(spec.game)

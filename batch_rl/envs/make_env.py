@@ -15,7 +15,7 @@ from batch_rl.system.trust import Received
 
 
 def with_sticky_actions(spec: EnvironmentSpec, sticky_actions: bool | None) -> EnvironmentSpec:
-    """`spec` with sticky actions switched on or off; None keeps its own setting."""
+    """Returns `spec` with sticky actions switched on or off. None keeps the spec's own setting."""
     if sticky_actions is None:
         return spec
     sticky_actions = as_switch("sticky_actions", sticky_actions)
@@ -30,7 +30,7 @@ def with_sticky_actions(spec: EnvironmentSpec, sticky_actions: bool | None) -> E
 
 
 def with_noops(spec: EnvironmentSpec, noop_max: int | None) -> EnvironmentSpec:
-    """`spec` with episodes that begin with up to that many no-ops; None keeps its own setting."""
+    """Returns `spec` with episodes that begin with up to `noop_max` no-ops. None keeps the spec's own setting."""
     if noop_max is None:
         return spec
     check_noops(noop_max)
@@ -47,16 +47,25 @@ def make_env(
     stack: bool = True,
     full_action_space: bool = False,
 ) -> Any:
-    """A Gymnasium environment with the game, preprocessing and time limit of `data`.
+    """Returns a Gymnasium environment with the game, preprocessing and time limit of `data`.
+
+    Observations look like one entry of `Batch.state`, which for Atari is (84, 84, 4) uint8. Rewards are unclipped,
+    and for Atari `info` has the "lives". It needs the `gym` extra.
+
+    Example:
+        env = batch_rl.make_env(batch_rl.open_dataset("data/Pong"))
+        state, info = env.reset(seed=0)
+        state, reward, terminated, truncated, info = env.step(1)
 
     Args:
-        data: a dataset, or the description of an environment, also as a manifest's `environment` dict.
-        sticky_actions: overrides the dataset's setting.
+        data: a `Dataset`, an `EnvironmentSpec`, or the `environment` dict of a run's manifest.json.
+        sticky_actions: switch sticky actions on or off. None keeps the dataset's setting.
         noop_max: begin each Atari episode with 0 to this many frames of no action. None keeps the dataset's setting.
-        render_mode: "rgb_array" makes `render` return the colour screen.
+        render_mode: "rgb_array" makes `render` return an Atari game's colour screen.
         channels_first: observations are (stack, 84, 84), as PyTorch and d3rlpy want, and not (84, 84, stack).
         stack: if False, an observation is the newest frame alone, like those of `Episode.observations`.
-        full_action_space: take ALE's 18 action ids, as the batches of `open_games` have, whatever the data's set.
+        full_action_space: `step` takes ALE's 18 action ids, as in the batches of `open_games`, whatever set of
+            actions the data was logged with.
     """
     if isinstance(data, Mapping) and "action_ids" in data:
         data = parse_spec(data)

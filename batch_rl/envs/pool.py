@@ -22,7 +22,11 @@ from batch_rl.system.machine import nameless_file
 
 
 class Pool:
-    """Call `send`, do other work, then `receive`. The result arrays hold until the next `send`."""
+    """Steps `size` emulators together, in `workers` other processes or, if that is 0, in this one.
+
+    Call `send`, do other work, and then call `receive`. The results are in `frames`, `rewards` and the other public
+    arrays, which have an entry per emulator and are valid until the next `send`.
+    """
 
     def __init__(self, spec: EnvironmentSpec, size: int, workers: int = 0):
         self.spec = spec
@@ -48,31 +52,33 @@ class Pool:
         self.truncated: Array = slots["truncated"]
         self.lost_life: Array = slots["lost_life"]
         self.lives: Array = slots["lives"]
-        self.first_frames: Array = slots[
-            "first_frame"
-        ]  # This and the next are of episodes that have just begun.
+        # These two are valid only for emulators whose episode has just begun.
+        self.first_frames: Array = slots["first_frame"]
         self.first_lives: Array = slots["first_lives"]
 
     def noops(self, emulator: int) -> int:
-        """With how many no-ops the episode that has just begun did so."""
+        """Returns the number of no-ops at the start of the episode that this emulator has just begun."""
         return int(self._seeds[emulator]) % (self.spec.noop_max + 1)
 
     def reset(self, seeds: ArrayLike, starts: dict[int, bytes] | None = None) -> dict[int, bytes]:
-        """Begins an episode on every emulator, from `starts` where given. Returns each one's start."""
+        """Begins an episode on every emulator, from `starts` where given. Returns the start states."""
         self.send(RESET, 0, seeds, starts)
         return self.receive()
 
     def send(
         self, actions: ArrayLike, stuck: ArrayLike, seeds: ArrayLike, starts: dict[int, bytes] | None = None
     ) -> None:
-        """Starts a step. An emulator whose episode ends begins the next one with its seed."""
+        """Starts a step, given each emulator's action, number of sticky frames and seed.
+
+        An emulator uses its seed only if it begins a new episode, which it does as soon as one ends.
+        """
         self._actions[:], self._stuck[:], self._seeds[:] = actions, stuck, seeds
         self._starts = starts or {}
         for worker in self._workers:
             worker.send(self._starts)
 
     def receive(self) -> dict[int, bytes]:
-        """Finishes the step. Returns the start of each episode that has begun, by emulator."""
+        """Finishes the step. Returns the start state of each episode that has begun, by emulator."""
         if self._group:
             return self._group.step(self._starts)
         begun = {}

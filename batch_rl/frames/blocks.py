@@ -1,6 +1,7 @@
-"""Reads many stretches of compressed blocks in one native call, and inflates each only as far as it needs to.
+"""Reads parts of many compressed blocks in one native call, and inflates each block only as far as is needed.
 
-The plain version of this is `BlockEpisode.copy_rows`, which inflates whole blocks with libdeflate.
+A block is up to 16 frames, compressed as one gzip member (a complete gzip stream, of which a file may hold many). The
+plain version of this module is `BlockEpisode.copy_rows`, which inflates whole blocks with libdeflate.
 """
 
 import array
@@ -13,27 +14,28 @@ import numpy as np
 from batch_rl.frames import native
 from batch_rl.system.arrays import Array
 
-_FIELDS = 9  # Of `struct Read` in csrc/blocks.h.
+_FIELDS = 9  # The number of fields in `struct Read` in csrc/blocks.h.
 
-# The bytes of a block to skip, the bytes to take after those, and their place in the output.
+# A part of an inflated block: how many bytes to skip, how many to take after those, and their offset in the output.
 Stretch = tuple[int, int, int]
 
 
 class BlockFile:
-    """A file of gzip members, whose `contents` may be in memory.
+    """A file of gzip members, as the native code reads it: from `contents` if given, and otherwise from `path`.
 
-    `offsets` says where each member starts, and where the last one ends. `seals` has a uint16 per member, zero at
-    first, in which the native code notes that the member has passed its CRC.
+    `offsets` says where each member starts, and where the last one ends. `seals` has a uint16 per member, which is
+    zero until the native code has checked that member's CRC. Later reads of the member can then stop early.
     """
 
     def __init__(self, path: Path, offsets: Array, seals: Array, contents: Array | None):
         name = np.frombuffer(os.fsencode(path) + b"\0", np.uint8)
         self._alive = name, seals, contents
-        # The addresses of its name and of its contents, of which one is 0.
+        # The addresses of the file's name and of its contents. The one that is not used is 0.
         self.place = (native.address(name), 0) if contents is None else (0, native.address(contents))
         self._offsets, self._seals = offsets.data, native.address(seals)
 
     def locate(self, member: int) -> tuple[int, ...]:
+        """Returns the first five fields of a member's `struct Read`, which say where it and its seal are."""
         return *self.place, self._offsets[member], self._offsets[member + 1], self._seals + 2 * member
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from batch_rl.system.arrays import Array
 
-# Each of these takes addresses and sizes, and returns a number, all 64 bits wide. The values count its arguments.
+# Each function's number of arguments. All arguments (addresses and sizes) and results are 64-bit integers.
 _FUNCTIONS = {
     "take_screen": 2,
     "shrink_screens": 1,
@@ -20,7 +20,7 @@ _FUNCTIONS = {
 
 
 def built(folder: Path) -> Path | None:
-    """The library that installing has compiled from the sources in `folder`, if there was a compiler."""
+    """Returns the path of the library that was compiled in `folder` at install time, or None if there is none."""
     candidates = (folder / f"native{suffix}" for suffix in importlib.machinery.EXTENSION_SUFFIXES)
     return next((path for path in candidates if path.exists()), None)
 
@@ -38,5 +38,5 @@ def library() -> ctypes.CDLL | None:
 
 
 def address(array: Array) -> int:
-    """Where an array's data begins. The caller must keep the array alive while native code uses it."""
+    """Returns the address of an array's data. The caller must keep the array alive while native code uses it."""
     return array.ctypes.data

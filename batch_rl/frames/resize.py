@@ -1,7 +1,7 @@
 """Resizes a grey image to the very bytes that OpenCV's INTER_AREA gives on x86, which made the 2019 data.
 
-OpenCV itself rounds differently on arm64, so data made with it there could not be rebuilt elsewhere. It has three
-methods, and picks one by the sizes. All three are here.
+OpenCV itself rounds differently on arm64, so data made with it there could not be rebuilt elsewhere. It picks one of
+three methods by the sizes: enlarging, shrinking by whole factors, or shrinking by area. All three are here.
 """
 
 import functools
@@ -14,7 +14,7 @@ from batch_rl.system.arrays import Array
 
 Shape = tuple[int, ...]
 
-_LEAST_OVERLAP = 1e-3  # Of a source pixel with an output pixel. Less is left out.
+_LEAST_OVERLAP = 1e-3  # A source pixel that overlaps an output pixel by no more than this is left out of it.
 _ONE = 2048  # Enlarging works in fixed point, with 11 bits after the point.
 
 
@@ -26,7 +26,7 @@ class Taps(NamedTuple):
 
 
 def resize(image: Array, shape: Shape) -> Array:
-    """Returns a uint8 image (height, width) in the given shape."""
+    """Resizes a uint8 image of (height, width) to `shape`."""
     if by_area(image.shape, shape):
         down, across = map(area_taps, image.shape, shape)
         return np.rint(_weigh(_weigh(image.T, across).T, down)).astype(np.uint8, order="C")
@@ -34,7 +34,7 @@ def resize(image: Array, shape: Shape) -> Array:
 
 
 def by_area(source: Shape, shape: Shape) -> bool:
-    """Whether these sizes take the usual method: the image shrinks, and not by a whole number both ways."""
+    """Returns whether these sizes take the usual method, because the image shrinks and not by two whole factors."""
     return not _grows(source, shape) and any(old % new for old, new in zip(source, shape, strict=True))
 
 
@@ -44,7 +44,10 @@ def _grows(source: Shape, shape: Shape) -> bool:
 
 @functools.cache
 def area_taps(old: int, new: int) -> Taps:
-    """A source pixel weighs its overlap with the output pixel, over that pixel's width."""
+    """Returns the weights that shrink one axis from `old` pixels to `new`.
+
+    A source pixel's weight is its overlap with the output pixel, divided by the output pixel's width.
+    """
     scale = 1 / (new / old)
     low = np.arange(new) * scale
     source = np.floor(low) + np.arange(math.ceil(scale) + 1)[:, None]
@@ -78,7 +81,7 @@ def _enlarge(image: Array, shape: Shape) -> Array:
 
 @functools.cache
 def _neighbours(old: int, new: int) -> tuple[Array, Array, Array, Array]:
-    """Per output pixel, its two source pixels and their weights."""
+    """Returns the two source pixels of each output pixel along one axis, and then their fixed-point weights."""
     outputs, growth = np.arange(new), new / old
     first = np.floor(outputs * (1 / growth)).astype(np.int32)
     share = (outputs + 1 - (first + 1) * growth).astype(np.float32)

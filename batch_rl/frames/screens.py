@@ -1,4 +1,7 @@
-"""Turns the last two screens of a step into its frame: each pixel's lighter grey, and then a smaller size."""
+"""Turns the last two screens of a step into the frame that the agent sees.
+
+A screen is the emulator's full-size picture. The frame is the pixelwise maximum of two screens, resized.
+"""
 
 import ctypes
 from typing import Any, Protocol
@@ -22,7 +25,7 @@ class Screens(Protocol):
     """Holds two screens of a display, numbered 0 and 1. Both are black at first."""
 
     def take(self, which: int) -> None:
-        """Replaces a screen with what the display shows now."""
+        """Replaces a screen with what the display is showing."""
 
     def blank(self, which: int) -> None: ...
     def frame(self) -> Array: ...
@@ -44,10 +47,10 @@ class PlainScreens:
 
 
 class NativeScreens(PlainScreens):
-    """Works only on the rows that have changed, which in most games are few.
+    """Makes frames in native code, and redoes only the rows that have changed, which in most games are few.
 
-    It reads the screen as colours, which takes ALE a sixteenth of the time of greys, and learns each colour's grey
-    from ALE when that colour first appears.
+    It reads the screen as palette indices, which ALE gives in a sixteenth of the time that greys take. It asks ALE
+    for a colour's grey only when that colour first appears.
     """
 
     def __init__(self, display: Display, shape: Shape, library: ctypes.CDLL):
@@ -96,7 +99,7 @@ class NativeScreens(PlainScreens):
 
 
 class Mirrored:
-    """Several screens that are always taken together. Its frame is the first one's."""
+    """Keeps several `Screens` in step by passing each call to all of them. `frame` returns the first one's frame."""
 
     def __init__(self, *parts: Screens):
         self._parts = parts
@@ -114,7 +117,7 @@ class Mirrored:
 
 
 class _Colour(Mirrored):
-    """Red, green and blue are each pooled and shrunk as a grey screen is."""
+    """Makes colour frames. Red, green and blue are each max-pooled and resized as a grey screen is."""
 
     def frame(self) -> Array:
         return np.stack([part.frame() for part in self._parts], axis=-1)
@@ -132,7 +135,7 @@ class _Channel:
 
 
 def screens_for(display: Display, shape: Shape) -> Screens:
-    """The fastest kind that this install has for frames of (height, width), or in colour (height, width, 3)."""
+    """Returns the fastest `Screens` available for frames of `shape`: (height, width), or (height, width, 3)."""
     if len(shape) == 3:
         return _Colour(*(screens_for(_Channel(display, channel), shape[:2]) for channel in range(3)))
     if (library := native.library()) and by_area(display.getScreenDims(), shape):

@@ -9,9 +9,10 @@ from batch_rl.system.arrays import Array
 
 
 def stack_ends(windows: Array, stack: int, ends: int = 2) -> list[Array]:
-    """Stacks the first frames of each window (B, W, *frame) and, if `ends` is 2, also the last ones.
+    """Makes states from windows of consecutive frames, given as an array (B, W, *frame).
 
-    Returns a contiguous (B, *frame, stack) for each. The windows may lie apart, or overlap.
+    Returns a list of contiguous arrays (B, *frame, stack). The first holds each window's first `stack` frames. If
+    `ends` is 2, a second holds the last `stack` frames. `windows` may be a view with gaps or overlaps.
     """
     count, width, *shape = windows.shape
     outs = [np.empty((count, *shape, stack), windows.dtype) for _ in range(ends)]

@@ -1,7 +1,7 @@
 """Frames as tiles: a lossless form that is small, and from which any frame can be read at once.
 
-A frame is cut into tiles of 12 x 12 bytes, and each distinct tile is kept once. An Atari frame is then 49 numbers.
-This is a form in memory. No file holds it.
+A frame is cut into tiles of 12 x 12 bytes, and each distinct tile is kept once. An 84 x 84 frame is then the
+numbers of its 49 tiles. Tiles exist only in memory, and are never written to a file.
 """
 
 import ctypes
@@ -15,8 +15,8 @@ from batch_rl.frames import native
 from batch_rl.system.arrays import Array
 
 SIDE = 12
-TABLE_TILES = 1 << 17  # A table is begun afresh once it has about this many, which take 19 MB.
-_FEW_FRAMES = 1024  # Too few to tell whether tiles repeat.
+TABLE_TILES = 1 << 17  # `Cutter` begins a new table once the current one has this many tiles (19 MB).
+_FEW_FRAMES = 1024  # Fewer frames than this cannot show whether tiles repeat.
 
 
 class NoRoom(Exception):
@@ -44,7 +44,7 @@ class Tiling(NamedTuple):
 
     @property
     def grid(self) -> tuple[int, int]:
-        """The tiles down and across. Those at the edges are filled up with zeros."""
+        """The number of tiles down and across a frame. Tiles at the edges are padded with zeros."""
         return -(-self.height // self.tile_height), -(-self.width // SIDE)
 
     @property
@@ -56,7 +56,7 @@ class Tiling(NamedTuple):
         return self.tile_height * SIDE
 
     def assemble(self, tiles: Any) -> Any:
-        """Makes frames (N, height, width) of tiles (N, per_frame, tile_bytes), in numpy or in JAX."""
+        """Joins tiles (N, per_frame, tile_bytes) into frames (N, height, width). It works in numpy and in JAX."""
         rows, columns = self.grid
         lines = tiles.reshape(-1, rows, columns, self.tile_height, SIDE).swapaxes(2, 3)
         return lines.reshape(-1, rows * self.tile_height, columns * SIDE)[:, : self.height, : self.width]
@@ -67,7 +67,7 @@ class TiledFrames(NamedTuple):
 
     tiles: Array  # (M, tile_bytes) uint8
     numbers: Array  # (N, per_frame) uint32: rows of `tiles`.
-    shape: tuple[int, ...]  # Of a frame.
+    shape: tuple[int, ...]  # The shape of one frame.
     dtype: str
 
     def take(self, ids: Array) -> Array:
@@ -83,26 +83,32 @@ class TiledFrames(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """Some frames as tiles."""
+    """The result of cutting N frames into tiles."""
 
-    numbers: Array  # (N, per_frame) uint32. They count all the tiles that the cutter has kept, and may wrap around.
-    new_tiles: Array  # (M, tile_bytes) uint8: those that it kept of these frames.
+    # (N, per_frame) uint32: each tile's position among all that the cutter has kept, modulo 2**32.
+    numbers: Array
+    new_tiles: Array  # (M, tile_bytes) uint8: the tiles of these frames that were not yet in the table.
 
 
 class Cutter:
-    """Cuts a stream of frames. It remembers only its latest table of tiles, so that its memory is bounded."""
+    """Cuts a stream of frames into tiles, and gives equal tiles the same number.
+
+    It looks tiles up in a table that is cleared when it is full, so that its memory is bounded. A tile that appears
+    again after that is kept a second time, under a new number.
+    """
 
     def __init__(self, tiling: Tiling):
         self._tiling = tiling
-        self.most_frames = max(1, TABLE_TILES // 8 // tiling.per_frame)  # That go into a table at once.
-        self.kept = 0  # Tiles so far.
-        self.oldest = 0  # The latest table's first tile. Frames that are cut from now on use none before it.
+        # The most frames that are added to the table in one call.
+        self.most_frames = max(1, TABLE_TILES // 8 // tiling.per_frame)
+        self.kept = 0  # How many tiles have been kept, in all tables so far.
+        self.oldest = 0  # The number of the current table's first tile. Later frames use no earlier tile.
         self._frames = 0
         room, library = TABLE_TILES + self.most_frames * tiling.per_frame, native.library()
         self._table = _NativeTable(tiling, room, library) if library else _Table(tiling)
 
     def cut(self, frames: Array) -> Cut:
-        """Takes one or more frames, as a contiguous array."""
+        """Cuts one or more frames, given as a contiguous array."""
         frames = frames.view(np.uint8).reshape(-1, self._tiling.height, self._tiling.width)
         cuts = [self._cut(frames[i : i + self.most_frames]) for i in range(0, len(frames), self.most_frames)]
         return Cut(*map(np.concatenate, zip(*cuts, strict=True)))

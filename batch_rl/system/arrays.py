@@ -1,4 +1,4 @@
-"""The type of a numpy array in annotations."""
+"""The type of a numpy array in annotations, and arrays that JAX can use without a copy."""
 
 import math
 from typing import Any
@@ -12,7 +12,10 @@ _ALIGNMENT = 64  # bytes
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-    """`np.empty` at an address that JAX's CPU back end can use as it is. It copies other arrays, on another thread."""
+    """Returns an uninitialised array, like `np.empty`, whose address is a multiple of 64 bytes.
+
+    JAX's CPU back end uses such an array in place. It copies any other, on another thread.
+    """
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT

@@ -15,7 +15,7 @@ def _is_own(path: str) -> bool:
 
 
 def defined_at(part: Any) -> str:
-    """Returns " (name, in file, line 12)" for a function or class of the user's, and nothing for any other."""
+    """Returns " (name, in file, line 12)" for a function or class that the user wrote, and otherwise ""."""
     with contextlib.suppress(OSError, TypeError, AttributeError):  # Python's own prompt keeps no source.
         part = inspect.unwrap(getattr(part, "func", part))
         if _is_own(path := inspect.getfile(part)):
@@ -24,14 +24,18 @@ def defined_at(part: Any) -> str:
 
 
 def own_line(error: BaseException) -> str | None:
-    """The last line of the user's code that ran before the error, with its file and number."""
+    """Returns the last line of the user's code in the error's traceback, with its file and number, or None."""
     own = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_own(frame.filename)]
     return f"{own[-1].filename}, line {own[-1].lineno}, in {own[-1].name}: `{own[-1].line}`" if own else None
 
 
 @contextlib.contextmanager
 def blaming(binding: str) -> Iterator[None]:
-    """Turns an error in the user's code into a short message. Through JAX, its traceback would fill a screen."""
+    """Turns an error from the user's code into a short UserError, since a traceback through JAX fills a screen.
+
+    `binding` names the part that is running, such as "Agent.loss". An error whose traceback has no line of the user's
+    code is raised unchanged.
+    """
     try:
         yield
     except UserError:

@@ -10,21 +10,21 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-RUNS_PER_DEVICE = "BATCH_RL_RUNS_PER_DEVICE"  # A launcher sets this for its jobs, which share their device.
+RUNS_PER_DEVICE = "BATCH_RL_RUNS_PER_DEVICE"  # The launcher sets this to how many jobs share a device.
 _UNUSED = (
     "An NVIDIA GPU is installed, but JAX has only the CPU. To use it: pip install 'jax[cuda13]', or for a driver "
     "older than 580, pip install 'jax[cuda12]'"
 )
 # Asking for "cuda" by name makes JAX say why it did not start.
 _PROBE = "import jax; jax.default_backend() == 'cpu' and jax.devices('cuda'); print(jax.default_backend())"
-_MIB_PER_RUN = 2048  # An estimate of a run's share of a GPU's memory, with CUDA's own.
+_MIB_PER_RUN = 2048  # An estimate of the GPU memory that one run takes, including CUDA's overhead.
 
 
 class Gpus(NamedTuple):
-    usable: bool = False  # Whether JAX can compute on one, or on a TPU.
+    usable: bool = False  # Whether JAX can compute on a GPU or a TPU.
     ids: tuple[str, ...] = ()  # The usable GPUs or MIG slices, as CUDA_VISIBLE_DEVICES names them.
-    note: str | None = None  # What to tell the user, if one is installed and JAX cannot use it.
-    room: tuple[int, ...] = ()  # How many runs fit on each, where that is known.
+    note: str | None = None  # What to tell the user, if a GPU is installed and JAX cannot use it.
+    room: tuple[int, ...] = ()  # How many runs fit on each device. It is empty if that is not known.
 
 
 def find_gpus(*, expected: bool = False) -> Gpus:
@@ -54,14 +54,18 @@ def find_gpus(*, expected: bool = False) -> Gpus:
 
 
 def _reason(stderr: str) -> str | None:
-    """The first error that JAX reports, unless it only says that its CUDA plugin is not installed."""
+    """Returns the first error that JAX printed, skipping those that only say that its CUDA plugin is missing."""
     lines = stderr.strip().splitlines()
     errors = [line for line in lines if re.match(r"[\w.]*Error: ", line)] or lines[-1:]
     return next((line for line in errors if "Unknown backend" not in line), None)
 
 
 def _free_memory(ids: Sequence[str]) -> dict[str, int | None]:
-    """The MiB on each device. A GPU that is cut into MIG slices stands for its slices, of which a job sees one."""
+    """Returns the free MiB of each device, or None where that is not known.
+
+    A GPU that is partitioned into MIG (Multi-Instance GPU) slices is replaced by its slices, since a job sees only
+    one of them. A slice is counted at its full size.
+    """
     devices: dict[str, dict[str, int | None]] = {}
     table = _nvidia_smi("--query-gpu=index,uuid,memory.free", "--format=csv,noheader,nounits")
     for index, uuid, free in re.findall(r"^(\d+), *(\S+), *(\d+) *$", table, re.M):
@@ -76,7 +80,7 @@ def _free_memory(ids: Sequence[str]) -> dict[str, int | None]:
 
 
 def _nvidia_smi(*arguments: str) -> str:
-    """What it prints, or nothing if it is missing or fails."""
+    """Runs nvidia-smi and returns its output, or "" if the program is missing or fails."""
     if not shutil.which("nvidia-smi"):
         return ""
     result = subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True, check=False)

@@ -13,21 +13,24 @@ from pathlib import Path
 
 import psutil
 
-RUNS_PER_HOST = "BATCH_RL_RUNS_PER_HOST"  # A launcher sets this for its jobs, which share the memory.
+RUNS_PER_HOST = "BATCH_RL_RUNS_PER_HOST"  # The launcher sets this to how many jobs share the host's memory.
 _LIBRARIES = ("batch_rl", "jax", "jaxlib", "flax", "optax", "numpy", "ale-py", "deflate")
-_LARGEST_KEPT = 32 << 20
+_LARGEST_KEPT = 32 << 20  # Bytes. By default, glibc returns any larger freed block to the system.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From malloc.h.
 
 
 def core_ids() -> list[int]:
-    """The cores that this process may run on."""
+    """Returns the cores that this process may run on."""
     if sys.platform == "linux":
         return sorted(os.sched_getaffinity(0))
     return list(range(os.cpu_count() or 1))
 
 
 def _cgroup_values(v2_names: Sequence[str], v1_controller: str, *v1_names: str) -> list[list[str]]:
-    """The words in some control files, for this process's cgroup and each one above it."""
+    """Reads the named control files of this process's cgroup, and of each cgroup above it.
+
+    Returns the files' words, as one list per cgroup. Versions 1 and 2 of cgroups name the files differently.
+    """
     try:
         lines = Path("/proc/self/cgroup").read_text().splitlines()
     except OSError:
@@ -47,26 +50,26 @@ def _cgroup_values(v2_names: Sequence[str], v1_controller: str, *v1_names: str) 
 
 
 def usable_cores() -> int:
-    """How many cores this process can keep busy, given its affinity and any cgroup quota."""
+    """Returns how many cores this process can keep busy, given its affinity and any cgroup quota."""
     quotas = _cgroup_values(["cpu.max"], "cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
     limits = [math.ceil(int(quota) / int(period)) for quota, period in quotas if quota.isdecimal()]
     return max(1, min([len(core_ids()), *limits]))
 
 
 def usable_memory() -> int:
-    """Bytes that new work may take, given what is free and any cgroup limit."""
+    """Returns how many more bytes this process can allocate, given the free memory and any cgroup limit."""
     free = [psutil.virtual_memory().available]
     files = ["memory.max", "memory.stat"], "memory", "memory.limit_in_bytes", "memory.stat"
     for limit, *words in _cgroup_values(*files):
         if limit.isdecimal():
-            # Cached files count towards the limit too, but give way.
+            # Cached files count towards the limit too, but the kernel evicts them when memory is needed.
             used = dict(zip(words[::2], words[1::2], strict=True))
             free.append(max(0, int(limit) - int(used.get("anon", used.get("total_rss", 0)))))
     return min(free)
 
 
 def spare_memory() -> float:
-    """Bytes that this run may fill with frames: most of its share of what is free."""
+    """Returns the bytes that this run may fill with frames, which is 80% of its share of the free memory."""
     return 0.8 * usable_memory() / int(os.environ.get(RUNS_PER_HOST, "1"))
 
 
@@ -96,7 +99,10 @@ def library_versions() -> dict[str, str]:
 
 
 def nameless_file() -> int:
-    """Memory to share that has no name, so that nothing is left behind when its processes are killed."""
+    """Returns the descriptor of an empty file that processes can map as shared memory.
+
+    The file has no name, so nothing is left behind when those processes are killed.
+    """
     if sys.platform == "linux" and hasattr(os, "memfd_create"):
         return os.memfd_create("batch_rl")
     with tempfile.TemporaryFile() as file:
@@ -104,9 +110,9 @@ def nameless_file() -> int:
 
 
 def reuse_large_blocks(size: int) -> None:
-    """Makes glibc keep freed blocks of up to this size, for a program that allocates one at every update.
+    """Makes glibc reuse freed blocks of up to `size` bytes, for a program that allocates one at every update.
 
-    By itself it keeps none above 32 MB, and the page faults of a new one can take a fifth of a run's time.
+    By default glibc keeps no block above 32 MB, and the page faults of new ones can take a fifth of a run's time.
     """
     if size > _LARGEST_KEPT and platform.libc_ver()[0] == "glibc":
         for option, value in ((_M_MMAP_THRESHOLD, size), (_M_TRIM_THRESHOLD, 2 * size)):

@@ -1,4 +1,8 @@
-"""A user's own Python modules: finding them without running them, their checksums, and frozen copies of them."""
+"""Finds the user's own Python modules without running them, and makes checksums and frozen copies of them.
+
+A frozen copy is the modules' source as it was when jobs were launched. The jobs import that copy, so editing a file
+does not change a job that is still waiting.
+"""
 
 import ast
 import hashlib
@@ -29,18 +33,21 @@ class Source(NamedTuple):
 
 # A notebook keeps running a module whose file has since been edited, so each is read once per import.
 _read_before: dict[str, tuple[ModuleSpec, Source]] = {}
-_loaded_with: dict[str, set[str]] = {}  # By module, those that were first loaded while it was imported.
+_loaded_with: dict[str, set[str]] = {}  # For each module, the modules that importing it loaded.
 
 
 def import_and_record(name: str) -> None:
-    """Imports a module, and notes what that loads. Its import statements do not show `importlib`'s work."""
+    """Imports a module, and records which other modules that loads.
+
+    `own_sources` needs the record, because a module's import statements do not show what it loads with `importlib`.
+    """
     before = set(sys.modules)
     importlib.import_module(name)
     _loaded_with.setdefault(name, set()).update(set(sys.modules) - before)
 
 
 def is_library(path: str | Path) -> bool:
-    """Whether a file belongs to Python, to batch_rl or to an installed package."""
+    """Returns whether a file belongs to Python, to batch_rl or to an installed package."""
     return any(map(Path(path).resolve().is_relative_to, (_PACKAGE, *_STANDARD, *_INSTALLED)))
 
 
@@ -57,7 +64,7 @@ def locate(name: str) -> ModuleSpec | None:
 
 
 def own_sources(names: Iterable[str]) -> dict[str, Source]:
-    """The source of the named modules, and of all the modules that they import and that are not libraries."""
+    """Returns the source of the named modules, and of the user's own modules that they import, at any depth."""
     named = set(names)
     found: dict[str, Source] = {}
     waiting, seen = [*named, *(other for name in named for other in _loaded_with.get(name, ()))], set()
@@ -88,7 +95,7 @@ def _read(name: str, spec: ModuleSpec) -> Source | None:
 
 
 def _imports(text: str, package: str) -> Iterator[str]:
-    """Every name in the text's import statements that may be a module's, those inside functions included."""
+    """Yields every name in the import statements of `text` that may be a module, also inside functions."""
     try:
         nodes = ast.walk(ast.parse(text))
     except SyntaxError:
@@ -107,7 +114,7 @@ def short_checksum(data: bytes) -> str:
 
 
 def checksums(sources: Mapping[str, Source]) -> dict[str, str]:
-    """A checksum for each top-level module or package. It does not depend on where the files are."""
+    """Returns a checksum for each top-level module or package. It does not depend on where the files are."""
     texts: dict[str, list[str]] = {}
     for name, source in sources.items():
         texts.setdefault(name.partition(".")[0], []).extend([name, source.text])
@@ -115,7 +122,7 @@ def checksums(sources: Mapping[str, Source]) -> dict[str, str]:
 
 
 def frozen_code(sources: Mapping[str, Source]) -> str:
-    """The text of a file from which a later process can import these modules as they are now."""
+    """Returns these modules' source as JSON, from which `use_frozen_code` imports them in a later process."""
     return json.dumps({name: source._asdict() for name, source in sources.items()}, indent=1)
 
 
@@ -130,7 +137,7 @@ def use_frozen_code() -> None:
 
 
 class _FrozenCode(importlib.abc.MetaPathFinder, importlib.abc.InspectLoader):
-    """A module keeps its real `__file__`, so that it still finds the files beside it."""
+    """Imports modules from a frozen copy. Each keeps its real `__file__`, so it still finds the files beside it."""
 
     def __init__(self, sources: Mapping[str, Source]):
         self._sources = sources
@@ -151,7 +158,10 @@ class _FrozenCode(importlib.abc.MetaPathFinder, importlib.abc.InspectLoader):
 
 
 def same_batch_rl() -> dict[str, str]:
-    """Environment variables under which a new Python imports this batch_rl, whatever its working directory holds."""
+    """Returns environment variables that make a new Python process import this same copy of batch_rl.
+
+    Without them, another batch_rl in that process's working directory would come first.
+    """
     installed = any(map(_PACKAGE.is_relative_to, _INSTALLED))
     paths = [
         *([] if installed else [str(_PACKAGE.parent)]),

@@ -43,7 +43,10 @@ def tolerant(stream: TextIO) -> TextIO:
 
 
 def say(text: str, *, error: bool = False) -> None:
-    """Prints lines of plain text at once. A failure to print never ends the work that they are about."""
+    """Prints and flushes `text`, to standard error if `error` is set. A failure to print is ignored.
+
+    Control characters other than newlines are escaped, since the text may come from someone else's files.
+    """
     stream = sys.stderr if error else sys.stdout
     with contextlib.suppress(OSError, ValueError):  # A full disk, or a stream that the program has closed.
         print("\n".join(map(plain, text.split("\n"))), file=tolerant(stream), flush=True)

@@ -28,7 +28,11 @@ class Stopped(BaseException):
 
 
 class StopFlag:
-    """Loops poll this. An exception from the handler itself could land in a commit, or be swallowed."""
+    """Records that a signal has asked the program to stop. Loops call `check` wherever stopping is safe.
+
+    The signal handler does not raise, because its exception could interrupt the saving of an iteration, or be
+    swallowed by a library.
+    """
 
     def __init__(self) -> None:
         self.signal_number: int | None = None
@@ -39,12 +43,13 @@ class StopFlag:
 
 
 def _heeded(numbers: Iterable[signal.Signals]) -> list[signal.Signals]:
-    """Leaves out SIGHUP under `nohup`."""
+    """Returns the signals to handle. It leaves out SIGHUP if that is being ignored, as under `nohup`."""
     return [n for n in numbers if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
 
 
 @contextlib.contextmanager
 def stop_on_signals() -> Iterator[StopFlag]:
+    """Yields a flag that any of STOP_SIGNALS sets. Only the main thread can handle signals, so others' stay unset."""
     flag = StopFlag()
     if threading.current_thread() is not threading.main_thread():
         yield flag
@@ -71,9 +76,13 @@ def _end_with_launcher(descriptor: int) -> None:
 
 
 def run_program(body: Callable[[], int | None]) -> NoReturn:
-    """Exits with the body's status: 1 after a user's mistake, and 128 plus the number of a signal."""
+    """Runs the body of a command, and exits with the status that it returns.
+
+    A UserError is printed without a traceback, and gives status 1. A stop through `StopFlag` gives 128 plus the
+    signal's number. Outside `stop_on_signals`, SIGINT, SIGTERM and SIGHUP all give 130.
+    """
     for number in _heeded((signal.SIGTERM, signal.SIGHUP)):
-        signal.signal(number, signal.default_int_handler)  # So that a conversion clears up after itself.
+        signal.signal(number, signal.default_int_handler)  # Raise, so that temporary files are removed.
     nowhere = open(os.devnull, "w")  # noqa: SIM115  (for a stream that the shell closed, as with `>&-`)
     sys.stdout, sys.stderr = tolerant(sys.stdout or nowhere), tolerant(sys.stderr or nowhere)
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"

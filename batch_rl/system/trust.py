@@ -1,4 +1,8 @@
-"""A run folder may come from anyone. The modules that it names are announced, and its own code needs `--trust`."""
+"""Guards against running code from a run folder, which may have come from anyone.
+
+Each module that the run's config names is announced before it is imported. Code that lies inside the folder runs only
+with `--trust`.
+"""
 
 import contextlib
 import importlib.abc
@@ -17,20 +21,23 @@ from batch_rl.system.output import say
 
 @dataclass(frozen=True)
 class Received:
-    """Folders whose contents are data, and whether the user has said that their code may run."""
+    """Run folders that may have come from someone else, and whether the user trusts the code in them."""
 
     folders: Sequence[Path]
     trust: bool = False
 
     def forbids(self, folder: Path) -> bool:
-        """Whether code in this folder must not run."""
+        """Returns whether code in this folder must not run."""
         # Each folder on the way is resolved by itself, since a link in the run may lead out of it.
         above = {place.resolve() for place in (folder, *folder.parents, *folder.resolve().parents)}
         return not self.trust and any(own.resolve() in above for own in self.folders)
 
     @contextlib.contextmanager
     def importing(self, modules: Iterable[str]) -> Iterator[None]:
-        """Names the modules that the folders ask for, imports them, and keeps guard for the rest of the block."""
+        """Announces and imports the modules that the runs name.
+
+        If any of them was not yet imported, the whole block runs under `guarded`.
+        """
         new = [name for name in dict.fromkeys(modules) if name not in sys.modules]
         with self.guarded() if new else contextlib.nullcontext():
             for name in new:
@@ -65,6 +72,7 @@ def importable(folders: Iterable[str | Path]) -> Iterator[None]:
 
 
 def import_module(name: str, asker: str) -> None:
+    """Imports a module or raises UserError. The message begins with `asker`, which says who wanted the module."""
     try:
         import_and_record(name)
     except (ImportError, TypeError, ValueError) as error:  # The last two: a name that no module can have.
@@ -74,7 +82,7 @@ def import_module(name: str, asker: str) -> None:
 
 
 class _Guard(importlib.abc.MetaPathFinder):
-    """Sees every import before it runs, those that an imported module makes included."""
+    """Refuses to import code from untrusted folders. It sees every import, also those that other modules make."""
 
     def __init__(self, received: Received):
         self._received = received

@@ -1,4 +1,4 @@
-"""Durations, sizes, counts, switches and other people's text as they are printed."""
+"""Formats durations, sizes, counts, switches and untrusted text for printing."""
 
 import itertools
 from collections.abc import Iterable
@@ -32,7 +32,7 @@ def on_or_off(setting: object) -> str:
 
 
 def numbered(noun: str, numbers: Iterable[int]) -> str:
-    """Returns a phrase such as "shard 3" or "shards 0-49, 52". It lists at most five stretches."""
+    """Returns a phrase such as "shard 3" or "shards 0-49, 52". It lists at most five ranges."""
     ordered = sorted(set(numbers))
     groups = itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])
     spans = [[number for _, number in group] for _, group in groups]
