@@ -3,6 +3,7 @@
 import importlib
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
 from batch_rl.config.flags import Parser
 from batch_rl.errors import UserError, suggest
@@ -12,7 +13,7 @@ from batch_rl.system.program import run_program
 __all__ = ["main"]
 
 # Each is a module with `add_flags` and `run`, imported only when it is used.
-_COMMANDS = {
+COMMANDS = {
     "train": "train one agent online, and log every step",
     "train-offline": "train one agent on logged data",
     "launch": "train games x seeds, on this machine or on Slurm",
@@ -35,9 +36,14 @@ _ENTRY_POINTS = {"train": "batch_rl.baselines.train", "train-offline": "batch_rl
 _USAGE = "\n".join(
     [
         "usage: batch-rl COMMAND [--help] ..., or batch-rl --version\n",
-        *(f"  {name:15}{summary}" for name, summary in _COMMANDS.items()),
+        *(f"  {name:15}{summary}" for name, summary in COMMANDS.items()),
     ]
 )
+
+
+def load_command(name: str) -> ModuleType:
+    """Imports the module of one of `COMMANDS`."""
+    return importlib.import_module(_ENTRY_POINTS.get(name, f"batch_rl.cli._{name}"))
 
 
 def _dispatch(argv: Sequence[str]) -> int | None:
@@ -48,9 +54,9 @@ def _dispatch(argv: Sequence[str]) -> int | None:
     if name == "--version":
         print(", ".join(f"{library} {version}" for library, version in library_versions().items()))
         return 0
-    if name not in _COMMANDS:
-        raise UserError(f"Unknown command '{name}'.{suggest(name, _COMMANDS)} See batch-rl --help.")
-    command = importlib.import_module(_ENTRY_POINTS.get(name, f"batch_rl.cli._{name}"))
+    if name not in COMMANDS:
+        raise UserError(f"Unknown command '{name}'.{suggest(name, COMMANDS)} See batch-rl --help.")
+    command = load_command(name)
     parser = Parser(prog=f"batch-rl {name}", description=command.__doc__)
     command.add_flags(parser)
     return command.run(parser.parse_args(argv[1:]))

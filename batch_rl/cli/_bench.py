@@ -31,7 +31,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--online", action="store_true", help="with --replay_dir: measure `train`, not `train-offline`"
     )
     parser.add_argument("--seconds", type=positive, default=60, help="about how long to take; default: 60")
-    parser.add_argument("--json", nargs="?", const="bench.json", metavar="FILE", help="save the figures")
+    parser.add_argument(
+        "--json", nargs="?", const="bench.json", metavar="FILE", help="save the figures; default: bench.json"
+    )
     parser.add_argument("--compare", metavar="FILE", help="show the figures beside those saved by --json")
 
 

@@ -9,11 +9,21 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_policy_flags(parser)
     parser.add_argument("destination", metavar="DEST", help="the new run folder")
     parser.add_argument(
-        "--steps", type=positive, required=True, metavar="N", help="at least this many, in whole episodes"
+        "--steps",
+        type=positive,
+        required=True,
+        metavar="N",
+        help="log at least this many steps, in whole episodes",
     )
-    parser.add_argument("--epsilon", type=float, default=0.01, help="default: 0.01")
-    parser.add_argument("--shard_steps", type=positive, default=250_000, metavar="N", help="default: 250,000")
-    parser.add_argument("--num_envs", type=positive, default=1, metavar="N", help="emulators; default: 1")
+    parser.add_argument(
+        "--epsilon", type=float, default=0.01, help="the chance of a random action; default: 0.01"
+    )
+    parser.add_argument(
+        "--shard_steps", type=positive, default=250_000, metavar="N", help="steps per shard; default: 250,000"
+    )
+    parser.add_argument(
+        "--num_envs", type=positive, default=1, metavar="N", help="emulators that play at once; default: 1"
+    )
 
 
 def run(flags: argparse.Namespace) -> None:

@@ -15,14 +15,27 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("destination", metavar="DEST", help="a new folder")
     parser.add_argument(
-        "--screen_size", type=positive, metavar="N", help="pixels a side; default: the source's"
+        "--screen_size",
+        type=positive,
+        metavar="N",
+        help="the frames' height and width; default: the source's",
     )
-    parser.add_argument("--color", "--colour", action="store_true", help="frames are (N, N, 3), and not grey")
-    parser.add_argument("--ram", action="store_true", help="also keep the console's 128 bytes at each step")
     parser.add_argument(
-        "--subset", action=LastOne, default="all", help="of each game, such as 10%% or shards:0-9"
+        "--color",
+        "--colour",
+        action="store_true",
+        help="write frames of shape (N, N, 3) in place of grey ones",
     )
-    parser.add_argument("--seed", type=natural, default=0, help="of a random subset; default: 0")
+    parser.add_argument(
+        "--ram", action="store_true", help="also keep the console's 128 bytes of memory at each step"
+    )
+    parser.add_argument(
+        "--subset",
+        action=LastOne,
+        default="all",
+        help="play only this part of each game, such as 10%% or shards:0-9",
+    )
+    parser.add_argument("--seed", type=natural, default=0, help="the seed of a random subset; default: 0")
 
 
 def run(flags: argparse.Namespace) -> None:

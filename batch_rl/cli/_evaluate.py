@@ -12,10 +12,18 @@ from batch_rl.system.wording import on_or_off
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_policy_flags(parser)
-    parser.add_argument("--episodes", type=positive, default=30, metavar="N", help="default: 30")
-    parser.add_argument("--epsilon", type=float, help="default: the run's Agent.epsilon_eval")
-    parser.add_argument("--noop_max", type=int, metavar="N", help="start with 0 to N frames of no action")
-    parser.add_argument("--json", action="store_true")
+    parser.add_argument(
+        "--episodes", type=positive, default=30, metavar="N", help="how many games to play; default: 30"
+    )
+    parser.add_argument(
+        "--epsilon", type=float, help="the chance of a random action; default: the run's Agent.epsilon_eval"
+    )
+    parser.add_argument(
+        "--noop_max", type=int, metavar="N", help="start each game with 0 to N frames of no action"
+    )
+    parser.add_argument(
+        "--json", action="store_true", help="print the result as JSON, with each game's return"
+    )
 
 
 def run(flags: argparse.Namespace) -> None:

@@ -20,18 +20,27 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--format",
         default="compact",
         choices=("compact", "dqn_replay", "d4rl_atari", "minari"),
-        help="default: compact",
+        help="compact leaves out the frames, and the others are other tools' layouts; default: compact",
     )
     parser.add_argument(
-        "--pack", action="store_true", help="compact: one archive for each run, as a URL always gets"
+        "--pack",
+        action="store_true",
+        help="with compact: write one archive for each run, as is always done for a URL",
     )
     add_storage_flag(parser)
     parser.add_argument(
-        "--subset", action=LastOne, default="all", help="such as 10%%, paper:1%% or shards:0-9"
+        "--subset",
+        action=LastOne,
+        default="all",
+        help="export only this part, such as 10%% or shards:0-9; not with compact",
     )
-    parser.add_argument("--seed", type=natural, default=0, help="of a random subset; default: 0")
+    parser.add_argument("--seed", type=natural, default=0, help="the seed of a random subset; default: 0")
     parser.add_argument(
-        "--shard_rows", type=positive, default=1_000_000, metavar="N", help="default: 1,000,000"
+        "--shard_rows",
+        type=positive,
+        default=1_000_000,
+        metavar="N",
+        help="with dqn_replay or d4rl_atari: rows per shard; default: 1,000,000",
     )
 
 

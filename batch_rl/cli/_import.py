@@ -15,7 +15,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "source", metavar="SRC", help="a folder with replay_logs, or in d4rl-atari's or SGI's layout"
     )
     parser.add_argument("destination", metavar="DEST", help="a new folder")
-    parser.add_argument("--game", help="by default, from the path")
+    parser.add_argument("--game", help="the data's game; default: the one that its path names")
     add_sticky_flags(parser)
 
 

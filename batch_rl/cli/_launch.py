@@ -17,22 +17,32 @@ if TYPE_CHECKING:
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--root", required=True, metavar="FOLDER")
+    parser.add_argument("--root", required=True, metavar="FOLDER", help="the folder that all the runs go in")
     parser.add_argument(
         "--games",
         action=LastOne,
-        help="such as Breakout,Pong, or all; default: the config's, or the datasets'",
+        help="such as Breakout,Pong, or all; default: the config's game, or all that the data has",
     )
-    parser.add_argument("--seeds", action=LastOne, default="1-5", help="such as 0,3,7; default: 1-5")
+    parser.add_argument(
+        "--seeds", action=LastOne, default="1-5", help="a range or a list, such as 0,3,7; default: 1-5"
+    )
     add_config_flags(parser)
-    parser.add_argument("--replay_root", metavar="FOLDER", help="train offline, seed i on FOLDER/GAME/i")
     parser.add_argument(
-        "--online", action="store_true", help="with --replay_root: play too, and mix that data in"
+        "--replay_root",
+        metavar="FOLDER",
+        help="train offline: each job learns from the data in FOLDER/GAME/SEED",
     )
     parser.add_argument(
-        "--init_root", metavar="FOLDER", help="start seed i from the last policy of FOLDER/GAME/i"
+        "--online",
+        action="store_true",
+        help="with --replay_root: train online, and mix that data into each batch",
     )
-    parser.add_argument("--subset", action=LastOne, help="of each dataset, offline")
+    parser.add_argument(
+        "--init_root", metavar="FOLDER", help="start each job from the last policy of FOLDER/GAME/SEED"
+    )
+    parser.add_argument(
+        "--subset", action=LastOne, help="the part of each dataset to learn from, such as 10%%; default: all"
+    )
     parser.add_argument(
         "--sweep",
         action="append",
@@ -41,28 +51,50 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="run each value of a gin name, of subset or of gin_files, in a folder of its own; repeatable",
     )
     add_wandb_flag(parser)
-    parser.add_argument("--executor", choices=("local", "slurm"), default="local")
     parser.add_argument(
-        "--max_parallel", type=positive, metavar="N", help="jobs at once; default: as many as fit"
+        "--executor",
+        choices=("local", "slurm"),
+        default="local",
+        help="where the jobs run; default: local, which is this machine",
     )
     parser.add_argument(
-        "--max_retries", type=natural, default=2, metavar="N", help="of a job that crashes; default: 2"
+        "--max_parallel",
+        type=positive,
+        metavar="N",
+        help="the most jobs to run at once; default: as many as fit",
+    )
+    parser.add_argument(
+        "--max_retries",
+        type=natural,
+        default=2,
+        metavar="N",
+        help="how often a job that crashes is resumed; default: 2",
     )
     parser.add_argument(
         "--dry_run", action="store_true", help="print the jobs and what they need, and start none"
     )
     slurm = parser.add_argument_group("with --executor=slurm")
-    slurm.add_argument("--partition")
-    slurm.add_argument("--account")
-    slurm.add_argument("--time", help="limit before a job is requeued, such as 12:00:00; default: 24 hours")
+    slurm.add_argument("--partition", help="the Slurm partition; default: the cluster's")
+    slurm.add_argument("--account", help="the account to charge; default: the cluster's")
     slurm.add_argument(
-        "--cpus", type=positive, metavar="N", help="per Slurm job; default: what its runs need"
+        "--time", help="the limit after which a job is requeued, such as 12:00:00; default: 24 hours"
     )
-    slurm.add_argument("--gpus", type=natural, metavar="N", help="per Slurm job; default: 0")
-    slurm.add_argument("--mem", help="per Slurm job, such as 8G; default: what its runs need")
-    slurm.add_argument("--runs_per_gpu", type=positive, metavar="N", help="runs that share a GPU; default: 1")
     slurm.add_argument(
-        "--setup", action="append", metavar="LINE", help="a shell line such as 'module load cuda'; repeatable"
+        "--cpus", type=positive, metavar="N", help="cores per Slurm job; default: what its runs need"
+    )
+    slurm.add_argument("--gpus", type=natural, metavar="N", help="GPUs per Slurm job; default: 0")
+    slurm.add_argument("--mem", help="memory per Slurm job, such as 8G; default: what its runs need")
+    slurm.add_argument(
+        "--runs_per_gpu",
+        type=positive,
+        metavar="N",
+        help="runs that share a GPU or, with none, a Slurm job; default: 1",
+    )
+    slurm.add_argument(
+        "--setup",
+        action="append",
+        metavar="LINE",
+        help="a shell line to run first, such as 'module load cuda'; repeatable",
     )
     slurm.add_argument(
         "--sbatch", action="append", metavar="NAME=VALUE", help="any other sbatch option; repeatable"

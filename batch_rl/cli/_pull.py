@@ -16,10 +16,17 @@ from batch_rl.tools.rebuild import rebuild_runs
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("url", metavar="URL", help="an export: https://, s3://, gs://, hf://, or a folder")
     parser.add_argument("destination", metavar="DEST", help="a folder, which may hold earlier pulls")
-    parser.add_argument("--games", action=LastOne, default="all", help="such as Breakout,Pong; default: all")
-    parser.add_argument("--seeds", action=LastOne, help="such as 1-3, or 1,5; default: all")
     parser.add_argument(
-        "--no_frames", action="store_true", help="only download; derive and rebuild can go on from it"
+        "--games",
+        action=LastOne,
+        default="all",
+        help="the games to fetch, such as Breakout,Pong; default: all",
+    )
+    parser.add_argument(
+        "--seeds", action=LastOne, help="the seeds to fetch, such as 1-3 or 1,5; default: all"
+    )
+    parser.add_argument(
+        "--no_frames", action="store_true", help="only download, and leave the frames for rebuild or derive"
     )
     parser.add_argument(
         "--dry_run", action="store_true", help="print the sizes, and fetch nothing but the index"
@@ -29,7 +36,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         type=positive,
         default=30,
         metavar="SECONDS",
-        help="of silence from a web server; default: 30",
+        help="give up on a web server that is silent for this long; default: 30",
     )
     add_storage_flag(parser)
     add_trust_flag(parser)

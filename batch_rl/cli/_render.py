@@ -11,13 +11,17 @@ from batch_rl.tools.render import render_episode
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", help="a run, or a game's folder")
     parser.add_argument(
-        "--episode", type=int, default=-1, metavar="N", help="from 0; by default the last, -1"
+        "--episode",
+        type=int,
+        default=-1,
+        metavar="N",
+        help="which episode, counting from 0; default: -1, the last",
     )
     parser.add_argument(
         "--subset", action=LastOne, default="all", help="count episodes within this subset, such as top:1%%"
     )
     parser.add_argument("--max_steps", type=positive, metavar="N", help="stop after this many steps")
-    parser.add_argument("--output", metavar="FILE", help="a .gif or .mp4; by default GAME_episode_N.gif")
+    parser.add_argument("--output", metavar="FILE", help="a .gif or .mp4; default: GAME_episode_N.gif")
 
 
 def run(flags: argparse.Namespace) -> None:

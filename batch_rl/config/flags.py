@@ -72,7 +72,7 @@ class LastOne(argparse._StoreAction):
 
 
 def add_trust_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--trust", action="store_true", help="let Python code inside a run's folder run")
+    parser.add_argument("--trust", action="store_true", help="allow Python code inside a run's folder to run")
 
 
 def _storage_option(text: str) -> tuple[str, Any]:
@@ -100,32 +100,46 @@ def add_sticky_flags(parser: argparse.ArgumentParser) -> None:
         const=True,
         type=boolean,
         metavar="BOOL",
-        help="switch sticky actions on",
+        help="the game repeats its last action with probability 0.25 on each frame",
     )
     parser.add_argument(
-        "--nosticky_actions", dest="sticky_actions", action="store_const", const=False, help="switch them off"
+        "--nosticky_actions",
+        dest="sticky_actions",
+        action="store_const",
+        const=False,
+        help="the game always takes the chosen action",
     )
 
 
 def add_config_flags(parser: argparse.ArgumentParser) -> None:
     """The flags that choose an experiment, but for its game and seed."""
-    parser.add_argument("--gin_files", action="append", default=[], metavar="FILE", help="repeatable")
+    parser.add_argument(
+        "--gin_files",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a config file, such as configs/dqn.gin; repeatable, and a later file wins",
+    )
     parser.add_argument(
         "--gin_bindings",
         action="append",
         default=[],
         metavar="BINDING",
-        help="repeatable; wins over the files",
+        help="one setting, such as Agent.gamma=0.9; repeatable, and wins over the files",
     )
-    parser.add_argument("--agent_name", help="must agree with the config, if that selects an agent")
+    parser.add_argument(
+        "--agent_name", help="for older scripts: the agent's name, which must agree with the config's"
+    )
     add_trust_flag(parser)
     add_sticky_flags(parser)
 
 
 def add_run_flags(parser: argparse.ArgumentParser) -> None:
     add_config_flags(parser)
-    parser.add_argument("--game", help="short for Environment.game_name")
-    parser.add_argument("--seed", type=int, help="short for Runner.seed")
+    parser.add_argument("--game", help="an Atari game, such as Pong; short for Environment.game_name")
+    parser.add_argument(
+        "--seed", type=int, help="the seed of all the run's random numbers; short for Runner.seed"
+    )
 
 
 def add_data_flags(parser: argparse.ArgumentParser, *, required: bool) -> None:
@@ -134,12 +148,12 @@ def add_data_flags(parser: argparse.ArgumentParser, *, required: bool) -> None:
         action="append",
         required=required,
         metavar="FOLDER",
-        help="a run, or a game's folder of runs; repeatable",
+        help="the data to learn from: a run, or a game's folder of runs; repeatable",
     )
     parser.add_argument(
         "--subset",
         action=LastOne,
-        help="short for OfflineData.subset: 10%%, paper:1%%, top:5%%, shards:0-9 ...",
+        help="the part of that data to use, such as 10%%, expert or shards:0-9; default: all",
     )
 
 
@@ -172,8 +186,15 @@ def add_wandb_flag(parser: argparse.ArgumentParser) -> None:
 def add_policy_flags(parser: argparse.ArgumentParser) -> None:
     """The flags of the commands that play a saved policy."""
     parser.add_argument("path", metavar="RUN", help="a run folder, online or offline, or a policy file")
-    parser.add_argument("--iteration", type=int, metavar="K", help="default: the last policy that was saved")
-    parser.add_argument("--seed", type=natural, default=0, help="default: 0")
+    parser.add_argument(
+        "--iteration",
+        type=int,
+        metavar="K",
+        help="use the policy of this iteration; default: the last that was saved",
+    )
+    parser.add_argument(
+        "--seed", type=natural, default=0, help="the seed of the games that it plays; default: 0"
+    )
     add_trust_flag(parser)
     add_sticky_flags(parser)
 

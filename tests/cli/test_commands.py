@@ -6,10 +6,10 @@ import pytest
 from helpers import cli, manifest, train
 
 from batch_rl import UserError
-from batch_rl.cli import _COMMANDS
+from batch_rl.cli import COMMANDS
 
 
-@pytest.mark.parametrize("name", _COMMANDS)
+@pytest.mark.parametrize("name", COMMANDS)
 def test_every_command_has_help(name, capsys):
     with pytest.raises(SystemExit) as stop:
         cli(name, "--help")
