@@ -11,17 +11,7 @@ import gin
 
 from batch_rl.agents.networks import PQN_TORSO
 from batch_rl.config import legacy
-from batch_rl.config._catalog import (
-    CORRECTED,
-    PARTS,
-    SETTINGS,
-    agent_spelling,
-    check_agent_flag,
-    check_name,
-    our_name,
-    parameters,
-    preset_for,
-)
+from batch_rl.config._catalog import PARTS, SETTINGS, our_name, parameters
 from batch_rl.config._checks import check_offline, check_online, idle_settings
 from batch_rl.config._macros import expand_macros, unused_macro_note, with_constant
 from batch_rl.config._own_code import (
@@ -33,6 +23,7 @@ from batch_rl.config._own_code import (
     run_imports,
     working_directory_importable,
 )
+from batch_rl.config._presets import CORRECTED, agent_spelling, check_agent_flag, check_name, preset_for
 from batch_rl.config._statements import Binding, Import, Reference, folders_of, read_statements
 from batch_rl.config._values import checked_value, read_bare_word
 from batch_rl.config.settings import ATARI_OPTIONS, Config

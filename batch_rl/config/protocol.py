@@ -1,6 +1,7 @@
 """Whether a run follows the protocol of the 2019 DQN Replay Dataset. Each of its shards records the answer."""
 
-from batch_rl.config._catalog import PRESETS, SETTINGS, parameters
+from batch_rl.config._catalog import SETTINGS, parameters
+from batch_rl.config._presets import PRESETS
 from batch_rl.config.settings import Config
 from batch_rl.dataset.manifest import EnvironmentSpec
 

@@ -11,9 +11,10 @@ import numpy as np
 
 from batch_rl.dataset.compression import Buffer, CompressionError, compress, inflate
 from batch_rl.dataset.episode import BLOCK_ROWS, BlockEpisode, count_blocks
-from batch_rl.dataset.files import checksum, damaged, parse_npy, parsing, read_archive
+from batch_rl.dataset.files import damaged, parsing
 from batch_rl.dataset.layout import SHARD_FIELDS, RunFolder
 from batch_rl.dataset.manifest import Manifest, ShardInfo
+from batch_rl.dataset.npy import checksum, parse_npy, read_archive
 from batch_rl.dataset.shared import Shelf
 from batch_rl.frames.blocks import BlockFile, BlockReads, Stretch
 from batch_rl.frames.tiles import TiledFrames

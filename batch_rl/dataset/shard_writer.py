@@ -8,9 +8,10 @@ import numpy as np
 
 from batch_rl.dataset.compression import compress, crc32
 from batch_rl.dataset.episode import RAM_BYTES, EpisodeLog
-from batch_rl.dataset.files import atomic_write, checksum, npy_bytes, npy_header, write_archive
+from batch_rl.dataset.files import atomic_write
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.manifest import EnvironmentSpec, ShardInfo
+from batch_rl.dataset.npy import checksum, npy_bytes, npy_header, write_archive
 from batch_rl.system.arrays import Array
 
 

@@ -7,9 +7,10 @@ import numpy as np
 
 from batch_rl.dataset.compression import crc32
 from batch_rl.dataset.episode import BLOCK_ROWS, count_blocks
-from batch_rl.dataset.files import checksum, damaged, parsing, read_archive
+from batch_rl.dataset.files import damaged, parsing
 from batch_rl.dataset.layout import SHARD_FIELDS, RunFolder
 from batch_rl.dataset.manifest import Manifest, ShardInfo
+from batch_rl.dataset.npy import checksum, read_archive
 from batch_rl.dataset.shard import MAX_ROWS, Shard, read_shard_array
 from batch_rl.dataset.shard_writer import frames_header, invalid_range
 from batch_rl.errors import UserError

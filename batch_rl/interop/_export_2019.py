@@ -9,9 +9,9 @@ import numpy as np
 
 from batch_rl.dataset.compression import compress
 from batch_rl.dataset.discovery import EXPORT_FILE
-from batch_rl.dataset.files import npy_bytes
 from batch_rl.dataset.layout import ROW_FIELDS, shard_file_name
 from batch_rl.dataset.manifest import spec_fields
+from batch_rl.dataset.npy import npy_bytes
 from batch_rl.dataset.reader import Dataset, step_index
 from batch_rl.dataset.shard_writer import frames_header
 from batch_rl.dataset.views import stored_steps

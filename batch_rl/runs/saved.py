@@ -8,15 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from batch_rl.dataset.discovery import PathLike, find_run, full_path
-from batch_rl.dataset.files import (
-    atomic_write,
-    damaged,
-    json_array,
-    parse_json_array,
-    parsing,
-    read_archive,
-    write_archive,
-)
+from batch_rl.dataset.files import atomic_write, damaged, parsing
 from batch_rl.dataset.layout import RunFolder, numbered_files, run_of
 from batch_rl.dataset.manifest import (
     EnvironmentSpec,
@@ -26,6 +18,7 @@ from batch_rl.dataset.manifest import (
     read_manifest,
     spec_fields,
 )
+from batch_rl.dataset.npy import json_array, parse_json_array, read_archive, write_archive
 from batch_rl.errors import UserError
 from batch_rl.system.arrays import Array
 from batch_rl.system.modules import short_checksum

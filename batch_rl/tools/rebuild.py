@@ -6,10 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from batch_rl.dataset.discovery import PathLike
-from batch_rl.dataset.files import atomic_write, read_archive, write_archive
+from batch_rl.dataset.files import atomic_write
 from batch_rl.dataset.index import Run
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.lock import RunLock
+from batch_rl.dataset.npy import read_archive, write_archive
 from batch_rl.dataset.reader import open_runs, read_runs
 from batch_rl.dataset.shard import Shard, StoredEpisode
 from batch_rl.dataset.shard_writer import FramesWriter, frames_header

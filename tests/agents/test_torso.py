@@ -21,7 +21,7 @@ from helpers import (
 
 from batch_rl import UserError
 from batch_rl.agents import NatureTorso
-from batch_rl.config._catalog import PRESETS
+from batch_rl.config._presets import PRESETS
 from batch_rl.config.load import load_config
 
 

@@ -13,7 +13,7 @@ import pytest
 from helpers import cli, flip_byte, toy_episode, train, write_toy
 
 from batch_rl import UserError, open_dataset
-from batch_rl.dataset.files import npy_header
+from batch_rl.dataset.npy import npy_header
 from batch_rl.dataset.reader import step_index
 from batch_rl.runs import saved
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from batch_rl.config._catalog import PRESETS
+from batch_rl.config._presets import PRESETS
 from batch_rl.config._statements import Binding, Reference
 from batch_rl.config._values import read_bare_word
 from batch_rl.config.legacy._names import AGENT_NAMES, short_selector

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import gin
 
-from batch_rl.config._catalog import CUSTOM, PRESETS, agent_spelling, check_agent_flag, parameters
+from batch_rl.config._catalog import parameters
+from batch_rl.config._presets import CUSTOM, PRESETS, agent_spelling, check_agent_flag
 from batch_rl.config._statements import Binding, Macro, Reference
 from batch_rl.config._values import read_bare_word
 from batch_rl.config.legacy._methods import Method, find_method, overruled

@@ -9,8 +9,9 @@ import numpy as np
 
 from batch_rl.dataset.compression import compress
 from batch_rl.dataset.faults import lookalikes
-from batch_rl.dataset.files import atomic_write, checksum, npy_bytes
+from batch_rl.dataset.files import atomic_write
 from batch_rl.dataset.layout import SHARD_FIELDS, RunFolder
+from batch_rl.dataset.npy import checksum, npy_bytes
 from batch_rl.dataset.shard import Shard
 from batch_rl.dataset.shard_writer import invalid_range
 from batch_rl.errors import UserError
