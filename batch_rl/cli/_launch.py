@@ -3,7 +3,7 @@
 import argparse
 import dataclasses
 import shlex
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from batch_rl.config.flags import LastOne, add_config_flags, add_wandb_flag, natural, positive
 from batch_rl.errors import UserError
@@ -14,6 +14,15 @@ from batch_rl.system.wording import counted, format_bytes
 
 if TYPE_CHECKING:
     from batch_rl.jobs.launch import Launch
+
+
+class _Sweep(argparse.Action):
+    """Collects the sweeps. Gin files apply in the order typed, so it notes where a sweep of them stands."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        namespace.sweep = [*namespace.sweep, values]
+        if values.partition("=")[0].strip() == "gin_files":
+            namespace.sweep_after = len(namespace.gin_files)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -45,11 +54,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--sweep",
-        action="append",
+        action=_Sweep,
         default=[],
         metavar="NAME=A,B",
         help="run each value of a gin name, of subset or of gin_files, in a folder of its own; repeatable",
     )
+    parser.set_defaults(sweep_after=None)
     add_wandb_flag(parser)
     parser.add_argument(
         "--executor",

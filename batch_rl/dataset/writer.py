@@ -165,6 +165,13 @@ class DatasetWriter:
     ) -> None:
         try:
             self.flush()  # After an error too: the episodes that were accepted are whole.
+        except BaseException as failure:
+            kind, error, trace = (
+                type(failure),
+                failure,
+                failure.__traceback__,
+            )  # Or the status would say finished.
+            raise
         finally:
             lock, self._lock = self._lock, None
             if lock:

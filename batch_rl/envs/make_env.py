@@ -83,6 +83,7 @@ def make_env(
         spec = with_all_actions(spec)
     if warning := rom_warning(spec):
         warnings.warn(warning, stacklevel=2)
+    stack, channels_first = as_switch("stack", stack), as_switch("channels_first", channels_first)
     layout = "single" if not stack else "first" if channels_first else "last"
     with Received(data.runs if isinstance(data, Dataset) else ()).importing(gym_modules(spec)):
         return DatasetEnv(with_sticky_actions(spec, sticky_actions), render_mode, layout)

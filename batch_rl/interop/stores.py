@@ -114,9 +114,8 @@ class Store:
                 reason = f"the server sent nothing for {self._timeout:g} seconds"
             elif isinstance(error, PermissionError) or "credential" in reason.lower():
                 reason += ". Check your credentials. A public bucket needs --storage_option=anon=true"
-            lasting = isinstance(error, FileNotFoundError | PermissionError | ValueError) or status in range(
-                400, 429
-            )
+            refused = status in range(400, 429) and status != 408  # That one is the server's own time-out.
+            lasting = refused or isinstance(error, FileNotFoundError | PermissionError | ValueError)
             raise (UserError if lasting else Flaky)(
                 f"Could not {verb} {self.where(name)}: {reason}."
             ) from error

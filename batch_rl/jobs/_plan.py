@@ -82,7 +82,7 @@ class Plan:
         self.notes += self._trainer.notes if self._init_root else ()
         if source := self._trainer.manifest.source:
             self.notes.append(
-                f"{self.jobs[0].name} learns from {source['steps']:,} steps (subset {source['subset']}) with a mean "
+                f"{place} learns from {source['steps']:,} steps (subset {source['subset']}) with a mean "
                 f"return of {source['mean_return']:,.1f}. Each job's log.txt has its own."
             )
 

@@ -43,7 +43,10 @@ def combinations(request: Request) -> dict[str, Request]:
             if name == "subset":
                 one = dataclasses.replace(one, subset=value)
             elif name == "gin_files":
-                one = dataclasses.replace(one, gin_files=[*one.gin_files, value])
+                place = len(one.gin_files) if one.sweep_after is None else one.sweep_after
+                one = dataclasses.replace(
+                    one, gin_files=[*one.gin_files[:place], value, *one.gin_files[place:]]
+                )
             else:
                 one = dataclasses.replace(one, gin_bindings=[*one.gin_bindings, f"{name}={value}"])
         requests[label] = one

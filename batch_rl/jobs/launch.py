@@ -1,5 +1,6 @@
 """Works out which of a launch's jobs are left to run, and starts them on this machine or on Slurm."""
 
+import shlex
 from pathlib import Path
 
 from batch_rl.dataset.files import output_file
@@ -12,8 +13,9 @@ from batch_rl.jobs.request import MAX_JOBS, Request
 from batch_rl.jobs.resources import plan_slots
 from batch_rl.jobs.slurm_options import SlurmOptions
 from batch_rl.runs.identity import run_folder
-from batch_rl.runs.wandb_log import import_wandb
+from batch_rl.runs.wandb_log import import_wandb, is_behind
 from batch_rl.system.gpus import Gpus, find_gpus
+from batch_rl.system.wording import counted
 
 
 class Launch:
@@ -45,6 +47,11 @@ class Launch:
         on_gpu = slurm.gpus if slurm else gpus.usable
         notes = [note for plan in self._plans for note in (*plan.notes, None if on_gpu else plan.cpu_note)]
         notes += repeats({label: plan.config.text for label, plan in zip(requests, self._plans, strict=True)})
+        if request.wandb and (unsent := [job for job in self.jobs if job.finished and is_behind(job.folder)]):
+            notes.append(
+                f"Weights & Biases lacks iterations of {counted(len(unsent), 'finished run')}, which a launch skips. "
+                f"A run's own training command sends them, as in: {shlex.join(unsent[0].by_hand)}"
+            )
         self.notes = [note for note in dict.fromkeys([*notes, gpus.note]) if note]
 
     def needs(self) -> tuple[list[float], int]:

@@ -26,6 +26,9 @@ class Request:
     max_retries: int
     trust: bool = False
     sweep: Sequence[str] = ()
+    sweep_after: int | None = (
+        None  # How many --gin_files were typed before a sweep of gin files. None is all.
+    )
     init_root: str | None = None
     online: bool = False
     wandb: bool | str = False

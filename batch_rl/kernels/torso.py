@@ -58,7 +58,10 @@ class NatureTorso(nn.Module):
     @nn.compact
     def __call__(self, states: jax.Array) -> jax.Array:
         if states.ndim != 4:
-            raise ValueError(f"NatureTorso takes states (batch, height, width, stack), not {states.shape}.")
+            raise UserError(
+                f"NatureTorso takes frames, as (batch, height, width, stack), and these states are {states.shape}. "
+                "For other observations, drop the bindings of NatureTorso, such as those of quick.gin or expert.gin."
+            )
         if self.padding not in ("SAME", "VALID"):
             raise UserError(f"NatureTorso.padding must be 'SAME' or 'VALID', not {self.padding!r}.")
         batch, height, width, planes = states.shape

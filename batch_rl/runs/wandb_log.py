@@ -4,6 +4,7 @@ import ast
 import json
 import os
 import uuid
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -36,6 +37,25 @@ def _project_name(project: bool | str) -> str:
     return project if isinstance(project, str) else os.environ.get("WANDB_PROJECT") or "batch_rl"
 
 
+def _state_file(folder: RunFolder) -> Path:
+    return folder.root / "wandb" / "batch_rl.json"
+
+
+def _read_state(folder: RunFolder) -> dict[str, Any]:
+    """The W&B run's `project` and `id`, and how many iterations were `sent`. It is empty if there is no such run."""
+    if not (path := _state_file(folder)).exists():
+        return {}
+    with parsing(path):
+        return dict(json.loads(path.read_bytes()))
+
+
+def is_behind(folder: RunFolder) -> bool:
+    """Whether the run has metrics that may not have been sent."""
+    return any(
+        record["iteration"] >= _read_state(folder).get("sent", 0) for record in read_metrics(folder)[-1:]
+    )
+
+
 def describe_run(manifest: Manifest) -> dict[str, Any]:
     """The config that W&B shows. Its keys may have no dots, so `Agent.gamma` becomes {"Agent": {"gamma": ...}}."""
     config: dict[str, Any] = {
@@ -61,43 +81,57 @@ def _value(text: str) -> Any:
         return text
 
 
+def _group_and_name(folder: RunFolder, manifest: Manifest) -> tuple[str | None, str]:
+    """In EXPERIMENT/GAME/SEED, as the launcher lays runs out, the group is the experiment, with any sweep's root."""
+    parts = folder.root.parts[1:]
+    if len(parts) < 3 or parts[-1] != str(manifest.seed):
+        return None, folder.root.name
+    start = -4 if "=" in parts[-3] else -3
+    return "/".join(parts[start:-2]), "/".join(parts[start:])
+
+
 class WandbLog:
     """Sends the lines of `metrics.jsonl` that W&B lacks, with the iteration as W&B's step."""
 
     def __init__(self, folder: RunFolder, manifest: Manifest, project: bool | str):
         wandb = import_wandb(project)
-        self._folder, self._state_file = folder, folder.root / "wandb" / "batch_rl.json"
-        self._state: dict[str, Any] = {"id": uuid.uuid4().hex[:12], "sent": 0}
-        if self._state_file.exists():
-            with parsing(self._state_file):
-                self._state |= json.loads(self._state_file.read_bytes())
-        self._save_state()
-        root = folder.root
-        # In EXPERIMENT/GAME/SEED, as the launcher lays runs out, the experiment is W&B's group.
-        laid_out = root.name == str(manifest.seed) and len(root.parts) > 3
+        self._folder, self._state = folder, _read_state(folder)
+        if project is not True and project != self._state.get("project"):
+            self._state = {}  # Another project gets a W&B run of its own, with the whole history.
+        resumed = bool(self._state)
+        self._state = {
+            "project": _project_name(project),
+            "id": uuid.uuid4().hex[:12],
+            "sent": 0,
+        } | self._state
+        self._broken = False
+        group, name = _group_and_name(folder, manifest)
         try:
             self._run = wandb.init(
-                project=_project_name(project),
+                project=self._state["project"],
                 id=self._state["id"],
                 resume="allow",
                 reinit="create_new",  # It leaves alone any W&B run of the program that called us.
-                name=os.environ.get("WANDB_NAME") or "/".join(root.parts[-3 if laid_out else -1 :]),
-                group=os.environ.get("WANDB_RUN_GROUP") or (root.parts[-3] if laid_out else None),
+                name=os.environ.get("WANDB_NAME") or name,
+                group=os.environ.get("WANDB_RUN_GROUP") or group,
                 job_type="offline" if manifest.source else "online",
                 config=describe_run(manifest),
                 allow_val_change=True,  # A resume may raise Runner.num_iterations.
-                dir=root,
+                dir=folder.root,
                 settings=wandb.Settings(console="off", quiet=True, finish_timeout=_FINISH_SECONDS),
             )
             self._run.define_metric("*", step_metric="steps")
             # Without a server to ask, the state file says what was logged before this resume.
-            self._next: int = self._state["sent"] if self._run.offline else self._run.step
+            self._next = int(self._state["sent"] if self._run.offline else self._run.step)
         except wandb.Error as error:
-            raise UserError(
-                f"Weights & Biases did not start: {error} Run `wandb login`, or set WANDB_MODE=offline, or "
-                "drop --wandb."
-            ) from error
-        self._broken = False
+            if not resumed:
+                raise UserError(
+                    f"Weights & Biases did not start: {error} Run `wandb login`, or set WANDB_MODE=offline, or "
+                    "drop --wandb."
+                ) from error
+            self._give_up(error)  # It has worked before, and an outage must not end a job that was requeued.
+        else:
+            self._save_state()
 
     def send(self) -> None:
         """Logs each finished iteration that W&B does not have yet. A failure of W&B never stops the run."""
@@ -127,9 +161,9 @@ class WandbLog:
         self._broken = True
         say(
             f"Note: Weights & Biases has failed ({error!r}). The run is unharmed, and metrics.jsonl has every "
-            "line. To send the rest, run the same command again."
+            "line. To send the rest, run this training command again."
         )
 
     def _save_state(self) -> None:
-        with output_file(self._state_file) as temporary:
+        with output_file(_state_file(self._folder)) as temporary:
             temporary.write_text(json.dumps(self._state))

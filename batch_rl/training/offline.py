@@ -14,6 +14,7 @@ from batch_rl.agents.policy import Policy, Weights
 from batch_rl.agents.settings import Agent
 from batch_rl.config.environment import offline_environment
 from batch_rl.config.settings import Config
+from batch_rl.config.text import split_gin_text
 from batch_rl.dataset.discovery import PathLike, full_path
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.manifest import Manifest
@@ -148,6 +149,13 @@ class OfflineTrainer:
                 self.notes.append(
                     f"They were trained on {game}, and this data is of {self.policy.spec.game}."
                 )
+            theirs, ours = split_gin_text(policy.config_text)[1], self.config.bindings
+            self.notes += [
+                f"They were trained with {name} = {theirs.get(name)}, and this run has {ours.get(name)}, so they "
+                "mean something else here."
+                for name in ("NatureTorso.motion_gain", "CategoricalNetwork.vmax", "FullRainbowNetwork.vmax")
+                if theirs.get(name, "None") != ours.get(name, "None")
+            ]
             return policy.weights(self.policy), asked
         if not self.config.runner.training_steps and not began_from:
             self.notes.append(

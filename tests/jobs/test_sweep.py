@@ -1,5 +1,6 @@
 import json
 import os
+import re
 
 import pytest
 from helpers import BRIEF, as_flags, cli, digests, manifest, wait_for
@@ -37,6 +38,7 @@ def test_each_combination_has_a_folder(launch, capsys):
         (["--sweep=Agent.gamma=0.5,9"], "In the sweep's Agent.gamma=9: .*between 0 and 1"),
         (["--sweep=cql_loss.minq_weight=0.5,4"], "The sweep changes nothing"),
         (["--sweep=subset=1%,10%", "--subset=expert"], r"subset=expert\+10%"),
+        (["--sweep=gin_files=configs/offline/quick.gin"], "NatureTorso takes frames"),
         (["--sweep=gamma=0.5"], "Cannot read"),
         (["--sweep=Agent.name=" + "x" * 300], "too long"),
     ],
@@ -45,6 +47,11 @@ def test_a_bad_sweep_starts_nothing(launch, tmp_path, flags, message):
     with pytest.raises(UserError, match=message):
         launch(*flags)
     assert not list(tmp_path.iterdir())
+
+
+def test_swept_gin_files_apply_where_they_were_typed(launch, capsys):
+    launch("--sweep=gin_files=configs/offline/dr3.gin", "--gin_files=configs/offline/bc.gin", "--dry_run")
+    assert re.findall(r"offline/(\w+)\.gin", capsys.readouterr().out) == ["dqn", "dr3", "bc"]
 
 
 def test_a_value_must_suit_every_game_and_dataset(tiny_run, cartpole_run, tmp_path):

@@ -10,6 +10,8 @@ from helpers import TINY, cli, digests, metrics, train_tiny
 
 import batch_rl
 from batch_rl import UserError
+from batch_rl.dataset.layout import RunFolder
+from batch_rl.runs.wandb_log import is_behind
 
 pytestmark = pytest.mark.slow
 
@@ -64,13 +66,13 @@ def logs(folder):
 
 
 def test_one_run_across_resumes(wandb, tmp_path, tiny_run):
-    folder = tmp_path / "sweep/CartPole-v1/1"
+    folder = tmp_path / "sweep/a.b=1/CartPole-v1/1"
     train_tiny(folder, "Runner.num_iterations=1")  # What came before the flag is sent too.
     train_tiny(folder, "Runner.num_iterations=3", "--wandb=atari")
-    train_tiny(folder, "--wandb=atari")
+    train_tiny(folder, "--wandb")
     (first, config, early), (second, later_config, late) = logs(folder)
-    assert (first.run_id, first.project, first.run_group) == (second.run_id, "atari", "sweep")
-    assert first.display_name == "sweep/CartPole-v1/1"
+    assert (first.run_id, first.project, first.run_group) == (second.run_id, "atari", "sweep/a.b=1")
+    assert second.project == "atari" and first.display_name == "sweep/a.b=1/CartPole-v1/1"
     assert (config["game"], config["Agent"]["gamma"], config["Agent"]["loss"]) == (
         "CartPole-v1",
         0.99,
@@ -109,11 +111,20 @@ def test_the_launcher_passes_it_on(wandb, tmp_path):
     assert (run.project, len(history)) == ("batch_rl", 5)
 
 
-def test_a_failure_of_wandb_does_not_stop_the_run(wandb, tmp_path, capsys):
+def test_a_failure_of_wandb_does_not_stop_the_run(wandb, tmp_path, capsys, monkeypatch):
     options = {"gin_files": "configs/cartpole.gin", "gin_bindings": TINY[1:], "wandb": True}
     lines = batch_rl.train(tmp_path / "run", on_iteration=lambda line: wandb.teardown(), **options)
     assert len(lines) == 5
     assert capsys.readouterr().out.count("Weights & Biases has failed") == 1
+    assert is_behind(RunFolder(tmp_path / "run"))
+    monkeypatch.setenv("WANDB_MODE", "online")  # With no key it cannot start, which a resume survives.
+    batch_rl.train(tmp_path / "run", **options)
+    assert "Weights & Biases has failed" in capsys.readouterr().out
+    wandb.teardown()
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    batch_rl.train(tmp_path / "run", **options)
+    assert [line["_step"] for line in logs(tmp_path / "run")[-1][2]] == [0, 1, 2, 3, 4]
+    assert not is_behind(RunFolder(tmp_path / "run"))
 
 
 def test_refusals(wandb, tmp_path, monkeypatch):

@@ -1,10 +1,12 @@
 """The report's labels, scales, notes and files for a paper, on runs whose scores are written by hand."""
 
 import csv
+import itertools
+import json
 import shutil
 
 import pytest
-from helpers import cli, write_scored
+from helpers import cli, metrics, write_scored
 
 from batch_rl import UserError, atari_environment
 from batch_rl.envs.games import GAMES
@@ -74,8 +76,10 @@ def test_only_seeds_of_one_experiment_are_averaged(tmp_path):
     assert sizes(tmp_path) == {"cql": 3}
     write_scored(tmp_path / "b/Pong/3", [0], seed=3, mean_return=2, logger={"agent": "random"})
     assert sizes(tmp_path) == {"cql, played by dqn": 3, "cql, played by random": 1}
+    write_scored(tmp_path / "b/Pong/3", [0], seed=3, mean_return=2, logger={"path": "/noisy/Pong/3"})
+    assert "from different folders: cql on Pong" in report(tmp_path).text
     pong = [result.run for result in report(tmp_path).comparison.results if result.run.game == "Pong"]
-    assert data_levels(pong) == {"all, played by dqn": 10, "all, played by random": 2}
+    assert data_levels(pong) == {"all, /data": 10, "all, /noisy": 2}
 
 
 @pytest.mark.parametrize(
@@ -91,6 +95,41 @@ def test_two_runs_of_one_game_and_seed_are_two_experiments(tmp_path, change, lab
     write_scored(tmp_path / "a/Pong/1", [0])
     write_scored(tmp_path / "b/Pong/1", [0], **change)
     assert list(sizes(tmp_path)) == labels
+
+
+@pytest.mark.parametrize("layout", ["{kind}/{game}/1", "{game}/{kind}/seed_1", "{kind}_{game}"])
+def test_data_tells_experiments_apart_before_an_idle_setting_does(tmp_path, layout):
+    for number, (kind, game) in enumerate(itertools.product(("expert", "noisy"), ("Breakout", "Pong"))):
+        place, idle = layout.format(kind=kind, game=game), {"OfflineData.preload": str(number in (0, 3))}
+        write_scored(tmp_path / place, [0], game, settings=idle, logger={"path": f"/data/{place}"})
+    assert sizes(tmp_path) == {"cql, data=expert": 2, "cql, data=noisy": 2}
+
+
+def test_agents_on_other_data_or_of_other_lengths_say_so(tmp_path):
+    write_scored(tmp_path / "cql", [0] * 4, logger={"path": "/data/expert"})
+    write_scored(tmp_path / "bc", [0], agent="bc", logger={"path": "/data/noisy"})
+    assert "updates: bc, data=noisy has 62,500; cql, data=expert has 250,000" in report(tmp_path).text
+    assert "different numbers" not in report(tmp_path, evaluation="0").text
+
+
+def test_datasets_collected_from_early_and_late_policies(tmp_path):
+    for kind, seed in itertools.product(("early", "late"), (1, 2)):
+        settings = {"Runner.behaviour_policy": f"'/{seed}/policies/policy.{len(kind)}.npz'"}
+        write_scored(tmp_path / f"{kind}/Pong/{seed}", [0], seed=seed, settings=settings)
+    assert sizes(tmp_path) == {"cql, folder=early": 2, "cql, folder=late": 2}
+
+
+def test_a_repaired_run_stays_with_its_siblings(tmp_path):
+    write_scored(tmp_path / "Pong/1", [0])
+    write_scored(tmp_path / "Pong/2", [0], seed=2, runs=[])
+    assert sizes(tmp_path) == {"cql": 2}
+
+
+def test_a_run_that_was_stopped_in_its_last_evaluation_is_unfinished(tmp_path):
+    write_scored(tmp_path, [1, 2], settings={"Runner.evaluation_steps": "9", "Environment.mode": "1"})
+    (tmp_path / "metrics.jsonl").write_text(json.dumps(metrics(tmp_path)[0]) + "\n")
+    text = report(tmp_path, "data").text
+    assert "(1 of 2 iterations)" in text and "may not be their data's" in text
 
 
 @pytest.mark.parametrize(

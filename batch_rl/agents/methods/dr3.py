@@ -7,12 +7,16 @@ from batch_rl.agents.losses import cql_penalty, dqn_loss
 
 
 def dr3_loss(inputs: LossInputs, dr3_weight: float = 0.1, minq_weight: float = 0.0) -> Logged:
-    """Huber DQN, plus the dot product of the features at the state and the next state. Both get a gradient.
+    """Returns Huber DQN's loss plus DR3's penalty, (B,), and the metrics "feature_product" and "cql_penalty".
 
-    `minq_weight` adds CQL's penalty too.
+    The penalty is the dot product of the features at the state and at the next state. Both get a gradient.
+
+    Args:
+        dr3_weight: the weight of that penalty.
+        minq_weight: the weight of CQL's penalty, which can be added too.
     """
     next_features = inputs.apply(inputs.next_state).features
-    # As in Dopamine's labs, its size counts. After a ReLU it is never negative anyway.
+    # Dopamine's labs take the product's absolute value. After a ReLU it is never negative anyway.
     product, penalty = jnp.abs((inputs.online.features * next_features).sum(axis=1)), cql_penalty(inputs)
     losses = dqn_loss(inputs) + dr3_weight * product + minq_weight * penalty
     return losses, {"feature_product": product, "cql_penalty": penalty}

@@ -13,7 +13,7 @@ from batch_rl.agents.networks import Network
 
 
 class IQNNetwork(Network):
-    """Quantiles of the return, at levels that are drawn afresh for each state.
+    """Predicts quantiles of the return, at levels that are drawn afresh for each state.
 
     Each of its three outputs has draws of its own, and only those that are used get computed. `heads` has the quantiles
     that are trained, and `q_values` is a mean over others. `extras` has the `levels` of `heads`, (B, num_levels), and
@@ -44,7 +44,13 @@ class IQNNetwork(Network):
 
 
 def iqn_loss(inputs: LossInputs, kappa: float = 1.0) -> jax.Array:
-    """The quantile Huber loss, summed over the predicted quantiles and averaged over the target's."""
+    """Returns the quantile Huber loss, (B,), summed over the predicted quantiles and averaged over the target's.
+
+    It needs `IQNNetwork`.
+
+    Args:
+        kappa: the error at which the Huber loss turns from squared to linear.
+    """
     best = inputs.next_chooser.preferences.argmax(axis=1)
     next_quantiles = select(inputs.next_target.extras["target_heads"], best)
     targets = inputs.reward[:, None] + inputs.discount[:, None] * next_quantiles

@@ -10,9 +10,15 @@ from batch_rl.agents.interfaces import Logged, LossInputs, select
 def munchausen_loss(
     inputs: LossInputs, temperature: float = 0.03, bonus_weight: float = 0.9, bonus_clip: float = 1.0
 ) -> Logged:
-    """Soft Q-learning, with the logged action's scaled log-probability added to its reward.
+    """Returns the loss of soft Q-learning with a bonus added to the reward, (B,), and the metric "bonus".
 
-    The policy is a softmax over the target network's values. The bonus lies between -bonus_weight * bonus_clip and 0.
+    The bonus is the logged action's scaled log-probability, under a softmax over the target network's values.
+    `Agent.double_q` has no effect on it, and with n-step returns only the first step gets a bonus.
+
+    Args:
+        temperature: the softmax's temperature, which the paper calls tau.
+        bonus_weight: the weight of the bonus, which the paper calls alpha.
+        bonus_clip: the bonus lies between -bonus_weight * bonus_clip and 0.
     """
     log_policy = jax.nn.log_softmax(inputs.target.q_values / temperature)
     bonus = bonus_weight * jnp.clip(temperature * select(log_policy, inputs.action), -bonus_clip, 0)

@@ -43,7 +43,7 @@ class NoisyDense(nn.Module):
 
 
 class FullRainbowNetwork(Network):
-    """C51's logits from duelling heads and noisy layers. The noise is off in evaluation."""
+    """Predicts C51's logits, (B, A, num_atoms), with duelling heads and noisy layers. Evaluation has no noise."""
 
     num_atoms: int = 51
     vmax: float = 10.0
@@ -72,6 +72,13 @@ class FullRainbowNetwork(Network):
 
 
 def categorical_cql_loss(inputs: LossInputs, td_weight: float = 1.0, minq_weight: float = 0.1) -> Logged:
-    """C51's loss and CQL's penalty, which is the offline Rainbow of Dopamine's labs."""
+    """Returns C51's loss plus CQL's penalty, (B,), and the metric "cql_penalty".
+
+    This is the offline Rainbow of Dopamine's labs. It needs `CategoricalNetwork` or `FullRainbowNetwork`.
+
+    Args:
+        td_weight: the weight of C51's loss.
+        minq_weight: the weight of the penalty.
+    """
     penalty = cql_penalty(inputs)
     return td_weight * categorical_loss(inputs) + minq_weight * penalty, {"cql_penalty": penalty}

@@ -1,4 +1,4 @@
-"""Dopamine's agents that are no `Agent.name` here, but a network and a loss from `agents/methods`."""
+"""The Dopamine agents that have no `Agent.name` here, and become a network and a loss from `agents/methods`."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -93,7 +93,7 @@ _METHODS = (
 
 
 def find_method(bindings: Sequence[Binding], asked: Iterable[str], offline: bool) -> Method | None:
-    """The method whose own class is bound, unless one of the names `asked` is another agent's.
+    """Returns the method whose own class is bound, unless one of the names `asked` is another agent's.
 
     Any other name is only a label.
     """
@@ -113,7 +113,7 @@ def find_method(bindings: Sequence[Binding], asked: Iterable[str], offline: bool
 
 
 def overruled(method: Method, translated: Sequence[Binding], offline: bool) -> list[tuple[str, Any, str]]:
-    """The settings that the old class imposed whatever its file said: each one's name, value and reason."""
+    """Returns the name, value and reason of each setting that the old class imposed, whatever its file said."""
     values = {binding.name: read_bare_word(binding.value) for binding in translated}
     if method.name == "iqn":
         return [("Agent.replay_scheme", "uniform", "Dopamine's IQN never used priorities")]

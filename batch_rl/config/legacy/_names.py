@@ -105,7 +105,7 @@ FIXED = {
     "replay_transitions_start_index": 0,
     "num_epochs": None,
 }
-# Parameters whose old default is a reference. Restating it changes nothing. Each has the last part of its name.
+# Parameters whose old default is a reference. A file may restate it. Each value is the last part of its name.
 DEFAULT_REFERENCES = {
     "create_environment_fn": ("create_atari_environment",),
     "observation_dtype": ("uint8",),
@@ -165,7 +165,7 @@ OPTIMIZER_SELECTORS = {flavour.selector for flavour in FLAVOURS.values()}
 
 
 def short_selector(binding: Binding) -> str:
-    """The selector without the modules that old files put before it."""
+    """Returns the selector without the modules that old files put before it."""
     return binding.selector.rpartition(".")[2]
 
 

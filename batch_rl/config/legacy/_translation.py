@@ -52,7 +52,7 @@ class Translation(NamedTuple):
 
 
 def translate(bindings: Sequence[Binding], agent_flag: str | None, offline: bool) -> Translation:
-    """Chooses the agent, and rewrites old bindings. Ours and users' own pass through."""
+    """Chooses the agent, and rewrites old bindings. Bindings of our names, and of the user's, pass through."""
     for pattern, reason in NOT_HERE.items():
         if found := next((b for b in bindings if re.fullmatch(pattern, short_selector(b))), None):
             raise found.error(f"{found.name} is not supported: {reason}.")
@@ -60,7 +60,7 @@ def translate(bindings: Sequence[Binding], agent_flag: str | None, offline: bool
     method = find_method(bindings, [*labels, *filter(None, [agent_flag])], offline)
     name = (*labels, method.name)[0] if method else _choose_agent(bindings, agent_flag, offline)
     translator = _Translator(name, offline, method)
-    # A config of ours has its own defaults. With a method, that is one which names its network or loss.
+    # A config of ours keeps our defaults. A method's config counts as ours if it names the network or loss.
     marks = ("Agent.network", "Agent.loss") if method and labels else ("Agent.name",)
     if not any(binding.name in marks for binding in bindings):
         translator.apply_class_defaults(bindings)
@@ -85,7 +85,7 @@ def _in_mode(prefix: str, offline: bool) -> bool:
 
 
 def _last_name(value: Any) -> str:
-    """The name in `@module.name` or `%module.name`."""
+    """Returns the last part of `@module.name` or `%module.name`."""
     return re.split(r"[.@%]", repr(value))[-1] if isinstance(value, Reference | Macro) else ""
 
 
@@ -102,7 +102,7 @@ def _agent_name(typed: Any) -> str:
 
 
 def _requested(bindings: Sequence[Binding]) -> str | None:
-    """The agent that `create_agent.agent_name` asks for."""
+    """Returns the agent that `create_agent.agent_name` asks for."""
     names = [b.value for b in bindings if (short_selector(b), b.parameter) == ("create_agent", "agent_name")]
     return _agent_name(names[-1]) if names else None
 
@@ -346,7 +346,7 @@ class _Translator:
         return self._out, self._name, self._notes
 
     def _finish_method(self, method: Method) -> None:
-        """What was bound under our own name wins even over what the old class imposed."""
+        """Adds the settings that the old class imposed, except those that were bound under our own names."""
         self._notes += filter(None, [method.note])
         for name, value, reason in overruled(method, self._out, self._offline):
             if name not in self._ours:

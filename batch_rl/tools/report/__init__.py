@@ -8,7 +8,9 @@ from typing import NamedTuple
 from batch_rl.dataset.discovery import SURVEY_DEPTH, PathLike, find_runs, full_path, named_folder, run_folders
 from batch_rl.dataset.files import check_output, output_file
 from batch_rl.errors import UserError
+from batch_rl.system.output import say
 from batch_rl.system.progress import OnProgress
+from batch_rl.system.wording import counted
 from batch_rl.tools.report import _tables
 from batch_rl.tools.report._comparison import Comparison
 from batch_rl.tools.report._figures import plots_across_games, plots_of_games
@@ -16,6 +18,7 @@ from batch_rl.tools.report._notes import notes_on
 from batch_rl.tools.report._options import Evaluation, parse_normalize
 from batch_rl.tools.report._page import render_page
 from batch_rl.tools.report._runs import RunSummary, read_run
+from batch_rl.tools.report._statistics import AGGREGATES
 
 _SUMMARY_TYPES = (".csv", ".tex", ".md")
 
@@ -101,6 +104,17 @@ class Report:
             self._on_progress((2 + number / len(plots)) / 4, "drawing figures")
             _write(folder / f"{plot.name}.pdf", plot.render("pdf"))
             _write(folder / f"{plot.name}.csv", _tables.to_csv(plot.rows))
+        bands = (
+            "Bars and bands are 95% stratified bootstrap intervals, except in games/, where a band goes from the "
+            "lowest seed's raw score to the highest's."
+        )
+        _write(folder / "captions.txt", "\n".join([self.comparison.method, bands, *self.notes, ""]))
+        ours = [folder / f"{name}.pdf" for name in ("improvement", "iqm_curve", "profile", *AGGREGATES)]
+        written = {folder / f"{plot.name}.pdf" for plot in plots}
+        if stale := [
+            p for p in (*ours, *sorted(folder.glob("games/*.pdf"))) if p.exists() and p not in written
+        ]:
+            say(f"Note: {counted(len(stale), 'PDF')} there came from an earlier report, such as {stale[0]}.")
         return folder
 
 

@@ -11,7 +11,7 @@ from matplotlib.ticker import PercentFormatter
 from batch_rl.runs.metrics import is_run_metric
 from batch_rl.system.wording import plain
 from batch_rl.tools.report._drawing import count_along_x, drawing, legend_below, look_of
-from batch_rl.tools.report._experiments import group_by, varying
+from batch_rl.tools.report._experiments import group_by
 from batch_rl.tools.report._runs import Play, RunSummary, axis_for
 
 _WIDTH = 11  # Inches.
@@ -109,11 +109,10 @@ def dataset_chart(runs: Sequence[RunSummary], plays: Sequence[Play]) -> bytes:
 def data_levels(runs: Sequence[RunSummary]) -> dict[str, float]:
     """The mean return of each kind of fixed data that these runs learned from, by a name for it."""
     runs = [run for run in runs if run.fixed_data_return is not None]
-    agents = {run: " and ".join(sorted({entry["agent"] for entry in run.data["runs"]})) for run in runs}
-    several = varying([{"agent": agent} for agent in agents.values()])
+    several = len({run.data_family for run in runs}) > 1
 
     def name(run: RunSummary) -> str:
-        words = [run.data["subset"], *[f"played by {agents[run]}"] * len(several)]
+        words = [run.data["subset"], *[run.data_family] * several]
         return plain(", ".join(words + ["clipped rewards"] * run.clipped_data))
 
     groups = group_by(runs, name)

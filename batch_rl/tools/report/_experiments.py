@@ -4,12 +4,11 @@ import collections
 import os
 import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from batch_rl.runs.experiment import experiment_settings
 from batch_rl.system.wording import on_or_off, plain
-from batch_rl.tools.report._runs import RunSummary
+from batch_rl.tools.report._runs import RunSummary, family
 
 Facts = dict[str, str]
 Item = TypeVar("Item")
@@ -25,11 +24,14 @@ _NOT_FACTS = (
     "Environment.gym_id",
 )
 # An agent's name says nothing of these, so a label has them wherever they vary.
-_CONDITIONS = ("subset", "played by", "sticky actions", "fine-tuned")
+_CONDITIONS = ("subset", "data", "played by", "sticky actions", "fine-tuned", "derived")
 # When many settings differ, these say the most.
 _TELLING = ("Agent.network", "Agent.loss", "Agent.torso", "Optimizer.name")
-# Folders tell runs apart only where nothing else does: the data's, the first policy's, and then the runs' own.
-_PLACES = ("data", "from", "folder")
+_PLACES = (
+    "data",
+    "from",
+    "folder",
+)  # The folders of the data, of the first policy, and of the runs themselves.
 _FEW = 3  # If no more settings than this differ, a label has them all.
 
 
@@ -47,9 +49,20 @@ def group_by(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, lis
 
 
 def find_experiments(runs: Sequence[RunSummary]) -> list[Experiment]:
-    """The experiments among `runs`, in the order of their labels."""
-    groups = group_by(runs, lambda run: frozenset(_facts(run).items())).values()
-    found = [part for group in groups for part in _split(Experiment("", group, _facts(group[0])))]
+    """Returns the experiments among `runs`, in the order of their labels."""
+    facts = {run: _facts(run) for run in runs}
+    # A run with no shard yet does not record its parents, and a repaired one may not know who played its data. Such
+    # a run goes with the others in its folder that have its settings.
+    vague = [run for run in runs if not run.manifest.iterations or (run.data and not run.data["runs"])]
+    models = {_setup(run): run for run in runs if run not in vague} if vague else {}
+    facts |= {run: facts[models.get(_setup(run), run)] for run in vague}
+    groups = group_by(runs, lambda run: frozenset(facts[run].items())).values()
+    found = [part for group in groups for part in _split(Experiment("", group, facts[group[0]]))]
+    for experiment in found:
+        known = [_circumstances(run) for run in experiment.runs if run not in vague]
+        for name in ("data", "from", "Runner.num_iterations"):
+            if len(values := {one.get(name) for one in known}) == 1 and (value := values.pop()):
+                experiment.facts[name] = value
     labelled = [
         experiment._replace(label=label) for experiment, label in zip(found, _labels(found), strict=True)
     ]
@@ -71,6 +84,8 @@ def _facts(run: RunSummary) -> Facts:
         facts["played by"] = " and ".join(sorted({entry["agent"] for entry in run.data["runs"]}))
     if manifest.parents.get("weights") or run.data.get("initial_weights"):
         facts["fine-tuned"] = "yes"
+    if any("derived" in shard.platform for shard in manifest.shards[:1]):
+        facts["derived"] = "yes"
     if spec.kind == "atari":  # Elsewhere these come with the game.
         sticky = spec.sticky_probability
         facts["sticky actions"] = on_or_off(sticky) if sticky in (0, 0.25) else str(sticky)
@@ -85,43 +100,69 @@ def _facts(run: RunSummary) -> Facts:
     return facts | {name: value for name, value in settings.items() if name not in _NOT_FACTS}
 
 
+def _setup(run: RunSummary) -> Hashable:
+    settings = {name: v for name, v in experiment_settings(run.manifest).items() if name != "Runner.seed"}
+    return family(run.folder.root, run.game), frozenset(settings.items())
+
+
+def first_policy(run: RunSummary) -> str:
+    """The folder of the policy that a fine-tuned run began from, without its game and seed. Otherwise it is empty."""
+    path = run.manifest.parents.get("weights", {}).get("path") or run.data.get("initial_weights")
+    return family(path, run.game) if path else ""
+
+
 def _circumstances(run: RunSummary) -> Facts:
     """What may vary within an experiment, such as a run's length, but tells two runs of one game and seed apart."""
     manifest = run.manifest
-    platform = manifest.stretches()[-1].platform if manifest.stretches() else {}
-    data_paths = sorted({_family(entry["path"], run.game) for entry in run.data.get("runs", ())})
-    began_from = manifest.parents.get("weights", {}).get("path") or run.data.get("initial_weights")
+    platform: Facts = next((stretch.platform for stretch in reversed(manifest.stretches())), {})
+    ignored = (*_NOT_FACTS, "Runner.behaviour_policy")
     return {
-        **{name: value for name, value in manifest.settings.items() if name not in _NOT_FACTS},
-        "data": " and ".join(data_paths),
+        "data": run.data_family,
+        "from": first_policy(run),
+        "folder": family(run.folder.root, run.game),
         "data runs": str(len(run.data.get("runs", ()))),
-        "from": _family(began_from, run.game) if began_from else "",
+        **{name: value for name, value in manifest.settings.items() if name not in ignored},
         **{name: value for name, value in platform.items() if name.startswith("code:")},
-        "folder": _family(run.folder.root, run.game),
     }
-
-
-def _family(path: str | Path, game: str) -> str:
-    """The folder that holds a run's experiment: ROOT for ROOT/GAME/SEED, and otherwise the run's parent."""
-    path = Path(path)
-    named = (parent for parent in (path, *path.parents[:3]) if parent.name == game.replace("/", "_"))
-    return str(next(named, path).parent)
 
 
 def _split(experiment: Experiment) -> list[Experiment]:
     """Splits an experiment that has some game and seed twice, by a circumstance in which those two differ."""
-    for twins in group_by(experiment.runs, lambda run: (run.game, run.manifest.seed)).values():
-        if len(twins) > 1 and (names := varying([_circumstances(run) for run in twins])):
-            break
-    else:
+    runs = experiment.runs
+    if not (twins := [group for group in group_by(runs, _game_and_seed).values() if len(group) > 1]):
         return [experiment]
-    name = min(names, key=lambda name: _PLACES.index(name) if name in _PLACES else -1)
-    parts = group_by(experiment.runs, lambda run: _circumstances(run).get(name, ""))
+    known = {run: _circumstances(run) for run in runs}
+    if not (names := [name for group in twins for name in varying([known[run] for run in group])]):
+        return [experiment]
+    options = {name: list(group_by(runs, _getter(known, name)).values()) for name in dict.fromkeys(names)}
+
+    def rank(name: str) -> tuple[bool, int, int, bool]:
+        """Other data or first weights always count. Then comes what parts the most twins, into the fewest groups."""
+        distinct = sum(len(set(map(_game_and_seed, part))) for part in options[name])
+        return name not in ("data", "from"), -distinct, len(options[name]), name != "folder"
+
+    chosen = min(options, key=rank)
+    parts = options[chosen]
+    # A setting that is the same within each part, and differs between them, says more than a folder's name.
+    unsteady = {name for part in parts for name in varying([known[run] for run in part])}
+    telling = [n for n in varying([known[part[0]] for part in parts]) if n not in unsteady and n != "folder"]
     return [
-        part
-        for value, runs in parts.items()
-        for part in _split(Experiment("", runs, {**experiment.facts, name: value}))
+        smaller
+        for part in parts
+        for smaller in _split(
+            Experiment(
+                "", part, experiment.facts | {n: known[part[0]].get(n, "") for n in telling or [chosen]}
+            )
+        )
     ]
+
+
+def _game_and_seed(run: RunSummary) -> tuple[str, int | None]:
+    return run.game, run.manifest.seed
+
+
+def _getter(known: dict[RunSummary, Facts], name: str) -> Callable[[RunSummary], str | None]:
+    return lambda run: known[run].get(name)
 
 
 def _labels(experiments: Sequence[Experiment]) -> list[str]:
@@ -158,13 +199,13 @@ def _telling_names(group: Sequence[Facts]) -> list[str]:
     while kinds(chosen) < len(group):
         gains = {name: kinds([*chosen, name]) for name in names}
         in_all = {name: all(name in facts for facts in group) for name in names}
-        chosen.append(max(names, key=lambda name: (gains[name], name in _TELLING, in_all[name])))
+        chosen.append(max(names, key=lambda name: (gains[name], in_all[name], name in _TELLING)))
     return chosen
 
 
 def _phrase(name: str, value: str, shown: Sequence[str], everyone: Sequence[Facts]) -> str:
     """Words a fact as briefly as stays clear, as in "minq_weight=4.0" for the binding `cql_loss.minq_weight`."""
-    if name == "fine-tuned":
+    if name in ("fine-tuned", "derived"):
         return name
     if name in _PLACES:
         paths = [facts[name] for facts in everyone if os.path.isabs(facts.get(name, ""))]

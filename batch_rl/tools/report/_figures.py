@@ -86,8 +86,12 @@ def plots_of_games(comparison: Comparison) -> Iterator[Plot]:
         names.add(name.lower())
         if any(curves.values()):
             along = comparison.axis_name
-            yield _curve_plot(
+            plot = _curve_plot(
                 comparison, f"games/{name}", curves, (along, "score"), plain(game), (along, "score")
+            )
+            names_of_ends = {"score_low": "score_min", "score_high": "score_max"}  # The band is no interval.
+            yield plot._replace(
+                rows=[{names_of_ends.get(k, k): v for k, v in row.items()} for row in plot.rows]
             )
 
 

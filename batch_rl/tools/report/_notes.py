@@ -1,11 +1,12 @@
 """What a reader must know before trusting a comparison: what was left out, and what is not like for like."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
 
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.system.wording import counted, plain
 from batch_rl.tools.report._comparison import Comparison, Result
-from batch_rl.tools.report._experiments import group_by
+from batch_rl.tools.report._experiments import first_policy, group_by
 
 _FULL_TIME_LIMIT = 27_000  # Steps, which the published scores allow a game.
 
@@ -17,6 +18,7 @@ def notes_on(comparison: Comparison, unstarted: Sequence[RunFolder] = ()) -> lis
         *_left_out(comparison),
         *_unequal_seeds(comparison),
         *_unlike_runs(comparison),
+        *_unlike_lengths(comparison),
         *_unlike_references(comparison),
     ]
     return [plain(note) for note in notes]
@@ -35,10 +37,9 @@ def _name(result: Result) -> str:
 
 
 def _unfinished(comparison: Comparison, unstarted: Sequence[RunFolder]) -> Iterator[str]:
-    if runs := [result for result in comparison.results if not result.run.finished]:
+    if runs := [result for result in comparison.results if result.score and not result.run.finished]:
         names = (
-            f"{_name(r)} ({r.run.manifest.iterations} of {r.run.manifest.planned_iterations} iterations)"
-            for r in runs
+            f"{_name(r)} ({r.run.iterations} of {r.run.manifest.planned_iterations} iterations)" for r in runs
         )
         yield f"Unfinished, and counted as far as each has come: {counted(len(runs), 'run')}. {_listed(names)}."
     if unstarted:
@@ -81,22 +82,58 @@ def _unlike_runs(comparison: Comparison) -> Iterator[str]:
     scored = [result for result in comparison.results if result.score]
     if labels := [result.label for result in scored if result.run.score_metric == "train_return"]:
         yield f"Never evaluated, and so scored by training returns, which include exploration: {_listed(labels)}."
-    spans, repeated, uneven = [], [], []
+    spans, repeated, uneven, mixed = [], [], [], []
     for label, results in group_by(scored, lambda result: result.label).items():
         iterations = {r.score.iteration for r in results if r.score and r.run.finished}
         if comparison.evaluation.is_latest and len(iterations) > 1:
             spans.append(f"{label} ({min(iterations)} to {max(iterations)})")
         for game, seeds in group_by(results, lambda result: result.run.game).items():
-            amounts = [result.run.data.get("steps", 0) for result in seeds]
+            amounts = [steps for result in seeds if (steps := result.run.data.get("steps"))] or [0]
             uneven += [f"{label} on {game}"] * (max(amounts) > 2 * min(amounts))
+            mixed += [f"{label} on {game}"] * any(
+                len({origin(result.run) for result in seeds} - {""}) > 1
+                for origin in (attrgetter("data_family"), first_policy)
+            )
             copies = group_by(seeds, lambda r: (r.run.manifest.seed, r.score, r.run.data_return))
             repeated += [_name(same[0]) for same in copies.values() if len(same) > 1]
     if spans:
         yield f"Runs of one experiment end at different iterations: {_listed(spans)}. See --evaluation."
+    if mixed:
+        yield (
+            f"Averaged as seeds, though their data or first policies are from different folders: {_listed(mixed)}. "
+            "If those are different experiments, report them apart."
+        )
     if uneven:
         yield f"Some seeds learned from over twice as much data as others: {_listed(uneven)}."
     if repeated:
         yield f"Counted more than once, as several folders hold the same run: {_listed(repeated)}."
+
+
+def _unlike_lengths(comparison: Comparison) -> Iterator[str]:
+    """Offline experiments are compared with each other by their updates, and online ones by their steps."""
+    fixed = comparison.evaluation.text.isdecimal()  # Then what a run did after that iteration does not count.
+    for offline, axis in ((True, "updates"), (False, "steps")):
+        results = (result for result in comparison.results if result.run.offline == offline)
+        lengths = {}
+        for label, group in group_by(results, lambda result: result.label).items():
+            if ends := [
+                r.run.position(r.score if fixed else r.run.scores[-1], axis) for r in group if r.score
+            ]:
+                lengths[label] = max(ends)
+        ranked = sorted((length, label) for label, length in lengths.items())
+        if ranked and ranked[-1][0] > 1.2 * ranked[0][0]:
+            extremes = (f"{label} has {length:,.0f}" for length, label in (ranked[0], ranked[-1]))
+            yield f"The experiments trained for different numbers of {axis}: {_listed(extremes)}."
+
+
+def _changes_the_game(result: Result) -> bool:
+    """Whether a run binds a setting with which it may be evaluated in another game than its data's."""
+    settings = result.run.manifest.settings
+    limit = settings.get("Runner.max_steps_per_episode", "None")
+    capped = limit.isdecimal() and int(limit) < _FULL_TIME_LIMIT
+    return result.run.offline and (
+        capped or "Environment.mode" in settings or "Environment.difficulty" in settings
+    )
 
 
 def _unlike_references(comparison: Comparison) -> Iterator[str]:
@@ -105,7 +142,10 @@ def _unlike_references(comparison: Comparison) -> Iterator[str]:
         limits = {r.label: r.run.manifest.environment.max_episode_steps or _FULL_TIME_LIMIT for r in scaled}
         if capped := [label for label, limit in limits.items() if limit < _FULL_TIME_LIMIT]:
             yield f"Games end sooner than the {_FULL_TIME_LIMIT:,} steps that the reference had: {_listed(capped)}."
-    elif any(
+        return
+    if changed := [result.label for result in scaled if _changes_the_game(result)]:
+        yield f"Evaluated with a time limit, mode or difficulty that may not be their data's: {_listed(changed)}."
+    if any(
         len({result.scale.reference for result in results}) > 1 and len({r.label for r in results}) > 1
         for results in group_by(scaled, lambda result: (result.run.game, result.run.manifest.seed)).values()
     ):

@@ -1,7 +1,10 @@
 """What a report reads from each run: its curves, its data's returns, and a sample of its episodes."""
 
+import functools
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,8 +45,20 @@ class RunSummary:
         return self.manifest.fixed_data or {}
 
     @property
+    def iterations(self) -> int:
+        """How many iterations are done. A run may have been stopped after saving its last, while it evaluated that."""
+        awaited = self.manifest.settings.get("Runner.evaluation_steps", "0") != "0"
+        reported = self.metrics[-1]["iteration"] + 1 if self.metrics else 0
+        return reported if awaited else self.manifest.iterations
+
+    @property
     def finished(self) -> bool:
-        return self.manifest.iterations >= (self.manifest.planned_iterations or 0)
+        return self.iterations >= (self.manifest.planned_iterations or 0)
+
+    @functools.cached_property
+    def data_family(self) -> str:
+        """The folders of its fixed data, without their game and seed. It is empty if there is none."""
+        return " and ".join(sorted({family(entry["path"], self.game) for entry in self.data.get("runs", ())}))
 
     def points(self, key: str) -> list[Point]:
         """A metric, in each iteration that has it."""
@@ -95,6 +110,18 @@ class RunSummary:
         return (
             agent == "imported" and self.manifest.environment.clip_rewards and self.game not in _NEVER_CLIPPED
         )
+
+
+def family(path: str | Path, game: str) -> str:
+    """A run's path without its game and seed, which the runs of one experiment share: `a/cql` for `a/cql/Pong/1`."""
+    parts = list(Path(path).parts)
+    if parts[-1].endswith(".npz"):  # A policy file stands for its run.
+        del parts[-2 if parts[-2:-1] == ["policies"] else -1 :]
+    parts[-1] = re.sub(r"^(run)?[-_]?\d+$|[-_]?seed[-_=]?\d+", "", parts[-1], flags=re.I)
+    name = re.escape(game.replace("/", "_"))
+    return str(
+        Path(*(re.sub(f"(?<![a-z]){name}(?![a-z])", "", part, flags=re.I).strip("-_") for part in parts))
+    )
 
 
 def axis_for(runs: Iterable[RunSummary]) -> str:

@@ -17,7 +17,7 @@ _TEX = {
     **{char: f"\\{char}" for char in "&%$#_{}"},
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
     **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"},
-    **{"±": r"$\pm$", "†": r"$^\dagger$", "\N{MINUS SIGN}": "$-$", "\N{EN DASH}": "--"},
+    **{"±": r"$\pm$", "†": r"$^\dagger$", "\N{MINUS SIGN}": "$-$"},
 }
 
 
@@ -204,7 +204,9 @@ def to_tex(table: GameTable, notes: Sequence[str]) -> str:
     """A `tabular` for \\input. Its caption and notes are comments, as a paper will want to word its own."""
 
     def escaped(text: str) -> str:
-        return "".join(_TEX.get(char, char) for char in text)
+        return re.sub("-(?=-)", "-{}", "".join(_TEX.get(char, char) for char in text)).replace(
+            "\N{EN DASH}", "--"
+        )
 
     def number(cell: Cell) -> str:
         text = escaped(cell.text.replace("-", "\N{MINUS SIGN}"))
@@ -214,7 +216,8 @@ def to_tex(table: GameTable, notes: Sequence[str]) -> str:
         return [" & ".join([escaped(name.text), *map(number, cells)]) + r" \\" for name, *cells in rows]
 
     def heading(label: str) -> str:
-        parts = [escaped(part) for part in label.split(", ")]  # A line for each setting keeps columns narrow.
+        # A line for each setting keeps the columns narrow. A comma in brackets is part of a value.
+        parts = [escaped(part) for part in re.split(r", (?![^(]*\))", label)]
         return parts[0] if len(parts) == 1 else "\\shortstack[r]{" + r"\\".join(parts) + "}"
 
     text = [
