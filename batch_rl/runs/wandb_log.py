@@ -99,11 +99,8 @@ class WandbLog:
         if project is not True and project != self._state.get("project"):
             self._state = {}  # Another project gets a W&B run of its own, with the whole history.
         resumed = bool(self._state)
-        self._state = {
-            "project": _project_name(project),
-            "id": uuid.uuid4().hex[:12],
-            "sent": 0,
-        } | self._state
+        fresh: dict[str, Any] = {"project": _project_name(project), "id": uuid.uuid4().hex[:12], "sent": 0}
+        self._state = fresh | self._state
         self._broken = False
         group, name = _group_and_name(folder, manifest)
         try:
@@ -122,7 +119,7 @@ class WandbLog:
             )
             self._run.define_metric("*", step_metric="steps")
             # Without a server to ask, the state file says what was logged before this resume.
-            self._next = int(self._state["sent"] if self._run.offline else self._run.step)
+            self._next: int = self._state["sent"] if self._run.offline else self._run.step
         except wandb.Error as error:
             if not resumed:
                 raise UserError(
