@@ -15,6 +15,7 @@ from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.reader import Dataset, open_runs, read_runs, step_index
 from batch_rl.errors import UserError
 from batch_rl.runs.identity import finished_so_far
+from batch_rl.system.wording import counted
 
 
 class SelectedData(NamedTuple):
@@ -68,7 +69,7 @@ def select_data(config: Config, replay_dirs: Sequence[PathLike], folder: RunFold
         record["played_game_return"] = float(returns.mean()) if len(returns) else None
     summary = (
         f"Data: {data.num_steps:,} of {whole.num_steps:,} steps (subset {config.data.subset}), "
-        f"{data.num_episodes:,} episodes, mean return {record['mean_return']:,.1f}, from"
+        f"{counted(data.num_episodes, 'episode')}, mean return {record['mean_return']:,.1f}, from"
     )
     return SelectedData(data, record, [summary, *(f"  {path}" for path in data.runs), *lines])
 

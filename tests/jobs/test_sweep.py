@@ -50,8 +50,8 @@ def test_a_bad_sweep_starts_nothing(launch, tmp_path, flags, message):
 
 
 def test_swept_gin_files_apply_where_they_were_typed(launch, capsys):
-    launch("--sweep=gin_files=configs/offline/dr3.gin", "--gin_files=configs/offline/bc.gin", "--dry_run")
-    assert re.findall(r"offline/(\w+)\.gin", capsys.readouterr().out) == ["dqn", "dr3", "bc"]
+    launch("--sweep=gin_files=configs/offline/dr3.gin", "--gin_files=configs/offline/iqn.gin", "--dry_run")
+    assert re.findall(r"offline/(\w+)\.gin", capsys.readouterr().out) == ["dqn", "dr3", "iqn"]
 
 
 def test_a_value_must_suit_every_game_and_dataset(tiny_run, cartpole_run, tmp_path):
