@@ -3,6 +3,7 @@
 JAX is imported only inside the functions that need it, so that `verify` and `repair` do not wait for it to load.
 """
 
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -170,6 +171,12 @@ def _find_policy(path: Path, iteration: int | None) -> Path:
     if folder.manifest.exists():  # A policy newer than the manifest belongs to an unfinished commit.
         finished = read_manifest(folder).iterations
         files = {number: file for number, file in files.items() if number < finished}
+        if iteration is None and files and max(files) < finished - 1:
+            warnings.warn(
+                f"{folder.root} has finished iteration {finished - 1}, but its last policy is of iteration "
+                f"{max(files)}. To save the newest, run its command again with Runner.num_iterations={finished}.",
+                stacklevel=2,
+            )
     if not files:
         raise UserError(
             f"{folder.root} has no saved policy. Runs save one every Runner.policy_period iterations."
