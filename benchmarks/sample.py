@@ -16,8 +16,9 @@ from peers import timed
 import batch_rl
 
 
-def read_rate(folder: Path) -> float:
-    return timed(functools.partial(next, batch_rl.open_dataset(folder).batches(32, seed=0)))
+def read_rate(folder: Path, decoded: bool = False) -> float:
+    data = batch_rl.open_dataset(folder, preload="decoded" if decoded else False)
+    return timed(functools.partial(next, data.batches(32, seed=0)))
 
 
 def main() -> None:
@@ -52,7 +53,8 @@ def main() -> None:
         }
         compare("Offline DQN on Pong", "updates/s", sides, repeats)
         readers = {kind: functools.partial(read_rate, folder) for kind, folder in data.items()}
-        compare("Reading Pong from the files", "batches/s", readers, repeats)
+        readers["expert play, decoded in memory"] = functools.partial(read_rate, data["expert play"], True)
+        compare("Reading Pong", "batches/s", readers, repeats)
         for kind, folder in data.items():
             size = sum(path.stat().st_size for path in folder.glob("replay_logs/*observation*"))
             print(f"{kind}: {size / batch_rl.open_dataset(folder).num_steps:.0f} bytes per frame")
