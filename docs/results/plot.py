@@ -1,4 +1,4 @@
-"""Draws expert.png, breakout.png and prioritized.png in docs/images from the metrics files beside this script."""
+"""Draws expert.png and breakout.png in docs/images from the metrics files beside this script."""
 
 import json
 from pathlib import Path
@@ -15,10 +15,7 @@ PUBLISHED = {
     },
     "the 2019 RMSProp": {"Dopamine": [(1.6, 1.7), (2.8, 3.3), (3.3, 4.5)]},
 }
-OURS = {
-    "Adam": {"adam": "1 emulator", "adam_16_emulators": "16 emulators"},
-    "the 2019 RMSProp": {"rmsprop": "1 emulator"},
-}
+OURS = {"Adam": "adam", "the 2019 RMSProp": "rmsprop"}
 
 
 def column(name: str, key: str) -> list[Any]:
@@ -29,22 +26,9 @@ def draw_returns(axes: Any, optimiser: str) -> None:
     for (label, rows), colour in zip(PUBLISHED[optimiser].items(), ("0.2", "0.6"), strict=False):
         style = {"color": colour, "alpha": 0.35, "linewidth": 0, "label": f"{label}, range of 5 runs"}
         axes.fill_between(range(len(rows)), *zip(*rows, strict=True), **style)
-    for name, label in OURS[optimiser].items():
-        axes.plot(column(name, "train_return"), "o-", label=f"batch_rl, {label}")
+    axes.plot(column(OURS[optimiser], "train_return"), "o-", label="batch_rl")
     axes.set(title=f"Breakout, DQN with {optimiser}", xlabel="iteration (250,000 steps)")
     axes.set(ylabel="training return", xticks=range(3), ylim=0)
-
-
-def draw_speed(axes: Any) -> None:
-    edges = [25, *(steps / 1000 for steps in column("prioritized_speed", "steps"))]
-    for key, label in (
-        ("steps_per_cpu_second", "prioritised replay"),
-        ("control_steps_per_cpu_second", "dqn.gin on the other core, at the same time"),
-    ):
-        axes.stairs(column("prioritized_speed", key), edges, baseline=None, linewidth=2, label=label)
-    axes.axvline(200, color="grey", linestyle="--", linewidth=1)
-    axes.text(204, 145, "the replay wraps", color="0.3")
-    axes.set(xlabel="thousand steps of the prioritised run", ylabel="steps per CPU second", ylim=(0, 160))
 
 
 def draw_races(axes: Any, game: str) -> None:
@@ -75,9 +59,6 @@ def main() -> None:
     for axes, optimiser in zip(figure.subplots(1, 2), OURS, strict=True):
         draw_returns(axes, optimiser)
     save(figure, "breakout.png", "upper left")
-    figure = Figure(figsize=(7, 3), layout="constrained")
-    draw_speed(figure.subplots())
-    save(figure, "prioritized.png", "lower right")
 
 
 if __name__ == "__main__":
