@@ -9,6 +9,7 @@ import itertools
 import shutil
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from common import HERE, bindings, compare, finish, start, train
 from peers import timed
@@ -16,9 +17,9 @@ from peers import timed
 import batch_rl
 
 
-def read_rate(folder: Path, decoded: bool = False) -> float:
-    data = batch_rl.open_dataset(folder, preload="decoded" if decoded else False)
-    return timed(functools.partial(next, data.batches(32, seed=0)))
+def read_rate(folder: Path, **options: Any) -> float:
+    """Batches per second. `options` are those of `open_dataset`."""
+    return timed(functools.partial(next, batch_rl.open_dataset(folder, **options).batches(32, seed=0)))
 
 
 def main() -> None:
@@ -53,7 +54,9 @@ def main() -> None:
         }
         compare("Offline DQN on Pong", "updates/s", sides, repeats)
         readers = {kind: functools.partial(read_rate, folder) for kind, folder in data.items()}
-        readers["expert play, decoded in memory"] = functools.partial(read_rate, data["expert play"], True)
+        readers["expert play, decoded in memory"] = functools.partial(
+            read_rate, data["expert play"], preload="decoded"
+        )
         compare("Reading Pong", "batches/s", readers, repeats)
         for kind, folder in data.items():
             size = sum(path.stat().st_size for path in folder.glob("replay_logs/*observation*"))
