@@ -12,6 +12,8 @@ from batch_rl.config._statements import BareWord, Binding, Reference
 _WORDS = {"true": True, "false": False, "none": None}
 _SHARE = (0, 1)
 _POSITIVE = (1e-300, math.inf)
+_BELOW_ONE = (0, math.nextafter(1, 0))
+_RANGE_WORDS = {_POSITIVE: "above 0", _BELOW_ONE: "at least 0 and below 1"}
 # The inclusive range of each parameter. One that is not listed must be at least 0. The upper limits catch typing
 # slips that would make a run hang.
 _RANGES: dict[str, tuple[float, float]] = {
@@ -44,8 +46,8 @@ _RANGES: dict[str, tuple[float, float]] = {
     "motion_gain": _POSITIVE,
     "max_grad_norm": _POSITIVE,
     "eps": _POSITIVE,
-    "beta1": _SHARE,
-    "beta2": _SHARE,
+    "beta1": _BELOW_ONE,  # Adam divides by 1 - beta.
+    "beta2": _BELOW_ONE,
     "decay": _SHARE,
     "num_heads": (1, 10_000),
     "num_atoms": (2, 10_000),
@@ -122,7 +124,7 @@ def _number(binding: Binding, value: Any, kind: type) -> int | float:
     low, high = limits = _RANGES.get(binding.name) or _RANGES.get(binding.parameter, (0, math.inf))
     if not low <= value <= high:
         bounded = f"at least {low}" if high == math.inf else f"between {low} and {high:,}"
-        raise _wrong(binding, "above 0" if limits == _POSITIVE else bounded)
+        raise _wrong(binding, _RANGE_WORDS.get(limits, bounded))
     return kind(value)
 
 

@@ -97,6 +97,7 @@ def test_bindings_with_one_meaning_are_understood(binding, key, value):
         ("Runner.training_steps=True", "a whole number"),
         ("Runner.num_iterations=0", "num_iterations must be between 1"),
         ("Agent.gamma=1.5", "between 0 and 1"),
+        ("Optimizer.beta2=1", "at least 0 and below 1"),
         ("Agent.gamma=0,99", "a number such as 0.5"),
         ("Agent.replay_capacity=100", "smaller than the warm-up"),
         ("Agent.loss=@dqn_los", "Did you mean dqn_loss?"),
