@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import glob
 import json
 import os
 import random
@@ -58,22 +59,30 @@ def finished_iterations(folder: Path) -> int:
     return json.loads(path.read_bytes())["iterations"] if path.exists() else 0
 
 
+def await_moment(process: subprocess.Popen[bytes], folder: Path, rng: random.Random) -> None:
+    """Timed from the run's first output, since until then it has touched nothing."""
+    assert process.stdout
+    process.stdout.readline()
+    if rng.random() < 0.75:  # Otherwise while it resumes.
+        while not (line := process.stdout.readline()).startswith(b"Iteration"):
+            assert line, errors(folder)
+    if rng.random() < 0.4:  # Commits are brief, so they are aimed at.
+        # Path.glob would raise if a resume removed the folder just then.
+        while process.poll() is None and not glob.glob(".staging/*.gz", root_dir=folder):
+            time.sleep(0.001)
+        time.sleep(rng.uniform(0, 0.04))
+    else:
+        time.sleep(rng.uniform(0, 0.6))
+    assert process.poll() is None, errors(folder)
+
+
 def kill_once(folder: Path, config: str, num_envs: int, rng: random.Random) -> str:
-    """Returns where the run was. Timed from its first output, since until then it has touched nothing."""
+    """Returns where the run was."""
     with start(folder, config, num_envs, 100_000) as process:
-        assert process.stdout
-        process.stdout.readline()
-        if rng.random() < 0.75:  # Otherwise while it resumes.
-            while not (line := process.stdout.readline()).startswith(b"Iteration"):
-                assert line, errors(folder)
-        if rng.random() < 0.4:  # Commits are brief, so they are aimed at.
-            while process.poll() is None and not any(folder.glob(".staging/*.gz")):
-                time.sleep(0.001)
-            time.sleep(rng.uniform(0, 0.04))
-        else:
-            time.sleep(rng.uniform(0, 0.6))
-        assert process.poll() is None, errors(folder)
-        process.kill()
+        try:
+            await_moment(process, folder, rng)
+        finally:
+            process.kill()
     done = finished_iterations(folder)
     in_commit = any(folder.glob(".staging/*")) or any(folder.glob(f"replay_logs/*.{done}.gz"))
     return "during a commit" if in_commit else "elsewhere"
