@@ -14,6 +14,15 @@ def start(folder, *bindings, before=()):
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
+@pytest.fixture
+def heeded_hang_ups():
+    """Children would ignore SIGHUP if the tests themselves ran under `nohup`."""
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, before)
+
+
+@pytest.mark.usefixtures("heeded_hang_ups")
 def test_a_hang_up_stops_a_run_as_sigterm_does(tmp_path):
     with start(tmp_path, "Runner.num_iterations=100000") as process:
         try:
