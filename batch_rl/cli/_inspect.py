@@ -56,6 +56,7 @@ def _lines(run: dict[str, Any]) -> list[str]:
         "Mixed with": "data" in run["parents"] and _data(run["parents"]["data"]),
         "Policies": " ".join(map(str, run["policies"])),
         "Lacks": ", ".join(run["missing"]),
+        "Copies": ", ".join(run["copies"]),
     }
     lines = [run["path"], *(f"  {name:12}{value}" for name, value in facts.items() if value)]
     lines += _made_by(run["made_by"])

@@ -1,17 +1,20 @@
-"""Finds the runs behind the paths that users give."""
+"""Finds the runs behind the paths that users give, and counts each once however many copies it has."""
 
 import itertools
 import os
 import re
 import shlex
+from collections.abc import Iterable
 from pathlib import Path
 
+from batch_rl.dataset.copies import find_copies
 from batch_rl.dataset.files import damaged
 from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.manifest import read_manifest
+from batch_rl.dataset.manifest import Manifest, Run, read_manifest
 from batch_rl.errors import UserError
 
 PathLike = str | os.PathLike[str]
+Paths = PathLike | Iterable[PathLike]
 
 SEARCH_DEPTH = 3  # As in runs/AGENT/GAME/SEED.
 SURVEY_DEPTH = 6  # `survey_runs` looks deeper, because it should miss no run.
@@ -97,25 +100,57 @@ def named_folder(path: PathLike) -> Path:
     return root.parent if root.name == "replay_logs" else root
 
 
-def find_runs(path: PathLike, depth: int = SEARCH_DEPTH) -> list[RunFolder]:
-    """Returns the runs in a run folder, its `replay_logs`, a game's folder or a folder of games.
+def find_runs(paths: Paths, depth: int = SEARCH_DEPTH) -> list[RunFolder]:
+    """Returns the runs under one or more paths, without their copies and backups.
 
-    It raises UserError if there are none.
+    A path is a run folder, its `replay_logs`, a game's folder or a folder of games. One that holds no run raises
+    UserError.
     """
+    return [folder for folder, _ in find_runs_and_copies(paths, depth)[0]]
+
+
+def find_runs_and_copies(
+    paths: Paths, depth: int = SEARCH_DEPTH
+) -> tuple[list[Run], dict[RunFolder, RunFolder]]:
+    """Returns the runs that `find_runs` gives, with their manifests, and the run that each copy is a copy of."""
+    folders = _each_once(folder for path in _each_path(paths) for folder in _runs_at(path, depth))
+    runs = [(folder, read_manifest(folder)) for folder in folders]
+    copies = find_copies(runs)
+    return [run for run in runs if run[0] not in copies], copies
+
+
+def find_data(paths: Paths) -> list[Run]:
+    """Returns the runs under `paths` that have a finished shard, copies included. Each path must hold one."""
+    runs: dict[RunFolder, Manifest] = {}
+    for path in _each_path(paths):
+        found = {folder: read_manifest(folder) for folder in _runs_at(path, SEARCH_DEPTH)}
+        if not any(manifest.shards for manifest in found.values()):
+            folder, manifest = next(iter(found.items()))
+            why = "it is an offline training run" if manifest.source else "no iteration has finished yet"
+            raise UserError(f"{folder.root} holds no data: {why}.")
+        runs |= found
+    if not runs:
+        raise UserError("No dataset was named. Give at least one run folder.")
+    return [(folder, runs[folder]) for folder in _each_once(runs) if runs[folder].shards]
+
+
+def _each_path(paths: Paths) -> list[PathLike]:
+    return [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+
+
+def _runs_at(path: PathLike, depth: int) -> list[RunFolder]:
     root = named_folder(path)
     if runs := runs_under(root, depth):
-        return _without_compact_copies(runs)
+        return runs
     raise UserError(f"{root} holds no run: there is no manifest.json in it, or up to {depth} folders below.")
 
 
-def _without_compact_copies(runs: list[RunFolder]) -> list[RunFolder]:
-    """Drops each compact export whose source is also among `runs`, since its steps would be counted twice."""
-    copies = [run for run in runs if run.data_only and run.config.exists()]
-    if len(copies) in (0, len(runs)):
-        return runs
-    first_shards = {run: [info.checksums for info in read_manifest(run).shards[:1]] for run in runs}
-    originals = [first_shards[run] for run in runs if run not in copies and first_shards[run]]
-    return [run for run in runs if run not in copies or first_shards[run] not in originals]
+def _each_once(folders: Iterable[RunFolder]) -> list[RunFolder]:
+    """Drops the folders that were already reached, by the same path or through a link."""
+    by_place: dict[Path, RunFolder] = {}
+    for folder in folders:
+        by_place.setdefault(folder.root.resolve(), folder)
+    return list(by_place.values())
 
 
 def survey_runs(path: PathLike) -> list[RunFolder]:

@@ -7,8 +7,7 @@ import numpy as np
 
 from batch_rl.dataset.decoded import Decoded, decode
 from batch_rl.dataset.gather import Gathered, Gathering
-from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.manifest import Manifest
+from batch_rl.dataset.manifest import Run as Run
 from batch_rl.dataset.shard import Shard, StoredEpisode
 from batch_rl.dataset.stored_gather import ShardTable, StoredGather
 from batch_rl.dataset.subsets import Selection
@@ -16,7 +15,6 @@ from batch_rl.dataset.views import Batch, SequenceBatch, make_batch, make_sequen
 from batch_rl.system.arrays import Array
 from batch_rl.system.machine import spare_memory
 
-Run = tuple[RunFolder, Manifest]
 # An episode, a step of it, and the step at which the selection stops.
 Window = tuple[StoredEpisode, int, int]
 

@@ -198,6 +198,9 @@ class Manifest:
         ]
 
 
+Run = tuple[RunFolder, Manifest]
+
+
 def _digest(fields: Mapping[str, Any]) -> int:
     return zlib.crc32(json.dumps(fields, sort_keys=True).encode())
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -11,11 +10,12 @@ from typing import Literal, overload
 import numpy as np
 
 from batch_rl.dataset.arguments import Seed, as_switch, check_gamma, check_positive, seeded
-from batch_rl.dataset.discovery import PathLike, find_runs
+from batch_rl.dataset.copies import find_copies
+from batch_rl.dataset.discovery import PathLike, Paths, find_data
 from batch_rl.dataset.faults import by_cause, missing_errors
 from batch_rl.dataset.index import Run, StepIndex
 from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.manifest import EnvironmentSpec, Manifest, differences, read_manifest
+from batch_rl.dataset.manifest import EnvironmentSpec, Manifest, differences
 from batch_rl.dataset.shard import Shard, StoredEpisode
 from batch_rl.dataset.subsets import STRETCHES, Selection, concatenate, parse_subset
 from batch_rl.dataset.views import Batch, Episode, SequenceBatch
@@ -36,7 +36,8 @@ def open_dataset(
 ) -> "Dataset":
     """Opens one or more runs as a `Dataset`. It reads no frames, unless they are to be preloaded.
 
-    A run that is still being written gives the shards that it has finished so far.
+    A run that is still being written gives the shards that it has finished so far. A run beside its copy or
+    backup counts once.
 
     Example:
         data = batch_rl.open_dataset("data/Pong")
@@ -61,19 +62,11 @@ def open_dataset(
     return data
 
 
-def read_runs(paths: PathLike | Iterable[PathLike]) -> list[Run]:
-    """Returns the runs under `paths` that have a finished shard, each once."""
-    runs: dict[Path, Run] = {}
-    for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        found = [(folder, read_manifest(folder)) for folder in find_runs(path)]
-        if not any(manifest.shards for _, manifest in found):
-            folder, manifest = found[0]
-            why = "it is an offline training run" if manifest.source else "no iteration has finished yet"
-            raise UserError(f"{folder.root} holds no data: {why}.")
-        runs.update({folder.root.resolve(): (folder, m) for folder, m in found if m.shards})
-    if not runs:
-        raise UserError("No dataset was named. Give at least one run folder.")
-    return list(runs.values())
+def read_runs(paths: Paths) -> list[Run]:
+    """Returns the runs under `paths` that have a finished shard, without their copies and backups."""
+    runs = find_data(paths)
+    copies = find_copies(runs, same_scores=False)
+    return [run for run in runs if run[0] not in copies]
 
 
 def open_runs(runs: Sequence[Run], *, allow_mixed: bool = False, need_frames: bool = True) -> "Dataset":

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batch_rl.config.settings import Config
-from batch_rl.dataset.discovery import PathLike, named_folder
+from batch_rl.dataset.copies import copy_note, find_copies
+from batch_rl.dataset.discovery import PathLike, find_data, named_folder
 from batch_rl.dataset.index import Run
 from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.reader import Dataset, open_runs, read_runs, step_index
+from batch_rl.dataset.reader import Dataset, open_runs, step_index
 from batch_rl.errors import UserError
 from batch_rl.runs.identity import finished_so_far
 from batch_rl.system.wording import counted
@@ -29,7 +30,9 @@ def select_data(config: Config, replay_dirs: Sequence[PathLike], folder: RunFold
 
     If `folder` holds a run that has already begun, only the shards that it began with are used.
     """
-    runs = read_runs(replay_dirs)
+    found = find_data(replay_dirs)
+    copies = find_copies(found, same_scores=False)
+    runs = [run for run in found if run[0] not in copies]
     lines = []
     earlier = finished_so_far(folder) if folder else None
     recorded = earlier.fixed_data if earlier else None
@@ -38,7 +41,8 @@ def select_data(config: Config, replay_dirs: Sequence[PathLike], folder: RunFold
             "Note: This run's manifest was rebuilt, so it cannot check that this is the data it began with."
         )
     elif folder and recorded:
-        pinned = pin_runs(runs, recorded["runs"], folder)
+        # The run keeps to its record, even if that lists some data twice.
+        pinned = pin_runs([*runs, *(run for run in found if run[0] in copies)], recorded["runs"], folder)
         named = {named_folder(path) for path in replay_dirs}
         if added := named & ({run.root for run, _ in runs} - {run.root for run, _ in pinned}):
             raise UserError(
@@ -49,6 +53,8 @@ def select_data(config: Config, replay_dirs: Sequence[PathLike], folder: RunFold
                 "Note: The data has grown since this run began. It keeps to the shards that it began with."
             )
         runs = pinned
+    if not (recorded and recorded["runs"]):
+        lines += [f"Note: {copy_note(copy, original)}" for copy, original in copies.items()]
     whole = open_runs(runs, allow_mixed=config.data.allow_mixed)
     if len(games := {manifest.environment.game for _, manifest in runs}) > 1:
         lines.append(

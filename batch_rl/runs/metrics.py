@@ -3,7 +3,6 @@
 import contextlib
 import json
 import math
-import os
 import re
 import uuid
 from collections.abc import Mapping, Sequence
@@ -11,8 +10,8 @@ from typing import Any
 
 from batch_rl.dataset.files import atomic_write, write_failed
 from batch_rl.dataset.layout import RunFolder
-
-Record = dict[str, Any]
+from batch_rl.dataset.metrics_file import Record as Record
+from batch_rl.dataset.metrics_file import read_metrics as read_metrics
 
 _RUN_METRICS = re.compile(
     r"iteration|steps|epsilon|updates(_per_second)?|seconds(_by_part)?|train_(steps|episodes|return|steps_per_second)"
@@ -35,29 +34,6 @@ def learning_metrics(means: Mapping[str, float]) -> Record:
         f"own_{name}" if is_run_metric(name) else name: value if math.isfinite(value) else None
         for name, value in means.items()
     }
-
-
-def read_metrics(folder: RunFolder, tail_bytes: int | None = None) -> list[Record]:
-    """Returns the records in a run's `metrics.jsonl`, or in its last `tail_bytes`.
-
-    Lines that are not whole are skipped, since a killed run can leave its last line cut off.
-    """
-    try:
-        with folder.metrics.open("rb") as file:
-            if tail_bytes:
-                file.seek(max(0, file.seek(0, os.SEEK_END) - tail_bytes))
-            lines = file.read().split(b"\n")[:-1]
-    except FileNotFoundError:
-        return []
-    records = []
-    for line in lines:
-        try:
-            record = json.loads(line)
-        except ValueError:
-            continue
-        if isinstance(record, dict) and isinstance(record.get("iteration"), int):
-            records.append(record)
-    return records
 
 
 def write_metrics(folder: RunFolder, records: Sequence[Record]) -> None:

@@ -1,21 +1,28 @@
 """The facts that `batch-rl inspect` shows."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
-from batch_rl.dataset.discovery import PathLike, find_runs
+from batch_rl.dataset.discovery import PathLike, find_runs_and_copies
 from batch_rl.dataset.layout import RunFolder, numbered_files
-from batch_rl.dataset.manifest import format_of, read_manifest
+from batch_rl.dataset.manifest import Manifest, format_of
 
 
 def describe_runs(path: PathLike) -> dict[str, Any]:
-    """Returns the total `steps`, `episodes` and `bytes` under `path`, and a record of each of its `runs`."""
-    runs = [_describe(folder) for folder in find_runs(path)]
+    """Returns the total `steps`, `episodes` and `bytes` under `path`, and a record of each of its `runs`.
+
+    A copy of a run is listed under that run's `copies`, and adds nothing to the totals.
+    """
+    found, copies = find_runs_and_copies(path)
+    runs = [
+        _describe(folder, manifest, [copy for copy, original in copies.items() if original == folder])
+        for folder, manifest in found
+    ]
     return {**{key: sum(run[key] for run in runs) for key in ("steps", "episodes", "bytes")}, "runs": runs}
 
 
-def _describe(folder: RunFolder) -> dict[str, Any]:
-    manifest = read_manifest(folder)
+def _describe(folder: RunFolder, manifest: Manifest, copies: Sequence[RunFolder]) -> dict[str, Any]:
     shards = []
     for info in manifest.shards:
         paths = folder.shard_files(info.index)
@@ -24,6 +31,7 @@ def _describe(folder: RunFolder) -> dict[str, Any]:
         shards.append({**fields, "bytes": sum(sizes), "missing_files": len(paths) - len(sizes)})
     return {
         "path": str(folder.root),
+        "copies": [str(copy.root) for copy in copies],
         "format_version": format_of(manifest.environment),
         **dataclasses.asdict(dataclasses.replace(manifest, shards=())),
         **{key: sum(shard[key] for shard in shards) for key in ("steps", "episodes", "bytes")},

@@ -2,6 +2,8 @@ from helpers import toy_episode, write_toy
 
 from batch_rl import open_dataset
 from batch_rl.config.load import load_config
+from batch_rl.dataset.layout import RunFolder
+from batch_rl.dataset.manifest import Manifest, write_manifest
 from batch_rl.replay.selection import select_data
 
 
@@ -13,3 +15,25 @@ def test_a_runs_seed_picks_the_subset_that_the_reader_gives_for_that_seed(tmp_pa
         picked.append(select_data(config, [tmp_path], None).data.returns.tolist())
         assert picked[-1] == data.subset("25%", seed).returns.tolist()
     assert picked[0] != picked[1]
+
+
+def begin(folder, selected, **changes):
+    """Writes the manifest of an offline run that has finished an iteration on this data."""
+    source = selected.record | changes
+    spec = selected.data.environment
+    write_manifest(folder, Manifest(environment=spec, agent="dqn", iterations=1, source=source))
+
+
+def test_a_new_run_takes_a_copy_once_and_a_begun_run_keeps_to_its_record(tmp_path):
+    episodes = [toy_episode(n, 5) for n in range(3)]
+    run = write_toy(tmp_path / "data/1", episodes, shard_steps=1)
+    backup = write_toy(tmp_path / "data/1_old", episodes[:2], shard_steps=1)
+    config, folder = load_config([], [], offline=True), RunFolder(tmp_path / "offline")
+    selected = select_data(config, [run, backup], folder)
+    assert selected.data.num_steps == 15 and f"{backup} is a copy of {run}" in selected.lines[-1]
+    doubled = [*selected.record["runs"], *select_data(config, [backup], None).record["runs"]]
+    begin(folder, selected, runs=doubled)
+    for named in ([run, backup], [tmp_path / "data"]):
+        resumed = select_data(config, named, folder)
+        assert [e.observations[0, 0] for e in resumed.data.episodes] == [1, 2, 3, 1, 2]
+        assert [r["fingerprint"] for r in resumed.record["runs"]] == [r["fingerprint"] for r in doubled]
