@@ -6,31 +6,58 @@ import os
 import uuid
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from batch_rl.dataset.files import output_file, parsing
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.manifest import Manifest
 from batch_rl.errors import UserError, require
 from batch_rl.runs.metrics import read_metrics
+from batch_rl.runs.short_paths import public_parts, with_short_paths
 from batch_rl.system.output import say
 
-_FINISH_SECONDS = (
-    60  # The longest that a run waits for its last upload. The next resume sends what is missing.
-)
+_FINISH_SECONDS = 60  # How long a run waits for its last upload. The next resume sends what is missing.
+_WAYS_OUT = "Run `wandb login`, or set WANDB_MODE=offline, or drop --wandb."
+# By default W&B sends the command line, the working directory, Python's path, the host's name and git's remote.
+_PRIVATE = {"x_disable_meta": True, "disable_git": True, "save_code": False, "host": "", "console": "off"}
 
 
-def import_wandb(project: bool | str) -> ModuleType:
-    """Imports the library, and refuses a project name that it would refuse. True stands for the default name."""
-    require(
-        "wandb.sdk", "wandb"
-    )  # A folder of W&B's logs in the working directory would pass for `wandb` itself.
+def import_wandb(project: bool | str, *, needs_login: bool = True) -> ModuleType:
+    """Imports the library, and refuses a project name that it would refuse. True stands for the default name.
+
+    With `needs_login`, it also refuses a user who has no key. It asks no server, and so cannot tell a wrong key.
+    """
+    # A folder of W&B's logs in the working directory would pass for `wandb` itself.
+    require("wandb.sdk", "wandb")
     wandb = require("wandb", "wandb")
     try:
         wandb.Settings(project=_project_name(project))
     except wandb.Error as error:
         raise UserError(f"--wandb cannot be {project}. {error}") from error
+    if needs_login:
+        _check_login()
     return wandb
+
+
+def _check_login() -> None:
+    """Looks for a key wherever W&B does. `wandb.login` would also ask the server who the user is."""
+    from wandb import Error
+    from wandb.sdk.lib.wbauth import authenticate_session
+    from wandb.sdk.wandb_setup import singleton
+
+    try:
+        settings = singleton().settings
+        if settings.mode in ("offline", "dryrun", "disabled"):
+            return
+        key = authenticate_session(
+            host=settings.base_url, source="batch_rl", prompt=False, update_session=False
+        )
+    except (Error, ValueError) as error:  # The second is for a WANDB_ variable with a wrong value.
+        raise UserError(
+            f"Weights & Biases refuses its settings. Mend them, or drop --wandb: {error}"
+        ) from error
+    if not key:
+        raise UserError(f"You are not logged in to Weights & Biases. {_WAYS_OUT}")
 
 
 def _project_name(project: bool | str) -> str:
@@ -41,19 +68,25 @@ def _state_file(folder: RunFolder) -> Path:
     return folder.root / "wandb" / "batch_rl.json"
 
 
-def _read_state(folder: RunFolder) -> dict[str, Any]:
-    """The W&B run's `project` and `id`, and how many iterations were `sent`. It is empty if there is no such run."""
+class _State(NamedTuple):
+    """The W&B run that copies a run."""
+
+    project: str
+    id: str
+    sent: int  # How many iterations it is known to have.
+
+
+def _read_state(folder: RunFolder) -> _State | None:
     if not (path := _state_file(folder)).exists():
-        return {}
+        return None
     with parsing(path):
-        return dict(json.loads(path.read_bytes()))
+        return _State(**json.loads(path.read_bytes()))
 
 
 def is_behind(folder: RunFolder) -> bool:
     """Whether the run has metrics that may not have been sent."""
-    return any(
-        record["iteration"] >= _read_state(folder).get("sent", 0) for record in read_metrics(folder)[-1:]
-    )
+    state = _read_state(folder)
+    return any(record["iteration"] >= (state.sent if state else 0) for record in read_metrics(folder)[-1:])
 
 
 def describe_run(manifest: Manifest) -> dict[str, Any]:
@@ -69,7 +102,7 @@ def describe_run(manifest: Manifest) -> dict[str, Any]:
     groups: dict[str, dict[str, Any]] = {}
     for name, text in manifest.settings.items():
         owner, _, parameter = name.rpartition(".")
-        groups.setdefault(owner.replace(".", "_"), {})[parameter] = _value(text)
+        groups.setdefault(owner.replace(".", "_"), {})[parameter] = _value(with_short_paths(text))
     return groups | config
 
 
@@ -83,76 +116,87 @@ def _value(text: str) -> Any:
 
 def _group_and_name(folder: RunFolder, manifest: Manifest) -> tuple[str | None, str]:
     """In EXPERIMENT/GAME/SEED, as the launcher lays runs out, the group is the experiment, with any sweep's root."""
-    parts = folder.root.parts[1:]
-    if len(parts) < 3 or parts[-1] != str(manifest.seed):
-        return None, folder.root.name
+    parts = public_parts(folder.root) or [manifest.agent]
+    if parts[-1] != str(manifest.seed):
+        return None, parts[-1]
+    if len(parts) < 3:
+        return None, "/".join(parts)
     start = -4 if "=" in parts[-3] else -3
     return "/".join(parts[start:-2]), "/".join(parts[start:])
 
 
 class WandbLog:
-    """Sends the lines of `metrics.jsonl` that W&B lacks, with the iteration as W&B's step."""
+    """Sends the lines of `metrics.jsonl` that W&B lacks, with the iteration as W&B's step.
+
+    Only a log-in that is refused at the first start raises an error. After any other failure the run goes on alone.
+    W&B works through a helper process and the network, so its failures are exceptions of many kinds.
+    """
 
     def __init__(self, folder: RunFolder, manifest: Manifest, project: bool | str):
-        wandb = import_wandb(project)
-        self._folder, self._state = folder, _read_state(folder)
-        if project is not True and project != self._state.get("project"):
-            self._state = {}  # Another project gets a W&B run of its own, with the whole history.
-        resumed = bool(self._state)
-        fresh: dict[str, Any] = {"project": _project_name(project), "id": uuid.uuid4().hex[:12], "sent": 0}
-        self._state = fresh | self._state
-        self._broken = False
-        group, name = _group_and_name(folder, manifest)
+        wandb = import_wandb(project, needs_login=False)
+        self._folder, self._broken = folder, False
+        self._run: Any = None
+        earlier: _State | None = None
         try:
-            self._run = wandb.init(
-                project=self._state["project"],
-                id=self._state["id"],
-                resume="allow",
-                reinit="create_new",  # It leaves alone any W&B run of the program that called us.
-                name=os.environ.get("WANDB_NAME") or name,
-                group=os.environ.get("WANDB_RUN_GROUP") or group,
-                job_type="offline" if manifest.source else "online",
-                config=describe_run(manifest),
-                allow_val_change=True,  # A resume may raise Runner.num_iterations.
-                dir=folder.root,
-                settings=wandb.Settings(console="off", quiet=True, finish_timeout=_FINISH_SECONDS),
-            )
-            self._run.define_metric("*", step_metric="steps")
-            # Without a server to ask, the state file says what was logged before this resume.
-            self._next: int = self._state["sent"] if self._run.offline else self._run.step
-        except wandb.Error as error:
-            if not resumed:
-                raise UserError(
-                    f"Weights & Biases did not start: {error} Run `wandb login`, or set WANDB_MODE=offline, or "
-                    "drop --wandb."
-                ) from error
-            self._give_up(error)  # It has worked before, and an outage must not end a job that was requeued.
-        else:
-            self._save_state()
+            earlier = _read_state(folder)
+            if earlier and project not in (True, earlier.project):
+                earlier = None  # Another project gets a W&B run of its own, with the whole history.
+            self._state = earlier or _State(_project_name(project), uuid.uuid4().hex[:12], sent=0)
+            self._start(wandb, manifest)
+        except (wandb.errors.UsageError, wandb.errors.AuthenticationError) as error:
+            if not earlier:
+                raise UserError(f"Weights & Biases did not start: {error} {_WAYS_OUT}") from error
+            self._give_up(error)  # It has worked before, and must not end a job that was requeued.
+        except Exception as error:
+            self._give_up(error)
+
+    def _start(self, wandb: ModuleType, manifest: Manifest) -> None:
+        group, name = _group_and_name(self._folder, manifest)
+        self._run = wandb.init(
+            project=self._state.project,
+            id=self._state.id,
+            resume="allow",
+            reinit="create_new",  # It leaves alone any W&B run of the program that called us.
+            name=os.environ.get("WANDB_NAME") or name,
+            group=os.environ.get("WANDB_RUN_GROUP") or group,
+            job_type="offline" if manifest.source else "online",
+            config=describe_run(manifest),
+            allow_val_change=True,  # A resume may raise Runner.num_iterations.
+            dir=self._folder.root,
+            settings=wandb.Settings(
+                quiet=True, finish_timeout=_FINISH_SECONDS, finish_timeout_raises=True, **_PRIVATE
+            ),
+        )
+        self._save_state()
+        self._run.define_metric("*", step_metric="steps")
+        # Without a server to ask, the state file says what was logged before this resume.
+        self._next: int = self._state.sent if self._run.offline else self._run.step
 
     def send(self) -> None:
-        """Logs each finished iteration that W&B does not have yet. A failure of W&B never stops the run."""
-        for record in () if self._broken else read_metrics(self._folder):
-            if (iteration := record["iteration"]) < self._next:
-                continue
-            values = {name: value for name, value in record.items() if value is not None}
-            try:
-                self._run.log(values, step=iteration, commit=True)
-            except Exception as error:  # Its helper process may have died, which raises errors of many kinds.
-                self._give_up(error)
-                return
-            self._next = iteration + 1
+        """Logs each finished iteration that W&B does not have yet."""
+        if self._broken:
+            return
+        try:
+            for record in read_metrics(self._folder):
+                if (iteration := record["iteration"]) >= self._next:
+                    values = {name: value for name, value in record.items() if value is not None}
+                    self._run.log(values, step=iteration, commit=True)
+                    self._next = iteration + 1
+        except Exception as error:
+            self._give_up(error)
 
     def close(self, *, finished: bool) -> None:
         if self._broken:
             return
         try:
             self._run.finish(exit_code=0 if finished else 1)
+            if not self._run.disabled:
+                self._state = self._state._replace(
+                    sent=self._next
+                )  # Only now is it certain that W&B has them.
+                self._save_state()
         except Exception as error:
             self._give_up(error)
-        else:
-            self._state["sent"] = self._next  # Only now is it certain that they are in W&B's own files.
-            self._save_state()
 
     def _give_up(self, error: Exception) -> None:
         self._broken = True
@@ -163,4 +207,4 @@ class WandbLog:
 
     def _save_state(self) -> None:
         with output_file(_state_file(self._folder)) as temporary:
-            temporary.write_text(json.dumps(self._state))
+            temporary.write_text(json.dumps(self._state._asdict()))

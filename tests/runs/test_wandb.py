@@ -1,9 +1,15 @@
-"""Against the real library in its offline mode, whose log files are read back."""
+"""Against the real library: in its offline mode, whose log files are read back, and with a server on loopback."""
 
+import dataclasses
+import gzip
 import json
 import os
+import shutil
+import socket
 import struct
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from helpers import TINY, cli, digests, metrics, train_tiny
@@ -11,7 +17,8 @@ from helpers import TINY, cli, digests, metrics, train_tiny
 import batch_rl
 from batch_rl import UserError
 from batch_rl.dataset.layout import RunFolder
-from batch_rl.runs.wandb_log import is_behind
+from batch_rl.dataset.manifest import read_manifest
+from batch_rl.runs.wandb_log import WandbLog, import_wandb, is_behind
 
 pytestmark = pytest.mark.slow
 
@@ -111,6 +118,20 @@ def test_the_launcher_passes_it_on(wandb, tmp_path):
     assert (run.project, len(history)) == ("batch_rl", 5)
 
 
+@pytest.fixture
+def folder(tiny_run, tmp_path, monkeypatch):
+    """A finished run in the folder of a user called alice."""
+    monkeypatch.setenv("LOGNAME", "alice")
+    return RunFolder(shutil.copytree(tiny_run, tmp_path / "alice/CartPole-v1/1"))
+
+
+def upload(folder, settings=()):
+    manifest = read_manifest(folder)
+    log = WandbLog(folder, dataclasses.replace(manifest, settings=manifest.settings | dict(settings)), True)
+    log.send()
+    log.close(finished=True)
+
+
 def test_a_failure_of_wandb_does_not_stop_the_run(wandb, tmp_path, capsys, monkeypatch):
     options = {"gin_files": "configs/cartpole.gin", "gin_bindings": TINY[1:], "wandb": True}
     lines = batch_rl.train(tmp_path / "run", on_iteration=lambda line: wandb.teardown(), **options)
@@ -118,13 +139,109 @@ def test_a_failure_of_wandb_does_not_stop_the_run(wandb, tmp_path, capsys, monke
     assert capsys.readouterr().out.count("Weights & Biases has failed") == 1
     assert is_behind(RunFolder(tmp_path / "run"))
     monkeypatch.setenv("WANDB_MODE", "online")  # With no key it cannot start, which a resume survives.
-    batch_rl.train(tmp_path / "run", **options)
+    upload(RunFolder(tmp_path / "run"))
     assert "Weights & Biases has failed" in capsys.readouterr().out
     wandb.teardown()
     monkeypatch.setenv("WANDB_MODE", "offline")
     batch_rl.train(tmp_path / "run", **options)
     assert [line["_step"] for line in logs(tmp_path / "run")[-1][2]] == [0, 1, 2, 3, 4]
     assert not is_behind(RunFolder(tmp_path / "run"))
+
+
+@pytest.mark.parametrize("kind", ["ConnectionResetError", "CommError", "a damaged state"])
+def test_nor_does_a_failure_at_the_first_start(wandb, folder, kind, monkeypatch, capsys):
+    def fail(**options):
+        raise {"ConnectionResetError": ConnectionResetError, "CommError": wandb.errors.CommError}[kind](
+            "down"
+        )
+
+    monkeypatch.setattr(wandb, "init", fail)
+    if kind == "a damaged state":
+        (folder.root / "wandb").mkdir()
+        (folder.root / "wandb/batch_rl.json").write_text("{")
+    upload(folder)
+    note = capsys.readouterr().out
+    assert "Weights & Biases has failed" in note and kind.split()[-1].replace("state", "damaged") in note
+
+
+class Server(BaseHTTPRequestHandler):
+    """As much of W&B's service as a run needs. While it is `down`, it takes no history."""
+
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        body = gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body
+        self.server.received.append(body.decode())
+        request, status = json.loads(body), 200
+        if not self.path.endswith("file_stream"):
+            run = {"id": "1", "name": "run", "project": {"name": "batch_rl", "entity": {"name": "team"}}}
+            url = f"http://127.0.0.1:{self.server.server_port}/upload"
+            files = [
+                {"name": name, "uploadUrl": url} for name in (request.get("variables") or {}).get("files", ())
+            ]
+            answer = {"data": {"upsertBucket": {"bucket": run}, "createRunFiles": {"files": files}}}
+        elif self.server.down:
+            answer, status = {}, 503
+        else:
+            lines = request.get("files", {}).get("wandb-history.jsonl", {}).get("content", [])
+            self.server.steps += [json.loads(line)["_step"] for line in lines]
+            answer = {}
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(json.dumps(answer).encode())
+
+    def do_PUT(self):
+        self.server.received.append(self.rfile.read(int(self.headers["Content-Length"])).decode())
+        self.send_response(200)
+        self.end_headers()
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def server(wandb, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Server) as server:
+        server.received, server.steps, server.down = [], [], False
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("WANDB_MODE", "online")
+        yield server
+        wandb.teardown()
+        server.shutdown()
+
+
+def test_an_upload_that_times_out_is_sent_later(wandb, server, folder, monkeypatch, capsys):
+    monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+    server.down = True
+    with monkeypatch.context() as patch:
+        patch.setattr("batch_rl.runs.wandb_log._FINISH_SECONDS", 0.5)
+        upload(folder)
+    assert "TimeoutError" in capsys.readouterr().out and is_behind(folder) and not server.steps
+    wandb.teardown()  # As when the command ends.
+    server.down = False
+    upload(folder)
+    assert server.steps == [0, 1, 2, 3, 4] and not is_behind(folder)
+
+
+def test_no_path_or_name_of_the_user_is_sent(wandb, server, folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+    init, given = wandb.init, {}
+    monkeypatch.setattr(wandb, "init", lambda **options: given.update(options) or init(**options))
+    policy = "'/scratch/alice/expert/Pong/1/policies/policy.3.npz'"
+    upload(folder, {"Runner.behaviour_policy": policy, "my_loss.tables": "['~/a.npy', '/home/bob/b.npy']"})
+    sent = "".join(server.received)
+    assert all(text in sent for text in ("policy.3.npz", "a.npy", "b.npy", "CartPole-v1/1"))
+    private = ("alice", "bob", "/scratch", tmp_path.name, sys.executable, f'"{socket.gethostname()}"')
+    assert [text for text in private if text in sent] == []
+    assert given["settings"].x_disable_meta  # The fixture sets this too, so the server cannot show it.
+
+
+def test_a_launch_with_no_login_is_refused_before_any_job(wandb, server, tmp_path):
+    with pytest.raises(UserError, match=r"not logged in.*wandb login"):
+        cli("launch", f"--root={tmp_path}/runs", "--gin_files=configs/cartpole.gin", "--wandb")
+    assert not (tmp_path / "runs").exists()
+    (tmp_path / "netrc").write_text(f"machine 127.0.0.1:{server.server_port} login user password {'0' * 40}")
+    assert import_wandb(True) is wandb and not server.received
 
 
 def test_refusals(wandb, tmp_path, monkeypatch):
