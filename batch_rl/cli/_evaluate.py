@@ -1,10 +1,11 @@
-"""Plays a saved policy in the game and settings that it was trained for. Needs no replay files."""
+"""Plays a saved policy in the game and settings that it was trained for, and keeps the result for `report`."""
 
 import argparse
 import json
 import statistics
 
 from batch_rl.config.flags import add_policy_flags, positive
+from batch_rl.errors import UserError
 from batch_rl.system.output import say
 from batch_rl.system.progress import ProgressBar
 from batch_rl.system.wording import on_or_off
@@ -27,11 +28,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
+    from batch_rl.runs.evaluations import keep_evaluation
     from batch_rl.tools.policies import evaluate, open_policy
 
+    policy, received = open_policy(flags.path, flags.iteration, flags.trust)
     with ProgressBar() as bar:
         result, warnings = evaluate(
-            *open_policy(flags.path, flags.iteration, flags.trust),
+            policy,
+            received,
             episodes=flags.episodes,
             epsilon=flags.epsilon,
             sticky_actions=flags.sticky_actions,
@@ -39,6 +43,17 @@ def run(flags: argparse.Namespace) -> None:
             seed=flags.seed,
             on_step=lambda steps, episodes: bar.show(episodes / flags.episodes, f"{steps:,} steps"),
         )
+    try:  # Before printing, since the reader of a pipe may have gone.
+        keep_evaluation(
+            policy,
+            epsilon=result["epsilon"],
+            sticky_actions=result["sticky_actions"],
+            noop_max=result["noop_max"],
+            seed=flags.seed,
+            returns=result["returns"],
+        )
+    except UserError as error:
+        say(f"Note: The result is not kept for reports. {error}", error=True)
     if flags.json:
         print(json.dumps(result))
     else:

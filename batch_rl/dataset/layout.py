@@ -64,6 +64,11 @@ class RunFolder:
         return self.root / "checkpoints"
 
     @property
+    def evaluations(self) -> Path:
+        """`batch-rl evaluate` keeps its results here. Only reports read them."""
+        return self.root / "evaluations"
+
+    @property
     def job_record(self) -> Path:
         """The launcher's record of this run's job. It may exist before the run starts."""
         return self.root / ".job.json"

@@ -1,0 +1,124 @@
+"""Keeps the results of `batch-rl evaluate` in the run's folder, for reports to show.
+
+Each result is a small file of its own, so keeping one needs no lock, even while the run trains.
+"""
+
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from batch_rl.dataset.files import output_file, parsing
+from batch_rl.dataset.layout import RunFolder
+from batch_rl.dataset.manifest import Manifest, read_manifest
+from batch_rl.errors import UserError
+from batch_rl.runs.metrics import Record, read_metrics
+from batch_rl.runs.saved import SavedPolicy, load_policy
+from batch_rl.system.modules import short_checksum
+
+_MAX_BYTES = 16 * 2**20
+
+
+class KeptEvaluation(NamedTuple):
+    iteration: int
+    weights: str  # The checksum of the weights that played.
+    history: str  # A checksum of the training that led to them, which outlives their file.
+    epsilon: float
+    sticky_actions: bool
+    noop_max: int
+    seed: int
+    returns: tuple[float, ...]
+
+
+def keep_evaluation(
+    policy: SavedPolicy,
+    *,
+    epsilon: float,
+    sticky_actions: bool,
+    noop_max: int,
+    seed: int,
+    returns: Sequence[float],
+) -> Path | None:
+    """Writes an evaluation into the policy's run, and returns its file, or None if the policy is in no run.
+
+    The same evaluation made again replaces its file. A folder that cannot be written raises UserError.
+    """
+    if not (folder := policy.run):
+        return None
+    weights = policy.saved.checksum("weights")
+    history = _history(read_manifest(folder), read_metrics(folder), policy.iteration)
+    kept = KeptEvaluation(
+        policy.iteration, weights, history, epsilon, sticky_actions, noop_max, seed, tuple(returns)
+    )
+    name = short_checksum(repr((weights, epsilon, sticky_actions, noop_max, seed, len(returns))).encode())
+    path = folder.evaluations / f"evaluation.{policy.iteration}.{name}.json"
+    with output_file(path) as temporary:
+        temporary.write_text(json.dumps(kept._asdict()) + "\n")
+    return path
+
+
+def read_evaluations(
+    folder: RunFolder, manifest: Manifest, metrics: Sequence[Record]
+) -> tuple[list[KeptEvaluation], list[Path]]:
+    """Returns the evaluations of this run's weights, and the files that are damaged or that scored other weights."""
+    kept, refused = [], []
+    weights: dict[int, str | None] = {}
+    for path in sorted(folder.evaluations.glob("evaluation.*.json")):
+        try:
+            evaluation = _parse(path)
+        except UserError:
+            refused.append(path)
+            continue
+        iteration = evaluation.iteration
+        if iteration not in weights:
+            weights[iteration] = _weights_of(folder, iteration)
+        if weights[iteration]:
+            belongs = evaluation.weights == weights[iteration]
+        else:  # They were in a checkpoint that has since been replaced, or the run was copied without them.
+            belongs = evaluation.history == _history(manifest, metrics, iteration)
+        if belongs and 0 <= iteration < manifest.iterations:
+            kept.append(evaluation)
+        else:
+            refused.append(path)
+    return kept, refused
+
+
+def _parse(path: Path) -> KeptEvaluation:
+    with parsing(path):
+        if not path.is_file() or path.stat().st_size > _MAX_BYTES:
+            raise ValueError(f"it is not a file of at most {_MAX_BYTES >> 20} MB")
+        fields = json.loads(path.read_bytes())
+        try:
+            evaluation = KeptEvaluation(
+                int(fields["iteration"]),
+                str(fields["weights"]),
+                str(fields["history"]),
+                float(fields["epsilon"]),
+                bool(fields["sticky_actions"]),
+                int(fields["noop_max"]),
+                int(fields["seed"]),
+                tuple(map(float, fields["returns"])),
+            )
+        except OverflowError as error:
+            raise ValueError(error) from error
+        if not evaluation.returns or not all(map(math.isfinite, (evaluation.epsilon, *evaluation.returns))):
+            raise ValueError("its numbers are missing or not finite")
+        return evaluation
+
+
+def _weights_of(folder: RunFolder, iteration: int) -> str | None:
+    try:
+        return load_policy(folder.root, iteration).saved.checksum("weights")
+    except UserError:
+        return None
+
+
+def _history(manifest: Manifest, metrics: Sequence[Record], iteration: int) -> str:
+    """Identifies the training up to an iteration by its agent, its steps, its data and its earlier losses."""
+    shards = [shard.checksums for shard in manifest.shards if shard.index <= iteration]
+    data = [run["fingerprint"] for run in (manifest.fixed_data or {}).get("runs", ())]
+    # The iteration's own line is written after its weights, and so may not be there yet.
+    losses = [line.get("loss") for line in metrics if line["iteration"] < iteration]
+    facts = [manifest.environment.game, manifest.agent, manifest.seed, shards, data, losses]
+    return short_checksum(json.dumps(facts, sort_keys=True).encode())
