@@ -1,15 +1,19 @@
 """Writing files durably, and wording the errors for those that cannot be read or written."""
 
 import contextlib
+import errno
 import mimetypes
 import os
 import shlex
+import socket
 import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
+
+import psutil
 
 from batch_rl.dataset.compression import CompressionError
 from batch_rl.dataset.layout import RunFolder, run_of
@@ -29,6 +33,12 @@ _PARSE_ERRORS = (
     zlib.error,
     CompressionError,
 )
+_WRITE_FIXES: dict[int | None, str] = {
+    errno.ENOSPC: "Free some space",
+    errno.EDQUOT: "Free some of your quota",
+    errno.EFBIG: "Raise the limit on a file's size (ulimit -f)",
+    errno.EACCES: "Mend the permissions",
+}
 
 
 class FileError(UserError):
@@ -38,6 +48,12 @@ class FileError(UserError):
     missing: bool
     cause: str  # The first half of the message, which says what is wrong. `fix` is the second.
     fix: str
+
+
+class WriteError(UserError):
+    """A file that could not be written. A caller that discards its work words the `cause` anew."""
+
+    cause: OSError
 
 
 def damaged(path: Path, reason: object) -> UserError:
@@ -115,11 +131,18 @@ def check_output(path: Path, suffix: str | None = None) -> None:
 
 @contextlib.contextmanager
 def output_file(path: Path) -> Iterator[Path]:
-    """Yields a temporary path, which is renamed to `path` if the block succeeds. It is for files outside runs."""
+    """Yields a temporary path, which is renamed to `path` if the block succeeds. It is for files outside runs.
+
+    It first removes what a killed process on this machine left of the same file.
+    """
     check_output(path)
-    temporary = path.with_name(f".{os.getpid()}.partial{path.suffix}")
+    prefix = f".partial-{zlib.crc32(os.fsencode(f'{socket.gethostname()}/{path.name}')):08x}-"
+    temporary = path.with_name(f"{prefix}{os.getpid()}{path.suffix}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        for left in path.parent.glob(f"{prefix}*"):
+            if (pid := left.stem.removeprefix(prefix)).isdecimal() and not psutil.pid_exists(int(pid)):
+                left.unlink(missing_ok=True)
         temporary.touch()
         try:
             yield temporary
@@ -130,11 +153,18 @@ def output_file(path: Path) -> Iterator[Path]:
         raise UserError(f"Could not write {path}: {error.strerror or error}.") from error
 
 
-def write_failed(path: Path, error: OSError) -> UserError:
-    return UserError(
-        f"Could not write {path}: {error.strerror or error}. Finished iterations are intact: "
-        "free some space or mend the permissions, then run the same command again."
+def write_failed(path: Path, error: OSError) -> WriteError:
+    """Returns the error for a file of a run that could not be written."""
+    failure = WriteError(
+        f"Could not write {path}: {error.strerror or error}. What was saved before it is intact. {write_advice(error)}"
     )
+    failure.cause = error
+    return failure
+
+
+def write_advice(error: OSError) -> str:
+    fix = _WRITE_FIXES.get(error.errno, "Check that the folder can be written to")
+    return f"{fix}, then run the same command again."
 
 
 def _sync_folder(path: Path) -> None:

@@ -8,6 +8,7 @@ A writer that was wrongly given up for dead finds the newer generation before it
 import contextlib
 import json
 import os
+import shutil
 import socket
 import threading
 import time
@@ -17,6 +18,7 @@ from typing import Any, Self
 
 import psutil
 
+from batch_rl.dataset._claims import Claim, list_claims, patiently, read_claim, replace_claim
 from batch_rl.dataset.files import write_failed
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.errors import UserError
@@ -24,38 +26,49 @@ from batch_rl.system.output import say
 
 HEARTBEAT_SECONDS = 2.0
 STALE_SECONDS = 90.0  # Longer than NFS caches a file's attributes by default.
+_MOST_ERROR_CHARACTERS = 10_000  # A much larger claim would be taken for a damaged one.
 
 
-def _claims(folder: RunFolder) -> list[tuple[int, Path]]:
-    return sorted((int(path.stem), path) for path in folder.lock.glob("*.json") if path.stem.isdecimal())
+class Busy(UserError):
+    """Another process holds the folder, or may."""
 
 
-def _read_claim(path: Path) -> dict[str, Any]:
-    try:
-        beat = path.stat().st_mtime
-        text = path.read_bytes()
-    except OSError:
-        return {"state": "stopped", "heartbeat": 0.0}
-    try:
-        claim = {"state": "running", **json.loads(text), "heartbeat": beat}
-    except (ValueError, TypeError):  # Being created just now, or cut off by a crash.
-        return {"state": "running", "heartbeat": beat, "unsigned": True}
-    if claim["state"] == "running" and is_copy(path.parents[1], claim.get("place")):
-        claim["state"] = "stopped"  # The claim was copied with the folder, and holds only the original.
-    return claim
-
-
-def read_status(folder: RunFolder) -> dict[str, Any] | None:
+def read_status(folder: RunFolder) -> Claim | None:
     """Returns what the latest writer last reported, or None if there has been none.
 
     The status always has `heartbeat` (a Unix time) and `state`: "running", "finished", "stopped" (by a signal) or
-    "failed" (see `error`). A writer that was killed stays "running": ask `is_alive`.
+    "failed" (see `error`). A writer that was killed stays "running": ask `is_alive`. So does one whose claim the
+    file system keeps failing to read, and `unreadable` then has the reason.
     """
-    claims = _claims(folder)
-    return _read_claim(claims[-1][1]) if claims else None
+    try:
+        claims = list_claims(folder.lock)
+    except OSError as error:
+        return _unreadable(error, folder.lock)
+    return _status_in(claims[-1]) if claims else None
 
 
-def is_alive(status: dict[str, Any]) -> bool:
+def _status_in(path: Path) -> Claim:
+    try:
+        claim = read_claim(path)
+        if claim["state"] == "running" and patiently(lambda: is_copy(path.parents[1], claim.get("place"))):
+            claim["state"] = "stopped"  # The claim was copied with the folder, and holds only the original.
+    except FileNotFoundError:
+        return {"state": "stopped", "heartbeat": 0.0}
+    except OSError as error:
+        return _unreadable(error, path)
+    return claim
+
+
+def _unreadable(error: OSError, path: Path) -> Claim:
+    """Returns the status of a claim that cannot be read. If that is for want of permission, its age still counts."""
+    heartbeat = time.time()
+    if isinstance(error, PermissionError):
+        with contextlib.suppress(OSError):
+            heartbeat = path.stat().st_mtime
+    return {"state": "running", "heartbeat": heartbeat, "unreadable": error.strerror or str(error)}
+
+
+def is_alive(status: Claim) -> bool:
     """Returns whether the writer of `status` is still running.
 
     A writer on another machine is judged by its heartbeat. On this machine, its process must also still exist.
@@ -66,8 +79,9 @@ def is_alive(status: dict[str, Any]) -> bool:
     beating = time.time() - status["heartbeat"] < patience
     if status.get("machine") != _machine():
         return beating
+    is_same_process = _start_time(status["pid"]) == status.get("process_start", "")
     # A live process is not enough: a restored backup may bring back an old claim of a notebook that is still open.
-    return _start_time(status["pid"]) == status["process_start"] and (beating or _suspended(status["pid"]))
+    return is_same_process and (beating or _suspended(status["pid"]))
 
 
 def place_of(path: Path) -> list[Any]:
@@ -113,11 +127,15 @@ def _start_time(pid: int) -> str | None:
 
 
 class RunLock:
-    """Holds a run folder for the length of a `with` block."""
+    """Holds a run folder for the length of a `with` block, and first removes what a killed writer left staged.
 
-    def __init__(self, folder: RunFolder):
-        self._folder = folder
-        self._status: dict[str, Any] = {
+    A `disposable` folder holds only work that can be done again. It is taken over once its writer has missed two
+    heartbeats, wherever that writer ran.
+    """
+
+    def __init__(self, folder: RunFolder, *, disposable: bool = False):
+        self._folder, self._disposable = folder, disposable
+        self._status: Claim = {
             "state": "running",
             "host": socket.gethostname(),
             "machine": _machine(),
@@ -131,54 +149,65 @@ class RunLock:
 
     def __enter__(self) -> Self:
         try:
-            self._folder.lock.mkdir(parents=True, exist_ok=True)
-            self.report(place=place_of(self._folder.root))
-            claims = _claims(self._folder)
+            patiently(lambda: self._folder.lock.mkdir(parents=True, exist_ok=True))
+            self.report(place=patiently(lambda: place_of(self._folder.root)))
+            claims = list_claims(self._folder.lock)
             if claims:
-                self._outwait(claims[-1][1])
-            self._path = self._folder.lock / f"{claims[-1][0] + 1 if claims else 0}.json"
-            with self._path.open("x") as file:
+                self._outwait(claims[-1])
+            self._path = self._folder.lock / f"{int(claims[-1].stem) + 1 if claims else 0}.json"
+            with patiently(lambda: self._path.open("x")) as file:
                 json.dump(self._status, file)
         except FileExistsError:
             raise self._busy({}) from None
         except OSError as error:
             raise write_failed(self._folder.lock, error) from error
         self.check()
-        for _, path in claims:
-            path.unlink(missing_ok=True)
+        for path in claims:
+            with contextlib.suppress(OSError):  # Only the newest claim counts.
+                path.unlink()
         self._heart.start()
+        shutil.rmtree(self._folder.staging, ignore_errors=True)
         return self
 
     def _outwait(self, path: Path) -> None:
         """Returns once the claim's writer is known to be gone, and raises if it is known to be there."""
-        first = _read_claim(path)
+        first = _status_in(path)
         requeued = (
             self._status["slurm_job"] is not None
             and first.get("slurm_job") == self._status["slurm_job"]
             and first.get("slurm_restarts") != self._status["slurm_restarts"]
         )
-        deadline = time.monotonic() + STALE_SECONDS  # In case the other machine's clock is ahead.
+        patience = 2 * HEARTBEAT_SECONDS if self._disposable else STALE_SECONDS
+        deadline = time.monotonic() + patience  # In case the other machine's clock is ahead.
         waiting = False
-        while not requeued and is_alive(status := _read_claim(path)) and time.monotonic() < deadline:
-            if status.get("machine") == _machine() or status["heartbeat"] != first["heartbeat"]:
+        while not requeued and is_alive(status := _status_in(path)) and time.monotonic() < deadline:
+            is_here = status.get("machine") == _machine() and not self._disposable
+            if is_here or "unreadable" in status or status["heartbeat"] != first["heartbeat"]:
                 raise self._busy(status)
             if not waiting:
                 say(
-                    f"Waiting up to {STALE_SECONDS:.0f} s to see if another machine still writes here.",
-                    error=True,
+                    f"Waiting up to {patience:.0f} s to see if another machine still writes here.", error=True
                 )
             waiting = True
             time.sleep(HEARTBEAT_SECONDS / 4)
 
-    def _busy(self, status: dict[str, Any]) -> UserError:
+    def _busy(self, status: Claim) -> Busy:
+        if reason := status.get("unreadable"):
+            return Busy(
+                f"{self._folder.lock} cannot be read ({reason}), so another process may be writing there. "
+                "Run the command again once it can."
+            )
         who = f"process {status['pid']} on {status['host']}" if "pid" in status else "another process"
-        return UserError(f"{self._folder.root} is being written by {who}. Stop it, or use another folder.")
+        return Busy(f"{self._folder.root} is being written by {who}. Stop it, or use another folder.")
 
     def check(self) -> None:
         """Raises if another process has taken the folder over."""
-        claims = _claims(self._folder)
-        if not claims or claims[-1][1] != self._path:
-            raise UserError(f"{self._folder.root} was taken over or deleted by another process. Stopping.")
+        try:
+            claims = list_claims(self._folder.lock)
+        except OSError as error:
+            raise self._busy(_unreadable(error, self._folder.lock)) from error
+        if not claims or claims[-1] != self._path:
+            raise Busy(f"{self._folder.root} was taken over or deleted by another process. Stopping.")
 
     def report(self, **fields: Any) -> None:
         """Adds fields to the status that the next heartbeat writes."""
@@ -193,9 +222,7 @@ class RunLock:
         # A full disk is reported by the commit that it breaks, not by a heartbeat.
         with contextlib.suppress(OSError, UserError):
             self.check()
-            temporary = self._path.with_suffix(".new")
-            temporary.write_text(json.dumps(self._status))
-            temporary.rename(self._path)
+            replace_claim(self._path, self._status)
             return True
         return False
 
@@ -205,7 +232,8 @@ class RunLock:
         self._released.set()
         self._heart.join()
         if isinstance(error, Exception):
-            self.report(state="failed", error=str(error) if isinstance(error, UserError) else repr(error))
+            text = str(error) if isinstance(error, UserError) else repr(error)
+            self.report(state="failed", error=text[:_MOST_ERROR_CHARACTERS])
         else:
             self.report(state="stopped" if error else "finished")
         if not self._write():  # Or the claim would hold the folder for as long as this process lives.

@@ -29,15 +29,20 @@ def repair_run(
     `named` is the folder that the user gave, whose code runs only with `trust`.
     """
     status = read_status(folder)
+    if status and "unreadable" in status and is_alive(status):
+        raise UserError(
+            f"{folder.lock} cannot be read ({status['unreadable']}). Run the command again once it can."
+        )
     if status and status.get("machine") and is_alive(status):
         raise UserError(
             f"{folder.root} is being written by process {status['pid']} on {status['host']}. Stop it first."
         )
-    # A sound run is left exactly as it is, so the lock is taken only once there is something to do.
+    # A sound run is left exactly as it is, so the lock is taken only once there is something to do. Taking it
+    # removes what a killed command left staged.
     plan = Plan(folder, named, drop_lost=drop_lost, trust=trust, on_progress=on_progress)
     _fill(plan)
     on_plan(plan)
-    if plan.steps and not dry_run:
+    if (plan.steps or any(folder.staging.glob("*"))) and not dry_run:
         if read_status(folder) != status:
             raise UserError(f"{folder.root} was resumed while it was being checked. Nothing was changed.")
         with RunLock(folder):
