@@ -1,16 +1,26 @@
 """Writes a dataset in Minari's HDF5 format, without loss."""
 
+import math
 import os
 import re
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from batch_rl.dataset.discovery import full_path
 from batch_rl.dataset.manifest import spec_fields
 from batch_rl.dataset.reader import Dataset, step_index
+from batch_rl.dataset.views import Episode
 from batch_rl.errors import UserError, require
+from batch_rl.interop._anonymous import without_absolute_paths
+from batch_rl.interop._minari_writer import write_episodes
+from batch_rl.system.wording import format_bytes
+
+if TYPE_CHECKING:
+    from minari.data_collector import EpisodeBuffer
 
 
 def dataset_id(destination: Path) -> str:
@@ -31,10 +41,11 @@ def export_minari(data: Dataset, folder: Path, name: str, on_progress: Callable[
     require("h5py", "minari")
     from gymnasium import spaces
     from gymnasium.envs.registration import EnvSpec
-    from minari.data_collector import EpisodeBuffer
     from minari.dataset.minari_storage import MinariStorage
 
+    _check_room(data, folder)
     spec = data.environment
+    agents = dict.fromkeys(without_absolute_paths(manifest.agent) for _, manifest in step_index(data).runs)
     low, high = (0, 255) if spec.observation_dtype == "uint8" else (-np.inf, np.inf)
     kwargs = {"data": spec_fields(spec), "stack": False}
     env_spec = EnvSpec(f"batch_rl/{name.rpartition('/')[2]}", "batch_rl:make_env", kwargs=kwargs)
@@ -52,27 +63,48 @@ def export_minari(data: Dataset, folder: Path, name: str, on_progress: Callable[
         {
             "dataset_id": name,
             "minari_version": minari.__version__,
-            "algorithm_name": step_index(data).runs[0][1].agent,
+            "algorithm_name": ", ".join(agents),
             "description": f"{spec.game}, exported from batch_rl. Observations are single frames; rewards are raw.",
             "batch_rl_environment": spec_fields(spec),
         }
     )
-    for number, episode in enumerate(data.episodes):
-        last = np.arange(len(episode)) == len(episode) - 1
-        raw, chances = episode.raw_rewards, episode.action_probabilities
-        # Minari's infos begin with the reset's, so entry t + 1 belongs to step t.
-        known = {
-            "action_probability": chances if chances is None else np.pad(chances, (1, 0)),
-            "lives": episode.lives,
-        }
-        infos = {name: values for name, values in known.items() if values is not None} | episode.extras
-        buffer = EpisodeBuffer(
-            observations=episode.observations,
-            actions=episode.actions.astype(np.int64),
-            rewards=episode.rewards if raw is None else raw,
-            terminations=last & (not episode.truncated),
-            truncations=last & episode.truncated,
-            infos=infos or None,
+
+    def buffers() -> Iterator["EpisodeBuffer"]:
+        for number, episode in enumerate(data.episodes):
+            yield _buffer(episode)
+            on_progress((number + 1) / data.num_episodes)
+
+    write_episodes(storage, buffers())
+
+
+def _check_room(data: Dataset, folder: Path) -> None:
+    """Refuses before the disk is filled, since other programs may need it too."""
+    spec = data.environment
+    frame_bytes = math.prod(spec.observation_shape) * np.dtype(spec.observation_dtype).itemsize
+    needed, free = (data.num_steps + data.num_episodes) * frame_bytes, shutil.disk_usage(folder).free
+    if needed > free:
+        raise UserError(
+            f"Minari stores frames uncompressed, so this export needs {format_bytes(needed)} of space, and the disk "
+            f"has {format_bytes(free)} free. Free some space, or export a --subset."
         )
-        storage.update_episodes([buffer])
-        on_progress((number + 1) / data.num_episodes)
+
+
+def _buffer(episode: Episode) -> "EpisodeBuffer":
+    from minari.data_collector import EpisodeBuffer
+
+    last = np.arange(len(episode)) == len(episode) - 1
+    raw, chances = episode.raw_rewards, episode.action_probabilities
+    # Minari's infos begin with the reset's, so entry t + 1 belongs to step t.
+    known = {
+        "action_probability": chances if chances is None else np.pad(chances, (1, 0)),
+        "lives": episode.lives,
+    }
+    infos = {name: values for name, values in known.items() if values is not None} | episode.extras
+    return EpisodeBuffer(
+        observations=episode.observations,
+        actions=episode.actions.astype(np.int64),
+        rewards=episode.rewards if raw is None else raw,
+        terminations=last & (not episode.truncated),
+        truncations=last & episode.truncated,
+        infos=infos or None,
+    )
