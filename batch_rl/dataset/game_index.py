@@ -85,7 +85,7 @@ class GameIndex:
         batch = make_sequences(windows, length)
         _to_ale_ids(batch.action, windows)
         batch.action[~batch.mask] = 0
-        return GameSequenceBatch(*batch, games)
+        return GameSequenceBatch(**batch._asdict(), game=games)
 
     def _locate(self, positions: Array) -> tuple[Array, list[Window]]:
         games = (self._firsts.searchsorted(positions, side="right") - 1).astype(np.int32)

@@ -147,15 +147,16 @@ class SequenceBatch(NamedTuple):
 
     Example:
         windows = next(data.sequences(length=30, batch_size=8))
-        mean_reward = windows.reward[windows.mask].mean()
+        next_return_to_go = windows.return_to_go - windows.raw_reward
     """
 
     state: Array  # (B, L, *frame, stack_size)
     action: Array  # (B, L) int32
-    reward: Array  # (B, L) float32
-    return_to_go: Array  # (B, L) float32: as in `Episode.returns_to_go`.
+    reward: Array  # (B, L) float32: as in `Episode.rewards`, so clipped for Atari.
+    return_to_go: Array  # (B, L) float32: the sum of `raw_reward` from this step to the episode's end.
     timestep: Array  # (B, L) int32: the step's place in its episode.
     mask: Array  # (B, L) bool: True for real steps, and False for padding.
+    raw_reward: Array  # (B, L) float32: unclipped, unless the data has only clipped rewards, as 2019's has.
 
 
 def make_sequences(windows: Sequence[tuple[StoredEpisode, int, int]], length: int) -> SequenceBatch:
@@ -164,7 +165,10 @@ def make_sequences(windows: Sequence[tuple[StoredEpisode, int, int]], length: in
     shape = (len(windows), length)
     out = SequenceBatch(
         np.zeros((*shape, *spec.observation_shape, spec.stack_size), spec.observation_dtype),
-        *(np.zeros(shape, dtype) for dtype in (np.int32, np.float32, np.float32, np.int32, np.bool_)),
+        *(
+            np.zeros(shape, dtype)
+            for dtype in (np.int32, np.float32, np.float32, np.int32, np.bool_, np.float32)
+        ),
     )
     for i, (episode, start, limit) in enumerate(windows):
         count = min(length, limit - start)
@@ -175,6 +179,7 @@ def make_sequences(windows: Sequence[tuple[StoredEpisode, int, int]], length: in
         out.action[i, :count] = episode.actions[steps]
         out.reward[i, :count] = episode.rewards[steps]
         out.return_to_go[i, :count] = _returns_to_go(episode)[steps]
+        out.raw_reward[i, :count] = episode.shard.raw_rewards[episode.span][steps]
         out.timestep[i, :count] = np.arange(start, start + count)
         out.mask[i, :count] = True
     return out
@@ -217,3 +222,4 @@ class GameSequenceBatch(NamedTuple):
     timestep: Array
     mask: Array
     game: Array  # (B,) int32: an index into `Games.names`.
+    raw_reward: Array

@@ -50,6 +50,7 @@ def test_sequences_stay_in_their_episode(root):
     game, episode, step = batch.state[:, 0, 0, :3, -1].T
     assert games.names == ["Pong", "MsPacman"] and (batch.game == 2 - game).all()
     assert (batch.mask.sum(axis=1) == np.minimum(4, 10 - step)).all() and not batch.action[~batch.mask].any()
+    np.testing.assert_array_equal(batch.raw_reward, batch.mask)
     second = batch.mask[:, 1] & (game == 1)
     assert (batch.action[second, 1] == np.take(ALE_IDS["MsPacman"], (episode + step + 1)[second] % 4)).all()
 

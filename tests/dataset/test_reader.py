@@ -53,13 +53,13 @@ def test_writer_reader_and_samplers_match_a_naive_model(shapes, stack_size, shar
         assert reward == pytest.approx(sum(r * 0.5**k for k, r in enumerate(rewards)))
         assert (terminal, truncated) == (ends and not episode["truncated"], ends and episode["truncated"])
         assert discount == (0 if terminal else 0.5 ** len(rewards))
-    for state, action, reward, return_to_go, timestep, mask in zip(*windows, strict=True):
+    for state, action, reward, return_to_go, timestep, mask, raw_reward in zip(*windows, strict=True):
         episode = model[state[0, 0, -1] - 1]
         steps = np.arange(timestep[0], len(episode["actions"]))[:7]
         assert mask.tolist() == [k < len(steps) for k in range(7)]
         np.testing.assert_array_equal(state[mask], [naive_state(episode, t, stack_size) for t in steps])
         np.testing.assert_array_equal([timestep[mask], action[mask]], [steps, episode["actions"][steps]])
-        np.testing.assert_array_equal(reward[mask], episode["rewards"][steps])
+        np.testing.assert_array_equal([reward[mask], raw_reward[mask]], [episode["rewards"][steps]] * 2)
         np.testing.assert_array_equal(return_to_go[mask], [episode["rewards"][t:].sum() for t in steps])
         assert not state[~mask].any() and not return_to_go[~mask].any()
 
@@ -67,6 +67,18 @@ def test_writer_reader_and_samplers_match_a_naive_model(shapes, stack_size, shar
 def test_returns_to_go(tmp_path):
     write_toy(tmp_path, [toy_episode(0, 3, [1, 0, 2]), toy_episode(1, 1, [5])], clip_rewards=True)
     assert [episode.returns_to_go.tolist() for episode in open_dataset(tmp_path).episodes] == [[3, 2, 2], [5]]
+
+
+def test_the_raw_reward_of_a_window_steps_its_return_to_go(tmp_path):
+    write_toy(tmp_path, [toy_episode(0, 3, [7, -4, 2])], clip_rewards=True)
+    windows = next(open_dataset(tmp_path).sequences(4, 30, seed=0))
+    first = windows.timestep[:, 0].argmin()
+    assert windows.reward[first].tolist() == [1, -1, 1, 0]
+    assert windows.raw_reward[first].tolist() == [7, -4, 2, 0]
+    assert windows.return_to_go[first].tolist() == [5, -2, 2, 0]
+    np.testing.assert_array_equal(
+        (windows.return_to_go - windows.raw_reward)[:, :-1], windows.return_to_go[:, 1:]
+    )
 
 
 def test_eight_steps_are_eight_transitions_with_one_terminal(tmp_path):

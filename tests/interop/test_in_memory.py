@@ -75,6 +75,7 @@ print(json.dumps([
     torch.cat([batch.game for batch in batches]).bincount().tolist(),
     [windows.game.unique().tolist(), windows.action.unique().tolist()],
     colour.state.shape,
+    windows.raw_reward.equal(windows.mask.float()),
 ]))
 """
 
