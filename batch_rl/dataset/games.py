@@ -200,7 +200,7 @@ class Games:
         """
         check_positive(batch_size=batch_size, n_step=n_step)
         check_gamma(gamma)
-        return (self._index.transitions(at, n_step, gamma) for at in draws(self, batch_size, seed, weights))
+        return (self._index.transitions(at, n_step, gamma) for at in _draws(self, batch_size, seed, weights))
 
     def sequences(
         self, length: int, batch_size: int = 32, seed: Seed = None, *, weights: Weights = "size"
@@ -218,7 +218,7 @@ class Games:
             weights: how often each game is drawn, as in `batches`.
         """
         check_positive(length=length, batch_size=batch_size)
-        return (self._index.sequences(at, length) for at in draws(self, batch_size, seed, weights))
+        return (self._index.sequences(at, length) for at in _draws(self, batch_size, seed, weights))
 
 
 def game_index(games: Games) -> GameIndex:
@@ -226,13 +226,14 @@ def game_index(games: Games) -> GameIndex:
     return games._index
 
 
-def draws(games: Games, count: int, seed: Seed, weights: Weights) -> Iterator[Array]:
+def _draws(games: Games, count: int, seed: Seed, weights: Weights) -> Iterator[Array]:
     """Returns an endless iterator of arrays, each with the positions in the index of `count` random steps."""
-    rng, index, shares = seeded(seed), game_index(games), _shares(games, weights)
+    rng, index, shares = seeded(seed), game_index(games), game_shares(games, weights)
     return (index.draw(rng, count, shares) for _ in itertools.count())
 
 
-def _shares(games: Games, weights: Any) -> Array:
+def game_shares(games: Games, weights: Any) -> Array:
+    """Returns each game's chance of being drawn, given the `weights` of `Games.batches`."""
     names, given = games.names, weights
     if isinstance(weights, str):
         given = {"size": game_index(games).sizes, "equal": [1] * len(names)}.get(weights.lower())

@@ -4,16 +4,15 @@ Each dataset has one item per step. The `DataLoader` hands out the indices, so w
 """
 
 import contextlib
-import itertools
 from collections.abc import Iterator, Sequence
 from multiprocessing.context import get_spawning_popen
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from batch_rl.dataset.arguments import Seed, check_gamma, check_positive
+from batch_rl.dataset.arguments import Seed, check_at_least, check_gamma, check_positive, seeded
 from batch_rl.dataset.game_index import GameIndex
-from batch_rl.dataset.games import Games, Weights, draws, game_index
+from batch_rl.dataset.games import Games, Weights, game_index, game_shares
 from batch_rl.dataset.index import StepIndex
 from batch_rl.dataset.reader import Dataset, step_index
 from batch_rl.dataset.shard import Shard
@@ -24,6 +23,8 @@ from batch_rl.system.arrays import Array
 __all__ = ["GameSampler", "SequenceDataset", "TransitionDataset"]
 
 _Base: Any = object if TYPE_CHECKING else require("torch.utils.data", "torch").Dataset
+_Sampler: Any = object if TYPE_CHECKING else require("torch.utils.data", "torch").Sampler
+_DRAWN_AT_ONCE = 4096
 
 
 class _StepDataset(_Base):
@@ -124,8 +125,10 @@ class SequenceDataset(_StepDataset):
         return index.sequences(positions, self._length)
 
 
-class GameSampler:
+class GameSampler(_Sampler):
     """A `DataLoader` sampler that draws a game by `weights` and then one of its steps, as `Games.batches` does.
+
+    Each rank of a distributed program draws its own steps, even with the same seed.
 
     Example:
         games = batch_rl.open_games("data")
@@ -134,20 +137,47 @@ class GameSampler:
 
     Args:
         games: the result of `open_games`, which the loader's dataset must also be built on.
-        num_samples: how many indices an epoch has. They are drawn with replacement, and anew for each epoch.
+        num_samples: how many indices an epoch has on each rank. They are drawn with replacement, and anew each epoch.
         weights: how often each game is drawn: by its "size" in steps, "equal", or by a number for each name.
         seed: seeds the draws. With None they differ every time.
+        rank: this process's rank. None asks `torch.distributed`, and is 0 without a process group.
     """
 
-    def __init__(self, games: Games, num_samples: int, *, weights: Weights = "size", seed: Seed = None):
+    def __init__(
+        self,
+        games: Games,
+        num_samples: int,
+        *,
+        weights: Weights = "size",
+        seed: Seed = None,
+        rank: int | None = None,
+    ):
         if not isinstance(games, Games):
             raise UserError(f"GameSampler takes the result of open_games, not {type(games).__name__}.")
         check_positive(num_samples=num_samples)
-        self._draws = itertools.chain.from_iterable(map(np.ndarray.tolist, draws(games, 4096, seed, weights)))
-        self._count = num_samples
+        check_at_least(0, rank=rank or 0)
+        self._index, self._shares = game_index(games), game_shares(games, weights)
+        self._count, self._rank = num_samples, rank
+        self._seed = int(seeded(seed).integers(2**63))
+        self._epoch = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        """Makes the next pass draw the steps of this epoch. Otherwise the passes are epochs 0, 1, 2 and so on."""
+        check_at_least(0, epoch=epoch)
+        self._epoch = epoch
 
     def __len__(self) -> int:
         return self._count
 
     def __iter__(self) -> Iterator[int]:
-        return itertools.islice(self._draws, self._count)
+        # The rank is looked up now, since a sampler may be built before its process joins the group.
+        rank = _own_rank() if self._rank is None else self._rank
+        rng = np.random.default_rng([self._seed, rank, self._epoch])
+        self._epoch += 1
+        for done in range(0, self._count, _DRAWN_AT_ONCE):
+            yield from self._index.draw(rng, min(_DRAWN_AT_ONCE, self._count - done), self._shares).tolist()
+
+
+def _own_rank() -> int:
+    distributed = require("torch.distributed", "torch")
+    return distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else 0

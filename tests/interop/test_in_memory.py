@@ -84,7 +84,35 @@ print(json.dumps([
 def test_data_loaders_take_many_games_and_colour(atari_run, tmp_path):
     cli("derive", atari_run, tmp_path / "colour", "--color", "--subset=shards:0")
     found = run_with("torch", GAMES, write_games(tmp_path / "games"), tmp_path / "colour")
-    assert found == [300, [60, 60, 180], [[1], [0, 2, 3, 4]], [2, 24, 24, 3, 4]]
+    assert found == [300, [60, 60, 180], [[1], [0, 2, 3, 4]], [2, 24, 24, 3, 4], True]
+
+
+RANKS = """
+import json, pickle, sys, torch, batch_rl
+from batch_rl.interop.torch import GameSampler
+games = batch_rl.open_games(sys.argv[1])
+sampler = GameSampler(games, 40, seed=0)
+sent, results = pickle.dumps(sampler), torch.multiprocessing.get_context("fork").SimpleQueue()
+def on_rank(rank):
+    torch.distributed.init_process_group("gloo", f"file://{sys.argv[2]}", rank=rank, world_size=2)
+    results.put((rank, list(pickle.loads(sent))))
+    torch.distributed.barrier()
+torch.multiprocessing.start_processes(on_rank, nprocs=2, start_method="fork")
+ranks = [draws for _, draws in sorted([results.get(), results.get()])]
+epochs = [list(sampler), list(sampler)]
+sampler.set_epoch(1)
+print(json.dumps([ranks, epochs, list(sampler), list(GameSampler(games, 40, seed=0, rank=1))]))
+"""
+
+
+@pytest.mark.slow
+def test_the_game_sampler_draws_other_steps_on_each_rank_and_in_each_epoch(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    ranks, epochs, again, named = run_with(
+        "torch", RANKS, write_games(tmp_path / "games"), tmp_path / "group"
+    )
+    assert len({tuple(draws) for draws in (*ranks, epochs[1])}) == 3 and len(ranks[1]) == 40
+    assert (ranks[0], ranks[1], again) == (epochs[0], named, epochs[1])
 
 
 D3RLPY = """
