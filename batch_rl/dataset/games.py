@@ -122,7 +122,11 @@ class Games:
         Its actions are indices into the game's own action set, and not ALE's 18 ids.
         """
         game = self._index.games[self.names.index(find_game(str(name), self.names, "This dataset"))]
-        check_runs(game.runs, allow_mixed=True)
+        if len({manifest.environment.action_ids for _, manifest in game.runs}) > 1:
+            raise UserError(
+                f"The runs of {name} have different action sets, so they are no one Dataset. Draw batches from the "
+                f"games themselves, or open one run, as in open_dataset({str(game.runs[0][0].root)!r})."
+            )
         return self._selected(game)
 
     def _selected(self, game: GameSteps) -> Dataset:

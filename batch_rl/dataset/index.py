@@ -1,7 +1,7 @@
 """The index behind a `Dataset`: which steps are selected, and where each one is stored."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -12,9 +12,11 @@ from batch_rl.dataset.shard import Shard, StoredEpisode
 from batch_rl.dataset.stored_gather import ShardTable, StoredGather
 from batch_rl.dataset.subsets import Selection
 from batch_rl.dataset.views import Batch, SequenceBatch, make_batch, make_sequences
+from batch_rl.frames.tiles import NoRoom, check_room
 from batch_rl.system.arrays import Array
 from batch_rl.system.machine import spare_memory
 
+Preload = bool | Literal["decoded"]
 # An episode, a step of it, and the step at which the selection stops.
 Window = tuple[StoredEpisode, int, int]
 
@@ -78,13 +80,27 @@ class StepIndex:
     def selected_shards(self) -> list[Shard]:
         return [self.shards[number] for number in np.unique(self.selection.shard)]
 
-    def preload(self) -> None:
-        """Reads the selected shards into memory, still compressed."""
-        for shard in self.selected_shards():
+    def load(self, preload: Preload, on_progress: Callable[[float], None]) -> str | None:
+        """Keeps the frames in memory, as `preload` asks. If they do not fit, it returns a sentence that says so."""
+        try:
+            if preload == "decoded":
+                self._decode(on_progress)
+            elif preload:
+                self._preload()
+        except NoRoom as reason:
+            instead = "decoded" if preload == "decoded" else "preloaded"
+            return f"The data is read from its files, and not {instead}, since {reason}."
+        return None
+
+    def _preload(self) -> None:
+        """Reads the selected shards into memory, still compressed, or raises NoRoom."""
+        shards = self.selected_shards()
+        check_room(sum(shard.preloaded_bytes() for shard in shards), spare_memory())
+        for shard in shards:
             shard.preload()
         self._table = ShardTable(self.shards)
 
-    def decode(self, on_progress: Callable[[float], None]) -> None:
+    def _decode(self, on_progress: Callable[[float], None]) -> None:
         """Reads the selected episodes into memory as tiles, or raises NoRoom."""
         self.decoded = decoded = decode(self.shards, self.selection, spare_memory(), on_progress)
         for shard, first in zip(self.shards, decoded.first_episodes, strict=True):

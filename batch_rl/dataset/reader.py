@@ -5,7 +5,7 @@ import itertools
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Literal, overload
+from typing import overload
 
 import numpy as np
 
@@ -13,22 +13,19 @@ from batch_rl.dataset.arguments import Seed, as_switch, check_gamma, check_posit
 from batch_rl.dataset.copies import find_copies
 from batch_rl.dataset.discovery import PathLike, Paths, find_data
 from batch_rl.dataset.faults import by_cause, missing_errors
+from batch_rl.dataset.index import Preload as Preload
 from batch_rl.dataset.index import Run, StepIndex
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.manifest import EnvironmentSpec, Manifest, differences
 from batch_rl.dataset.shard import Shard, StoredEpisode
+from batch_rl.dataset.subset_names import check_millions, check_share, check_stretch
 from batch_rl.dataset.subsets import STRETCHES, Selection, concatenate, parse_subset
 from batch_rl.dataset.views import Batch, Episode, SequenceBatch
 from batch_rl.errors import UserError
-from batch_rl.frames.tiles import NoRoom
 from batch_rl.system.arrays import Array
 
-Preload = bool | Literal["decoded"]
-
-# Without these in common, two runs cannot share a batch.
-_SHAPE_FIELDS = ("observation_shape", "observation_dtype", "stack_size", "action_ids")
+_FRAME_FIELDS = ("observation_shape", "observation_dtype", "stack_size")
 _LARGE_BLOCK = 16 << 20  # The bytes that `Dataset.batches` allocates and frees, to make glibc reuse memory.
-_SHARDS_IN_2019 = 50  # The number of complete shards in a run of the 2019 dataset.
 
 
 def open_dataset(
@@ -47,18 +44,15 @@ def open_dataset(
     Args:
         paths: a run folder, its `replay_logs`, a game's folder of runs, or a list of these.
         preload: True keeps the compressed frames in memory, for file systems on which small reads are slow. "decoded"
-            keeps them in a larger form that is several times faster to read. If that does not fit in memory, there is
+            keeps them in a larger form that is several times faster to read. If either does not fit in memory, there is
             a warning and the files are read instead.
         allow_mixed: accept runs that differ in game or settings, if their frames and actions fit together.
     """
     data = open_runs(read_runs(paths), allow_mixed=allow_mixed)
-    if isinstance(preload, str) and preload.lower() == "decoded":
-        try:
-            data._index.decode(lambda share: None)
-        except NoRoom as reason:
-            warnings.warn(f"The data is read from its files, and not decoded, since {reason}.", stacklevel=2)
-    elif as_switch("preload", preload, others=("'decoded'",)):
-        data._index.preload()
+    decoded = isinstance(preload, str) and preload.lower() == "decoded"
+    wanted: Preload = "decoded" if decoded else as_switch("preload", preload, others=("'decoded'",))
+    if note := data._index.load(wanted, lambda share: None):
+        warnings.warn(note, stacklevel=2)
     return data
 
 
@@ -75,27 +69,46 @@ def open_runs(runs: Sequence[Run], *, allow_mixed: bool = False, need_frames: bo
 
 
 def open_unchecked(runs: Sequence[Run]) -> "Dataset":
-    shards: list[Shard] = []
+    shards = [Shard(folder, manifest, info) for folder, manifest in runs for info in manifest.shards]
+    return Dataset(StepIndex(runs, shards, _all_episodes(runs, shards)))
+
+
+def _all_episodes(runs: Sequence[Run], shards: Sequence[Shard]) -> Selection:
+    owners = [number for number, (_, manifest) in enumerate(runs) for _ in manifest.shards]
     parts = []
-    for number, (folder, manifest) in enumerate(runs):
-        for info in manifest.shards:
-            shard = Shard(folder, manifest, info)
-            table = shard.table
-            zeros = np.zeros(info.episodes, np.int32)
-            parts.append(
-                Selection(
-                    run=zeros + number,
-                    shard=zeros + len(shards),
-                    shard_index=zeros + info.index,
-                    episode=np.arange(info.episodes),
-                    start=zeros,
-                    stop=table.length,
-                    stream_row=info.first_row + table.first_row,
-                    raw_return=table.raw_return,
-                )
+    for position, (owner, shard) in enumerate(zip(owners, shards, strict=True)):
+        info, table = shard.info, shard.table
+        zeros = np.zeros(info.episodes, np.int32)
+        parts.append(
+            Selection(
+                run=zeros + owner,
+                shard=zeros + position,
+                shard_index=zeros + info.index,
+                episode=np.arange(info.episodes),
+                start=zeros,
+                stop=table.length,
+                stream_row=info.first_row + table.first_row,
+                raw_return=table.raw_return,
             )
-            shards.append(shard)
-    return Dataset(StepIndex(runs, shards, concatenate(parts)))
+        )
+    return concatenate(parts)
+
+
+def take_subset(data: "Dataset", spec: str, seed: int, *, check_names: bool = True) -> "Dataset":
+    """Does the work of `Dataset.subset`. A run that has begun with a subset keeps it, so it skips `check_names`."""
+    rng, index = seeded(seed), data._index
+    selection = index.selection
+    for rule in parse_subset(spec):
+        before, selection = selection, rule.select(selection, rng)
+        if check_names and rule.text.startswith("million:"):
+            check_millions(rule.text, index.runs, before)
+        elif check_names and rule.text.startswith("paper:"):
+            check_share(rule.text, index.runs, before, selection)
+        elif check_names and rule.text in STRETCHES:
+            check_stretch(rule.text, index.runs, _all_episodes(index.runs, index.shards), before, selection)
+        if not len(selection.run):
+            raise UserError(f"The subset '{spec}' selects none of these {data.num_steps:,} steps.")
+    return Dataset(index.narrowed(selection))
 
 
 def check_runs(runs: Sequence[Run], allow_mixed: bool, need_frames: bool = True) -> None:
@@ -106,19 +119,31 @@ def check_runs(runs: Sequence[Run], allow_mixed: bool, need_frames: bool = True)
 
 
 def _check_alike(first: Run, other: Run, allow_mixed: bool) -> None:
-    specs = [dataclasses.asdict(manifest.environment) for _, manifest in (first, other)]
-    if allow_mixed:
-        specs = [{name: spec[name] for name in _SHAPE_FIELDS} for spec in specs]
-    if found := differences(*specs):
-        fix = (
-            ""
-            if allow_mixed
-            else ". To read or train on both, set allow_mixed=True in open_dataset, open_games or OfflineData"
-        )
-        if not allow_mixed and specs[0]["game"] != specs[1]["game"]:
-            fix += ". batch_rl.open_games reads many games together"
+    specs = first[1].environment, other[1].environment
+    if specs[0] == specs[1]:
+        return
+    fields = [dataclasses.asdict(spec) for spec in specs]
+    both = f"{first[0].root} and {other[0].root}"
+    games = specs[0].kind == specs[1].kind == "atari" and specs[0].game != specs[1].game
+    together = (
+        " batch_rl.open_games reads many games together, with the console's 18 actions." if games else ""
+    )
+    if found := differences(*({name: one[name] for name in _FRAME_FIELDS} for one in fields)):
+        raise UserError(f"{both} have different frames ({'; '.join(found)}). Name one at a time.")
+    if specs[0].action_ids != specs[1].action_ids:
+        if specs[0].kind == specs[1].kind == "atari":
+            fix = (
+                "To read both, use batch_rl.open_games, whose batches have the console's 18 actions. To train one "
+                "agent on both, log them with Environment.full_action_space = True."
+            )
+        else:
+            fix = "No agent can learn from both."
+        actions = ", and ".join(f"{spec.game} has {' '.join(spec.action_names[:18])}" for spec in specs)
+        raise UserError(f"{both} have different actions ({actions}). Name one at a time. {fix}")
+    if not allow_mixed:
         raise UserError(
-            f"{first[0].root} and {other[0].root} differ ({'; '.join(found[:3])}). Name one at a time{fix}."
+            f"{both} differ ({'; '.join(differences(*fields)[:3])}). Name one at a time. To read or train on both, "
+            f"set allow_mixed=True in open_dataset, open_games or OfflineData.{together}"
         )
 
 
@@ -127,39 +152,6 @@ def _check_present(folder: RunFolder, manifest: Manifest, need_frames: bool) -> 
     missing = folder.missing_files(info.index for info in manifest.shards)
     if any(part in path.name for path in missing for part in needed):
         raise UserError(by_cause(folder, missing_errors(missing))[0])
-
-
-def _check_whole(stretch: str, folder: RunFolder, manifest: Manifest) -> None:
-    """Checks that a run is complete enough for the subset "mixed", "medium" or "expert".
-
-    Those names promise a level of play, and select it by position in the run. So a run with gaps is refused, and an
-    unfinished one gets a warning.
-    """
-    if manifest.num_rows > sum(shard.rows for shard in manifest.shards):
-        raise UserError(
-            f"'{stretch}' is a stretch of a whole run, and {folder.root} has only some of its shards. Name "
-            "them: d4rl-atari's mixed, medium and expert are shards:1, shards:10 and shards:50."
-        )
-    # Only the 2019 data lacks a ROM hash.
-    from_2019 = manifest.environment.kind == "atari" and manifest.environment.rom_md5 is None
-    planned = _SHARDS_IN_2019 if from_2019 else manifest.planned_iterations or 0
-    if (finished := manifest.shards[-1].index + 1) < planned:
-        warnings.warn(
-            f"{folder.root} has only {finished} of its {planned} shards. '{stretch}' is scaled to those, "
-            "so it holds earlier play than in the whole run.",
-            stacklevel=3,
-        )
-
-
-def _check_skilled(spec: str, selected: Selection, whole: Selection) -> None:
-    """Warns if the "expert" subset, which is simply the end of a run, scores little better than the run's start."""
-    early = parse_subset("first:5%")[0](whole, seeded(0)).raw_return
-    if (mean := selected.raw_return.mean()) <= early.mean() + early.std():
-        warnings.warn(
-            f"The subset '{spec}' has a mean return of {mean:,.1f}, against {early.mean():,.1f} at the start of "
-            "the data. Its agent has learned little while it played, so it is much like the rest.",
-            stacklevel=3,
-        )
 
 
 class Dataset:
@@ -218,21 +210,11 @@ class Dataset:
 
         Args:
             spec: which steps to keep. "10%" is random episodes, "top:5%" the best ones, "first:20%" and "last:10%"
-                the ends of each run, and "shards:0-9" those shards. "a+b" is subset b of subset a. docs/reading.md
-                lists the others.
+                the ends of each run, and "shards:0-9" those shards. "a+b" is subset b of subset a. docs/datasets.md
+                lists the others. One whose name would be untrue of this data is refused.
             seed: the seed for subsets that choose episodes at random.
         """
-        rng = seeded(seed)
-        selection, rules = self._index.selection, parse_subset(spec)
-        for folder, manifest in self._index.runs if any(name in spec.lower() for name in STRETCHES) else ():
-            _check_whole(spec, folder, manifest)
-        for rule in rules:
-            selection = rule(selection, rng)
-            if not len(selection.run):
-                raise UserError(f"The subset '{spec}' selects none of these {self.num_steps:,} steps.")
-        if "expert" in spec.lower():
-            _check_skilled(spec, selection, self._index.selection)
-        return Dataset(self._index.narrowed(selection))
+        return take_subset(self, spec, seed)
 
     def batches(
         self, batch_size: int = 32, seed: Seed = None, *, n_step: int = 1, gamma: float = 0.99

@@ -21,6 +21,7 @@ from batch_rl.frames.tiles import TiledFrames
 from batch_rl.system.arrays import Array
 
 MAX_ROWS = 20_000_000  # The most rows that are accepted from a shard whose size no manifest gives.
+_TABLE_BYTES_PER_ROW = 4
 
 
 def read_shard_array(path: Path, max_rows: int) -> Array:
@@ -177,6 +178,11 @@ class Shard:
         ]
         starts = np.cumsum([8 * (len(blocks) + 1), *map(len, blocks)], dtype=np.int64)
         return np.frombuffer(b"".join([starts.tobytes(), *blocks]), np.uint8)
+
+    def preloaded_bytes(self) -> int:
+        """Returns about how much memory `preload` takes: the frames' file, and the tables at their usual size."""
+        with parsing(self.frames_path):
+            return self.frames_path.stat().st_size + _TABLE_BYTES_PER_ROW * self.info.rows
 
     def preload(self) -> None:
         """Reads all that sampling needs, so that it never touches the disk again."""

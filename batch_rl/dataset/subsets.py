@@ -40,7 +40,14 @@ class Selection(NamedTuple):
         return Selection(*(column[rows] for column in self))
 
 
-Rule = Callable[[Selection, np.random.Generator], Selection]
+Select = Callable[[Selection, np.random.Generator], Selection]
+
+
+class Rule(NamedTuple):
+    """One part of a subset, such as the "top:10%" of "last:50%+top:10%"."""
+
+    text: str
+    select: Select
 
 
 def concatenate(parts: Sequence[Selection]) -> Selection:
@@ -51,10 +58,11 @@ def parse_subset(text: str) -> list[Rule]:
     """Returns the rules that `text` names, to be applied in order. "a+b" is subset b of subset a."""
     if not isinstance(text, str):
         raise UserError(f"A subset is text such as '10%', not {text!r}.")
-    return [_parse_rule(part) for part in "".join(text.lower().split()).split("+") if part != "all"]
+    parts = "".join(text.lower().split()).split("+")
+    return [Rule(part, _parse_rule(part)) for part in parts if part != "all"]
 
 
-def _parse_rule(text: str) -> Rule:
+def _parse_rule(text: str) -> Select:
     if text in STRETCHES:
         low = Fraction(STRETCHES[text], 50)
         return _per_run(lambda rows, _: _stretch(rows, low, low + Fraction(1, 50)))
@@ -69,7 +77,7 @@ def _parse_rule(text: str) -> Rule:
     share = Fraction(match[2]) / 100
     if not 0 < share <= 1:
         raise UserError(f"The subset '{text}' needs a share above 0% and at most 100%.")
-    rules: dict[str | None, Rule] = {
+    rules: dict[str | None, Select] = {
         None: _per_run(lambda rows, rng: _leading(rows, rng.permutation(len(rows.run)), share)),
         "top": lambda rows, _: _leading(rows, np.argsort(-rows.raw_return, kind="stable"), share),
         "first": _per_run(lambda rows, _: _stretch(rows, Fraction(0), share)),
@@ -79,7 +87,7 @@ def _parse_rule(text: str) -> Rule:
     return rules[match[1]]
 
 
-def _per_run(rule: Rule) -> Rule:
+def _per_run(rule: Select) -> Select:
     return lambda rows, rng: concatenate([rule(rows.take(rows.run == r), rng) for r in np.unique(rows.run)])
 
 
@@ -114,6 +122,8 @@ def _cut(rows: Selection, first_row: int, stop_row: int) -> Selection:
 
 def _heads_of_millions(rows: Selection, count: int) -> Selection:
     """Selects the first `count` rows of every million in each run, as the subset "paper:" does."""
-    end = int((rows.stream_row + rows.stop).max())
-    heads = concatenate([_cut(rows, first, first + count) for first in range(0, end, _MILLION)])
+    firsts, lasts = ((rows.stream_row + step) // _MILLION for step in (rows.start, rows.stop - 1))
+    spans = set(zip(firsts.tolist(), lasts.tolist(), strict=True))
+    millions = sorted({million for first, last in spans for million in range(first, last + 1)})
+    heads = concatenate([_cut(rows, million * _MILLION, million * _MILLION + count) for million in millions])
     return heads.take(np.argsort(heads.run, kind="stable"))

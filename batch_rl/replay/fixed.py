@@ -44,7 +44,7 @@ class FixedReplay:
         """Puts the frames on the device if they fit in `device_budget` bytes.
 
         Otherwise `preload` decides: "decoded" keeps them in memory as tiles, True keeps the compressed shards
-        in memory, and False reads from the files.
+        in memory, and False reads from the files. So do the others, with a note, if memory is too small.
         """
 
         def on_progress(share_done: float) -> None:
@@ -61,13 +61,8 @@ class FixedReplay:
                 return
             except NoRoom as reason:
                 say(streaming_note(reason))
-        if preload == "decoded":
-            try:
-                self._index.decode(on_progress)
-            except NoRoom as reason:
-                say(f"Note: The data is read from its files, and not decoded, since {reason}.")
-        elif preload:
-            self._index.preload()
+        if note := self._index.load(preload, on_progress):
+            say(f"Note: {note}")
 
     def _upload(self, budget: float, on_progress: Callable[[float], None]) -> tuple[Decoded, DeviceFrames]:
         check_images(self._spec)

@@ -13,7 +13,7 @@ from batch_rl.dataset.copies import copy_note, find_copies
 from batch_rl.dataset.discovery import PathLike, find_data, named_folder
 from batch_rl.dataset.index import Run
 from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.reader import Dataset, open_runs, step_index
+from batch_rl.dataset.reader import Dataset, open_runs, step_index, take_subset
 from batch_rl.errors import UserError
 from batch_rl.runs.identity import finished_so_far
 from batch_rl.system.wording import counted
@@ -61,7 +61,7 @@ def select_data(config: Config, replay_dirs: Sequence[PathLike], folder: RunFold
             f"Note: The data is of {len(games)} games. The agent is evaluated in {whole.environment.game}, the "
             "first, and reports scale its score by that game's episodes alone."
         )
-    data = whole.subset(config.data.subset, seed=config.runner.seed)
+    data = take_subset(whole, config.data.subset, config.runner.seed, check_names=not recorded)
     record = {
         "runs": [_describe(run) for run in runs],
         "subset": config.data.subset,

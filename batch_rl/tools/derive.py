@@ -24,7 +24,7 @@ from batch_rl.dataset.manifest import (
     spec_fields,
     write_manifest,
 )
-from batch_rl.dataset.reader import check_runs, open_runs, read_runs, step_index
+from batch_rl.dataset.reader import check_runs, open_runs, read_runs, step_index, take_subset
 from batch_rl.dataset.shard import Shard, StoredEpisode
 from batch_rl.dataset.shard_writer import frames_header, stream_shard
 from batch_rl.dataset.writer import require_empty
@@ -100,7 +100,9 @@ def derive_runs(
 
 def _choose(runs: Sequence[Run], targets: Sequence[RunFolder], wanted: Wanted) -> Iterator[_Job]:
     """Applies the subset to one game's runs together, as a reader of them would."""
-    index = step_index(open_runs(runs, need_frames=False).subset(wanted.subset, wanted.seed))
+    is_new = not any(target.manifest.exists() for target in targets)
+    data = open_runs(runs, need_frames=False)
+    index = step_index(take_subset(data, wanted.subset, wanted.seed, check_names=is_new))
     for number in np.unique(index.selection.run).tolist():
         rows = index.selection.take(index.selection.run == number)
         episodes, steps = {}, {}

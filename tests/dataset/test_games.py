@@ -69,7 +69,9 @@ def test_games_are_drawn_by_their_weights(root, weights, shares):
 
 
 @pytest.mark.parametrize("spec", ["30%", "paper:0.002%", "shards:1+last:10%"])
-def test_a_subset_is_that_of_each_game(root, spec):
+def test_a_subset_is_that_of_each_game(root, spec, monkeypatch):
+    # Only "paper:" cuts the episodes of such tiny runs.
+    monkeypatch.setattr("batch_rl.dataset.reader.check_share", lambda *_: None)
     games = pickle.loads(pickle.dumps(open_games(root).subset(spec, seed=4)))
     each = [open_dataset(root / name).subset(spec, seed=4) for name in games.names]
     assert seen(next(games.batches(2000, seed=0))) == set().union(
@@ -98,7 +100,7 @@ def test_a_model_of_many_games_can_be_evaluated_with_ales_actions(full_size_run)
         (lambda root: open_games(root).batches(weights=[1, -1, 1]), "at least 0 for each of the 3 games"),
         (lambda root: open_games(root).sequences(3, weights="uniform"), "'size', 'equal'"),
         (lambda root: open_games(root).subset("shards:3"), "Breakout: There is no shard 3"),
-        (open_dataset, "open_games reads many games"),
+        (lambda root: open_games(root).subset("paper:1%"), "Breakout: The subset 'paper:1%' would be 100%"),
     ],
 )
 def test_mistakes_are_named(root, mistake, message):
@@ -126,3 +128,14 @@ def test_one_games_runs_may_have_different_action_sets(tmp_path):
             writer.add_episode(np.zeros((2, 4, 4), np.uint8), [2], [0])
     games = open_games(tmp_path).subset("first:50%")
     assert (len(games), set(next(games.batches(50, seed=0)).action)) == (1, {2, 3})
+    with pytest.raises(UserError, match=r"different action sets.*open_dataset\("):
+        games["Pong"]
+
+
+@pytest.mark.parametrize("allow_mixed", [False, True])
+def test_games_with_different_actions_are_sent_to_open_games_and_not_to_allow_mixed(root, allow_mixed):
+    with pytest.raises(
+        UserError, match=r"Breakout has NOOP FIRE RIGHT LEFT.*use batch_rl\.open_games"
+    ) as error:
+        open_dataset(root, allow_mixed=allow_mixed)
+    assert "allow_mixed" not in str(error.value)

@@ -10,13 +10,14 @@ import pytest
 from helpers import assert_same_steps, run, toy_episode, write_toy
 
 from batch_rl import UserError, open_dataset
+from batch_rl.dataset.reader import take_subset
 from batch_rl.dataset.shared import reserve
 from batch_rl.frames import native
 from batch_rl.system import machine
 
 
 def sample(data):
-    subsets = (data, data.subset("paper:30%"))
+    subsets = (data, take_subset(data, "paper:0.01%", 0, check_names=False))  # It cuts an episode.
     return [
         *(next(part.batches(300, seed=0, n_step=n, gamma=0.9)) for part in subsets for n in (1, 3)),
         *(next(part.sequences(20, 8, seed=0)) for part in subsets),
@@ -45,11 +46,18 @@ def test_decoded_data_needs_no_frames_on_disk_and_travels_without_them(full_size
     np.testing.assert_equal(sample(data), expected)
 
 
-def test_data_too_large_to_decode_is_read_from_its_files_with_a_warning(full_size_run, monkeypatch):
-    monkeypatch.setenv(machine.RUNS_PER_HOST, str(machine.usable_memory() // 400_000))  # Each gets 400 kB.
-    with pytest.warns(UserWarning, match="not decoded, since the frames need"):
-        data = open_dataset(full_size_run, preload="decoded")
+@pytest.mark.parametrize(("preload", "word"), [("decoded", "decoded"), (True, "preloaded")])
+def test_data_too_large_for_memory_is_read_from_its_files_with_a_warning(
+    full_size_run, tmp_path, monkeypatch, preload, word
+):
+    folder = shutil.copytree(full_size_run, tmp_path / "run")
+    monkeypatch.setenv(machine.RUNS_PER_HOST, str(machine.usable_memory() // 20_000))  # Each gets 20 kB.
+    with pytest.warns(UserWarning, match=f"not {word}, since the frames need"):
+        data = open_dataset(folder, preload=preload)
     np.testing.assert_equal(sample(data), sample(open_dataset(full_size_run)))
+    shutil.rmtree(folder)
+    with pytest.raises(UserError, match="is missing"):
+        sample(data)
 
 
 def test_a_misspelt_preload_lists_the_choices(tmp_path):

@@ -142,10 +142,10 @@ def test_runs_that_differ_are_not_mixed_silently(tmp_path):
     with pytest.raises(UserError, match="game: left, not right"):
         open_dataset(runs)
     assert open_dataset(runs, allow_mixed=True).num_steps == 6
-    with pytest.raises(UserError, match="stack_size: 4, not 2"):
-        open_dataset(
-            [*runs, write_toy(tmp_path / "short", [toy_episode(0, 3)], stack_size=2)], allow_mixed=True
-        )
+    runs.append(write_toy(tmp_path / "short", [toy_episode(0, 3)], stack_size=2))
+    for allow_mixed in (False, True):
+        with pytest.raises(UserError, match=r"stack_size: 4, not 2\)\. Name one at a time\.$"):
+            open_dataset(runs[1:], allow_mixed=allow_mixed)
 
 
 def test_a_dataset_that_is_still_being_written(tmp_path):

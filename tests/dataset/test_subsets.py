@@ -1,4 +1,6 @@
+import contextlib
 import dataclasses
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,6 +9,9 @@ from helpers import toy_episode, write_toy
 from batch_rl import UserError, open_dataset
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.manifest import read_manifest, write_manifest
+from batch_rl.dataset.reader import take_subset
+from batch_rl.dataset.subset_names import check_share
+from batch_rl.dataset.subsets import Selection, parse_subset
 
 
 @pytest.fixture(scope="module")
@@ -28,9 +33,7 @@ def numbers(data):
         ("top:3%", [27, 54, 81]),
         ("shards:0", range(10)),
         ("shards:2-3", range(20, 40)),
-        ("mixed", [2, 3]),
-        ("medium", [20, 21]),
-        ("expert", [98, 99]),
+        ("paper:100%", range(100)),
         ("all", range(100)),
         (" Shards:1 + last:50 %", range(15, 20)),
         ("first:0.001%", [0]),
@@ -60,7 +63,10 @@ def test_the_papers_subset_is_the_head_of_every_million_rows(tmp_path):
     moved = dataclasses.replace(manifest.shards[1], first_row=999_995)
     write_manifest(run, dataclasses.replace(manifest, shards=(manifest.shards[0], moved)))
     # Steps lie in rows 3-9, 13-19, 999,998-1,000,004 and 1,000,008-1,000,014. This takes 15 rows of each million.
-    data = open_dataset(tmp_path).subset("paper:0.0015%")
+    assert [len(episode) for episode in open_dataset(tmp_path).subset("million:1").episodes] == [5, 7]
+    with pytest.raises(UserError, match="only rows 0 to 1,000,014"):
+        open_dataset(tmp_path).subset("million:0-2")
+    data = take_subset(open_dataset(tmp_path), "paper:0.0015%", 0, check_names=False)
     assert [e.observations[:-1, 1].tolist() for e in data.episodes] == [
         [*range(1, 8)],
         [1, 2],
@@ -80,7 +86,10 @@ def test_the_papers_subset_is_the_head_of_every_million_rows(tmp_path):
         ("0%", "above 0%"),
         ("150%", "at most 100%"),
         ("shards:5-10", "no shard 10"),
-        ("million:3", "selects none"),
+        ("million:3", "only rows 0 to 999"),
+        ("million:0", "only rows 0 to 999.*'1%'"),
+        ("shards:3-2", "selects none"),
+        ("paper:1%", "would be 100% of these 700 steps"),
         (0.1, "is text"),
     ],
 )
@@ -89,18 +98,75 @@ def test_bad_subsets(folder, spec, message):
         open_dataset(folder).subset(spec)
 
 
-def test_a_named_stretch_of_an_unfinished_run_warns(tmp_path, recwarn):
-    run = RunFolder(write_toy(tmp_path, [toy_episode(i, 7, [i] * 7) for i in range(4)], shard_steps=14))
-    write_manifest(run, dataclasses.replace(read_manifest(run), planned_iterations=2))
-    open_dataset(tmp_path).subset("expert")
-    write_manifest(run, dataclasses.replace(read_manifest(run), planned_iterations=200))
-    open_dataset(tmp_path).subset("last:2%")
-    assert not recwarn
-    with pytest.warns(UserWarning, match="only 2 of its 200 shards"):
-        assert numbers(open_dataset(tmp_path).subset("expert")) == [3]
+def write_returns(folder, returns, platform=(), **fields):
+    """A run of 7-step episodes with these returns, ten to a shard."""
+    episodes = [toy_episode(i, 7, [total] + [0] * 6) for i, total in enumerate(returns)]
+    run = RunFolder(write_toy(folder, episodes, shard_steps=70))
+    manifest = read_manifest(run)
+    shards = tuple(dataclasses.replace(shard, platform=dict(platform)) for shard in manifest.shards)
+    write_manifest(run, dataclasses.replace(manifest, shards=shards, **fields))
+    return open_dataset(folder)
 
 
-def test_the_expert_subset_of_a_run_that_never_learned_says_what_it_holds(tmp_path):
-    write_toy(tmp_path, [toy_episode(i, 7, [-3] * 7) for i in range(4)])
-    with pytest.warns(UserWarning, match=r"mean return of -21\.0, against -21\.0 .* much like the rest"):
-        assert "mean_return=-21" in repr(open_dataset(tmp_path).subset("expert"))
+def test_the_stages_of_an_agent_that_learned(tmp_path):
+    data = write_returns(tmp_path, range(100), planned_iterations=10)
+    for name, same, expected in [
+        ("mixed", "first:4%+last:50%", [2, 3]),
+        ("medium", "first:22%+last:9%", [20, 21]),
+        ("expert", "last:2%", [98, 99]),
+    ]:
+        assert numbers(data.subset(name)) == numbers(data.subset(same)) == expected
+    assert numbers(data.subset("last:50%+expert")) == [99]
+    for part in (data.subset("first:50%"), data.subset("shards:5")):
+        with pytest.raises(UserError, match="would be taken of a part"):
+            part.subset("expert")
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"settings": {"Runner.behaviour_policy": "'policy.3.npz'"}}, "one fixed policy.*'1%'"),
+        ({"settings": {"Agent.network": "None"}}, "one fixed policy"),
+        ({"platform": {"behaviour_policy": "a1b2"}}, "one fixed policy"),
+        ({"platform": {"protocol": "not the 2019 protocol: a Python policy played"}}, "one fixed policy"),
+        ({"planned_iterations": 200}, "only 2 of its 200 shards.*use '(first|last):"),
+        ({"platform": {"derived": {"subset": "top:10%"}}}, "derived from the subset 'top:10%'"),
+    ],
+)
+def test_only_a_whole_run_of_a_learner_has_stages_however_its_returns_rise(tmp_path, fields, message):
+    data = write_returns(tmp_path, range(20), **fields)
+    for name in ("mixed", "medium", "expert"):
+        with pytest.raises(UserError, match=message):
+            data.subset(name)
+    assert numbers(data.subset("last:2%")) == [19]
+
+
+def test_the_stages_of_a_full_length_run_keep_their_published_names(tmp_path, monkeypatch):
+    monkeypatch.setattr("batch_rl.dataset.subset_names._FULL_LENGTH", 1000)
+    assert numbers(write_returns(tmp_path, [0] * 100).subset("expert")) == [98, 99]
+
+
+def test_a_run_that_never_learned_has_no_stages_and_one_that_collapsed_has_no_expert(tmp_path):
+    flat = write_returns(tmp_path / "flat", [-21, -19] * 50)
+    for name in ("mixed", "medium", "expert"):
+        with pytest.raises(UserError, match=r"mean return of -20\.0 .* against -20\.0 at its start.*'1%'"):
+            flat.subset(name)
+    collapsed = write_returns(tmp_path / "collapsed", [*range(90), *[0] * 10])
+    assert numbers(collapsed.subset("medium")) == [20, 21]
+    with pytest.raises(UserError, match=r"0\.0 in its end, against 4\.5"):
+        collapsed.subset("expert")
+
+
+@pytest.mark.parametrize(
+    ("rows", "share"), [(206_000, "4.85"), (1_500_000, "1.33"), (1_000_000, None), (4_010_000, None)]
+)
+def test_the_papers_subset_is_refused_where_it_is_another_share(rows, share):
+    firsts = np.arange(0, rows, 1000)
+    zeros = 0 * firsts
+    before = Selection(zeros, zeros, zeros, zeros, zeros, zeros + 1000, firsts, zeros)
+    (rule,) = parse_subset("paper:1%")
+    after = rule.select(before, None)
+    assert after.steps.sum() == 10_000 * -(-rows // 1_000_000)
+    refused = pytest.raises(UserError, match=f"would be {share}% .* use the subset '1%'")
+    with refused if share else contextlib.nullcontext():
+        check_share(rule.text, [(RunFolder(Path("run")), None)], before, after)

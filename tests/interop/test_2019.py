@@ -94,7 +94,7 @@ def test_a_whole_run(tmp_path, capsys):
     assert data.episodes[0].raw_rewards is None and "final_frame" in record["missing"]
     assert cli("verify", tmp_path / "new") == 0
     assert digests(source, "**/*") == before
-    with pytest.warns(UserWarning, match="only 6 of its 50 shards"):
+    with pytest.raises(UserError, match=r"only 6 of its 50 shards.*'shards:50'"):
         data.subset("expert")
 
 

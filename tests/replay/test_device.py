@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from batch_rl import custom_environment, open_dataset
 from batch_rl.agents.settings import Agent
 from batch_rl.dataset.episode import EpisodeLog
+from batch_rl.dataset.reader import take_subset
 from batch_rl.frames import tiles
 from batch_rl.frames.tiles import Cut
 from batch_rl.replay import device
@@ -123,9 +124,10 @@ def test_counts_that_pass_32_bits_still_find_their_frames():
     assert look_up(ring.lookup(), ids)[:, 0, 0].tolist() == [1, 2, 3, 4, 5]
 
 
-@pytest.mark.parametrize(("subset", "horizon"), [("all", 1), ("paper:30%", 3), ("top:50%", 1)])
+@pytest.mark.parametrize(("subset", "horizon"), [("all", 1), ("paper:0.01%", 3), ("top:50%", 1)])
 def test_offline_batches_are_the_hosts(full_size_run, subset, horizon):
-    agent, data = Agent(update_horizon=horizon, batch_size=500), open_dataset(full_size_run).subset(subset)
+    agent = Agent(update_horizon=horizon, batch_size=500)
+    data = take_subset(open_dataset(full_size_run), subset, 0, check_names=False)
     replays = [FixedReplay(agent, data) for _ in range(2)]
     replays[1].load(False, 1e9, StopFlag())
     draws = [replay.draw(np.random.default_rng(0), 2) for replay in replays]

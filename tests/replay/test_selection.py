@@ -1,6 +1,7 @@
+import pytest
 from helpers import toy_episode, write_toy
 
-from batch_rl import open_dataset
+from batch_rl import UserError, open_dataset
 from batch_rl.config.load import load_config
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.manifest import Manifest, write_manifest
@@ -37,3 +38,13 @@ def test_a_new_run_takes_a_copy_once_and_a_begun_run_keeps_to_its_record(tmp_pat
         resumed = select_data(config, named, folder)
         assert [e.observations[0, 0] for e in resumed.data.episodes] == [1, 2, 3, 1, 2]
         assert [r["fingerprint"] for r in resumed.record["runs"]] == [r["fingerprint"] for r in doubled]
+
+
+@pytest.mark.parametrize("subset", ["paper:1%", "medium"])
+def test_a_run_that_began_with_a_misnamed_subset_keeps_it(tmp_path, subset):
+    data, folder = write_toy(tmp_path / "data", [toy_episode(0, 5)]), RunFolder(tmp_path / "offline")
+    config = load_config([], [f"OfflineData.subset='{subset}'"], offline=True)
+    with pytest.raises(UserError, match="'1%'"):
+        select_data(config, [data], folder)
+    begin(folder, select_data(load_config([], [], offline=True), [data], None), subset=subset)
+    assert select_data(config, [data], folder).data.num_steps == 5

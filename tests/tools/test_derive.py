@@ -22,6 +22,7 @@ from helpers import (
 from batch_rl import UserError, make_env, open_dataset
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.manifest import read_manifest, write_manifest
+from batch_rl.dataset.reader import take_subset
 from batch_rl.tools import derive, resimulate
 
 FLAGS = ("--screen_size=32", "--color", "--ram")
@@ -58,7 +59,7 @@ def test_the_result_is_a_dataset_like_any_other(derived, tmp_path):
     data = open_dataset(derived, preload="decoded")
     assert next(data.batches(5, n_step=2)).next_state.shape == (5, 32, 32, 3, 4)
     assert next(data.sequences(6, 2)).state.shape == (2, 6, 32, 32, 3, 4)
-    cut = data.subset("paper:0.001%").episodes[0]
+    cut = take_subset(data, "paper:0.001%", 0, check_names=False).episodes[0]
     np.testing.assert_array_equal(cut.extras["ram"], data.episodes[0].extras["ram"][: len(cut) + 1])
     np.testing.assert_array_equal(
         make_env(data, stack=False).reset(seed=0)[0], data.episodes[0].observations[0]
@@ -132,8 +133,13 @@ def test_a_subset_gives_its_episodes_whole(atari_run, tmp_path, capsys):
     (tmp_path / "half/meta/meta.2.npz").unlink()
     with pytest.raises(UserError, match=r"meta\.2\.npz is missing"):
         cli("derive", atari_run, tmp_path / "half", f"--subset={subset}", "--seed=3")
-    cli("derive", atari_run, tmp_path / "head", "--subset=paper:0.001%")
+    with pytest.raises(UserError, match="needs millions"):
+        cli("derive", atari_run, tmp_path / "head", "--subset=paper:0.001%")
+    with pytest.MonkeyPatch.context() as patch:  # Only "paper:" cuts the episodes of so short a run.
+        patch.setattr("batch_rl.dataset.reader.check_share", lambda *_: None)
+        cli("derive", atari_run, tmp_path / "head", "--subset=paper:0.001%")
     assert open_dataset(tmp_path / "head").num_steps == 70 and "are whole here" in capsys.readouterr().out
+    assert cli("derive", atari_run, tmp_path / "head", "--subset=paper:0.001%") == 0  # It has begun.
 
 
 @pytest.mark.parametrize("frames", [True, False])
