@@ -8,6 +8,7 @@ from absl.flags import argparse_flags
 
 from batch_rl.dataset.arguments import as_switch
 from batch_rl.errors import UserError
+from batch_rl.system.address import without_secrets
 from batch_rl.system.output import say
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ class Parser(argparse_flags.ArgumentParser):
         super().__init__(allow_abbrev=False, **options)
 
     def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. See {self.prog} --help.")
+        raise UserError(f"{without_secrets(message)}. See {self.prog} --help.")
 
 
 def _rejection(text: str, reason: str) -> argparse.ArgumentTypeError:

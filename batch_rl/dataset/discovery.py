@@ -12,6 +12,7 @@ from batch_rl.dataset.files import damaged
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.manifest import Manifest, Run, read_manifest
 from batch_rl.errors import UserError
+from batch_rl.system.address import shown_url
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]
@@ -31,8 +32,8 @@ _2019_PATTERNS = (
 def full_path(path: PathLike) -> Path:
     if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", text := os.fspath(path)):  # `Path` drops a URL's second slash.
         raise UserError(
-            f"{text} is a URL, and batch_rl takes only local paths here. Use a local folder. To move data, see "
-            "`batch-rl export` and `batch-rl pull`."
+            f"{shown_url(text)} is a URL, and batch_rl takes only local paths here. Use a local folder. To move data, "
+            "see `batch-rl export` and `batch-rl pull`."
         )
     return Path(os.path.abspath(os.path.expanduser(path)))
 
