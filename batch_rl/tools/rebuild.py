@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from batch_rl.dataset.discovery import PathLike
+from batch_rl.dataset.discovery import PathLike, find_data
 from batch_rl.dataset.files import atomic_write
 from batch_rl.dataset.index import Run
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.lock import RunLock
 from batch_rl.dataset.npy import read_archive, write_archive
-from batch_rl.dataset.reader import open_runs, read_runs
+from batch_rl.dataset.reader import open_runs
 from batch_rl.dataset.shard import Shard, StoredEpisode
 from batch_rl.dataset.shard_writer import FramesWriter, frames_header
 from batch_rl.dataset.verify import collecting, verify_frames
@@ -25,7 +25,7 @@ def rebuild_runs(
     path: PathLike, trust: bool, on_progress: OnProgress, only: Sequence[Path] = ()
 ) -> Iterator[tuple[RunFolder, list[int]]]:
     """Rebuilds the runs under `path`, or `only` some. Yields each run with the numbers of its rebuilt shards."""
-    runs = read_runs(only or path)
+    runs = find_data(only or path)  # A copy of a run needs its frames too.
     for run in runs:
         open_runs([run], need_frames=False)  # This raises if any other file is missing or renamed.
     total, done = sum(manifest.num_steps for _, manifest in runs), 0

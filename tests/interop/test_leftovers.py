@@ -9,7 +9,7 @@ import sys
 import types
 
 import pytest
-from helpers import FIXTURES, cli, run
+from helpers import FIXTURES, cli, digests, run
 
 from batch_rl import UserError
 from batch_rl.dataset import lock
@@ -110,6 +110,23 @@ def test_a_failed_write_claims_no_saved_work_and_leaves_nothing(atari_run, tmp_p
         f"Could not write {tmp_path}/new/out: File too large. Nothing of it was kept"
     )
     assert "intact" not in str(caught.value) and not (tmp_path / "new").exists()
+
+
+def test_a_repair_that_cannot_write_leaves_the_old_file_in_place(atari_run, tmp_path, capsys):
+    folder = shutil.copytree(atari_run, tmp_path / "run")
+    (folder / "manifest.json").write_text("{")
+    before = digests(folder, "*")
+    with files_limited_to(1000):
+        assert cli("repair", folder) == 1
+    assert "File too large" in capsys.readouterr().err and digests(folder, "*") == before
+    assert cli("repair", folder) == 0
+
+
+def test_rebuild_restores_a_copy_beside_its_run(atari_run, tmp_path):
+    shutil.copytree(atari_run, tmp_path / "run")
+    cli("export", atari_run, tmp_path / "copy")
+    cli("rebuild", tmp_path)
+    assert digests(tmp_path / "copy") == digests(atari_run)
 
 
 @pytest.mark.slow

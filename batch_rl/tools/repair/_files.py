@@ -15,7 +15,7 @@ from batch_rl.dataset.npy import checksum, npy_bytes
 from batch_rl.dataset.shard import Shard
 from batch_rl.dataset.shard_writer import invalid_range
 from batch_rl.errors import UserError
-from batch_rl.runs.set_aside import set_aside
+from batch_rl.runs.set_aside import install
 from batch_rl.system.arrays import Array
 
 
@@ -71,8 +71,8 @@ def _derive(shard: Shard, field: str) -> Array | None:
 
 
 def replace_file(folder: RunFolder, path: Path, data: bytes) -> None:
-    """Writes a file, and sets aside whatever had its name."""
-    if path.exists():
-        set_aside(folder, path)
-    with atomic_write(folder, path) as file:
+    """Writes a file, and then sets aside whatever had its name. So a full disk leaves that in its place."""
+    scratch = folder.staging / path.name
+    with atomic_write(folder, scratch) as file:
         file.write(data)
+    install(folder, scratch, path)

@@ -117,7 +117,7 @@ def redo(plan: Plan, faults: list[UserError]) -> None:
     def allow() -> None:
         plan.set_aside(damaged)()
         if len(found.redo) > 1:
-            folder.redo_permit.write_text(_PERMIT)
+            replace_file(folder, folder.redo_permit, _PERMIT.encode())
 
     action = f"Let the next resume play {numbered('iteration', found.redo)} again, and write what is lacking."
     if not found.checkpoint:
