@@ -4,7 +4,7 @@ import argparse
 
 from batch_rl.config.flags import LastOne, add_storage_flag, add_trust_flag, positive
 from batch_rl.errors import UserError
-from batch_rl.interop.stores import Flaky, Store
+from batch_rl.interop.stores import Flaky, open_store
 from batch_rl.jobs.request import parse_seeds
 from batch_rl.system.output import say
 from batch_rl.system.progress import ProgressBar
@@ -14,7 +14,11 @@ from batch_rl.tools.rebuild import rebuild_runs
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("url", metavar="URL", help="an export: https://, s3://, gs://, hf://, or a folder")
+    parser.add_argument(
+        "url",
+        metavar="URL",
+        help="an export: its page on the Hugging Face Hub, https://, s3://, gs://, hf://, or a folder",
+    )
     parser.add_argument("destination", metavar="DEST", help="a folder, which may hold earlier pulls")
     parser.add_argument(
         "--games",
@@ -47,7 +51,7 @@ def run(flags: argparse.Namespace) -> None:
     if not games:
         raise UserError("--games is empty. Write it like --games=Breakout,Pong, or --games=all.")
     seeds = None if flags.seeds in (None, "all") else parse_seeds(flags.seeds)
-    store = Store(flags.url, dict(flags.storage_option), flags.timeout)
+    store = open_store(flags.url, dict(flags.storage_option), flags.timeout)
     pull = Pull(store, flags.destination, None if flags.games.lower() == "all" else games, seeds)
     needed, free = pull.disk_bytes(frames=not flags.no_frames), pull.free_bytes()
     size = f"{counted(len(pull.runs), 'run')} of {counted(len({run.game for run in pull.runs}), 'game')}"
@@ -65,7 +69,7 @@ def run(flags: argparse.Namespace) -> None:
         try:
             folders = [folder.root for folder in pull.fetch(bar.show)]
         except Flaky as error:
-            raise UserError(f"{error} What was complete is kept: run the same command to go on.") from error
+            raise UserError(f"{error} What has arrived is kept: run the same command to go on.") from error
         if flags.no_frames:
             say(f"{pull.root} has them all, without frames. `batch-rl rebuild` restores those.")
             return

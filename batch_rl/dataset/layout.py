@@ -97,6 +97,11 @@ class RunFolder:
         """Files are written here and renamed into place, so the other folders hold only whole files."""
         return self.root / ".staging"
 
+    @property
+    def downloads(self) -> Path:
+        """`batch-rl pull` keeps unfinished downloads here, so that the next pull can go on with them."""
+        return self.root / ".downloads"
+
     def shard_file(self, field: str, index: int) -> Path:
         return self.replay_logs / shard_file_name(field, index)
 

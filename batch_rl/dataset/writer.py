@@ -179,10 +179,11 @@ class DatasetWriter:
 
 
 def require_empty(folder: RunFolder) -> None:
-    """Raises UserError unless the folder is new or empty. A leftover lock or staging folder does not count."""
+    """Raises UserError unless the folder is new or empty. What a stopped command left hidden does not count."""
     root = folder.root
     there = next(path for path in (root, *root.parents) if path.exists())
-    if not there.is_dir() or (there == root and set(root.iterdir()) - {folder.lock, folder.staging}):
+    leftovers = {folder.lock, folder.staging, folder.downloads}
+    if not there.is_dir() or (there == root and set(root.iterdir()) - leftovers):
         raise UserError(f"{there} exists and is not an empty folder. Name a new one.")
 
 

@@ -1,21 +1,30 @@
 """The dataset card of an export: a README.md with the header that the Hugging Face Hub reads."""
 
 import re
+import shlex
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 
 from batch_rl.dataset.index import Run
 from batch_rl.dataset.manifest import Manifest, spec_options
+from batch_rl.interop._anonymous import anonymous_manifest
+from batch_rl.interop._variants import Variant, find_variants
 from batch_rl.interop.published import PublishedRun
 from batch_rl.system.machine import library_versions
 from batch_rl.system.wording import counted, format_bytes, plain
 
-CARD = "README.md"
 SUBSET_WARNING = (
     "Some runs are derived from a subset. Games that remember earlier episodes can then be rebuilt only with the "
     "ale-py version that made them."
 )
 _SIZES = ("1K", "10K", "100K", "1M", "10M", "100M", "1B", "10B", "100B", "1T")
+
+_ABOUT_URL = " `URL` is this dataset's page on the Hugging Face Hub, or any other address of the folder with this file."
+_VARIANTS = """
+Runs that share an agent's name but differ in more than game and seed are numbered, and never averaged together.
+
+{table}
+"""
 
 _TEXT = """---
 pretty_name: {title}
@@ -37,10 +46,10 @@ machine and checked against the originals' checksums. No ROM is included: ale-py
 
 ## How to load it
 
-Install batch_rl. `URL` is the address of the folder that holds this file and `index.json`.
+Install batch_rl.{about_url}
 
 ```sh
-batch-rl pull URL data    # --games and --seeds take a part, and --dry_run only prints the sizes
+batch-rl pull {url} data    # --games and --seeds take a part, and --dry_run only prints the sizes
 ```
 
 ```python
@@ -56,7 +65,7 @@ A return is an episode's raw score. The table has the mean over each run's episo
 The last shard is the last iteration.
 
 {returns}
-
+{variants}
 ## Protocol
 
 The 2019 protocol is that of the DQN Replay Dataset. A run's `manifest.json` has its environment and, unless it was
@@ -86,8 +95,11 @@ Cite this dataset by its address, and the batch_rl version above. Its design is 
 """
 
 
-def card_text(places: Mapping[str, Run], published: Sequence[PublishedRun]) -> str:
-    manifests = [manifest for _, manifest in places.values()]
+def card_text(places: Mapping[str, Run], published: Sequence[PublishedRun], url: str | None) -> str:
+    """Returns the card. `url` is where the export will be, if that is known."""
+    variants = find_variants({place: manifest for place, (_, manifest) in places.items()})
+    runs = [(variants[place].label, anonymous_manifest(manifest)) for place, (_, manifest) in places.items()]
+    manifests = [manifest for _, manifest in runs]
     games, steps = {manifest.environment.game for manifest in manifests}, sum(run.steps for run in published)
     atari = all(manifest.environment.kind == "atari" for manifest in manifests)
     digits = len(str(steps)) - 4
@@ -99,11 +111,12 @@ def card_text(places: Mapping[str, Run], published: Sequence[PublishedRun]) -> s
         download=format_bytes(sum(file.size for run in published for file in run.files)),
         frames=format_bytes(sum(run.frame_bytes for run in published)),
         opener="open_games" if atari and len(games) > 1 else "open_dataset",
-        returns=_table(
-            ("Game", "Agent", "Seeds", "Steps", "Mean return", "Last shard's"), _returns(manifests)
-        ),
-        protocols=_table(("Games", "Agent", "Protocol", "Environment"), _protocols(manifests)),
-        warning=SUBSET_WARNING * any(map(subset_of, manifests)),
+        returns=_table(("Game", "Agent", "Seeds", "Steps", "Mean return", "Last shard's"), _returns(runs)),
+        variants=_differences(variants.values()),
+        url=shlex.quote(url or "URL"),
+        about_url="" if url else _ABOUT_URL,
+        protocols=_table(("Games", "Agent", "Protocol", "Environment"), _protocols(runs)),
+        warning=SUBSET_WARNING if any(map(subset_of, manifests)) else "",
         versions=_table(
             tuple(names := library_versions()),
             (tuple(s.platform.get(name, "unknown") for name in names) for m in manifests for s in m.shards),
@@ -111,10 +124,15 @@ def card_text(places: Mapping[str, Run], published: Sequence[PublishedRun]) -> s
     )
 
 
-def _returns(manifests: Sequence[Manifest]) -> Iterable[tuple[str, ...]]:
+def _differences(variants: Iterable[Variant]) -> str:
+    rows = [(variant.label, variant.differences) for variant in variants if variant.differences]
+    return _VARIANTS.format(table=_table(("Agent", "What differs"), rows)) if rows else ""
+
+
+def _returns(labelled: Sequence[tuple[str, Manifest]]) -> Iterable[tuple[str, ...]]:
     groups: dict[tuple[str, str], list[Manifest]] = {}
-    for manifest in manifests:
-        groups.setdefault((_game(manifest), manifest.agent), []).append(manifest)
+    for agent, manifest in labelled:
+        groups.setdefault((_game(manifest), agent), []).append(manifest)
     for names, runs in groups.items():
         means = (
             statistics.fmean([s.mean_return for s in m.shards], [s.episodes for s in m.shards]) for m in runs
@@ -142,16 +160,16 @@ def _game(manifest: Manifest) -> str:
     )
 
 
-def _protocols(manifests: Sequence[Manifest]) -> Iterable[tuple[str, ...]]:
+def _protocols(labelled: Sequence[tuple[str, Manifest]]) -> Iterable[tuple[str, ...]]:
     games: dict[tuple[str, ...], set[str]] = {}
-    for manifest in manifests:
+    for agent, manifest in labelled:
         spec = manifest.environment
         frames = " x ".join(map(str, spec.observation_shape))
         environment = (
             f"frames {frames}, frame skip {spec.frame_skip}, sticky probability {spec.sticky_probability}"
         )
         protocol = manifest.shards[-1].platform.get("protocol", "not recorded")
-        games.setdefault((manifest.agent, protocol, environment), set()).add(spec.game)
+        games.setdefault((agent, protocol, environment), set()).add(spec.game)
     return ((", ".join(sorted(names)), *row) for row, names in games.items())
 
 

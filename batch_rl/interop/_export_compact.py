@@ -1,29 +1,24 @@
 """Publishes runs without their frames, with an index and a dataset card, to a folder or to a store."""
 
-import dataclasses
-import re
-import shutil
-import tempfile
+import hashlib
+import io
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from batch_rl.config.text import gin_text, split_gin_text
-from batch_rl.dataset.files import write_failed
+from batch_rl.dataset.files import parsing
 from batch_rl.dataset.index import Run
-from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.manifest import Manifest, write_manifest
+from batch_rl.dataset.manifest import manifest_text
 from batch_rl.dataset.shard import Shard
 from batch_rl.errors import UserError
-from batch_rl.interop._card import CARD, card_text
-from batch_rl.interop.published import INDEX, File, PublishedRun, index_text, is_place, is_run_file
-from batch_rl.interop.stores import Store
+from batch_rl.interop._anonymous import anonymous_manifest
+from batch_rl.interop._card import card_text
+from batch_rl.interop.published import CARD, INDEX, File, PublishedRun, index_text, is_place, is_run_file
+from batch_rl.interop.stores import Flaky, WritableStore
 
 OnShare = Callable[[float], None]
-
-_QUOTED = re.compile(r"""(['"])(?:\\.|(?!\1).)*\1""")  # A string in a gin value.
-_REMOVED = "a path, left out"
+Write = Callable[[str, bytes], None]  # Takes a file's path in the export, and its contents.
 
 
 def places_of(runs: Sequence[Run], root: Path) -> dict[str, Run]:
@@ -44,114 +39,85 @@ def places_of(runs: Sequence[Run], root: Path) -> dict[str, Run]:
 def export_to_folder(
     places: dict[str, Run], folder: Path, pack: bool, on_progress: OnShare
 ) -> list[PublishedRun]:
-    published = [
-        _write_run(place, run, folder / place, pack, _share_of(number, len(places), on_progress))
-        for number, (place, run) in enumerate(places.items())
-    ]
-    (folder / CARD).write_text(card_text(places, published), encoding="utf-8")
-    (folder / INDEX).write_text(index_text(published))
+    def write(name: str, data: bytes) -> None:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
+
+    published = _write_runs(places, write, pack, on_progress)
+    write(CARD, card_text(places, published, None).encode())
+    write(INDEX, index_text(published).encode())
     return published
 
 
 def export_to_store(
-    places: dict[str, Run], store: Store, on_progress: OnShare
+    places: dict[str, Run], store: WritableStore, on_progress: OnShare
 ) -> tuple[list[PublishedRun], bool]:
     """Uploads each run as one archive, and the index last. Returns the runs, and whether the store has our card.
 
     An archive is named for its checksum, so a second try skips those that arrived and overwrites no others.
     """
-    if store.size(INDEX) is not None:
+    if store.beginning(INDEX, 1) is not None:
         raise UserError(f"{store.name} already holds an export, which is never replaced. Name a new place.")
-    published = []
     try:
-        with tempfile.TemporaryDirectory(prefix="batch_rl_export_") as temporary:
-            scratch = Path(temporary)
-            for number, (place, run) in enumerate(places.items()):
-                published.append(
-                    _write_run(place, run, scratch, True, _share_of(number, len(places), on_progress))
-                )
-                (archive,) = published[-1].files
-                name = (Path(place) / archive.name).as_posix()
-                if store.size(name) != archive.size:
-                    store.write(name, scratch / archive.name)
-                (scratch / archive.name).unlink()
-            (scratch / CARD).write_text(card_text(places, published), encoding="utf-8")
-            (scratch / INDEX).write_text(index_text(published))
-            before = store.size(CARD)
-            if before is None:
-                store.write(CARD, scratch / CARD)
-            store.write(INDEX, scratch / INDEX)
-            return published, before in (None, (scratch / CARD).stat().st_size)
-    except OSError as error:
-        raise write_failed(Path(tempfile.gettempdir()), error) from error
+        published = _write_runs(places, store.write, True, on_progress)
+        card = card_text(places, published, store.public_url).encode()
+        before = store.beginning(CARD, len(card))
+        if before is None:
+            store.write(CARD, card)
+        store.write(INDEX, index_text(published).encode())
+        store.commit()
+    except Flaky as error:
+        raise UserError(f"{error} Run the same command to go on.") from error
+    return published, before in (None, card)
 
 
-def _share_of(number: int, count: int, on_progress: OnShare) -> OnShare:
-    return lambda share: on_progress((number + share) / count)
+def _write_runs(places: dict[str, Run], write: Write, pack: bool, on_progress: OnShare) -> list[PublishedRun]:
+    published = []
+    for number, (place, (folder, manifest)) in enumerate(places.items()):
+        frame_bytes = 0
+        for done, info in enumerate(manifest.shards, 1):  # So that damage is not published.
+            frame_bytes += int(Shard(folder, manifest, info).read_all_but_frames().sum())
+            on_progress((number + done / len(manifest.shards)) / len(places))
+        public = anonymous_manifest(manifest)
+        contents = _contents((folder, public))
+        files = []
+        for name, data in [_packed(contents)] if pack else contents:
+            write((Path(place) / name).as_posix(), data)
+            if pack or is_run_file(name):
+                files.append(File(name, len(data), _sha256(data)))
+        checksum = _sha256(manifest_text(public).encode())
+        game, steps = manifest.environment.game, manifest.num_steps
+        published.append(PublishedRun(place, game, manifest.seed, steps, frame_bytes, checksum, tuple(files)))
+    return published
 
 
-def _write_run(place: str, run: Run, target: Path, pack: bool, on_progress: OnShare) -> PublishedRun:
-    folder = RunFolder(target / ".packing" if pack else target)
-    frame_bytes = _copy_run(run, folder, on_progress)
-    paths = {path.relative_to(folder.root).as_posix(): path for path in sorted(folder.root.rglob("*"))}
-    files = tuple(File.of(path, name) for name, path in paths.items() if is_run_file(name))
-    checksum = next(file.sha256 for file in files if file.name == folder.manifest.name)
-    if pack:
-        with zipfile.ZipFile(target / "run.zip", "w") as archive:
-            for file in files:  # With no time stamps, so that the same run gives the same archive.
-                archive.writestr(zipfile.ZipInfo(file.name), paths[file.name].read_bytes())
-        shutil.rmtree(folder.root)
-        whole = File.of(target / "run.zip", "")
-        files = (dataclasses.replace(whole, name=f"run.{whole.sha256[:12]}.zip"),)
-        (target / "run.zip").rename(target / files[0].name)
-    manifest = run[1]
-    return PublishedRun(
-        place, manifest.environment.game, manifest.seed, manifest.num_steps, frame_bytes, checksum, files
-    )
-
-
-def _copy_run(run: Run, target: RunFolder, on_progress: OnShare) -> int:
-    """Copies a run's data without its frames. Returns how many bytes the frames would have taken."""
+def _contents(run: Run) -> Iterator[tuple[str, bytes]]:
+    """Yields the name and the bytes of each file of a run without its frames, in the order of their names."""
     folder, manifest = run
-    target.replay_logs.mkdir(parents=True)
-    target.meta.mkdir()
-    frame_bytes = 0
-    for done, info in enumerate(manifest.shards):
-        # Read before it is copied, so that damage is not published.
-        frame_bytes += int(Shard(folder, manifest, info).read_all_but_frames().sum())
-        for old, new in zip(
-            folder.shard_files(info.index)[1:], target.shard_files(info.index)[1:], strict=True
-        ):
-            shutil.copyfile(old, new)
-        on_progress((done + 1) / len(manifest.shards))
-    manifest = _without_paths(manifest)
+    written = dict.fromkeys((folder.manifest, folder.spare_manifest), manifest_text(manifest))
     if folder.config.exists():  # Written afresh, since a user may have added comments to it.
-        imports, _ = split_gin_text(folder.config.read_text("utf-8", "replace"))
-        target.config.write_text(gin_text(imports, manifest.settings), encoding="utf-8")
+        with parsing(folder.config):
+            imports, _ = split_gin_text(folder.config.read_text("utf-8", "replace"))
+        written[folder.config] = gin_text(imports, manifest.settings)
+    copied = [path for info in manifest.shards for path in folder.shard_files(info.index)[1:]]
     if folder.metrics.exists():
-        shutil.copyfile(folder.metrics, target.metrics)
-    write_manifest(target, manifest, spare=True)
-    target.staging.rmdir()
-    return frame_bytes
+        copied.append(folder.metrics)
+    for path in sorted([*written, *copied]):
+        with parsing(path):
+            data = written[path].encode() if path in written else path.read_bytes()
+        yield path.relative_to(folder.root).as_posix(), data
 
 
-def _without_paths(manifest: Manifest) -> Manifest:
-    """Removes file paths, which reveal the user's machine. Checksums still identify any policy or data used."""
-
-    def setting(name: str, value: str) -> str:
-        if name == "Runner.behaviour_policy" and value != "None":
-            return repr(_REMOVED)
-        return value if name == "Environment.gym_id" else _QUOTED.sub(_unless_path, value)
-
-    def record(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: _REMOVED if key == "path" else record(entry) for key, entry in value.items()}
-        return [*map(record, value)] if isinstance(value, list) else value
-
-    shards = (dataclasses.replace(shard, platform=record(shard.platform)) for shard in manifest.shards)
-    settings = {name: setting(name, value) for name, value in manifest.settings.items()}
-    return dataclasses.replace(manifest, settings=settings, shards=tuple(shards))
+def _packed(contents: Iterator[tuple[str, bytes]]) -> tuple[str, bytes]:
+    """Returns an archive's name and bytes. It has no time stamps, so the same run gives the same archive."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, data in contents:
+            if is_run_file(name):
+                archive.writestr(zipfile.ZipInfo(name), data)
+    whole = buffer.getvalue()
+    return f"run.{_sha256(whole)[:12]}.zip", whole
 
 
-def _unless_path(text: re.Match[str]) -> str:
-    return repr(_REMOVED) if re.search(r"[/\\~]", text[0]) else text[0]
+def _sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()

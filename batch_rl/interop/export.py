@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from batch_rl.interop._export_2019 import Exported, export_2019
 from batch_rl.interop._export_compact import export_to_folder, export_to_store, places_of
 from batch_rl.interop._export_minari import dataset_id, export_minari
 from batch_rl.interop._staging import staged_folder
-from batch_rl.interop.stores import Store
+from batch_rl.interop.stores import FolderStore, WritableStore, open_store
 from batch_rl.system.wording import counted, format_bytes, numbered
 
 _D4RL_FOLDERS = {"mixed": 1, "medium": 10, "expert": 50}
@@ -75,21 +74,26 @@ def publish(
     destination: str,
     *,
     pack: bool,
-    options: Mapping[str, Any],
+    options: Mapping[str, object],
     on_progress: Callable[[float], None],
 ) -> list[str]:
     """Writes a compact export, which is one without frames. Returns lines that say what was written.
 
-    `destination` is a folder, or the address of a store such as `s3://bucket/name`, for which fsspec gets
+    `destination` is a folder, or the address of a store such as `s3://bucket/name`, whose library gets
     `options`.
     """
     runs = read_runs(source)
-    places, store, has_card = places_of(runs, named_folder(source)), Store(destination, options), True
-    if store.scheme:
+    places, store = places_of(runs, named_folder(source)), open_store(destination, options)
+    has_card = True
+    if isinstance(store, FolderStore):
+        with staged_folder(store.root, [folder.root for folder, _ in runs]) as staging:
+            published = export_to_folder(places, staging, pack, on_progress)
+    elif isinstance(store, WritableStore):
         published, has_card = export_to_store(places, store, on_progress)
     else:
-        with staged_folder(store.name, [folder.root for folder, _ in runs]) as staging:
-            published = export_to_folder(places, staging, pack, on_progress)
+        raise UserError(
+            f"{store.name} cannot be written to. Export to a folder, and let the web server serve that."
+        )
     steps, size = (
         sum(run.steps for run in published),
         sum(file.size for run in published for file in run.files),
@@ -98,7 +102,7 @@ def publish(
     return [
         f"Wrote {store.name}: {counted(len(runs), 'run')}, {steps:,} steps, {format_bytes(size)}, without frames. "
         f"`batch-rl pull` fetches and restores them{in_place}.",
-        *[f"Note: {SUBSET_WARNING}"] * any(subset_of(manifest) for _, manifest in runs),
+        *([f"Note: {SUBSET_WARNING}"] if any(subset_of(manifest) for _, manifest in runs) else []),
         "Its README.md is the dataset card. Add your licence, and how you would like to be cited."
         if has_card
         else "Note: It already had a README.md, which was left as it was. An export to a folder has the dataset card.",
@@ -114,7 +118,8 @@ def _shards(written: Exported, shard_rows: int) -> str:
     if written.capacity < shard_rows:
         return f"{names}, of only {written.rows:,} rows, which tools that expect {shard_rows:,} will refuse"
     spare = -written.rows % shard_rows
-    return f"{names}, of {shard_rows:,} rows" + f". The last {spare:,} rows repeat earlier ones" * bool(spare)
+    repeated = f". The last {spare:,} rows repeat earlier ones" if spare else ""
+    return f"{names}, of {shard_rows:,} rows{repeated}"
 
 
 def _d4rl_parts(data: Dataset, subset: str) -> Sequence[tuple[int | None, Dataset]]:

@@ -16,6 +16,7 @@ from batch_rl.dataset.layout import SHARD_FIELDS, shard_file_name
 from batch_rl.errors import UserError
 
 INDEX = "index.json"
+CARD = "README.md"
 MAX_INDEX_BYTES = 256 * 2**20
 _FORMAT = "batch_rl compact 1"
 _MAX_FILE_BYTES = 2**40

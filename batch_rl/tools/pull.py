@@ -1,19 +1,19 @@
 """Fetches the runs of a published dataset. A file is installed only once its size and checksum match the index."""
 
+import contextlib
 import functools
 import hashlib
 import math
+import multiprocessing
+import os
 import shutil
-import threading
-import time
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Iterator, Sequence
+from multiprocessing.pool import IMapIterator, ThreadPool
 from pathlib import Path
-from typing import TypeVar
 
 from batch_rl.dataset.discovery import PathLike, full_path
-from batch_rl.dataset.files import atomic_write
+from batch_rl.dataset.files import atomic_write, write_failed
 from batch_rl.dataset.games import find_game
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.lock import RunLock
@@ -21,26 +21,15 @@ from batch_rl.dataset.manifest import Manifest, read_manifest
 from batch_rl.dataset.shard import Shard
 from batch_rl.dataset.writer import require_empty
 from batch_rl.errors import UserError
-from batch_rl.interop.published import INDEX, MAX_INDEX_BYTES, File, PublishedRun, is_run_file, parse_index
-from batch_rl.interop.stores import Flaky, Store
+from batch_rl.interop.published import INDEX, File, PublishedRun, is_run_file, parse_index
+from batch_rl.interop.stores import Store
 from batch_rl.runs.set_aside import install
 from batch_rl.system.progress import OnProgress
 from batch_rl.system.wording import format_bytes, plain
+from batch_rl.tools._download import Downloader
 
 _THREADS = 8
-_PAUSES = (0.5, 2.0)  # Seconds before each further try.
 _MOST_FRAME_BYTES = 2**24
-
-Result = TypeVar("Result")
-
-
-def _tried(attempt: Callable[[], Result]) -> Result:
-    for pause in _PAUSES:
-        try:
-            return attempt()
-        except Flaky:
-            time.sleep(pause)
-    return attempt()
 
 
 class Pull:
@@ -50,13 +39,14 @@ class Pull:
         self, store: Store, destination: PathLike, games: Sequence[str] | None, seeds: Sequence[int] | None
     ):
         self._store, self.root = store, full_path(destination)
-        text = _tried(lambda: b"".join(store.read(INDEX, MAX_INDEX_BYTES)))
-        if len(text) > MAX_INDEX_BYTES:
-            raise UserError(f"{store.where(INDEX)} is larger than the limit of {MAX_INDEX_BYTES >> 20} MB.")
-        self.runs = self._chosen(parse_index(text, store.where(INDEX)), games, seeds)
+        self._downloader = Downloader(store)
+        self.runs = self._chosen(parse_index(self._downloader.index(), store.where(INDEX)), games, seeds)
         self._todo = {run: self._lacking(run) for run in self.runs}
-        self.download_bytes = sum(file.size for files in self._todo.values() for file in files)
-        self._stopped, self._received = threading.Event(), 0
+        self.download_bytes = sum(
+            max(0, file.size - _size_of(self._partial(run, file)))
+            for run, files in self._todo.items()
+            for file in files
+        )
 
     def folder(self, run: PublishedRun) -> RunFolder:
         return RunFolder(self.root / run.place)
@@ -75,12 +65,11 @@ class Pull:
         for run, files in self._todo.items():
             folder = self.folder(run)
             with RunLock(folder):
-                shutil.rmtree(folder.staging, ignore_errors=True)
                 # The manifest is first, so that a later pull knows the folder for its own.
                 first = [file for file in files if run.is_packed or file.name == folder.manifest.name]
                 self._download_all(run, first, on_progress)
                 if first and run.is_packed:
-                    self._unpack(run, folder.staging / first[0].name)
+                    self._unpack(run, self._partial(run, first[0]))
                 manifest = self._checked_manifest(run)
                 self._download_all(run, [file for file in files if file not in first], on_progress)
                 if lacking := _lacking_shard_files(folder, manifest):
@@ -88,6 +77,7 @@ class Pull:
                 if not folder.spare_manifest.exists():
                     with atomic_write(folder, folder.spare_manifest) as spare:
                         spare.write(folder.manifest.read_bytes())
+                shutil.rmtree(folder.downloads, ignore_errors=True)
             yield folder
 
     def _chosen(
@@ -120,49 +110,44 @@ class Pull:
             return ()
         return [file for file in run.files if run.is_packed or not file.is_at(folder.root / file.name)]
 
+    def _partial(self, run: PublishedRun, file: File) -> Path:
+        """Returns where a file is downloaded. The name has its checksum, so no other version is ever continued."""
+        return self.folder(run).downloads / f"{file.sha256[:16]}.{Path(file.name).name}"
+
     def _download_all(self, run: PublishedRun, files: Sequence[File], on_progress: OnProgress) -> None:
-        pool = ThreadPoolExecutor(_THREADS)
+        """Downloads on several threads. Only this one installs files, so the others can be abandoned.
+
+        A ThreadPoolExecutor would not do: Python waits for its threads at exit, however long a server is silent.
+        """
+        folder = self.folder(run)
         try:
-            for future in [
-                pool.submit(_tried, functools.partial(self._download, run, file)) for file in files
-            ]:
-                while not wait([future], 0.2).done:
-                    self._show(on_progress)
-                future.result()
-                self._show(on_progress)
-        except BaseException:
-            self._stopped.set()
-            raise
-        finally:
-            pool.shutdown(cancel_futures=True)
+            folder.downloads.mkdir(exist_ok=True)
+            with ThreadPool(_THREADS) as pool:
+                finished = pool.imap_unordered(functools.partial(self._download, run), files)
+                for _ in files:
+                    file = self._next(finished, on_progress)
+                    if not run.is_packed:  # A damaged file is set aside.
+                        install(folder, self._partial(run, file), folder.root / file.name)
+        except BaseException as error:
+            self._downloader.stop()
+            if not isinstance(error, OSError):
+                raise
+            shutil.rmtree(folder.downloads, ignore_errors=True)  # So that a disk does not stay full.
+            raise write_failed(folder.root, error) from error
 
-    def _show(self, on_progress: OnProgress) -> None:
-        done = min(self._received, self.download_bytes)
-        on_progress(
-            done / max(1, self.download_bytes), f"{format_bytes(done)} of {format_bytes(self.download_bytes)}"
-        )
+    def _next(self, finished: "IMapIterator[File]", on_progress: OnProgress) -> File:
+        while True:
+            done, total = min(self._downloader.received, self.download_bytes), self.download_bytes
+            on_progress(done / max(1, total), f"{format_bytes(done)} of {format_bytes(total)}")
+            with contextlib.suppress(multiprocessing.TimeoutError):
+                return finished.next(0.2)
 
-    def _download(self, run: PublishedRun, file: File) -> None:
-        folder, name = self.folder(run), (Path(run.place) / file.name).as_posix()
-        digest, size, page = hashlib.sha256(), 0, False
-        scratch = folder.staging / Path(file.name).name
-        with atomic_write(folder, scratch) as out:
-            for chunk in self._store.read(name, file.size):
-                if self._stopped.is_set():
-                    raise UserError("Another file has failed.")
-                page |= not size and chunk.lstrip()[:1] == b"<"
-                size += out.write(chunk)
-                digest.update(chunk)
-                self._received += len(chunk)
-            if (size, digest.hexdigest()) != (file.size, file.sha256):
-                fault = "its checksum is not the index's"
-                if page:
-                    fault = "the server sent a web page in its place, such as a login or error page"
-                elif size != file.size:
-                    fault = f"it is {'longer' if size > file.size else 'shorter'} than the index's {file.size:,} bytes"
-                raise Flaky(f"{self._store.where(name)} was refused: {fault}.")
-        if not run.is_packed:
-            install(folder, scratch, folder.root / file.name)  # A damaged file is set aside.
+    def _download(self, run: PublishedRun, file: File) -> File:
+        with self._partial(run, file).open("a+b") as out:
+            self._downloader.download((Path(run.place) / file.name).as_posix(), file, out)
+            out.flush()
+            os.fsync(out.fileno())
+        return file
 
     def _unpack(self, run: PublishedRun, path: Path) -> None:
         folder = self.folder(run)
@@ -203,6 +188,10 @@ class Pull:
                 f"{self._store.where(run.place)} claims frames of the shape {spec.observation_shape}."
             )
         return manifest
+
+
+def _size_of(path: Path) -> int:
+    return path.stat().st_size if path.is_file() else 0
 
 
 def _is_sound(folder: RunFolder) -> bool:

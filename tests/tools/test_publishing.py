@@ -19,8 +19,8 @@ import pytest
 from helpers import SMALL_ATARI, cli, digests, flip_byte, manifest, run, train, wait_for
 
 from batch_rl import UserError, open_games
-from batch_rl.interop.stores import Store
-from batch_rl.tools import pull
+from batch_rl.interop.stores._fsspec import FsspecStore
+from batch_rl.tools import _download, pull
 
 PLACES = ("Breakout/1", "Breakout/2", "Pong/1")
 VICTIM = "Breakout/2/meta/meta.1.npz"
@@ -28,7 +28,7 @@ VICTIM = "Breakout/2/meta/meta.1.npz"
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(pull, "_PAUSES", (0, 0))
+    monkeypatch.setattr(_download, "_PAUSES", (0, 0))
 
 
 @pytest.fixture(scope="module")
@@ -348,21 +348,23 @@ def s3(tmp_path_factory):
 
 @pytest.mark.slow
 def test_through_s3_with_an_upload_that_is_interrupted(root, s3, tmp_path, monkeypatch):
-    (files, flags), written, write = s3, [], Store.write
+    (files, flags), written, write = s3, [], FsspecStore.write
 
-    def interrupted(store, name, path):
+    def interrupted(store, name, data):
         written.append(name.rpartition("/")[0] or name)
         if len(written) == 2:
             raise KeyboardInterrupt
-        write(store, name, path)
+        write(store, name, data)
 
-    monkeypatch.setattr(Store, "write", interrupted)
+    monkeypatch.setattr(FsspecStore, "write", interrupted)
     with pytest.raises(KeyboardInterrupt):
         cli("export", root, "s3://data/v1", *flags)
     with pytest.raises(UserError, match=r"index\.json: it is not there"):
         cli("pull", "s3://data/v1", tmp_path, *flags)
+    (first,) = files.ls("data/v1/Breakout/1", detail=True)
     cli("export", root, "s3://data/v1", *flags)
-    assert written == ["Breakout/1", "Breakout/2", "Breakout/2", "Pong/1", "README.md", "index.json"]
+    assert written[2:] == [*PLACES, "README.md", "index.json"]
+    assert files.ls("data/v1/Breakout/1", detail=True)[0]["LastModified"] == first["LastModified"]
     with pytest.raises(UserError, match="never replaced"):
         cli("export", root, "s3://data/v1", *flags)
     cli("pull", "s3://data/v1", tmp_path, "--seeds=1", *flags)
@@ -383,5 +385,7 @@ def test_s3_keeps_a_readme_and_names_its_refusals(root, s3, tmp_path, capsys):
     assert digests(tmp_path / "one") == digests(root / "Pong/1")
     with pytest.raises(UserError, match="Check your credentials"):
         cli("pull", "s3://data/one", tmp_path / "copy", *flags, "--storage_option=secret=wrong")
+    cli("pull", "s3://tester:not-a-secret@data/one", tmp_path / "by_url", flags[0], "--no_frames")
+    assert "not-a-secret" not in capsys.readouterr().out
     with pytest.raises(UserError, match="bucket or folder is not there"):
         cli("export", root, "s3://nosuch/v1", *flags)
