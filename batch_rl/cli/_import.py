@@ -29,9 +29,7 @@ def run(flags: argparse.Namespace) -> None:
         f"{manifest.num_steps:,} steps in {sum(shard.episodes for shard in manifest.shards):,} episodes"
     )
     facts = {
-        "Source": "snapshots of one buffer, each row taken once"
-        if report.snapshots
-        else "a log of every step",
+        "Source": report.source,
         "Shards": ", ".join(str(shard.index) for shard in manifest.shards),
         "Gaps before shards": ", ".join(map(str, report.gaps)) or "none",
         "Episodes joined across shards": f"{report.joined_episodes:,}",

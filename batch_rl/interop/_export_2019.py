@@ -15,7 +15,7 @@ from batch_rl.dataset.npy import npy_bytes
 from batch_rl.dataset.reader import Dataset, step_index
 from batch_rl.dataset.shard_writer import frames_header
 from batch_rl.dataset.views import stored_steps
-from batch_rl.interop._old_shards import FIRST_SHARD_MARK
+from batch_rl.interop._old_files import FIRST_SHARD_MARK
 from batch_rl.system.arrays import Array
 
 _CHUNK_ROWS = 512

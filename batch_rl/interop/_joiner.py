@@ -9,17 +9,18 @@ import numpy as np
 
 from batch_rl.dataset.episode import EpisodeLog
 from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.manifest import EnvironmentSpec, Manifest
+from batch_rl.dataset.manifest import NUM_ALE_ACTIONS, EnvironmentSpec, Manifest
 from batch_rl.dataset.shard_writer import frames_header, stream_shard
 from batch_rl.errors import UserError
-from batch_rl.interop._old_shards import FIRST_SHARD_MARK, OldShard
+from batch_rl.interop._old_files import OTHER_DATA
+from batch_rl.interop._old_shards import OldShard
 from batch_rl.system.arrays import Array
 
 
 @dataclass
 class ImportReport:
     manifest: Manifest
-    snapshots: bool = False  # Whether the source was snapshots of one buffer, and not a log.
+    source: str  # What kind of shards were read.
     mended_rows: int = 0
     stale_rows: int = 0
     padding_rows: int = 0
@@ -34,7 +35,7 @@ class Joiner:
     def __init__(self, spec: EnvironmentSpec, report: ImportReport):
         self._spec, self._report = spec, report
         self._padding = spec.stack_size - 1
-        self._next_row = 0  # The row of the stream at which a shard must start to continue the last one.
+        self._next_row = 0  # The row of the stream after the last shard's.
         self._aligned = True  # Whether the start of the current episode has been seen.
         self._seen = 0  # Its rows so far, padding included.
         self._episode: EpisodeLog | None = None
@@ -45,30 +46,34 @@ class Joiner:
         self._seen, self._episode = 0, None
 
     def write(self, folder: RunFolder, shard: OldShard, on_rows: Callable[[float], None]) -> None:
-        report = self._report
-        begins = (shard.frames_path.parent / FIRST_SHARD_MARK).exists()
-        if begins or shard.first_row != self._next_row:
+        report, number = self._report, shard.scan.number
+        if not shard.continues:
             self.drop_unfinished()
-            self._aligned = begins
-            report.gaps += [shard.number] * (shard.first_row != self._next_row)
-        self._next_row = shard.first_row + len(shard.action)
-        ends = np.flatnonzero(shard.terminal) + 1
+            self._aligned = shard.begins
+            report.gaps += [number] if shard.first_row != self._next_row else []
+        self._next_row = shard.end_row
+        report.mended_rows += shard.leads
+        report.stale_rows += shard.scan.rows - len(shard)
+        ends = np.flatnonzero(shard.scan.terminal[shard.file_rows()]) + 1
         start = -self._seen if self._aligned else int(ends[0]) if len(ends) else 0
         episodes = self._episodes(shard, on_rows)
         if len(ends) and ends[-1] > start:
             report.joined_episodes += start < 0
             header = frames_header(self._spec, int(ends[-1] - start))
-            info = stream_shard(folder, shard.number, shard.first_row + start, header, episodes, {})
+            info = stream_shard(folder, number, shard.first_row + start, header, episodes, {})
             report.manifest = report.manifest.with_shard(info)
         else:
             list(episodes)
 
     def _episodes(self, shard: OldShard, on_rows: Callable[[float], None]) -> Iterator[EpisodeLog]:
-        columns = (shard.action, shard.reward, shard.terminal, shard.blank)
-        rows = zip(itertools.count(), shard.frames(self._spec), *(column.tolist() for column in columns))
+        scan, order = shard.scan, shard.file_rows()
+        columns = (scan.column("action"), scan.column("reward"), scan.terminal, scan.blank)
+        rows = zip(
+            itertools.count(), shard.frames(self._spec), *(column[order].tolist() for column in columns)
+        )
         for row, frame, action, reward, terminal, blank in rows:
             if row % 4096 == 0:
-                on_rows(row / len(shard.action))
+                on_rows(row / len(order))
             self._seen += 1
             if not self._aligned:
                 if terminal:
@@ -76,14 +81,19 @@ class Joiner:
                     self._aligned = True
             elif self._seen <= self._padding:
                 if terminal or not blank:
-                    raise _not_2019(shard, row, "should be an episode's blank padding")
-            elif not 0 <= action < self._spec.num_actions:
-                raise _not_2019(
-                    shard, row, f"has the action {action}, which {self._spec.game} lacks (check --game)"
-                )
+                    raise _not_2019(
+                        shard,
+                        row,
+                        f"should be an episode's blank padding. This import needs {self._padding} blank frames "
+                        f"before each episode, as Dopamine writes them. {OTHER_DATA}",
+                    )
+            elif not (0 <= action < self._spec.num_actions and action == int(action)):
+                raise _not_2019(shard, row, _unknown_action(action, self._spec))
             elif not abs(reward) <= (1 if self._spec.clip_rewards else np.finfo(np.float32).max):
-                raise _not_2019(shard, row, f"has the reward {reward}, which is not clipped to [-1, 1]")
-            elif episode := self._add(frame, action, reward, terminal):
+                raise _not_2019(
+                    shard, row, f"has the reward {reward}, which is not clipped to [-1, 1]. {OTHER_DATA}"
+                )
+            elif episode := self._add(frame, int(action), reward, terminal):
                 yield episode
 
     def _add(self, frame: Array, action: int, reward: float, terminal: bool) -> EpisodeLog | None:
@@ -102,8 +112,15 @@ class Joiner:
         return episode
 
 
+def _unknown_action(action: float, spec: EnvironmentSpec) -> str:
+    problem = f"has the action {action}, which {spec.game} lacks: its actions are 0-{spec.num_actions - 1}."
+    if action in range(NUM_ALE_ACTIONS):
+        return f"{problem} So these shards are of another game, or of the console's 18 actions. Check --game."
+    return f"{problem} No Atari game has it. {OTHER_DATA}"
+
+
 def _not_2019(shard: OldShard, row: int, problem: str) -> UserError:
     return UserError(
-        f"Row {shard.file_row(row):,} of shard {shard.number} in {shard.frames_path.parent} {problem}. "
+        f"Row {shard.file_rows()[row]:,} of shard {shard.scan.number} in {shard.scan.folder} {problem} "
         "Nothing was imported."
     )

@@ -1,7 +1,6 @@
 """Turns a run in the 2019 layout into a run folder."""
 
 import dataclasses
-import functools
 import itertools
 import json
 from collections.abc import Callable
@@ -15,7 +14,8 @@ from batch_rl.envs.atari import atari_environment
 from batch_rl.envs.games import parse_game
 from batch_rl.errors import UserError
 from batch_rl.interop._joiner import ImportReport, Joiner
-from batch_rl.interop._old_shards import Files, are_snapshots, find_old_shards, scan_shard, scan_snapshot
+from batch_rl.interop._old_files import Files, count_frames, find_old_shards, scan_shard
+from batch_rl.interop._old_shards import put_in_order
 from batch_rl.interop._staging import staged_folder
 from batch_rl.system.wording import on_or_off
 
@@ -47,25 +47,26 @@ def import_run(
     numbered = list(itertools.takewhile(lambda path: path.name.isdecimal(), (top, *top.parents)))
     path_game = _game_of(numbered[-1].parent if numbered else top)
     exported = _exported_environment(root, shards, game, sticky_actions)
+    if not exported:  # Before the game is asked for, which data of another kind does not have.
+        count_frames(next(iter(shards.values()))["observation"], (84, 84), "uint8")
     spec = exported or _2019_environment(root, game, path_game, sticky_actions)
     seed = int(numbered[-1].name) if numbered and path_game else None
-    report = ImportReport(Manifest(environment=spec, agent="imported", seed=seed, missing=_MISSING))
-    report.snapshots = not exported and are_snapshots(shards)
-    scan = scan_snapshot if report.snapshots else functools.partial(scan_shard, ours=bool(exported))
+
+    def progress(done: int, label: str) -> Callable[[float], None]:
+        """Each shard is read twice: to find out what the folder holds, and then to write it."""
+        return lambda share: on_progress((done + share) / (2 * len(shards)), label)
+
     with staged_folder(destination, [root]) as staging:
-        folder = RunFolder(staging)
+        scans = [
+            scan_shard(number, files, spec, progress(done, f"reading shard {number}"))
+            for done, (number, files) in enumerate(shards.items())
+        ]
+        found = put_in_order(scans, exported=bool(exported))
+        empty = Manifest(environment=spec, agent="imported", seed=seed, missing=_MISSING)
+        folder, report = RunFolder(staging), ImportReport(empty, found.description)
         joiner = Joiner(spec, report)
-        previous = None
-        for position, (number, files) in enumerate(shards.items()):
-
-            def show(share: float, done: float = position, name: int = number) -> None:
-                on_progress((done + share / 2) / len(shards), f"shard {name}")
-
-            shard = scan(number, files, spec, previous, show)
-            report.mended_rows += shard.lead_frame is not None
-            report.stale_rows += shard.capacity - len(shard.action)
-            joiner.write(folder, shard, lambda share, show=show: show(1 + share))  # type: ignore[misc]
-            previous = shard
+        for done, shard in enumerate(found.shards, len(shards)):
+            joiner.write(folder, shard, progress(done, f"writing shard {shard.scan.number}"))
         joiner.drop_unfinished()
         if not report.manifest.shards:
             raise UserError(f"{root} holds no whole episode. Copy the neighbouring shards too.")

@@ -112,6 +112,24 @@ def test_episodes_are_never_joined_across_a_gap(tmp_path, absent, kept):
         data.subset("medium")
 
 
+@pytest.mark.parametrize(("absent", "kept"), [((), range(9)), ((5,), range(7))])
+def test_a_run_without_its_counts_is_known_by_its_stale_tail_or_its_frames(tmp_path, absent, kept):
+    drop_shards(old := write_2019(tmp_path / "Pong"), *absent)
+    for path in old.glob("replay_logs/add_count*"):
+        path.unlink()
+    cli("import", old, tmp_path / "new")
+    assert_episodes(open_dataset(tmp_path / "new"), kept)
+
+
+def test_a_run_whose_files_were_cut_short_is_not_joined(tmp_path):
+    old = write_2019(tmp_path / "Pong")
+    for path in old.glob("replay_logs/$store$*"):
+        save(path, load(path)[:36])
+    drop_shards(old, 5)
+    cli("import", old, tmp_path / "new")
+    assert_episodes(open_dataset(tmp_path / "new"), [0, 1, 4, 6])
+
+
 def test_the_game_comes_only_from_its_place_in_the_path(tmp_path):
     with pytest.raises(UserError, match="--game=Breakout"):
         cli("import", write_2019(tmp_path / "phoenix/mine"), tmp_path / "new")
