@@ -22,6 +22,10 @@ class UserError(Exception):
     """
 
 
+class Crash(UserError):
+    """A failure that another try may not meet, such as a killed worker. The launcher resumes a job after one."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """Returns " Did you mean X?" if `word` looks like a misspelling of a choice, and otherwise ""."""
     close = closest(word, choices)

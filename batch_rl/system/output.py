@@ -1,4 +1,4 @@
-"""Printing that carries on when nobody is reading, as after `| head` or a closed terminal."""
+"""Printing that carries on when nobody is reading, as after `| head`, and whatever the stream's encoding."""
 
 import contextlib
 import errno
@@ -16,7 +16,11 @@ class _Tolerant:
 
     def write(self, text: str) -> int:
         with self._unless_closed():
-            self._stream.write(text)
+            try:
+                self._stream.write(text)
+            except UnicodeEncodeError:
+                encoding = self._stream.encoding
+                self._stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
         return len(text)
 
     def flush(self) -> None:
@@ -38,7 +42,7 @@ class _Tolerant:
 
 
 def tolerant(stream: TextIO) -> TextIO:
-    """Returns `stream`, changed to drop its text once its reader has gone."""
+    """Returns `stream`, changed to escape what it cannot encode, and to drop its text once its reader has gone."""
     return cast(TextIO, _Tolerant(stream))
 
 
