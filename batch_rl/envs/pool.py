@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 from batch_rl.dataset.manifest import EnvironmentSpec
 from batch_rl.envs import _worker
 from batch_rl.envs.group import RESET, Group, slot_dtype
-from batch_rl.errors import UserError
+from batch_rl.errors import Crash, UserError
 from batch_rl.system.arrays import Array
 from batch_rl.system.machine import nameless_file
 
@@ -128,7 +128,7 @@ class _Worker:
         try:
             answer = self._results.recv()
         except (EOFError, ConnectionError):
-            raise UserError(
+            raise Crash(
                 f"An emulator worker (process {self.process.pid}) died with status {self.process.wait()}. "
                 "If the system killed it, free some memory. Run the same command again to continue."
             ) from None

@@ -4,10 +4,17 @@ import pytest
 
 from batch_rl import UserError, atari_environment
 from batch_rl.envs.pool import Pool
+from batch_rl.errors import Crash
 
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_an_emulator_that_cannot_start_says_why(workers):
     spec = dataclasses.replace(atari_environment("Pong"), rom_md5="0" * 32)
     with pytest.raises(UserError, match="0" * 32), Pool(spec, 1, workers) as pool:
+        pool.reset([0])
+
+
+def test_a_killed_worker_is_a_crash_that_the_launcher_may_resume():
+    with pytest.raises(Crash, match="died with status -9"), Pool(atari_environment("Pong"), 1, 1) as pool:
+        pool._workers[0].process.kill()
         pool.reset([0])
