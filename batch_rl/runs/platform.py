@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from batch_rl.dataset.manifest import differences
-from batch_rl.system.machine import core_ids, cpu_name, library_versions
+from batch_rl.system.machine import allotted_cores, cpu_name, library_versions
 
 if TYPE_CHECKING:
     from batch_rl.agents.compute import Compute
@@ -22,7 +22,7 @@ def describe_platform(compute: "Compute", own: Mapping[str, str]) -> dict[str, A
 
     return {
         "cpu": cpu_name(),
-        "cores": len(core_ids()),
+        "cores": allotted_cores(),
         "device": jax.devices()[0].device_kind,
         "compute_path": f"sparse ({instruction_set()})" if compute.path == "sparse" else compute.path,
         "precision": compute.precision,

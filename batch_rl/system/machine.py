@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 RUNS_PER_HOST = "BATCH_RL_RUNS_PER_HOST"  # The launcher sets this to how many jobs share the host's memory.
+CORES_PER_RUN = "BATCH_RL_CORES_PER_RUN"  # The launcher sets this to a job's share of the cores.
 _LIBRARIES = ("batch_rl", "jax", "jaxlib", "flax", "optax", "numpy", "ale-py", "deflate")
 _LARGEST_KEPT = 32 << 20  # Bytes. By default, glibc returns any larger freed block to the system.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From malloc.h.
@@ -24,6 +25,36 @@ def core_ids() -> list[int]:
     if sys.platform == "linux":
         return sorted(os.sched_getaffinity(0))
     return list(range(os.cpu_count() or 1))
+
+
+def _count_in(variable: str) -> int:
+    """Returns the whole number in an environment variable, or 0 if it holds none."""
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() else 0
+
+
+def _slurm_cores() -> int:
+    """Returns the cores that Slurm gave this task or job script, or 0 outside a job."""
+    per_task, on_node = _count_in("SLURM_CPUS_PER_TASK"), _count_in("SLURM_CPUS_ON_NODE")
+    # A job script has the cores of all of its tasks, and a step that srun started has only its own.
+    return (per_task or on_node) if "SLURM_STEP_ID" in os.environ else (on_node or per_task)
+
+
+def _slurm_memory() -> int:
+    """Returns the bytes that Slurm gave this job on this node, or 0 if it set no limit."""
+    return 2**20 * (
+        _count_in("SLURM_MEM_PER_NODE")
+        or _count_in("SLURM_MEM_PER_CPU") * _slurm_cores()
+        or _count_in("SLURM_MEM_PER_GPU") * _count_in("SLURM_GPUS_ON_NODE")
+    )
+
+
+def allotted_cores() -> int:
+    """Returns how many cores this process was given, which is the size of XLA's pool of threads.
+
+    That may be fewer than it can run on, since neither Slurm nor the launcher always pins a job to its cores.
+    """
+    return min(count for count in (len(core_ids()), _slurm_cores(), _count_in(CORES_PER_RUN)) if count)
 
 
 def _cgroup_values(v2_names: Sequence[str], v1_controller: str, *v1_names: str) -> list[list[str]]:
@@ -50,15 +81,18 @@ def _cgroup_values(v2_names: Sequence[str], v1_controller: str, *v1_names: str) 
 
 
 def usable_cores() -> int:
-    """Returns how many cores this process can keep busy, given its affinity and any cgroup quota."""
+    """Returns how many cores this process can keep busy, given those allotted to it and any cgroup quota."""
     quotas = _cgroup_values(["cpu.max"], "cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
     limits = [math.ceil(int(quota) / int(period)) for quota, period in quotas if quota.isdecimal()]
-    return max(1, min([len(core_ids()), *limits]))
+    return max(1, min([allotted_cores(), *limits]))
 
 
 def usable_memory() -> int:
-    """Returns how many more bytes this process can allocate, given the free memory and any cgroup limit."""
+    """Returns how many more bytes this process can allocate, given the free memory and any cgroup or Slurm limit."""
     free = [psutil.virtual_memory().available]
+    if given := _slurm_memory():
+        # Without cgroups, nothing counts the job's memory. Its runs are taken to be as large as this one.
+        free.append(max(0, given - psutil.Process().memory_info().rss * _runs_per_host()))
     files = ["memory.max", "memory.stat"], "memory", "memory.limit_in_bytes", "memory.stat"
     for limit, *words in _cgroup_values(*files):
         if limit.isdecimal():
@@ -68,9 +102,13 @@ def usable_memory() -> int:
     return min(free)
 
 
+def _runs_per_host() -> int:
+    return _count_in(RUNS_PER_HOST) or 1
+
+
 def spare_memory() -> float:
     """Returns the bytes that this run may fill with frames, which is 80% of its share of the free memory."""
-    return 0.8 * usable_memory() / int(os.environ.get(RUNS_PER_HOST, "1"))
+    return 0.8 * usable_memory() / _runs_per_host()
 
 
 @functools.cache
