@@ -3,10 +3,13 @@
 import ctypes
 import functools
 import importlib.machinery
+import shlex
 from pathlib import Path
 
 from batch_rl.system.arrays import Array
 
+_FOLDER = Path(__file__).parent / "csrc"
+_ROOT = Path(__file__).parents[2]  # A clone, or site-packages.
 # Each function's number of arguments. All arguments (addresses and sizes) and results are 64-bit integers.
 _FUNCTIONS = {
     "take_screen": 2,
@@ -25,16 +28,39 @@ def built(folder: Path) -> Path | None:
     return next((path for path in candidates if path.exists()), None)
 
 
+def how_to_build() -> str:
+    """Returns the sentences that say how to build this library and the kernels."""
+    # In a clone, `python -m` imports the clone, where a plain `pip install .` leaves no library.
+    if (_ROOT / "setup.py").is_file():
+        how = f"in place: pip install -v -e {shlex.quote(str(_ROOT))}"
+    else:
+        how = "from its source, with pip's -v --force-reinstall --no-deps --no-cache-dir"
+    return f"With GCC or Clang installed, reinstall batch_rl {how} (-v shows any errors of the compiler)."
+
+
 @functools.cache
 def library() -> ctypes.CDLL | None:
-    """Returns the library, or None if it was not built."""
-    if not (path := built(Path(__file__).parent / "csrc")):
+    """Returns the library, or None if it was not built or does not load."""
+    if not (path := built(_FOLDER)):
         return None
-    loaded = ctypes.CDLL(str(path))
-    for name, arguments in _FUNCTIONS.items():
-        function = getattr(loaded, name)
-        function.argtypes, function.restype = [ctypes.c_int64] * arguments, ctypes.c_int64
+    try:
+        loaded = ctypes.CDLL(str(path))
+        for name, arguments in _FUNCTIONS.items():
+            function = getattr(loaded, name)
+            function.argtypes, function.restype = [ctypes.c_int64] * arguments, ctypes.c_int64
+    except (OSError, AttributeError):  # It was built for another machine, or from older sources.
+        return None
     return loaded
+
+
+def slowness_note() -> str | None:
+    """Returns the cost and the fix if the library is missing, and otherwise None."""
+    if library():
+        return None
+    return (
+        "The C++ code for frames was not built or does not load, so drawing batches takes several times as long. "
+        + how_to_build()
+    )
 
 
 def address(array: Array) -> int:

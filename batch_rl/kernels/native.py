@@ -4,13 +4,12 @@ import ctypes
 import functools
 import itertools
 import os
-import shlex
 from pathlib import Path
 
 import jax
 
 from batch_rl.errors import UserError
-from batch_rl.frames.native import built
+from batch_rl.frames.native import built, how_to_build
 
 FORWARD = "batch_rl_forward"
 ACT = "batch_rl_act"
@@ -19,7 +18,6 @@ CATCH_UP = "batch_rl_catch_up"
 INSTRUCTION_SET_VARIABLE = "BATCH_RL_INSTRUCTION_SET"
 
 _FOLDER = Path(__file__).parent / "csrc"
-_ROOT = Path(__file__).parents[2]  # A clone, or site-packages.
 
 
 class Unavailable(UserError):
@@ -68,25 +66,17 @@ class Library:
         return int(self._dll.batch_rl_memo_bytes(*layout))
 
 
-def _how_to_build() -> str:
-    # In a clone, `python -m` imports the clone, where a plain `pip install .` leaves no library.
-    if (_ROOT / "setup.py").is_file():
-        return f"reinstall batch_rl in place: pip install -e {shlex.quote(str(_ROOT))}"
-    return "reinstall batch_rl from its source, with pip's --force-reinstall --no-deps --no-cache-dir."
-
-
 @functools.cache
 def load() -> Library:
     """Returns the registered library, or raises Unavailable."""
     if not (path := built(_FOLDER)):
-        raise Unavailable(f"The CPU kernels were not built. With a C++17 compiler at hand, {_how_to_build()}")
+        raise Unavailable(f"The CPU kernels were not built. {how_to_build()}")
     try:
         library = Library(path)
         library.register()
     except (OSError, AttributeError, RuntimeError) as error:
         cause = " ".join(str(error).split())
         raise Unavailable(
-            f"The CPU kernels do not load with jax {jax.__version__} ({cause}). "
-            f"To rebuild them, {_how_to_build()}"
+            f"The CPU kernels do not load with jax {jax.__version__} ({cause}). {how_to_build()}"
         ) from error
     return library

@@ -52,8 +52,8 @@ def test_use_path_nests_and_restores() -> None:
 @pytest.mark.usefixtures("reload_library")
 def test_missing_library(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setattr(native, "_FOLDER", tmp_path)
-    assert_falls_back("not built.*in place: pip install -e")
-    monkeypatch.setattr(native, "_ROOT", tmp_path)  # As in site-packages.
+    assert_falls_back("not built.*in place: pip install -v -e")
+    monkeypatch.setattr("batch_rl.frames.native._ROOT", tmp_path)  # As in site-packages.
     assert_falls_back("not built.*from its source")
 
 
