@@ -10,7 +10,9 @@ from typing import Any, Literal
 import jax
 
 from batch_rl.errors import UserError
+from batch_rl.frames.native import slowness_note
 from batch_rl.kernels.paths import resolve_path, use_path
+from batch_rl.system.gpus import find_gpus, prefers_cpu, refuse_fallback
 
 ComputePath = Literal["auto", "sparse", "xla", "accelerator"]
 Precision = Literal["float32", "tensorfloat32", "bfloat16", "highest", "high", "default"]  # JAX's names.
@@ -65,12 +67,14 @@ def choose_compute(
         raise UserError(
             f"JAX could not start: {reason}. To run on the CPU, set JAX_PLATFORMS=cpu."
         ) from error
+    platforms = map(jax.config.values.get, ("jax_platforms", "jax_platform_name"))
+    if backend == "cpu" and requested != "sparse" and not prefers_cpu(*platforms):
+        refuse_fallback(find_gpus())
     accelerator = requested == "accelerator" or (requested == "auto" and backend != "cpu")
     path, note = ("accelerator", None) if accelerator else resolve_path(requested)
     if deterministic is None:
         deterministic = not re.search(
             "xla_gpu_deterministic_ops=(false|0)", os.environ.get("XLA_FLAGS", ""), re.I
         )
-    return Compute(
-        path, note, precision or jax.config.values["jax_default_matmul_precision"] or "float32", deterministic
-    )
+    precision = precision or jax.config.values["jax_default_matmul_precision"] or "float32"
+    return Compute(path, note or slowness_note(), precision, deterministic)

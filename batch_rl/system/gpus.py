@@ -10,11 +10,13 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from batch_rl.errors import UserError
+from batch_rl.system.machine import allotted_cores, core_ids
+
 RUNS_PER_DEVICE = "BATCH_RL_RUNS_PER_DEVICE"  # The launcher sets this to how many jobs share a device.
-_UNUSED = (
-    "An NVIDIA GPU is installed, but JAX has only the CPU. To use it: pip install 'jax[cuda13]', or for a driver "
-    "older than 580, pip install 'jax[cuda12]'"
-)
+_SLURM_GPUS = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS")  # Set if the job got any, however it asked.
+_INSTALL = "pip install 'jax[cuda13]', or for a driver older than 580, pip install 'jax[cuda12]'"
+_UNUSED = f"An NVIDIA GPU is installed, but JAX has only the CPU. To use it: {_INSTALL}"
 # Asking for "cuda" by name makes JAX say why it did not start.
 _PROBE = "import jax; jax.default_backend() == 'cpu' and jax.devices('cuda'); print(jax.default_backend())"
 _MIB_PER_RUN = 2048  # An estimate of the GPU memory that one run takes, including CUDA's overhead.
@@ -25,6 +27,58 @@ class Gpus(NamedTuple):
     ids: tuple[str, ...] = ()  # The usable GPUs or MIG slices, as CUDA_VISIBLE_DEVICES names them.
     note: str | None = None  # What to tell the user, if a GPU is installed and JAX cannot use it.
     room: tuple[int, ...] = ()  # How many runs fit on each device. It is empty if that is not known.
+    failure: str | None = None  # JAX's own error, if it has CUDA's plugin and that failed to start.
+
+
+def prefers_cpu(*choices: str | None) -> bool:
+    """Whether any of these settings of JAX's platforms, such as "cuda,cpu", puts the CPU first."""
+    return any(choice and choice.split(",")[0] == "cpu" for choice in choices)
+
+
+def _cpu_was_chosen() -> bool:
+    return prefers_cpu(os.environ.get("JAX_PLATFORMS"), os.environ.get("JAX_PLATFORM_NAME"))
+
+
+def slurm_gave_gpus() -> bool:
+    return any(map(os.environ.get, _SLURM_GPUS))
+
+
+def _named(default: Sequence[str] = ()) -> tuple[str, ...]:
+    """Returns the GPUs that CUDA_VISIBLE_DEVICES names, or `default` if it is not set."""
+    names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(default)).replace(" ", "").split(",")
+    # NoDevFiles is how Slurm says that there are none.
+    return tuple(name for name in names if name not in ("", "NoDevFiles") and not name.startswith("-"))
+
+
+def _was_given_one() -> bool:
+    """Whether the launcher or Slurm gave this process an accelerator, and the user has not hidden it."""
+    hidden = "CUDA_VISIBLE_DEVICES" in os.environ and not _named()
+    return not hidden and (RUNS_PER_DEVICE in os.environ or slurm_gave_gpus())
+
+
+def why_unusable(gpus: Gpus) -> str:
+    """Returns a sentence on why JAX has no GPU."""
+    if gpus.failure:
+        return f"JAX says: {gpus.failure.rstrip('.')}."
+    if _cpu_was_chosen():
+        return "It was told to use the CPU, so unset JAX_PLATFORMS."
+    if gpus.usable:
+        return "CUDA failed in this process, and has worked in another since. JAX's own error is above."
+    return f"It knows no back end called cuda. To add it: {_INSTALL}."
+
+
+def refuse_fallback(gpus: Gpus) -> None:
+    """Raises UserError if work that is about to start on the CPU was meant for a GPU. `gpus` is from `find_gpus`.
+
+    JAX falls back to the CPU with no more than a log message, and a run then takes days. A GPU was meant if the
+    launcher or Slurm gave one, if CUDA_VISIBLE_DEVICES names one that exists, or if JAX tried CUDA and failed.
+    """
+    meant = gpus.failure or _was_given_one() or (_named() and (gpus.note or gpus.usable))
+    if meant and not _cpu_was_chosen():
+        raise UserError(
+            f"There is a GPU to run on, but JAX has only the CPU. {why_unusable(gpus)} "
+            "To run on the CPU all the same, set JAX_PLATFORMS=cpu."
+        )
 
 
 def find_gpus(*, expected: bool = False) -> Gpus:
@@ -33,18 +87,20 @@ def find_gpus(*, expected: bool = False) -> Gpus:
     Asking JAX in another process takes seconds. So it is asked only if the driver or CUDA_VISIBLE_DEVICES
     lists a GPU, if the TPU library is installed, or if a GPU is `expected`.
     """
-    if os.environ.get("JAX_PLATFORMS") == "cpu":
+    if _cpu_was_chosen():
         return Gpus()
     installed = _nvidia_smi("--query-gpu=uuid", "--format=csv,noheader").split()
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(installed)).replace(" ", "").split(",")
-    ids = tuple(name for name in visible if name and not name.startswith("-"))
+    ids, expected = _named(installed), expected or _was_given_one()
     if not (ids or expected or importlib.util.find_spec("libtpu")):
         return Gpus()
-    probe = subprocess.run([sys.executable, "-P", "-c", _PROBE], capture_output=True, text=True, check=False)
+    command = [sys.executable, "-P", "-c", _PROBE]
+    probe = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if probe.returncode:
-        reason = _reason(probe.stderr)
-        note = f"CUDA failed to start, so JAX has only the CPU. JAX says: {reason}" if reason else _UNUSED
-        return Gpus(note=note if (ids and installed) or (reason and (ids or expected)) else None)
+        if (ids or expected) and (reason := _reason(probe.stderr)):
+            return Gpus(
+                note=f"CUDA failed to start, so JAX has only the CPU. JAX says: {reason}", failure=reason
+            )
+        return Gpus(note=_UNUSED if ids and installed else None)
     if probe.stdout.strip() == "tpu":
         # One process takes all of a host's chips, and locks the others out.
         return Gpus(usable=True, room=(1,))
@@ -96,6 +152,8 @@ def jax_environment() -> Iterator[None]:
     if "XLA_PYTHON_CLIENT_PREALLOCATE" not in os.environ:
         # By default JAX takes 75% of a GPU's memory, and a second seed then fails to start.
         wanted["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    if (cores := allotted_cores()) < len(core_ids()) and "PJRT_NPROC" not in os.environ:
+        wanted["PJRT_NPROC"] = str(cores)  # XLA would start a thread for every core that it may run on.
     before = {name: os.environ[name] for name in wanted if name in os.environ}
     os.environ.update(wanted)
     try:
