@@ -10,6 +10,7 @@ from batch_rl.errors import UserError
 from batch_rl.jobs.request import Request, parse_seeds
 from batch_rl.jobs.slurm_options import SlurmOptions
 from batch_rl.system.output import say
+from batch_rl.system.progress import ProgressBar
 from batch_rl.system.wording import counted, format_bytes
 
 if TYPE_CHECKING:
@@ -126,9 +127,9 @@ def run(flags: argparse.Namespace) -> int:
     parse_seeds(flags.seeds)  # Refuses a slip before JAX loads.
     from batch_rl.jobs.launch import Launch  # Loads JAX, which --help should not wait for.
 
-    launch = Launch(
-        Request(**{field.name: getattr(flags, field.name) for field in dataclasses.fields(Request)}), slurm
-    )
+    request = Request(**{field.name: getattr(flags, field.name) for field in dataclasses.fields(Request)})
+    with ProgressBar() as bar:
+        launch = Launch(request, slurm, bar.show)
     say("\n".join([_summary(launch, slurm), *(f"Note: {note}" for note in launch.notes)]))
     if flags.dry_run:
         _print_plan(launch, slurm)
@@ -163,8 +164,9 @@ def _print_plan(launch: "Launch", slurm: SlurmOptions | None) -> None:
         submission = launch.submission(slurm)
         print(f"\nThe script, for {counted(len(submission.arrays), 'job array')}:\n{submission.script}")
         print("sbatch accepts it." if submission.check() else "There is no sbatch here to check it.")
-    disk, files = launch.needs()
-    size = " to ".join(dict.fromkeys(map(format_bytes, disk)))
+    with ProgressBar() as bar:
+        needs = launch.needs(bar.show)
+    size = " to ".join(dict.fromkeys(map(format_bytes, (needs.least_bytes, needs.most_bytes))))
     print(
-        f"Estimate for {counted(len(launch.jobs), 'run')} when finished: {size} of disk, in {files:,} files"
+        f"Estimate for {counted(needs.runs, 'run')} when finished: {size} of disk, in {needs.files:,} files"
     )

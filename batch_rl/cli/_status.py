@@ -4,6 +4,8 @@ import argparse
 import json
 
 from batch_rl.jobs.status import format_table, read_states
+from batch_rl.system.output import say
+from batch_rl.system.wording import plain
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -11,7 +13,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print a list with a record per run")
 
 
-def run(flags: argparse.Namespace) -> None:
+def run(flags: argparse.Namespace) -> int:
     runs = read_states(flags.root)
     records = [{**run._asdict(), "setting": run.setting} for run in runs]
     print(json.dumps(records, indent=1) if flags.json else format_table(runs))
+    if unread := [run for run in runs if run.unreadable]:
+        say(f"Error: {plain(unread[0].name)}: {plain(unread[0].detail)}", error=True)
+    return int(bool(unread))

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from rich.live import Live
 from rich.text import Text
 
-from batch_rl.dataset.lock import is_alive, read_status
 from batch_rl.jobs._job import Job, update_record
 from batch_rl.jobs._supervisor import Supervisor
 from batch_rl.jobs.resources import Slots
@@ -18,11 +17,6 @@ from batch_rl.system.output import say
 from batch_rl.system.program import stop_on_signals
 
 _PLAIN_SECONDS = 60  # The time between tables when the output is not a terminal.
-
-
-def is_running(job: Job) -> bool:
-    status = read_status(job.folder)
-    return status is not None and is_alive(status)
 
 
 def mark_launched(job: Job) -> None:
@@ -59,5 +53,7 @@ def run_locally(jobs: Sequence[Job], todo: Sequence[Job], slots: Slots, gpus: Gp
     for job in supervisor.stopped:
         say(f"{job.name} was stopped by a signal. Launch again to resume it.", error=True)
     for job, reason in supervisor.failed.items():
-        say(f"{job.name} failed {max_retries + 1} times: {reason}\n  Log: {job.log}", error=True)
+        times = f" {supervisor.tries[job]} times" if supervisor.tries[job] > 1 else ""
+        log = f"\n  Log: {job.log}" if supervisor.tries[job] else ""
+        say(f"{job.name} failed{times}: {reason}{log}", error=True)
     return int(bool(supervisor.failed or supervisor.stopped))

@@ -8,24 +8,25 @@ import dataclasses
 import functools
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import jax
 
-from batch_rl.config.environment import offline_environment, online_environment
+from batch_rl.config.environment import described_environment, offline_environment
 from batch_rl.config.load import load_config, shorthands
 from batch_rl.config.settings import Config
 from batch_rl.config.text import gin_text
 from batch_rl.dataset.discovery import full_path, runs_under, subfolders
-from batch_rl.dataset.index import Run
 from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.manifest import EnvironmentSpec, Manifest, read_manifest
+from batch_rl.dataset.manifest import EnvironmentSpec, Manifest, Run, read_manifest
 from batch_rl.dataset.reader import open_runs, read_runs
 from batch_rl.envs.games import GAMES, parse_game
 from batch_rl.errors import UserError
+from batch_rl.jobs._data import names_its_shards, refuse_running, refuse_unfinished
 from batch_rl.jobs._job import Job, read_record
-from batch_rl.jobs.cost import count_files, disk_range, random_play
+from batch_rl.jobs.cost import Needs, count_files, disk_range, random_play
 from batch_rl.jobs.request import MAX_JOBS, Request, parse_seeds
 from batch_rl.replay.selection import pin_runs
 from batch_rl.runs.identity import existing_run, finished_so_far, run_folder
@@ -35,6 +36,7 @@ from batch_rl.runs.survey import has_results
 from batch_rl.system.modules import FROZEN_CODE, frozen_code, short_checksum
 from batch_rl.training.parents import check_environment
 from batch_rl.training.run import build_trainer
+from batch_rl.training.trainer import Trainer
 
 
 class _Game(NamedTuple):
@@ -42,14 +44,45 @@ class _Game(NamedTuple):
     typed: str | None  # For --game, as typed, since an id's version can imply a sticky setting.
 
 
+class _Size(NamedTuple):
+    steps: int
+    mean_return: float
+
+
+class Findings:
+    """Keeps whatever is slow to find out, so that a sweep's plans find it out once."""
+
+    def __init__(self) -> None:
+        self.environment = functools.cache(described_environment)
+        self.bytes_per_step = functools.cache(lambda spec: random_play(spec).bytes_per_step)
+        self.runs = functools.cache(read_runs)
+        self._sizes: dict[tuple[Path, str, bool, int], _Size] = {}
+
+    def subset(self, data: Path, config: Config) -> _Size:
+        """Checks a subset on one job's data, since `shards:0-9`, say, may fit one game's data but not another's."""
+        key = _, subset, mixed, seed = data, config.data.subset, config.data.allow_mixed, config.runner.seed
+        if key not in self._sizes:
+            try:
+                part = open_runs(self.runs(data), allow_mixed=mixed).subset(subset, seed=seed)
+            except UserError as error:
+                raise UserError(f"{data}: {error}") from None
+            self._sizes[key] = _Size(part.num_steps, float(part.returns.mean()))
+        return self._sizes[key]
+
+
 class Plan:
     """Holds a job for each game and seed, checked against the config and against what its folder already holds."""
 
     def __init__(
-        self, request: Request, label: str, frozen_folder: Path, checked_subsets: set[tuple[Path, str]]
+        self,
+        request: Request,
+        label: str,
+        frozen_folder: Path,
+        findings: Findings,
+        like: "Plan | None" = None,
     ):
-        """Checks the jobs. A launch's plans share `checked_subsets`, so each dataset's subset is checked once."""
-        self._checked_subsets = checked_subsets
+        """Checks the jobs. If `like` is given, its agent has passed the checks for this one, and none is built."""
+        self._findings = findings
         jax.config.update("jax_platforms", "cpu")  # Checking a config must not hold a GPU.
         self._request, self._label, self._frozen_folder = request, label, frozen_folder
         self.frozen: dict[Path, str] = {}  # The files that the jobs read, with their text.
@@ -65,26 +98,32 @@ class Plan:
         if len(seeds) * len(games) > MAX_JOBS:
             raise UserError(f"That is more than the limit of {MAX_JOBS:,} jobs. Launch fewer at a time.")
         self._configs = {game: self._config(game) for game in games}
-        self._environment = functools.cache(self._build_environment)
         first = games[0]
         self.config = self._configs[first]
+        whole = [run for game in games for seed in seeds for run in self._whole_runs(game, seed)]
+        refuse_unfinished(whole, self.config.data.subset)
         data, place = self._data(first, seeds[0]), f"{first.folder_name}/{seeds[0]}"
         # A run that has begun has its own copy of a policy that it took, and needs no other.
         takes_policy = self.config.runner.behaviour_policy or self._init_root
         begun = run_folder(self.root / place) if takes_policy else None
         with self.config.activated():
-            self._trainer = build_trainer(self.config, [data] if data else None, begun, self._initial(place))
-            self._trainer.close()
+            self._trainer: Trainer = like._trainer if like else self._build_trainer(data, begun, place)
             self._weight_shapes = self._trainer.policy.weight_shapes()
             self.jobs = [self._job(game, seed) for game in games for seed in seeds]
         self.cpu_note = self._trainer.policy.compute.note
         self.notes += self.config.notes
         self.notes += self._trainer.notes if self._init_root else ()
-        if source := self._trainer.manifest.source:
+        if data and self._offline:
+            size = findings.subset(data, self.config)
             self.notes.append(
-                f"{place} learns from {source['steps']:,} steps (subset {source['subset']}) with a mean "
-                f"return of {source['mean_return']:,.1f}. Each job's log.txt has its own."
+                f"{place} learns from {size.steps:,} steps (subset {self.config.data.subset}) with a mean "
+                f"return of {size.mean_return:,.1f}. Each job's log.txt has its own."
             )
+
+    def _build_trainer(self, data: Path | None, begun: RunFolder | None, place: str) -> Trainer:
+        trainer = build_trainer(self.config, [data] if data else None, begun, self._initial(place))
+        trainer.close()
+        return trainer
 
     def _games(self) -> list[_Game]:
         text = self._request.games
@@ -146,18 +185,24 @@ class Plan:
         """
         if not self._init_root or finished_so_far(run_folder(self.root / place)):
             return None
+        refuse_running(self._init_root / place)
         return load_policy(self._init_root / place).saved.path
 
-    def _build_environment(self, game: _Game) -> EnvironmentSpec:
-        return online_environment(self._configs[game])
+    def _environment(self, game: _Game) -> EnvironmentSpec:
+        config = self._configs[game]
+        return self._findings.environment(config.environment, config.runner.max_steps_per_episode)
+
+    def _whole_runs(self, game: _Game, seed: int) -> list[Run]:
+        """Returns the runs that a job would take as it finds them. One that has begun keeps to the shards it had."""
+        data = self._data(game, seed)
+        if not data or names_its_shards(self._configs[game].data.subset):
+            return []
+        begun = finished_so_far(run_folder(self.root / game.folder_name / str(seed)))
+        return [] if begun else self._findings.runs(data)
 
     def _job(self, game: _Game, seed: int) -> Job:
         place, config, data = f"{game.folder_name}/{seed}", self._configs[game], self._data(game, seed)
-        folder, runs = run_folder(self.root / place), read_runs(data) if data else []
-        if any(manifest.iterations < (manifest.planned_iterations or 0) for _, manifest in runs):
-            self.notes.append(
-                "Some of the data is unfinished. A job learns from the shards there are when it starts."
-            )
+        folder, runs = run_folder(self.root / place), self._findings.runs(data) if data else []
         if found := finished_so_far(folder):
             config = config.as_begun(found.settings)
             spec = (
@@ -174,8 +219,8 @@ class Plan:
             check_environment(f"The data in {data}", runs[0][1].environment, self._environment(game))
         elif config.environment.mode is not None or config.environment.difficulty is not None:
             self._environment(game)  # Each game has modes of its own.
-        if data and not found:
-            self._check_subset(data, runs, config)
+        if data and not found and config.data.subset != "all":
+            self._findings.subset(data, config)
         if (initial := self._initial(place)) and not self._offline:
             check_environment(
                 f"The policy {initial}", load_policy(initial).environment, self._environment(game)
@@ -195,7 +240,7 @@ class Plan:
         )
         end = (
             f"--seed={seed}",
-            *["--trust"] * self._request.trust,
+            *(["--trust"] if self._request.trust else []),
             *_flags(wandb=self._request.wandb or None),
         )
         code = self._freeze("code", ".json", frozen_code(config.sources)) if config.sources else ""
@@ -210,20 +255,11 @@ class Plan:
             iterations=config.runner.num_iterations,
             training_steps=config.runner.training_steps,
             finished=found is not None and _is_finished(folder, found, config.runner.num_iterations),
-            cores=cores if done and sys.platform == "linux" else None,  # Only Linux pins jobs.
+            cores=cores if done else None,
             environment=((FROZEN_CODE, str(code)),),
             by_hand=(*start, *self._typed_flags(game), *end, *self._sticky_flags()),
+            data=tuple((run, len(manifest.shards)) for run, manifest in self._whole_runs(game, seed)),
         )
-
-    def _check_subset(self, data: Path, runs: list[Run], config: Config) -> None:
-        """Checks a subset on one job's data, since `shards:0-9`, say, may fit one game's data but not another's."""
-        subset = config.data.subset
-        if subset != "all" and (data, subset) not in self._checked_subsets:
-            self._checked_subsets.add((data, subset))
-            try:
-                open_runs(runs, allow_mixed=config.data.allow_mixed).subset(subset, seed=config.runner.seed)
-            except UserError as error:
-                raise UserError(f"{data}: {error}") from None
 
     def _freeze(self, name: str, suffix: str, text: str) -> Path:
         """Adds a file to `frozen`, and returns its path.
@@ -246,19 +282,14 @@ class Plan:
         sticky = self._request.sticky_actions
         return [] if sticky is None else [f"--{'' if sticky else 'no'}sticky_actions"]
 
-    def needs(self) -> tuple[list[float], int]:
-        """Estimates the finished runs' bytes (low and high) and number of files, by playing each game briefly."""
-        offline = self._offline
+    def needs(self) -> Iterator[Needs]:
+        """Estimates what each game's runs will take when finished, by playing it briefly."""
         weight_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self._weight_shapes))
-        ranges = [
-            disk_range(
-                config, 0 if offline else random_play(self._environment(game)).bytes_per_step, weight_bytes
-            )
-            for game, config in self._configs.items()
-        ]
-        seeds = len(self.jobs) // len(self._configs)
-        files = len(self.jobs) * count_files(self.config, offline=offline)
-        return [seeds * sum(ends) for ends in zip(*ranges, strict=True)], files
+        seeds = len(self._seeds)
+        for game, config in self._configs.items():
+            frames = 0 if self._offline else self._findings.bytes_per_step(self._environment(game))
+            low, high = disk_range(config, frames, weight_bytes)
+            yield Needs(seeds, seeds * low, seeds * high, seeds * count_files(config, offline=self._offline))
 
 
 def _is_finished(folder: RunFolder, found: Manifest, num_iterations: int) -> bool:

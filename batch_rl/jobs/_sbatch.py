@@ -1,12 +1,10 @@
-"""Talks to Slurm from the login node: reads its queue, and submits job arrays through submitit."""
+"""Submits job arrays to Slurm from the login node, through submitit."""
 
 import contextlib
-import getpass
 import os
 import re
 import shlex
 import shutil
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,36 +13,12 @@ from pathlib import Path
 from batch_rl.errors import UserError, require
 from batch_rl.jobs._job import Job, read_record, update_record
 from batch_rl.jobs._local import mark_launched
+from batch_rl.jobs._queue import ask, queued_jobs
 from batch_rl.jobs._slurm import Task
 from batch_rl.jobs.slurm_options import SlurmOptions, clean_environment
 from batch_rl.system.modules import same_batch_rl
 
 _DEFAULT_ARRAY_SIZE = 1001  # Slurm's default MaxArraySize.
-
-
-def _ask(
-    *command: str, script: str = "", environment: Mapping[str, str] | None = None
-) -> tuple[str, str | None]:
-    """Returns what a Slurm command prints, and its complaint if it fails."""
-    result = subprocess.run(
-        command,
-        input=script,
-        env=environment or clean_environment(),
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    return result.stdout, " ".join(result.stderr.split()) if result.returncode else None
-
-
-def queued_jobs() -> set[str]:
-    """Returns the ids of this user's pending and running array tasks, including those in hidden partitions."""
-    ids, error = _ask(
-        "squeue", "--all", "--noheader", "--array", "--format=%i", f"--user={getpass.getuser()}"
-    )
-    if error is not None:
-        raise UserError(f"squeue failed, so nothing was submitted: {error}")
-    return set(ids.split())
 
 
 def not_queued(jobs: Sequence[Job]) -> list[Job]:
@@ -55,7 +29,7 @@ def not_queued(jobs: Sequence[Job]) -> list[Job]:
 
 
 def _max_array_size() -> int:
-    config = _ask("scontrol", "show", "config")[0] if shutil.which("scontrol") else ""
+    config = ask("scontrol", "show", "config")[0] if shutil.which("scontrol") else ""
     limits = re.findall(r"(?:^MaxArraySize *= *|\bmax_array_tasks=)(\d+)", config, re.M)
     return max(1, min(map(int, limits), default=_DEFAULT_ARRAY_SIZE))
 
@@ -74,6 +48,9 @@ class Submission:
         self._folder, self._in_turn = root / ".slurm", options.max_parallel is not None
         self._parameters = parameters = options.parameters(num_envs)
         self._environment = {**clean_environment(parameters), **same_batch_rl()}
+        if "export" in parameters["additional_parameters"]:  # The job may then start without these.
+            exports = [f"export {name}={shlex.quote(value)}" for name, value in same_batch_rl().items()]
+            parameters["setup"] = [*exports, *parameters["setup"]]
         size, usable = options.runs_per_task, 60 * parameters["time"] - parameters["signal_delay_s"]
         tasks = [
             Task(jobs[i : i + size], options.gpus, max_retries, usable) for i in range(0, len(jobs), size)
@@ -95,7 +72,7 @@ class Submission:
         if not shutil.which("sbatch"):
             return False
         if (
-            error := _ask("sbatch", "--test-only", script=self.script, environment=self._environment)[1]
+            error := ask("sbatch", "--test-only", script=self.script, environment=self._environment)[1]
         ) is not None:
             raise UserError(f"sbatch refused the jobs: {error}")
         return True

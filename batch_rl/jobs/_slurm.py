@@ -14,11 +14,10 @@ from batch_rl.jobs._supervisor import Supervisor
 from batch_rl.jobs.resources import Slots
 from batch_rl.jobs.status import read_state
 from batch_rl.runs.metrics import read_metrics
-from batch_rl.system.gpus import Gpus, find_gpus
+from batch_rl.system.gpus import Gpus, find_gpus, slurm_gave_gpus, why_unusable
 from batch_rl.system.machine import usable_cores
 from batch_rl.system.wording import format_duration
 
-_GPUS_GIVEN = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS")  # Set if the job got any, as through --sbatch=gres=...
 _MAX_IDLE_TIMEOUTS = 2
 _SIGNAL_SLACK_SECONDS = 60  # Slurm may send its warning this much earlier than asked.
 
@@ -57,13 +56,12 @@ class Task:
         return [job for job in self.jobs if read_state(job.folder, job.name).state != "finished"]
 
     def _find_gpus(self) -> Gpus:
-        if not (self.gpus or any(map(os.environ.get, _GPUS_GIVEN))):
+        if not (self.gpus or slurm_gave_gpus()):
             # The node's GPUs may be in plain view, but they are other jobs'.
             os.environ["JAX_PLATFORMS"] = "cpu"
             return Gpus()
         if not (gpus := find_gpus(expected=True)).usable:
-            advice = gpus.note or "Install the `cuda13` or `cuda12` extra, and check --setup."
-            reason = f"The job asked for a GPU, but JAX finds none. {advice}"
+            reason = f"The job asked for a GPU, but JAX finds none. {why_unusable(gpus)} Check --setup too."
             self._fail(reason)
             raise UserError(reason)
         return gpus

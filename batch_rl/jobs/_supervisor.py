@@ -12,12 +12,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from batch_rl.dataset.files import write_failed
+from batch_rl.jobs._data import changed_data
 from batch_rl.jobs._job import Job, update_record
 from batch_rl.jobs.resources import Slots
 from batch_rl.system.gpus import RUNS_PER_DEVICE, Gpus
-from batch_rl.system.machine import RUNS_PER_HOST, core_ids
+from batch_rl.system.machine import CORES_PER_RUN, RUNS_PER_HOST, core_ids, usable_cores
 from batch_rl.system.modules import same_batch_rl
-from batch_rl.system.program import LAUNCHER_PIPE, STOP_SIGNALS
+from batch_rl.system.program import LAUNCHER_PIPE, REFUSED, STOP_SIGNALS
 
 _POLL_SECONDS = 0.2
 _STOP_SECONDS = 30  # A job gets this long to finish a commit before it is killed.
@@ -26,7 +27,7 @@ _STOP_SECONDS = 30  # A job gets this long to finish a commit before it is kille
 class _Running(NamedTuple):
     job: Job
     process: "subprocess.Popen[bytes]"
-    cores: list[int]
+    cores: list[int]  # Those that it is pinned to, if any.
     gpu: str | None
     log_start: int
 
@@ -34,7 +35,7 @@ class _Running(NamedTuple):
 @contextlib.contextmanager
 def _pinned(cores: Sequence[int]) -> Iterator[None]:
     """Pins this thread to `cores` during the block, so that a child process started there sees only those cores."""
-    if sys.platform != "linux":
+    if sys.platform != "linux" or not cores:
         yield
         return
     before = os.sched_getaffinity(0)
@@ -49,9 +50,13 @@ class Supervisor:
     def __init__(self, jobs: Sequence[Job], slots: Slots, gpus: Gpus, max_retries: int):
         self._waiting = collections.deque(jobs)
         self._slots, self._gpus, self._max_retries = slots, gpus, max_retries
-        self._cores = core_ids()
+        self._cores = usable_cores()
+        # Jobs on an accelerator often wait for it, and so can share cores. Others do only if there are too few.
+        self._share_cores = gpus.usable or slots.parallel > self._cores
+        # If only some of the cores in view are ours, nothing says which, and other jobs might pick the same ones.
+        self._pins = core_ids() if not self._share_cores and self._cores == len(core_ids()) else []
         self._running: list[_Running] = []
-        self._crashes: collections.Counter[str] = collections.Counter()
+        self.tries: collections.Counter[Job] = collections.Counter()
         self.failed: dict[Job, str] = {}  # Each failed job, with the reason.
         self.stopped: list[Job] = []  # The jobs that a signal from outside the launcher stopped.
 
@@ -85,28 +90,31 @@ class Supervisor:
                 entry.process.wait(_STOP_SECONDS)
 
     def _core_count(self, job: Job) -> int:
-        return min(job.cores or self._slots.cores, len(self._cores))
+        return min(job.cores or self._slots.cores, self._cores)
 
     def _has_room(self, job: Job) -> bool:
-        # Cores are shared only if more jobs at once were asked for than there are cores.
-        shared = self._slots.parallel > len(self._cores)
-        taken = sum(len(entry.cores) for entry in self._running)
+        taken = sum(self._core_count(entry.job) for entry in self._running)
         return len(self._running) < self._slots.parallel and (
-            shared or taken + self._core_count(job) <= len(self._cores)
+            self._share_cores or taken + self._core_count(job) <= self._cores
         )
 
     def _start(self, job: Job, pipe: int) -> None:
-        core_load = collections.Counter(core for entry in self._running for core in entry.cores)
-        cores = sorted(self._cores, key=lambda core: core_load[core])[: self._core_count(job)]
+        if reason := changed_data(job):
+            self._fail(job, reason)
+            return
+        count, taken = self._core_count(job), {core for entry in self._running for core in entry.cores}
+        cores = [core for core in self._pins if core not in taken][:count]
         gpu_load = collections.Counter(entry.gpu for entry in self._running)
         room = dict(zip(self._gpus.ids, self._gpus.room, strict=False))
         gpu = min(self._gpus.ids, key=lambda name: gpu_load[name] / room.get(name, 1), default=None)
         environment = {**os.environ, **same_batch_rl(), **dict(job.environment), LAUNCHER_PIPE: str(pipe)}
-        environment[RUNS_PER_HOST] = str(self._slots.parallel)
+        environment |= {RUNS_PER_HOST: str(self._slots.parallel), CORES_PER_RUN: str(count)}
         if gpu is not None:
             environment.update(CUDA_VISIBLE_DEVICES=gpu, XLA_PYTHON_CLIENT_PREALLOCATE="false")
-            environment[RUNS_PER_DEVICE] = str(-(-self._slots.parallel // len(self._gpus.ids)))
-        update_record(job.folder, cores=len(cores), error=None)
+        if self._gpus.usable:  # With this set, a job refuses to fall back to the CPU.
+            environment[RUNS_PER_DEVICE] = str(-(-self._slots.parallel // max(1, len(self._gpus.ids))))
+        update_record(job.folder, cores=count, error=None)
+        self.tries[job] += 1
         try:
             with job.log.open("ab") as log, _pinned(cores):
                 log.write(os.fsencode(f"$ {shlex.join(job.command)}\n"))
@@ -133,11 +141,13 @@ class Supervisor:
         if status - 128 in STOP_SIGNALS or -status in STOP_SIGNALS:
             self.stopped.append(job)
             return
-        self._crashes[job.name] += 1
-        if self._crashes[job.name] <= self._max_retries:
+        if status != REFUSED and self.tries[job] <= self._max_retries:
             self._waiting.appendleft(job)
             return
-        self.failed[job] = reason = _reason(entry)
+        self._fail(job, _reason(entry))
+
+    def _fail(self, job: Job, reason: str) -> None:
+        self.failed[job] = reason
         update_record(job.folder, error=reason, error_time=time.time())
 
 

@@ -3,16 +3,24 @@
 import dataclasses
 import itertools
 import math
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from batch_rl import agents
 from batch_rl.dataset.discovery import full_path
 from batch_rl.errors import UserError
 from batch_rl.jobs.request import Request
 
 _MAX_COMBINATIONS = 1000
 _MAX_NAME_BYTES = 255  # Of a folder, on most file systems.
+_SUBSET = ("subset", "OfflineData.subset")
+# The settings classes and shipped losses, none of whose numbers shapes a network. A user's code may check anything.
+_SHAPELESS = {"Agent", "Runner", "Optimizer", *(name for name in agents.__all__ if name.endswith("_loss"))}
+_NUMBER = re.compile(r"-?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?")
+
+Setting = tuple[str, str]  # A name and one of its values, as typed.
 
 
 def combinations(request: Request) -> dict[str, Request]:
@@ -24,17 +32,17 @@ def combinations(request: Request) -> dict[str, Request]:
         raise UserError(
             f"That is more than the limit of {_MAX_COMBINATIONS:,} combinations. Sweep fewer values."
         )
-    if request.subset and any(axis[0][0] in ("subset", "OfflineData.subset") for axis in axes):
+    if request.subset and any(axis[0][0] in _SUBSET for axis in axes):
         raise UserError(
             f"--subset and a sweep of subsets contradict each other. For subsets within {request.subset}, write "
             f"--sweep=subset={request.subset}+10%,{request.subset}+50%."
         )
     requests: dict[str, Request] = {}
     for settings in itertools.product(*axes):
-        label = ",".join(sorted(_label(name, value) for name, value in settings))
+        label = _folder_name(settings)
         if label in requests:
             raise UserError(f"Two values of the sweep would share the folder {label}. Rename or drop one.")
-        if len(label.encode()) > _MAX_NAME_BYTES:
+        if len(os.fsencode(label)) > _MAX_NAME_BYTES:
             raise UserError(
                 f"{label[:60]}... is too long for a folder's name. Sweep gin files of these settings."
             )
@@ -51,6 +59,30 @@ def combinations(request: Request) -> dict[str, Request]:
                 one = dataclasses.replace(one, gin_bindings=[*one.gin_bindings, f"{name}={value}"])
         requests[label] = one
     return requests
+
+
+def stand_ins(request: Request) -> dict[str, str]:
+    """Maps each combination's folder name to that of the combination whose agent is built and checked for it.
+
+    Building an agent takes about half a second. A number that shapes no weights can only be too small or too large,
+    so it is enough to build the agents at both ends of its range. A subset changes no agent at all.
+    """
+    axes = [_axis(text) for text in request.sweep]
+    checked = {setting: stand_in for axis in axes for setting, stand_in in _stand_ins(axis).items()}
+    return {
+        _folder_name(settings): _folder_name(checked.get(setting, setting) for setting in settings)
+        for settings in itertools.product(*axes)
+    }
+
+
+def _stand_ins(axis: list[Setting]) -> dict[Setting, Setting]:
+    owner = axis[0][0].partition(".")[0]
+    if axis[0][0] in _SUBSET:
+        return dict.fromkeys(axis, axis[0])
+    if owner not in _SHAPELESS or not all(_NUMBER.fullmatch(value) for _, value in axis):
+        return {}
+    ordered = sorted(axis, key=lambda setting: float(setting[1]))
+    return dict.fromkeys(ordered[1:], ordered[-1])
 
 
 def repeats(configs: Mapping[str, str]) -> list[str]:
@@ -84,7 +116,7 @@ def _split_values(text: str) -> list[str]:
     return [value.strip() for value in values]
 
 
-def _axis(text: str) -> list[tuple[str, str]]:
+def _axis(text: str) -> list[Setting]:
     name, _, values = (part.strip() for part in text.partition("="))
     entries = _split_values(values)
     if not all(entries) or not ("." in name or name in ("subset", "gin_files")):
@@ -94,6 +126,10 @@ def _axis(text: str) -> list[tuple[str, str]]:
     if name in ("Runner.seed", "Environment.game_name"):
         raise UserError(f"{name} cannot be swept. Name its values with --seeds or --games.")
     return [(name, entry) for entry in dict.fromkeys(entries)]
+
+
+def _folder_name(settings: Iterable[Setting]) -> str:
+    return ",".join(sorted(_label(name, value) for name, value in settings))
 
 
 def _label(name: str, value: str) -> str:

@@ -40,7 +40,11 @@ def clean_environment(parameters: Mapping[str, Any] | None = None) -> dict[str, 
             )
         return name in _CLUSTER_VARIABLES or not name.startswith(_INHERITED)
 
-    return {name: value for name, value in os.environ.items() if stays(name)}
+    environment = {name: value for name, value in os.environ.items() if stays(name)}
+    # Jobs need this environment to find Python's libraries. So only the variables that this one assigns are kept.
+    if "=" in (exported := environment.pop("SBATCH_EXPORT", "")):
+        environment["SBATCH_EXPORT"] = "ALL," + re.sub(r"(?i)^(ALL|NONE|NIL),", "", exported)
+    return environment
 
 
 def parse_minutes(text: str) -> int:
@@ -113,9 +117,11 @@ class SlurmOptions:
             "stderr_to_stdout": True,
             "additional_parameters": extra,
         }
-        # From Slurm 22.05 on, srun no longer inherits this from sbatch.
         parameters["srun_args"] = [
-            f"--cpus-per-task={extra.get('cpus_per_task', parameters['cpus_per_task'])}"
+            # From Slurm 22.05 on, srun no longer inherits this from sbatch.
+            f"--cpus-per-task={extra.get('cpus_per_task', parameters['cpus_per_task'])}",
+            # It does inherit sbatch's --export, and would then drop whatever the setup lines have set.
+            "--export=ALL",
         ]
         for text in (self.partition, self.account, *self.sbatch):
             if text and not text.isprintable():

@@ -1,23 +1,30 @@
-"""Reads the state of runs from their folders alone, so it works however they were started."""
+"""Reads the state of runs from their folders, so it works however they were started."""
 
 import collections
-import json
+import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from batch_rl.dataset.discovery import SURVEY_DEPTH, PathLike, full_path, run_folders
 from batch_rl.dataset.faults import by_cause, missing_errors, unlisted_error
-from batch_rl.dataset.files import command_for
+from batch_rl.dataset.files import FileError, damaged
 from batch_rl.dataset.layout import RunFolder, numbered_files
 from batch_rl.dataset.lock import is_alive, read_status
+from batch_rl.dataset.manifest import read_manifest
 from batch_rl.errors import UserError
-from batch_rl.jobs._job import read_record
+from batch_rl.jobs._job import JobRecord, read_record
+from batch_rl.jobs._queue import queued_jobs
+from batch_rl.jobs.request import MAX_JOBS
 from batch_rl.runs.metrics import read_metrics
 from batch_rl.system.wording import format_duration, plain
 
 _SILENT_SECONDS = 900  # A live run that takes no step for this long is stalled.
 _TAIL_BYTES = 8192
+_QUEUE_SECONDS = 10  # The longest wait for squeue.
+
+# Returns the ids in Slurm's queue, or None if that cannot be read from here.
+Queue = Callable[[], set[str] | None]
 
 
 class RunState(NamedTuple):
@@ -30,6 +37,7 @@ class RunState(NamedTuple):
     latest_return: float | None
     seconds_left: float | None
     detail: str
+    unreadable: bool = False  # Whether a file that tells its state is damaged, or past a limit.
 
     @property
     def setting(self) -> str:
@@ -46,28 +54,46 @@ def read_states(path: PathLike) -> list[RunState]:
     root = full_path(path)
     if not (folders := [run for run in run_folders(root, SURVEY_DEPTH, nested=True) if _is_ours(run)]):
         raise UserError(f"{root} holds no runs." if root.is_dir() else f"{root} is not a folder.")
-    return [read_state(f, str(f.root.relative_to(root)) if f.root != root else root.name) for f in folders]
+    queue = functools.cache(_read_queue)
+    return [
+        read_state(f, str(f.root.relative_to(root)) if f.root != root else root.name, queue) for f in folders
+    ]
+
+
+def _read_queue() -> set[str] | None:
+    try:
+        return queued_jobs(everyones=True, seconds=_QUEUE_SECONDS)  # The runs may be a colleague's.
+    except UserError:
+        return None
 
 
 def _is_ours(folder: RunFolder) -> bool:
     return folder.looks_like_a_run() or folder.job_record.exists()
 
 
-def _read_progress(folder: RunFolder) -> tuple[int, int | None, list[int]]:
-    """Returns how many iterations have finished, how many are planned, and the shards' numbers.
+class _Progress(NamedTuple):
+    done: int = 0  # Iterations.
+    planned: int | None = None
+    shards: Sequence[int] = ()  # Their numbers.
+    written: float = 0  # When the manifest last changed.
 
-    It skips the slow check of the manifest's checksum.
-    """
+
+def _read_progress(folder: RunFolder) -> _Progress:
     try:
-        fields = json.loads(folder.manifest.read_bytes())
-    except FileNotFoundError:
-        if folder.iteration_files():
-            raise
-        return 0, None, []
-    return (
-        fields["iterations"],
-        fields["planned_iterations"],
-        [int(shard["index"]) for shard in fields["shards"]],
+        file = folder.manifest.stat()
+    except OSError as error:
+        if isinstance(error, FileNotFoundError) and not folder.iteration_files():
+            return _Progress()
+        raise damaged(folder.manifest, error) from error
+    return _read_once(folder, file.st_mtime, (file.st_ino, file.st_size, file.st_ctime_ns))
+
+
+@functools.lru_cache(MAX_JOBS)
+def _read_once(folder: RunFolder, written: float, _version: object) -> _Progress:
+    """Reads a manifest only when it has changed, since the launcher's live table asks every second."""
+    manifest = read_manifest(folder)
+    return _Progress(
+        manifest.iterations, manifest.planned_iterations, [shard.index for shard in manifest.shards], written
     )
 
 
@@ -81,20 +107,29 @@ def fault(folder: RunFolder, done: int, shards: Sequence[int]) -> str | None:
     return None
 
 
-def read_state(folder: RunFolder, name: str) -> RunState:
-    record, status = read_record(folder), read_status(folder)
+def read_state(folder: RunFolder, name: str, queue: Queue = lambda: None) -> RunState:
+    """Returns a run's state. A run whose files cannot be read has failed, so that it hides no other."""
+    record = read_record(folder)
     try:
-        done, planned, shards = _read_progress(folder)
-    except (OSError, KeyError, TypeError, ValueError) as error:
-        detail = f"manifest.json is {'missing' if isinstance(error, FileNotFoundError) else 'damaged'}."
-        detail += f" Run: {command_for('repair', folder)}"
-        return RunState(name, str(folder.root), "failed", 0, None, None, None, None, detail)
+        run = _read_state(folder, name, record, queue)
+    except UserError as error:
+        detail = str(error).replace(str(folder.manifest), folder.manifest.name)
+        missing = isinstance(error, FileError) and error.missing
+        run = RunState(name, str(folder.root), "failed", 0, None, None, None, None, detail, not missing)
+    if damage := record.get("damage"):
+        return run._replace(detail=f"{run.detail} {damage}".strip(), unreadable=True)
+    return run
+
+
+def _read_state(folder: RunFolder, name: str, record: JobRecord, queue: Queue) -> RunState:
+    status = read_status(folder)
+    done, planned, shards, written = _read_progress(folder)
     last = (read_metrics(folder, _TAIL_BYTES) or [{}])[-1]
     rate, left = last.get("train_steps_per_second"), None
     score = last.get("train_return", last.get("eval_return"))
     launched = record.get("launch_time", 0)
-    if launched > (folder.manifest.stat().st_mtime if planned else 0):  # The launch has the newer plan.
-        planned = record["iterations"]
+    if launched > (written if planned else 0):  # The launch has the newer plan.
+        planned = record.get("iterations", planned)
     complete = done > 0 and (planned is None or (done >= planned and last.get("iteration") == done - 1))
     if status and is_alive(status):
         silent = time.time() - status.get("progress_time", status["heartbeat"])
@@ -107,20 +142,37 @@ def read_state(folder: RunFolder, name: str) -> RunState:
         state, detail = "failed", problem
     elif complete:
         state, detail = "finished", ""
-    elif record.get("error") and (not status or record["error_time"] >= status["heartbeat"]):
-        state, detail = "failed", record["error"]
+    elif (error := record.get("error")) and (
+        not status or record.get("error_time", 0) >= status["heartbeat"]
+    ):
+        state, detail = "failed", error
     elif not status or launched > status["heartbeat"]:
         state = "stalled" if done else "not started"
-        detail = (
-            f"submitted as Slurm job {record['slurm_job']}"
-            if record.get("slurm_job")
-            else "not yet resumed" * bool(done)
-        )
+        detail = _slurm_advice(record, queue) or ("not yet resumed" if done else "")
     elif status["state"] == "failed":
         state, detail = "failed", status["error"]
     else:
-        state, detail = "stalled", "its process is gone" if status["state"] == "running" else "stopped"
+        cause = "its process is gone" if status["state"] == "running" else "stopped"
+        again = "Launch again" if launched else "Run its command again"
+        state, detail = "stalled", _slurm_advice(record, queue) or f"{cause}. {again} to resume it."
+    rate, score, left = map(_figure, (rate, score, left))
     return RunState(name, str(folder.root), state, done, planned, rate, score, left, detail)
+
+
+def _figure(value: object) -> float | None:
+    """Returns a number from a run's files, or None if it is not one that a table could show."""
+    return value if isinstance(value, int | float) and abs(value) < 1e30 else None
+
+
+def _slurm_advice(record: JobRecord, queue: Queue) -> str | None:
+    """Says whether Slurm will take up a run that is not running, and if not, what to do."""
+    if not (job := record.get("slurm_job")):
+        return None
+    if (queued := queue()) is None:
+        return f"submitted as Slurm job {job}. If that has left the queue, launch again to resume it."
+    if job in queued:
+        return f"in the queue as Slurm job {job}"
+    return f"Slurm job {job} has left the queue, as when cancelled or preempted. Launch again to resume it."
 
 
 def format_table(runs: Sequence[RunState], max_rows: int | None = None) -> str:
@@ -139,7 +191,9 @@ def format_table(runs: Sequence[RunState], max_rows: int | None = None) -> str:
     lines = [f"{'run':{width}}  {'state':11}  {'iterations':>10}  {'steps/s':>7}  {'return':>9}  {'left':>7}"]
     for setting, group in settings.items():
         rows = [f"{names[run]:{width}}  {_cells(run)}".rstrip() for run in group if run in shown]
-        lines += [f"{plain(setting)}: {_totals(group)}"] * bool(setting and rows) + rows
+        if setting and rows:
+            lines.append(f"{plain(setting)}: {_totals(group)}")
+        lines += rows
     return "\n".join([*lines, _totals(runs)])
 
 

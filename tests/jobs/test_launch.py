@@ -45,6 +45,7 @@ def test_seeds():
     ("cores", "gigabytes", "num_envs", "max_parallel", "expected"),
     [
         (2, 24, 1, None, (2, 1)),
+        (4, 24, 1, None, (5, 1)),
         (20, 64, 1, None, (5, 4)),
         (20, 4, 1, None, (2, 10)),
         (16, 64, 16, None, (3, 5)),
@@ -63,6 +64,58 @@ def test_jobs_on_accelerators_are_limited_by_their_room(monkeypatch):
     monkeypatch.setattr(resources, "usable_memory", lambda: 256 * 10**9)
     assert plan_slots(300, 1, None, gpu=True, room=(7,)) == (7, 9)
     assert plan_slots(300, 1, None, gpu=True, room=(40, 40)) == (32, 2)
+
+
+@pytest.mark.parametrize(
+    ("cores", "num_envs", "room", "expected"),
+    [
+        (8, 1, (40,), (5, 2)),
+        (9, 1, (40,), (5, 2)),
+        (6, 1, (), (5, 2)),
+        (24, 16, (40,), (5, 6)),
+        (4, 1, (40,), (3, 2)),
+        (8, 1, (4,), (4, 2)),
+        (1, 1, (40,), (1, 1)),
+    ],
+)
+def test_five_seeds_on_a_gpu_leave_no_straggler(monkeypatch, cores, num_envs, room, expected):
+    monkeypatch.setattr(resources, "usable_cores", lambda: cores)
+    monkeypatch.setattr(resources, "usable_memory", lambda: 64 * 10**9)
+    assert plan_slots(5, num_envs, None, gpu=True, room=room) == expected
+
+
+@pytest.mark.parametrize(("jobs", "at_once"), [(3, 3), (7, 7), (8, 4), (10, 5), (15, 5), (17, 4), (300, 4)])
+def test_a_short_last_round_joins_the_others(monkeypatch, jobs, at_once):
+    monkeypatch.setattr(resources, "usable_cores", lambda: 8)
+    monkeypatch.setattr(resources, "usable_memory", lambda: 64 * 10**9)
+    assert plan_slots(jobs, 1, None, gpu=True, room=(40,)).parallel == at_once
+
+
+def test_jobs_on_a_gpu_all_start_though_they_share_cores(tmp_path):
+    # Each waits until all five have started.
+    script = (
+        "import glob, time\nfor _ in range(1200):\n"
+        f"    if len(glob.glob('{tmp_path}/*/log.txt')) == 5: exit()\n    time.sleep(0.05)\nexit(1)"
+    )
+    jobs = [script_job(tmp_path / str(i), script) for i in range(5)]
+    supervisor = Supervisor(jobs, Slots(5, 2), Gpus(True, ("0",)), 0)
+    supervisor.run()
+    assert not supervisor.failed
+
+
+@pytest.mark.skipif(sys.platform != "linux" or len(core_ids()) < 2, reason="needs cores to pin")
+def test_jobs_are_pinned_only_to_cores_that_are_known_to_be_ours(tmp_path, monkeypatch):
+    script = "import os; print(sorted(os.sched_getaffinity(0)), os.environ['BATCH_RL_CORES_PER_RUN'])"
+
+    def seen(count):
+        jobs = [script_job(tmp_path / str(i), script) for i in range(count)]
+        Supervisor(jobs, Slots(count, 1), Gpus(), 0).run()
+        return [job.log.read_text().splitlines()[-1] for job in jobs]
+
+    monkeypatch.setattr("batch_rl.system.machine._cgroup_values", lambda *_: [])
+    assert seen(2) == [f"[{core}] 1" for core in core_ids()[:2]]
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "1")
+    assert seen(1) == [f"{core_ids()} 1"]
 
 
 def test_a_dry_run_and_refusals_write_nothing(tmp_path, capsys):
@@ -147,8 +200,7 @@ def test_launch_relaunch_and_offline(tmp_path, capsys):
     capsys.readouterr()
     assert cli("launch", f"--root={data}", "--seeds=1,3", *TINY, longer, "--max_retries=1") == 1
     assert (
-        f"CartPole-v1/1 failed 2 times: {game}/1/checkpoints/checkpoint.1.npz is damaged"
-        in capsys.readouterr().err
+        f"CartPole-v1/1 failed: {game}/1/checkpoints/checkpoint.1.npz is damaged" in capsys.readouterr().err
     )
     assert list(states(data, capsys).values()) == ["failed", "finished", "finished"]
 
@@ -193,7 +245,29 @@ def test_a_crashed_job_is_resumed_a_bounded_number_of_times(tmp_path):
     assert "out of memory" in supervisor.failed[job]
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize(("error", "tries"), [("UserError", 1), ("Crash", 2), ("ValueError", 2)])
+def test_a_job_is_tried_again_unless_it_was_refused(tmp_path, error, tries):
+    script = (
+        "from batch_rl.errors import *; from batch_rl.system.program import run_program\n"
+        f"def body(): raise {error}('Mend it.')\nrun_program(body)"
+    )
+    supervisor = Supervisor([job := script_job(tmp_path, script)], Slots(1, 1), Gpus(), max_retries=1)
+    supervisor.run()
+    assert job.log.read_text().count("$ ") == tries and supervisor.failed[job].endswith("Mend it.")
+
+
+def test_a_launch_that_cannot_use_wandb_starts_no_job(tmp_path, monkeypatch):
+    def refuse(project):
+        raise UserError("Log in first.")
+
+    monkeypatch.setattr("batch_rl.jobs.launch.import_wandb", refuse)
+    for executor in ("local", "slurm"):
+        with pytest.raises(UserError, match="Log in first"):
+            cli("launch", f"--root={tmp_path}", f"--executor={executor}", "--wandb", *TINY)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 @pytest.mark.slow
 def test_a_launcher_that_ends_leaves_no_jobs(tmp_path, capsys, number):
     command = [
@@ -214,7 +288,7 @@ def test_a_launcher_that_ends_leaves_no_jobs(tmp_path, capsys, number):
             assert list(states(tmp_path, capsys).values()) == ["running", "not started"]
             job = psutil.Process(read_status(folder)["pid"])
             launcher.send_signal(number)
-            assert launcher.wait(60) == (130 if number == signal.SIGINT else -9)
+            assert launcher.wait(60) == (143 if number == signal.SIGTERM else -9)
         finally:
             launcher.kill()
     wait_for(lambda: not job.is_running() or job.status() == psutil.STATUS_ZOMBIE)
@@ -230,6 +304,7 @@ def test_status_of_a_run_on_another_node(tmp_path, capsys):
         (5000, 0, "stalled"),
         (0, 5000, "stalled"),
     ]:
-        claim.write_text(json.dumps({"machine": "far", "progress_time": time.time() - progress_age}))
+        writer = {"machine": "far", "host": "far", "pid": 7}
+        claim.write_text(json.dumps({**writer, "progress_time": time.time() - progress_age}))
         os.utime(claim, (time.time() - heartbeat_age,) * 2)
         assert list(states(tmp_path, capsys).values()) == [expected]

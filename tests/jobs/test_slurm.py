@@ -4,15 +4,16 @@ import os
 import time
 
 import pytest
-from helpers import as_flags, cli, digests, manifest, run, wait_for
+from helpers import as_flags, cli, digests, run, wait_for
 
 from batch_rl import UserError
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.lock import is_alive, read_status
 from batch_rl.jobs._job import read_record
-from batch_rl.jobs._sbatch import queued_jobs
-from batch_rl.jobs.slurm_options import SlurmOptions, parse_minutes
-from batch_rl.jobs.status import read_state
+from batch_rl.jobs._queue import queued_jobs
+from batch_rl.jobs.slurm_options import SlurmOptions, clean_environment, parse_minutes
+from batch_rl.jobs.status import read_state, read_states
+from batch_rl.system.machine import CORES_PER_RUN
 
 # Now and not in a test: its import closes logging's streams, which during a test are pytest's.
 pytest.importorskip("submitit", reason="needs the slurm extra")
@@ -44,6 +45,21 @@ def test_time_limits(text, minutes):
 def test_bad_options_never_reach_a_job_script(options):
     with pytest.raises(UserError):
         SlurmOptions(**options).parameters(1)
+
+
+@pytest.mark.parametrize(
+    ("given", "passed"),
+    [
+        ("NONE", None),
+        ("PATH,HOME", None),
+        ("ALL,A=1", "ALL,A=1"),
+        ("A=1,B", "ALL,A=1,B"),
+        ("NONE,A=1", "ALL,A=1"),
+    ],
+)
+def test_sbatch_export_can_only_add_variables(monkeypatch, given, passed):
+    monkeypatch.setenv("SBATCH_EXPORT", given)
+    assert clean_environment().get("SBATCH_EXPORT") == passed
 
 
 def launch(root, *flags, steps=400, iterations=4):
@@ -121,13 +137,12 @@ def test_an_array_with_options_is_not_submitted_twice(tmp_path, capsys):
 
 @needs_slurm
 @pytest.mark.slow
-def test_a_requeued_job_ends_in_the_same_bytes(tmp_path):
+def test_a_requeued_job_ends_in_the_same_bytes(tmp_path, monkeypatch):
     folder = slurm(tmp_path / "slurm", "--time=30", steps=1500, iterations=12)
     assert wait_until_gone(folder, warnings=1).state == "finished"
     assert read_status(folder)["slurm_restarts"] == "1"
-    cores = manifest(folder.root)["shards"][0]["platform"]["cores"]
+    monkeypatch.setenv(CORES_PER_RUN, "1")  # As the job had.
     unbroken = launch(tmp_path / "local", "--seeds=1", steps=1500, iterations=12)
-    assert manifest(unbroken.root)["shards"][0]["platform"]["cores"] == cores
     assert digests(folder.root) == digests(unbroken.root)
 
 
@@ -144,10 +159,28 @@ def test_two_time_outs_with_no_new_shard_fail_and_name_the_time(tmp_path):
 @needs_slurm
 @pytest.mark.slow
 def test_a_job_that_finds_no_gpu_fails_at_once_and_a_refusal_is_reported(tmp_path):
-    state = wait_until_gone(slurm(tmp_path, "--gpus=1", "--setup=export JAX_PLATFORMS=cpu"))
-    assert (state.state, state.iteration) == ("failed", 0) and "asked for a GPU" in state.detail
+    (tmp_path / "jax_plugins").mkdir()
+    (tmp_path / "jax_plugins/cuda.py").write_text("def initialize(): raise RuntimeError('No cuDNN.')")
+    # The job starts with no variables, and the plugin is found only if srun keeps those that the script sets.
+    setup = f"--setup=export PYTHONPATH=$PYTHONPATH:{tmp_path}"
+    state = wait_until_gone(slurm(tmp_path, "--gpus=1", "--sbatch=export=NONE", setup))
+    assert (state.state, state.iteration) == ("failed", 0)
+    assert "asked for a GPU" in state.detail and "JAX says: RuntimeError: No cuDNN." in state.detail
     with pytest.raises(UserError, match=r"sbatch refused.*partition"):
         slurm(tmp_path, "--partition=nowhere")
+
+
+@needs_slurm
+@pytest.mark.slow
+def test_status_says_what_to_do_once_slurm_has_cancelled_a_job(tmp_path, capsys):
+    job = read_record(slurm(tmp_path, "--sbatch=begin=now+1hour"))["slurm_job"]
+    assert read_states(tmp_path)[0].detail == f"in the queue as Slurm job {job}"
+    run(["scancel", job])
+    wait_for(lambda: job not in queued_jobs())
+    assert "cancelled or preempted. Launch again" in read_states(tmp_path)[0].detail
+    capsys.readouterr()
+    slurm(tmp_path, "--dry_run")
+    assert "1 to run" in capsys.readouterr().out
 
 
 def shown(folder):
@@ -165,10 +198,12 @@ def test_a_launch_from_inside_an_allocation_onto_a_node_with_a_gpu(tmp_path, mon
         "SBATCH_ACCOUNT": "theirs",
         "SBATCH_PARTITION": "nowhere",
         "SBATCH_TIMELIMIT": "5",
+        "SBATCH_EXPORT": "NONE",
     }
     (tmp_path / "sitecustomize.py").write_text(
         "import os, sys\nif any('--base_dir' in word for word in sys.orig_argv):\n"
-        "    print(*(f'{name}={value}' for name, value in os.environ.items()), sep='\\n')"
+        "    print(*(f'{name}={value}' for name, value in os.environ.items()), sep='\\n')\n"
+        "    print('cores', sorted(os.sched_getaffinity(0)))"
     )
     with monkeypatch.context() as patch:
         patch.delenv("JAX_PLATFORMS", raising=False)
@@ -179,6 +214,8 @@ def test_a_launch_from_inside_an_allocation_onto_a_node_with_a_gpu(tmp_path, mon
     assert wait_until_gone(folder).state == "finished"
     seen = set((folder.root / "log.txt").read_text().splitlines())
     assert {"JAX_PLATFORMS=cpu", f"SLURM_CONF={os.environ['SLURM_CONF']}"} <= seen
+    # This Slurm has no cgroups and pins nothing. The job keeps to its one core, but claims no particular one.
+    assert {"BATCH_RL_CORES_PER_RUN=1", f"cores {sorted(os.sched_getaffinity(0))}"} <= seen
     assert not seen & {f"{name}={value}" for name, value in inherited.items()}
 
 

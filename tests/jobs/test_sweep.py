@@ -6,6 +6,7 @@ import pytest
 from helpers import BRIEF, as_flags, cli, digests, manifest, wait_for
 
 from batch_rl import UserError
+from batch_rl.jobs import _plan
 from batch_rl.jobs._sweep import _split_values
 from batch_rl.jobs.status import RunState, format_table, read_states
 
@@ -32,6 +33,25 @@ def test_each_combination_has_a_folder(launch, capsys):
     ]
 
 
+def test_a_long_sweep_builds_the_agents_at_its_ends_and_plays_once(tmp_path, monkeypatch, capsys):
+    built, played = [], []
+    build, play = _plan.build_trainer, _plan.random_play
+    monkeypatch.setattr(_plan, "build_trainer", lambda c, *a: built.append(c.agent.gamma) or build(c, *a))
+    monkeypatch.setattr(_plan, "random_play", lambda spec: played.append(spec) or play(spec))
+    values = [n / 1000 for n in (*range(950, 1000), *range(900, 950))]
+    sweep = f"--sweep=Agent.gamma={','.join(map(str, values))}"
+    cli("launch", f"--root={tmp_path}", "--gin_files=configs/cartpole.gin", "--seeds=1", sweep, "--dry_run")
+    assert (sorted(built), len(played)) == ([0.9, 0.999], 1)
+    assert re.findall(r"^Agent\.gamma=([\d.]+)/", capsys.readouterr().out, re.M) == list(map(str, values))
+
+
+def test_each_network_of_a_sweep_is_built(launch, monkeypatch):
+    built, build = [], _plan.build_trainer
+    monkeypatch.setattr(_plan, "build_trainer", lambda c, *a: built.append(c) or build(c, *a))
+    launch("--sweep=DQNNetwork.hidden_sizes=(2,),(3,),(4,)", "--sweep=subset=50%,top:50%", "--dry_run")
+    assert [config.bindings["DQNNetwork.hidden_sizes"] for config in built] == ["(2,)", "(3,)", "(4,)"]
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -39,6 +59,7 @@ def test_each_combination_has_a_folder(launch, capsys):
         (["--sweep=cql_loss.minq_weight=0.5,4"], "The sweep changes nothing"),
         (["--sweep=subset=1%,10%", "--subset=expert"], r"subset=expert\+10%"),
         (["--sweep=gin_files=configs/offline/quick.gin"], "NatureTorso takes frames"),
+        (["--sweep=subset=50%,shards:9"], "In the sweep's subset=shards_9: .*no shard 9"),
         (["--sweep=gamma=0.5"], "Cannot read"),
         (["--sweep=Agent.name=" + "x" * 300], "too long"),
     ],

@@ -3,10 +3,13 @@
 import os
 import sys
 
+import jax
 import pytest
-from helpers import train
+from helpers import TINY, cli, run, train, train_command
 
-from batch_rl.system.gpus import Gpus, find_gpus, jax_environment
+from batch_rl import UserError
+from batch_rl.agents.compute import choose_compute
+from batch_rl.system.gpus import RUNS_PER_DEVICE, Gpus, find_gpus, jax_environment
 
 
 @pytest.fixture
@@ -98,6 +101,74 @@ def test_jaxs_own_reason_is_shown_when_cuda_fails(machine):
         TWO, "echo 'Traceback:' >&2; echo 'RuntimeError: Unable to load cuDNN. Is it installed?' >&2; exit 1"
     )
     assert find_gpus().note.endswith("JAX says: RuntimeError: Unable to load cuDNN. Is it installed?")
+
+
+FAILS = "echo 'RuntimeError: No cuDNN.' >&2; exit 1"
+
+
+@pytest.fixture
+def fallen_back(monkeypatch):
+    """JAX is on the CPU, and nobody asked for that."""
+    before = jax.config.jax_platforms
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    jax.config.update("jax_platforms", None)
+    yield
+    jax.config.update("jax_platforms", before)
+
+
+@pytest.mark.usefixtures("fallen_back")
+@pytest.mark.parametrize(
+    ("driver", "answer", "environment", "reason"),
+    [
+        (TWO, FAILS, {}, "JAX says: RuntimeError: No cuDNN"),
+        (BROKEN, FAILS, {"CUDA_VISIBLE_DEVICES": "0"}, "JAX says: RuntimeError: No cuDNN"),
+        (BROKEN, FAILS, {"SLURM_JOB_GPUS": "0"}, "JAX says: RuntimeError: No cuDNN"),
+        (BROKEN, False, {"SLURM_STEP_GPUS": "0"}, "pip install"),
+        (TWO, False, {"CUDA_VISIBLE_DEVICES": "0"}, "pip install"),
+        (TWO, True, {RUNS_PER_DEVICE: "5"}, "failed in this process"),
+    ],
+)
+def test_a_run_that_was_given_a_gpu_never_takes_the_cpu(machine, driver, answer, environment, reason):
+    machine(driver, answer, **environment)
+    with pytest.raises(UserError, match=f"{reason}.*set JAX_PLATFORMS=cpu"):
+        choose_compute("auto")
+    jax.config.update("jax_platforms", "cpu")
+    assert choose_compute("xla").path == "xla"
+
+
+@pytest.mark.usefixtures("fallen_back")
+@pytest.mark.parametrize(
+    ("driver", "answer", "environment"),
+    [
+        (TWO, False, {}),
+        (BROKEN, FAILS, {}),
+        (BROKEN, False, {"CUDA_VISIBLE_DEVICES": "0"}),
+        (TWO, FAILS, {"CUDA_VISIBLE_DEVICES": "", "SLURM_JOB_GPUS": "0"}),
+        (TWO, FAILS, {"CUDA_VISIBLE_DEVICES": "NoDevFiles"}),
+    ],
+)
+def test_a_run_that_was_given_none_takes_the_cpu(machine, driver, answer, environment):
+    machine(driver, answer, **environment)
+    assert choose_compute("xla").path == "xla"
+
+
+def test_a_launch_where_cuda_fails_starts_no_job(machine, tmp_path):
+    machine(TWO, FAILS)
+    with pytest.raises(UserError, match="JAX says: RuntimeError: No cuDNN"):
+        cli("launch", f"--root={tmp_path}/runs", "--gin_files=configs/cartpole.gin")
+    assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.slow
+def test_the_real_jax_with_a_plugin_that_fails(tmp_path, monkeypatch):
+    (tmp_path / "jax_plugins").mkdir()
+    (tmp_path / "jax_plugins/cuda.py").write_text("def initialize(): raise RuntimeError('No cuDNN.')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "99")
+    monkeypatch.delenv("JAX_PLATFORMS", raising=False)
+    result = run(train_command(tmp_path / "run", *TINY, config="cartpole.gin"))
+    assert result.returncode == 1 and "JAX says: RuntimeError: No cuDNN" in result.stderr.splitlines()[-1]
+    assert not (tmp_path / "run").exists()
 
 
 def test_jaxs_environment_adds_to_the_users_and_is_put_back(monkeypatch):
