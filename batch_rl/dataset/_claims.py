@@ -73,6 +73,17 @@ def _is_sound(claim: Claim) -> bool:
     )
 
 
+def create_claim(path: Path, claim: Claim) -> None:
+    """Raises FileExistsError if another process was first. A full disk leaves no empty claim to be waited for."""
+    file = patiently(lambda: path.open("x"))
+    try:
+        with file:
+            json.dump(claim, file)
+    except OSError:
+        path.unlink(missing_ok=True)
+        raise
+
+
 def replace_claim(path: Path, claim: Claim) -> None:
     temporary = path.with_suffix(".new")
     patiently(lambda: temporary.write_text(json.dumps(claim)))

@@ -6,7 +6,6 @@ A writer that was wrongly given up for dead finds the newer generation before it
 """
 
 import contextlib
-import json
 import os
 import shutil
 import socket
@@ -18,7 +17,7 @@ from typing import Any, Self
 
 import psutil
 
-from batch_rl.dataset._claims import Claim, list_claims, patiently, read_claim, replace_claim
+from batch_rl.dataset._claims import Claim, create_claim, list_claims, patiently, read_claim, replace_claim
 from batch_rl.dataset.files import write_failed
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.errors import UserError
@@ -155,8 +154,7 @@ class RunLock:
             if claims:
                 self._outwait(claims[-1])
             self._path = self._folder.lock / f"{int(claims[-1].stem) + 1 if claims else 0}.json"
-            with patiently(lambda: self._path.open("x")) as file:
-                json.dump(self._status, file)
+            create_claim(self._path, self._status)
         except FileExistsError:
             raise self._busy({}) from None
         except OSError as error:

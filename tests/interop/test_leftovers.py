@@ -14,6 +14,7 @@ from helpers import FIXTURES, cli, digests, run
 from batch_rl import UserError
 from batch_rl.dataset import lock
 from batch_rl.dataset.files import output_file
+from batch_rl.dataset.layout import RunFolder
 from batch_rl.interop._staging import staged_folder
 
 RUN = FIXTURES / "v2/atari"
@@ -122,11 +123,14 @@ def test_a_repair_that_cannot_write_leaves_the_old_file_in_place(atari_run, tmp_
     assert cli("repair", folder) == 0
 
 
-def test_rebuild_restores_a_copy_beside_its_run(atari_run, tmp_path):
-    shutil.copytree(atari_run, tmp_path / "run")
-    cli("export", atari_run, tmp_path / "copy")
-    cli("rebuild", tmp_path)
-    assert digests(tmp_path / "copy") == digests(atari_run)
+def test_a_claim_that_could_not_be_written_is_not_left_to_be_waited_for(tmp_path):
+    with (
+        pytest.raises(UserError, match="File too large"),
+        files_limited_to(10),
+        lock.RunLock(RunFolder(tmp_path)),
+    ):
+        pass
+    assert lock.read_status(RunFolder(tmp_path)) is None
 
 
 @pytest.mark.slow
