@@ -5,7 +5,9 @@ import contextlib
 import email.utils
 import gzip
 import http.server
+import shutil
 import signal
+import ssl
 import subprocess
 import sys
 import threading
@@ -14,7 +16,8 @@ import traceback
 import types
 
 import pytest
-from helpers import FIXTURES, cli, digests
+import requests
+from helpers import FIXTURES, cli, digests, run
 
 from batch_rl import UserError
 from batch_rl.system.address import parse_address
@@ -62,8 +65,10 @@ def files(tmp_path_factory):
 
 
 @contextlib.contextmanager
-def serving(files):
+def serving(files, tls=None):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         server.files, server.asked, server.script = files, [], lambda _: False
         server.host = f"127.0.0.1:{server.server_port}"
         server.url = f"http://{server.host}/data"
@@ -188,6 +193,24 @@ def test_a_redirect_to_another_server_gets_no_secret(web, files, tmp_path):
         pull(f"http://me:{SECRET}@{web.host}/data?{QUERY}", tmp_path)
     assert [(r.headers["Authorization"], r.query) for r in other.asked] == [(None, "")] * 2
     assert all(r.headers["User-Agent"].startswith("batch_rl/") for r in [*web.asked, *other.asked])
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+def test_a_certificate_is_refused_until_its_authority_is_named(web, files, tmp_path, monkeypatch):
+    key, certificate, tls = (
+        tmp_path / "key",
+        tmp_path / "certificate",
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER),
+    )
+    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    run(["openssl", *request.split(), "-keyout", key, "-out", certificate], check=True)
+    tls.load_cert_chain(certificate, key)
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", requests.certs.where())
+    with serving(files, tls) as server:
+        with pytest.raises(UserError, match=r"certificate was refused.*set SSL_CERT_FILE"):
+            pull(f"https://{server.host}/data", tmp_path)
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        pull(f"https://{server.host}/data", tmp_path)
 
 
 def test_a_server_that_compresses_unasked(web, tmp_path):

@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import os
 import re
 import ssl
 from collections.abc import Sequence
@@ -37,9 +38,12 @@ class WebStore(Store):
     def read(self, name: str, start: int = 0) -> Chunks:
         url = f"{self._address}/{quote(name)}?{self._address.query}".removesuffix("?")
         headers = {"Range": f"bytes={start}-"} if start else {}
+        verify = os.environ.get("SSL_CERT_FILE") or None  # Given here, it wins over REQUESTS_CA_BUNDLE.
         with (
             self._failing("read", name),
-            self._session.get(url, headers=headers, stream=True, timeout=self._timeout) as reply,
+            self._session.get(
+                url, headers=headers, stream=True, timeout=self._timeout, verify=verify
+            ) as reply,
         ):
             if start and reply.status_code == http.HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
                 return
