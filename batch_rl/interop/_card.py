@@ -112,7 +112,7 @@ def card_text(places: Mapping[str, Run], published: Sequence[PublishedRun], url:
         frames=format_bytes(sum(run.frame_bytes for run in published)),
         opener="open_games" if atari and len(games) > 1 else "open_dataset",
         returns=_table(("Game", "Agent", "Seeds", "Steps", "Mean return", "Last shard's"), _returns(runs)),
-        variants=_differences(variants.values()),
+        variants=_differences(variants),
         url=shlex.quote(url or "URL"),
         about_url="" if url else _ABOUT_URL,
         protocols=_table(("Games", "Agent", "Protocol", "Environment"), _protocols(runs)),
@@ -124,16 +124,17 @@ def card_text(places: Mapping[str, Run], published: Sequence[PublishedRun], url:
     )
 
 
-def _differences(variants: Iterable[Variant]) -> str:
-    rows = [(variant.label, variant.differences) for variant in variants if variant.differences]
-    return _VARIANTS.format(table=_table(("Agent", "What differs"), rows)) if rows else ""
+def _differences(variants: Mapping[str, Variant]) -> str:
+    first_places = {variant: place for place, variant in reversed(list(variants.items()))}
+    rows = sorted((*variant, place) for variant, place in first_places.items() if variant.differences)
+    return _VARIANTS.format(table=_table(("Agent", "What differs", "Its first run"), rows)) if rows else ""
 
 
 def _returns(labelled: Sequence[tuple[str, Manifest]]) -> Iterable[tuple[str, ...]]:
     groups: dict[tuple[str, str], list[Manifest]] = {}
     for agent, manifest in labelled:
         groups.setdefault((_game(manifest), agent), []).append(manifest)
-    for names, runs in groups.items():
+    for names, runs in sorted(groups.items()):
         means = (
             statistics.fmean([s.mean_return for s in m.shards], [s.episodes for s in m.shards]) for m in runs
         )

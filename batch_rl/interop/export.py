@@ -6,8 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from batch_rl.dataset.arguments import check_positive
-from batch_rl.dataset.discovery import PathLike, full_path, named_folder
-from batch_rl.dataset.reader import Dataset, open_runs, read_runs, step_index
+from batch_rl.dataset.copies import copy_note, find_copies
+from batch_rl.dataset.discovery import PathLike, find_data, full_path, named_folder
+from batch_rl.dataset.manifest import Run
+from batch_rl.dataset.reader import Dataset, open_runs, step_index
 from batch_rl.dataset.shard import MAX_ROWS
 from batch_rl.errors import UserError
 from batch_rl.interop._card import SUBSET_WARNING, subset_of
@@ -37,15 +39,15 @@ def export(
     if shard_rows > MAX_ROWS:
         raise UserError(f"--shard_rows must be at most {MAX_ROWS:,}.")
     final = full_path(destination)
-    runs = read_runs(source)
+    runs, lines = _runs_and_notes(source)
     if format_name == "minari":
         name = dataset_id(final)
         data = open_runs(runs).subset(subset, seed)
         with staged_folder(final, [folder.root for folder, _ in runs]) as staging:
             export_minari(data, staging, name, on_progress)
-        return [f"Wrote {final}: {_size(data)}, in {data.num_episodes:,} episodes"]
+        return [*lines, f"Wrote {final}: {_size(data)}, in {data.num_episodes:,} episodes"]
 
-    lines, smallest = [], shard_rows
+    smallest = shard_rows
     with staged_folder(final, [folder.root for folder, _ in runs]) as staging:
         for number, run in enumerate(runs):
 
@@ -82,7 +84,7 @@ def publish(
     `destination` is a folder, or the address of a store such as `s3://bucket/name`, whose library gets
     `options`.
     """
-    runs = read_runs(source)
+    runs, notes = _runs_and_notes(source)
     places, store = places_of(runs, named_folder(source)), open_store(destination, options)
     has_card = True
     if isinstance(store, FolderStore):
@@ -100,6 +102,7 @@ def publish(
     )
     in_place = "" if published[0].is_packed else ", and `batch-rl rebuild` does so in place"
     return [
+        *notes,
         f"Wrote {store.name}: {counted(len(runs), 'run')}, {steps:,} steps, {format_bytes(size)}, without frames. "
         f"`batch-rl pull` fetches and restores them{in_place}.",
         *([f"Note: {SUBSET_WARNING}"] if any(subset_of(manifest) for _, manifest in runs) else []),
@@ -107,6 +110,13 @@ def publish(
         if has_card
         else "Note: It already had a README.md, which was left as it was. An export to a folder has the dataset card.",
     ]
+
+
+def _runs_and_notes(source: PathLike) -> tuple[list[Run], list[str]]:
+    """Returns the runs to export, and a note on each copy or backup that is left out."""
+    runs = find_data(source)
+    copies = find_copies(runs, same_scores=False)
+    return [run for run in runs if run[0] not in copies], [f"Note: {copy_note(*c)}" for c in copies.items()]
 
 
 def _size(data: Dataset) -> str:

@@ -51,7 +51,7 @@ def test_experiments_of_one_name_are_kept_apart(plain, other, difference):
     places = {"all/1": run(1, 1, **plain), "all/2": run(2, 3, **plain), "all/3": run(3, 20, **other)}
     card = card_text(places, [], None)
     assert returns(card) == [("dqn (1)", "1, 2", "2.0"), ("dqn (2)", "3", "20.0")]
-    assert f"| dqn (2) | {difference} |" in card and "alice" not in card
+    assert f"| dqn (2) | {difference} | all/3 |" in card and "alice" not in card
 
 
 def test_data_without_settings_is_told_apart_by_its_folders():

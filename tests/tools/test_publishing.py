@@ -167,6 +167,15 @@ def test_pulling_again_replaces_a_damaged_file(root, exports, tmp_path, kind):
     assert [path.read_bytes() for path in tmp_path.glob("*/*/set_aside/*/*/*")] == [b"xx"]
 
 
+def test_a_copy_beside_its_run_is_rebuilt_but_not_published(root, exports, tmp_path, capsys):
+    shutil.copytree(root / "Pong/1", tmp_path / "both/run")
+    shutil.copytree(exports / "plain/Pong/1", tmp_path / "both/backup")
+    cli("export", tmp_path / "both", tmp_path / "out")
+    assert "backup is a copy of" in capsys.readouterr().out and not (tmp_path / "out/backup").exists()
+    cli("rebuild", tmp_path / "both")
+    assert digests(tmp_path / "both/backup") == digests(root / "Pong/1")
+
+
 def edit_index(folder, change):
     index = json.loads((folder / "index.json").read_text())
     change(index["runs"][0])
