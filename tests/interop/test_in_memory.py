@@ -7,6 +7,7 @@ import pytest
 from helpers import cli, run_with, toy_episode, write_games, write_toy
 
 from batch_rl import UserError, open_dataset
+from batch_rl.interop.d3rlpy import to_episodes
 
 
 @pytest.mark.slow
@@ -150,3 +151,12 @@ print(json.dumps([agent.observation_shape, d3rlpy.metrics.EnvironmentEvaluator(e
 def test_d3rlpy_evaluates_in_our_environment():
     shape, score = run_with("d3rlpy", EVALUATOR)
     assert shape == [4, 84, 84] and -3 <= score < 0  # An untrained agent loses a point every 35 steps or so.
+
+
+def test_more_frames_than_d3rlpy_could_keep_are_refused(tmp_path, monkeypatch):
+    data = open_dataset(write_toy(tmp_path, [toy_episode(0, 99)]))
+    monkeypatch.setattr(
+        "batch_rl.interop.d3rlpy.usable_memory", lambda: data.episodes[0].observations.nbytes / 10
+    )
+    with pytest.raises(UserError, match=r"data\.subset\('5%'\)"):
+        to_episodes(data)
