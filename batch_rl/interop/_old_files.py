@@ -159,7 +159,7 @@ def scan_shard(number: int, files: Files, spec: EnvironmentSpec, on_rows: Callab
     blanks: list[Array] = []
     ends: list[Array] = []
     for chunk in frame_chunks(files["observation"], spec, rows):
-        blanks.append(~chunk.reshape(len(chunk), -1).any(axis=1))
+        blanks.append(np.logical_not(chunk.reshape(len(chunk), -1).any(axis=1)))
         ends = [*(ends or chunk[:1]), *chunk[-2:]]
         del ends[1:-2]
         on_rows(sum(map(len, blanks)) / rows)

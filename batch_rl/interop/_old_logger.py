@@ -19,7 +19,8 @@ from batch_rl.interop._old_files import Scan
 
 _ROWS_IN_2019 = 1_000_000
 _LAST_2019_SHARD = 50
-_CLEARLY = 2  # A frame is clearly nearer to one frame than to another if the distances differ by this factor.
+# By what factor a frame must be nearer to one place than to the other. The first leads to a join, so it is stricter.
+_TO_MOVE, _TO_STAY = 4, 2
 
 
 def neighbours(scans: Sequence[Scan]) -> list[tuple[Scan | None, Scan]]:
@@ -74,7 +75,7 @@ def _last_row_is_misplaced(previous: Scan | None, scan: Scan) -> int:
     if not (distances and own.any() and last.any()):
         return 0
     step = np.abs(last - own).sum()
-    return int(_CLEARLY * max(distances) < step) - int(_CLEARLY * step < min(distances))
+    return int(_TO_MOVE * max(distances) < step) - int(_TO_STAY * step < min(distances))
 
 
 def rows_before_stale(scans: Sequence[Scan]) -> int | None:
