@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from batch_rl.dataset import limits
 from batch_rl.dataset.files import atomic_write, parsing
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.errors import UserError
@@ -20,7 +21,6 @@ from batch_rl.errors import UserError
 NEWEST_FORMAT = 2
 NUM_ALE_ACTIONS = 18
 _NEWER_FIELDS = ("mode", "difficulty", "noop_max")
-_MAX_BYTES = 256 * 2**20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +87,12 @@ def format_of(spec: EnvironmentSpec) -> int:
 def parse_spec(fields: Mapping[str, Any]) -> EnvironmentSpec:
     """Builds a spec from the result of `spec_fields`, also after JSON has turned its tuples into lists."""
     values: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in fields.items()}
-    return EnvironmentSpec(**values)
+    spec = EnvironmentSpec(**values)
+    limits.check_count("stack_size", spec.stack_size, limits.MAX_STACK, least=1)
+    for size in spec.observation_shape:
+        limits.check_count("frame's side", size, limits.MAX_FRAME_BYTES, least=1)
+    limits.check_count("frame's size in bytes", spec._frame_bytes, limits.MAX_FRAME_BYTES, least=1)
+    return spec
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
@@ -225,15 +230,13 @@ def write_manifest(folder: RunFolder, manifest: Manifest, *, spare: bool = False
 def read_manifest(folder: RunFolder, *, spare: bool = False) -> Manifest:
     path = folder.spare_manifest if spare else folder.manifest
     with parsing(path):
-        if path.stat().st_size > _MAX_BYTES:
-            raise ValueError(f"larger than {_MAX_BYTES >> 20} MB")
-        return parse_manifest(path.read_bytes(), path)
+        return parse_manifest(limits.read_json_bytes(path), path)
 
 
 def parse_manifest(text: str | bytes, path: Path) -> Manifest:
     """Parses a manifest and checks its version and checksum. Errors name `path` as the file that it came from."""
     with parsing(path):
-        fields = dict(json.loads(text))
+        fields = dict(limits.parse_json(text))
         check_version(fields["format_version"], path)
         if fields.pop("checksum") != _digest(fields):
             raise ValueError("its checksum does not match; a manifest must not be edited")
@@ -241,7 +244,26 @@ def parse_manifest(text: str | bytes, path: Path) -> Manifest:
         fields["environment"] = parse_spec(fields["environment"])
         fields["missing"] = tuple(fields["missing"])
         fields["shards"] = tuple(ShardInfo(**shard) for shard in fields["shards"])
-        return Manifest(**fields)
+        manifest = Manifest(**fields)
+        check_counts(manifest)
+        return manifest
+
+
+def check_counts(manifest: Manifest) -> None:
+    """Raises ValueError if a number that readers loop over, or allocate by, is past its limit."""
+    limits.check_count("number of iterations", manifest.iterations, limits.MAX_ITERATIONS)
+    limits.check_count(
+        "number of planned iterations", manifest.planned_iterations or 0, limits.MAX_ITERATIONS
+    )
+    for change in dict(manifest.source or {}).get("platforms", ()):
+        limits.check_count("platform's first iteration", change["first_iteration"], limits.MAX_ITERATIONS)
+    for shard in manifest.shards:
+        limits.check_count("shard's index", shard.index, limits.MAX_ITERATIONS - 1)
+        limits.check_count("shard's first row", shard.first_row, limits.MAX_RUN_ROWS)
+        for name in ("rows", "steps", "episodes"):
+            limits.check_count(
+                f"shard's number of {name}", getattr(shard, name), limits.MAX_SHARD_ROWS, least=1
+            )
 
 
 def check_version(version: object, path: object) -> None:

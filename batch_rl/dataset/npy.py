@@ -15,9 +15,12 @@ from numpy.typing import DTypeLike
 
 from batch_rl.dataset.compression import crc32
 from batch_rl.dataset.files import parsing
+from batch_rl.dataset.limits import check_inflated, parse_json
 from batch_rl.system.arrays import Array
 
-_MAX_MEMBER_BYTES = 16 * 2**30
+HEADER_BYTES = 4096  # More than any `.npy` header of ours takes.
+# Weights hardly compress. So an archive of them may inflate to this many bytes, plus this many times its size.
+_SMALL_BYTES, _MAX_RATIO = 64 * 10**6, 20
 # numpy reads a header with Python's own parser, which in Python 3.11 can fail if two threads use it at once.
 _HEADER_LOCK = threading.Lock()
 os.register_at_fork(
@@ -69,19 +72,31 @@ def write_archive(file: BinaryIO, arrays: Mapping[str, Array], *, compress: bool
             archive.writestr(zipfile.ZipInfo(f"{name}.npy"), npy_bytes(array), method)
 
 
-def read_archive(path: Path, names: tuple[str, ...] | None = None) -> dict[str, Array]:
-    """Reads the named arrays of an `.npz`, or all. The zip format's own CRCs guard their bytes."""
+def read_archive(path: Path, most_bytes: Mapping[str, int] | None = None) -> dict[str, Array]:
+    """Reads the arrays of an `.npz`: all, or those that `most_bytes` gives a limit for. The zip's CRCs guard them."""
     with parsing(path), zipfile.ZipFile(path) as archive:
-        members = archive.namelist() if names is None else [f"{name}.npy" for name in names]
-        return {member.removesuffix(".npy"): parse_npy(_read_member(archive, member)) for member in members}
+        # Checking the claimed sizes is enough, since zipfile returns no more than those.
+        if most_bytes is None:
+            members = archive.infolist()
+            most = _SMALL_BYTES + _MAX_RATIO * path.stat().st_size
+            check_inflated("it", sum(member.file_size for member in members), most)
+        else:
+            members = [archive.getinfo(f"{name}.npy") for name in most_bytes]
+            for member, (name, most) in zip(members, most_bytes.items(), strict=True):
+                check_inflated(name, member.file_size, most + HEADER_BYTES)
+        return {
+            info.filename.removesuffix(".npy"): parse_npy(_read_member(archive, info)) for info in members
+        }
 
 
-def _read_member(archive: zipfile.ZipFile, member: str) -> bytes:
-    info = archive.getinfo(member)
+def archive_names(path: Path) -> list[str]:
+    with parsing(path), zipfile.ZipFile(path) as archive:
+        return [member.removesuffix(".npy") for member in archive.namelist()]
+
+
+def _read_member(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> bytes:
     if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise ValueError("unknown compression")
-    if info.file_size > _MAX_MEMBER_BYTES:
-        raise ValueError(f"{member} claims {info.file_size} bytes")
     with archive.open(info) as stream:
         # In pieces, so that memory follows the bytes that are there and not the size that is claimed.
         return b"".join(iter(lambda: stream.read(2**24), b""))
@@ -93,4 +108,4 @@ def json_array(value: object) -> Array:
 
 
 def parse_json_array(array: Array) -> Any:
-    return json.loads(array.tobytes())
+    return parse_json(array.tobytes())

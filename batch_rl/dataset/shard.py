@@ -1,8 +1,9 @@
 """Reads one shard, inflating only the blocks that are asked for."""
 
 import gzip
+import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -10,23 +11,48 @@ from typing import NamedTuple
 import numpy as np
 
 from batch_rl.dataset.compression import Buffer, CompressionError, compress, inflate
-from batch_rl.dataset.episode import BLOCK_ROWS, BlockEpisode, count_blocks
+from batch_rl.dataset.episode import BLOCK_ROWS, RAM_BYTES, BlockEpisode, count_blocks
 from batch_rl.dataset.files import damaged, parsing
 from batch_rl.dataset.layout import SHARD_FIELDS, RunFolder
-from batch_rl.dataset.manifest import Manifest, ShardInfo
-from batch_rl.dataset.npy import checksum, parse_npy, read_archive
+from batch_rl.dataset.limits import check_inflated
+from batch_rl.dataset.manifest import EnvironmentSpec, Manifest, ShardInfo
+from batch_rl.dataset.npy import HEADER_BYTES, checksum, read_archive, read_npy_header
 from batch_rl.dataset.shared import Shelf
 from batch_rl.frames.blocks import BlockFile, BlockReads, Stretch
 from batch_rl.frames.tiles import TiledFrames
 from batch_rl.system.arrays import Array
+from batch_rl.system.wording import format_bytes
 
 MAX_ROWS = 20_000_000  # The most rows that are accepted from a shard whose size no manifest gives.
 _TABLE_BYTES_PER_ROW = 4
+_MAX_STATE_BYTES = 2**15  # ALE's saved states take about 8 kB.
+# The file has passed its own CRC by then, so its bytes are as someone wrote them.
+_OF_ANOTHER = "does not match the manifest: it is of another shard, run or game"
 
 
 def read_shard_array(path: Path, max_rows: int) -> Array:
+    """Reads one of a shard's small files, which have a number of at most 8 bytes for each row."""
+    most = 8 * max_rows + HEADER_BYTES
     with parsing(path), gzip.open(path) as file:
-        return parse_npy(file.read(8 * max_rows + 4096))  # More than any of the small files holds.
+        if path.stat().st_size > 2 * most:
+            raise ValueError(f"it is larger than the limit of {format_bytes(2 * most)} for {max_rows:,} rows")
+        shape, dtype = read_npy_header(file)
+        size = math.prod(shape) * dtype.itemsize
+        check_inflated("it", size, most)
+        # One byte more than there should be, which makes gzip reach the end and check its CRC.
+        if len(data := file.read(size + 1)) > size:
+            raise ValueError(f"it inflates past the limit of {format_bytes(size)} that its header sets")
+        return np.frombuffer(data, dtype).reshape(shape)
+
+
+def sidecar_limits(spec: EnvironmentSpec, rows: int, episodes: int, names: Iterable[str]) -> dict[str, int]:
+    """Returns the most bytes that each of these arrays can take, in the sidecar of a shard of that size."""
+    larger = {
+        "final_frame": episodes * spec._frame_bytes,
+        "start_state": episodes * (_MAX_STATE_BYTES if spec.kind == "atari" else 8),
+        "ram": (rows + episodes) * RAM_BYTES,
+    }
+    return {name: larger.get(name, 8 * (rows + episodes)) for name in names}
 
 
 class EpisodeTable(NamedTuple):
@@ -78,24 +104,26 @@ class Shard:
         path = self.folder.shard_file(name, self.info.index)
         values = read_shard_array(path, self.info.rows)
         if checksum(values) != self.info.checksums[name]:
-            raise damaged(path, "its checksum does not match the manifest")
+            raise damaged(path, f"its checksum {_OF_ANOTHER}")
         return values
 
     def read_sidecar(self, *names: str) -> list[Array]:
         path = self.folder.sidecar(self.info.index)
-        arrays = read_archive(path, names)
+        arrays = read_archive(path, sidecar_limits(self.spec, self.info.rows, self.info.episodes, names))
         for name, values in arrays.items():
             if name != "block_size" and checksum(values) != self.info.checksums[name]:
-                raise damaged(path, f"the checksum of {name} does not match the manifest")
+                raise damaged(path, f"the checksum of {name} {_OF_ANOTHER}")
         return list(arrays.values())
 
     def read_all_but_frames(self) -> Array:
         """Checks every file of the shard except its frames. Returns the compressed size of each gzip member."""
         for name in SHARD_FIELDS[1:]:
             self.read_array(name)
-        return self.read_sidecar(
-            "block_size", *(name for name in self.info.checksums if name not in SHARD_FIELDS)
-        )[0]
+        return self.read_whole_sidecar()["block_size"]
+
+    def read_whole_sidecar(self) -> dict[str, Array]:
+        names = [*(name for name in self.info.checksums if name not in SHARD_FIELDS), "block_size"]
+        return dict(zip(names, self.read_sidecar(*names), strict=True))
 
     def start_states(self) -> list[bytes]:
         """Returns each episode's start state: ALE's state before the reset, or Gymnasium's reset seed."""
@@ -105,7 +133,15 @@ class Shard:
     @cached_property
     def table(self) -> EpisodeTable:
         names = ("episode_first_row", "episode_length", "episode_return", "episode_truncated")
-        return EpisodeTable(*self.read_sidecar(*names))
+        table = EpisodeTable(*self.read_sidecar(*names))
+        if (
+            any(column.shape != (self.info.episodes,) for column in table)
+            or table.length.sum() != self.info.steps
+        ):
+            raise damaged(
+                self.folder.sidecar(self.info.index), "its episodes are not those that the manifest counts"
+            )
+        return table
 
     @cached_property
     def actions(self) -> memoryview:

@@ -31,7 +31,7 @@ def check_share(name: str, runs: Sequence[Run], before: Selection, after: Select
     """Checks that "paper:N%", which selected `after` from `before`, took about N% of each run's steps."""
     percent = name.removeprefix("paper:")
     had, kept = (np.bincount(rows.run, rows.steps, len(runs)) for rows in (before, after))
-    for number in np.flatnonzero(had):
+    for number in np.flatnonzero(had).tolist():
         taken = 100 * kept[number] / had[number]
         if not _LEAST_SHARE <= taken / float(percent[:-1]) <= _MOST_SHARE:
             raise UserError(
@@ -47,7 +47,7 @@ def check_millions(name: str, runs: Sequence[Run], before: Selection) -> None:
     Its last million may be partial, as 2019's shard 50 is, unless that is all there is.
     """
     named = [int(number) for number in name.removeprefix("million:").split("-")]
-    for folder, manifest in (runs[number] for number in np.unique(before.run)):
+    for folder, manifest in (runs[number] for number in np.unique(before.run).tolist()):
         first, end = manifest.shards[0].first_row, manifest.num_rows
         if end < _MILLION / _MOST_SHARE or named[-1] * _MILLION >= end or (named[0] + 1) * _MILLION <= first:
             raise UserError(

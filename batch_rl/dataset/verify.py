@@ -10,8 +10,8 @@ from batch_rl.dataset.episode import BLOCK_ROWS, count_blocks
 from batch_rl.dataset.files import damaged, parsing
 from batch_rl.dataset.layout import SHARD_FIELDS, RunFolder
 from batch_rl.dataset.manifest import Manifest, ShardInfo
-from batch_rl.dataset.npy import checksum, read_archive
-from batch_rl.dataset.shard import MAX_ROWS, Shard, read_shard_array
+from batch_rl.dataset.npy import archive_names, checksum, read_archive
+from batch_rl.dataset.shard import MAX_ROWS, Shard, read_shard_array, sidecar_limits
 from batch_rl.dataset.shard_writer import frames_header, invalid_range
 from batch_rl.errors import UserError
 from batch_rl.system.arrays import Array
@@ -46,8 +46,7 @@ def verify_shard(shard: Shard, *, quick: bool = False) -> list[UserError]:
     if quick:
         return problems
     with collecting(problems):
-        names = [name for name in shard.info.checksums if name not in SHARD_FIELDS]
-        arrays.update(zip(names, shard.read_sidecar(*names), strict=True))
+        arrays |= shard.read_whole_sidecar()
     if not problems:
         where = f"Shard {shard.info.index} of {shard.folder.root}"
         problems = [UserError(f"{where} breaks the format: {rule}.") for rule in _broken_rules(shard, arrays)]
@@ -58,9 +57,11 @@ def verify_shard(shard: Shard, *, quick: bool = False) -> list[UserError]:
 
 def describe_shard(folder: RunFolder, manifest: Manifest, index: int) -> ShardInfo:
     """Rebuilds a shard's entry from its files, as the next entry of `manifest`. Raises if a file is damaged."""
-    arrays = read_archive(folder.sidecar(index))
+    names = archive_names(sidecar := folder.sidecar(index))
     rows = {name: read_shard_array(folder.shard_file(name, index), MAX_ROWS) for name in SHARD_FIELDS[1:]}
-    with parsing(folder.sidecar(index)):
+    size = rows["terminal"].size, int(np.count_nonzero(rows["terminal"]))
+    arrays = read_archive(sidecar, sidecar_limits(manifest.environment, *size, names))
+    with parsing(sidecar):
         del arrays["block_size"]
         info = ShardInfo(
             index=index,

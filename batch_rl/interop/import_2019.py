@@ -2,14 +2,14 @@
 
 import dataclasses
 import itertools
-import json
 from collections.abc import Callable
 from pathlib import Path
 
 from batch_rl.dataset.discovery import EXPORT_FILE, PathLike, named_folder
 from batch_rl.dataset.files import damaged, parsing
 from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.manifest import EnvironmentSpec, Manifest, parse_spec, write_manifest
+from batch_rl.dataset.limits import parse_json, read_json_bytes
+from batch_rl.dataset.manifest import EnvironmentSpec, Manifest, check_counts, parse_spec, write_manifest
 from batch_rl.envs.atari import atari_environment
 from batch_rl.envs.games import parse_game
 from batch_rl.errors import UserError
@@ -70,6 +70,12 @@ def import_run(
         joiner.drop_unfinished()
         if not report.manifest.shards:
             raise UserError(f"{root} holds no whole episode. Copy the neighbouring shards too.")
+        try:
+            check_counts(report.manifest)
+        except ValueError as error:
+            raise UserError(
+                f"{root} would make a run that cannot be read: {error}. Number its shards from 0."
+            ) from None
         write_manifest(folder, report.manifest, spare=True)
         folder.staging.rmdir()
     return report
@@ -89,7 +95,7 @@ def _exported_environment(
     if path is None:
         return None
     with parsing(path):
-        spec = parse_spec(dict(json.loads(path.read_bytes())))
+        spec = parse_spec(dict(parse_json(read_json_bytes(path))))
     if game and parse_game(game).name != spec.game:
         raise UserError(f"--game is {game}, but {path} says {spec.game}. Drop the flag.")
     if sticky_actions not in (None, spec.sticky_probability > 0):

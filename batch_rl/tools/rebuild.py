@@ -10,7 +10,7 @@ from batch_rl.dataset.files import atomic_write
 from batch_rl.dataset.index import Run
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.lock import RunLock
-from batch_rl.dataset.npy import read_archive, write_archive
+from batch_rl.dataset.npy import write_archive
 from batch_rl.dataset.reader import open_runs
 from batch_rl.dataset.shard import Shard, StoredEpisode
 from batch_rl.dataset.shard_writer import FramesWriter, frames_header
@@ -73,7 +73,7 @@ def rebuild_shard(shard: Shard, replayer: Replayer, on_steps: OnSteps) -> None:
             raise failure
     install(shard.folder, scratch, shard.frames_path)  # A damaged file is set aside.
     path = shard.folder.sidecar(shard.info.index)
-    sidecar = read_archive(path)
+    sidecar = shard.read_whole_sidecar()
     if not np.array_equal(sidecar["block_size"], frames.block_sizes):  # Another version of libdeflate.
         with atomic_write(shard.folder, path) as file:
             write_archive(file, {**sidecar, "block_size": frames.block_sizes}, compress=True)

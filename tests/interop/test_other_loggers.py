@@ -161,3 +161,8 @@ def test_the_summary_says_that_nothing_was_joined(tmp_path, capsys):
     assert "separate shards" in summary and "joined across shards: 0" in summary
     assert "incomplete episodes dropped: 66" in summary  # Each shard's third episode begins at row 58.
     assert cli("verify", tmp_path / "again") == 0
+
+
+def test_shard_numbers_past_the_limit_are_refused(tmp_path):
+    with pytest.raises(UserError, match=r"limit of 1,000,000\. Number its shards from 0"):
+        imported(tmp_path, [rows_of([5])], first=5_000_000)
