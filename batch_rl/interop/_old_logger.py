@@ -32,16 +32,19 @@ def neighbours(scans: Sequence[Scan]) -> list[tuple[Scan | None, Scan]]:
 def is_2019_log(scans: Sequence[Scan]) -> bool:
     if not _are_one_size(scans) or _in_checkpoints(scans):
         return False
+    rows, first = scans[0].rows, scans[0]
+    if rows == _ROWS_IN_2019 and first.count == (first.number + 1) * rows - 1:
+        return _has_2019_counts(scans, rows)
     misplaced = sum(_last_row_is_misplaced(*pair) for pair in neighbours(scans))
     none_crosses = all(scan.begins for scan in scans)
     if none_crosses and (misplaced < 0 or (misplaced == 0 and len(scans) > 1)):
         return False
     if any(scan.count for scan in scans):
-        return _has_2019_counts(scans, scans[0].rows)
+        return _has_2019_counts(scans, rows)
     # d4rl-atari and SGI keep no counts.
     if rows_before_stale(scans):
         return not _ends_in_the_shard_before(scans)
-    return misplaced >= 0 if scans[0].rows == _ROWS_IN_2019 else misplaced > 0 and not none_crosses
+    return misplaced >= 0 if rows == _ROWS_IN_2019 else misplaced > 0 and not none_crosses
 
 
 def _are_one_size(scans: Sequence[Scan]) -> bool:
