@@ -20,7 +20,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--epsilon", type=float, help="the chance of a random action; default: the run's Agent.epsilon_eval"
     )
     parser.add_argument(
-        "--noop_max", type=int, metavar="N", help="start each game with 0 to N frames of no action"
+        "--noop_max",
+        type=int,
+        metavar="N",
+        help="start each game with 0 to N frames of no action; default: the run's Runner.eval_noop_max",
     )
     parser.add_argument(
         "--json", action="store_true", help="print the result as JSON, with each game's return"
@@ -58,9 +61,10 @@ def run(flags: argparse.Namespace) -> None:
         print(json.dumps(result))
     else:
         returns = result["returns"]
+        noops = f", up to {result['noop_max']} no-ops" if result["noop_max"] else ""
         say(
             f"{result['policy']}: {result['game']}, sticky actions {on_or_off(result['sticky_actions'])}, "
-            f"epsilon {result['epsilon']:g}\n"
+            f"epsilon {result['epsilon']:g}{noops}\n"
             f"Return over {len(returns)} episodes: mean {result['mean_return']:,.2f}, standard deviation "
             f"{result['std_return']:,.2f}, min {min(returns):g}, median {statistics.median(returns):g}, "
             f"max {max(returns):g}"

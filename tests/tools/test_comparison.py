@@ -77,32 +77,34 @@ def test_only_seeds_of_one_experiment_are_averaged(tmp_path):
     write_scored(tmp_path / "b/Pong/3", [0], seed=3, mean_return=2, logger={"agent": "random"})
     assert sizes(tmp_path) == {"cql, played by dqn": 3, "cql, played by random": 1}
     write_scored(tmp_path / "b/Pong/3", [0], seed=3, mean_return=2, logger={"path": "/noisy/Pong/3"})
-    assert "from different folders: cql on Pong" in report(tmp_path).text
+    assert sizes(tmp_path) == {"cql, data=data": 3, "cql, data=noisy": 1}
     pong = [result.run for result in report(tmp_path).comparison.results if result.run.game == "Pong"]
-    assert data_levels(pong) == {"all, /data": 10, "all, /noisy": 2}
+    assert data_levels(pong) == {"data, all": 10, "noisy, all": 2}
 
 
 @pytest.mark.parametrize(
     ("change", "labels"),
     [
         ({"settings": {"Runner.num_iterations": "9"}}, ["cql", "cql, num_iterations=9"]),
-        ({"logger": {"path": "/other/expert/Pong/1"}}, ["cql, data=/data", "cql, data=/other/expert"]),
+        ({"logger": {"path": "/other/expert/Pong/1"}}, ["cql, data=data", "cql, data=expert"]),
         ({"environment": SMALL}, ["cql, observation_shape=(8, 8)", "cql, observation_shape=(84, 84)"]),
         ({}, ["cql, folder=a", "cql, folder=b"]),
     ],
 )
 def test_two_runs_of_one_game_and_seed_are_two_experiments(tmp_path, change, labels):
     write_scored(tmp_path / "a/Pong/1", [0])
-    write_scored(tmp_path / "b/Pong/1", [0], **change)
+    write_scored(tmp_path / "b/Pong/1", [1], **change)
     assert list(sizes(tmp_path)) == labels
 
 
-@pytest.mark.parametrize("layout", ["{kind}/{game}/1", "{game}/{kind}/seed_1", "{kind}_{game}"])
-def test_data_tells_experiments_apart_before_an_idle_setting_does(tmp_path, layout):
+@pytest.mark.parametrize(
+    ("layout", "end"), [("{kind}/{game}/1", ""), ("{game}/{kind}/seed_1", ""), ("{kind}_{game}", "_GAME")]
+)
+def test_data_tells_experiments_apart_before_an_idle_setting_does(tmp_path, layout, end):
     for number, (kind, game) in enumerate(itertools.product(("expert", "noisy"), ("Breakout", "Pong"))):
         place, idle = layout.format(kind=kind, game=game), {"OfflineData.preload": str(number in (0, 3))}
         write_scored(tmp_path / place, [0], game, settings=idle, logger={"path": f"/data/{place}"})
-    assert sizes(tmp_path) == {"cql, data=expert": 2, "cql, data=noisy": 2}
+    assert sizes(tmp_path) == {f"cql, data=expert{end}": 2, f"cql, data=noisy{end}": 2}
 
 
 def test_agents_on_other_data_or_of_other_lengths_say_so(tmp_path):
@@ -191,8 +193,8 @@ def test_what_is_not_like_for_like_is_flagged(tmp_path):
     for phrase in (
         "its last evaluation",
         "bc on Pong, seed 2 (1 of 2 iterations)",
-        f"Not started: 1 run. {root}/cql/Breakout/2",
-        "others have 2, but cql has 1 on Breakout",
+        f"Not started: 1 run. {tmp_path.name}/deep/er/cql/Breakout/2",
+        "others have 2, but bc has 1 on Pong; cql has 1 on Breakout",
         "bc lacks Breakout",
         "different iterations: cql (1 to 2)",
         "twice as much data as others: cql on Pong",
@@ -224,13 +226,14 @@ def test_the_files_for_a_paper(tmp_path):
     names = ("mean", "mean_low", "mean_high", "median", "iqm", "optimality_gap", "games", "runs")
     assert [float(first[name]) for name in names] == [0.75, 0.5, 1, 0.75, 1, 0.25, 2, 4]
     assert (second["mean"], second["games_left_out"], second["unfinished_runs"]) == ("0.0", "Pooyan", "1")
-    assert (tmp_path / "table.md").read_text().splitlines()[:6] == [
+    assert (tmp_path / "table.md").read_text().splitlines()[:7] == [
         r"| Game | =a_b\|\$x\$ 5% | bc |",
         "|---|---:|---:|",
         "| Breakout | 30.5 ± 0.0 | \N{EN DASH} |",
         "| Pong | **-3.0 ± 25.0** | -20.7 ± 0.0 |",
         "| Pooyan | \N{EN DASH} | 1,234 (n=1)\\*† |",
-        "| Mean | **0.75 (0.50, 1.00)** | 0.00 (0.00, 0.00) |",
+        "| Group | A | B |",
+        "| Mean | 0.75 (0.50, 1.00) | 0.00 (0.00, 0.00) |",
     ]
     tex = (tmp_path / "table.tex").read_text()
     assert r"Game & =a\_b\textbar{}\$x\$ 5\% & bc \\" in tex

@@ -7,16 +7,17 @@ import pytest
 from helpers import cli, metrics, run, toy_episode, train_offline, write_toy
 
 from batch_rl import open_dataset
-from batch_rl.dataset.layout import RunFolder
-from batch_rl.tools.report._runs import read_play, read_run
+from batch_rl.tools.report import Report
+from batch_rl.tools.report._runs import read_play
 
 pytestmark = pytest.mark.slow
 HOSTILE = "=<script>document.title='run'</script> $x^$"
 
 
 def test_action_shares_leave_out_padding(tmp_path):
-    run = read_run(RunFolder(write_toy(tmp_path, [toy_episode(0, 4)])))
-    assert read_play(run).action_counts.tolist() == [2, 1, 1, 0, 0]
+    write_toy(tmp_path, [toy_episode(0, 4)])
+    (result,) = Report([tmp_path], None, "last", lambda share, text: None).comparison.results
+    assert read_play(result.run).action_counts.tolist() == [2, 1, 1, 0, 0]
 
 
 @pytest.fixture(scope="module")

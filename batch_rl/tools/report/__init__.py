@@ -5,7 +5,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from batch_rl.dataset.discovery import SURVEY_DEPTH, PathLike, find_runs, full_path, named_folder, run_folders
+from batch_rl.dataset.discovery import (
+    SURVEY_DEPTH,
+    PathLike,
+    find_runs_and_copies,
+    full_path,
+    named_folder,
+    run_folders,
+)
 from batch_rl.dataset.files import check_output, output_file
 from batch_rl.errors import UserError
 from batch_rl.system.output import say
@@ -17,7 +24,8 @@ from batch_rl.tools.report._figures import plots_across_games, plots_of_games
 from batch_rl.tools.report._notes import notes_on
 from batch_rl.tools.report._options import Evaluation, parse_normalize
 from batch_rl.tools.report._page import render_page
-from batch_rl.tools.report._runs import RunSummary, read_run
+from batch_rl.tools.report._places import run_names
+from batch_rl.tools.report._runs import read_runs
 from batch_rl.tools.report._statistics import AGGREGATES
 
 _SUMMARY_TYPES = (".csv", ".tex", ".md")
@@ -57,24 +65,27 @@ class Report:
         self, paths: Sequence[PathLike], normalize: str | None, evaluation: str, on_progress: OnProgress
     ):
         choices = None if normalize is None else parse_normalize(normalize), Evaluation(evaluation)
-        launched = [run for path in paths for run in run_folders(named_folder(path), SURVEY_DEPTH)]
-        found = {run.root.resolve(): run for path in paths for run in find_runs(path, SURVEY_DEPTH)}
-        runs: list[RunSummary] = []
-        for folder in found.values():
-            on_progress(len(runs) / len(found) / 4, "reading runs")
-            runs.append(read_run(folder))
+        named = [named_folder(path) for path in paths]
+        found, copies = find_runs_and_copies(named, SURVEY_DEPTH)
+        launched = dict.fromkeys(run for folder in named for run in run_folders(folder, SURVEY_DEPTH))
+        unstarted = [run for run in launched if not run.manifest.exists()]
+        names = run_names((run.root for run in (*dict(found), *copies, *unstarted)), named)
+        runs = read_runs(found, copies, names, lambda share: on_progress(share / 4, "reading runs"))
         self._on_progress = on_progress
         self.comparison = Comparison(
             runs, *choices, lambda share: on_progress((1 + share) / 4, "scoring runs")
         )
-        unstarted = [run for run in dict.fromkeys(launched) if not run.manifest.exists()]
-        self.notes = notes_on(self.comparison, unstarted)
+        self.notes = notes_on(
+            self.comparison,
+            [names[run.root] for run in unstarted],
+            {names[copy.root]: names[run.root] for copy, run in copies.items()},
+        )
 
     @property
     def text(self) -> str:
         """The result in brief, for the terminal."""
-        table = [_tables.terminal_table(self.comparison)] if self.comparison.scores else []
-        return "\n".join([self.comparison.method, *table, *(f"Note: {note}" for note in self.notes)])
+        tables = _tables.terminal_tables(self.comparison)
+        return "\n".join([self.comparison.method, *tables, *(f"Note: {note}" for note in self.notes)])
 
     def write(self, outputs: Outputs) -> Iterator[Path]:
         """Yields each file, or the folder of figures, as soon as it is written. The quick ones come first."""
@@ -108,7 +119,8 @@ class Report:
             "Bars and bands are 95% stratified bootstrap intervals, except in games/, where a band goes from the "
             "lowest seed's raw score to the highest's."
         )
-        _write(folder / "captions.txt", "\n".join([self.comparison.method, bands, *self.notes, ""]))
+        lines = [self.comparison.method, bands, _tables.marks_caption(self.comparison), *self.notes]
+        _write(folder / "captions.txt", "".join(f"{line}\n" for line in lines if line))
         ours = [folder / f"{name}.pdf" for name in ("improvement", "iqm_curve", "profile", *AGGREGATES)]
         written = {folder / f"{plot.name}.pdf" for plot in plots}
         if stale := [

@@ -11,8 +11,8 @@ from matplotlib.ticker import PercentFormatter
 from batch_rl.runs.metrics import is_run_metric
 from batch_rl.system.wording import plain
 from batch_rl.tools.report._drawing import count_along_x, drawing, legend_below, look_of
-from batch_rl.tools.report._experiments import group_by
-from batch_rl.tools.report._runs import Play, RunSummary, axis_for
+from batch_rl.tools.report._results import Result
+from batch_rl.tools.report._runs import Play, Point, RunSummary, axis_for, group_by
 
 _WIDTH = 11  # Inches.
 _MOST_PANELS = 40
@@ -21,31 +21,45 @@ _MOST_LINES = 20  # With more runs than this in a panel, only each experiment's 
 
 def _curves(
     axes: Any,
-    runs: Sequence[RunSummary],
-    key: str | None,
+    series: Mapping[RunSummary, Sequence[Point]],
     axis: str = "steps",
     look: Any = None,
     seeds: bool = True,
 ) -> Any:
-    """Draws a metric, or else the score, for each seed and as their mean. Returns the mean's line, if there is one.
+    """Draws each seed's points, and their mean. Returns the mean's line, if there is one.
 
-    With a `look`, all lines have its colour. Without one, each seed has a colour and a label of its own.
+    The mean is of the finished runs if there are any, in the iterations that all of them have. With a `look`, all
+    lines have its colour. Without one, each seed has a colour and a label of its own.
     """
-    curves = [
-        (run.manifest.seed, np.array([(run.position(point, axis), point.value) for point in points]).T)
-        for run in runs
-        if (points := run.points(key) if key else run.scores)
-    ]
+    curves = {
+        run: {point.iteration: (run.position(point, axis), point.value) for point in points}
+        for run, points in series.items()
+        if points
+    }
     if not curves:
         return None
-    shared = min(curve.shape[1] for _, curve in curves)  # The mean stops where the shortest run does.
-    mean = np.mean([curve[:, :shared] for _, curve in curves], axis=0)
-    marks = {"marker": "o" if shared < 12 else None, "markersize": 3}
-    name = f"seed {curves[0][0]}" if len(curves) == 1 and curves[0][0] is not None else "mean"
-    (line,) = axes.plot(*mean, linewidth=2, zorder=3, **(look or {"color": "black", "label": name}), **marks)
-    for seed, curve in curves if seeds and len(curves) > 1 else ():
-        style = {**look, "alpha": 0.3} if look else {"label": f"seed {seed}", "alpha": 0.7}
-        axes.plot(*curve, linewidth=1, **style, **marks)
+    averaged = [curve for run, curve in curves.items() if run.finished] or list(curves.values())
+    shared = sorted(set.intersection(*map(set, averaged)))
+    mean = np.mean([[curve[iteration] for iteration in shared] for curve in averaged], axis=0).reshape(-1, 2)
+    marks = {"marker": "o" if len(shared) < 12 else None, "markersize": 3}
+    seed = next(iter(curves)).manifest.seed
+    name = f"seed {seed}" if len(curves) == 1 and seed is not None else "mean"
+    (line,) = axes.plot(
+        *mean.T, linewidth=2, zorder=3, **(look or {"color": "black", "label": name}), **marks
+    )
+    for run, curve in curves.items() if seeds and len(curves) > 1 else ():
+        style = {**look, "alpha": 0.3} if look else {"label": f"seed {run.manifest.seed}", "alpha": 0.7}
+        axes.plot(*np.array(list(curve.values())).T, linewidth=1, **style, **marks)
+    count_along_x(axes, axis)
+    return line
+
+
+def _later_marks(axes: Any, runs: Sequence[RunSummary], axis: str, colour: str) -> Any:
+    """Marks the results of `batch-rl evaluate`. Returns their line, if there are any."""
+    marks = [(run.position(later.point, axis), later.point.value) for run in runs for later in run.later]
+    if not marks:
+        return None
+    (line,) = axes.plot(*np.array(marks).T, "D", color=colour, markerfacecolor="none", markersize=7)
     count_along_x(axes, axis)
     return line
 
@@ -81,8 +95,10 @@ def dataset_chart(runs: Sequence[RunSummary], plays: Sequence[Play]) -> bytes:
             (epsilon, "epsilon", "Epsilon"),
             (speed, "train_steps_per_second", "Training steps per second"),
         ):
-            _curves(axes, runs, key)
+            _curves(axes, {run: run.points(key) for run in runs})
             axes.set_title(title)
+        if marks := _later_marks(evaluation, runs, "steps", "C3"):
+            evaluation.legend([marks], ["later evaluation"])
         speed.set_ylim(0, 1.1 * speed.get_ylim()[1])
         if train.has_data() and len(runs) <= 8:
             train.legend(ncols=2, columnspacing=0.8, handlelength=1.2)
@@ -109,11 +125,11 @@ def dataset_chart(runs: Sequence[RunSummary], plays: Sequence[Play]) -> bytes:
 def data_levels(runs: Sequence[RunSummary]) -> dict[str, float]:
     """The mean return of each kind of fixed data that these runs learned from, by a name for it."""
     runs = [run for run in runs if run.fixed_data_return is not None]
-    several = len({run.data_family for run in runs}) > 1
+    several = len({run.data_name for run in runs}) > 1
 
     def name(run: RunSummary) -> str:
-        words = [run.data["subset"], *[run.data_family] * several]
-        return plain(", ".join(words + ["clipped rewards"] * run.clipped_data))
+        kind = run.data_kind if several else run.data["subset"]
+        return plain(f"{kind}, clipped rewards" if run.clipped_data else kind)
 
     groups = group_by(runs, name)
     return {
@@ -121,12 +137,12 @@ def data_levels(runs: Sequence[RunSummary]) -> dict[str, float]:
     }
 
 
-def learning_chart(groups: Mapping[str, Sequence[RunSummary]], brief: bool) -> bytes:
+def learning_chart(groups: Mapping[str, Sequence[Result]], brief: bool) -> bytes:
     """Every experiment's runs on one game: scores, speed, and each metric of the learners' unless it is `brief`.
 
     `groups` has all the report's experiments, also those with no run here, so that each keeps its colour.
     """
-    runs = list(itertools.chain(*groups.values()))
+    runs = [result.run for results in groups.values() for result in results]
     keys = dict.fromkeys(key for run in runs for record in run.metrics for key in record)
     names = sorted((key for key in keys if not is_run_metric(key)), key=lambda name: name != "loss")
     titles: dict[str | None, str] = {None: "Score", "updates_per_second": "Updates per second"}
@@ -139,11 +155,15 @@ def learning_chart(groups: Mapping[str, Sequence[RunSummary]], brief: bool) -> b
         lines = {}
         for axes, (key, title) in zip(panels, titles.items(), strict=False):
             for number, (label, group) in enumerate(groups.items()):
-                if line := _curves(
-                    axes, group, key, axis_for(runs), look_of(number), seeds=len(runs) <= _MOST_LINES
-                ):
+                series = {r.run: r.run.points(key) if key else r.points for r in group}
+                if line := _curves(axes, series, axis_for(runs), look_of(number), len(runs) <= _MOST_LINES):
                     lines[label] = line
             axes.set_title(title)
+        for number, group in enumerate(groups.values()):
+            if marks := _later_marks(
+                panels[0], [r.run for r in group], axis_for(runs), look_of(number)["color"]
+            ):
+                lines.setdefault("later evaluation", marks)
         for (name, level), dashes in zip(data_levels(runs).items(), itertools.cycle(("--", ":", "-."))):
             lines[f"data ({name})"] = panels[0].axhline(level, color="grey", linestyle=dashes)
         panels[1].set_ylim(0, 1.1 * panels[1].get_ylim()[1])

@@ -3,29 +3,18 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from batch_rl.system.arrays import Array
-from batch_rl.tools.report._experiments import find_experiments, group_by
+from batch_rl.tools.report._experiments import find_experiments
 from batch_rl.tools.report._options import REFERENCES, Evaluation
-from batch_rl.tools.report._runs import Point, RunSummary, axis_for
+from batch_rl.tools.report._results import Result, score_experiment
+from batch_rl.tools.report._runs import RunSummary, axis_for, group_by
 from batch_rl.tools.report._scales import Scale, scale_for
 from batch_rl.tools.report._statistics import AGGREGATES, Estimate, Scores, improvement
 
 _CURVE_POINTS = 20
-
-
-class Result(NamedTuple):
-    run: RunSummary
-    label: str  # Of its experiment.
-    score: Point | None
-    scale: Scale
-
-    @property
-    def normalised(self) -> float | None:
-        return None if self.score is None or self.scale.problem else self.scale.normalise(self.score.value)
 
 
 class Comparison:
@@ -39,43 +28,92 @@ class Comparison:
         """Without `normalize`, offline runs are measured against their data, and online runs against humans."""
         self.normalize = normalize or ("data" if any(run.offline for run in runs) else "human")
         self.evaluation = evaluation
-        self.experiments = find_experiments(runs)
+        self.experiments = find_experiments(runs, by_length=not evaluation.is_fixed)
         self.labels = [experiment.label for experiment in self.experiments]
         self.games = sorted({run.game for run in runs})
         self.axis_name = axis_for(runs)
-        labels = {run: experiment.label for experiment in self.experiments for run in experiment.runs}
-        self.results: list[Result] = []  # In the order of `runs`.
-        for run in runs:
-            on_progress(len(self.results) / len(runs))  # A scale may need a game to be played.
-            score = evaluation.pick(run.scores)
-            scale = scale_for(run, self.normalize) if score else Scale()
-            self.results.append(Result(run, labels[run], score, scale))
+        scored = {
+            r.run: r for experiment in self.experiments for r in score_experiment(experiment, evaluation)
+        }
+        self.scales: dict[str, Scale] = {}  # By game.
+        by_game = group_by((run for run in runs if scored[run].score), lambda run: run.game)
+        for game, own in sorted(by_game.items()):
+            on_progress(len(self.scales) / len(by_game))  # A scale may need a game to be played.
+            self.scales[game] = scale_for(own, self.normalize)
+            scored |= {run: scored[run]._replace(scale=self.scales[game].applied_to(run)) for run in own}
+        self.results = [scored[run] for run in runs]
         self._cells = group_by(self.results, lambda result: (result.label, result.run.game))
         self.scores: dict[str, Scores] = {}  # Of the experiments that have any normalised score.
         for seed, label in enumerate(self.labels):
             counted = self.counted(label)
-            by_game = {
-                game: [r.scale.normalise(r.score.value) for r in counted[game] if r.score] for game in counted
-            }
-            if by_game:
-                self.scores[label] = Scores(by_game, seed)
+            if counted:
+                normalised = {
+                    game: [r.scale.normalise(r.score.value) for r in counted[game] if r.score]
+                    for game in counted
+                }
+                self.scores[label] = Scores(normalised, seed)
 
     @property
     def method(self) -> str:
-        """What the numbers are, in two sentences."""
+        """What the numbers are, in two or three sentences."""
         return (
             f"A run's score is {self.evaluation.description}. Across games, scores are normalised so that random "
             f"play is 0 and {REFERENCES[self.normalize]} is 1."
+        ) + (
+            " Where a game's data differ, the best sets the scale for all."
+            if self.games_of_several_data
+            else ""
         )
+
+    @property
+    def games_of_several_data(self) -> list[str]:
+        """The games in which some run is measured against other data than its own."""
+        scaled = (r for r in self.results if r.normalised is not None and r.scale.data)
+        return sorted({r.run.game for r in scaled if r.run.data and r.run.data_kind != r.scale.data})
 
     def cell(self, label: str, game: str) -> list[Result]:
         """One experiment's runs on one game."""
         return self._cells.get((label, game), [])
 
+    def averaged(self, label: str, game: str) -> list[Result]:
+        """The runs whose mean is an experiment's score on a game."""
+        return [result for result in self.cell(label, game) if result.averaged]
+
     def counted(self, label: str) -> dict[str, list[Result]]:
-        """By game, an experiment's runs that have a normalised score."""
-        cells = {game: [r for r in self.cell(label, game) if r.normalised is not None] for game in self.games}
-        return {game: results for game, results in cells.items() if results}
+        """By game, the runs in an experiment's aggregates. Unfinished games count only while none has finished."""
+        results = [r for game in self.games for r in self.averaged(label, game) if r.normalised is not None]
+        return group_by([r for r in results if r.final] or results, lambda result: result.run.game)
+
+    def is_final(self, label: str) -> bool:
+        """Whether an experiment's aggregates are from the end of training."""
+        return all(results[0].final for results in self.counted(label).values())
+
+    @functools.cached_property
+    def groups(self) -> dict[str, str]:
+        """A letter for each finished experiment that has aggregates. Only those of one letter may be ranked.
+
+        They have the same games, and were evaluated alike.
+        """
+        finished = filter(self.is_final, self.scores)
+        alike = group_by(finished, lambda label: frozenset(self._conditions(label).items())).values()
+        return {
+            label: chr(ord("A") + number % 26) * (1 + number // 26)
+            for number, labels in enumerate(alike)
+            for label in labels
+        }
+
+    @property
+    def has_groups(self) -> bool:
+        return len(set(self.groups.values())) > 1
+
+    def marked(self, label: str) -> str:
+        """An experiment's label as it stands beside its aggregates: with its group, or with * if it is unfinished."""
+        if label not in self.groups:
+            return f"{label}*"
+        return f"{label} [{self.groups[label]}]" if self.has_groups else label
+
+    def _conditions(self, label: str) -> dict[str, tuple[str, ...]]:
+        return {game: results[0].conditions for game, results in self.counted(label).items()}
 
     @functools.cached_property
     def aggregates(self) -> dict[str, dict[str, Estimate]]:
@@ -97,10 +135,15 @@ class Comparison:
 
     @functools.cached_property
     def improvements(self) -> dict[tuple[str, str], Estimate]:
-        """The probability that the first experiment of each pair beats the second, in both orders."""
-        found = {}
-        for first, second in itertools.combinations(self.scores, 2):
-            if chance := improvement(self.scores[first], self.scores[second]):
+        """The probability that the first experiment of each pair beats the second, in both orders.
+
+        It is over the games that both have, so a pair needs only to be finished, and evaluated alike on those.
+        """
+        found, conditions = {}, {label: self._conditions(label) for label in self.groups}
+        for first, second in itertools.combinations(conditions, 2):
+            ours, theirs = conditions[first], conditions[second]
+            alike = all(ours[game] == theirs[game] for game in ours.keys() & theirs.keys())
+            if alike and (chance := improvement(self.scores[first], self.scores[second])):
                 found[first, second] = chance
                 low, high = (None if end is None else 1 - end for end in chance[1:])
                 found[second, first] = Estimate(1 - chance.value, high, low)
@@ -113,7 +156,7 @@ class Comparison:
         for seed, label in enumerate(self.scores):
             counted = self.counted(label)
             results = list(itertools.chain(*counted.values()))
-            points = {r.run: {point.iteration: point for point in r.run.scores} for r in results}
+            points = {r.run: {point.iteration: point for point in r.points} for r in results}
             shared = sorted(set.intersection(*map(set, points.values())))
             places = np.linspace(0, len(shared) - 1, min(len(shared), _CURVE_POINTS)).round().astype(int)
             curve = []

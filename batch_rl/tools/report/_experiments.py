@@ -3,16 +3,18 @@
 import collections
 import os
 import re
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import NamedTuple, TypeVar
+import statistics
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import NamedTuple
 
+from anyascii import anyascii
+
+from batch_rl.dataset.manifest import Manifest
 from batch_rl.runs.experiment import experiment_settings
-from batch_rl.system.wording import on_or_off, plain
-from batch_rl.tools.report._runs import RunSummary, family
+from batch_rl.system.wording import plain
+from batch_rl.tools.report._runs import RunSummary, group_by, sticky_word
 
 Facts = dict[str, str]
-Item = TypeVar("Item")
-Key = TypeVar("Key", bound=Hashable)
 
 _ATARI_FIELDS = ("frame_skip", "observation_shape", "stack_size", "max_episode_steps", "mode", "difficulty")
 _EVALUATION_SETTINGS = ("Agent.epsilon_eval", "Runner.eval_noop_max")
@@ -27,11 +29,11 @@ _NOT_FACTS = (
 _CONDITIONS = ("subset", "data", "played by", "sticky actions", "fine-tuned", "derived")
 # When many settings differ, these say the most.
 _TELLING = ("Agent.network", "Agent.loss", "Agent.torso", "Optimizer.name")
-_PLACES = (
-    "data",
-    "from",
-    "folder",
-)  # The folders of the data, of the first policy, and of the runs themselves.
+# Up to version 0.2, the runs of these configs took the name of the agent that they build on. These settings mark them.
+_RENAMED = {
+    "expert": {"Agent.name": "'dqn'", "Agent.network": "@DuelingNetwork", "Agent.loss": "@advantage_loss"},
+    "rainbow": {"Agent.name": "'c51'", "Agent.update_horizon": "3", "Agent.replay_scheme": "'prioritized'"},
+}
 _FEW = 3  # If no more settings than this differ, a label has them all.
 
 
@@ -41,15 +43,11 @@ class Experiment(NamedTuple):
     facts: Facts  # What all of its runs have in common.
 
 
-def group_by(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
-    groups: dict[Key, list[Item]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return groups
+def find_experiments(runs: Sequence[RunSummary], by_length: bool) -> list[Experiment]:
+    """Returns the experiments among `runs`, in the order of their labels.
 
-
-def find_experiments(runs: Sequence[RunSummary]) -> list[Experiment]:
-    """Returns the experiments among `runs`, in the order of their labels."""
+    `by_length` says that a run's score depends on how long the run is, so that only seeds of one length are alike.
+    """
     facts = {run: _facts(run) for run in runs}
     # A run with no shard yet does not record its parents, and a repaired one may not know who played its data. Such
     # a run goes with the others in its folder that have its settings.
@@ -58,6 +56,8 @@ def find_experiments(runs: Sequence[RunSummary]) -> list[Experiment]:
     facts |= {run: facts[models.get(_setup(run), run)] for run in vague}
     groups = group_by(runs, lambda run: frozenset(facts[run].items())).values()
     found = [part for group in groups for part in _split(Experiment("", group, facts[group[0]]))]
+    for name in ("data", "from", "Runner.num_iterations") if by_length else ("data", "from"):
+        found = [part for experiment in found for part in _split_unlike(experiment, name)]
     for experiment in found:
         known = [_circumstances(run) for run in experiment.runs if run not in vague]
         for name in ("data", "from", "Runner.num_iterations"):
@@ -78,7 +78,7 @@ def varying(facts: Sequence[Facts]) -> list[str]:
 def _facts(run: RunSummary) -> Facts:
     """Everything that must agree for two runs to be averaged."""
     manifest, spec = run.manifest, run.manifest.environment
-    facts = {"agent": manifest.agent, "training": "offline" if run.offline else "online"}
+    facts = {"agent": _agent_name(manifest), "training": "offline" if run.offline else "online"}
     if run.data:
         facts["subset"] = run.data["subset"]
         facts["played by"] = " and ".join(sorted({entry["agent"] for entry in run.data["runs"]}))
@@ -87,28 +87,33 @@ def _facts(run: RunSummary) -> Facts:
     if any("derived" in shard.platform for shard in manifest.shards[:1]):
         facts["derived"] = "yes"
     if spec.kind == "atari":  # Elsewhere these come with the game.
-        sticky = spec.sticky_probability
-        facts["sticky actions"] = on_or_off(sticky) if sticky in (0, 0.25) else str(sticky)
+        facts["sticky actions"] = sticky_word(spec.sticky_probability)
         facts |= {f"Environment.{name}": str(getattr(spec, name)) for name in (*_ATARI_FIELDS, "noop_max")}
         facts["Environment.full_action_space"] = manifest.settings.get(
             "Environment.full_action_space", "False"
         )
     settings = experiment_settings(manifest)
     settings |= {name: manifest.settings[name] for name in _EVALUATION_SETTINGS if name in manifest.settings}
-    if settings.get("Runner.behaviour_policy", "None") != "None":
+    if settings.get("Runner.eval_noop_max") in ("0", "None"):
+        del settings["Runner.eval_noop_max"]  # It changes nothing, and need not lengthen a label.
+    if _is_frozen(run):
         settings["Runner.behaviour_policy"] = "frozen"  # Each game and seed has a file of its own.
     return facts | {name: value for name, value in settings.items() if name not in _NOT_FACTS}
 
 
+def _agent_name(manifest: Manifest) -> str:
+    versions = [str(shard.platform.get("batch_rl")) for shard in manifest.shards[:1]]
+    names = _RENAMED if any(version.startswith(("0.1.", "0.2.")) for version in versions) else {}
+    return next((name for name in names if names[name].items() <= manifest.settings.items()), manifest.agent)
+
+
+def _is_frozen(run: RunSummary) -> bool:
+    return run.manifest.settings.get("Runner.behaviour_policy", "None") != "None"
+
+
 def _setup(run: RunSummary) -> Hashable:
     settings = {name: v for name, v in experiment_settings(run.manifest).items() if name != "Runner.seed"}
-    return family(run.folder.root, run.game), frozenset(settings.items())
-
-
-def first_policy(run: RunSummary) -> str:
-    """The folder of the policy that a fine-tuned run began from, without its game and seed. Otherwise it is empty."""
-    path = run.manifest.parents.get("weights", {}).get("path") or run.data.get("initial_weights")
-    return family(path, run.game) if path else ""
+    return run.places.folder, frozenset(settings.items())
 
 
 def _circumstances(run: RunSummary) -> Facts:
@@ -117,9 +122,9 @@ def _circumstances(run: RunSummary) -> Facts:
     platform: Facts = next((stretch.platform for stretch in reversed(manifest.stretches())), {})
     ignored = (*_NOT_FACTS, "Runner.behaviour_policy")
     return {
-        "data": run.data_family,
-        "from": first_policy(run),
-        "folder": family(run.folder.root, run.game),
+        "data": run.data_name,
+        "from": run.places.first_policy,
+        "folder": run.places.folder,
         "data runs": str(len(run.data.get("runs", ()))),
         **{name: value for name, value in manifest.settings.items() if name not in ignored},
         **{name: value for name, value in platform.items() if name.startswith("code:")},
@@ -157,6 +162,31 @@ def _split(experiment: Experiment) -> list[Experiment]:
     ]
 
 
+def _split_unlike(experiment: Experiment, name: str) -> list[Experiment]:
+    """Splits an experiment by a circumstance, if the seeds of some game differ in it.
+
+    A run that does not record the circumstance goes with the most of the others.
+    """
+    values = {run: _circumstances(run).get(name, "") for run in experiment.runs}
+    known = [run for run in experiment.runs if values[run]]
+    if not any(_differ(seeds, name, values) for seeds in group_by(known, lambda run: run.game).values()):
+        return [experiment]
+    usual = statistics.mode(values[run] for run in known)
+    parts = group_by(experiment.runs, lambda run: values[run] or usual)
+    return [Experiment("", runs, experiment.facts | {name: value}) for value, runs in parts.items()]
+
+
+def _differ(seeds: Sequence[RunSummary], name: str, values: Mapping[RunSummary, str]) -> bool:
+    if name == "Runner.num_iterations":  # A frozen policy plays as well in its first as in its last.
+        return len({values[run] for run in seeds if not _is_frozen(run)}) > 1
+    if name == "data" and len({run.fingerprints for run in seeds}) == 1:
+        return False
+    # Only the last name of a path counts, since data moves between disks. That name may hold the seed, as `data2` does.
+    names = {run: " and ".join(map(os.path.basename, values[run].split(" and "))) for run in seeds}
+    unseeded = {re.sub(rf"(?<!\d){run.manifest.seed}$", "", names[run]) for run in seeds}
+    return len(set(names.values())) > 1 and len(unseeded) > 1
+
+
 def _game_and_seed(run: RunSummary) -> tuple[str, int | None]:
     return run.game, run.manifest.seed
 
@@ -171,18 +201,24 @@ def _labels(experiments: Sequence[Experiment]) -> list[str]:
     kinds = group_by(everyone, lambda facts: facts["training"])
     namesakes = group_by(everyone, lambda facts: (facts["training"], facts["agent"]))
     telling = {key: _telling_names(group) for key, group in namesakes.items()}
+    sticky = {facts["sticky actions"] for facts in everyone if "sticky actions" in facts}
     labels = []
     for facts in everyone:
         kind, agent = facts["training"], facts["agent"]
-        conditions = [name for name in varying(kinds[kind]) if name in _CONDITIONS]
+        conditions = [
+            name for name in varying(kinds[kind]) if name in _CONDITIONS and name != "sticky actions"
+        ]
+        conditions += ["sticky actions"] if len(sticky) > 1 else []
         names = list(dict.fromkeys([*conditions, *telling[kind, agent]]))
-        words = [_phrase(name, facts[name], names, everyone) for name in names if facts.get(name)]
+        words = [_phrase(name, facts[name], names) for name in names if facts.get(name)]
         title = f"online {agent}" if kind == "online" and len(kinds) > 1 else agent
         labels.append(plain(", ".join([title, *words])))
     seen: collections.Counter[str] = collections.Counter()
-    for place, label in enumerate(labels):  # Names that users chose can make any two labels the same.
-        seen[label] += 1
-        labels[place] = label if seen[label] == 1 else f"{label} ({seen[label]})"
+    for place, label in enumerate(
+        labels
+    ):  # Users' names can make two labels the same, also once spelt in ASCII.
+        seen[anyascii(label)] += 1
+        labels[place] = label if (count := seen[anyascii(label)]) == 1 else f"{label} ({count})"
     return labels
 
 
@@ -203,14 +239,10 @@ def _telling_names(group: Sequence[Facts]) -> list[str]:
     return chosen
 
 
-def _phrase(name: str, value: str, shown: Sequence[str], everyone: Sequence[Facts]) -> str:
+def _phrase(name: str, value: str, shown: Sequence[str]) -> str:
     """Words a fact as briefly as stays clear, as in "minq_weight=4.0" for the binding `cql_loss.minq_weight`."""
     if name in ("fine-tuned", "derived"):
         return name
-    if name in _PLACES:
-        paths = [facts[name] for facts in everyone if os.path.isabs(facts.get(name, ""))]
-        shared = os.path.commonpath([os.path.dirname(path) for path in paths]) if paths else ""
-        value = value.replace(os.path.join(shared, ""), "") if len(shared) > 1 else value
     short = name.rpartition(".")[2]
     if short == "name" or name.startswith("code:") or sum(n.endswith(f".{short}") for n in shown) > 1:
         short = name

@@ -1,22 +1,24 @@
 """What a reader must know before trusting a comparison: what was left out, and what is not like for like."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from operator import attrgetter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from batch_rl.dataset.layout import RunFolder
 from batch_rl.system.wording import counted, plain
-from batch_rl.tools.report._comparison import Comparison, Result
-from batch_rl.tools.report._experiments import first_policy, group_by
+from batch_rl.tools.report._comparison import Comparison
+from batch_rl.tools.report._results import Result
+from batch_rl.tools.report._runs import FULL_TIME_LIMIT, group_by
 
-_FULL_TIME_LIMIT = 27_000  # Steps, which the published scores allow a game.
 
+def notes_on(comparison: Comparison, unstarted: Sequence[str], copies: Mapping[str, str]) -> list[str]:
+    """A sentence or two for each caveat.
 
-def notes_on(comparison: Comparison, unstarted: Sequence[RunFolder] = ()) -> list[str]:
-    """A sentence or two for each caveat. `unstarted` are folders that the launcher made, and no run has begun in."""
+    `unstarted` names the folders that the launcher made and no run has begun in. `copies` names each copy's run.
+    """
     notes = [
-        *_unfinished(comparison, unstarted),
+        *_folders(comparison, unstarted, copies),
+        *_unfinished(comparison),
         *_left_out(comparison),
         *_unequal_seeds(comparison),
+        *_protocols(comparison),
         *_unlike_runs(comparison),
         *_unlike_lengths(comparison),
         *_unlike_references(comparison),
@@ -36,20 +38,51 @@ def _name(result: Result) -> str:
     return f"{result.label} on {result.run.game}" + f", seed {seed}" * (seed is not None)
 
 
-def _unfinished(comparison: Comparison, unstarted: Sequence[RunFolder]) -> Iterator[str]:
-    if runs := [result for result in comparison.results if result.score and not result.run.finished]:
-        names = (
-            f"{_name(r)} ({r.run.iterations} of {r.run.manifest.planned_iterations} iterations)" for r in runs
-        )
-        yield f"Unfinished, and counted as far as each has come: {counted(len(runs), 'run')}. {_listed(names)}."
+def _progress(result: Result) -> str:
+    run = result.run
+    if run.finished:
+        return f"{_name(result)} (last evaluated in iteration {result.points[-1].iteration})"
+    return f"{_name(result)} ({run.iterations} of {run.manifest.planned_iterations} iterations)"
+
+
+def _folders(comparison: Comparison, unstarted: Sequence[str], copies: Mapping[str, str]) -> Iterator[str]:
     if unstarted:
-        yield f"Not started: {counted(len(unstarted), 'run')}. {_listed(str(run.root) for run in unstarted)}."
+        yield f"Not started: {counted(len(unstarted), 'run')}. {_listed(unstarted)}."
+    if copies:
+        yield f"Counted once: {_listed(f'{copy} is a copy of {run}' for copy, run in copies.items())}."
+    if runs := [result.run for result in comparison.results if result.run.refused]:
+        files = counted(sum(run.refused for run in runs), "file")
+        folders = _listed(f"{run.name}/evaluations" for run in runs)
+        yield f"Passed over, as damaged or of other weights: {files} in {folders}."
+
+
+def _unfinished(comparison: Comparison) -> Iterator[str]:
+    early = [result for result in comparison.results if result.score and not result.final]
+    if runs := [result for result in early if not result.averaged]:
+        names = _listed(map(_progress, runs))
+        yield f"Unfinished, and not averaged with the others: {counted(len(runs), 'run')}. {names}."
+    if runs := [result for result in early if result.averaged]:
+        names = _listed(map(_progress, runs))
+        yield (
+            f"Unfinished, and not ranked: {counted(len(runs), 'run')}. {names}. An experiment's are scored at one "
+            "iteration. To rank all at iteration N, pass --evaluation=N."
+        )
 
 
 def _left_out(comparison: Comparison) -> Iterator[str]:
-    if runs := [result for result in comparison.results if result.score is None]:
-        reason = "no evaluation" if comparison.evaluation.text in ("last", "best") else "no such evaluation"
-        yield f"Left out, with {reason}: {counted(len(runs), 'run')}. {_listed(map(_name, runs))}."
+    unscored = [result for result in comparison.results if result.score is None]
+    if runs := [result for result in unscored if not result.run.scores]:
+        advice = (
+            " `batch-rl evaluate RUN` adds one."
+            if any(r.run.offline and r.run.iterations for r in runs)
+            else ""
+        )
+        yield f"Left out, with no evaluation: {counted(len(runs), 'run')}. {_listed(map(_name, runs))}.{advice}"
+    if runs := [result for result in unscored if result.points]:
+        yield f"Left out, with no such evaluation: {counted(len(runs), 'run')}. {_listed(map(_name, runs))}."
+    if runs := [result for result in unscored if result.run.scores and not result.points]:
+        names = (f"{_name(r)} (needs {', '.join(r.protocol.phrases)})" for r in runs)
+        yield f"Left out, as not evaluated like the other seeds: {counted(len(runs), 'run')}. {_listed(names)}."
     unscaled = (result for result in comparison.results if result.scale.problem)
     for problem, runs in group_by(unscaled, lambda result: result.scale.problem).items():
         games = ", ".join(sorted({result.run.game for result in runs}))
@@ -60,7 +93,7 @@ def _left_out(comparison: Comparison) -> Iterator[str]:
 
 def _unequal_seeds(comparison: Comparison) -> Iterator[str]:
     sizes = {
-        (label, game): sum(result.score is not None for result in comparison.cell(label, game))
+        (label, game): len(comparison.averaged(label, game))
         for label in comparison.labels
         for game in comparison.games
     }
@@ -73,52 +106,58 @@ def _unequal_seeds(comparison: Comparison) -> Iterator[str]:
     games = {game for scores in comparison.scores.values() for game in scores.by_game}
     gaps = {label: sorted(games - scores.by_game.keys()) for label, scores in comparison.scores.items()}
     if lacking := [f"{label} lacks {_listed(gap, 3, ', ')}" for label, gap in gaps.items() if gap]:
-        yield f"The aggregates are over different games, and do not compare: {_listed(lacking)}."
+        yield f"Aggregates over different games are not ranked against each other: {_listed(lacking)}."
     if single := [label for label, scores in comparison.scores.items() if not scores.has_spread]:
         yield f"One seed per game gives no interval: {_listed(single)}."
 
 
+def _protocols(comparison: Comparison) -> Iterator[str]:
+    scored = [result for result in comparison.results if result.averaged]
+    if labels := [result.label for result in scored if result.protocol.epsilon is None]:
+        yield f"Scored by training returns, which include exploration, for want of evaluations: {_listed(labels)}."
+    if later := [f"{r.label} ({', '.join(r.protocol.phrases)})" for r in scored if r.is_later]:
+        yield f"Scored by later evaluations: {_listed(later)}."
+    unlike: dict[str, list[str]] = {}  # The labels, by what sets their conditions apart on some game.
+    for results in group_by(scored, lambda result: result.run.game).values():
+        shared = set.intersection(*(set(result.conditions) for result in results))
+        for result in results:
+            if own := ", ".join(phrase for phrase in result.conditions if phrase not in shared):
+                unlike.setdefault(own, []).append(result.label)
+    if unlike:
+        kinds = (f"{own} ({_listed(labels, 2)})" for own, labels in unlike.items())
+        yield f"Evaluated differently, and so not ranked against each other: {_listed(kinds)}."
+
+
 def _unlike_runs(comparison: Comparison) -> Iterator[str]:
-    scored = [result for result in comparison.results if result.score]
-    if labels := [result.label for result in scored if result.run.score_metric == "train_return"]:
-        yield f"Never evaluated, and so scored by training returns, which include exploration: {_listed(labels)}."
-    spans, repeated, uneven, mixed = [], [], [], []
+    spans, uneven, mixed = [], [], []
+    scored = (result for result in comparison.results if result.averaged)
     for label, results in group_by(scored, lambda result: result.label).items():
-        iterations = {r.score.iteration for r in results if r.score and r.run.finished}
-        if comparison.evaluation.is_latest and len(iterations) > 1:
+        iterations = {result.points[-1].iteration for result in results if result.final}
+        if not comparison.evaluation.is_fixed and len(iterations) > 1:
             spans.append(f"{label} ({min(iterations)} to {max(iterations)})")
-        for game, seeds in group_by(results, lambda result: result.run.game).items():
-            amounts = [steps for result in seeds if (steps := result.run.data.get("steps"))] or [0]
-            uneven += [f"{label} on {game}"] * (max(amounts) > 2 * min(amounts))
-            mixed += [f"{label} on {game}"] * any(
-                len({origin(result.run) for result in seeds} - {""}) > 1
-                for origin in (attrgetter("data_family"), first_policy)
-            )
-            copies = group_by(seeds, lambda r: (r.run.manifest.seed, r.score, r.run.data_return))
-            repeated += [_name(same[0]) for same in copies.values() if len(same) > 1]
+        for game, seeds in group_by((result.run for result in results), lambda run: run.game).items():
+            amounts = [steps for run in seeds if (steps := run.data.get("steps"))] or [0]
+            if max(amounts) > 2 * min(amounts):
+                uneven.append(f"{label} on {game}")
+            origins = {run.data_name for run in seeds}, {run.places.first_policy for run in seeds}
+            if any(len(names - {""}) > 1 for names in origins):
+                mixed.append(f"{label} on {game}")
     if spans:
         yield f"Runs of one experiment end at different iterations: {_listed(spans)}. See --evaluation."
     if mixed:
-        yield (
-            f"Averaged as seeds, though their data or first policies are from different folders: {_listed(mixed)}. "
-            "If those are different experiments, report them apart."
-        )
+        yield f"Averaged as seeds, since their data or first policies differ only in where they lay: {_listed(mixed)}."
     if uneven:
         yield f"Some seeds learned from over twice as much data as others: {_listed(uneven)}."
-    if repeated:
-        yield f"Counted more than once, as several folders hold the same run: {_listed(repeated)}."
 
 
 def _unlike_lengths(comparison: Comparison) -> Iterator[str]:
     """Offline experiments are compared with each other by their updates, and online ones by their steps."""
-    fixed = comparison.evaluation.text.isdecimal()  # Then what a run did after that iteration does not count.
+    fixed = comparison.evaluation.is_fixed
     for offline, axis in ((True, "updates"), (False, "steps")):
-        results = (result for result in comparison.results if result.run.offline == offline)
+        results = (result for result in comparison.results if result.final and result.run.offline == offline)
         lengths = {}
         for label, group in group_by(results, lambda result: result.label).items():
-            if ends := [
-                r.run.position(r.score if fixed else r.run.scores[-1], axis) for r in group if r.score
-            ]:
+            if ends := [r.run.position(r.score if fixed else r.points[-1], axis) for r in group if r.score]:
                 lengths[label] = max(ends)
         ranked = sorted((length, label) for label, length in lengths.items())
         if ranked and ranked[-1][0] > 1.2 * ranked[0][0]:
@@ -126,30 +165,15 @@ def _unlike_lengths(comparison: Comparison) -> Iterator[str]:
             yield f"The experiments trained for different numbers of {axis}: {_listed(extremes)}."
 
 
-def _changes_the_game(result: Result) -> bool:
-    """Whether a run binds a setting with which it may be evaluated in another game than its data's."""
-    settings = result.run.manifest.settings
-    limit = settings.get("Runner.max_steps_per_episode", "None")
-    capped = limit.isdecimal() and int(limit) < _FULL_TIME_LIMIT
-    return result.run.offline and (
-        capped or "Environment.mode" in settings or "Environment.difficulty" in settings
-    )
-
-
 def _unlike_references(comparison: Comparison) -> Iterator[str]:
     scaled = [result for result in comparison.results if result.normalised is not None]
     if comparison.normalize in ("human", "dqn"):
-        limits = {r.label: r.run.manifest.environment.max_episode_steps or _FULL_TIME_LIMIT for r in scaled}
-        if capped := [label for label, limit in limits.items() if limit < _FULL_TIME_LIMIT]:
-            yield f"Games end sooner than the {_FULL_TIME_LIMIT:,} steps that the reference had: {_listed(capped)}."
+        limits = {r.label: r.run.manifest.environment.max_episode_steps or FULL_TIME_LIMIT for r in scaled}
+        if capped := [label for label, limit in limits.items() if limit < FULL_TIME_LIMIT]:
+            yield f"Games end sooner than the {FULL_TIME_LIMIT:,} steps that the reference had: {_listed(capped)}."
         return
-    if changed := [result.label for result in scaled if _changes_the_game(result)]:
+    if changed := [result.label for result in scaled if result.run.changes_the_game]:
         yield f"Evaluated with a time limit, mode or difficulty that may not be their data's: {_listed(changed)}."
-    if any(
-        len({result.scale.reference for result in results}) > 1 and len({r.label for r in results}) > 1
-        for results in group_by(scaled, lambda result: (result.run.game, result.run.manifest.seed)).values()
-    ):
-        yield (
-            "The experiments learned from different data, so each is measured against its own. For one scale, pass "
-            "--normalize=human or --normalize=dqn."
-        )
+    scales = {game: comparison.scales[game] for game in comparison.games_of_several_data}
+    if best := [f"{scale.reference:,.1f} on {game} ({scale.data})" for game, scale in scales.items()]:
+        yield f"The best data, which all are measured against: {_listed(best)}."

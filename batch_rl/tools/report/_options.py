@@ -38,26 +38,29 @@ class Evaluation:
             )
 
     @property
-    def is_latest(self) -> bool:
-        """Whether the score depends on how far a run has come."""
-        return self.text.startswith("last")
+    def is_fixed(self) -> bool:
+        """Whether it names an iteration, so that what a run did after that does not count."""
+        return self.text.isdecimal()
+
+    @property
+    def count(self) -> int:
+        """How many evaluations a run needs."""
+        return int(self.text.partition(":")[2] or 1)
 
     @property
     def description(self) -> str:
-        if self.text.isdecimal():
+        if self.is_fixed:
             return f"its evaluation in iteration {self.text}, counting from 0"
         if self.text == "best":
             return "its best evaluation, which overrates a noisy run"
-        count = self.text.partition(":")[2]
-        return f"the mean of its last {count} evaluations" if count else "its last evaluation"
+        return f"the mean of its last {self.count} evaluations" if self.count > 1 else "its last evaluation"
 
     def pick(self, points: Sequence[Point]) -> Point | None:
         """Returns None if the run does not have the evaluations that were asked for."""
-        if self.text.isdecimal():
+        if self.is_fixed:
             return next((point for point in points if point.iteration == int(self.text)), None)
         if self.text == "best":
             return max(points, key=lambda point: point.value, default=None)
-        count = int(self.text.partition(":")[2] or 1)
-        if len(points) < count:
+        if len(points) < self.count:
             return None
-        return points[-1]._replace(value=float(np.mean([point.value for point in points[-count:]])))
+        return points[-1]._replace(value=float(np.mean([point.value for point in points[-self.count :]])))

@@ -8,15 +8,17 @@ from typing import Any
 
 from PIL import Image
 
+from batch_rl.runs.short_paths import with_short_paths
 from batch_rl.system.arrays import Array
 from batch_rl.system.wording import counted, plain
 from batch_rl.tools.report import _charts
-from batch_rl.tools.report._comparison import Comparison, Result
+from batch_rl.tools.report._comparison import Comparison
 from batch_rl.tools.report._experiments import varying
 from batch_rl.tools.report._figures import plots_across_games
+from batch_rl.tools.report._results import Result
 from batch_rl.tools.report._runs import SAMPLED_SHARDS, RunSummary, read_play
 from batch_rl.tools.report._statistics import AGGREGATES
-from batch_rl.tools.report._tables import Cell, format_estimate, game_table, run_row
+from batch_rl.tools.report._tables import Cell, aggregate_rows, game_table, later_rows, marks_caption, run_row
 
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1b1f24; background: #fff; max-width: 1120px;
@@ -40,6 +42,7 @@ _RUN_COLUMNS = (
     "train_return",
     "eval_return",
     "data_return",
+    "score",
     "normalised_return",
     "path",
 )
@@ -59,6 +62,7 @@ def render_page(comparison: Comparison, notes: Sequence[str], on_progress: Calla
         f'<ul class="notes">{"".join(f"<li>{_text(note)}" for note in notes)}</ul>' * bool(notes),
         _across_games(comparison),
         _by_game(comparison),
+        _later(comparison),
         _settings(comparison),
     ]
     for number, game in enumerate(games):
@@ -85,22 +89,14 @@ def render_page(comparison: Comparison, notes: Sequence[str], on_progress: Calla
 def _across_games(comparison: Comparison) -> str:
     if not comparison.scores:
         return ""
-    rows = [
-        (
-            label,
-            len(scores.by_game),
-            sum(map(len, scores.by_game.values())),
-            *(format_estimate(comparison.aggregates[name][label]) for name in AGGREGATES),
-        )
-        for label, scores in comparison.scores.items()
-    ]
+    table = _table(("Experiment", "Games", "Runs", *AGGREGATES.values()), aggregate_rows(comparison))
     plots = (
         _chart(plot.render("svg"), plot.name.replace("_", " ")) for plot in plots_across_games(comparison)
     )
     return (
         "<h2>Across games</h2><p>IQM is the mean of the middle half of all runs. The optimality gap is how far runs "
         "fall short of 1 on average, so lower is better. Brackets, bars and bands are 95% intervals, from a bootstrap "
-        f"over each game's seeds.</p>{_table(('Experiment', 'Games', 'Runs', *AGGREGATES.values()), rows)}"
+        f"over each game's seeds. {_text(marks_caption(comparison))}</p>{table}"
         f'<div class="plots">{"".join(plots)}</div>'
     )
 
@@ -108,9 +104,25 @@ def _across_games(comparison: Comparison) -> str:
 def _by_game(comparison: Comparison) -> str:
     table = game_table(comparison)
     links = " ".join(f'<a href="#game{n}">{_text(game)}</a>' for n, game in enumerate(comparison.games))
+    scales = [
+        (game, scale.random, scale.reference, scale.data or "published")
+        for game, scale in comparison.scales.items()
+        if not scale.problem
+    ]
+    parts = [f"<h2>Scores by game</h2><p>{_text(table.caption)}</p>{_table(table.header, table.games)}"]
+    if scales:
+        parts.append(_details("Each game's scale", _table(("Game", "0 is", "1 is", "Source"), scales)))
+    if len(comparison.games) > 1:
+        parts.append(f"<nav>Curves: {links}</nav>")
+    return "".join(parts)
+
+
+def _later(comparison: Comparison) -> str:
+    if not (rows := later_rows(comparison.results)):
+        return ""
     return (
-        f"<h2>Scores by game</h2><p>{_text(table.caption)}</p>{_table(table.header, table.games)}"
-        + f"<nav>Curves: {links}</nav>" * (len(comparison.games) > 1)
+        "<h2>Later evaluations</h2><p>The returns that <code>batch-rl evaluate</code> found. Iterations count from 0."
+        f"</p>{_table([name.capitalize() for name in rows[0]], (row.values() for row in rows))}"
     )
 
 
@@ -136,7 +148,7 @@ def _game(comparison: Comparison, game: str, brief: bool, with_datasets: bool) -
     parts = []
     # A dataset's own chart has all that there is to show of a run in which nothing learned.
     if not online or any(run.last("loss") is not None for runs in groups.values() for run in runs):
-        parts.append(_chart(_charts.learning_chart(groups, brief), f"Scores and metrics on {game}"))
+        parts.append(_chart(_charts.learning_chart(cells, brief), f"Scores and metrics on {game}"))
     parts += [_dataset(label, runs) for label, runs in online.items()]
     return "".join(parts) + _runs([result for results in cells.values() for result in results])
 
@@ -158,7 +170,9 @@ def _runs(results: Sequence[Result]) -> str:
     )
     manifest = results[0].run.manifest
     made_by = {"ROM MD5": manifest.environment.rom_md5}
-    made_by |= next((stretch.platform for stretch in reversed(manifest.stretches())), {})
+    platform: dict[str, Any] = next((stretch.platform for stretch in reversed(manifest.stretches())), {})
+    # The nested entries record where the run's parents lay. The protocol quotes settings, which may hold paths.
+    made_by |= {name: with_short_paths(str(v)) for name, v in platform.items() if not isinstance(v, dict)}
     return _details(counted(len(rows), "run"), table + _table(("What made the first", ""), made_by.items()))
 
 

@@ -1,20 +1,30 @@
-"""What a report reads from each run: its curves, its data's returns, and a sample of its episodes."""
+"""What a report reads from each run: its curves, its evaluations, its data's returns, and a sample of its episodes."""
 
+import dataclasses
 import functools
-import re
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from batch_rl.agents.settings import Agent
 from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.manifest import Manifest, is_in_colour, read_manifest
+from batch_rl.dataset.manifest import Manifest, Run, is_in_colour, read_manifest
 from batch_rl.dataset.shard import Shard, StoredEpisode
+from batch_rl.envs.atari import STICKY_PROBABILITY
+from batch_rl.envs.make_env import with_sticky_actions
+from batch_rl.runs.evaluations import KeptEvaluation, read_evaluations
 from batch_rl.runs.metrics import Record, read_metrics
 from batch_rl.system.arrays import Array
+from batch_rl.system.wording import on_or_off
+from batch_rl.tools.report._places import Places, find_places, public_settings
 
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
+
+FULL_TIME_LIMIT = 27_000  # Steps, which the published scores allow a game.
 SAMPLED_SHARDS = 12  # Episodes and actions are read from this many shards, spread over the run.
 _NEVER_CLIPPED = ("Freeway", "IceHockey", "Pong", "Tennis")  # Their only rewards are 1 and -1.
 
@@ -25,11 +35,39 @@ class Point(NamedTuple):
     value: float
 
 
+class Protocol(NamedTuple):
+    """How the games behind a score were played."""
+
+    epsilon: float | None  # None stands for the games of training, which include exploration.
+    sticky_probability: float
+    noop_max: int
+
+    @property
+    def phrases(self) -> tuple[str, str, str]:
+        return (
+            "training returns" if self.epsilon is None else f"epsilon {self.epsilon:g}",
+            f"sticky actions {sticky_word(self.sticky_probability)}",
+            f"up to {self.noop_max} no-ops" if self.noop_max else "no no-ops",
+        )
+
+
+class LaterEvaluation(NamedTuple):
+    """All the games that `batch-rl evaluate` played with one iteration's policy, under one protocol."""
+
+    protocol: Protocol
+    point: Point
+    returns: list[float]
+
+
 @dataclass(frozen=True, eq=False)
 class RunSummary:
     folder: RunFolder
-    manifest: Manifest
+    manifest: Manifest  # The paths in its settings are short.
     metrics: list[Record]
+    name: str  # Its folder's short path.
+    places: Places
+    kept: list[KeptEvaluation]
+    refused: int  # How many files of evaluations are damaged, or scored other weights.
 
     @property
     def game(self) -> str:
@@ -55,10 +93,30 @@ class RunSummary:
     def finished(self) -> bool:
         return self.iterations >= (self.manifest.planned_iterations or 0)
 
-    @functools.cached_property
-    def data_family(self) -> str:
+    @property
+    def data_name(self) -> str:
         """The folders of its fixed data, without their game and seed. It is empty if there is none."""
-        return " and ".join(sorted({family(entry["path"], self.game) for entry in self.data.get("runs", ())}))
+        return " and ".join(self.places.data)
+
+    @property
+    def data_kind(self) -> str:
+        """Its fixed data's folders and subset, as in "expert, last:10%"."""
+        return ", ".join(filter(None, (self.data_name, self.data.get("subset"))))
+
+    @property
+    def fingerprints(self) -> tuple[int, ...]:
+        """Identifies its fixed data by content."""
+        return tuple(entry["fingerprint"] for entry in self.data.get("runs", ()))
+
+    @property
+    def changes_the_game(self) -> bool:
+        """Whether it binds a setting with which it may be evaluated in another game than its data's."""
+        settings = self.manifest.settings
+        limit = settings.get("Runner.max_steps_per_episode", "None")
+        capped = limit.isdecimal() and int(limit) < FULL_TIME_LIMIT
+        return self.offline and (
+            capped or "Environment.mode" in settings or "Environment.difficulty" in settings
+        )
 
     def points(self, key: str) -> list[Point]:
         """A metric, in each iteration that has it."""
@@ -79,15 +137,45 @@ class RunSummary:
         return points[-1].value if points else None
 
     @property
-    def score_metric(self) -> str:
-        """The metric that it is judged by. An online run that was never evaluated has its training returns."""
-        evaluated = any(record.get("eval_return") is not None for record in self.metrics)
-        return "eval_return" if evaluated or self.offline else "train_return"
+    def own_protocol(self) -> Protocol:
+        """The protocol of the evaluations that it makes between iterations."""
+        spec, settings = self.manifest.environment, self.manifest.settings
+        noops = settings.get("Runner.eval_noop_max", "")
+        noop_max = int(noops) if noops.isdecimal() else 0
+        epsilon = float(settings.get("Agent.epsilon_eval", Agent.epsilon_eval))
+        return Protocol(epsilon, spec.sticky_probability, noop_max or spec.noop_max)
 
-    @property
-    def scores(self) -> list[Point]:
-        """The mean score of its whole games, by iteration."""
-        return [] if self._is_clipped(self.manifest.agent) else self.points(self.score_metric)
+    @functools.cached_property
+    def later(self) -> list[LaterEvaluation]:
+        """What `batch-rl evaluate` has kept, from early to late. Evaluations that differ only in seed are pooled."""
+        later = []
+        for (iteration, protocol), alike in sorted(group_by(self.kept, self._occasion).items()):
+            # With one seed, a longer evaluation repeats the games of a shorter one.
+            by_seed = {kept.seed: kept.returns for kept in sorted(alike, key=lambda kept: len(kept.returns))}
+            returns = [score for _, scores in sorted(by_seed.items()) for score in scores]
+            point = Point(iteration, self._steps_until(iteration), float(np.mean(returns)))
+            later.append(LaterEvaluation(protocol, point, returns))
+        return later
+
+    @functools.cached_property
+    def scores(self) -> dict[Protocol, list[Point]]:
+        """The mean score of its whole games by iteration, under each protocol that it has been played with.
+
+        A later evaluation never replaces one that the run made itself.
+        """
+        spec = self.manifest.environment
+        training = (
+            [] if self.offline or self._is_clipped(self.manifest.agent) else self.points("train_return")
+        )
+        found = [
+            *((evaluation.protocol, evaluation.point) for evaluation in self.later),
+            *((self.own_protocol, point) for point in self.points("eval_return")),
+            *((Protocol(None, spec.sticky_probability, spec.noop_max), point) for point in training),
+        ]
+        return {
+            protocol: sorted({point.iteration: point for _, point in pairs}.values())
+            for protocol, pairs in group_by(found, lambda pair: pair[0]).items()
+        }
 
     @property
     def fixed_data_return(self) -> float | None:
@@ -106,22 +194,31 @@ class RunSummary:
         """Whether the fixed data's returns are sums of clipped rewards, and so are no scores."""
         return any(self._is_clipped(run["agent"]) for run in self.data.get("runs", ()))
 
+    def _occasion(self, kept: KeptEvaluation) -> tuple[int, Protocol]:
+        spec = self.manifest.environment
+        played = with_sticky_actions(spec, kept.sticky_actions if spec.kind == "atari" else None)
+        return kept.iteration, Protocol(kept.epsilon, played.sticky_probability, kept.noop_max)
+
+    def _steps_until(self, iteration: int) -> int:
+        """How many steps it had trained for by the end of an iteration, whose line of metrics may be missing."""
+        planned = (iteration + 1) * int(self.manifest.settings.get("Runner.training_steps", 0))
+        return next((line["steps"] for line in self.metrics if line["iteration"] == iteration), planned)
+
     def _is_clipped(self, agent: str) -> bool:
         return (
             agent == "imported" and self.manifest.environment.clip_rewards and self.game not in _NEVER_CLIPPED
         )
 
 
-def family(path: str | Path, game: str) -> str:
-    """A run's path without its game and seed, which the runs of one experiment share: `a/cql` for `a/cql/Pong/1`."""
-    parts = list(Path(path).parts)
-    if parts[-1].endswith(".npz"):  # A policy file stands for its run.
-        del parts[-2 if parts[-2:-1] == ["policies"] else -1 :]
-    parts[-1] = re.sub(r"^(run)?[-_]?\d+$|[-_]?seed[-_=]?\d+", "", parts[-1], flags=re.I)
-    name = re.escape(game.replace("/", "_"))
-    return str(
-        Path(*(re.sub(f"(?<![a-z]){name}(?![a-z])", "", part, flags=re.I).strip("-_") for part in parts))
-    )
+def group_by(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups: dict[Key, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+def sticky_word(probability: float) -> str:
+    return on_or_off(probability) if probability in (0, STICKY_PROBABILITY) else str(probability)
 
 
 def axis_for(runs: Iterable[RunSummary]) -> str:
@@ -129,10 +226,24 @@ def axis_for(runs: Iterable[RunSummary]) -> str:
     return "updates" if all(run.offline for run in runs) else "steps"
 
 
-def read_run(folder: RunFolder) -> RunSummary:
-    manifest = read_manifest(folder)
-    records = [record for record in read_metrics(folder) if record["iteration"] < manifest.iterations]
-    return RunSummary(folder, manifest, records)
+def read_runs(
+    runs: Sequence[Run],
+    copies: Mapping[RunFolder, RunFolder],
+    names: Mapping[Path, str],
+    on_progress: Callable[[float], None],
+) -> list[RunSummary]:
+    """Reads the runs. `copies` maps each copy to its run, which gains the evaluations that were made in the copy."""
+    summaries: list[RunSummary] = []
+    all_settings = public_settings([manifest for _, manifest in runs])
+    for (folder, manifest), places, settings in zip(runs, find_places(runs), all_settings, strict=True):
+        on_progress(len(summaries) / len(runs))
+        records = [record for record in read_metrics(folder) if record["iteration"] < manifest.iterations]
+        kept, refused = read_evaluations(folder, manifest, records)
+        for copy in (copy for copy, original in copies.items() if original == folder):
+            kept += read_evaluations(copy, read_manifest(copy), read_metrics(copy))[0]
+        public = dataclasses.replace(manifest, settings=settings)
+        summaries.append(RunSummary(folder, public, records, names[folder.root], places, kept, len(refused)))
+    return summaries
 
 
 class Play(NamedTuple):
