@@ -103,9 +103,9 @@ class Plan:
         whole = [run for game in games for seed in seeds for run in self._whole_runs(game, seed)]
         refuse_unfinished(whole, self.config.data.subset)
         data, place = self._data(first, seeds[0]), f"{first.folder_name}/{seeds[0]}"
-        # A run that has begun has its own copy of a policy that it took, and needs no other.
+        # A run that has begun has its own copy of a policy that it took, and keeps the data that it began with.
         takes_policy = self.config.runner.behaviour_policy or self._init_root
-        begun = run_folder(self.root / place) if takes_policy else None
+        begun = run_folder(self.root / place) if takes_policy or data else None
         with self.config.activated():
             self._trainer: Trainer = like._trainer if like else self._build_trainer(data, begun, place)
             self._weight_shapes = self._trainer.policy.weight_shapes()
@@ -113,7 +113,7 @@ class Plan:
         self.cpu_note = self._trainer.policy.compute.note
         self.notes += self.config.notes
         self.notes += self._trainer.notes if self._init_root else ()
-        if data and self._offline:
+        if data and self._offline and not finished_so_far(run_folder(self.root / place)):
             size = findings.subset(data, self.config)
             self.notes.append(
                 f"{place} learns from {size.steps:,} steps (subset {self.config.data.subset}) with a mean "

@@ -9,7 +9,7 @@ import time
 
 import psutil
 import pytest
-from helpers import as_flags, cli, digests, flip_byte, manifest, run, wait_for
+from helpers import BRIEF, as_flags, cli, digests, flip_byte, manifest, run, train_offline, wait_for
 
 from batch_rl import UserError
 from batch_rl.dataset.layout import RunFolder
@@ -203,6 +203,23 @@ def test_launch_relaunch_and_offline(tmp_path, capsys):
         f"CartPole-v1/1 failed: {game}/1/checkpoints/checkpoint.1.npz is damaged" in capsys.readouterr().err
     )
     assert list(states(data, capsys).values()) == ["failed", "finished", "finished"]
+
+
+def test_a_run_that_began_with_a_misnamed_subset_is_launched_again(tiny_run, tmp_path, monkeypatch, capsys):
+    data = shutil.copytree(tiny_run, tmp_path / "data/CartPole-v1/1")
+    flags = ("--subset=paper:1%", *BRIEF)
+    with monkeypatch.context() as patch:  # As version 0.2.0 began it.
+        patch.setattr("batch_rl.dataset.reader.check_share", lambda *_: None)
+        train_offline(tmp_path / "runs/CartPole-v1/1", data, "--seed=1", *flags, config="bc.gin")
+    command = (
+        "launch",
+        f"--root={tmp_path}/runs",
+        f"--replay_root={tmp_path}/data",
+        "--seeds=1",
+        "--dry_run",
+    )
+    cli(*command, "--gin_files=configs/offline/bc.gin", *as_flags([*flags, "Runner.num_iterations=3"]))
+    assert "1 to run" in capsys.readouterr().out
 
 
 def test_a_run_that_lacks_its_last_evaluation_is_launched_again(cartpole_run, tmp_path, capsys):
