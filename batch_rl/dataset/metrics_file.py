@@ -40,7 +40,9 @@ def read_metrics(folder: RunFolder, tail_bytes: int | None = None) -> list[Recor
             continue
         if isinstance(record, dict) and isinstance(record.get("iteration"), int):
             records.append(record)
-    return records
+    return (
+        records if records or not tail_bytes or size <= tail_bytes else read_metrics(folder)
+    )  # One line fills the tail.
 
 
 def _past_limit(folder: RunFolder, problem: str) -> UserError:

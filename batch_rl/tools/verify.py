@@ -10,6 +10,7 @@ from batch_rl.dataset.faults import by_cause, missing_errors, unlisted_error
 from batch_rl.dataset.files import damaged
 from batch_rl.dataset.index import Run
 from batch_rl.dataset.layout import RunFolder, numbered_files
+from batch_rl.dataset.metrics_file import read_metrics
 from batch_rl.dataset.shard import Shard
 from batch_rl.dataset.verify import collecting, verify_shard
 from batch_rl.errors import UserError
@@ -45,6 +46,7 @@ def verify_run(
         elif manifest.settings:
             problems[:] = [*survey(folder, manifest, problems).faults, *policy_faults(run)]
         problems += filter(None, [unlisted_error(folder, manifest.iterations)])
+        read_metrics(folder)  # A file past its limits would stop a resume.
         if resimulate is not None and not problems and manifest.shards:
             summary += _check_episodes(run, resimulate, named, trust, on_progress, problems)
     return summary, by_cause(folder, problems)

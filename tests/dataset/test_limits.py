@@ -1,5 +1,6 @@
 """Files past a limit are refused, by a message that names it, before they take much memory."""
 
+import contextlib
 import dataclasses
 import gzip
 import os
@@ -54,6 +55,14 @@ def test_json_that_is_huge_or_deep(run, name, read):
     with pytest.raises(UserError, match=f"{path.name}.*limit of 256 MB"):
         read(run)
     path.unlink()
+
+
+@pytest.mark.parametrize("command", ["status", "verify"])
+def test_a_deep_line_of_metrics_is_named_however_long_it_is(run, command, capsys):
+    run.metrics.write_text(f'{{"iteration": 0}}\n{nested(100_000)}\n')
+    with contextlib.suppress(UserError):
+        assert cli(command, run.root) == 1
+    assert "limit of 32 levels" in capsys.readouterr().out
 
 
 def test_metrics_of_too_many_lines(run):
