@@ -24,10 +24,14 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def wandb(monkeypatch, tmp_path):
+def wandb(monkeypatch, tmp_path, request):
     for name in [name for name in os.environ if name.startswith("WANDB_")]:
         monkeypatch.delenv(name)
-    settings = {"MODE": "offline", "ERROR_REPORTING": "false", "BASE_URL": "http://127.0.0.1:9"}
+    nobody = socket.socket()  # It holds a port, and never listens.
+    nobody.bind(("127.0.0.1", 0))
+    request.addfinalizer(nobody.close)
+    port = nobody.getsockname()[1]
+    settings = {"MODE": "offline", "ERROR_REPORTING": "false", "BASE_URL": f"http://127.0.0.1:{port}"}
     settings |= {
         "X_DISABLE_STATS": "true",
         "X_DISABLE_META": "true",
