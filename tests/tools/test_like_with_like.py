@@ -69,6 +69,12 @@ def test_a_scale_is_the_mean_of_the_seeds_datasets_each_counted_once(tmp_path):
     assert normalised(tmp_path) == [20 / 40] * 4
 
 
+def test_a_scale_holds_still_while_runs_wait_for_their_scores(tmp_path):
+    write_scored(tmp_path / "1", [0], mean_return=10)
+    write_scored(tmp_path / "2", [None], seed=2, mean_return=30)
+    assert normalised(tmp_path) == [20 / 40, None]
+
+
 def test_another_mode_is_not_on_the_games_scale(tmp_path):
     write_scored(tmp_path / "a", [0], environment=dataclasses.replace(PONG, mode=1), mean_return=5)
     assert (normalised(tmp_path), normalised(tmp_path, "human")) == ([20 / 25], [None])

@@ -36,11 +36,16 @@ class Comparison:
             r.run: r for experiment in self.experiments for r in score_experiment(experiment, evaluation)
         }
         self.scales: dict[str, Scale] = {}  # By game.
-        by_game = group_by((run for run in runs if scored[run].score), lambda run: run.game)
-        for game, own in sorted(by_game.items()):
-            on_progress(len(self.scales) / len(by_game))  # A scale may need a game to be played.
-            self.scales[game] = scale_for(own, self.normalize)
-            scored |= {run: scored[run]._replace(scale=self.scales[game].applied_to(run)) for run in own}
+        played = sorted({run.game for run in runs if scored[run].score})
+        for game in played:
+            on_progress(len(self.scales) / len(played))  # A scale may need a game to be played.
+            own = [
+                run for run in runs if run.game == game
+            ]  # Runs with no score yet count, so that it holds still.
+            scale = self.scales[game] = scale_for(own, self.normalize)
+            scored |= {
+                run: scored[run]._replace(scale=scale.applied_to(run)) for run in own if scored[run].score
+            }
         self.results = [scored[run] for run in runs]
         self._cells = group_by(self.results, lambda result: (result.label, result.run.game))
         self.scores: dict[str, Scores] = {}  # Of the experiments that have any normalised score.

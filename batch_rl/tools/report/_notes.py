@@ -145,7 +145,7 @@ def _unlike_runs(comparison: Comparison) -> Iterator[str]:
     if spans:
         yield f"Runs of one experiment end at different iterations: {_listed(spans)}. See --evaluation."
     if mixed:
-        yield f"Averaged as seeds, since their data or first policies differ only in where they lay: {_listed(mixed)}."
+        yield f"Averaged as seeds, though their data or first policies are from different folders: {_listed(mixed)}."
     if uneven:
         yield f"Some seeds learned from over twice as much data as others: {_listed(uneven)}."
 
