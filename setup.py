@@ -6,6 +6,7 @@ import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 
 CONFIGS = Path("configs")
@@ -24,6 +25,23 @@ class BuildWithConfigs(build_py):
             self.copy_file(str(source), str(target))
 
 
+class BuildAfresh(build_ext):
+    """Removes the last build first. If this one failed, that one would be run with Python code that it does not fit."""
+
+    def run(self) -> None:
+        for extension in self.extensions:  # With --inplace, these are the copies in the source tree.
+            Path(self.get_ext_fullpath(extension.name)).unlink(missing_ok=True)
+        super().run()
+
+    def build_extension(self, extension: Extension) -> None:
+        Path(self.get_ext_fullpath(extension.name)).unlink(missing_ok=True)
+        super().build_extension(extension)
+
+
+def is_set(variable: str) -> bool:
+    return os.environ.get(variable, "0") not in ("", "0")
+
+
 def library(package: str, *flags: str) -> Extension:
     """A plain shared library for ctypes, so that the build needs no Python headers."""
     sources = Path("batch_rl", package, "csrc")
@@ -35,12 +53,12 @@ def library(package: str, *flags: str) -> Extension:
         extra_compile_args=["-std=c++17", "-O3", "-g0", "-fno-wrapv", "-fvisibility=hidden", *flags],
         language="c++",
         py_limited_api=True,
-        optional=True,
+        optional=not is_set("BATCH_RL_REQUIRE_KERNELS"),
     )
 
 
 def libraries() -> list[Extension]:
-    if os.environ.get("BATCH_RL_NO_KERNELS", "0") not in ("", "0"):
+    if is_set("BATCH_RL_NO_KERNELS"):
         return []
     # A fused multiply-add would round frames differently on CPUs that have one.
     found = [library("frames", "-ffp-contract=off")]
@@ -52,4 +70,8 @@ def libraries() -> list[Extension]:
 
 # One wheel serves every Python from 3.11 on. Free-threaded builds have no such tag.
 wheel = {} if sysconfig.get_config_var("Py_GIL_DISABLED") else {"py_limited_api": "cp311"}
-setup(ext_modules=libraries(), cmdclass={"build_py": BuildWithConfigs}, options={"bdist_wheel": wheel})
+setup(
+    ext_modules=libraries(),
+    cmdclass={"build_ext": BuildAfresh, "build_py": BuildWithConfigs},
+    options={"bdist_wheel": wheel},
+)

@@ -87,6 +87,12 @@ def make_states(rng: np.random.Generator, shape: Shape, kind: str = "sprites") -
     return states[[0] * len(states)] if kind == "identical" else states
 
 
+@functools.cache
+def traced_shapes(shape: Shape, form: Form) -> tuple[Any, Any]:
+    """The shapes of the features, and of the variables."""
+    return jax.eval_shape(FlaxTorso(form).init_with_output, jax.random.key(0), np.zeros(shape, np.uint8))
+
+
 def make_variables(rng: np.random.Generator, shape: Shape, form: Form = DOPAMINE) -> Any:
     def draw(path, leaf):
         noise = rng.standard_normal(leaf.shape, np.float32)
@@ -94,8 +100,7 @@ def make_variables(rng: np.random.Generator, shape: Shape, form: Form = DOPAMINE
             return noise * float(np.sqrt(2 / np.prod(leaf.shape[:-1])))
         return noise / 10 + (path[-1].key == "scale")
 
-    shapes = jax.eval_shape(FlaxTorso(form).init, jax.random.key(0), np.zeros(shape, np.uint8))
-    return jax.tree.map_with_path(draw, shapes)
+    return jax.tree.map_with_path(draw, traced_shapes(shape, form)[1])
 
 
 def apply(path: str, variables: Any, states: Any, form: Form = DOPAMINE) -> Any:
@@ -124,9 +129,7 @@ def assert_close(actual: Any, expected: Any) -> None:
 def check(shape: Shape, kind: str, seed: int, path: str = "sparse", form: Form = DOPAMINE) -> None:
     rng = np.random.default_rng(seed)
     variables, states = make_variables(rng, shape, form), make_states(rng, shape, kind)
-    cotangent = rng.standard_normal(
-        jax.eval_shape(FlaxTorso(form).apply, variables, states).shape, np.float32
-    )
+    cotangent = rng.standard_normal(traced_shapes(shape, form)[0].shape, np.float32)
     actual = features_and_gradients(path, variables, states, cotangent, form)
     assert_close(actual, features_and_gradients("flax", variables, states, cotangent, form))
     assert_close(features(path, variables, states, form), actual[0])

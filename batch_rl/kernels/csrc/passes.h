@@ -183,7 +183,7 @@ inline void BackwardDense(const BackwardCall& call, const Tape& tape, const Back
                         : call.rule == Rule::kRmsProp ? DenseBackward<Rule::kRmsProp>::Run
                                                       : DenseBackward<Rule::kCenteredRmsProp>::Run;
   const Level& in = tape.levels[kLayers];
-  float poisons[memory.kDenseParts] = {};
+  float poisons[BackwardMemory::kDenseParts] = {};
   // The two transposes ride along, to fill the time while the last part finishes.
   team.For(memory.kDenseParts + 2, [&](int part) {
     if (part < memory.kDenseParts) {
