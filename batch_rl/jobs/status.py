@@ -132,7 +132,7 @@ def _read_state(folder: RunFolder, name: str, record: JobRecord, queue: Queue) -
         planned = record.get("iterations", planned)
     complete = done > 0 and (planned is None or (done >= planned and last.get("iteration") == done - 1))
     if status and is_alive(status):
-        silent = time.time() - status.get("progress_time", status["heartbeat"])
+        silent = time.time() - (status.get("progress_time") or status["heartbeat"])
         state, detail = "running", "evaluating" if status.get("phase") == "evaluating" else ""
         if silent > _SILENT_SECONDS:
             state, detail = "stalled", f"no step for {format_duration(silent)}"
