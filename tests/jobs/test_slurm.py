@@ -3,6 +3,7 @@
 import os
 import time
 
+import psutil
 import pytest
 from helpers import as_flags, cli, digests, run, wait_for
 
@@ -138,11 +139,21 @@ def test_an_array_with_options_is_not_submitted_twice(tmp_path, capsys):
 @needs_slurm
 @pytest.mark.slow
 def test_a_requeued_job_ends_in_the_same_bytes(tmp_path, monkeypatch):
-    folder = slurm(tmp_path / "slurm", "--time=30", steps=1500, iterations=12)
-    assert wait_until_gone(folder, warnings=1).state == "finished"
+    folder = slurm(tmp_path / "slurm", "--time=30", steps=600, iterations=6)
+    wait_for(lambda: read_state(folder, "").iteration)
+    process = psutil.Process(read_status(folder)["pid"])
+    process.suspend()  # Or so short a run might finish before Slurm's warning arrives.
+    try:
+        run(["scancel", "--signal=USR2", read_record(folder)["slurm_job"]])
+        (log,) = tmp_path.glob("slurm/.slurm/*_log.out")
+        wait_for(lambda: "Calling checkpoint" in log.read_text())
+    finally:
+        process.resume()
+    assert wait_until_gone(folder).state == "finished"
+    assert "Resuming at iteration" in (folder.root / "log.txt").read_text()
     assert read_status(folder)["slurm_restarts"] == "1"
     monkeypatch.setenv(CORES_PER_RUN, "1")  # As the job had.
-    unbroken = launch(tmp_path / "local", "--seeds=1", steps=1500, iterations=12)
+    unbroken = launch(tmp_path / "local", "--seeds=1", steps=600, iterations=6)
     assert digests(folder.root) == digests(unbroken.root)
 
 
