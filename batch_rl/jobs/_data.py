@@ -10,6 +10,7 @@ from batch_rl.dataset.manifest import Run, read_manifest
 from batch_rl.errors import UserError
 from batch_rl.jobs._job import Job
 from batch_rl.jobs.status import read_state
+from batch_rl.runs.survey import is_kept_as_data
 from batch_rl.system.wording import counted
 
 
@@ -35,8 +36,9 @@ def _unfinished(folder: RunFolder) -> str | None:
 
 def refuse_unfinished(runs: Sequence[Run], subset: str) -> None:
     """Raises UserError if any of the runs is to grow. The message has a subset that all of them could give now."""
-    for folder, _ in runs:
-        if progress := _unfinished(folder):
+    for folder, found in runs:
+        # A published copy of a run that was stopped early lacks iterations too, but nothing can add them.
+        if (progress := _unfinished(folder)) and (is_running(folder) or not is_kept_as_data(folder, found)):
             first = max(manifest.shards[0].index for _, manifest in runs)
             last = min(manifest.shards[-1].index for _, manifest in runs)
             named = f"shards:{first}-{last}" + ("" if subset == "all" else f"+{subset}")

@@ -40,6 +40,14 @@ def test_unfinished_data_is_refused_unless_its_shards_are_named(data, launch, tm
     assert "1 to run" in capsys.readouterr().out
 
 
+def test_a_published_copy_of_a_stopped_run_cannot_grow(data, launch, tmp_path):
+    plan_more(data)
+    stopped = shutil.move(data.root, tmp_path / "stopped")
+    cli("export", stopped, data.root)
+    cli("rebuild", data.root)
+    assert read_manifest(data).planned_iterations == 9 and launch("--dry_run") == 0
+
+
 def test_data_that_a_waiting_job_will_extend_is_refused(data, launch):
     update_record(data, iterations=7, launch_time=data.manifest.stat().st_mtime + 1)
     with pytest.raises(UserError, match="only 5 of its 7"):
