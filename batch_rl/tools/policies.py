@@ -78,7 +78,8 @@ def evaluate(
         "returns": scores.returns,
         "lengths": scores.lengths,
     }
-    return record, list(filter(None, [SAME_TRAJECTORY if scores.all_alike else None, rom_warning(spec)]))
+    warnings = SAME_TRAJECTORY if scores.all_alike else None, rom_warning(spec), policy.compute.note
+    return record, list(filter(None, warnings))
 
 
 def collect(

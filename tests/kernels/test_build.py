@@ -7,7 +7,7 @@ import shutil
 import sys
 
 import pytest
-from helpers import REPOSITORY, run
+from helpers import REPOSITORY, cli, run
 
 from batch_rl.agents.compute import choose_compute
 from batch_rl.frames import native as frames
@@ -48,3 +48,10 @@ def test_every_path_says_what_a_missing_library_costs_and_the_fix(tmp_path, monk
         monkeypatch.setattr(module, loader, functools.cache(getattr(module, loader).__wrapped__))
     note = choose_compute(path).note
     assert "times as long" in note and "pip install -v -e" in note
+
+
+def test_evaluate_says_so_too(tiny_run, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(kernels, "_FOLDER", tmp_path)
+    monkeypatch.setattr(kernels, "load", kernels.load.__wrapped__)
+    cli("evaluate", shutil.copytree(tiny_run, tmp_path / "run"), "--episodes=1")
+    assert "five times as long" in capsys.readouterr().err
