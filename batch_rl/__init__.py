@@ -3,6 +3,9 @@
 Importing this package loads neither JAX nor gin. docs/architecture.md lists what is public.
 """
 
+import batch_rl._safe_path  # noqa: F401  (before anything else is imported)
+
+# isort: split
 import importlib
 from typing import TYPE_CHECKING, Any
 

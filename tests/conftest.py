@@ -22,6 +22,9 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
+    state = tempfile.TemporaryDirectory(prefix="batch_rl_state_")  # The list of the user's own modules.
+    config.add_cleanup(state.cleanup)
+    os.environ["XDG_STATE_HOME"] = state.name
     # The tests compile the same few programs many times, in many processes.
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         cache = tempfile.TemporaryDirectory(prefix="batch_rl_jax_")

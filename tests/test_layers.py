@@ -8,6 +8,7 @@ import pytest
 from helpers import REPOSITORY, run
 
 LAYERS = [
+    "_safe_path",
     "errors",
     "system",
     "frames",
@@ -171,4 +172,7 @@ def test_the_public_names(name):
 def test_the_shipped_methods_use_only_the_public_names():
     methods = {module: code for module, code in SOURCES.items() if ".agents.methods." in module}
     used = {name.rpartition(".")[2] for _, name in imports(methods) if name.startswith("batch_rl.")}
-    assert used - {*PUBLIC["batch_rl.agents"].split()} == {"Logged"}  # A type alias.
+    assert used - {*PUBLIC["batch_rl.agents"].split()} == {
+        "Logged",
+        "bindable",
+    }  # A type alias, and gin's decorator.

@@ -2,13 +2,17 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
-from helpers import FIXTURES, cli, digests, last_weights, metrics
+from helpers import FIXTURES, cli, digests, last_weights, manifest, metrics
 
+import batch_rl
 from batch_rl import open_dataset
 
 V1 = FIXTURES / "v1"
+RELEASED = FIXTURES / "0.2.0"  # Written by commit 2af693c.
+COMMANDS = json.loads((RELEASED / "commands.json").read_text())  # By the folder that each wrote.
 
 
 def resume(module, folder, *flags):
@@ -59,8 +63,8 @@ def test_the_config_of_a_version_1_run_gives_that_run_again(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["online", "offline"])
-def test_version_1_policies_play(name, capsys):
-    cli("evaluate", V1 / name, "--episodes=2", "--json")
+def test_version_1_policies_play(name, tmp_path, capsys):
+    cli("evaluate", shutil.copytree(V1 / name, tmp_path / name), "--episodes=2", "--json")
     assert len(json.loads(capsys.readouterr().out)["returns"]) == 2
 
 
@@ -99,3 +103,51 @@ def test_a_version_2_export_in_colour_is_pulled(tmp_path):
     cli("pull", FIXTURES / "v2/export", tmp_path)
     episode = open_dataset(tmp_path).episodes[0]
     assert (episode.observations.shape, episode.extras["ram"].shape) == ((21, 16, 16, 3), (21, 128))
+
+
+@pytest.fixture
+def released(tmp_path, monkeypatch):
+    """A copy of the runs that version 0.2.0 wrote, as the working directory."""
+    monkeypatch.chdir(shutil.copytree(RELEASED, tmp_path / "runs"))
+
+
+@pytest.mark.parametrize("by_its_config", [False, True])
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_run_of_version_0_2_0_resumes_as_it_began(released, name, by_its_config):
+    before, (command, *flags) = manifest(RELEASED / name), COMMANDS[name]
+    if by_its_config:
+        flags = [
+            f"--gin_files={name}/config.gin",
+            "--trust",
+            *(f for f in flags if f.startswith("--replay_dir")),
+        ]
+    longer = f"--gin_bindings=Runner.num_iterations={before['iterations'] + 1}"
+    cli(command, f"--base_dir={name}", *flags, longer)
+    after = manifest(Path(name))
+    assert after["iterations"] == before["iterations"] + 1 and after["agent"] == before["agent"]
+    changed = {key for key, _ in before["settings"].items() ^ after["settings"].items()}
+    assert changed <= {"Runner.num_iterations", "Runner.eval_noop_max"}
+    kept = ("replay_logs/*", "meta/*", "policies/*")
+    assert digests(RELEASED / name, *kept).items() < digests(Path(name), *kept).items()
+    assert cli("verify", name) == 0
+
+
+def test_a_lost_shard_of_random_play_on_many_emulators_comes_out_as_version_0_2_0_cut_it(released):
+    Path("atari/meta/meta.1.npz").unlink()
+    cli("repair", "atari")
+    cli(*COMMANDS["atari"], "--base_dir=atari")
+    assert digests(Path("atari")) == digests(RELEASED / "atari")
+
+
+def test_a_python_policys_data_of_version_0_2_0_is_carried_on(released):
+    def right(states):
+        return [2] * len(states)
+
+    game = open_dataset("python_policy").environment
+    assert batch_rl.collect(right, "python_policy", game=game, steps=60, num_envs=2, seed=1).num_steps == 80
+
+
+@pytest.mark.parametrize("name", ["stopped", "offline", "named_pqn", "rainbow", "not_sticky"])
+def test_version_0_2_0_policies_play(released, name, capsys):
+    cli("evaluate", name, "--episodes=2", "--json")
+    assert len(json.loads(capsys.readouterr().out)["returns"]) == 2

@@ -35,7 +35,8 @@ class Model:
     def __init__(self, agent: Agent, spec: EnvironmentSpec):
         self._agent, self._spec = agent, spec
         self.stack_size = spec.stack_size
-        self._network = _build_network(agent, spec.num_actions)
+        with agent.part_bindings.applied():
+            self._network = _build_network(agent, spec.num_actions)
         frames = jax.ShapeDtypeStruct((1, spec.stack_size, *spec.observation_shape), spec.observation_dtype)
         self._states = jax.eval_shape(self.states, frames)
         self.weight_shapes = jax.eval_shape(self.init, jax.random.PRNGKey(0))
@@ -63,7 +64,7 @@ class Model:
 
     def init(self, key: jax.Array) -> Any:
         states = jnp.zeros(self._states.shape, self._states.dtype)
-        with _calling(), logged_as(self._spec.observation_dtype):
+        with _calling(), logged_as(self._spec.observation_dtype), self._agent.part_bindings.applied():
             weights = self._network.init(key, states, **training_argument(self._network.__call__, False))
         if not all(jnp.issubdtype(jnp.result_type(leaf), jnp.inexact) for leaf in jax.tree.leaves(weights)):
             raise UserError("The network has a variable that is not a float. Make it a field of the module.")
@@ -80,7 +81,7 @@ class Model:
             name: part if name == "params" else jax.lax.stop_gradient(part) for name, part in weights.items()
         }
         options = training_argument(self._network.__call__, training and self._can_train)
-        with _calling(), logged_as(self._spec.observation_dtype):
+        with _calling(), logged_as(self._spec.observation_dtype), self._agent.part_bindings.applied():
             output = self._network.apply(weights, states, rngs=keys, **options)
         output = output if isinstance(output, NetworkOutput) else NetworkOutput(q_values=output)
         shape = (len(states), self._spec.num_actions)

@@ -75,7 +75,7 @@ class Objective:
         if not (augment := self._agent.augment):
             return states
         try:
-            with blaming("Agent.augment"):
+            with blaming("Agent.augment"), self._agent.part_bindings.applied():
                 result = augment(states, key)
         except TypeError:
             result = None
@@ -124,7 +124,7 @@ class Objective:
     def _call_loss(self, inputs: LossInputs) -> tuple[jax.Array, Mapping[str, jax.Array]]:
         assert self._agent.loss
         loss = f"Agent.loss{defined_at(self._agent.loss)}"
-        with blaming("Agent.loss"):
+        with blaming("Agent.loss"), self._agent.part_bindings.applied():
             try:
                 result = self._agent.loss(inputs)
             except (AttributeError, TypeError, IndexError) as error:

@@ -4,8 +4,11 @@ import jax
 import jax.numpy as jnp
 
 from batch_rl.errors import UserError
+from batch_rl.kernels.images import image_axis
+from batch_rl.system.parts import bindable
 
 
+@bindable
 def random_shift(states: jax.Array, key: jax.Array, max_shift: int = 4) -> jax.Array:
     """Moves each state by up to `max_shift` pixels along both axes, and fills the gap with its edge's pixels.
 
@@ -13,23 +16,25 @@ def random_shift(states: jax.Array, key: jax.Array, max_shift: int = 4) -> jax.A
     To apply it to every batch, bind `Agent.augment = @random_shift`.
 
     Args:
-        states: (B, height, width, stack).
+        states: (B, height, width, stack). Frames may also have channels, before or after their height and width.
         key: a JAX random key.
         max_shift: the largest shift in either direction, in pixels.
 
     Returns:
         The shifted states, with the same shape and dtype.
     """
-    if states.ndim != 4:
+    axis = 0 if states.ndim == 4 else image_axis(states.shape[1:-1])
+    if axis is None:
         raise UserError(
             f"random_shift needs frames, and these states have the shape {states.shape[1:]}. Drop Agent.augment."
         )
-    _, height, width, _ = states.shape
-    # Frames come first, as they lie in memory, so that whole lines are copied.
-    padded = jnp.pad(jnp.moveaxis(states, -1, 1), [(0, 0)] * 2 + [(max_shift, max_shift)] * 2, "edge")
+    # Height and width come last, as they lie in memory, so that whole lines are copied.
+    sides = (axis + 1, axis + 2)
+    images = jnp.moveaxis(states, sides, (-2, -1))
+    padded = jnp.pad(images, [(0, 0)] * (states.ndim - 2) + [(max_shift, max_shift)] * 2, "edge")
     corners = jax.random.randint(key, (len(states), 2), 0, 2 * max_shift + 1)
 
     def crop(frames: jax.Array, corner: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_slice(frames, (0, *corner), (len(frames), height, width))
+        return jax.lax.dynamic_slice(frames, (*[0] * (frames.ndim - 2), *corner), images.shape[1:])
 
-    return jnp.moveaxis(jax.vmap(crop)(padded, corners), 1, -1)
+    return jnp.moveaxis(jax.vmap(crop)(padded, corners), (-2, -1), sides)

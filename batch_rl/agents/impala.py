@@ -5,11 +5,14 @@ import jax
 import jax.numpy as jnp
 
 from batch_rl.errors import UserError
+from batch_rl.kernels.images import as_planes
+from batch_rl.system.parts import bindable
 
 _CHANNELS = (16, 32, 32)
 _XAVIER = nn.initializers.xavier_uniform()
 
 
+@bindable
 class ImpalaTorso(nn.Module):
     """Maps states (batch, height, width, stack) with values 0-255 to (batch, hidden_size) features.
 
@@ -26,6 +29,7 @@ class ImpalaTorso(nn.Module):
 
     @nn.compact
     def __call__(self, states: jax.Array) -> jax.Array:
+        states = as_planes(states)
         if states.ndim != 4:
             raise UserError(
                 f"ImpalaTorso needs frames, and these states have the shape {states.shape[1:]}. Drop Agent.torso."

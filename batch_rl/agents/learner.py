@@ -30,7 +30,8 @@ class Learner:
     def __init__(self, agent: Agent, optimizer: Optimizer, policy: Policy, seed: int):
         self._agent = agent
         self._policy = policy
-        self._optimizer = optimizer.build()
+        with agent.part_bindings.applied():
+            self._optimizer = optimizer.build()
         self._own_optimizer = optimizer.factory
         self._seed = seed
         self._update = Update(agent, policy, self._optimizer)
@@ -105,7 +106,7 @@ class Learner:
     def _check_optimizer(self, shapes: LearnerState) -> None:
         """Traces a step of the user's optimiser, which would otherwise first run, and fail, after the warm-up."""
         try:
-            with blaming("The optimiser"):
+            with blaming("The optimiser"), self._agent.part_bindings.applied():
                 jax.eval_shape(self._optimizer.update, shapes.online, shapes.optimizer, shapes.online)
         except (TypeError, ValueError, AttributeError) as error:
             raise UserError(

@@ -16,6 +16,7 @@ import optax
 
 from batch_rl.agents.interfaces import Logged, LossInputs, select
 from batch_rl.errors import UserError
+from batch_rl.system.parts import bindable
 
 Pair = tuple[jax.Array, jax.Array]
 
@@ -29,6 +30,7 @@ def td_error(inputs: LossInputs) -> jax.Array:
     return inputs.reward + inputs.discount * next_value - select(inputs.online.q_values, inputs.action)
 
 
+@bindable
 def dqn_loss(inputs: LossInputs, loss_type: Literal["huber", "mse"] = "huber") -> jax.Array:
     """Returns DQN's loss on the TD error, (B,). It works with any network that gives `q_values`.
 
@@ -41,6 +43,7 @@ def dqn_loss(inputs: LossInputs, loss_type: Literal["huber", "mse"] = "huber") -
     return optax.huber_loss(error) if loss_type == "huber" else jnp.square(error)
 
 
+@bindable
 def advantage_loss(inputs: LossInputs, gap_weight: float = 0.5) -> jax.Array:
     """Returns the squared error of advantage learning, (B,). It works with any network that gives `q_values`.
 
@@ -67,6 +70,7 @@ def pqn_loss(inputs: LossInputs) -> jax.Array:
     return jnp.square(td_error(inputs)) / 2
 
 
+@bindable
 def multi_head_loss(
     inputs: LossInputs, transform_strategy: Literal["IDENTITY", "STOCHASTIC"] = "IDENTITY"
 ) -> jax.Array:
@@ -89,6 +93,7 @@ def multi_head_loss(
     return optax.huber_loss(targets - select(online, inputs.action)).mean(axis=-1)
 
 
+@bindable
 def quantile_loss(inputs: LossInputs, kappa: float = 1.0) -> jax.Array:
     """Returns QR-DQN's quantile Huber loss, (B,). It needs the `heads` of `QuantileNetwork`.
 
@@ -172,6 +177,7 @@ def categorical_loss(inputs: LossInputs) -> jax.Array:
     return optax.softmax_cross_entropy(select(inputs.online.heads, inputs.action), projected)
 
 
+@bindable
 def cql_loss(inputs: LossInputs, minq_weight: float = 1.0) -> Logged:
     """Returns `quantile_loss` plus CQL's penalty, (B,), and the metric "cql_penalty". It needs `QuantileNetwork`.
 
@@ -192,6 +198,7 @@ def cql_penalty(inputs: LossInputs) -> jax.Array:
     return _cross_entropy(inputs.online.q_values, inputs.action)
 
 
+@bindable
 def bcq_loss(inputs: LossInputs, logit_penalty: float = 0.01) -> Logged:
     """Returns discrete BCQ's loss, (B,), and the metric "accuracy" of `bc_loss`. It needs `BCQNetwork`.
 

@@ -23,6 +23,7 @@ from batch_rl.agents.interfaces import NetworkOutput
 from batch_rl.errors import UserError
 from batch_rl.kernels.torso import NatureTorso
 from batch_rl.system.blame import defined_at
+from batch_rl.system.parts import bindable
 
 _XAVIER = nn.initializers.xavier_uniform()
 _HE = nn.initializers.he_normal()
@@ -124,6 +125,7 @@ class Network(nn.Module):
         return self.dense(self.num_actions * count)(features).reshape(-1, self.num_actions, count)
 
 
+@bindable
 class DQNNetwork(Network):
     """DQN's network (Mnih et al. 2015). A linear layer on the features gives `q_values`, (B, A)."""
 
@@ -133,6 +135,7 @@ class DQNNetwork(Network):
         return NetworkOutput(q_values=self.per_action(features, 1)[..., 0])
 
 
+@bindable
 class DuelingNetwork(Network):
     """A duelling network (Wang et al. 2016), whose `q_values` (B, A) are a state's value plus centred advantages.
 
@@ -146,6 +149,7 @@ class DuelingNetwork(Network):
         return NetworkOutput(q_values=value + advantages - advantages.mean(axis=1, keepdims=True))
 
 
+@bindable
 class PQNNetwork(Network):
     """PQN's network (Gallici et al. 2024), which gives `q_values`, (B, A).
 
@@ -162,6 +166,7 @@ class PQNNetwork(Network):
         return NetworkOutput(q_values=nn.Dense(self.num_actions)(features))
 
 
+@bindable
 class MultiHeadNetwork(Network):
     """An ensemble of linear Q-value heads on one torso, for `multi_head_loss`.
 
@@ -175,6 +180,7 @@ class MultiHeadNetwork(Network):
         return NetworkOutput(q_values=heads.mean(axis=-1), heads=heads)
 
 
+@bindable
 class QuantileNetwork(Network):
     """QR-DQN's network, for `quantile_loss` and `cql_loss`.
 
@@ -189,6 +195,7 @@ class QuantileNetwork(Network):
         return NetworkOutput(q_values=quantiles.mean(axis=-1), heads=quantiles)
 
 
+@bindable
 class CategoricalNetwork(Network):
     """C51's network, for `categorical_loss`. It predicts a distribution over `num_atoms` possible returns.
 
@@ -205,6 +212,7 @@ class CategoricalNetwork(Network):
         return NetworkOutput(q_values=nn.softmax(logits) @ support, heads=logits, extras=support)
 
 
+@bindable
 class BCQNetwork(Network):
     """Discrete BCQ's network, for `bcq_loss`. It takes the best of the actions that are likely in the data.
 
@@ -227,6 +235,7 @@ def constrain(q_values: jax.Array, logits: jax.Array, threshold: float) -> jax.A
     return jnp.where((ratio > threshold) | (ratio == 1), q_values, -jnp.inf)
 
 
+@bindable
 class BCNetwork(Network):
     """Behaviour cloning's network, for `bc_loss`. It takes the likeliest action, and has no Q-values.
 

@@ -4,7 +4,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from batch_rl.system.parts import bindable
 
+
+@bindable
 def falling_rate(
     updates: jax.Array, first_rate: float = 4e-4, last_rate: float = 1e-4, num_updates: int = 100_000
 ) -> jax.Array:
@@ -12,6 +15,7 @@ def falling_rate(
     return first_rate * (last_rate / first_rate) ** jnp.minimum(1, updates / float(num_updates))
 
 
+@bindable
 def cosine_rate(
     updates: jax.Array, peak_rate: float = 2.5e-4, warmup_updates: int = 0, num_updates: int = 100_000
 ) -> jax.Array:

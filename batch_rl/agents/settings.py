@@ -1,14 +1,15 @@
-"""The settings of an agent, which gin binds as `Agent.<name>`. docs/configuration.md describes each one.
+"""The settings of an agent, which gin binds as `Agent.<name>`. docs/settings.md describes each one.
 
 The defaults are the 2019 protocol's. All periods are in steps, and a step is one action in one emulator.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from batch_rl.agents.exploration import epsilon_greedy
 from batch_rl.agents.interfaces import Augmentation, Exploration, Loss
+from batch_rl.system.parts import PartBindings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,14 +27,16 @@ class Agent:
     first_update_horizon: int | None = None
     horizon_decay_period: int = 250_000
     double_q: bool = False
-    bootstrap_on_timeout: bool = False  # If False, the time limit ends a return as a game over does.
+    # If False, the time limit ends a return as a game over does. None: False for Atari, as in 2019, and else True.
+    bootstrap_on_timeout: bool | None = None
     min_replay_history: int = 20_000  # The steps that are played before the first update.
     update_period: int = 4
     target_update_period: int = 8_000
     epsilon_train: float = 0.01
     epsilon_eval: float = 0.001
     epsilon_decay_period: int = 250_000
-    epsilon_schedule: Literal["linear", "constant"] | None = None  # None: linear, from 1 to epsilon_train.
+    # "linear" falls from 1 to epsilon_train. None: "constant" in a run that begins from a policy, and else "linear".
+    epsilon_schedule: Literal["linear", "constant"] | None = None
     replay_scheme: Literal["uniform", "prioritized", "rollout"] = "uniform"
     replay_capacity: int = 1_000_000
     batch_size: int = 32
@@ -42,6 +45,8 @@ class Agent:
     rollout_length: int = 32  # The steps that each emulator plays in one rollout.
     rollout_epochs: int = 2  # The passes that the learner makes over each rollout.
     q_lambda: float = 0.65
+    # Not a setting: the config's bindings of losses and networks, for the calls that the parts above make.
+    part_bindings: PartBindings = field(default_factory=PartBindings, compare=False)
 
     @property
     def longest_horizon(self) -> int:

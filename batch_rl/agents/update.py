@@ -77,7 +77,7 @@ class Update:
 
         The metrics are NaN if the step found a weight that is not finite. Does not use `state.target`.
         """
-        with blaming("The optimiser"):
+        with blaming("The optimiser"), self._agent.part_bindings.applied():
             online, optimizer, finite, idle = descend(
                 prepared.gradient, state.online, state.optimizer, self._optimizer, idle
             )

@@ -1,6 +1,7 @@
 """Logs a dataset from a frozen policy into an ordinary run folder. Run the same command again to resume."""
 
 import argparse
+import os
 
 from batch_rl.config.flags import add_policy_flags, positive
 
@@ -38,4 +39,5 @@ def run(flags: argparse.Namespace) -> None:
         sticky_actions=flags.sticky_actions,
         num_envs=flags.num_envs,
         seed=flags.seed,
+        follows_run=flags.iteration is None and os.path.isdir(flags.path),
     )

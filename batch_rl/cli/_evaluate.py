@@ -43,7 +43,7 @@ def run(flags: argparse.Namespace) -> None:
             epsilon=flags.epsilon,
             sticky_actions=flags.sticky_actions,
             noop_max=flags.noop_max,
-            seed=flags.seed,
+            seed=flags.seed or 0,
             on_step=lambda steps, episodes: bar.show(episodes / flags.episodes, f"{steps:,} steps"),
         )
     try:  # Before printing, since the reader of a pipe may have gone.
@@ -52,7 +52,7 @@ def run(flags: argparse.Namespace) -> None:
             epsilon=result["epsilon"],
             sticky_actions=result["sticky_actions"],
             noop_max=result["noop_max"],
-            seed=flags.seed,
+            seed=flags.seed or 0,
             returns=result["returns"],
         )
     except UserError as error:

@@ -84,7 +84,11 @@ def _made_by(stretches: list[dict[str, Any]]) -> list[str]:
     lines: list[str] = []
     before: dict[str, Any] = {}
     for stretch in stretches if any(stretch["platform"] for stretch in stretches) else ():
-        now = {key: value for key, value in stretch["platform"].items() if key not in ("protocol", "parents")}
+        now = {
+            key: value
+            for key, value in stretch["platform"].items()
+            if key not in ("protocol", "parents", "policy")
+        }
         words = [
             f"{key} {now.get(key, 'none')}" + (f" (was {before[key]})" if key in before else "")
             for key in {**before, **now}

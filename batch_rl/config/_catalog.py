@@ -1,7 +1,6 @@
 """What gin can name: the settings classes, and the shipped networks, losses and other parts."""
 
 import inspect
-import sys
 from typing import Any
 
 import gin
@@ -15,7 +14,6 @@ from batch_rl.agents.optimizer import Optimizer
 from batch_rl.agents.schedules import cosine_rate, falling_rate
 from batch_rl.agents.settings import Agent
 from batch_rl.config.settings import Environment, OfflineData, Runner
-from batch_rl.errors import UserError
 from batch_rl.kernels.torso import NatureTorso
 
 SETTINGS: dict[str, Any] = {cls.__name__: cls for cls in (Runner, Environment, OfflineData, Agent, Optimizer)}
@@ -37,17 +35,6 @@ PARTS: dict[str, Any] = {
         losses.bcq_loss,
         losses.bc_loss,
         epsilon_greedy,
-    )
-}
-# These parts are registered with gin, so that users' own configurables can take them as arguments. Registering
-# does not wrap the originals.
-with gin.unlock_config():  # The program that calls `batch_rl.train` may have finalised a config of its own.
-    for _name, _part in PARTS.items():
-        gin.register(_name, module="batch_rl")(_part)
-# These parts are not registered. A user's module may register the same name, which gin would then find ambiguous.
-UNREGISTERED = {
-    part.__name__: part
-    for part in (
         NatureTorso,
         networks.DuelingNetwork,
         networks.PQNNetwork,
@@ -65,7 +52,11 @@ UNREGISTERED = {
         dr3.dr3_loss,
     )
 }
-PARTS |= UNREGISTERED
+# The parts are registered with gin, so that users' own configurables can take them as arguments. Registering does
+# not wrap the originals.
+with gin.unlock_config():  # The program that calls `batch_rl.train` may have finalised a config of its own.
+    for _name, _part in PARTS.items():
+        gin.register(_name, module="batch_rl")(_part)
 
 # Fields of Flax modules that batch_rl fills in.
 _NOT_BINDABLE = ("name", "parent", "torso", "kernel_init", "dense")
@@ -73,7 +64,7 @@ _NOT_BINDABLE = ("name", "parent", "torso", "kernel_init", "dense")
 
 def parameters(name: str) -> dict[str, inspect.Parameter]:
     """Returns the parameters of a settings class or a shipped part that a config can bind."""
-    hidden = _NOT_BINDABLE if name in PARTS else ()
+    hidden = _NOT_BINDABLE if name in PARTS else ("part_bindings",)
     return {
         parameter.name: parameter
         for parameter in inspect.signature({**SETTINGS, **PARTS}[name]).parameters.values()
@@ -84,21 +75,28 @@ def parameters(name: str) -> dict[str, inspect.Parameter]:
 def our_name(selector: str) -> str | None:
     """Returns the short name of the settings class or shipped part that a gin selector means, or else None.
 
-    A user's configurable hides an unregistered part of the same name. A clash with a registered part is an
-    error.
+    A user's configurable hides a part of the same name, which `batch_rl.NAME` then still means.
     """
     name = selector.removeprefix("batch_rl.")
-    # Dopamine has a QuantileNetwork too, which could not run here and so cannot be what is meant.
-    if name in PARTS and name == selector and not hasattr(sys.modules.get("dopamine.jax.networks"), name):
-        try:
-            gin.get_configurable(name)
-        except KeyError:
-            raise UserError(
-                f"Both batch_rl and an imported module define {name}. Rename yours, or put its module's name "
-                f"before it and write batch_rl.{name} for ours."
-            ) from None
-        except ValueError:  # Gin does not know it.
-            return name
-        if name in UNREGISTERED:
-            return None
+    if name in PARTS and name == selector and _is_hidden(name):
+        return None
     return name if name in SETTINGS or name in PARTS else None
+
+
+def selector_of(name: str) -> str:
+    """The inverse of `our_name`. It also takes a name with a parameter, such as "cql_loss.minq_weight"."""
+    owner = name.partition(".")[0]
+    return f"batch_rl.{name}" if owner in PARTS and _is_hidden(owner) else name
+
+
+def _is_hidden(name: str) -> bool:
+    # Dopamine has a QuantileNetwork too, which could not run here and so cannot be what is meant.
+    matches = gin.config._REGISTRY.matching_selectors(name)
+    return any(not selector.startswith(("batch_rl.", "dopamine.")) for selector in matches)
+
+
+def unregister_hidden_parts() -> None:
+    """Makes gin forget each part whose name a user's configurable has too, since it would find the name ambiguous."""
+    for name in filter(_is_hidden, PARTS):
+        if f"batch_rl.{name}" in gin.config._REGISTRY:
+            gin.config._REGISTRY.pop(f"batch_rl.{name}")

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from batch_rl.agents.networks import Network
 from batch_rl.agents.optimizer import Optimizer
 from batch_rl.agents.settings import Agent
 from batch_rl.config.settings import Config
@@ -16,39 +15,34 @@ _RMSPROP_ONLY = ("decay", "momentum", "centered", "initial_scale")
 _NOT_USED_BY = {**dict.fromkeys(("adam", "adamw", "radam"), _RMSPROP_ONLY), "rmsprop": ("beta1", "beta2")}
 
 
-def idle_settings(effective: Mapping[str, Any], bound: Iterable[str]) -> list[str]:
-    """Returns notes on settings that have no effect, given the others.
+def idle_settings(effective: Mapping[str, Any], bound: Iterable[str]) -> dict[str, str]:
+    """Returns the settings that have no effect, given the others, each with the reason.
 
-    `effective` has the value of every parameter that the run uses, and `bound` names those that the config
-    sets.
+    `effective` has the value of every parameter that the run records, and `bound` names those that the config sets.
     """
     name = effective["Optimizer.name"]
-    notes = [
-        f"Optimizer.{key} is ignored: {name} has no such setting."
+    idle = {
+        f"Optimizer.{key}": f"{name} has no such setting"
         for key in _NOT_USED_BY[name]
         if effective[f"Optimizer.{key}"] != getattr(Optimizer, key)
-    ]
+    }
     if effective["Optimizer.factory"]:
         kept = ("Optimizer.factory", "Optimizer.max_grad_norm")
         replaced = [key for key in bound if key.startswith("Optimizer.") and key not in kept]
-        notes = [f"Optimizer.factory builds the optimiser, in place of {', '.join(replaced)}."] * bool(
-            replaced
-        )
+        idle = dict.fromkeys(replaced, "Optimizer.factory builds the optimiser")
     decay_period = effective.get("Agent.horizon_decay_period", Agent.horizon_decay_period)
     if decay_period != Agent.horizon_decay_period and not effective["Agent.first_update_horizon"]:
-        notes.append("Agent.horizon_decay_period is ignored: Agent.first_update_horizon is not set.")
+        idle["Agent.horizon_decay_period"] = "Agent.first_update_horizon is not set"
     if effective["Agent.torso"] and effective["Agent.network"] is None:
-        notes.append("Agent.torso is ignored: this agent has no network.")
-    elif effective["Agent.torso"]:
-        notes += [
-            f"{key} is ignored: Agent.torso replaces that MLP."
-            for key, value in effective.items()
-            if key.endswith(".hidden_sizes") and value != Network.hidden_sizes
-        ]
-    # The 2019 code's default is one head, so a config written for it can get this by accident.
+        idle["Agent.torso"] = "this agent has no network"
+    return idle
+
+
+def one_head_note(effective: Mapping[str, Any]) -> list[str]:
+    """The 2019 code's default is one head, so a config written for it can get plain DQN by accident."""
     if effective.get("MultiHeadNetwork.num_heads") == 1 and "multi_head_loss.transform_strategy" in effective:
-        notes.append("With one head, this agent is plain DQN. REM and the ensemble have num_heads = 200.")
-    return notes
+        return ["With one head, this agent is plain DQN. REM and the ensemble have num_heads = 200."]
+    return []
 
 
 def check_online(config: Config) -> None:

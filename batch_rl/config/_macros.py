@@ -3,31 +3,48 @@
 import ast
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import gin
 
 from batch_rl.config._catalog import PARTS, SETTINGS, parameters
-from batch_rl.config._statements import Binding, Macro
+from batch_rl.config._statements import FLAG, Binding, Macro
 from batch_rl.errors import closest
+
+_MAX_DEPTH = 100  # Of macros and brackets inside each other.
+_MAX_VALUES = (
+    200_000  # In all the bindings, once macros are expanded. Macros that use each other twice multiply.
+)
 
 
 def expand_macros(bindings: Sequence[Binding]) -> tuple[list[Binding], list[Binding]]:
     """Replaces each `%name` that is defined, and leaves any other to gin. Also returns the unused macros."""
     macros = {binding.name: binding.value for binding in bindings if not binding.parameter}
-    used = set()
+    used, count = set(), itertools.count(1)
 
-    def expand(value: Any, binding: Binding, depth: int = 0) -> Any:
-        if depth > 20:
-            raise binding.error(f"The macros in {binding.name} refer to each other in a circle.")
+    def expand(value: Any, binding: Binding, inside: tuple[str | None, ...] = ()) -> Any:
+        """`inside` has an entry for each level around `value`: a macro's name, or None for brackets."""
+        if len(inside) > _MAX_DEPTH:
+            raise binding.error(
+                f"{binding.name} nests macros or brackets deeper than the limit of {_MAX_DEPTH}."
+            )
+        if next(count) > _MAX_VALUES:
+            raise binding.error(
+                f"The macros in {binding.name} expand past the limit of {_MAX_VALUES:,} values."
+            )
         if isinstance(value, Macro) and value.name in macros:
+            if value.name in inside:
+                raise binding.error(
+                    f"The macros in {binding.name} refer to each other in a circle, from {value!r}."
+                )
             used.add(value.name)
-            return expand(macros[value.name], binding, depth + 1)
+            return expand(macros[value.name], binding, (*inside, value.name))
         if isinstance(value, dict):
-            return {key: expand(entry, binding, depth + 1) for key, entry in value.items()}
+            return {key: expand(entry, binding, (*inside, None)) for key, entry in value.items()}
         if isinstance(value, list | tuple):
-            return type(value)(expand(entry, binding, depth + 1) for entry in value)
+            return type(value)(expand(entry, binding, (*inside, None)) for entry in value)
         return value
 
     expanded = [dataclasses.replace(b, value=expand(b.value, b)) for b in bindings if b.parameter]
@@ -58,7 +75,7 @@ def unused_macro_note(macro: Binding) -> str:
     """
     owners = {name: owner for owner in (*PARTS, *SETTINGS) for name in parameters(owner)}
     close = f"{macro.name}_name" if f"{macro.name}_name" in owners else closest(macro.name, owners)
-    if macro.name in owners or macro.where == "--gin_bindings":
+    if macro.name in owners or macro.where == FLAG:
         form = f"{owners[close]}.{close}" if close else "it as Class.parameter"
         raise macro.error(f"{macro.name} alone sets nothing. Write {form}.")
     return f"The macro {macro.name} is never used."

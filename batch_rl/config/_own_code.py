@@ -13,7 +13,7 @@ from typing import Any
 
 import gin
 
-from batch_rl.config._catalog import PARTS, SETTINGS, UNREGISTERED
+from batch_rl.config._catalog import PARTS, SETTINGS, our_name
 from batch_rl.config._statements import Binding, Import
 from batch_rl.config.legacy import COMMON_SELECTORS
 from batch_rl.errors import suggest
@@ -40,23 +40,21 @@ def _empty_gin() -> Iterator[None]:
             gin.config._set_config_is_locked(locked)
 
 
-def working_directory_importable(
-    wanted: bool, received: Received | None
+def own_code_importable(
+    modules: Sequence[str], received: Received | None
 ) -> contextlib.AbstractContextManager[None]:
-    """Returns a context in which modules in the working directory can be imported, if that is `wanted`.
+    """Returns a context in which the modules that a config names, and those that they import, can be imported.
 
-    `python -m` puts that directory on the path, but the `batch-rl` command does not. An untrusted folder stays
-    off the path, because helper processes inherit the path and do not check what they import.
+    The user's own config may take them from the working directory.
     """
-    return importable([Path.cwd()] if wanted and not (received and received.forbids(Path.cwd())) else [])
+    return received.guarded(modules) if received else importable([Path.cwd()] if modules else [])
 
 
 def run_imports(imports: Sequence[Import], received: Received | None) -> tuple[str, ...]:
     """Imports the modules that a config names. Returns their names, each once."""
     wanted = {statement.module: statement for statement in imports}
     if wanted:
-        announced = received.importing(wanted) if received else contextlib.nullcontext()
-        with _empty_gin(), working_directory_importable(True, received), announced:
+        with _empty_gin(), received.importing(wanted) if received else importable([Path.cwd()]):
             for module, statement in wanted.items():
                 import_module(module, statement.where)
     return tuple(wanted)
@@ -74,6 +72,19 @@ def own_configurables(names: Iterable[str]) -> dict[str, Any]:
 def own_names() -> list[str]:
     """Returns the short name of every configurable that gin knows. Most of them are the user's."""
     return [selector.rpartition(".")[2] for selector, _ in gin.config._REGISTRY.items()]
+
+
+def read_so_far(bindings: Iterable[Binding]) -> set[str]:
+    """Returns the names of the user's bindings that some call has taken, inside the present `bound_in_gin`."""
+    taken = {
+        (selector, name) for (_, selector), values in gin.config._OPERATIVE_CONFIG.items() for name in values
+    }
+    return {
+        binding.name
+        for binding in bindings
+        for selector in gin.config._REGISTRY.matching_selectors(binding.selector.rpartition("/")[2])
+        if (selector, binding.parameter) in taken
+    }
 
 
 def own_defaults(configurables: Mapping[str, Any]) -> dict[str, Any]:
@@ -117,10 +128,9 @@ def bound_in_gin(
     ours: Mapping[str, Any], users: Sequence[Binding], imports: Sequence[str], received: Received | None
 ) -> Iterator[None]:
     """Inside the block, gin holds the user's bindings and those of the shipped parts, and no others."""
-    guarded = received.guarded() if received else contextlib.nullcontext()
-    with _empty_gin(), working_directory_importable(bool(imports), received), guarded:
+    with _empty_gin(), own_code_importable(imports, received):
         for key, value in ours.items():
-            if key.partition(".")[0] in PARTS.keys() - UNREGISTERED:
+            if (owner := key.partition(".")[0]) in PARTS and our_name(owner):
                 gin.bind_parameter(f"batch_rl.{key}", value)
         for binding in users:
             _bind(binding)

@@ -33,6 +33,7 @@ _DQN_ADAM = (6.25e-5, 1.5e-4)
 PRESETS = {
     "dqn": _preset("dqn", "DQNNetwork", "dqn_loss", None),
     "c51": _preset("c51", "CategoricalNetwork", "categorical_loss", (2.5e-4, 3.125e-4)),
+    "rainbow": _preset("c51", "CategoricalNetwork", "categorical_loss", _DQN_ADAM),
     "quantile": _preset("quantile", "QuantileNetwork", "quantile_loss", _QUANTILE_ADAM),
     "cql": _preset("quantile", "QuantileNetwork", "cql_loss", _QUANTILE_ADAM),
     "multi_head_dqn": _preset("multi_head_dqn", "MultiHeadNetwork", "multi_head_loss", _QUANTILE_ADAM),
@@ -59,26 +60,16 @@ PRESETS["pqn"].bindings.update(
 )
 # BCQ's paper syncs its target every 8,000 updates, which is 32,000 steps.
 PRESETS["bcq"].bindings["Agent.target_update_period"] = 32_000
-# For each agent, the `Agent` defaults that differ in an earlier release. A run that began with one keeps it.
-CORRECTED = {"bcq": {"target_update_period": 8_000}}
+PRESETS["rainbow"].bindings.update({"Agent.update_horizon": 3, "Agent.replay_scheme": "prioritized"})
 # The defaults for an agent of the user's own, whose name is not in PRESETS.
 CUSTOM = _preset("dqn", "DQNNetwork", "dqn_loss", _DQN_ADAM)
 _METHOD_CONFIGS = {  # Agents that have a gin file in configs/ and no preset, with that file's name.
+    "expert": "expert",
     "iqn": "iqn",
     "full_rainbow": "full_rainbow",
     "munchausen": "munchausen",
     "dr3": "offline/dr3",
 }
-
-
-def preset_for(name: str, bound: Container[str]) -> Preset:
-    """Returns the defaults for the agent `name`, given the parameters that the config has `bound`.
-
-    An agent called "pqn" that binds its own network, loss or exploration counts as the user's own, because
-    configs for version 0.1 may use that name for one.
-    """
-    own = name == "pqn" and any(f"Agent.{part}" in bound for part in ("network", "loss", "exploration"))
-    return CUSTOM if own else PRESETS.get(name, CUSTOM)
 
 
 def check_name(name: str, bound: Container[str]) -> list[str]:
@@ -100,7 +91,7 @@ def check_name(name: str, bound: Container[str]) -> list[str]:
             f"Unknown agent '{name}'.{hint} Use one of {', '.join(PRESETS)}, pass a config such as configs/iqn.gin, "
             "or bind Agent.loss, Agent.torso or Agent.network for an agent of your own."
         )
-    return [f"The agent '{name}' has DQN's network and loss.{hint}"] * bool(hint)
+    return [f"The agent '{name}' has DQN's network and loss.{hint}"] if hint else []
 
 
 def agent_spelling(typed: Any) -> str:

@@ -1,6 +1,7 @@
 """Reads gin files and command-line bindings into statements, without applying any."""
 
 import ast
+import itertools
 import os
 import re
 import tokenize
@@ -14,6 +15,12 @@ from gin import config_parser
 from batch_rl.errors import UserError, suggest
 
 _MAX_BYTES = 2**20
+_MAX_FILES = 100  # Each reading of a file counts, since files that include each other twice multiply.
+SAVED, FLAG, ARGUMENTS = (
+    "the saved config",
+    "--gin_bindings",
+    "The arguments",
+)  # Where a statement is, if in no file.
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the configs inside the package; a checkout has them beside it.
 SHIPPED = _PACKAGE / "_configs" if (_PACKAGE / "_configs").is_dir() else _PACKAGE.parent / "configs"
@@ -91,19 +98,20 @@ class _Delegate(config_parser.ParserDelegate):
 
 def read_statements(files: Sequence[str], bindings: Sequence[str], text: str = "") -> list[Binding | Import]:
     """Returns the statements of `text`, then of the files, then of the bindings, with includes expanded."""
-    statements = list(_parse(text, "the saved config", ()))
+    count = itertools.count(1)
+    statements = list(_parse(text, SAVED, (), count))
     for entry in files:
         for name in [entry] if Path(entry).is_file() else entry.split(","):
-            statements += _read_file(find_config(name.strip()), ())
+            statements += _read_file(find_config(name.strip()), (), count)
     for binding in bindings:
-        statements += _parse(binding.strip(), "--gin_bindings", ())
+        statements += _parse(binding.strip(), FLAG, (), count)
     return statements
 
 
-def folders_of(statements: Sequence[Binding | Import]) -> set[Path]:
-    """Returns the folders of the files, included ones too, that the statements were read from."""
-    files = (statement.where.rpartition(", line ")[0] for statement in statements)
-    return {Path(os.path.abspath(file)).parent for file in files if file}
+def file_of(statement: Binding | Import) -> Path | None:
+    """Returns the file that a statement was read from, or None if it was in none."""
+    file = statement.where.rpartition(", line ")[0]
+    return Path(os.path.abspath(file)) if file else None
 
 
 def find_config(name: str, beside: Path | None = None, *, included: bool = False) -> Path:
@@ -129,7 +137,12 @@ def find_config(name: str, beside: Path | None = None, *, included: bool = False
     raise UserError(f"There is no gin file at {Path(name).absolute()}.{hint}")
 
 
-def _read_file(path: Path, parents: tuple[Path, ...]) -> Iterator[Binding | Import]:
+def _read_file(path: Path, parents: tuple[Path, ...], count: Iterator[int]) -> Iterator[Binding | Import]:
+    if next(count) > _MAX_FILES:
+        raise UserError(
+            f"A config may read at most {_MAX_FILES} gin files, counting each include, and {path} is one more. "
+            "Include each file once."
+        )
     if path.resolve() in parents:
         raise UserError(f"{path} includes itself. Remove one of the include lines.")
     try:
@@ -140,10 +153,12 @@ def _read_file(path: Path, parents: tuple[Path, ...]) -> Iterator[Binding | Impo
         raise UserError(f"Could not read {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text. Save it with the encoding UTF-8.") from error
-    return _parse(text, str(path), (*parents, path.resolve()))
+    return _parse(text, str(path), (*parents, path.resolve()), count)
 
 
-def _parse(text: str, source: str, parents: tuple[Path, ...]) -> Iterator[Binding | Import]:
+def _parse(
+    text: str, source: str, parents: tuple[Path, ...], count: Iterator[int]
+) -> Iterator[Binding | Import]:
     lines = re.split(r"\r\n|\r|\n", text.replace("\N{NO-BREAK SPACE}", " ").rstrip("\x1a"))
     statements = []
     try:
@@ -162,6 +177,7 @@ def _parse(text: str, source: str, parents: tuple[Path, ...]) -> Iterator[Bindin
             yield from _read_file(
                 find_config(statement.filename, parents[-1].parent if parents else None, included=True),
                 parents,
+                count,
             )
         elif isinstance(statement, config_parser.ImportStatement):
             yield Import(statement.module, where)

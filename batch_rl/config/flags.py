@@ -73,7 +73,7 @@ class LastOne(argparse._StoreAction):
 
 
 def add_trust_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--trust", action="store_true", help="allow Python code inside a run's folder to run")
+    parser.add_argument("--trust", action="store_true", help="allow Python code that came with a run to run")
 
 
 def _storage_option(text: str) -> tuple[str, Any]:
@@ -160,7 +160,9 @@ def add_data_flags(parser: argparse.ArgumentParser, *, required: bool) -> None:
 
 def add_init_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--init_checkpoint_dir", metavar="PATH", help="start from this run's last policy, or this policy file"
+        "--init_checkpoint_dir",
+        metavar="PATH",
+        help="start from this run's newest policy, or this policy file",
     )
 
 
@@ -191,11 +193,9 @@ def add_policy_flags(parser: argparse.ArgumentParser) -> None:
         "--iteration",
         type=int,
         metavar="K",
-        help="use the policy of this iteration; default: the last that was saved",
+        help="use the policy of this iteration; default: the newest",
     )
-    parser.add_argument(
-        "--seed", type=natural, default=0, help="the seed of the games that it plays; default: 0"
-    )
+    parser.add_argument("--seed", type=natural, help="the seed of the games that it plays; default: 0")
     add_trust_flag(parser)
     add_sticky_flags(parser)
 

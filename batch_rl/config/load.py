@@ -1,79 +1,45 @@
 """From gin files, bindings and flags to a checked `Config`."""
 
-import contextlib
 import dataclasses
-import functools
-import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import gin
 
-from batch_rl.agents.networks import PQN_TORSO
 from batch_rl.config import legacy
-from batch_rl.config._catalog import PARTS, SETTINGS, our_name, parameters
-from batch_rl.config._checks import check_offline, check_online, idle_settings
-from batch_rl.config._macros import expand_macros, unused_macro_note, with_constant
-from batch_rl.config._own_code import (
-    bound_in_gin,
-    code_checksums,
-    own_configurables,
-    own_defaults,
-    own_names,
-    run_imports,
-    working_directory_importable,
+from batch_rl.config._build import build_config
+from batch_rl.config._catalog import (
+    PARTS,
+    SETTINGS,
+    our_name,
+    parameters,
+    selector_of,
+    unregister_hidden_parts,
 )
-from batch_rl.config._presets import CORRECTED, agent_spelling, check_agent_flag, check_name, preset_for
-from batch_rl.config._statements import Binding, Import, Reference, folders_of, read_statements
+from batch_rl.config._macros import expand_macros, unused_macro_note, with_constant
+from batch_rl.config._own_code import own_names, run_imports
+from batch_rl.config._presets import CUSTOM, PRESETS, agent_spelling, check_agent_flag, check_name
+from batch_rl.config._statements import (
+    ARGUMENTS,
+    SAVED,
+    SHIPPED,
+    Binding,
+    Import,
+    Reference,
+    file_of,
+    read_statements,
+)
 from batch_rl.config._values import checked_value, read_bare_word
-from batch_rl.config.settings import ATARI_OPTIONS, Config
+from batch_rl.config.given import Given
+from batch_rl.config.settings import Config
 from batch_rl.dataset.layout import RunFolder
-from batch_rl.envs.games import parse_game, settle_sticky
+from batch_rl.envs.games import parse_game, settle_frame_skip, settle_sticky
 from batch_rl.envs.gym import id_modules
 from batch_rl.errors import suggest
-from batch_rl.system.blame import blaming
-from batch_rl.system.modules import own_sources
-from batch_rl.system.trust import Received
+from batch_rl.system.trust import Received, remember_as_own
 
-_HORIZON_SCHEDULE = ("Agent.first_update_horizon", "Agent.horizon_decay_period")
-_ONLINE_ONLY = {
-    *_HORIZON_SCHEDULE,
-    "Runner.num_envs",
-    "Runner.behaviour_policy",
-    "Agent.min_replay_history",
-    "Agent.epsilon_train",
-    "Agent.epsilon_decay_period",
-    "Agent.epsilon_schedule",
-    "Agent.replay_capacity",
-    "Agent.offline_share",
-    "Environment.terminal_on_life_loss",
-}
-_ROLLOUTS_ONLY = {"Agent.rollout_length", "Agent.rollout_epochs", "Agent.q_lambda"}
-_REPLAY_ONLY = {
-    *_HORIZON_SCHEDULE,
-    "Agent.update_horizon",
-    "Agent.double_q",
-    "Agent.update_period",
-    "Agent.target_update_period",
-    "Agent.replay_capacity",
-}
-# Format version 1 does not list these settings, so they are recorded only if they differ from the default. A run
-# that leaves them alone then records the same settings, and writes the same bytes, in every release.
-_RECORDED_IF_SET = {
-    *_HORIZON_SCHEDULE,
-    "Agent.torso",
-    "Agent.epsilon_schedule",
-    "Runner.precision",
-    "Runner.deterministic",
-    "Runner.device_replay_gb",
-    "Environment.terminal_on_life_loss",
-    "Optimizer.max_grad_norm",
-    "Optimizer.weight_decay",
-    "Optimizer.factory",
-    "Agent.augment",
-    "Agent.offline_share",
-    *(f"Environment.{name}" for name in ATARI_OPTIONS),
-}
+LAUNCHES = ".launches"  # The folder in which the launcher keeps its copies of a config.
 
 
 def load_config(
@@ -107,64 +73,64 @@ def load_config(
     """
     statements = read_statements(files, bindings, text)
     imports = [s for s in statements if isinstance(s, Import)]
-    given, unused_macros = expand_macros([s for s in statements if isinstance(s, Binding)])
-    if runs := [folder for folder in folders_of(statements) if RunFolder(folder).looks_like_a_run()]:
+    written, unused_macros = expand_macros([s for s in statements if isinstance(s, Binding)])
+    folders = {file.parent for file in map(file_of, statements) if file}
+    if runs := [folder for folder in folders if RunFolder(folder).looks_like_a_run()]:
         received = Received(runs, trust)
-    is_old = legacy.has_old_names(imports, given, agent_name)
+    is_old = legacy.has_old_names(imports, written, agent_name)
     modules = run_imports(legacy.own_imports(imports) if is_old else imports, received)
-    given = list(map(with_constant, given))
+    unregister_hidden_parts()
+    written = list(map(with_constant, written))
     notes: list[str] = []
     if is_old:
-        given, name, notes = legacy.translate(given, agent_name, offline)
+        bound, preset, name, notes = legacy.translate(written, agent_name, offline)
     else:
-        name = _choose_agent(given, agent_name)
+        bound, name = written, _choose_agent(written, agent_name)
+        preset = name
+    if any(legacy.is_old(binding) and file_of(binding) for binding in written):
+        bound.insert(0, Binding("Runner", "eval_noop_max", 0, SAVED))  # The old code had no no-op starts.
     notes += map(unused_macro_note, unused_macros)
-
-    values, users = _sort_bindings([*given, *_override_bindings(overrides or {}, given, notes)])
+    arguments = _override_bindings(overrides or {}, bound, notes)
+    values, users, places = _sort_bindings([*bound, *arguments])
     _settle_game(values)
-    effective = _with_defaults(name, values, users, offline, notes)
-    notes += idle_settings(effective, values)
-
-    referenced = [r.name for r in _references([*effective.values(), *(b.value for b in users)])]
-    selectors = [n for n in (*(b.selector for b in users), *referenced) if not our_name(n)]
-    configurables = own_configurables(selectors)
-    defaults = own_defaults(configurables)
-    users += _unbound(defaults, users)
-    gym_imports = id_modules(effective["Environment.gym_id"])
-    with working_directory_importable(bool(modules), received):
-        if received and not offline:
-            run_imports([Import(module, "Environment.gym_id") for module in gym_imports], received)
-        sources = own_sources([*modules, *gym_imports])
-
-    activated: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
-    if modules or selectors or (received and gym_imports):
-        activated = functools.partial(bound_in_gin, effective, users, [*modules, *gym_imports], received)
-    with activated():
-        sections = {selector: _build_section(selector, effective) for selector in SETTINGS}
-    recorded = {**effective, **{b.name: b.value for b in sorted(users, key=lambda b: b.name)}}
-    config = Config(
-        offline=offline,
-        runner=sections["Runner"],
-        environment=sections["Environment"],
-        agent=sections["Agent"],
-        optimizer=sections["Optimizer"],
-        data=sections["OfflineData"],
-        bindings={k: repr(v) for k, v in recorded.items() if k not in _RECORDED_IF_SET or v != _default(k)},
-        imports=modules,
-        own_defaults={key: repr(value) for key, value in defaults.items() if key in recorded},
-        sources=sources,
-        code=code_checksums(sources, configurables),
-        corrected={key: old for key, old in CORRECTED.get(name, {}).items() if f"Agent.{key}" not in values},
-        notes=tuple(dict.fromkeys(notes)),
-        activated=activated,
+    notes += check_name(name, values)
+    gym_modules = id_modules(values.get("Environment.gym_id"))
+    if received and not offline:
+        run_imports([Import(module, "Environment.gym_id") for module in gym_modules], received)
+    config = build_config(
+        Given(
+            name=name,
+            offline=offline,
+            preset=PRESETS.get(preset, CUSTOM).bindings,
+            values=values,
+            users=users,
+            places=places,
+            deliberate=_deliberate([*written, *arguments], runs),
+            imports=modules,
+            received=received,
+            notes=tuple(notes),
+        )
     )
-    (check_offline if offline else check_online)(config)
+    if not received:
+        remember_as_own(source.path for source in config.sources.values())
     return config
 
 
-def _default(key: str) -> Any:
-    selector, _, parameter = key.partition(".")
-    return parameters(selector)[parameter].default
+def _deliberate(bindings: Sequence[Binding], runs: Sequence[Path]) -> frozenset[str]:
+    """Returns the names that the user has bound, and not only a file that batch_rl ships or wrote."""
+
+    def by_the_user(binding: Binding) -> bool:
+        if not (file := file_of(binding)):
+            return binding.where != SAVED
+        saved = file.parent.name == LAUNCHES or file in (RunFolder(run).config for run in runs)
+        return not (saved or file.is_relative_to(SHIPPED))
+
+    last = {_short_name(binding): binding for binding in bindings}
+    return frozenset(name for name, binding in last.items() if by_the_user(binding))
+
+
+def _short_name(binding: Binding) -> str:
+    return f"{our_name(binding.selector) or binding.selector}.{binding.parameter}"
 
 
 def shorthands(
@@ -203,14 +169,14 @@ def _override_bindings(
     for key, value in overrides.items():
         selector, _, parameter = key.partition(".")
         if value is not None:
-            bindings.append(Binding(selector, parameter, value, "The arguments"))
+            bindings.append(Binding(selector, parameter, value, ARGUMENTS))
     return bindings
 
 
-def _sort_bindings(bindings: Sequence[Binding]) -> tuple[dict[str, Any], list[Binding]]:
+def _sort_bindings(bindings: Sequence[Binding]) -> tuple[dict[str, Any], list[Binding], dict[str, str]]:
     """Splits bindings into the checked values of batch_rl's parameters, and the bindings of the user's own code.
 
-    If a parameter is bound twice, the last binding wins.
+    If a parameter is bound twice, the last binding wins. The third result says where each of those is.
     """
     values: dict[str, Any] = {}
     users: dict[str, Binding] = {}
@@ -220,18 +186,7 @@ def _sort_bindings(bindings: Sequence[Binding]) -> tuple[dict[str, Any], list[Bi
         else:
             key, value = _check_binding(dataclasses.replace(binding, selector=ours))
             values[key] = value
-    return values, list(users.values())
-
-
-def _unbound(defaults: Mapping[str, Any], users: Sequence[Binding]) -> list[Binding]:
-    """Returns a binding for each of the `defaults` that the user has not bound, with or without a module prefix."""
-    bound = {(b.selector.rpartition(".")[2], b.parameter) for b in users if "/" not in b.selector}
-    found = {}
-    for key, value in defaults.items():
-        selector, _, parameter = key.rpartition(".")
-        if (short := (selector.rpartition(".")[2], parameter)) not in bound:
-            found[short] = Binding(selector, parameter, value, f"The default of {key}")
-    return list(found.values())
+    return values, list(users.values()), {_short_name(binding): binding.where for binding in bindings}
 
 
 def _check_binding(binding: Binding) -> tuple[str, Any]:
@@ -245,7 +200,7 @@ def _check_binding(binding: Binding) -> tuple[str, Any]:
     value = checked_value(binding, known[binding.parameter].annotation)
     if isinstance(value, Reference):
         if ours := our_name(value.name):
-            return binding.name, Reference(ours)  # `@dqn_loss()` can only mean `@dqn_loss`.
+            return binding.name, Reference(selector_of(ours))  # `@dqn_loss()` can only mean `@dqn_loss`.
         try:
             gin.get_configurable(value.name)
         except (ValueError, KeyError):
@@ -262,70 +217,5 @@ def _settle_game(values: dict[str, Any]) -> None:
     values["Environment.game_name"] = parse_game(typed).name
     if (sticky := settle_sticky(typed, values.get("Environment.sticky_actions"))) is not None:
         values["Environment.sticky_actions"] = sticky
-
-
-def _references(value: Any) -> Iterator[Reference]:
-    if isinstance(value, Reference):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for entry in value.values() if isinstance(value, dict) else value:
-            yield from _references(entry)
-
-
-def _with_defaults(
-    name: str, values: dict[str, Any], users: Sequence[Binding], offline: bool, notes: list[str]
-) -> dict[str, Any]:
-    """Returns the value of every parameter that this run uses: as bound, or else the preset's, or else the default.
-
-    It adds to `notes` if the config binds a parameter that the run does not use.
-    """
-    notes += check_name(name, values)
-    chosen = {
-        "Agent.exploration": Reference("epsilon_greedy"),
-        **preset_for(name, values).bindings,
-        **values,
-    }
-    chosen["Agent.name"] = name
-    if any(key.startswith("NatureTorso.") for key in values):
-        chosen.setdefault("Agent.torso", Reference("NatureTorso"))
-        # Binding one NatureTorso setting must not undo PQN's other ones.
-        if chosen.get("Agent.network") == Reference("PQNNetwork"):
-            chosen = {f"NatureTorso.{key}": value for key, value in PQN_TORSO.items()} | chosen
-    idle = _REPLAY_ONLY if chosen.get("Agent.replay_scheme") == "rollout" else _ROLLOUTS_ONLY
-    idle = idle | _ONLINE_ONLY if offline else idle
-    named = {our_name(r.name) for r in _references([*chosen.values(), *(b.value for b in users)])}
-    has_data = offline or chosen.get("Agent.offline_share")
-    selectors = [s for s in SETTINGS if has_data or s != "OfflineData"] + [s for s in PARTS if s in named]
-    effective = {
-        key: chosen.get(key, parameter.default)
-        for selector in selectors
-        for parameter in parameters(selector).values()
-        if (key := f"{selector}.{parameter.name}") not in idle
-    }
-    if unused := [key for key in values if key not in effective]:
-        mode = "offline" if offline else "online"
-        notes.append(f"Ignored, as the {mode} {name} agent does not use them: {', '.join(unused)}.")
-    return effective
-
-
-def _section(values: Mapping[str, Any], selector: str) -> dict[str, Any]:
-    return {key.partition(".")[2]: value for key, value in values.items() if key.startswith(f"{selector}.")}
-
-
-def _build_section(selector: str, effective: Mapping[str, Any]) -> Any:
-    arguments = {key: _resolve(value, effective) for key, value in _section(effective, selector).items()}
-    return SETTINGS[selector](**arguments)
-
-
-def _resolve(value: Any, effective: Mapping[str, Any]) -> Any:
-    """Turns a `Reference` into the callable that it names, with its bindings. Other values are left unchanged."""
-    if not isinstance(value, Reference):
-        return value
-    if value.name in PARTS and our_name(value.name):
-        arguments = _section(effective, value.name)
-        return functools.partial(PARTS[value.name], **arguments) if arguments else PARTS[value.name]
-    configurable = gin.get_configurable(value.name)
-    if value.call and inspect.isclass(configurable) and hasattr(configurable, "apply"):
-        return configurable  # `@MyNetwork()`: a module can be built only once the actions are known.
-    with blaming(repr(value)):
-        return configurable() if value.call else configurable
+    if (skip := settle_frame_skip(typed, values.get("Environment.frame_skip"))) is not None:
+        values["Environment.frame_skip"] = skip

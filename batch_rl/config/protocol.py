@@ -33,7 +33,7 @@ def describe_protocol(config: Config, spec: EnvironmentSpec, inherits_weights: b
         for name, parameter in parameters(owner).items()
     }
     original |= {key: repr(value) for key, value in PRESETS["dqn"].bindings.items()}
-    original["Agent.exploration"] = "@epsilon_greedy"
+    original |= {"Agent.exploration": "@epsilon_greedy", "Agent.bootstrap_on_timeout": "False"}
     found = ["it began from another run's weights"] * inherits_weights
     found += [
         f"{name} {getattr(spec, name)}" for name, old in _ENVIRONMENT.items() if getattr(spec, name) != old
@@ -44,7 +44,7 @@ def describe_protocol(config: Config, spec: EnvironmentSpec, inherits_weights: b
         for key, value in config.bindings.items()
         if key.startswith(_COMPARED)
         and key not in _NOT_COMPARED
-        and value != original.get(key)
+        and value not in (original.get(key), "None")
         and (key, value) != ("Agent.epsilon_schedule", "'linear'")
     ]
     if not found:

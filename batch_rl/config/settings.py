@@ -1,14 +1,13 @@
 """The settings of a run that are not the agent's, and the resolved configuration that holds them all."""
 
-import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
 
 from batch_rl.agents.compute import Compute, ComputePath, Precision, choose_compute
 from batch_rl.agents.optimizer import Optimizer
 from batch_rl.agents.settings import Agent
+from batch_rl.config.given import Given
 from batch_rl.config.text import gin_text
 from batch_rl.dataset.reader import Preload
 from batch_rl.system.modules import Source
@@ -18,7 +17,7 @@ ATARI_OPTIONS = ("full_action_space", "mode", "difficulty", "sticky_probability"
 
 @dataclass(frozen=True, kw_only=True)
 class Runner:
-    """A run's length, its evaluation, and how it is computed. docs/configuration.md describes each setting."""
+    """A run's length, its evaluation, and how it is computed. docs/settings.md describes each setting."""
 
     seed: int = 0
     num_iterations: int = 200
@@ -27,8 +26,9 @@ class Runner:
     max_steps_per_episode: int | None = None  # None: 27,000 online, and the dataset's offline.
     num_envs: int = 1
     num_eval_envs: int = 8
-    eval_noop_max: int = 0  # The most no-op frames that begin an evaluation episode. 0: Environment.noop_max.
-    policy_period: int = 10  # The iterations between saved policies.
+    # The most no-op frames that begin an evaluation episode. 0: as in training. None: see `evaluation_noops`.
+    eval_noop_max: int | None = None
+    policy_period: int = 10  # The iterations between policies that are kept for good.
     behaviour_policy: str | None = None  # A saved policy that acts, frozen, in place of a learner.
     compute_path: ComputePath = "auto"
     num_workers: int | None = None  # The number of emulator processes. None: chosen from the cores.
@@ -54,7 +54,7 @@ class Environment:
     game_name: str | None = None
     gym_id: str | None = None
     sticky_actions: bool | None = None  # None: on for Atari online, and the dataset's offline.
-    frame_skip: int | None = None  # None: 4.
+    frame_skip: int | None = None  # None: 4, or what the game's id says.
     screen_size: int | None = None  # None: 84.
     stack_size: int | None = None  # None: 4 for Atari, and 1 otherwise.
     full_action_space: bool | None = None  # None: the game's minimal set.
@@ -70,7 +70,7 @@ class Environment:
 class OfflineData:
     """Which part of the fixed data a run learns from, and how it is read."""
 
-    subset: str = "all"  # The steps to learn from, such as "paper:1%". See docs/reading.md.
+    subset: str = "all"  # The steps to learn from, such as "paper:1%". See docs/datasets.md.
     preload: Preload = False  # True keeps the compressed shards in memory, and "decoded" their frames.
     allow_mixed: bool = False
 
@@ -90,8 +90,11 @@ class Config:
     own_defaults: dict[str, str]  # The defaults of the user's configurables, whether or not they are bound.
     sources: dict[str, Source]  # The source of the user's modules, and of those that they import.
     code: dict[str, str]  # Checksums of the user's code, as the manifest records them.
-    # Unbound `Agent` settings whose default differs in an earlier release, with that value. See `as_begun`.
-    corrected: dict[str, Any]
+    given: Given  # What the files and flags say, before any default.
+    unread: dict[str, str]  # The bindings that are known to have no effect, each with the reason.
+    # The bindings that have an effect only if the run's code happens to call their function or class.
+    indirect: frozenset[str]
+    resumes: bool = False  # Whether `settle` found that the run has begun.
     notes: tuple[str, ...]  # What the user should know about how the files were read.
     # Build and run the agent inside `with config.activated():`, where the user's configurables get their bindings.
     activated: Callable[[], AbstractContextManager[None]]
@@ -100,22 +103,3 @@ class Config:
     def text(self) -> str:
         """A gin file that loads as this same configuration."""
         return gin_text(self.imports, self.bindings)
-
-    def as_begun(self, recorded: Mapping[str, str]) -> "Config":
-        """Returns the config with which to resume a run that has these `recorded` bindings.
-
-        If the run began with an earlier release's default for a setting in `corrected`, it keeps that value.
-        """
-        kept = {
-            name: old for name, old in self.corrected.items() if recorded.get(f"Agent.{name}") == repr(old)
-        }
-        notes = [
-            f"This run began with Agent.{name} = {old}, and keeps it. New runs use {getattr(self.agent, name)}."
-            for name, old in kept.items()
-        ]
-        return dataclasses.replace(
-            self,
-            agent=dataclasses.replace(self.agent, **kept),
-            bindings={**self.bindings, **{f"Agent.{name}": repr(old) for name, old in kept.items()}},
-            notes=(*self.notes, *notes),
-        )

@@ -69,6 +69,11 @@ class RunFolder:
         return self.root / "evaluations"
 
     @property
+    def unfinished(self) -> Path:
+        """An interrupted `batch_rl.collect` keeps the episodes under way here, for the next call to finish."""
+        return self.root / ".unfinished.npz"
+
+    @property
     def job_record(self) -> Path:
         """The launcher's record of this run's job. It may exist before the run starts."""
         return self.root / ".job.json"

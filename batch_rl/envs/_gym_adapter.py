@@ -54,12 +54,24 @@ class DatasetEnv(gymnasium.Env[Array, Any]):
         frame, reward, ended, truncated = self._emulator.step(int(action), stuck)
         return self._push(frame), reward, ended and not truncated, truncated, self._info()
 
+    def get_action_meanings(self) -> list[str]:
+        """Returns the actions' names, such as "NOOP" and "FIRE", which Atari wrappers look up."""
+        return list(self._spec.action_names)
+
+    @property
+    def ale(self) -> Any:
+        """An Atari game's `ALEInterface`, from which wrappers read its lives and screens."""
+        if not isinstance(game := self._emulator.game, AtariEmulator):
+            raise AttributeError(
+                f"{self._spec.game} is not one of batch_rl's Atari games, and so has no ale."
+            )
+        return game.ale
+
     def _info(self) -> dict[str, Any]:
         return {"lives": self._emulator.lives()} if self._spec.kind == "atari" else {}
 
     def render(self) -> Any:
-        game = self._emulator.game
-        return game.ale.getScreenRGB() if self.render_mode and isinstance(game, AtariEmulator) else None
+        return self.ale.getScreenRGB() if self.render_mode else None
 
     def _push(self, frame: Array) -> Array:
         self._state = np.concatenate([self._state[..., 1:], frame[..., None]], axis=-1)

@@ -13,7 +13,7 @@ from ale_py import roms
 
 from batch_rl.dataset.arguments import as_switch, check_at_least, check_positive
 from batch_rl.dataset.manifest import NUM_ALE_ACTIONS, EnvironmentSpec
-from batch_rl.envs.games import CHANGED_ROMS, parse_game, rom_ids, settle_sticky
+from batch_rl.envs.games import CHANGED_ROMS, parse_game, rom_ids, settle_frame_skip, settle_sticky
 from batch_rl.errors import UserError
 from batch_rl.frames.screens import Mirrored, Screens, screens_for
 from batch_rl.system.arrays import Array
@@ -26,10 +26,10 @@ def atari_environment(
     game: str,
     *,
     sticky_actions: bool | None = None,
-    frame_skip: int = 4,
+    frame_skip: int | None = None,
     screen_size: int = 84,
     stack_size: int = 4,
-    max_episode_steps: int = 27_000,
+    max_episode_steps: int | None = 27_000,
     full_action_space: bool = False,
     mode: int | None = None,
     difficulty: int | None = None,
@@ -47,10 +47,10 @@ def atari_environment(
         game: a name such as "Pong" or "ms_pacman", or a Gym id such as "PongNoFrameskip-v4".
         sticky_actions: whether a frame may repeat the last executed action instead of the chosen one. None means on,
             unless `game` is an id that ends in -v4.
-        frame_skip: the number of game frames in one step.
+        frame_skip: the number of game frames in one step. None means 4, or what a Deterministic id has.
         screen_size: the height and width of an observed frame, in pixels.
         stack_size: the number of consecutive frames in a state.
-        max_episode_steps: the time limit, in steps. An episode that reaches it is truncated.
+        max_episode_steps: the time limit, in steps. An episode that reaches it is truncated. None is no limit.
         full_action_space: use all of ALE's 18 actions, in place of the game's minimal set.
         mode: one of the game's variations, by ALE's number. None is the game's default.
         difficulty: one of the game's difficulties, by ALE's number. None is the game's default.
@@ -61,7 +61,11 @@ def atari_environment(
     sticky = settle_sticky(
         game, None if sticky_actions is None else as_switch("sticky_actions", sticky_actions)
     )
+    frame_skip = settle_frame_skip(game, frame_skip)
+    frame_skip = 4 if frame_skip is None else frame_skip
     check_positive(frame_skip=frame_skip, screen_size=screen_size, stack_size=stack_size)
+    if max_episode_steps is not None:
+        check_positive(max_episode_steps=max_episode_steps)
     name = parse_game(game).name
     check_noops(noop_max)
     ale = _load(name, mode, difficulty)

@@ -27,12 +27,16 @@ Tutankham Venture VideoPinball WizardOfWor YarsRevenge
 CHANGED_ROMS = frozenset(_CHANGED.split())
 
 _TWO_PLAYER = ("Combat", "Joust", "MazeCraze", "Warlords")
-_ID = re.compile(r"(?:ALE/)?(.*?)(?:NoFrameskip|Deterministic)?(?:-v([045]))?", re.IGNORECASE | re.DOTALL)
+_ID = re.compile(
+    r"(?:ale_py:)?(?:ALE/)?(.*?)(NoFrameskip|Deterministic)?(?:-v([045]))?", re.IGNORECASE | re.DOTALL
+)
+_RANDOM_SKIP = 0  # The ids without NoFrameskip or Deterministic draw 2, 3 or 4 frames at each step.
 
 
 class Game(NamedTuple):
     name: str
     implied_sticky: bool | None  # What a Gym id's version means: -v0 is sticky and -v4 is not.
+    implied_skip: int | None  # The frames per step that a Gym id means. NoFrameskip leaves them to its user.
 
 
 @functools.cache
@@ -53,7 +57,32 @@ def parse_game(text: str) -> Game:
         raise UserError(f"Unknown game '{text}'.{hint}")
     if name in _TWO_PLAYER:
         raise UserError(f"{name} has no one-player game, so an agent cannot play it. Choose another game.")
-    return Game(name, {"0": True, "4": False}.get(match[2]))
+    variant, version = (match[2] or "").lower(), match[3]
+    skip = None
+    if variant == "deterministic":
+        skip = 3 if name == "SpaceInvaders" else 4  # At 4, its blinking shots would never be seen.
+    elif not variant and version in ("0", "4"):
+        skip = _RANDOM_SKIP
+    return Game(name, {"0": True, "4": False}.get(version), skip)
+
+
+def settle_frame_skip(typed: str, asked: int | None) -> int | None:
+    """Returns the frames per step, according to the game's id as `typed` and the user's setting `asked`.
+
+    It returns None if neither says, and raises UserError if they disagree or if the id's skip is random.
+    """
+    name, sticky, implied = parse_game(typed)
+    if implied == _RANDOM_SKIP:
+        raise UserError(
+            f"The id {typed} skips 2 to 4 frames at random, and batch_rl skips the same number at every step. "
+            f"For 4 frames and sticky actions {on_or_off(sticky)}, write {name}NoFrameskip-v{0 if sticky else 4}."
+        )
+    if None not in (implied, asked) and implied != asked:
+        raise UserError(
+            f"The id {typed} means a frame skip of {implied}, but it is set to {asked}. Name the game as {name}, "
+            "or drop that setting."
+        )
+    return asked if implied is None else implied
 
 
 def settle_sticky(typed: str, asked: bool | None) -> bool | None:
@@ -61,7 +90,7 @@ def settle_sticky(typed: str, asked: bool | None) -> bool | None:
 
     It returns None if neither says, and raises UserError if they disagree.
     """
-    name, implied = parse_game(typed)
+    name, implied, _ = parse_game(typed)
     if None not in (implied, asked) and implied != asked:
         raise UserError(
             f"The id {typed} means sticky actions {on_or_off(implied)}, but they are set to {on_or_off(asked)}. "

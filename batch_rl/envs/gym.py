@@ -1,5 +1,6 @@
 """Gymnasium environments with discrete actions and array observations, behind the emulator interface."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,13 @@ def gym_modules(spec: EnvironmentSpec) -> list[str]:
 
 def id_modules(gym_id: str | None) -> list[str]:
     return gym_id.split(":")[:1] if gym_id and ":" in gym_id else []
+
+
+def is_users_own(spec: EnvironmentSpec) -> bool:
+    """Whether playing this environment runs code that is not Gymnasium's or ALE's."""
+    registered = getattr(sys.modules.get("gymnasium"), "registry", {}).get(spec.game)
+    shipped = registered is None or str(registered.entry_point).startswith(("gymnasium.", "ale_py."))
+    return bool(gym_modules(spec)) or not shipped
 
 
 def atari_note(spec: EnvironmentSpec) -> str | None:

@@ -13,6 +13,8 @@ from batch_rl.envs.gym import gym_modules
 from batch_rl.errors import UserError, require
 from batch_rl.system.trust import Received
 
+_EVALUATION_NOOPS = 30  # Frames, as in the DQN paper.
+
 
 def with_sticky_actions(spec: EnvironmentSpec, sticky_actions: bool | None) -> EnvironmentSpec:
     """Returns `spec` with sticky actions switched on or off. None keeps the spec's own setting."""
@@ -35,6 +37,16 @@ def with_noops(spec: EnvironmentSpec, noop_max: int | None) -> EnvironmentSpec:
         return spec
     check_noops(noop_max)
     return dataclasses.replace(spec, noop_max=int(noop_max))
+
+
+def evaluation_noops(spec: EnvironmentSpec) -> int:
+    """Returns the default of `Runner.eval_noop_max`.
+
+    An Atari game with neither sticky actions nor no-op starts has no chance in it, so a greedy agent would play one
+    episode over and over. Such a game gets no-op starts. For any other it is 0, which leaves the game as it is.
+    """
+    is_fixed = spec.kind == "atari" and not (spec.sticky_probability or spec.noop_max)
+    return _EVALUATION_NOOPS if is_fixed else 0
 
 
 def make_env(

@@ -82,10 +82,12 @@ def import_run(
 
 
 def _game_of(path: Path) -> str | None:
+    """Returns a folder's name if that is a game's. An id such as PongNoFrameskip-v4 also says how it was played."""
     try:
-        return parse_game(path.name).name
+        parse_game(path.name)
     except UserError:
         return None
+    return path.name
 
 
 def _exported_environment(
@@ -114,9 +116,7 @@ def _2019_environment(
     if not (typed := game or path_game):
         raise UserError(f"{root} is not named like GAME/RUN. Pass the game, such as --game=Breakout.")
     name = parse_game(typed).name
-    if path_game not in (None, name):
-        raise UserError(
-            f"--game is {name}, but the path says {path_game}. Drop the flag, or rename the folder."
-        )
+    if path_game and (named := parse_game(path_game).name) != name:
+        raise UserError(f"--game is {name}, but the path says {named}. Drop the flag, or rename the folder.")
     # Half of the 2019 ROMs differ from today's, and the data does not say which it used.
     return dataclasses.replace(atari_environment(typed, sticky_actions=sticky_actions), rom_md5=None)

@@ -17,6 +17,7 @@ import jax
 from batch_rl.config.environment import described_environment, offline_environment
 from batch_rl.config.load import load_config, shorthands
 from batch_rl.config.settings import Config
+from batch_rl.config.settle import settle
 from batch_rl.config.text import gin_text
 from batch_rl.dataset.discovery import full_path, runs_under, subfolders
 from batch_rl.dataset.layout import RunFolder
@@ -30,7 +31,7 @@ from batch_rl.jobs.cost import Needs, count_files, disk_range, random_play
 from batch_rl.jobs.request import MAX_JOBS, Request, parse_seeds
 from batch_rl.replay.selection import pin_runs
 from batch_rl.runs.identity import existing_run, finished_so_far, run_folder
-from batch_rl.runs.saved import load_policy
+from batch_rl.runs.policies import load_policy
 from batch_rl.runs.store import plan_resume
 from batch_rl.runs.survey import has_results
 from batch_rl.system.modules import FROZEN_CODE, frozen_code, short_checksum
@@ -103,15 +104,13 @@ class Plan:
         whole = [run for game in games for seed in seeds for run in self._whole_runs(game, seed)]
         refuse_unfinished(whole, self.config.data.subset)
         data, place = self._data(first, seeds[0]), f"{first.folder_name}/{seeds[0]}"
-        # A run that has begun has its own copy of a policy that it took, and keeps the data that it began with.
-        takes_policy = self.config.runner.behaviour_policy or self._init_root
-        begun = run_folder(self.root / place) if takes_policy or data else None
         with self.config.activated():
-            self._trainer: Trainer = like._trainer if like else self._build_trainer(data, begun, place)
+            self._trainer: Trainer = like._trainer if like else self._build_trainer(data, place)
             self._weight_shapes = self._trainer.policy.weight_shapes()
             self.jobs = [self._job(game, seed) for game in games for seed in seeds]
+        self.checked = self._trainer.config  # It knows which bindings the agent reads.
         self.cpu_note = self._trainer.policy.compute.note
-        self.notes += self.config.notes
+        self.notes += (self.config if like else self.checked).notes
         self.notes += self._trainer.notes if self._init_root else ()
         if data and self._offline and not finished_so_far(run_folder(self.root / place)):
             size = findings.subset(data, self.config)
@@ -120,8 +119,15 @@ class Plan:
                 f"return of {size.mean_return:,.1f}. Each job's log.txt has its own."
             )
 
-    def _build_trainer(self, data: Path | None, begun: RunFolder | None, place: str) -> Trainer:
-        trainer = build_trainer(self.config, [data] if data else None, begun, self._initial(place))
+    @property
+    def effective_text(self) -> str:
+        """The config without the bindings that have no effect."""
+        read = {key: value for key, value in self.config.bindings.items() if key not in self.checked.unread}
+        return gin_text(self.config.imports, read)
+
+    def _build_trainer(self, data: Path | None, place: str) -> Trainer:
+        folder = run_folder(self.root / place)
+        trainer = build_trainer(self.config, [data] if data else None, folder, self._initial(place))
         trainer.close()
         return trainer
 
@@ -204,12 +210,12 @@ class Plan:
         place, config, data = f"{game.folder_name}/{seed}", self._configs[game], self._data(game, seed)
         folder, runs = run_folder(self.root / place), self._findings.runs(data) if data else []
         if found := finished_so_far(folder):
-            config = config.as_begun(found.settings)
             spec = (
                 offline_environment(config, runs[0][1].environment)[0]
                 if self._offline
                 else self._environment(game)
             )
+            config = settle(config, spec, found)
             settings = {**config.bindings, "Runner.seed": str(seed)}
             wanted = dataclasses.replace(self._trainer.manifest, environment=spec, settings=settings)
             existing_run(folder, wanted, config.own_defaults)
@@ -225,6 +231,9 @@ class Plan:
             check_environment(
                 f"The policy {initial}", load_policy(initial).environment, self._environment(game)
             )
+            config = settle(
+                config, self._environment(game), None, inherits=True
+            )  # It depends on what was typed.
         if found and found.fixed_data:
             pin_runs(runs, found.fixed_data["runs"], folder)
         done = found.iterations if found else 0

@@ -3,6 +3,8 @@
 import operator
 import shlex
 
+from batch_rl.config.load import LAUNCHES
+from batch_rl.config.unread import refuse_unread
 from batch_rl.dataset.files import output_file
 from batch_rl.errors import UserError
 from batch_rl.frames.native import slowness_note
@@ -49,7 +51,8 @@ class Launch:
             for plan in self._plans
             for note in (*plan.notes, slowness_note() if on_gpu else plan.cpu_note)
         ]
-        notes += repeats({label: plan.config.text for label, plan in plans.items()})
+        notes += repeats({label: plan.effective_text for label, plan in plans.items()})
+        refuse_unread(*(plan.checked for plan in self._plans))
         if request.wandb and (unsent := [job for job in self.jobs if job.finished and is_behind(job.folder)]):
             notes.append(
                 f"Weights & Biases lacks iterations of {counted(len(unsent), 'finished run')}, which a launch skips. "
@@ -65,7 +68,7 @@ class Launch:
         for label in sorted(requests, key=lambda label: like[label] != label):  # The stand-ins come first.
             on_progress(len(plans) / len(requests), f"Checking {label or 'the jobs'}")
             try:
-                plan = Plan(requests[label], label, self.root / ".launches", findings, plans.get(like[label]))
+                plan = Plan(requests[label], label, self.root / LAUNCHES, findings, plans.get(like[label]))
             except UserError as error:
                 raise UserError(f"In the sweep's {label}: {error}") if label else error from None
             if len(plan.jobs) * len(requests) > MAX_JOBS:

@@ -14,6 +14,8 @@ import jax.numpy as jnp
 from batch_rl.errors import UserError
 from batch_rl.kernels import calls, paths
 from batch_rl.kernels.calls import Layout, Weights
+from batch_rl.kernels.images import as_planes
+from batch_rl.system.parts import bindable
 
 # Maps the weights and uint8 images (batch, planes, height, width) to features.
 Implementation = Callable[[Layout, Weights, jax.Array], jax.Array]
@@ -22,11 +24,13 @@ _LAYER_NAMES = ("Conv_0", "Conv_1", "Conv_2", "Dense_0")
 _SMALLEST_UNPADDED = 36  # Pixels that one position of the last convolution sees.
 
 
+@bindable
 class NatureTorso(nn.Module):
     """The Nature DQN's torso: three convolutions and a dense layer (Mnih et al. 2015).
 
     It maps states (batch, height, width, stack) with values 0-255 to features (batch, 512). On a CPU, a run
-    applies it to uint8 states with the sparse C++ kernels.
+    applies it to uint8 states with the sparse C++ kernels. Frames may also have channels, before or after their
+    height and width.
 
     Attributes:
         kernel_init: the initialiser of every layer's weights. Biases start at zero.
@@ -57,6 +61,7 @@ class NatureTorso(nn.Module):
 
     @nn.compact
     def __call__(self, states: jax.Array) -> jax.Array:
+        states = as_planes(states)
         if states.ndim != 4:
             raise UserError(
                 f"NatureTorso takes frames, as (batch, height, width, stack), and these states are {states.shape}. "

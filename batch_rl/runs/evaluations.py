@@ -14,7 +14,7 @@ from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.manifest import Manifest, read_manifest
 from batch_rl.errors import UserError
 from batch_rl.runs.metrics import Record, read_metrics
-from batch_rl.runs.saved import SavedPolicy, load_policy
+from batch_rl.runs.policies import SavedPolicy, load_policy
 from batch_rl.system.modules import short_checksum
 
 _MAX_BYTES = 16 * 2**20

@@ -3,21 +3,14 @@
 JAX is imported only inside the functions that need it, so that `verify` and `repair` do not wait for it to load.
 """
 
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from batch_rl.dataset.discovery import PathLike, find_run, full_path
-from batch_rl.dataset.files import atomic_write, damaged, parsing
-from batch_rl.dataset.layout import RunFolder, numbered_files, run_of
+from batch_rl.dataset.files import atomic_write, parsing
+from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.manifest import (
-    EnvironmentSpec,
     check_version,
-    format_of,
-    parse_spec,
-    read_manifest,
-    spec_fields,
 )
 from batch_rl.dataset.npy import json_array, parse_json_array, read_archive, write_archive
 from batch_rl.errors import UserError
@@ -25,7 +18,7 @@ from batch_rl.system.arrays import Array
 from batch_rl.system.modules import short_checksum
 
 if TYPE_CHECKING:
-    from batch_rl.agents.policy import Policy, Weights
+    pass
 
 
 class Saved(NamedTuple):
@@ -111,78 +104,3 @@ def load(path: Path) -> Saved:
         if record["arrays"] != sorted(arrays):
             raise ValueError("arrays are missing")
     return Saved(path, record, arrays)
-
-
-class SavedPolicy(NamedTuple):
-    """A policy file: the weights, with the config and environment that are needed to act with them."""
-
-    saved: Saved
-    iteration: int
-    environment: EnvironmentSpec
-    config_text: str
-    offline: bool
-
-    @property
-    def run(self) -> RunFolder | None:
-        """The run folder that holds the file, or None if the file is not in one."""
-        return run_of(self.saved.path)
-
-    def weights(self, policy: "Policy") -> "Weights":
-        return self.saved.tree("weights", policy.weight_shapes())
-
-
-def save_policy(
-    folder: RunFolder, iteration: int, weights: Any, spec: EnvironmentSpec, config_text: str, offline: bool
-) -> None:
-    record = {
-        "iteration": iteration,
-        "format_version": format_of(spec),
-        "environment": spec_fields(spec),
-        "config": config_text,
-        "offline": offline,
-    }
-    save(folder, folder.policy(iteration), record, named_arrays("weights", weights))
-
-
-def load_policy(path: PathLike, iteration: int | None = None) -> SavedPolicy:
-    """Loads a policy file, or a run's policy of one iteration: by default the last that was saved."""
-    file = full_path(path)
-    if not file.is_file():
-        file = _find_policy(file, iteration)
-    saved = load(file)
-    record = saved.record
-    if "config" not in record:
-        raise UserError(f"{file} is not a policy. Name a run folder, or a file in its policies folder.")
-    try:
-        spec = parse_spec(record["environment"])
-        policy = SavedPolicy(saved, record["iteration"], spec, record["config"], record["offline"])
-    except (KeyError, TypeError) as error:
-        raise damaged(file, error) from error
-    if iteration not in (None, policy.iteration):
-        raise UserError(f"{file} is the policy of iteration {policy.iteration}, not {iteration}.")
-    return policy
-
-
-def _find_policy(path: Path, iteration: int | None) -> Path:
-    folder = RunFolder(path.parent if path.name in ("policies", "checkpoints") else path)
-    if not folder.policies.is_dir():
-        folder = find_run(folder.root)
-    files = dict(numbered_files(folder.policies))
-    if folder.manifest.exists():  # A policy newer than the manifest belongs to an unfinished commit.
-        finished = read_manifest(folder).iterations
-        files = {number: file for number, file in files.items() if number < finished}
-        if iteration is None and files and max(files) < finished - 1:
-            warnings.warn(
-                f"{folder.root} has finished iteration {finished - 1}, but its last policy is of iteration "
-                f"{max(files)}. To save the newest, run its command again with Runner.num_iterations={finished}.",
-                stacklevel=2,
-            )
-    if not files:
-        raise UserError(
-            f"{folder.root} has no saved policy. Runs save one every Runner.policy_period iterations."
-        )
-    if iteration is not None and iteration not in files:
-        raise UserError(
-            f"{folder.root} has policies of iterations {', '.join(map(str, files))}, not {iteration}."
-        )
-    return files[max(files) if iteration is None else iteration]

@@ -23,7 +23,7 @@ from batch_rl.errors import UserError
 from batch_rl.runs.checkpoints import Checkpoint, load_checkpoint, save_checkpoint
 from batch_rl.runs.metrics import Record
 from batch_rl.runs.platform import changes
-from batch_rl.runs.saved import load_policy
+from batch_rl.runs.policies import load_policy
 from batch_rl.runs.set_aside import install, set_aside
 from batch_rl.runs.survey import Survey, has_results, is_kept_as_data, survey
 from batch_rl.system.arrays import Array

@@ -15,6 +15,7 @@ from batch_rl.agents.learner import Learner
 from batch_rl.agents.policy import Policy, Weights
 from batch_rl.agents.settings import Agent
 from batch_rl.config.settings import Config
+from batch_rl.config.unread import refuse_unread
 from batch_rl.dataset.discovery import PathLike
 from batch_rl.dataset.episode import EpisodeLog
 from batch_rl.dataset.gather import Transitions
@@ -148,6 +149,7 @@ def bench(
     )
     with config.activated(), environment_code(replay_dirs, trust):
         trainer = build_trainer(config, replay_dirs, None, init_checkpoint_dir)
+        refuse_unread(trainer.config)
         print_header(trainer, [])
         return _measure(trainer, planned, seconds, on_progress)
 

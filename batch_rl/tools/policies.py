@@ -1,6 +1,8 @@
 """Plays saved policies: to score them, or to collect a dataset."""
 
+import ast
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,16 +11,20 @@ from batch_rl.agents.compute import choose_compute
 from batch_rl.agents.policy import Policy
 from batch_rl.config.environment import option_bindings
 from batch_rl.config.load import load_config
+from batch_rl.config.text import split_gin_text
 from batch_rl.dataset.discovery import PathLike, full_path
+from batch_rl.dataset.layout import run_of
 from batch_rl.dataset.manifest import is_in_colour
 from batch_rl.envs.atari import rom_warning
 from batch_rl.envs.emulator import check_playable
 from batch_rl.envs.gym import gym_modules
-from batch_rl.envs.make_env import with_noops, with_sticky_actions
+from batch_rl.envs.make_env import evaluation_noops, with_noops, with_sticky_actions
 from batch_rl.errors import UserError
-from batch_rl.runs.saved import SavedPolicy, load_policy
+from batch_rl.runs.identity import finished_so_far, run_folder
+from batch_rl.runs.policies import SavedPolicy, load_policy
 from batch_rl.system.trust import Received
 from batch_rl.training.evaluation import SAME_TRAJECTORY, Evaluation
+from batch_rl.training.placing import check_seed
 from batch_rl.training.run import run_experiment
 from batch_rl.training.streams import Stream, random_stream
 
@@ -49,8 +55,13 @@ def evaluate(
     config = load_config(
         text=saved.config_text, offline=saved.offline, overrides=overrides, received=received
     )
-    noop_max = (config.runner.eval_noop_max or None) if noop_max is None else noop_max
-    spec = with_noops(with_sticky_actions(saved.environment, sticky_actions), noop_max)
+    spec = with_sticky_actions(saved.environment, sticky_actions)
+    if noop_max is None:
+        # A default was for the run's own game, which may not be the one that is played now.
+        own = config.runner.eval_noop_max or saved.eval_noop_max
+        is_default = own is None or own == evaluation_noops(saved.environment) > 0
+        noop_max = (evaluation_noops(spec) if is_default else own) or None
+    spec = with_noops(spec, noop_max)
     check_playable(spec)
     evaluation = Evaluation(
         spec=spec,
@@ -92,9 +103,20 @@ def collect(
     epsilon: float,
     sticky_actions: bool | None,
     num_envs: int,
-    seed: int,
+    seed: int | None,
+    follows_run: bool,
 ) -> None:
-    """Runs the online loop with a frozen policy, so the result is an ordinary run folder."""
+    """Runs the online loop with a frozen policy, so the result is an ordinary run folder.
+
+    `follows_run` says that the user named a run and no iteration. A dataset that has begun then keeps the policy
+    that was the newest at the time, even if that run has trained on since.
+    """
+    folder, path = run_folder(destination), saved.saved.path
+    if begun := finished_so_far(folder):
+        first = Path(ast.literal_eval(begun.settings.get("Runner.behaviour_policy", "None")) or path)
+        path = first if follows_run and saved.run and run_of(first) == saved.run else path
+    elif seed is None:
+        check_seed(folder, 0, [int(split_gin_text(saved.config_text)[1]["Runner.seed"])])
     spec = with_sticky_actions(saved.environment, sticky_actions)
     check_playable(spec)
     if is_in_colour(spec):
@@ -119,8 +141,8 @@ def collect(
         "Agent.replay_scheme": None if "Agent.replay_scheme = 'rollout'" in saved.config_text else "uniform",
         "Environment.terminal_on_life_loss": False,
         "Agent.offline_share": 0.0,
-        "Runner.behaviour_policy": str(saved.saved.path),
-        "Runner.seed": seed,
+        "Runner.behaviour_policy": str(path),
+        "Runner.seed": seed or 0,
         "Runner.num_iterations": iterations,
         "Runner.training_steps": -(-steps // iterations),
         "Runner.evaluation_steps": 0,

@@ -15,7 +15,7 @@ from batch_rl.dataset.shard import Shard
 from batch_rl.dataset.verify import collecting, verify_shard
 from batch_rl.errors import UserError
 from batch_rl.runs.experiment import fits
-from batch_rl.runs.saved import load_policy
+from batch_rl.runs.policies import load_policy
 from batch_rl.runs.survey import is_kept_as_data, read_finished, survey
 from batch_rl.system.machine import usable_cores
 from batch_rl.system.progress import OnProgress

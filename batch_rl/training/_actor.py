@@ -79,20 +79,24 @@ class Actor:
             )
         return [self._recorder.playing[emulator] for emulator in range(runner.num_envs)]
 
-    def begin(self, iteration: int) -> None:
+    def begin(self, iteration: int, finish_episodes: bool = False) -> None:
+        """Starts an iteration's shard. `Recorder.start_shard` says what `finish_episodes` does."""
         rng = random_stream(self._runner.seed, Stream.ACTING, iteration)
         self._chance = Chance(self._policy.spec, self._runner.num_envs, rng)
-        self.steps = 0  # Taken in this iteration.
+        self._recorder.start_shard(self._runner.training_steps, finish_episodes=finish_episodes)
         self.recent_return: float | None = None
 
     @property
+    def steps(self) -> int:
+        """The steps taken in this iteration."""
+        return self._recorder.steps
+
+    @property
     def shard_is_full(self) -> bool:
-        """Whether the finished episodes fill a shard. Those that are still being played go into a later one."""
-        return self._recorder.finished_steps >= self._runner.training_steps
+        return self._recorder.shard_is_full
 
     def act(self, weights: Weights, epsilon: float, watch: Stopwatch, threads: int | None = None) -> Move:
         """Chooses an action for each emulator and sends it. The previous step is logged while the emulators run."""
-        assert self._pool
         policy, states = self._policy, self._recorder.stacks.frames
         draws = self._chance.draw()
         occasion = Occasion(draws.network_seed, self._learns)
@@ -103,7 +107,7 @@ class Actor:
             probabilities = policy.probabilities(weights, states, epsilon, threads, self._memo, occasion)
         move = draws.move(probabilities)
         watch.lap("acting")
-        self._pool.send(move.actions, move.stuck, move.seeds)
+        self._recorder.send(move)
         watch.lap("emulating")
         self._recorder.write()
         watch.lap("logging")
@@ -115,7 +119,6 @@ class Actor:
         starts = self._pool.receive()
         watch.lap("emulating")
         begun = self._recorder.record(move, starts)
-        self.steps += self._runner.num_envs
         if begun:
             self.recent_return = _mean_return(self._recorder.finished[-_RECENT_EPISODES:])
         return begun

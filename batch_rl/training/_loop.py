@@ -8,13 +8,14 @@ from batch_rl.dataset.lock import RunLock
 from batch_rl.runs.checkpoints import Checkpoint
 from batch_rl.runs.metrics import MetricsLog, Record
 from batch_rl.runs.platform import changes, describe_platform
-from batch_rl.runs.saved import save_policy
+from batch_rl.runs.policies import save_policy
 from batch_rl.runs.store import Store
 from batch_rl.system.output import say
 from batch_rl.system.program import StopFlag
 from batch_rl.system.progress import ProgressBar
 from batch_rl.training._evaluator import Evaluator
 from batch_rl.training._meter import Meter
+from batch_rl.training.placing import check_not_a_copy
 from batch_rl.training.stopwatch import Stopwatch
 from batch_rl.training.trainer import Trainer
 
@@ -41,6 +42,9 @@ class Loop:
         if checkpoint or store.todo:
             trainer.start(checkpoint, self._stop)  # It may still refuse, so the folder changes only after it.
         store.begin(trainer.config.text)
+        # It is checked again now that the manifest is written, since jobs may have started together.
+        if warning := check_not_a_copy(store.folder, trainer.config, trainer.manifest):
+            say(f"Warning: {warning}", error=True)
         with contextlib.ExitStack() as stack:
             copies = checkpoint.earlier_metrics if checkpoint else ()
             self._metrics = MetricsLog(store.folder, store.manifest.iterations, copies)
@@ -110,7 +114,7 @@ class Loop:
         state, arrays = self._trainer.checkpoint()
         watch.lap("logging")
         record["seconds_by_part"] = dict(watch.seconds)
-        state = {**state, "metrics": list(record.items())}
+        state = {**state, "metrics": list(record.items()), "eval_noop_max": self._runner.eval_noop_max}
         self._store.commit(self._platform, state, arrays, self._metrics.records)
         watch.lap("logging")
         record["seconds_by_part"] = dict(watch.seconds)
@@ -121,7 +125,7 @@ class Loop:
 
     def _save_policy(self, iteration: int) -> None:
         trainer = self._trainer
-        facts = trainer.policy.spec, trainer.config.text, trainer.manifest.source is not None
+        facts = trainer.policy.spec, trainer.config
         self._store.add_policy(
             iteration, lambda folder: save_policy(folder, iteration, trainer.weights(), *facts)
         )

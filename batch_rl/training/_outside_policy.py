@@ -1,13 +1,17 @@
 """Calls a user's policy, and checks what it returns before that is logged."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+from batch_rl.dataset.episode import EpisodeLog
+from batch_rl.dataset.manifest import EnvironmentSpec, differences
+from batch_rl.envs.group import IDLE
 from batch_rl.errors import UserError
 from batch_rl.system.arrays import Array
 from batch_rl.training._acting import Draws, Move
+from batch_rl.training._fingerprint import Fingerprint, fingerprint, unchanged
 
 _SUM_TOLERANCE = 0.01  # Wide enough for a softmax in half precision.
 
@@ -15,15 +19,61 @@ _SUM_TOLERANCE = 0.01  # Wide enough for a softmax in half precision.
 class OutsidePolicy:
     """Wraps the function given to `batch_rl.collect`, and turns each form of its answer into a `Move`."""
 
-    def __init__(self, function: Callable[[Array], Any], num_actions: int, channels_first: bool):
-        self._function, self._num_actions, self._channels_first = function, num_actions, channels_first
+    def __init__(
+        self,
+        function: Callable[[Array], Any],
+        spec: EnvironmentSpec,
+        channels_first: bool,
+        fire_on_reset: bool,
+    ):
+        self._function, self._num_actions, self._channels_first = function, spec.num_actions, channels_first
         self.gives_probabilities: bool | None = None  # Its first answer decides.
+        # The wrappers that `fire_on_reset` stands for also leave a game without FIRE alone.
+        self._fire = (
+            spec.action_names.index("FIRE") if fire_on_reset and "FIRE" in spec.action_names else None
+        )
+        self._frame_skip = spec.frame_skip
+        self._waiting: set[int] = set()  # The emulators whose game has yet to get that FIRE.
+        self._fingerprint = fingerprint(function)
+
+    def record(self) -> Fingerprint:
+        """Returns what a later call can know this policy by."""
+        self._fingerprint = unchanged(self._fingerprint, fingerprint(self._function))
+        return {**self._fingerprint, "fire_on_reset": str(self._fire is not None)}
+
+    def differences(self, recorded: Fingerprint) -> list[str]:
+        """Returns a phrase for each way in which this policy is known to differ from a recorded one."""
+        old, new = {"fire_on_reset": "False", **recorded}, self.record()
+        common = sorted(old.keys() & new.keys())
+        return differences(*({key: side[key] for key in common} for side in (old, new)))
+
+    def begin(self, playing: Mapping[int, EpisodeLog]) -> None:
+        """Takes over these episodes, by emulator. Some may be under way."""
+        self._waiting = {
+            i for i, e in playing.items() if not e.length or (e.lives and e.lives[-1] < e.lives[-2])
+        }
+
+    def see(self, move: Move, lost_life: Array, begun: Iterable[EpisodeLog]) -> None:
+        """Takes in what came of a move."""
+        # A sticky action can hold for a whole step, and then the game never saw FIRE.
+        self._waiting = {
+            i for i in self._waiting if move.actions[i] == IDLE or move.stuck[i] >= self._frame_skip
+        }
+        self._waiting.update(np.flatnonzero(lost_life).tolist(), (episode.emulator for episode in begun))
 
     def move(self, stacks: Array, draws: Draws) -> Move:
-        """Asks the policy for one step's actions.
+        """Returns one step's actions.
 
         `stacks` has the shape (N, stack_size, *frame). The policy gets a copy, which it may keep or change.
         """
+        move = self._ask(stacks, draws)
+        if self._fire is not None:
+            for emulator in self._waiting:
+                move.actions[emulator] = self._fire
+                move.probabilities[emulator] = 1.0 if self.gives_probabilities else np.nan
+        return move
+
+    def _ask(self, stacks: Array, draws: Draws) -> Move:
         size = len(stacks)
         answer = self._function(
             stacks.copy() if self._channels_first else np.stack(list(stacks.swapaxes(0, 1)), axis=-1)

@@ -1,7 +1,8 @@
 """Logs a pool's steps as episodes, and carries unfinished ones across a checkpoint."""
 
+import collections
 import zlib
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from batch_rl.training._acting import FrameStacks, Move
 
 
 class Recorder:
+    """Logs each step that a pool takes. Call `start_shard`, and then `send` and `record` for every step."""
+
     def __init__(self, pool: Pool):
         self._pool = pool
         self.stacks = FrameStacks(pool)
@@ -22,6 +25,47 @@ class Recorder:
         self.finished: list[EpisodeLog] = []  # The next shard's episodes, in the order in which they ended.
         self.finished_steps = 0
         self._unwritten: tuple[Move, list[float], list[int]] | None = None  # A step, its rewards and lives.
+        self._resting: set[int] = set()  # The emulators whose next episode waits for the next shard.
+        self.start_shard(0, finish_episodes=False)
+
+    def start_shard(self, steps: int, *, finish_episodes: bool) -> None:
+        """Sets when the next shard is full.
+
+        With `finish_episodes`, no episode begins once `steps` steps are played, and the shard is full when those
+        under way have ended. Short episodes end first, so only such a shard is a fair sample of a policy's play.
+        Otherwise it is full once its finished episodes hold `steps` steps, and the others go into a later one.
+        """
+        self._wanted, self._finishes = steps, finish_episodes
+        self._restack(self._resting)
+        self._resting = set()
+        self.steps = 0  # Played for this shard.
+
+    @property
+    def shard_is_full(self) -> bool:
+        return (
+            len(self._resting) == self._pool.size if self._finishes else self.finished_steps >= self._wanted
+        )
+
+    def send(self, move: Move) -> None:
+        """Starts a step of the emulators that are not resting. It marks the others in `move`."""
+        for emulator in self._resting:
+            move.actions[emulator] = IDLE
+        self._pool.send(move.actions, move.stuck, move.seeds)
+
+    def record(self, move: Move, starts: dict[int, bytes]) -> list[EpisodeLog]:
+        """Takes in the step that the pool has just finished. Returns the episodes that began.
+
+        Unless an episode has ended, the step is left for `write`, so that it does not delay the next action.
+        """
+        pool = self._pool
+        self.write()
+        self._unwritten = move, pool.rewards.tolist(), pool.lives.tolist()
+        self.steps += pool.size - len(self._resting)
+        if starts:
+            self._write(pool.frames, starts)
+        if self._finishes and self.steps >= self._wanted:
+            self._resting.update(starts)
+        return self._open(starts)
 
     def begin(self, seeds: Array, starts: dict[int, bytes] | None = None) -> None:
         self._open(self._pool.reset(seeds, starts))
@@ -36,18 +80,6 @@ class Recorder:
             if pool.spec.kind == "atari":
                 episode.lives.append(pool.first_lives.item(episode.emulator))
         return opened
-
-    def record(self, move: Move, begun: dict[int, bytes]) -> list[EpisodeLog]:
-        """Takes in the step that the pool has just finished. Returns the episodes that began.
-
-        Unless an episode has ended, the step is left for `write`, so that it does not delay the next action.
-        """
-        pool = self._pool
-        self.write()
-        self._unwritten = move, pool.rewards.tolist(), pool.lives.tolist()
-        if begun:
-            self._write(pool.frames, begun)
-        return self._open(begun)
 
     def write(self) -> None:
         """Adds the last step to the episodes' logs, unless `record` has already done so."""
@@ -80,7 +112,7 @@ class Recorder:
 
     def take_finished(self) -> list[EpisodeLog]:
         finished, self.finished, self.finished_steps = self.finished, [], 0
-        return finished
+        return _in_order_of_start(finished) if self._finishes else finished
 
     def arrays(self) -> dict[str, Array]:
         """Returns each unfinished episode's start state and actions, and a checksum of the current frames."""
@@ -90,7 +122,7 @@ class Recorder:
             if episode.noops:
                 arrays[f"playing/{i}/noops"] = np.array(episode.noops)
             for name in ("actions", "probabilities", "stuck_frames"):
-                arrays[f"playing/{i}/{name}"] = np.array(getattr(episode, name))
+                arrays[f"playing/{i}/{name}"] = np.array(getattr(episode, name)[: episode.length])
         return arrays
 
     def restore(self, arrays: dict[str, Array], stop: StopFlag) -> None:
@@ -115,13 +147,30 @@ class Recorder:
             pool.send(move.actions, move.stuck, move.seeds)
             self.record(move, pool.receive())
         self.write()
-        for i, episode in self.playing.items():
-            self.stacks.frames[i] = episode.rows(episode.length, pool.spec.stack_size)
+        self._restack(self.playing)
         if self.finished or self._checksum() != arrays["playing/checksum"]:
             raise UserError(
                 f"{pool.spec.game} did not repeat its unfinished episodes, so the run cannot resume. "
                 "The environment must be deterministic, and of the version that began the run."
             )
 
+    def _restack(self, emulators: Iterable[int]) -> None:
+        """Takes these emulators' states from their logs. The stack of an idle one moves on with the others."""
+        for i in emulators:
+            self.stacks.frames[i] = self.playing[i].rows(self.playing[i].length, self._pool.spec.stack_size)
+
     def _checksum(self) -> int:
-        return zlib.crc32(self.stacks.frames.tobytes())
+        stack = self._pool.spec.stack_size
+        return zlib.crc32(
+            b"".join(e.rows(e.length, stack).tobytes() for _, e in sorted(self.playing.items()))
+        )
+
+
+def _in_order_of_start(episodes: list[EpisodeLog]) -> list[EpisodeLog]:
+    """Sorts a shard's episodes by when they began, so that its first ones are not its shortest."""
+    clocks: collections.Counter[int] = collections.Counter()
+    starts = []
+    for episode in episodes:
+        starts.append((clocks[episode.emulator], episode.emulator))
+        clocks[episode.emulator] += episode.length
+    return [episodes[i] for i in sorted(range(len(episodes)), key=starts.__getitem__)]

@@ -14,8 +14,9 @@ from batch_rl.agents.policy import Policy, Weights
 from batch_rl.agents.settings import Agent
 from batch_rl.config.environment import offline_environment
 from batch_rl.config.settings import Config
-from batch_rl.config.text import split_gin_text
-from batch_rl.dataset.discovery import PathLike, full_path
+from batch_rl.config.settle import settle
+from batch_rl.config.unread import check_reads
+from batch_rl.dataset.discovery import PathLike
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.manifest import Manifest
 from batch_rl.envs.emulator import check_playable
@@ -23,15 +24,15 @@ from batch_rl.replay.device import device_budget
 from batch_rl.replay.fixed import FixedReplay
 from batch_rl.replay.selection import select_data
 from batch_rl.runs.checkpoints import Checkpoint
-from batch_rl.runs.identity import existing_run
+from batch_rl.runs.identity import finished_so_far
 from batch_rl.runs.metrics import Record
-from batch_rl.runs.saved import load_policy, named_arrays
+from batch_rl.runs.saved import named_arrays
 from batch_rl.runs.store import Store
 from batch_rl.system.arrays import Array
 from batch_rl.system.program import StopFlag
 from batch_rl.system.wording import counted
 from batch_rl.training._rounds import Rounds
-from batch_rl.training.parents import began_otherwise
+from batch_rl.training.parents import Parents
 from batch_rl.training.stopwatch import Stopwatch
 from batch_rl.training.streams import Stream, random_stream
 from batch_rl.training.trainer import OnStep
@@ -61,17 +62,24 @@ class OfflineTrainer:
         init_checkpoint_dir: PathLike | None = None,
     ):
         """Opens the data, and builds and checks the agent. Writes nothing."""
-        self.config = config
-        self.origins: dict[str, Any] = {}
-        runner, agent = config.runner, config.agent
-        selected = select_data(config, replay_dirs, folder)
+        selected, begun = (
+            select_data(config, replay_dirs, folder),
+            finished_so_far(folder) if folder else None,
+        )
         spec, self.notes = offline_environment(config, selected.data.environment)
+        config = settle(config, spec, begun)
+        runner, agent = config.runner, config.agent
         if runner.evaluation_steps:
             check_playable(spec)
         compute = runner.compute()
         self.policy = Policy(agent, spec, compute)
         self._learner = Learner(agent, config.optimizer, self.policy, runner.seed)
         self.notes += self._learner.check()
+        self.config = config = check_reads(config, spec)
+        self._parents = parents = Parents(config, self.policy, begun, init_checkpoint_dir)
+        self.origins: dict[str, Any] = {"parents": parents.record} if parents.record else {}
+        self.notes += parents.notes
+        first_weights = parents.record.get("weights", {}).get("path")
         self.replay = FixedReplay(agent, selected.data)
         self._rounds = Rounds(self._learner, self.replay, compute, busy_cores=1)
         self._updates = runner.training_steps // agent.update_period  # Per iteration.
@@ -82,23 +90,20 @@ class OfflineTrainer:
             seed=runner.seed,
             settings=config.bindings,
             planned_iterations=runner.num_iterations,
-            source=selected.record,
+            source={**selected.record, "initial_weights": first_weights},
         )
         self.plan = [
             f"Plan: {counted(runner.num_iterations, 'iteration')} of {self._updates:,} updates",
             *selected.lines,
+            *parents.plan,
         ]
-        self._initial, self._began_from = self._initial_weights(folder, init_checkpoint_dir)
-        selected.record["initial_weights"] = self._began_from
 
     def start(self, checkpoint: Checkpoint | None, stop: StopFlag) -> None:
         """Starts afresh, or exactly where the checkpoint's iteration ended."""
         if checkpoint:
             self._learner.state = checkpoint.saved.tree("learner", self._learner.state_shapes())
-        elif self._initial is None and self._began_from:  # Its checkpoints are lost, so it starts over.
-            self._learner.initialise(load_policy(self._began_from).weights(self.policy))
         else:
-            self._learner.initialise(self._initial)
+            self._learner.initialise(self._parents.weights())
         on_device = self.policy.compute.accelerator and self._updates
         budget = device_budget(self.config.runner.device_replay_gb) if on_device else 0
         self.replay.load(self.config.data.preload, budget, stop)
@@ -132,33 +137,3 @@ class OfflineTrainer:
 
     def close(self) -> None:
         self._rounds.close()
-
-    def _initial_weights(
-        self, folder: RunFolder | None, given: PathLike | None
-    ) -> tuple[Weights, str | None]:
-        """Returns the saved weights that a new run starts from, and the path that the run records for them."""
-        earlier = existing_run(folder, self.manifest, self.config.own_defaults) if folder else None
-        began_from = earlier.source.get("initial_weights") if earlier and earlier.source else None
-        asked = str(full_path(given)) if given else None
-        if earlier and asked and asked != began_from:
-            raise began_otherwise(began_from, asked)
-        if asked and not earlier:
-            policy = load_policy(asked)
-            self.notes.append(f"Starting from the weights in {policy.saved.path}")
-            if (game := policy.environment.game) != self.policy.spec.game:
-                self.notes.append(
-                    f"They were trained on {game}, and this data is of {self.policy.spec.game}."
-                )
-            theirs, ours = split_gin_text(policy.config_text)[1], self.config.bindings
-            self.notes += [
-                f"They were trained with {name} = {theirs.get(name)}, and this run has {ours.get(name)}, so they "
-                "mean something else here."
-                for name in ("NatureTorso.motion_gain", "CategoricalNetwork.vmax", "FullRainbowNetwork.vmax")
-                if theirs.get(name, "None") != ours.get(name, "None")
-            ]
-            return policy.weights(self.policy), asked
-        if not self.config.runner.training_steps and not began_from:
-            self.notes.append(
-                "With no training steps and no --init_checkpoint_dir, the network stays untrained."
-            )
-        return None, began_from

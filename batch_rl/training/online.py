@@ -12,6 +12,8 @@ from batch_rl.agents.learner import Learner
 from batch_rl.agents.policy import Policy, Weights
 from batch_rl.config.environment import online_environment
 from batch_rl.config.settings import Config
+from batch_rl.config.settle import settle
+from batch_rl.config.unread import check_reads
 from batch_rl.dataset.discovery import PathLike
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.replay.device import device_budget
@@ -22,6 +24,7 @@ from batch_rl.replay.rollouts import Rollouts
 from batch_rl.replay.source import BatchSource
 from batch_rl.replay.uniform import UniformReplay
 from batch_rl.runs.checkpoints import Checkpoint
+from batch_rl.runs.identity import finished_so_far
 from batch_rl.runs.metrics import Record
 from batch_rl.runs.saved import named_arrays
 from batch_rl.runs.store import Store
@@ -50,14 +53,18 @@ class OnlineTrainer:
         init_checkpoint_dir: PathLike | None = None,
     ):
         """Builds and checks the agent. Starts no emulator and writes nothing."""
-        self.config = config
+        spec, begun = online_environment(config), finished_so_far(folder) if folder else None
+        config = settle(config, spec, begun, inherits=bool(init_checkpoint_dir))
         runner, agent = config.runner, config.agent
         compute = runner.compute()
-        self.policy = Policy(agent, online_environment(config), compute)
+        self.policy = Policy(agent, spec, compute)
         self._learner = Learner(agent, config.optimizer, self.policy, runner.seed)
-        self._parents = parents = Parents(config, self.policy, folder, replay_dirs, init_checkpoint_dir)
+        notes = self._learner.check()
+        self.config = config = check_reads(config, spec)
+        self._parents = parents = Parents(config, self.policy, begun, init_checkpoint_dir)
+        data = parents.take_data(replay_dirs, folder)
         self.origins: dict[str, Any] = {"parents": parents.record} if parents.record else {}
-        self.notes = [*self._learner.check(), *parents.notes]
+        self.notes = [*notes, *parents.notes]
         greedy = (
             agent.epsilon_schedule == "constant" and not agent.epsilon_train and self.policy.explores_plainly
         )
@@ -76,8 +83,8 @@ class OnlineTrainer:
             self._replay = _REPLAYS[agent.replay_scheme](own_share, runner.num_envs)
         source: BatchSource = self._replay
         self._fixed: FixedReplay | None = None
-        if parents.data is not None and isinstance(self._replay, UniformReplay):
-            self._fixed = FixedReplay(dataclasses.replace(agent, batch_size=agent.offline_rows), parents.data)
+        if data is not None and isinstance(self._replay, UniformReplay):
+            self._fixed = FixedReplay(dataclasses.replace(agent, batch_size=agent.offline_rows), data)
             source = MixedReplay(agent, self._fixed, self._replay)
         overlap = can_overlap(agent, runner.num_envs, compute)
         self._rounds = Rounds(

@@ -1,5 +1,6 @@
-"""Handles an online run's parents: the other runs that supply its first weights, or fixed data for its batches."""
+"""Handles a run's parents: the other runs that supply its first weights, or fixed data for its online batches."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,13 +9,13 @@ from batch_rl.agents.policy import Policy, Weights
 from batch_rl.config.settings import Config
 from batch_rl.config.text import split_gin_text
 from batch_rl.dataset.discovery import PathLike, full_path
-from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.manifest import EnvironmentSpec, differences
+from batch_rl.dataset.layout import RunFolder, run_of
+from batch_rl.dataset.manifest import EnvironmentSpec, Manifest, differences
 from batch_rl.dataset.reader import Dataset
 from batch_rl.errors import UserError
 from batch_rl.replay.selection import select_data
-from batch_rl.runs.identity import finished_so_far
-from batch_rl.runs.saved import SavedPolicy, load_policy, named_leaves
+from batch_rl.runs.policies import SavedPolicy, load_policy
+from batch_rl.runs.saved import named_leaves
 from batch_rl.system.wording import on_or_off
 
 # What must agree for frames and actions to mean the same. Sticky actions and time limits may differ.
@@ -25,29 +26,22 @@ class Parents:
     """Finds and checks a run's parents when it is built. A resumed run keeps the parents that it recorded."""
 
     def __init__(
-        self,
-        config: Config,
-        policy: Policy,
-        folder: RunFolder | None,
-        replay_dirs: Sequence[PathLike] | None,
-        init_checkpoint_dir: PathLike | None,
+        self, config: Config, policy: Policy, begun: Manifest | None, init_checkpoint_dir: PathLike | None
     ):
         self._config, self._policy, self._given = config, policy, init_checkpoint_dir
-        earlier = finished_so_far(folder) if folder else None
-        self.record: dict[str, Any] = dict(earlier.parents) if earlier else {}  # For the manifest.
+        self.record = _recorded_parents(begun) if begun else {}  # For the manifest.
         self.plan: list[str] = []
         self.notes: list[str] = []
-        self.data: Dataset | None = None
-        # A manifest that was rebuilt from the shards alone does not know how its run began.
-        known = earlier is not None and any(shard.platform for shard in earlier.shards)
+        # A manifest that was rebuilt from the other files does not know how its run began.
+        known = begun is not None and (
+            bool(begun.source["runs"]) if begun.source else any(shard.platform for shard in begun.shards)
+        )
         if init_checkpoint_dir and known:
             self._check_same_weights(init_checkpoint_dir)
         elif init_checkpoint_dir:
             self._take_weights(load_policy(init_checkpoint_dir))
         if weights := self.record.get("weights"):
             self.plan.append(f"It begins from the weights in {weights['path']}")
-        if replay_dirs or config.agent.offline_share:
-            self._take_data(replay_dirs, folder)
 
     def weights(self) -> Weights:
         """Returns the weights that the run starts from, or None if it starts from fresh ones."""
@@ -55,71 +49,51 @@ class Parents:
             return None
         path = recorded["path"] if full_path(recorded["path"]).exists() else self._given or recorded["path"]
         saved = load_policy(path, recorded["iteration"])
-        if saved.saved.checksum("weights") != recorded["checksum"]:
+        if recorded["checksum"] not in (None, saved.saved.checksum("weights")):
             raise UserError(
                 f"{saved.saved.path} no longer has the weights that this run began from. Restore it."
             )
         return saved.weights(self._policy)
 
     def _take_weights(self, saved: SavedPolicy) -> None:
-        agent = self._config.agent
-        check_policy(saved, self._policy, agent.name)
+        # An offline agent may carry its weights over to another game, if the frames and actions agree.
+        self.notes += check_policy(saved, self._policy, self._config, any_game=self._config.offline)
         self.record["weights"] = {
             "path": str(saved.saved.path),
             "iteration": saved.iteration,
             "offline": saved.offline,
             "checksum": saved.saved.checksum("weights"),
         }
-        self._compare_meaning(saved)
-        if agent.epsilon_schedule != "constant":
-            self.notes.append(
-                f"Epsilon starts at 1, and takes {agent.min_replay_history + agent.epsilon_decay_period:,} steps to "
-                "fall. For the policy to play from the first step, add --gin_files=configs/fine_tune.gin."
-            )
-
-    def _compare_meaning(self, saved: SavedPolicy) -> None:
-        """Refuses weights that have the right shapes but another meaning, such as those of another `vmax`."""
-        sides = split_gin_text(saved.config_text)[1], self._config.bindings
-        theirs, ours = (side["Agent.network"].lstrip("@") for side in sides)
-        # Two changes of network are allowed. Behaviour cloning's logits rank the actions as DQN's values would,
-        # and the meaning of a user's own network cannot be checked.
-        allowed = (theirs, ours) == ("BCNetwork", "DQNNetwork") or not {theirs, ours} <= {
-            *batch_rl.agents.__all__
-        }
-        if theirs != ours and allowed:
-            self.notes.append(f"The policy's weights are a {theirs}'s, and are now used in a {ours}.")
-        compared = [
-            "NatureTorso.motion_gain",
-            *[f"{ours}.vmax"] * (theirs == ours),
-            *["Agent.network"] * (not allowed),
-        ]
-        for name in compared:
-            if (values := [side.get(name, "None") for side in sides])[0] != values[1]:
-                raise UserError(
-                    f"{saved.saved.path} was trained with {name} = {values[0]}, and this run has {values[1]}, so its "
-                    "weights would mean something else. Bind the same value."
-                )
 
     def _check_same_weights(self, given: PathLike) -> None:
-        """On a resume, raises if `given` does not hold the weights that the run began from.
+        """On a resume, raises if `given` is known not to hold the weights that the run began from.
 
-        The run continues from its own checkpoints, so `given` may be gone, or may have gained newer policies.
+        The run continues from its own checkpoints, so `given` may be gone, or may have trained on since.
         """
-        recorded = self.record.get("weights")
-        if recorded and not full_path(given).exists():
+        if not (recorded := self.record.get("weights")):
+            raise _began_otherwise("fresh weights", given)
+        named, first = full_path(given), full_path(recorded["path"])
+        if not named.exists():
             return
-        try:
-            same = (
-                recorded
-                and load_policy(given, recorded["iteration"]).saved.checksum("weights")
-                == recorded["checksum"]
-            )
-        except UserError:
-            same = False
+        if recorded["checksum"] is None:
+            same = named == first or not first.exists()
+        elif not first.exists() and run_of(first) == RunFolder(named) and first.parent.name == "checkpoints":
+            same = True  # That run has gone on, and replaced the checkpoint.
+        else:
+            try:
+                same = (
+                    load_policy(named, recorded["iteration"]).saved.checksum("weights")
+                    == recorded["checksum"]
+                )
+            except UserError:
+                same = False
         if not same:
-            raise began_otherwise(recorded and recorded["path"], given)
+            raise _began_otherwise(f"the weights then in {first}", given)
 
-    def _take_data(self, replay_dirs: Sequence[PathLike] | None, folder: RunFolder | None) -> None:
+    def take_data(self, replay_dirs: Sequence[PathLike] | None, folder: RunFolder | None) -> Dataset | None:
+        """Opens the fixed data that an online run mixes into its batches. Returns None if it has none."""
+        if not (replay_dirs or self._config.agent.offline_share):
+            return None
         agent, spec = self._config.agent, self._policy.spec
         if not replay_dirs:
             raise UserError(
@@ -133,7 +107,6 @@ class Parents:
         selected = select_data(self._config, replay_dirs, folder)
         theirs = selected.data.environment
         check_environment("The data", theirs, spec)
-        self.data = selected.data
         runs = [{k: v for k, v in run.items() if k != "shard_returns"} for run in selected.record["runs"]]
         self.record.setdefault("data", {**selected.record, "runs": runs})
         self.plan += [
@@ -149,11 +122,20 @@ class Parents:
             self.notes.append(
                 "A lost life ends the return only in the run's own steps. The data does not record it."
             )
+        return selected.data
 
 
-def began_otherwise(recorded: str | None, given: PathLike) -> UserError:
+def _recorded_parents(manifest: Manifest) -> dict[str, Any]:
+    platforms = [stretch.platform for stretch in manifest.stretches()]
+    found = dict(next((p["parents"] for p in reversed(platforms) if "parents" in p), {}))
+    if path := (manifest.source or {}).get("initial_weights"):  # Version 0.2 recorded no more than this.
+        found.setdefault("weights", {"path": path, "iteration": None, "checksum": None})
+    return found
+
+
+def _began_otherwise(recorded: str, given: PathLike) -> UserError:
     return UserError(
-        f"This run began from {recorded or 'fresh weights'}, not from {full_path(given)}. "
+        f"This run began from {recorded}, not from those in {full_path(given)}. "
         "Drop --init_checkpoint_dir to resume it, or use another base_dir."
     )
 
@@ -177,10 +159,13 @@ def check_environment(what: str, theirs: EnvironmentSpec, ours: EnvironmentSpec)
         )
 
 
-def check_policy(saved: SavedPolicy, policy: Policy, agent_name: str) -> None:
-    """Refuses a policy of another game, or whose weights are not those of this network."""
-    what = f"The policy {saved.saved.path}"
-    check_environment(what, saved.environment, policy.spec)
+def check_policy(saved: SavedPolicy, policy: Policy, config: Config, *, any_game: bool = False) -> list[str]:
+    """Refuses weights that are not this network's, or that would mean something else in it. Returns any notes."""
+    what, spec = f"The policy {saved.saved.path}", saved.environment
+    check_environment(
+        what, dataclasses.replace(spec, game=policy.spec.game) if any_game else spec, policy.spec
+    )
+    notes = [f"{what} was trained on another game, {spec.game}."] if spec.game != policy.spec.game else []
     theirs, ours = (
         {
             name.removeprefix("weights/").removeprefix("params/"): list(array.shape)
@@ -191,6 +176,29 @@ def check_policy(saved: SavedPolicy, policy: Policy, agent_name: str) -> None:
     if changed := differences(theirs, ours):
         name = split_gin_text(saved.config_text)[1].get("Agent.name", "").strip("'")
         raise UserError(
-            f"{what} is of a {name} agent, whose network differs from this {agent_name} agent's "
+            f"{what} is of a {name} agent, whose network differs from this {config.agent.name} agent's "
             f"({'; '.join(changed[:2])}). Use the gin files that it was trained with."
         )
+    return [*notes, *_check_meaning(saved, config)]
+
+
+def _check_meaning(saved: SavedPolicy, config: Config) -> list[str]:
+    """Refuses weights that have the right shapes but another meaning, such as those of another `vmax`."""
+    sides = split_gin_text(saved.config_text)[1], config.bindings
+    theirs, ours = (side["Agent.network"].lstrip("@") for side in sides)
+    # Two changes of network are allowed. Behaviour cloning's logits rank the actions as DQN's values would,
+    # and the meaning of a user's own network cannot be checked.
+    shipped = {theirs, ours} <= {*batch_rl.agents.__all__}
+    allowed = (theirs, ours) == ("BCNetwork", "DQNNetwork") or not shipped
+    compared = ["NatureTorso.motion_gain"]
+    if theirs == ours:
+        compared.append(f"{ours}.vmax")
+    elif not allowed:
+        compared.append("Agent.network")
+    for name in compared:
+        if (values := [side.get(name, "None") for side in sides])[0] != values[1]:
+            raise UserError(
+                f"{saved.saved.path} was trained with {name} = {values[0]}, and this run has {values[1]}, so its "
+                "weights would mean something else. Bind the same value."
+            )
+    return [] if theirs == ours else [f"The policy's weights are a {theirs}'s, and are now used in a {ours}."]

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import jax
 
 from batch_rl.config.settings import ATARI_OPTIONS, Config
+from batch_rl.config.unread import refuse_unread
 from batch_rl.dataset.discovery import PathLike, named_folder
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.lock import RunLock
@@ -13,7 +14,7 @@ from batch_rl.dataset.manifest import Manifest
 from batch_rl.dataset.reader import read_runs
 from batch_rl.envs.gym import atari_note, gym_modules
 from batch_rl.errors import UserError
-from batch_rl.runs.identity import existing_run, finished_so_far, run_folder
+from batch_rl.runs.identity import existing_run, run_folder
 from batch_rl.runs.metrics import Record
 from batch_rl.runs.platform import describe_platform
 from batch_rl.runs.store import Store, plan_resume
@@ -25,8 +26,10 @@ from batch_rl.system.trust import Received
 from batch_rl.system.wording import counted, on_or_off
 from batch_rl.training._frozen import FrozenTrainer
 from batch_rl.training._loop import Loop, OnIteration
+from batch_rl.training._time_outs import remark_on_time_outs
 from batch_rl.training.offline import OfflineTrainer
 from batch_rl.training.online import OnlineTrainer
+from batch_rl.training.placing import check_placing
 from batch_rl.training.trainer import Trainer
 
 
@@ -68,18 +71,19 @@ def run_experiment(
     if wandb:
         import_wandb(wandb)
     folder = run_folder(base_dir) if base_dir or not dry_run else None
-    if folder and config.corrected and (begun := finished_so_far(folder)):
-        config = config.as_begun(begun.settings)
     played = replay_dirs if config.offline and config.runner.evaluation_steps else None
     with config.activated(), environment_code(played, trust), contextlib.ExitStack() as stack:
         trainer = build_trainer(config, replay_dirs, folder, init_checkpoint_dir)
+        refuse_unread(trainer.config)
         # Before the lock, so that a refusal writes nothing.
         found = existing_run(folder, trainer.manifest, config.own_defaults) if folder else None
+        if folder and not found:
+            check_placing(folder, trainer.config, trainer.manifest)
         print_header(trainer, [f"Output folder: {folder.root if folder else 'none yet'}", *trainer.plan])
         if dry_run or not folder:
             if folder and found:
                 plan_resume(folder, found, config.runner.num_iterations)
-            say(f"\n{config.text.rstrip()}")
+            say(f"\n{trainer.config.text.rstrip()}")
             return []
         lock = stack.enter_context(RunLock(folder))
         stop = stack.enter_context(stop_on_signals()) if handle_signals else StopFlag()
@@ -94,6 +98,8 @@ def run_experiment(
                 break
             trainer = build_trainer(config, replay_dirs, folder, init_checkpoint_dir)
     say(f"Finished {counted(store.manifest.iterations, 'iteration')} in {folder.root}")
+    if isinstance(trainer, FrozenTrainer):
+        remark_on_time_outs(folder, store.manifest, "A larger epsilon lets it make that move by chance.")
     return records
 
 
@@ -142,7 +148,8 @@ def print_header(trainer: Trainer, details: Sequence[str]) -> None:
     }
     lines = [
         f"Game: {spec.game}   Sticky actions: {on_or_off(spec.sticky_probability)}   "
-        f"Agent: {config.agent.name}   Seed: {config.runner.seed}",
+        f"Agent: {config.agent.name}   Seed: {config.runner.seed}"
+        + ("" if "Runner.seed" in config.given.values else " (the default: pass --seed for another run)"),
         *["Options: " + ", ".join(f"{name} {value}" for name, value in options.items())] * bool(options),
         f"Device: {platform['device']} ({cores})   Compute path: {platform['compute_path']}",
         *details,

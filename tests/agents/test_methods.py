@@ -88,7 +88,7 @@ def test_noisy_rainbow_resumes_exactly_and_explores_with_its_noise(tmp_path):
         "Runner.num_iterations=2",
         "Agent.epsilon_train=0",
         "Agent.augment=@random_shift",
-        *SMALL["full_rainbow"],
+        *(binding for binding in SMALL["full_rainbow"] if "hidden_sizes" not in binding),
     )
     whole = train(tmp_path / "whole", *options, config="full_rainbow.gin")
     train(tmp_path / "parts", *options, "Runner.num_iterations=1", config="full_rainbow.gin")

@@ -75,7 +75,7 @@ def test_a_factory_takes_bindings_and_clipping(reference):
     with config.activated():
         optimizer = config.optimizer.build()
     assert optimizer.update(np.float32(7), optimizer.init(np.float32(0)))[0] == -0.5
-    assert "in place of Optimizer.name, Optimizer.learning_rate" in config.notes[0]
+    assert config.unread["Optimizer.learning_rate"] == "Optimizer.factory builds the optimiser"
 
 
 def test_any_optimisers_state_resumes_exactly(tiny_run, tmp_path):

@@ -158,6 +158,7 @@ def jitter(states, key):
 
 def test_a_run_with_dropout_and_augmentation_resumes_exactly(tmp_path):
     options = ("Agent.torso=@Dropping", "Agent.augment=@jitter", "Runner.evaluation_steps=10")
+    options += ("DQNNetwork.hidden_sizes=(128,128)",)  # The default, since the torso replaces that MLP.
     whole = train_tiny(tmp_path / "whole", *options)
     train_tiny(tmp_path / "parts", *options, "Runner.num_iterations=2")
     parts = train_tiny(tmp_path / "parts", *options)

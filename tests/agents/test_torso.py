@@ -22,7 +22,6 @@ from helpers import (
 from batch_rl import UserError
 from batch_rl.agents import NatureTorso
 from batch_rl.config._presets import PRESETS
-from batch_rl.config.load import load_config
 
 
 @gin.configurable
@@ -58,7 +57,7 @@ UNFUSED = "cannot take the CPU kernels' fused step"
 
 
 @pytest.mark.parametrize(
-    "agent", ["dqn", *(slow(name) for name in PRESETS if name not in ("dqn", "pqn", "random"))]
+    "agent", ["dqn", *(slow(name) for name in PRESETS if name not in ("dqn", "pqn", "rainbow", "random"))]
 )
 def test_every_built_in_agent_learns_on_it(atari_run, tmp_path, agent):
     train_offline(tmp_path, atari_run, *BRIEF, *STRIDED, config=f"{agent}.gin")
@@ -118,15 +117,15 @@ def test_mistakes_name_the_fix(tmp_path, bindings, message):
 
 
 @pytest.mark.parametrize(
-    ("config", "binding", "note"),
+    ("config", "binding", "idle"),
     [
-        ("random", "Runner.seed=0", "Agent.torso is ignored"),
-        ("dqn", "DQNNetwork.hidden_sizes=(9,)", "DQNNetwork.hidden_sizes is ignored"),
+        ("random", "Runner.seed=0", "Agent.torso"),
+        ("dqn", "DQNNetwork.hidden_sizes=(9,)", "DQNNetwork.hidden_sizes"),
     ],
 )
-def test_a_setting_that_it_leaves_idle_is_noted(config, binding, note):
-    (found,) = load_config([f"configs/{config}.gin"], ["Agent.torso=@Strided", binding]).notes
-    assert found.startswith(note)
+def test_a_setting_that_it_leaves_idle_is_refused(config, binding, idle):
+    with pytest.raises(UserError, match=f"{idle} would have no effect"):
+        train("", "--dry_run", "Agent.torso=@Strided", binding, config=f"{config}.gin")
 
 
 @gin.configurable

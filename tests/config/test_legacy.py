@@ -236,7 +236,6 @@ def test_old_bindings_on_top_of_our_configs():
         "LoggedDQNAgent.optimizer=@tf.train.MomentumOptimizer()",
         "LoggedDQNAgent.epsilon_fn=@dqn_agent.cosine_epsilon",
         "tf.train.RMSPropOptimizer.use_locking=True",
-        "WrappedLoggedReplayBuffer.max_sample_attempts=5",
         "OfflineClassyCQLAgent.td_coefficient=1.0",
         "create_runner.schedule='eval'",
     ],
@@ -252,8 +251,6 @@ def test_what_cannot_be_honoured_is_refused_by_name(binding):
         ("dqn_adam", ["create_agent.agent_name='jax_rainbow'"], {}, "agent_name is ignored.* select dqn"),
         ("offline/multi_head_dqn", [], {"agent_name": "rem"}, "=rem is ignored.* select multi_head_dqn"),
         ("offline/rem", ["FixedReplayMultiHeadDQNAgent.num_heads=1"], {}, "plain DQN"),
-        ("dqn_adam", ["Optimizer.momentum=0.9"], {}, "momentum is ignored: adam"),
-        ("dqn", ["Optimizer.beta1=0.5"], {}, "beta1 is ignored: rmsprop"),
         (
             "dqn",
             ["Optimizer.learning_rate=1e-4", "LoggedDQNAgent.optimizer=@tf.train.AdamOptimizer()"],
@@ -504,3 +501,23 @@ def test_the_offline_labs_rainbow():
     assert config.agent.loss.keywords == {"td_weight": 1, "minq_weight": 0.1}
     assert config.bindings["FullRainbowNetwork.noisy"] == "False" and config.agent.double_q
     assert config.runner.evaluation_steps == 125_000 and "twice as often" in " ".join(config.notes)
+
+
+@pytest.mark.parametrize(
+    "binding",
+    [
+        "Checkpointer.checkpoint_duration=2",
+        "checkpointer.Checkpointer.keep_every=10",
+        "Logger.logs_duration=4",
+        "ReplayBuffer.checkpoint_duration=1",
+        "ReplayBuffer.compress=False",
+        "CollectorDispatcher.collectors=['console', 'pickle']",
+        "WrappedLoggedReplayBuffer.max_sample_attempts=5",
+    ],
+)
+def test_a_setting_that_changes_no_result_is_ignored_with_a_note(binding):
+    config = load_old("dqn_adam", binding)
+    assert config.bindings == load_old("dqn_adam").bindings
+    assert any(
+        binding.partition("=")[0].split(".")[-1] in note and "ignored" in note for note in config.notes
+    )

@@ -15,7 +15,7 @@ from helpers import cli, flip_byte, toy_episode, train, write_toy
 from batch_rl import UserError, open_dataset
 from batch_rl.dataset.npy import npy_header
 from batch_rl.dataset.reader import step_index
-from batch_rl.runs import saved
+from batch_rl.runs import policies, saved
 
 CASES = 200
 
@@ -129,7 +129,7 @@ def test_well_formed_containers_with_hostile_contents(tmp_path, payload):
         file.writestr("record.npy", payload)
     (tmp_path / "policy.npz").write_bytes(archive.getvalue())
     with pytest.raises(UserError, match=r"policy\.npz is damaged"):
-        saved.load_policy(tmp_path / "policy.npz")
+        policies.load_policy(tmp_path / "policy.npz")
 
 
 def test_verify_names_every_damaged_file(atari_run, tmp_path, capsys):

@@ -5,9 +5,11 @@ import cv2
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
-from helpers import train
+from helpers import run_with, train
 
 from batch_rl import UserError, atari_environment, make_env, open_dataset
+from batch_rl.config.environment import online_environment
+from batch_rl.config.load import load_config, shorthands
 from batch_rl.envs.atari import AtariEmulator, _load, _rom_path
 from batch_rl.envs.emulator import Emulator, stuck_frames
 from batch_rl.envs.games import GAMES, parse_game
@@ -155,3 +157,45 @@ def test_an_atari_game_through_gymnasium_records_its_true_settings(name, sticky,
     spec = gym_environment(f"ale_py:{name}", 1, 100)
     assert (spec.sticky_probability, spec.frame_skip) == (sticky, skip)
     assert "Environment.game_name" in atari_note(spec)
+
+
+@pytest.mark.parametrize(
+    ("typed", "skip", "sticky"),
+    [
+        ("SpaceInvadersDeterministic-v4", 3, 0),
+        ("SpaceInvadersDeterministic-v0", 3, 0.25),
+        ("BreakoutDeterministic-v4", 4, 0),
+        ("SpaceInvadersNoFrameskip-v4", 4, 0),
+        ("ale_py:ALE/Pong-v5", 4, 0.25),
+    ],
+)
+def test_an_ids_frame_skip_is_honoured(typed, skip, sticky):
+    from_gin = online_environment(load_config(overrides=shorthands(game=typed)))
+    assert (from_gin.frame_skip, from_gin.sticky_probability) == (skip, sticky)
+    assert from_gin == atari_environment(typed)
+
+
+def test_a_frame_skip_that_cannot_be_honoured_is_refused():
+    for typed in ("Breakout-v4", "Breakout-v0"):
+        with pytest.raises(UserError, match=f"2 to 4 frames at random.*BreakoutNoFrameskip-{typed[-2:]}"):
+            atari_environment(typed)
+    with pytest.raises(UserError, match="means a frame skip of 3, but it is set to 4"):
+        atari_environment("SpaceInvadersDeterministic-v4", frame_skip=4)
+
+
+@pytest.mark.slow
+def test_the_atari_wrappers_of_stable_baselines3_work():
+    script = """
+import json, batch_rl
+from stable_baselines3.common import atari_wrappers as w
+env = batch_rl.make_env(batch_rl.atari_environment("Breakout"))
+env = w.ClipRewardEnv(w.FireResetEnv(w.EpisodicLifeEnv(w.NoopResetEnv(env, noop_max=3))))
+env.reset(seed=0)
+lives = []
+while len(lives) < 3:
+    if env.step(0)[2]:
+        lives.append(env.unwrapped.ale.lives())
+        env.reset()
+print(json.dumps([env.unwrapped.get_action_meanings(), lives]))
+"""
+    assert run_with("stable_baselines3", script) == [["NOOP", "FIRE", "RIGHT", "LEFT"], [4, 3, 2]]

@@ -82,7 +82,7 @@ def test_they_hold_in_evaluation_collect_and_make_env(run, tmp_path, capsys):
 
 
 def test_an_offline_agent_is_evaluated_as_its_data_was_played_unless_told_otherwise(run, tmp_path, capsys):
-    options = (*BRIEF, "Runner.num_iterations=1", "Runner.training_steps=0")
+    options = ("--seed=1", *BRIEF, "Runner.num_iterations=1", "Runner.training_steps=0")
     same, other = (train_offline(tmp_path / m, run, *options, f"Environment.mode={m}") for m in ("None", "3"))
     assert (
         manifest(same)["environment"]

@@ -25,7 +25,7 @@ def test_refusals_come_before_anything_is_written(atari_run, tmp_path):
         (
             atari_run,
             [f"--init_checkpoint_dir={atari_run}", "Agent.name='quantile'"],
-            "does not fit this agent",
+            "whose network differs",
         ),
         (tmp_path / "nowhere", [], "nowhere does not exist"),
         (toy, [], "set Runner.evaluation_steps=0"),

@@ -157,6 +157,13 @@ def test_the_game_comes_only_from_its_place_in_the_path(tmp_path):
         cli("import", write_2019(tmp_path / "Breakout/1"), tmp_path / "new", "--game=Pong")
 
 
+def test_an_id_in_the_path_says_how_the_game_was_played(tmp_path):
+    write_2019(tmp_path / "SpaceInvadersDeterministic-v4/1")
+    cli("import", tmp_path / "SpaceInvadersDeterministic-v4/1", tmp_path / "new")
+    spec = open_dataset(tmp_path / "new").environment
+    assert (spec.game, spec.frame_skip, spec.sticky_probability) == ("SpaceInvaders", 3, 0)
+
+
 def test_a_bare_copy_of_our_own_replay_logs(full_size_run, tmp_path):
     shutil.copytree(full_size_run / "replay_logs", tmp_path / "Breakout/1/replay_logs")
     cli("import", tmp_path / "Breakout/1", tmp_path / "new")

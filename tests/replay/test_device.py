@@ -158,7 +158,7 @@ def test_a_resumed_run_on_the_device_equals_a_streamed_one(tmp_path, options, ca
 def test_offline_training_is_the_same_wherever_the_frames_are(atari_run, tmp_path):
     places = [(), (STREAMING,), (STREAMING, "OfflineData.preload='decoded'")]
     first, *others = (
-        train_offline(tmp_path / str(i), atari_run, *BRIEF, ACCELERATOR, *place)
+        train_offline(tmp_path / str(i), atari_run, "--seed=1", *BRIEF, ACCELERATOR, *place)
         for i, place in enumerate(places)
     )
     for other in others:

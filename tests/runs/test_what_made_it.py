@@ -76,7 +76,7 @@ def test_a_behaviour_policy_is_known_by_its_weights(tiny_run, tmp_path):
 def test_a_dry_run_checks_the_behaviour_policy(tiny_run, tmp_path):
     with pytest.raises(UserError, match="nowhere"):
         train_tiny("", "--dry_run", f"Runner.behaviour_policy='{tmp_path}/nowhere'")
-    with pytest.raises(UserError, match="does not fit this agent"):
+    with pytest.raises(UserError, match="whose network differs"):
         train_tiny("", "--dry_run", f"Runner.behaviour_policy='{tiny_run}'", "DQNNetwork.hidden_sizes=(5,)")
 
 

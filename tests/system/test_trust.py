@@ -88,3 +88,28 @@ def test_helper_processes_import_nothing_from_the_folder(command, sent, tmp_path
         "train", "--base_dir=.", "--gin_files=config.gin", *workers, PYTHONPATH=str(tmp_path / "elsewhere")
     )
     assert result.returncode == 0 and not ran, result.stderr
+
+
+def test_python_dash_m_runs_nothing_from_a_received_folder(sent, tmp_path):
+    folder, mark = shutil.copytree(sent[0], tmp_path / "run"), tmp_path / "mark"
+    for name in ("numpy", "argparse"):
+        (folder / f"{name}.py").write_text(f"open({str(mark)!r}, 'w')")
+    for module, *arguments in (
+        ["batch_rl", "evaluate", "."],
+        ["batch_rl.baselines.train", "--base_dir=.", "--gin_files=config.gin"],
+    ):
+        result = run(
+            [sys.executable, "-m", module, *arguments], cwd=folder, env={**os.environ, "MARK": str(mark)}
+        )
+        assert "mine.py is code inside the run's folder" in result.stderr and not mark.exists()
+
+
+def test_a_module_beside_a_received_run_needs_trust_and_beside_ones_own_does_not(sent, tmp_path):
+    def evaluate(folder, *flags):
+        command = [sys.executable, "-m", "batch_rl", "evaluate", "run", "--episodes=1", *flags]
+        return run(command, cwd=folder, env={**os.environ, "MARK": str(tmp_path / "mark")})
+
+    received = shutil.copytree(sent[0].parent, tmp_path / "received")
+    assert "which may have come with it" in evaluate(received).stderr and not (tmp_path / "mark").exists()
+    assert evaluate(received, "--trust").returncode == 0
+    assert evaluate(sent[0].parent).returncode == 0

@@ -283,6 +283,7 @@ def test_ctrl_c_does_not_wait_for_a_stalled_server(web, tmp_path):
     web.script = lambda request: request.is_archive and stall(request)
     # The time limit is far beyond this test's patience, so only Ctrl-C can end the command.
     command = [sys.executable, "-m", "batch_rl", "pull", web.url, tmp_path / "copy", "--timeout=9999"]
+    command = ["env", "--default-signal=INT", *command]  # A shell's background job ignores Ctrl-C.
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             assert stalled.wait(120)

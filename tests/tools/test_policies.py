@@ -3,11 +3,9 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import TINY, cli, digests, manifest, train_offline, train_tiny
+from helpers import cli, digests, manifest, train_offline
 
-import batch_rl
 from batch_rl import UserError, open_dataset
-from batch_rl.runs.saved import load_policy
 
 
 @pytest.mark.slow
@@ -26,7 +24,7 @@ def test_evaluate_needs_only_the_policy_file(skilled_run, tmp_path, capsys):
     assert evaluate(skilled_run, "--seed=1")["returns"] != alone["returns"]
     run = shutil.copytree(skilled_run, tmp_path / "run")
     shutil.copy(run / "policies/policy.5.npz", run / "policies/policy.6.npz")  # As after a kill in a commit.
-    with pytest.raises(UserError, match="policies of iterations 0, 5, not 3"):
+    with pytest.raises(UserError, match="policies of iterations 0, 4, 5, not 3"):
         cli("evaluate", run, "--iteration=3")
 
 
@@ -58,16 +56,3 @@ def test_collect_from_an_offline_policy(cartpole_run, tmp_path):
     )
     assert manifest(tmp_path / "data")["agent"] == "bc"
     assert cli("verify", tmp_path / "data") == 0
-
-
-def test_a_stopped_run_says_that_its_last_policy_is_old(tmp_path):
-    def stop(line):
-        if line["iteration"] == 1:
-            raise KeyError
-
-    options = {"gin_files": "configs/cartpole.gin", "gin_bindings": TINY[1:], "seed": 1}
-    with pytest.raises(KeyError):
-        batch_rl.train(tmp_path, on_iteration=stop, **options)
-    with pytest.warns(UserWarning, match="last policy is of iteration 0.*num_iterations=2"):
-        load_policy(tmp_path)
-    assert load_policy(train_tiny(tmp_path, "Runner.num_iterations=2")).iteration == 1

@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import assert_same_steps, cli, digests, manifest, run
+from helpers import assert_same_steps, cli, digests, manifest, run, run_with
 
 import batch_rl
 from batch_rl import UserError, collect, open_dataset
@@ -69,33 +69,128 @@ def test_a_long_episode_is_not_dropped_for_short_ones(tmp_path, options):
     """The first emulator never serves, and so plays until the time limit."""
     data = collect(lambda _: [0, 1, 1], tmp_path, **options | {"steps": 1, "max_episode_steps": 400})
     lengths = [len(episode.actions) for episode in data.episodes]
-    assert len(lengths) == 3 and lengths[1] < 200 and lengths[2] == 400
+    assert len(lengths) == 3 and lengths[0] == 400 and lengths[1] < 200
     assert data.episodes[0].action_probabilities is None
 
 
-def test_an_interrupted_collection_keeps_its_episodes_and_carries_on(tmp_path, options):
+def test_an_interrupted_collection_keeps_its_episodes_and_finishes_the_others(tmp_path, options):
     calls = itertools.count()
 
     def fails(states):
+        """The first emulator never serves, and so plays until the time limit."""
         if next(calls) == 170:
             raise KeyboardInterrupt
-        return np.ones(3, int)
+        return [0, 1, 1]
 
-    options = options | {"shard_steps": 10_000, "steps": 600}
+    options = options | {"shard_steps": 10_000, "steps": 1, "max_episode_steps": 400}
     with pytest.raises(KeyboardInterrupt):
         collect(fails, tmp_path, **options)
     before = digests(tmp_path)
-    assert open_dataset(tmp_path).num_episodes == 3
+    assert open_dataset(tmp_path).num_episodes == 2
     for change, message in (({"seed": 2}, "seed: 1, not 2"), ({"name": "other"}, "name: fails, not other")):
         with pytest.raises(UserError, match=message):
             collect(fails, tmp_path, **options | change)
+    assert len(collect(fails, tmp_path, **options).episodes[2].actions) == 400
+    assert before.items() < digests(tmp_path).items() and not (tmp_path / ".unfinished.npz").exists()
+    data = collect(fails, tmp_path, **options | {"steps": 2000})
+    with np.load(tmp_path / "meta/meta.2.npz") as sidecar:
+        assert set(sidecar["episode_emulator"]) == {6, 7, 8}
+    made = next(calls)
+    assert collect(fails, tmp_path, **options).num_steps == data.num_steps >= 2000 and next(calls) == made + 1
+    assert cli("verify", tmp_path, "--resimulate=all") == 0
+    assert cli("export", tmp_path, tmp_path.with_name("compact"), "--format=compact") == 0
+    assert cli("rebuild", tmp_path.with_name("compact")) == 0
+
+
+def test_probabilities_come_at_every_step_or_at_none(tmp_path, options):
+    answers = iter([[1, 1, 1], np.full((3, 4), 0.25)])
     with pytest.raises(UserError, match="at every step of a dataset, or at none"):
-        collect(lambda _: np.full((3, 4), 0.25), tmp_path, **options, name="fails")
-    assert collect(fails, tmp_path, **options).num_steps >= 600
-    assert before.items() < digests(tmp_path).items()
-    with np.load(tmp_path / "meta/meta.1.npz") as sidecar:
-        assert set(sidecar["episode_emulator"]) == {3, 4, 5}
-    assert collect(lambda _: 1 / 0, tmp_path, **options, name="fails").num_steps >= 600
+        collect(lambda _: next(answers), tmp_path, **options)
+
+
+def always(action):
+    def policy(states):
+        return [action] * len(states)
+
+    return policy
+
+
+def linear(weights):
+    def policy(states):
+        return [int(weights["head"].argmax())] * len(states)
+
+    return policy
+
+
+class Player:
+    def __init__(self, action):
+        self.action, self.calls, self.began = action, 0, []
+
+    def __call__(self, states):
+        self.calls += 1
+        self.began.append(len(states))
+        return [self.action] * len(states)
+
+
+@pytest.mark.parametrize(
+    ("make", "other", "named"),
+    [
+        (lambda: always(1), always(2), "action: 1, not 2"),
+        (lambda: linear({"head": np.eye(4)[1]}), linear({"head": np.eye(4)[2]}), "weights"),
+        (lambda: lambda states: [1] * 3, lambda states: [2] * 3, "its code"),
+        (lambda: Player(1), Player(2), "action: 1, not 2"),
+    ],
+)
+def test_another_policy_of_the_same_name_is_told_apart(tmp_path, options, make, other, named):
+    options = options | {"max_episode_steps": 5}
+    collect(make(), tmp_path, **options | {"steps": 1})
+    with pytest.raises(UserError, match=f"another policy called .*{named}"):
+        collect(other, tmp_path, **options | {"steps": 1})
+    assert collect(make(), tmp_path, **options | {"steps": 30}).num_steps == 30
+
+
+@pytest.mark.slow
+def test_so_is_a_pytorch_network_with_other_weights():
+    script = """
+import json, torch
+from batch_rl.training._fingerprint import fingerprint
+def make(seed):
+    torch.manual_seed(seed)
+    network = torch.nn.Linear(4 * 84 * 84, 4).to(torch.bfloat16)
+    @torch.no_grad()
+    def policy(states):
+        return network(torch.from_numpy(states).flatten(1).bfloat16()).argmax(1)
+    return policy
+print(json.dumps([fingerprint(make(seed)) for seed in (0, 1, 0)]))
+"""
+    first, other, same = run_with("torch", script)
+    assert first == same and first["network"] != other["network"]
+
+
+def test_fire_on_reset_serves_for_a_policy_that_never_does_and_is_logged(tmp_path, options, capsys):
+    def never_fires(states):
+        return np.tile([0.5, 0, 0.25, 0.25], (len(states), 1))
+
+    options = options | {"steps": 1, "max_episode_steps": 400}
+    assert all(episode.truncated for episode in collect(never_fires, tmp_path / "waits", **options).episodes)
+    assert "fire_on_reset=True" in capsys.readouterr().err
+    data = collect(never_fires, tmp_path / "fires", **options, fire_on_reset=True)
+    assert capsys.readouterr().err == ""
+    for episode in data.episodes:
+        serves = [0, *(np.flatnonzero(np.diff(episode.lives[:-1])) + 1)]
+        assert np.flatnonzero(episode.actions == 1).tolist() == serves and len(serves) == 5
+        assert not episode.truncated and set(episode.action_probabilities[serves]) == {1}
+    assert cli("verify", tmp_path / "fires", "--resimulate=all") == 0
+    with pytest.raises(UserError, match="fire_on_reset: True, not False"):
+        collect(never_fires, tmp_path / "fires", **options)
+
+
+def test_a_fire_that_a_sticky_action_swallows_is_pressed_again(tmp_path):
+    game = batch_rl.atari_environment(
+        "Breakout", screen_size=8, sticky_probability=0.9, max_episode_steps=2000
+    )
+    data = collect(always(0), tmp_path, game=game, steps=1, num_envs=2, fire_on_reset=True)
+    assert all(not episode.truncated and (episode.actions == 1).sum() > 5 for episode in data.episodes)
 
 
 @pytest.mark.parametrize(
@@ -113,9 +208,11 @@ def test_an_interrupted_collection_keeps_its_episodes_and_carries_on(tmp_path, o
         (([0, 1, 2], np.eye(4)[[0, 1, 3]]), "above 0"),
     ],
 )
-def test_a_wrong_answer_is_named(answer, message):
+def test_a_wrong_answer_is_named(answer, message, options):
     with pytest.raises(UserError, match=message):
-        OutsidePolicy(lambda _: answer, 4, False).move(np.zeros((3, 4, 8, 8)), Draws(*np.zeros((3, 3))))
+        OutsidePolicy(lambda _: answer, options["game"], False, False).move(
+            np.zeros((3, 4, 8, 8)), Draws(*np.zeros((3, 3)))
+        )
 
 
 def test_other_runs_and_files_are_left_alone(atari_run, tmp_path, options):

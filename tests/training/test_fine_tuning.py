@@ -152,7 +152,7 @@ def test_weights_of_the_same_shapes_that_mean_something_else_are_refused(tiny_ru
             train_tiny("", "--dry_run", f"--init_checkpoint_dir={parent}", *options.split())
 
 
-def test_a_fine_tuned_run_is_not_the_2019_protocol(tmp_path, capsys):
+def test_a_fine_tuned_run_is_not_the_2019_protocol(tmp_path):
     brief = (
         "Runner.num_iterations=1",
         "Runner.training_steps=1",
@@ -166,9 +166,8 @@ def test_a_fine_tuned_run_is_not_the_2019_protocol(tmp_path, capsys):
     )
     assert (first, second) == (
         "the 2019 protocol",
-        "not the 2019 protocol: it began from another run's weights",
+        "not the 2019 protocol: it began from another run's weights, Agent.epsilon_schedule = 'constant'",
     )
-    assert "configs/fine_tune.gin" in capsys.readouterr().out
 
 
 @pytest.mark.slow
@@ -204,3 +203,21 @@ def test_the_launcher_and_python_fine_tune_as_the_command_does(parent, tiny_run,
     )
     for other in (tmp_path / "python", tmp_path / "runs/CartPole-v1/1"):
         assert_same_weights(other, by_hand)
+
+
+def test_offline_too_another_motion_gain_is_refused(atari_run, tmp_path):
+    with pytest.raises(UserError, match=r"NatureTorso.motion_gain = None, and this run has 4.0"):
+        train_offline(
+            tmp_path, atari_run, *BRIEF, f"--init_checkpoint_dir={atari_run}", "NatureTorso.motion_gain=4"
+        )
+
+
+def test_an_offline_resume_knows_its_first_weights_by_their_values(parent, tiny_run, tmp_path):
+    source = shutil.copy(tiny_run / "policies/policy.4.npz", tmp_path / "weights.npz")
+    tune = (tmp_path / "run", tiny_run, *BRIEF, "DQNNetwork.hidden_sizes=(4,)")
+    train_offline(*tune, f"--init_checkpoint_dir={source}", "Runner.num_iterations=1")
+    shutil.copy(tiny_run / "policies/policy.2.npz", source)
+    for other in (source, parent):
+        with pytest.raises(UserError, match="This run began from the weights then in"):
+            train_offline(*tune, f"--init_checkpoint_dir={other}")
+    assert len(metrics(train_offline(*tune, f"--init_checkpoint_dir={tiny_run}"))) == 2

@@ -61,8 +61,11 @@ def test_resume_is_exact_even_if_the_data_has_moved_and_grown(atari_run, tmp_pat
     assert "The data has grown" in capsys.readouterr().out
     with pytest.raises(UserError, match="began from fresh weights"):
         train_offline(whole, atari_run, *options, f"--init_checkpoint_dir={tmp_path}/parts", config="rem.gin")
+    other = train(
+        tmp_path / "another", *SMALL_ATARI, "--seed=2", "Runner.num_iterations=1", config="random.gin"
+    )
     with pytest.raises(UserError, match="was begun without"):
-        train_offline(whole, atari_run, *options, f"--replay_dir={grown}", config="rem.gin")
+        train_offline(whole, atari_run, *options, f"--replay_dir={other}", config="rem.gin")
     with pytest.raises(UserError, match="--replay_dir does not hold"):
         train_offline(whole, write_toy(tmp_path / "other", [toy_episode(0, 9)]), *options, config="rem.gin")
 
@@ -81,12 +84,14 @@ def test_evaluation_takes_its_settings_from_the_data(tmp_path, capsys):
         "Runner.num_workers=0",
     )
     capsys.readouterr()
-    plain = train_offline(tmp_path / "plain", data, *options, f"--init_checkpoint_dir={data}")
+    plain = train_offline(
+        tmp_path / "plain", data, *options, f"--init_checkpoint_dir={data}", "Runner.eval_noop_max=0"
+    )
     output = capsys.readouterr().out
     assert "Sticky actions: off" in output and str(data) in output and "the same trajectory" in output
     assert metrics(plain)[0]["eval_steps"] == 140  # Two episodes, at the data's time limit.
     assert_same_weights(plain, data)
-    train_offline(tmp_path / "noops", data, *options, "Runner.eval_noop_max=30")
+    train_offline(tmp_path / "noops", data, *options)
     assert "the same trajectory" not in capsys.readouterr().out
     train_offline(tmp_path / "sticky", data, *options, "--sticky_actions", "Agent.epsilon_eval=0.5")
     output = capsys.readouterr().out

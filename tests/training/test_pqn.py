@@ -148,8 +148,8 @@ def test_rollouts_that_cannot_work_are_refused(binding, message):
 
 
 def test_settings_of_the_other_kind_of_replay_are_reported():
-    assert "Agent.update_period" in load_config(["configs/pqn.gin"], ["Agent.update_period=8"]).notes[0]
-    assert "Agent.q_lambda" in load_config(["configs/dqn.gin"], ["Agent.q_lambda=0.5"]).notes[0]
+    assert "Agent.update_period" in load_config(["configs/pqn.gin"], ["Agent.update_period=8"]).unread
+    assert "Agent.q_lambda" in load_config(["configs/dqn.gin"], ["Agent.q_lambda=0.5"]).unread
 
 
 @pytest.mark.parametrize("more", [(), slow(("Runner.compute_path=accelerator",))])

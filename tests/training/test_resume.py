@@ -71,7 +71,7 @@ def test_an_extended_run_equals_an_unbroken_one(tmp_path, config, options):
     parts = train(tmp_path / "parts", *options, "Runner.num_iterations=2", config=config)
     with np.load(parts / "checkpoints/checkpoint.1.npz") as saved:
         unfinished = sum(len(saved[name]) for name in saved if name.endswith("/actions"))
-    assert (unfinished > 0) == any("num_envs" in option for option in options)
+    assert (unfinished > 0) == (config != "random.gin" and any("num_envs" in option for option in options))
     train(parts, *options, config=config)
     assert digests(parts) == digests(whole)
     assert_same_weights(parts, whole)

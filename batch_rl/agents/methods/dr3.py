@@ -4,8 +4,10 @@ import jax.numpy as jnp
 
 from batch_rl.agents.interfaces import Logged, LossInputs
 from batch_rl.agents.losses import cql_penalty, dqn_loss
+from batch_rl.system.parts import bindable
 
 
+@bindable
 def dr3_loss(inputs: LossInputs, dr3_weight: float = 0.1, minq_weight: float = 0.0) -> Logged:
     """Returns Huber DQN's loss plus DR3's penalty, (B,), and the metrics "feature_product" and "cql_penalty".
 

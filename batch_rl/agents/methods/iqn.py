@@ -10,8 +10,10 @@ import optax
 
 from batch_rl.agents.interfaces import LossInputs, NetworkOutput, select
 from batch_rl.agents.networks import Network
+from batch_rl.system.parts import bindable
 
 
+@bindable
 class IQNNetwork(Network):
     """Predicts quantiles of the return, at levels that are drawn afresh for each state.
 
@@ -43,6 +45,7 @@ class IQNNetwork(Network):
         return NetworkOutput(quantiles(self.num_acting_levels)[0].mean(axis=-1), heads, extras=extras)
 
 
+@bindable
 def iqn_loss(inputs: LossInputs, kappa: float = 1.0) -> jax.Array:
     """Returns the quantile Huber loss, (B,), summed over the predicted quantiles and averaged over the target's.
 

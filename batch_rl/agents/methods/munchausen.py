@@ -5,8 +5,10 @@ import jax.numpy as jnp
 import optax
 
 from batch_rl.agents.interfaces import Logged, LossInputs, select
+from batch_rl.system.parts import bindable
 
 
+@bindable
 def munchausen_loss(
     inputs: LossInputs, temperature: float = 0.03, bonus_weight: float = 0.9, bonus_clip: float = 1.0
 ) -> Logged:

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from batch_rl.agents.interfaces import Logged, LossInputs, NetworkOutput
 from batch_rl.agents.losses import categorical_loss, cql_penalty
 from batch_rl.agents.networks import Network
+from batch_rl.system.parts import bindable
 
 
 class NoisyDense(nn.Module):
@@ -42,6 +43,7 @@ class NoisyDense(nn.Module):
         return y + ((x * noise(shape[0])) @ kernel + bias) * noise(shape[1]) if training else y
 
 
+@bindable
 class FullRainbowNetwork(Network):
     """Predicts C51's logits, (B, A, num_atoms), with duelling heads and noisy layers. Evaluation has no noise."""
 
@@ -71,6 +73,7 @@ class FullRainbowNetwork(Network):
         return NetworkOutput(nn.softmax(logits) @ support, logits, extras=support, features=features)
 
 
+@bindable
 def categorical_cql_loss(inputs: LossInputs, td_weight: float = 1.0, minq_weight: float = 0.1) -> Logged:
     """Returns C51's loss plus CQL's penalty, (B,), and the metric "cql_penalty".
 

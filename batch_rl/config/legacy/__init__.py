@@ -3,7 +3,7 @@
 A config is translated only if `has_old_names` finds one in it.
 """
 
-from batch_rl.config.legacy._names import COMMON_SELECTORS, has_old_names, own_imports
+from batch_rl.config.legacy._names import COMMON_SELECTORS, has_old_names, is_old, own_imports
 from batch_rl.config.legacy._translation import translate
 
-__all__ = ["COMMON_SELECTORS", "has_old_names", "own_imports", "translate"]
+__all__ = ["COMMON_SELECTORS", "has_old_names", "is_old", "own_imports", "translate"]

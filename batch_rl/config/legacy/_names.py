@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from batch_rl.config._presets import PRESETS
 from batch_rl.config._statements import Binding, Import
 
 # Old files import these only to register configurables, which need no import here.
@@ -78,6 +79,36 @@ IGNORED = {
         "metrics go to metrics.jsonl and TensorBoard",
     ),
     **dict.fromkeys(("checkpoint_file_prefix", "allow_partial_reload"), "a run always resumes whole"),
+    **dict.fromkeys(
+        ("checkpoint_duration", "keep_every"), "every shard is kept, and the newest two checkpoints"
+    ),
+    "max_sample_attempts": "no draw ever has to be repeated",
+    "compress": "frames are always compressed",
+    "continuous_action_threshold": "actions are discrete",
+}
+
+
+class Bookkeeper(NamedTuple):
+    """A class of Dopamine's that only saves or logs. Its parameters tell it from a user's class of the same name."""
+
+    parameters: tuple[str, ...]
+    why_ignored: str
+
+
+_SAVING = (
+    "checkpoint_file_prefix",
+    "sentinel_file_identifier",
+    "checkpoint_frequency",
+    "checkpoint_duration",
+)
+BOOKKEEPERS = {
+    "Checkpointer": Bookkeeper(
+        (*_SAVING, "keep_every"), "each iteration saves a checkpoint, and two are kept"
+    ),
+    "Logger": Bookkeeper(("logs_duration",), "metrics.jsonl keeps every iteration"),
+    "CollectorDispatcher": Bookkeeper(("collectors",), "metrics go to metrics.jsonl and TensorBoard"),
+    "ConsoleCollector": Bookkeeper(("save_to_file",), "metrics go to metrics.jsonl and TensorBoard"),
+    "get_latest_checkpoint_number": Bookkeeper(("sentinel_file_identifier",), "a run always resumes whole"),
 }
 # Parameters of which only one value is supported.
 FIXED = {
@@ -97,7 +128,6 @@ FIXED = {
     "preprocess_fn": None,
     "vmin": None,
     "observation_shape": (84, 84),
-    "max_sample_attempts": 1000,
     "extra_storage_types": None,
     "use_locking": False,
     "replay_file_start_index": 0,
@@ -174,6 +204,8 @@ def is_old(binding: Binding) -> bool:
     if binding.selector in ("Runner", "batch_rl.Runner"):  # We have a Runner too, without these parameters.
         return binding.parameter in (*IGNORED, *FIXED, *DEFAULT_REFERENCES, *RUNNER_ENVIRONMENT)
     short = short_selector(binding)
+    if short in BOOKKEEPERS:
+        return binding.parameter in BOOKKEEPERS[short].parameters
     is_class = any(
         pattern.fullmatch(short) for pattern in (AGENT_CLASS, BUFFER, RUNNER, *map(re.compile, NOT_HERE))
     )
@@ -181,11 +213,12 @@ def is_old(binding: Binding) -> bool:
 
 
 def has_old_names(imports: Sequence[Import], bindings: Sequence[Binding], agent_flag: str | None) -> bool:
-    agents = [agent_flag, *(binding.value for binding in bindings if binding.name == "Agent.name")]
+    agents = [binding.value for binding in bindings if binding.name == "Agent.name"]
     return (
         any(OLD_IMPORTS.match(statement.module) for statement in imports)
         or any(map(is_old, bindings))
-        or any(str(name).lower() in AGENT_NAMES for name in agents)
+        or any(str(name).lower() in AGENT_NAMES.keys() - PRESETS for name in agents)
+        or str(agent_flag).lower() in AGENT_NAMES
     )
 
 

@@ -19,6 +19,7 @@ from batch_rl.config.legacy._methods import Method, find_method, overruled
 from batch_rl.config.legacy._names import (
     AGENT_CLASS,
     AGENT_NAMES,
+    BOOKKEEPERS,
     BUFFER,
     CLASS_DEFAULTS,
     DEFAULT_REFERENCES,
@@ -47,6 +48,7 @@ _SCHEDULES = {"linearly_decaying_epsilon": None, "identity_epsilon": "constant"}
 
 class Translation(NamedTuple):
     bindings: list[Binding]
+    preset: str  # The agent whose defaults apply.
     agent_name: str
     notes: list[str]
 
@@ -77,7 +79,16 @@ def translate(bindings: Sequence[Binding], agent_flag: str | None, offline: bool
             notes.append(
                 f"{origin} is ignored: the other bindings select {name}. For {request}, pass its gin file."
             )
-    return Translation(translated, name, notes)
+    return Translation(
+        translated, name, "rainbow" if _is_rainbow(name, translated) and not labels else name, notes
+    )
+
+
+def _is_rainbow(name: str, bindings: Sequence[Binding]) -> bool:
+    """Dopamine has one class for C51 and Rainbow, which differ in their settings."""
+    values = {binding.name: read_bare_word(binding.value) for binding in bindings}
+    prioritized = values.get("Agent.replay_scheme") == "prioritized"
+    return name == "c51" and prioritized and values.get("Agent.update_horizon", 1) != 1
 
 
 def _in_mode(prefix: str, offline: bool) -> bool:
@@ -108,7 +119,8 @@ def _requested(bindings: Sequence[Binding]) -> str | None:
 
 
 def _choose_agent(bindings: Sequence[Binding], flag: str | None, offline: bool) -> str:
-    ours = [_agent_name(b.value) for b in bindings if b.name == "Agent.name"]
+    labels = (agent_spelling(b.value) for b in bindings if b.name == "Agent.name")
+    ours = [label if label in PRESETS else _agent_name(label) for label in labels]
     theirs = _requested(bindings)
     classes = [match for binding in bindings if (match := AGENT_CLASS.fullmatch(short_selector(binding)))]
     bound = {FAMILIES[match["kind"]] for match in classes if _in_mode(match["prefix"], offline)}
@@ -189,6 +201,8 @@ class _Translator:
                 self._own_optimizer.append(binding.name)
         elif "/" in binding.selector:
             raise binding.error(f"{binding.name} has a scope, which batch_rl's own settings do not take.")
+        elif short in BOOKKEEPERS:
+            self._skip(binding, BOOKKEEPERS[short].why_ignored)
         elif agent and not self._selected(agent):
             self._skip(
                 binding, f"this run's agent is the {'offline' if self._offline else 'online'} {self._name}"
@@ -227,6 +241,8 @@ class _Translator:
                     "A lost life ends the learner's return, as in Dopamine. Unlike there, the stack of frames is "
                     "not emptied, so that the log keeps whole games."
                 )
+        elif name == f"{SAMPLER}.seed":
+            self._skip(binding, "all random numbers follow from Runner.seed")
         elif name == f"{SAMPLER}.max_capacity":
             self._skip(binding, "the priorities follow the replay's capacity")
         elif name == "create_runner.schedule" and self._in_lab and self._method:

@@ -15,7 +15,7 @@ from batch_rl.dataset.shard import Shard
 from batch_rl.dataset.verify import describe_shard
 from batch_rl.errors import UserError
 from batch_rl.runs.checkpoints import load_checkpoint, manifest_in_checkpoint
-from batch_rl.runs.saved import SavedPolicy, load_policy
+from batch_rl.runs.policies import SavedPolicy, load_policy
 from batch_rl.runs.survey import continues
 from batch_rl.system.progress import OnProgress
 from batch_rl.system.wording import numbered

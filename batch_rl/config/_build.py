@@ -1,0 +1,204 @@
+"""Fills in a config's defaults, and builds its settings and the parts that they name."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import gin
+
+from batch_rl.agents.networks import PQN_TORSO
+from batch_rl.config._catalog import PARTS, SETTINGS, our_name, parameters, selector_of
+from batch_rl.config._checks import check_offline, check_online, idle_settings, one_head_note
+from batch_rl.config._own_code import (
+    bound_in_gin,
+    code_checksums,
+    own_code_importable,
+    own_configurables,
+    own_defaults,
+    read_so_far,
+)
+from batch_rl.config._statements import Binding, Reference
+from batch_rl.config.given import Given
+from batch_rl.config.settings import ATARI_OPTIONS, Config
+from batch_rl.envs.gym import id_modules
+from batch_rl.system.blame import blaming
+from batch_rl.system.modules import own_sources
+from batch_rl.system.parts import PartBindings
+
+_HORIZON_SCHEDULE = ("Agent.first_update_horizon", "Agent.horizon_decay_period")
+_ONLINE_ONLY = {
+    *_HORIZON_SCHEDULE,
+    "Runner.num_envs",
+    "Runner.behaviour_policy",
+    "Agent.min_replay_history",
+    "Agent.epsilon_train",
+    "Agent.epsilon_decay_period",
+    "Agent.epsilon_schedule",
+    "Agent.replay_capacity",
+    "Agent.offline_share",
+    "Environment.terminal_on_life_loss",
+}
+_ROLLOUTS_ONLY = {"Agent.rollout_length", "Agent.rollout_epochs", "Agent.q_lambda"}
+_REPLAY_ONLY = {
+    *_HORIZON_SCHEDULE,
+    "Agent.update_horizon",
+    "Agent.double_q",
+    "Agent.update_period",
+    "Agent.target_update_period",
+    "Agent.replay_capacity",
+}
+# Format version 1 does not list these settings, so they are recorded only if they differ from the default. A run
+# that leaves them alone then records the same settings, and writes the same bytes, in every release.
+_RECORDED_IF_SET = {
+    *_HORIZON_SCHEDULE,
+    "Agent.torso",
+    "Agent.epsilon_schedule",
+    "Runner.precision",
+    "Runner.deterministic",
+    "Runner.device_replay_gb",
+    "Environment.terminal_on_life_loss",
+    "Optimizer.max_grad_norm",
+    "Optimizer.weight_decay",
+    "Optimizer.factory",
+    "Agent.augment",
+    "Agent.offline_share",
+    *(f"Environment.{name}" for name in ATARI_OPTIONS),
+}
+NONE_IS_A_CHOICE = ("Agent.torso", "Optimizer.max_grad_norm")  # Left unbound, these may get another value.
+
+
+def build_config(given: Given) -> Config:
+    """Returns the checked config. The defaults that depend on the game or the run's folder are left to `settle`."""
+    chosen, users = _chosen(given), list(given.users)
+    referenced = [r.name for r in _references([*chosen.values(), *(b.value for b in users)])]
+    effective = _effective(chosen, set(map(our_name, referenced)), given.offline)
+    of_parts = {key: value for key, value in chosen.items() if key.partition(".")[0] in PARTS}
+    indirect = {key: value for key, value in of_parts.items() if key not in effective}
+
+    selectors = [name for name in (*(b.selector for b in users), *referenced) if not our_name(name)]
+    configurables = own_configurables(selectors)
+    defaults = own_defaults(configurables)
+    users += _unbound(defaults, users)
+    modules = [*given.imports, *id_modules(effective["Environment.gym_id"])]
+    with own_code_importable(modules, given.received):
+        sources = own_sources(modules)
+
+    activated: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    if modules or selectors:
+        activated = functools.partial(bound_in_gin, effective, users, modules, given.received)
+    part_bindings = PartBindings(of_parts)
+    with activated(), part_bindings.applied():
+        sections = {selector: _section(effective, selector) for selector in SETTINGS}
+        built = {name: {k: _resolve(v, effective) for k, v in s.items()} for name, s in sections.items()}
+        read = read_so_far(given.users)
+    named = [configurables[name] for name in referenced if name in configurables]
+    uncalled = {b.name for b in given.users if configurables.get(b.selector) not in named} - read
+
+    recorded = {
+        **{selector_of(k): v for k, v in (effective | indirect).items() if _is_recorded(k, v, given)},
+        **{b.name: b.value for b in sorted(users, key=lambda b: b.name)},
+    }
+    not_used = f"the {'offline' if given.offline else 'online'} {given.name} agent has no such setting"
+    unread = {key: not_used for key in given.values if key not in effective and key not in indirect}
+    config = Config(
+        offline=given.offline,
+        runner=SETTINGS["Runner"](**built["Runner"]),
+        environment=SETTINGS["Environment"](**built["Environment"]),
+        agent=SETTINGS["Agent"](**built["Agent"], part_bindings=part_bindings),
+        optimizer=SETTINGS["Optimizer"](**built["Optimizer"]),
+        data=SETTINGS["OfflineData"](**built["OfflineData"]),
+        bindings={key: repr(value) for key, value in recorded.items()},
+        imports=given.imports,
+        own_defaults={key: repr(value) for key, value in defaults.items() if key in recorded},
+        sources=sources,
+        code=code_checksums(sources, configurables),
+        given=given,
+        unread=unread | idle_settings(effective, given.values),
+        indirect=frozenset({*indirect, *uncalled}),
+        notes=tuple(dict.fromkeys([*given.notes, *one_head_note(effective)])),
+        activated=activated,
+    )
+    (check_offline if given.offline else check_online)(config)
+    return config
+
+
+def _chosen(given: Given) -> dict[str, Any]:
+    """Returns the values that are bound, and else those of the agent's preset."""
+    preset = {"Agent.exploration": Reference("epsilon_greedy"), **given.preset}
+    chosen = {k: Reference(selector_of(v.name)) if isinstance(v, Reference) else v for k, v in preset.items()}
+    chosen |= {**given.values, "Agent.name": given.name}
+    network = chosen.get("Agent.network")
+    if any(key.startswith("NatureTorso.") for key in given.values) and takes_torso(network):
+        chosen.setdefault("Agent.torso", Reference(selector_of("NatureTorso")))
+        # Binding one NatureTorso setting must not undo PQN's other ones.
+        if network and our_name(network.name) == "PQNNetwork":
+            chosen = {f"NatureTorso.{key}": value for key, value in PQN_TORSO.items()} | chosen
+    return chosen
+
+
+def takes_torso(network: Reference | None) -> bool:
+    """Whether `Agent.torso` can be passed to this network. A user's own may build its torso by itself."""
+    if not network or our_name(network.name):
+        return True
+    arguments = inspect.signature(gin.get_configurable(network.name)).parameters
+    return "torso" in arguments or any(a.kind is a.VAR_KEYWORD for a in arguments.values())
+
+
+def _effective(chosen: Mapping[str, Any], named: set[str | None], offline: bool) -> dict[str, Any]:
+    """Returns the value of every setting that this kind of run uses, and of every parameter of the `named` parts."""
+    idle = _REPLAY_ONLY if chosen.get("Agent.replay_scheme") == "rollout" else _ROLLOUTS_ONLY
+    idle = idle | _ONLINE_ONLY if offline else idle
+    has_data = offline or chosen.get("Agent.offline_share")
+    selectors = [s for s in SETTINGS if has_data or s != "OfflineData"] + [s for s in PARTS if s in named]
+    return {
+        key: chosen.get(key, parameter.default)
+        for selector in selectors
+        for parameter in parameters(selector).values()
+        if (key := f"{selector}.{parameter.name}") not in idle
+    }
+
+
+def _is_recorded(key: str, value: Any, given: Given) -> bool:
+    if key not in _RECORDED_IF_SET or (key in NONE_IS_A_CHOICE and key in given.values):
+        return True
+    selector, _, parameter = key.partition(".")
+    return value != parameters(selector)[parameter].default
+
+
+def _unbound(defaults: Mapping[str, Any], users: Sequence[Binding]) -> list[Binding]:
+    """Returns a binding for each of the `defaults` that the user has not bound, with or without a module prefix."""
+    bound = {(b.selector.rpartition(".")[2], b.parameter) for b in users if "/" not in b.selector}
+    found = {}
+    for key, value in defaults.items():
+        selector, _, parameter = key.rpartition(".")
+        if (short := (selector.rpartition(".")[2], parameter)) not in bound:
+            found[short] = Binding(selector, parameter, value, f"The default of {key}")
+    return list(found.values())
+
+
+def _references(value: Any) -> Iterator[Reference]:
+    if isinstance(value, Reference):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for entry in value.values() if isinstance(value, dict) else value:
+            yield from _references(entry)
+
+
+def _section(values: Mapping[str, Any], selector: str) -> dict[str, Any]:
+    return {key.partition(".")[2]: value for key, value in values.items() if key.startswith(f"{selector}.")}
+
+
+def _resolve(value: Any, effective: Mapping[str, Any]) -> Any:
+    """Turns a `Reference` into the callable that it names, with its bindings. Other values are left unchanged."""
+    if not isinstance(value, Reference):
+        return value
+    if (name := our_name(value.name)) in PARTS:
+        arguments = _section(effective, name)
+        return functools.partial(PARTS[name], **arguments) if arguments else PARTS[name]
+    configurable = gin.get_configurable(value.name)
+    if value.call and inspect.isclass(configurable) and hasattr(configurable, "apply"):
+        return configurable  # `@MyNetwork()`: a module can be built only once the actions are known.
+    with blaming(repr(value)):
+        return configurable() if value.call else configurable

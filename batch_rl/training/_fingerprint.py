@@ -1,0 +1,136 @@
+"""Tells one Python policy from another, as far as that can be known without running it.
+
+A fingerprint has an entry for the policy's code, and for each number, array and network that the code can reach by
+name. Text and flags are left out, since they more often name a device or a path than change what is played.
+"""
+
+import contextlib
+import functools
+import inspect
+import itertools
+import numbers
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+from batch_rl.system.modules import is_library, short_checksum
+
+Fingerprint = dict[str, str]
+
+_DEPTH = 4  # How many names deep it looks, as in agent.model.policy.
+_NESTING = 8  # Of containers.
+_MOST_ENTRIES = 64
+_SAMPLED = 1024  # The most values that are read of one array or container.
+_PYTHON = "Python {}.{}".format(*sys.version_info)  # Another version compiles the same source differently.
+
+
+def fingerprint(policy: object) -> Fingerprint:
+    """Returns a number or a checksum for each name, such as {"epsilon": "0.1", "network": "3f2a9c0d41be"}."""
+    return dict(itertools.islice(_entries(policy, "", _DEPTH, set()), _MOST_ENTRIES))
+
+
+def unchanged(before: Fingerprint, after: Fingerprint) -> Fingerprint:
+    """Returns the entries that playing has left alone. The others are the policy's memory, such as a step count."""
+    return dict(before.items() & after.items())
+
+
+def _entries(value: Any, name: str, depth: int, seen: set[int]) -> Iterator[tuple[str, str]]:
+    if _is_number(value):
+        yield name, str(value)
+    elif values := list(itertools.islice(_values(value, _NESTING), _SAMPLED)):
+        yield name or "weights", short_checksum(repr(values).encode())
+    if id(value) in seen or not depth:
+        return
+    seen.add(id(value))
+    if isinstance(value, FunctionType) and _is_users(value):
+        yield f"{name or 'its'} code in {_PYTHON}", short_checksum(repr(_instructions(value)).encode())
+    for key, member in _members(value):
+        yield from _entries(member, ".".join(filter(None, (name, key))), depth - bool(key), seen)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def _is_users(owner: type | FunctionType) -> bool:
+    # A decorator's wrapper claims the module of the function that it wraps, so its globals are asked.
+    name = owner.__globals__.get("__name__", "") if isinstance(owner, FunctionType) else owner.__module__
+    file = getattr(sys.modules.get(name), "__file__", None)
+    return name == "__main__" or not (name in sys.builtin_module_names or (file and is_library(file)))
+
+
+def _values(value: Any, depth: int) -> Iterator[object]:
+    """Yields a sample of the numbers in an array, a PyTorch module, or a container of these."""
+    if _is_number(value):
+        yield float(value)
+    elif isinstance(value, Mapping | list | tuple):
+        for entry in itertools.islice(
+            value.values() if isinstance(value, Mapping) else value, _SAMPLED if depth else 0
+        ):
+            yield from _values(entry, depth - 1)
+    elif hasattr(type(value), "state_dict"):
+        yield from _values(value.state_dict(), depth)
+    elif hasattr(type(value), "tolist") and hasattr(type(value), "reshape"):
+        with contextlib.suppress(RuntimeError):  # It is sparse, has been freed, or is yet to be built.
+            flat = value.reshape(-1)
+            yield list(filter(_is_number, flat[:: len(flat) // _SAMPLED + 1].tolist()))
+
+
+def _members(value: Any) -> Iterable[tuple[str, Any]]:
+    """Returns what a value leads to, by name. What it only wraps has no name of its own."""
+    if isinstance(value, functools.partial):
+        return [("", value.func), ("arguments", value.args), *value.keywords.items()]
+    if isinstance(value, MethodType):
+        return [("", value.__func__), ("self", value.__self__)]
+    if inspect.ismodule(value) or inspect.isclass(value):
+        return []
+    if isinstance(value, FunctionType) and _is_users(value):
+        return _variables(value)
+    own = getattr(value, "__dict__", {})
+    if "__wrapped__" in own:  # As by torch.no_grad or jax.jit.
+        return [("", own["__wrapped__"])]
+    if not _is_users(type(value)):
+        # A library's object has clocks and counters that say nothing of the policy, so only its networks count.
+        return [(key, member) for key, member in own.items() if hasattr(type(member), "state_dict")]
+    classes = filter(_is_users, reversed(type(value).__mro__))
+    methods = {
+        key: m
+        for cls in classes
+        for key, m in vars(cls).items()
+        if not key.startswith("_") or key == "__call__"
+    }
+    return [*methods.items(), *((key, member) for key, member in own.items())]
+
+
+def _variables(function: FunctionType) -> list[tuple[str, Any]]:
+    """Returns a function's default arguments, and the variables that it takes from around it."""
+    code = function.__code__
+    names = {name for inner in _nested(code) for name in inner.co_names}
+    found = {name: function.__globals__[name] for name in sorted(names & function.__globals__.keys())}
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # It is not assigned yet.
+            found[name] = cell.cell_contents
+    parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
+    return [*found.items(), *((parameter.name, parameter.default) for parameter in parameters)]
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def _instructions(function: FunctionType) -> list[object]:
+    """Returns what a function does, without its comments or its place in the file."""
+    parts: list[object] = []
+    for code in _nested(function.__code__):
+        constants = (c for c in code.co_consts if not isinstance(c, CodeType))
+        # The order of a set's strings differs from one process to the next.
+        parts += [
+            code.co_code,
+            code.co_names,
+            *(sorted(map(repr, c)) if isinstance(c, frozenset) else c for c in constants),
+        ]
+    return parts

@@ -1,0 +1,114 @@
+"""The defaults that depend on the game, the data or the run's parents."""
+
+import json
+
+import numpy as np
+import pytest
+from helpers import BRIEF, SMALL_ATARI, cli, last_weights, manifest, metrics, train, train_offline, train_tiny
+
+from batch_rl import DatasetWriter, UserError, custom_environment, open_dataset
+
+NOT_STICKY = (*SMALL_ATARI, "--nosticky_actions", "Runner.num_iterations=1", "Runner.training_steps=1")
+GREEDY = ("Agent.epsilon_eval=0", "Runner.evaluation_steps=1", "Runner.num_eval_envs=6")
+
+
+def write(folder, frames, truncated=False):
+    """An episode for each of two actions, in which every step pays 1."""
+    spec = custom_environment("mine", frames.shape[1:], 2, observation_dtype=frames.dtype.name)
+    steps = len(frames) - 1
+    with DatasetWriter(folder, spec) as writer:
+        for action in (0, 1):
+            writer.add_episode(frames, [action] * steps, [1] * steps, truncated=truncated)
+    return folder
+
+
+@pytest.mark.parametrize(("bindings", "value"), [((), 2), (("Agent.bootstrap_on_timeout=False",), 4 / 3)])
+def test_time_outs_outside_atari_bootstrap(tmp_path, bindings, value):
+    """Every step pays 1, so Q = 1 + Q / 2. If one step in two ends the return, Q = 1 + Q / 4."""
+    data = write(tmp_path / "data", np.ones((3, 1), np.float32), truncated=True)
+    learning = ("Agent.gamma=0.5", "Optimizer.learning_rate=0.01", "DQNNetwork.hidden_sizes=(4,)")
+    length = ("Runner.training_steps=1600", "Agent.batch_size=32", "dqn_loss.loss_type='mse'")
+    train_offline(tmp_path / "run", data, *BRIEF, *learning, *length, *bindings)
+    assert metrics(tmp_path / "run")[-1]["mean_value"] == pytest.approx(value, abs=0.1)
+
+
+def test_in_atari_they_end_the_return_as_in_2019(atari_run):
+    assert manifest(atari_run)["settings"]["Agent.bootstrap_on_timeout"] == "False"
+
+
+@pytest.mark.parametrize("shape", [(1, 84, 84), (84, 84, 1), (4, 84, 84), (210, 160, 3)])
+def test_images_with_channels_get_convolutions(tmp_path, shape):
+    data = write(tmp_path / "data", np.zeros((3, *shape), np.uint8))
+    train_offline(tmp_path / "run", data, *BRIEF, "Runner.num_iterations=1", "Runner.training_steps=4")
+    weights = {name.split("/", 3)[-1]: array for name, array in last_weights(tmp_path / "run").items()}
+    assert weights["Conv_0/kernel"].shape == (8, 8, min(shape), 32)
+    assert len(metrics(train_offline(tmp_path / "run", data, *BRIEF, "Runner.training_steps=4"))) == 2
+
+
+def test_images_of_an_unknown_scale_are_refused_unless_a_torso_is_bound(tmp_path):
+    data = write(tmp_path / "data", np.zeros((3, 1, 20, 20), np.float32))
+    with pytest.raises(UserError, match=r"shape \(1, 20, 20\) look like images, but are float32"):
+        train_offline(tmp_path / "run", data, *BRIEF)
+    train_offline(tmp_path / "run", data, *BRIEF, "Agent.torso=None")
+    assert not any("Conv" in name for name in last_weights(tmp_path / "run"))
+
+
+def evaluate(capsys, *arguments):
+    capsys.readouterr()
+    cli("evaluate", *arguments, "--episodes=2", "--json")
+    return json.loads(capsys.readouterr().out)
+
+
+def test_evaluation_without_sticky_actions_has_no_op_starts_and_the_data_has_none(
+    tmp_path, capsys, monkeypatch
+):
+    from batch_rl.training.evaluation import Evaluation
+
+    played, play = [], Evaluation.play
+    monkeypatch.setattr(
+        Evaluation, "play", lambda self, *given: played.append(self.spec) or play(self, *given)
+    )
+    data = train(tmp_path / "data", *NOT_STICKY, *GREEDY)
+    train_offline(tmp_path / "offline", data, *BRIEF, "Runner.num_iterations=1", *GREEDY)
+    assert (
+        evaluate(capsys, data)["noop_max"] == 30 and evaluate(capsys, data, "--noop_max=0")["noop_max"] == 0
+    )
+    evaluate(capsys, data, "--sticky_actions")
+    assert [spec.noop_max for spec in played] == [30, 30, 30, 0, 0]
+    assert open_dataset(data).environment.noop_max == 0
+
+
+def test_a_sticky_runs_policy_gets_them_when_it_plays_without(atari_run, capsys):
+    assert evaluate(capsys, atari_run)["noop_max"] == 0
+    assert evaluate(capsys, atari_run, "--nosticky_actions")["noop_max"] == 30
+
+
+@pytest.mark.parametrize("line", ["Runner.eval_noop_max = 0", "JaxDQNAgent.gamma = 0.99"])
+def test_the_user_or_an_old_gin_file_can_say_otherwise(tmp_path, capsys, line):
+    (tmp_path / "mine.gin").write_text(line)
+    run = train(tmp_path / "run", f"--gin_files={tmp_path}/mine.gin", *NOT_STICKY)
+    assert manifest(run)["settings"]["Runner.eval_noop_max"] == "0" and evaluate(capsys, run)["noop_max"] == 0
+
+
+@pytest.mark.parametrize(
+    ("bindings", "first"),
+    [((), 0.3), (("Agent.epsilon_schedule='linear'",), 1.0), (("Agent.epsilon_decay_period=60",), 1.0)],
+)
+def test_a_run_that_begins_from_a_policy_lets_it_play(tiny_run, tmp_path, bindings, first):
+    options = ("--seed=1", "Runner.training_steps=40", "Runner.evaluation_steps=0", "Agent.epsilon_train=0.3")
+    given = (*options, "DQNNetwork.hidden_sizes=(4,)", *bindings)
+    train(
+        tmp_path,
+        *given,
+        "Runner.num_iterations=1",
+        f"--init_checkpoint_dir={tiny_run}",
+        config="cartpole.gin",
+    )
+    train(tmp_path, *given, "Runner.num_iterations=2", config="cartpole.gin")  # A resume needs no such flag.
+    chances = np.concatenate([episode.action_probabilities for episode in open_dataset(tmp_path).episodes])
+    assert chances.max() == pytest.approx(1 - first / 2) and len(metrics(tmp_path)) == 2
+
+
+def test_a_new_agent_still_begins_at_random(tmp_path):
+    train_tiny(tmp_path, "Runner.num_iterations=1")
+    assert open_dataset(tmp_path).episodes[0].action_probabilities[0] == 0.5
