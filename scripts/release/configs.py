@@ -16,7 +16,11 @@ DATA_COMMAND = [
 ]
 
 # Settings that a release had wrong: the config, the gin name, and the right value.
-_CORRECTIONS = {("configs/offline/bcq.gin", "Agent.target_update_period", "32000")}
+_CORRECTIONS = {
+    ("configs/offline/bcq.gin", "Agent.target_update_period", "32000"),
+    ("configs/offline/cql_1pct.gin", "Runner.num_iterations", "1000"),
+    ("configs/offline/cql_10pct.gin", "Runner.num_iterations", "1000"),
+}
 
 Commands = dict[str, list[str]]
 Results = dict[str, dict[str, Any]]

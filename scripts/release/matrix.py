@@ -13,7 +13,7 @@ from release.configs import OFFLINE, ONLINE
 _ITERATIONS = 3
 # The replay wraps, the target syncs, and with several emulators unfinished episodes cross each checkpoint.
 _EVERY_RUN = """Runner.seed=1 Runner.policy_period=1 Runner.evaluation_steps=0 Runner.num_eval_envs=2
-    Agent.target_update_period=60 Agent.batch_size=8"""
+    Agent.target_update_period=60 Agent.batch_size=8 Runner.eval_noop_max=0"""
 _ONLINE = """Runner.training_steps=250 Runner.max_steps_per_episode=170 Agent.min_replay_history=60
     Agent.epsilon_decay_period=200 Agent.epsilon_train=0.2 Agent.replay_capacity=400"""
 _OFFLINE = "Runner.training_steps=88"
@@ -38,7 +38,7 @@ _RUNS = {
     "xla": ("quantile", f"{_SMALL} {_XLA} QuantileNetwork.num_atoms=5 Agent.double_q=True"),
     "accelerator": ("dqn_adam", f"{_SMALL} {_ACCELERATOR} {_EVALUATED} Runner.concurrent_evaluation=True"),
     "accelerator-many": ("rem", f"{_SMALL} {_ACCELERATOR} {_PRIORITISED} Runner.num_envs=10"),
-    "random": ("random", "--game=Qbert Runner.num_envs=2"),
+    "random": ("random", "--game=Qbert"),
     "frozen": ("dqn_adam", f"{_SMALL} Runner.behaviour_policy='release/prioritised' {_EVALUATED}"),
     "cartpole": ("cartpole", _EVALUATED),
     "outside-agent": ("dqn_adam", f"{_SMALL} {_OUTSIDE} {_XLA}"),
@@ -46,11 +46,11 @@ _RUNS = {
     "offline-xla": ("offline/bcq", f"{_DATA} {_XLA} Agent.update_horizon=2"),
     "offline-accelerator": ("offline/multi_head_dqn", f"{_DATA} {_ACCELERATOR} OfflineData.preload=True"),
     "offline-from-policy": ("offline/dqn", f"{_DATA} --init_checkpoint_dir=release/prioritised"),
-    "offline-cartpole": ("offline/bc", "--replay_dir=release/cartpole"),
+    "offline-cartpole": ("offline/bc", "--replay_dir=release/cartpole Agent.bootstrap_on_timeout=False"),
 }
 _ROUNDING = 1e-3  # Sums may be taken in another order than in the release. The data must be the same bytes.
 _TIMING = re.compile(r"seconds|per_second|^share_")
-_NEWER_RECORDS = re.compile(r"batch_rl|behaviour_policy|code:|precision|deterministic|protocol")
+_NEWER_RECORDS = re.compile(r"batch_rl|behaviour_policy|code:|precision|deterministic|protocol|parents")
 _NEWER_METRICS = ("dead_units",)
 
 
