@@ -39,6 +39,10 @@ def settle(config: Config, spec: EnvironmentSpec, begun: Manifest | None, inheri
         # A decay period in a gin file is that of an agent which begins from nothing.
         schedule = "linear" if config.given.is_typed("Agent.epsilon_decay_period") else "constant"
         defaults["Agent.epsilon_schedule"] = schedule if inherits else None
+        idle = {"Agent.epsilon_decay_period"} & config.given.deliberate if inherits else set()
+        if schedule == "constant" and config.agent.epsilon_schedule is None:
+            reason = "the first policy plays at a constant epsilon, unless Agent.epsilon_schedule = 'linear'"
+            config = dataclasses.replace(config, unread=config.unread | dict.fromkeys(idle, reason))
     for key, default in defaults.items():
         if config.given.values.get(key) is None:
             config = _replaced(config, key, _recorded(begun, key) if begun else default)

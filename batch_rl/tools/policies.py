@@ -11,7 +11,6 @@ from batch_rl.agents.compute import choose_compute
 from batch_rl.agents.policy import Policy
 from batch_rl.config.environment import option_bindings
 from batch_rl.config.load import load_config
-from batch_rl.config.text import split_gin_text
 from batch_rl.dataset.discovery import PathLike, full_path
 from batch_rl.dataset.layout import run_of
 from batch_rl.dataset.manifest import is_in_colour
@@ -24,7 +23,6 @@ from batch_rl.runs.identity import finished_so_far, run_folder
 from batch_rl.runs.policies import SavedPolicy, load_policy
 from batch_rl.system.trust import Received
 from batch_rl.training.evaluation import SAME_TRAJECTORY, Evaluation
-from batch_rl.training.placing import check_seed
 from batch_rl.training.run import run_experiment
 from batch_rl.training.streams import Stream, random_stream
 
@@ -115,8 +113,6 @@ def collect(
     if begun := finished_so_far(folder):
         first = Path(ast.literal_eval(begun.settings.get("Runner.behaviour_policy", "None")) or path)
         path = first if follows_run and saved.run and run_of(first) == saved.run else path
-    elif seed is None:
-        check_seed(folder, 0, [int(split_gin_text(saved.config_text)[1]["Runner.seed"])])
     spec = with_sticky_actions(saved.environment, sticky_actions)
     check_playable(spec)
     if is_in_colour(spec):
@@ -142,7 +138,7 @@ def collect(
         "Environment.terminal_on_life_loss": False,
         "Agent.offline_share": 0.0,
         "Runner.behaviour_policy": str(path),
-        "Runner.seed": seed or 0,
+        "Runner.seed": seed,
         "Runner.num_iterations": iterations,
         "Runner.training_steps": -(-steps // iterations),
         "Runner.evaluation_steps": 0,
@@ -152,7 +148,7 @@ def collect(
         "Runner.compute_path": "auto",
         "Runner.policy_period": 100_000,  # The policy never changes.
     }
-    stale = ("OfflineData.", "Environment.sticky_probability")
+    stale = ("OfflineData.", "Runner.seed ", "Environment.sticky_probability")
     lines = (line for line in saved.config_text.splitlines() if not line.startswith(stale))
     config = load_config(text="\n".join(lines), overrides=overrides, received=received)
     run_experiment(config, destination)

@@ -4,14 +4,15 @@ A fingerprint has an entry for the policy's code, and for each number, array and
 name. Text and flags are left out, since they more often name a device or a path than change what is played.
 """
 
+import argparse
 import contextlib
 import functools
 import inspect
 import itertools
 import numbers
 import sys
-from collections.abc import Iterable, Iterator, Mapping
-from types import CodeType, FunctionType, MethodType
+from collections.abc import Iterator, Mapping
+from types import CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 from batch_rl.system.modules import is_library, short_checksum
@@ -27,7 +28,7 @@ _PYTHON = "Python {}.{}".format(*sys.version_info)  # Another version compiles t
 
 def fingerprint(policy: object) -> Fingerprint:
     """Returns a number or a checksum for each name, such as {"epsilon": "0.1", "network": "3f2a9c0d41be"}."""
-    return dict(itertools.islice(_entries(policy, "", _DEPTH, set()), _MOST_ENTRIES))
+    return dict(itertools.islice(_Search().entries(policy, "", _DEPTH), _MOST_ENTRIES))
 
 
 def unchanged(before: Fingerprint, after: Fingerprint) -> Fingerprint:
@@ -35,18 +36,61 @@ def unchanged(before: Fingerprint, after: Fingerprint) -> Fingerprint:
     return dict(before.items() & after.items())
 
 
-def _entries(value: Any, name: str, depth: int, seen: set[int]) -> Iterator[tuple[str, str]]:
-    if _is_number(value):
-        yield name, str(value)
-    elif values := list(itertools.islice(_values(value, _NESTING), _SAMPLED)):
-        yield name or "weights", short_checksum(repr(values).encode())
-    if id(value) in seen or not depth:
-        return
-    seen.add(id(value))
-    if isinstance(value, FunctionType) and _is_users(value):
-        yield f"{name or 'its'} code in {_PYTHON}", short_checksum(repr(_instructions(value)).encode())
-    for key, member in _members(value):
-        yield from _entries(member, ".".join(filter(None, (name, key))), depth - bool(key), seen)
+class _Search:
+    def __init__(self) -> None:
+        self._seen: dict[int, object] = {}  # By id. Keeping each alive keeps its id its own.
+        self._words: set[object] = set()  # The names and strings in the code that it has met.
+
+    def entries(self, value: Any, name: str, depth: int) -> Iterator[tuple[str, str]]:
+        # Of a program's settings, only those that the policy names count. Another may be the number of steps.
+        if isinstance(value, dict) and (named := self._words & value.keys()):
+            value = {key: entry for key, entry in value.items() if key in named}
+        if _is_number(value):
+            yield name, str(value)
+        elif values := list(itertools.islice(_values(value, _NESTING), _SAMPLED)):
+            yield name or "weights", short_checksum(repr(values).encode())
+        if id(value) in self._seen or not depth:
+            return
+        self._seen[id(value)] = value
+        if isinstance(value, FunctionType) and _is_users(value):
+            yield f"{name or 'its'} code in {_PYTHON}", short_checksum(repr(_instructions(value)).encode())
+            for code in _nested(value.__code__):
+                self._words.update(code.co_names, (c for c in code.co_consts if isinstance(c, str)))
+        for key, member in self._members(value):
+            yield from self.entries(member, ".".join(filter(None, (name, key))), depth - bool(key))
+
+    def _members(self, value: Any) -> Iterator[tuple[str, Any]]:
+        """Yields what a value leads to, by name. What it only wraps has no name of its own."""
+        own = getattr(value, "__dict__", {})
+        if isinstance(value, functools.partial):
+            yield from [("", value.func), ("arguments", value.args), *value.keywords.items()]
+        elif isinstance(value, MethodType):
+            yield from [("", value.__func__), ("self", value.__self__)]
+        elif isinstance(value, FunctionType) and _is_users(value):
+            yield from _variables(value)
+        elif inspect.ismodule(value) or inspect.isclass(value):
+            return
+        elif "__wrapped__" in own:  # As by torch.no_grad or jax.jit.
+            yield "", own["__wrapped__"]
+        elif _is_users(type(value)) or isinstance(value, argparse.Namespace | SimpleNamespace):
+            for cls in filter(_is_users, type(value).__mro__):
+                yield from ((k, m) for k, m in vars(cls).items() if k == "__call__" or not k.startswith("__"))
+            yield from ((key, member) for key, member in own.items() if key in self._words)
+        elif not _is_network(value) and (networks := list(_networks(value, _DEPTH))):
+            # A library's object has clocks and counters that say nothing of the policy, so only its networks count.
+            yield "networks", networks
+
+
+def _is_network(value: object) -> bool:
+    return hasattr(type(value), "state_dict")
+
+
+def _networks(value: object, depth: int) -> Iterator[object]:
+    if _is_network(value):
+        yield value
+    elif depth and not (inspect.ismodule(value) or inspect.isclass(value)):
+        for member in getattr(value, "__dict__", {}).values():
+            yield from _networks(member, depth - 1)
 
 
 def _is_number(value: object) -> bool:
@@ -69,38 +113,12 @@ def _values(value: Any, depth: int) -> Iterator[object]:
             value.values() if isinstance(value, Mapping) else value, _SAMPLED if depth else 0
         ):
             yield from _values(entry, depth - 1)
-    elif hasattr(type(value), "state_dict"):
+    elif _is_network(value):
         yield from _values(value.state_dict(), depth)
     elif hasattr(type(value), "tolist") and hasattr(type(value), "reshape"):
         with contextlib.suppress(RuntimeError):  # It is sparse, has been freed, or is yet to be built.
             flat = value.reshape(-1)
             yield list(filter(_is_number, flat[:: len(flat) // _SAMPLED + 1].tolist()))
-
-
-def _members(value: Any) -> Iterable[tuple[str, Any]]:
-    """Returns what a value leads to, by name. What it only wraps has no name of its own."""
-    if isinstance(value, functools.partial):
-        return [("", value.func), ("arguments", value.args), *value.keywords.items()]
-    if isinstance(value, MethodType):
-        return [("", value.__func__), ("self", value.__self__)]
-    if inspect.ismodule(value) or inspect.isclass(value):
-        return []
-    if isinstance(value, FunctionType) and _is_users(value):
-        return _variables(value)
-    own = getattr(value, "__dict__", {})
-    if "__wrapped__" in own:  # As by torch.no_grad or jax.jit.
-        return [("", own["__wrapped__"])]
-    if not _is_users(type(value)):
-        # A library's object has clocks and counters that say nothing of the policy, so only its networks count.
-        return [(key, member) for key, member in own.items() if hasattr(type(member), "state_dict")]
-    classes = filter(_is_users, reversed(type(value).__mro__))
-    methods = {
-        key: m
-        for cls in classes
-        for key, m in vars(cls).items()
-        if not key.startswith("_") or key == "__call__"
-    }
-    return [*methods.items(), *((key, member) for key, member in own.items())]
 
 
 def _variables(function: FunctionType) -> list[tuple[str, Any]]:

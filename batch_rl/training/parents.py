@@ -174,10 +174,14 @@ def check_policy(saved: SavedPolicy, policy: Policy, config: Config, *, any_game
         for arrays in (saved.saved.arrays, named_leaves("weights", policy.weight_shapes()))
     )
     if changed := differences(theirs, ours):
-        name = split_gin_text(saved.config_text)[1].get("Agent.name", "").strip("'")
+        bound = split_gin_text(saved.config_text)[1]
+        name = bound.get("Agent.name", "").strip("'")
+        torso = (
+            " It has Agent.torso = None." if "Agent.torso" in config.bindings.keys() - bound.keys() else ""
+        )
         raise UserError(
             f"{what} is of a {name} agent, whose network differs from this {config.agent.name} agent's "
-            f"({'; '.join(changed[:2])}). Use the gin files that it was trained with."
+            f"({'; '.join(changed[:2])}). Use the gin files that it was trained with.{torso}"
         )
     return [*notes, *_check_meaning(saved, config)]
 

@@ -1,16 +1,19 @@
 """Refuses a new run that takes its game or seed by default, where its folder shows that another was meant."""
 
 import contextlib
+import os
 import re
 from pathlib import Path
 
 from batch_rl.config.settings import Config
+from batch_rl.config.text import split_gin_text
 from batch_rl.dataset.discovery import subfolders
 from batch_rl.dataset.layout import RunFolder
 from batch_rl.dataset.manifest import Manifest, read_manifest
 from batch_rl.envs.games import rom_ids
 from batch_rl.errors import UserError
 from batch_rl.runs.experiment import same_run
+from batch_rl.runs.policies import load_policy
 
 _NAMES_READ = 3  # Of the path's last names, as in GAME/AGENT/SEED.
 _LONGEST_GAME = 3  # Words, as in name_this_game.
@@ -21,11 +24,12 @@ _NUMBER = re.compile(r"(?:(?P<stem>.*?)[\W_]?)(?<![\d.])(?P<number>\d{1,6})")
 _SERIES = re.compile(r"(?<=/)(?P<word>[^\W\d_]*)[_-]?\d+$|(?<=/)\d+(?=/[^/]*$)")
 
 
-def games_named(path: Path) -> list[str]:
+def games_named(path: Path, names_read: int = _NAMES_READ) -> list[str]:
     """Returns the games that the end of a path names, as in data/Breakout/3 or runs/ms_pacman_dqn."""
     known = {name.lower(): name for name in rom_ids() if name != "Et"}  # That is also a word.
-    found = []
-    for name in reversed(path.parts[-_NAMES_READ:]):
+    home, found = os.path.expanduser("~"), []
+    path = path.relative_to(home) if path.is_relative_to(home) else path  # A user may be called phoenix.
+    for name in reversed(path.parts[-names_read:]):
         words = re.findall(r"[a-z]+", re.sub("noframeskip|deterministic", " ", name.lower()))
         spans = ("".join(words[i : i + n]) for i in range(len(words)) for n in range(1, _LONGEST_GAME + 1))
         found += [known[span] for span in spans if span in known]
@@ -60,7 +64,9 @@ def check_seed(folder: RunFolder, default: int, parents: list[int | None], flag:
 def check_placing(folder: RunFolder, config: Config, manifest: Manifest) -> None:
     """Checks a new run's folder against the game and seed that no flag has chosen."""
     spec, given, problems = manifest.environment, config.given, []
-    games = games_named(folder.root) if spec.kind == "atari" else []
+    # Against a game that the user's own file has chosen, only GAME/SEED and the like count.
+    names_read = 2 if "Environment.game_name" in given.deliberate else _NAMES_READ
+    games = games_named(folder.root, names_read) if spec.kind == "atari" else []
     parents = (manifest.source or {}).get("runs", ())
     expected = {spec.game, *(game for run in parents for game in games_named(Path(run["path"])))}
     if games and expected.isdisjoint(games) and not given.is_typed("Environment.game_name"):
@@ -71,7 +77,7 @@ def check_placing(folder: RunFolder, config: Config, manifest: Manifest) -> None
         )
     if not given.is_typed("Runner.seed"):
         try:
-            check_seed(folder, config.runner.seed, [run["seed"] for run in parents])
+            check_seed(folder, config.runner.seed, _policys_seed(config) or [run["seed"] for run in parents])
         except UserError as error:
             problems.append(str(error))
     if problems:
@@ -79,13 +85,19 @@ def check_placing(folder: RunFolder, config: Config, manifest: Manifest) -> None
     check_not_a_copy(folder, config, manifest)
 
 
+def _policys_seed(config: Config) -> list[int | None]:
+    if not (path := config.runner.behaviour_policy):
+        return []
+    return [int(split_gin_text(load_policy(path).config_text)[1]["Runner.seed"])]
+
+
 def check_not_a_copy(folder: RunFolder, config: Config, manifest: Manifest) -> str | None:
-    """Looks beside a new run that has no seed, for one that began earlier with the same settings.
+    """Looks beside a new run whose seed no flag has chosen, for one that began earlier with the same settings.
 
     Numbered folders, such as job_7 and job_8, are meant as several seeds, so that is refused. For
     any other, it returns a warning, since a copy is also how one checks that a run repeats.
     """
-    if config.resumes or "Runner.seed" in config.given.values:
+    if config.resumes or config.given.is_typed("Runner.seed"):
         return None
     root, warning = folder.root, None
     beside = [*subfolders(root.parent), *(other / root.name for other in subfolders(root.parent.parent))]
@@ -93,7 +105,7 @@ def check_not_a_copy(folder: RunFolder, config: Config, manifest: Manifest) -> s
         with contextlib.suppress(OSError):
             if _is_twin(other, manifest) and (not folder.config.exists() or _began(other) < _began(folder)):
                 warning = (
-                    f"{other.root} has these settings and the same default seed, so this run would be a copy of it. "
+                    f"{other.root} has these settings and the same seed, so this run would be a copy of it. "
                     f"Give each run a seed of its own, such as --seed=1, or pass --seed={manifest.seed} for a copy."
                 )
                 if _SERIES.sub(r"\g<word>", str(root)) == _SERIES.sub(r"\g<word>", str(other.root)):

@@ -112,3 +112,12 @@ def test_a_run_that_begins_from_a_policy_lets_it_play(tiny_run, tmp_path, bindin
 def test_a_new_agent_still_begins_at_random(tmp_path):
     train_tiny(tmp_path, "Runner.num_iterations=1")
     assert open_dataset(tmp_path).episodes[0].action_probabilities[0] == 0.5
+
+
+def test_a_files_decay_period_is_said_to_be_idle_in_a_run_that_begins_from_a_policy(
+    tiny_run, tmp_path, capsys
+):
+    (tmp_path / "mine.gin").write_text("Agent.epsilon_decay_period = 60\nDQNNetwork.hidden_sizes = (4,)")
+    flags = (f"--gin_files={tmp_path}/mine.gin", f"--init_checkpoint_dir={tiny_run}", "--dry_run")
+    train("", *flags, config="cartpole.gin")
+    assert "Ignoring Agent.epsilon_decay_period" in capsys.readouterr().out

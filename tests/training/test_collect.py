@@ -1,6 +1,7 @@
 import itertools
 import os
 import sys
+from argparse import Namespace
 
 import numpy as np
 import pytest
@@ -108,6 +109,9 @@ def test_probabilities_come_at_every_step_or_at_none(tmp_path, options):
         collect(lambda _: next(answers), tmp_path, **options)
 
 
+NUMBERS = itertools.count()
+
+
 def always(action):
     def policy(states):
         return [action] * len(states)
@@ -120,6 +124,10 @@ def linear(weights):
         return [int(weights["head"].argmax())] * len(states)
 
     return policy
+
+
+def configured(args, options):
+    return lambda states: [args.action * options["factor"]] * len(states)
 
 
 class Player:
@@ -138,6 +146,13 @@ class Player:
         (lambda: always(1), always(2), "action: 1, not 2"),
         (lambda: linear({"head": np.eye(4)[1]}), linear({"head": np.eye(4)[2]}), "weights"),
         (lambda: lambda states: [1] * 3, lambda states: [2] * 3, "its code"),
+        (
+            lambda: configured(
+                Namespace(action=1, steps=next(NUMBERS)), {"factor": 1, "steps": next(NUMBERS)}
+            ),
+            configured(Namespace(action=2), {"factor": 1}),
+            r"args.action: 1, not 2",
+        ),
         (lambda: Player(1), Player(2), "action: 1, not 2"),
     ],
 )
@@ -152,7 +167,7 @@ def test_another_policy_of_the_same_name_is_told_apart(tmp_path, options, make, 
 @pytest.mark.slow
 def test_so_is_a_pytorch_network_with_other_weights():
     script = """
-import json, torch
+import json, d3rlpy, torch
 from batch_rl.training._fingerprint import fingerprint
 def make(seed):
     torch.manual_seed(seed)
@@ -161,10 +176,15 @@ def make(seed):
     def policy(states):
         return network(torch.from_numpy(states).flatten(1).bfloat16()).argmax(1)
     return policy
-print(json.dumps([fingerprint(make(seed)) for seed in (0, 1, 0)]))
+def clone(seed):
+    torch.manual_seed(seed)
+    algorithm = d3rlpy.algos.DiscreteBCConfig().create()
+    algorithm.create_impl((4,), 2)
+    return algorithm.predict
+print(json.dumps([[fingerprint(kind(seed)) for seed in (0, 1, 0)] for kind in (make, clone)]))
 """
-    first, other, same = run_with("torch", script)
-    assert first == same and first["network"] != other["network"]
+    for first, other, same in run_with("d3rlpy", script):
+        assert first == same != other and first.keys() == other.keys()
 
 
 def test_fire_on_reset_serves_for_a_policy_that_never_does_and_is_logged(tmp_path, options, capsys):

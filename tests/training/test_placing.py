@@ -82,3 +82,16 @@ def test_offline_runs_and_collections_may_carry_their_parents_seed_but_no_other(
         cli("collect", tiny_run, tmp_path / "collected/2", "--steps=1")
     with pytest.raises(UserError, match="Pass seed=2"):
         batch_rl.collect(lambda states: [0] * len(states), tmp_path / "python/2", game="Pong", steps=1)
+
+
+def test_nor_do_a_saved_config_or_a_policy_give_a_series_of_copies(tiny_run, tmp_path):
+    train = ("train", f"--gin_files={tiny_run}/config.gin", "--gin_bindings=Runner.num_iterations=1")
+    for name, command in {"job": (*train, "--base_dir"), "data": ("collect", "--steps=1", tiny_run)}.items():
+        cli(*command, tmp_path / f"{name}_1")
+        with pytest.raises(UserError, match="would be a copy of it"):
+            cli(*command, tmp_path / f"{name}_2")
+
+
+def test_a_users_name_is_no_game(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/phoenix")
+    assert games_named(Path("/home/phoenix/runs/first")) == []
