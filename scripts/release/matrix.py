@@ -81,7 +81,8 @@ def _contents(run: Path) -> dict[str, Any]:
     for shard in manifest["shards"]:
         shard["checksums"].pop("lives", None)
         shard["platform"] = {k: v for k, v in shard["platform"].items() if not _NEWER_RECORDS.match(k)}
-    (manifest["source"] or {}).pop("platforms", None)
+    for key in ("platforms", "initial_weights"):  # A release named the run, and not the policy's file.
+        (manifest["source"] or {}).pop(key, None)
     for line in map(json.loads, (run / "metrics.jsonl").read_text().splitlines()):
         found |= {
             f"{key} of iteration {line['iteration']}": None if _TIMING.search(key) else value

@@ -9,6 +9,16 @@ _ALLOWED = {
     "batch_rl.atari_environment: the default of sticky_actions was True, and is None",
     # None is the data's own, which is 0 in all that a release could write.
     "batch_rl.make_env: the default of noop_max was 0, and is None",
+    # None means the same, unless the game's id or the folder's name says otherwise.
+    "batch_rl.atari_environment: the default of frame_skip was 4, and is None",
+    "batch_rl.collect: the default of seed was 0, and is None",
+    "batch_rl collect --seed: its default was 0, and is None",
+    "batch_rl evaluate --seed: its default was 0, and is None",
+    # The changelog has the upgrade step for these.
+    *(
+        f"batch_rl.{batch}: raw_reward is new and has no default"
+        for batch in ("SequenceBatch", "GameSequenceBatch")
+    ),
 }
 
 
@@ -46,7 +56,7 @@ def broken_flags(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
                 problems += [f"{command} {flag}: {change}" for change in _changes(before[flag], facts)]
             elif facts["required"]:
                 problems.append(f"{command}: {flag} is new and required")
-    return sorted(problems)
+    return sorted(set(problems) - _ALLOWED)
 
 
 def _changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:

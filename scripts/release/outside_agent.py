@@ -21,7 +21,7 @@ class Narrow(nn.Module):
 @gin.configurable
 def small_values_loss(inputs: LossInputs, weight: float = 0.0) -> tuple[jax.Array, dict[str, jax.Array]]:
     size = select(inputs.online.q_values, inputs.action) ** 2
-    return dqn_loss(inputs) + weight * size, {"size": size}
+    return dqn_loss(inputs, loss_type="huber") + weight * size, {"size": size}
 
 
 @gin.configurable

@@ -56,7 +56,7 @@ def _parameters(value: Any) -> list[list[Any]] | None:
 def names(_: None) -> dict[str, list[list[Any]] | None]:
     # Only signatures are read, so the adapters' heavy libraries need not be installed.
     for name in ("torch.utils.data", "dopamine", "baselines", "tensorflow_probability"):
-        sys.modules[name] = mock.Mock(Dataset=object)
+        sys.modules[name] = mock.Mock(Dataset=object, Sampler=list)
     found = {}
     for module in (importlib.import_module(f"batch_rl{suffix}") for suffix in PUBLIC_MODULES):
         for name in module.__all__:
