@@ -1,24 +1,35 @@
+import fcntl
+import functools
 import os
+import shutil
+import sys
 import tempfile
+from importlib.metadata import version
 
 import pytest
-from helpers import SMALL_ATARI, train, train_tiny
+from helpers import SMALL_ATARI, TINY, train
 from hypothesis import HealthCheck, settings
 
+from batch_rl.envs import atari
 from batch_rl.frames import native
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Without credentials, an S3 client would ask the cloud's metadata service for some.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 # The tests spend more time compiling their tiny programs than running them.
-os.environ.setdefault(
-    "XLA_FLAGS", "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true"
-)
+xla_flags = "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true"
+if version("jaxlib").startswith(
+    "0.10."
+):  # These halve it again, but XLA aborts on a flag that it has dropped.
+    xla_flags += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+os.environ.setdefault("XLA_FLAGS", xla_flags)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+CARTPOLE = ("--seed=1", "Runner.num_iterations=6", "Runner.evaluation_steps=0")
 
 
 def pytest_configure(config):
@@ -34,44 +45,67 @@ def pytest_configure(config):
         )
 
 
+@pytest.fixture(scope="session", autouse=True)
+def one_console_per_description():
+    """Loading a ROM is slow, and `atari_environment` only asks the console for its actions. Emulators get new ones."""
+    load, kept = atari._load, functools.lru_cache(maxsize=None, typed=True)(atari._load)
+
+    def choose(*arguments):
+        describing = sys._getframe(1).f_code is atari.atari_environment.__code__
+        return (kept if describing else load)(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(atari, "_load", choose)
+        yield
+
+
 @pytest.fixture(scope="session")
-def atari_run(tmp_path_factory):
+def train_once(tmp_path_factory):
+    """Trains a run in the first of xdist's workers to ask for it, and gives each worker a copy of its own."""
+    root = tmp_path_factory.getbasetemp()
+    shared = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "trained"
+    shared.mkdir(exist_ok=True)
+
+    def copy(name, game, *arguments, **options):
+        with (shared / f"{name}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not (shared / name).exists():
+                train(tmp_path_factory.mktemp("new") / game / "1", *arguments, **options).rename(
+                    shared / name
+                )
+        return shutil.copytree(shared / name, tmp_path_factory.mktemp("data") / game / "1")
+
+    return copy
+
+
+@pytest.fixture(scope="session")
+def atari_run(train_once):
     """Three small iterations of DQN on Breakout, with a policy for each. Copy it before changing it."""
-    folder = tmp_path_factory.mktemp("data") / "Breakout" / "1"
-    train(folder, *SMALL_ATARI, "Runner.policy_period=1")
-    return folder
+    return train_once("atari", "Breakout", *SMALL_ATARI, "Runner.policy_period=1")
 
 
 @pytest.fixture(scope="session")
-def full_size_run(tmp_path_factory):
+def full_size_run(train_once):
     """Random play of Breakout at 84x84, in which some episodes end and some time out."""
-    folder = tmp_path_factory.mktemp("data") / "Breakout" / "1"
     bindings = ("Runner.num_iterations=2", "Runner.training_steps=700", "Runner.max_steps_per_episode=180")
-    train(folder, "--game=Breakout", "--seed=1", *bindings, config="random.gin")
-    return folder
+    return train_once("full_size", "Breakout", "--game=Breakout", "--seed=1", *bindings, config="random.gin")
 
 
 @pytest.fixture(scope="session")
-def tiny_run(tmp_path_factory):
-    return train_tiny(tmp_path_factory.mktemp("data") / "CartPole-v1" / "1")
+def tiny_run(train_once):
+    return train_once("tiny", "CartPole-v1", *TINY, config="cartpole.gin")
 
 
 @pytest.fixture(scope="session")
-def cartpole_run(tmp_path_factory):
+def cartpole_run(train_once):
     """Six short iterations."""
-    return train_cartpole(tmp_path_factory, "Runner.training_steps=120")
+    return train_once("short", "CartPole-v1", *CARTPOLE, "Runner.training_steps=120", config="cartpole.gin")
 
 
 @pytest.fixture(scope="session")
-def skilled_run(tmp_path_factory):
+def skilled_run(train_once):
     """Six iterations in which the agent learns CartPole. Tests that use it are slow."""
-    return train_cartpole(tmp_path_factory)
-
-
-def train_cartpole(tmp_path_factory, *more):
-    folder = tmp_path_factory.mktemp("data") / "CartPole-v1" / "1"
-    options = ("--seed=1", "Runner.num_iterations=6", "Runner.evaluation_steps=0", *more)
-    return train(folder, *options, config="cartpole.gin")
+    return train_once("skilled", "CartPole-v1", *CARTPOLE, config="cartpole.gin")
 
 
 @pytest.fixture(scope="session")
