@@ -18,21 +18,11 @@ from helpers import (
     train,
     train_offline,
 )
+from torsos import STRIDED
 
 from batch_rl import UserError
 from batch_rl.agents import NatureTorso
 from batch_rl.config._presets import PRESETS
-
-
-@gin.configurable
-class Strided(nn.Module):
-    """Its features are not flat: (B, 2, 2, channels) on 24 x 24 frames."""
-
-    channels: int = 1
-
-    @nn.compact
-    def __call__(self, states):
-        return nn.tanh(nn.Conv(self.channels, (12, 12), 12)(states / 255))
 
 
 @gin.configurable
@@ -52,7 +42,6 @@ class Whole(nn.Module):
     num_actions: int
 
 
-STRIDED = ("Agent.torso=@Strided", "Strided.channels=3")
 UNFUSED = "cannot take the CPU kernels' fused step"
 
 
@@ -70,7 +59,7 @@ def test_every_built_in_agent_learns_on_it(atari_run, tmp_path, agent):
 
 @pytest.mark.slow
 def test_it_goes_through_resume_evaluate_collect_and_bench(tmp_path, capsys):
-    options = (*SMALL_ATARI, *STRIDED, "Runner.num_iterations=2")
+    options = (*SMALL_ATARI, *STRIDED, "Runner.num_iterations=2", "Runner.training_steps=100")
     whole = train(tmp_path / "whole", *options)
     assert (UNFUSED in (output := capsys.readouterr().out)) == ("Compute path: sparse" in output)
     train(tmp_path / "parts", *options, "Runner.num_iterations=1")

@@ -29,7 +29,7 @@ def test_its_commands_train_both_agents_and_compare_them(full_size_run, tmp_path
     (folder / "margin.gin").write_text(*blocks("gin"))
     script = "".join(blocks("sh"))
     for long, short in {
-        "=4,training_steps=10000": "=1,training_steps=40",
+        "=4,training_steps=10000": "=1,training_steps=40,num_eval_envs=1",
         "episodes=16": "episodes=1",
     }.items():
         assert long in script

@@ -9,7 +9,7 @@ from helpers import BRIEF, SMALL_ATARI, cli, last_weights, manifest, metrics, tr
 from batch_rl import DatasetWriter, UserError, custom_environment, open_dataset
 
 NOT_STICKY = (*SMALL_ATARI, "--nosticky_actions", "Runner.num_iterations=1", "Runner.training_steps=1")
-GREEDY = ("Agent.epsilon_eval=0", "Runner.evaluation_steps=1", "Runner.num_eval_envs=6")
+GREEDY = ("Agent.epsilon_eval=0", "Runner.evaluation_steps=1", "Runner.num_eval_envs=2")
 
 
 def write(folder, frames, truncated=False):
@@ -36,7 +36,7 @@ def test_in_atari_they_end_the_return_as_in_2019(atari_run):
     assert manifest(atari_run)["settings"]["Agent.bootstrap_on_timeout"] == "False"
 
 
-@pytest.mark.parametrize("shape", [(1, 84, 84), (84, 84, 1), (4, 84, 84), (210, 160, 3)])
+@pytest.mark.parametrize("shape", [(1, 84, 84), (24, 24, 1), (4, 24, 24), (42, 32, 3)])
 def test_images_with_channels_get_convolutions(tmp_path, shape):
     data = write(tmp_path / "data", np.zeros((3, *shape), np.uint8))
     train_offline(tmp_path / "run", data, *BRIEF, "Runner.num_iterations=1", "Runner.training_steps=4")

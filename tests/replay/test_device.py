@@ -6,6 +6,7 @@ import pytest
 from helpers import BRIEF, SMALL_ATARI, assert_same_weights, digests, slow, train, train_offline
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torsos import STRIDED
 
 from batch_rl import custom_environment, open_dataset
 from batch_rl.agents.settings import Agent
@@ -146,9 +147,11 @@ def test_offline_data_that_cannot_go_to_the_device_is_streamed_with_a_note(run, 
     "options", [slow(()), slow(("Runner.num_envs=8", "Agent.replay_scheme=prioritized"))]
 )
 def test_a_resumed_run_on_the_device_equals_a_streamed_one(tmp_path, options, capsys):
-    streamed = train(tmp_path / "streamed", *SMALL_ATARI, *options, ACCELERATOR, STREAMING)
+    short = ("Runner.max_steps_per_episode=35", "Runner.training_steps=100", "Agent.replay_capacity=160")
+    options = (*SMALL_ATARI, *STRIDED, *short, *options, ACCELERATOR)
+    streamed = train(tmp_path / "streamed", *options, STREAMING)
     for iterations in (2, 3):
-        train(tmp_path / "device", *SMALL_ATARI, *options, ACCELERATOR, f"Runner.num_iterations={iterations}")
+        train(tmp_path / "device", *options, f"Runner.num_iterations={iterations}")
     assert "streamed to the device" not in capsys.readouterr().out
     assert digests(streamed) == digests(tmp_path / "device")
     assert_same_weights(streamed, tmp_path / "device")
@@ -158,7 +161,7 @@ def test_a_resumed_run_on_the_device_equals_a_streamed_one(tmp_path, options, ca
 def test_offline_training_is_the_same_wherever_the_frames_are(atari_run, tmp_path):
     places = [(), (STREAMING,), (STREAMING, "OfflineData.preload='decoded'")]
     first, *others = (
-        train_offline(tmp_path / str(i), atari_run, "--seed=1", *BRIEF, ACCELERATOR, *place)
+        train_offline(tmp_path / str(i), atari_run, "--seed=1", *BRIEF, *STRIDED, ACCELERATOR, *place)
         for i, place in enumerate(places)
     )
     for other in others:

@@ -9,12 +9,14 @@ import sys
 import pytest
 from helpers import (
     SMALL_ATARI,
+    TINY,
     digests,
     manifest,
     metrics,
     run,
     train,
-    train_command,
+    train_flags,
+    train_tiny,
 )
 
 from batch_rl import UserError, open_dataset
@@ -37,9 +39,11 @@ _main(sys.argv[4:])
 
 
 @pytest.mark.slow
-def test_killed_at_every_stage_of_a_commit(atari_run, tmp_path):
-    options = (*SMALL_ATARI, "Runner.policy_period=1")
-    train(tmp_path, *options, "Runner.num_iterations=1")
+def test_killed_at_every_stage_of_a_commit(tmp_path, tmp_path_factory):
+    options = ("Runner.num_iterations=3", "Runner.policy_period=1")
+    unbroken = train_tiny(tmp_path_factory.mktemp("unbroken"), *options)
+    train_tiny(tmp_path, *options, "Runner.num_iterations=1")
+    flags = train_flags(tmp_path, *TINY, *options, config="cartpole.gin")
     for name, nth, when in [
         ("config.gin", 1, "before"),
         ("replay_logs/$store$_observation_ckpt.1.gz", 1, "before"),
@@ -50,19 +54,17 @@ def test_killed_at_every_stage_of_a_commit(atari_run, tmp_path):
         ("manifest.json", 2, "before"),  # A start writes the manifest too.
         ("manifest.json", 1, "after"),  # That start finds the checkpoint, and lists its iteration.
     ]:
-        result = run(
-            [sys.executable, "-c", KILLER, tmp_path / name, nth, when, *train_command(tmp_path, *options)[3:]]
-        )
+        result = run([sys.executable, "-c", KILLER, tmp_path / name, nth, when, *flags])
         assert result.returncode == -signal.SIGKILL, result.stderr
         assert manifest(tmp_path)["iterations"] == (1 if when == "before" else 2)
         assert open_dataset(tmp_path).num_steps > 0
         assert all(path.name.endswith(".gz") for path in (tmp_path / "replay_logs").iterdir())
     assert len(metrics(tmp_path)) == 1  # The last kill came between the manifest and the metrics.
-    train(tmp_path, *options)
+    train_tiny(tmp_path, *options)
     assert digests(tmp_path, "replay_logs/*", "meta/*", "policies/*.[12].npz", "manifest.json") == digests(
-        atari_run, "replay_logs/*", "meta/*", "policies/*.[12].npz", "manifest.json"
+        unbroken, "replay_logs/*", "meta/*", "policies/*.[12].npz", "manifest.json"
     )
-    assert [line["loss"] for line in metrics(tmp_path)] == [line["loss"] for line in metrics(atari_run)]
+    assert [line["loss"] for line in metrics(tmp_path)] == [line["loss"] for line in metrics(unbroken)]
 
 
 @pytest.fixture

@@ -1,8 +1,10 @@
 """A folder from someone else is data. Each command gets a new process, in which nothing is imported yet."""
 
+import functools
 import os
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -16,20 +18,24 @@ print("mine has run", file=sys.stderr)
 pathlib.Path(os.environ["MARK"]).touch()
 gymnasium.register("Mine-v0", "gymnasium.envs.classic_control:CartPoleEnv", max_episode_steps=50)
 """
+IMPORT, GYM_ID = "import mine", "Environment.gym_id='mine:Mine-v0'"
 
 
-@pytest.fixture(scope="module", params=["import mine", "Environment.gym_id='mine:Mine-v0'"])
+@pytest.fixture(params=[IMPORT, GYM_ID])
 def sent(request, tmp_path_factory):
     """A run that names the module `mine`, and has it inside."""
-    root = tmp_path_factory.mktemp("sent")
+    return send(request.param, tmp_path_factory.getbasetemp()), request.param == GYM_ID
+
+
+@functools.cache
+def send(binding, parent):
+    root = Path(tempfile.mkdtemp(prefix="sent", dir=parent))
     (root / "mine.py").write_text(MINE)
-    command = train_command(
-        root / "run", *TINY, "Runner.num_iterations=1", request.param, config="cartpole.gin"
-    )
+    command = train_command(root / "run", *TINY, "Runner.num_iterations=1", binding, config="cartpole.gin")
     result = run(command, env={**os.environ, "PYTHONPATH": str(root), "MARK": str(root / "mark")})
     assert result.returncode == 0, result.stderr
     shutil.copy(root / "mine.py", root / "run")
-    return root / "run", "gym_id" in request.param
+    return root / "run"
 
 
 @pytest.fixture
@@ -79,6 +85,7 @@ def test_a_module_of_the_users_own_is_named_before_it_runs(command, sent, tmp_pa
     assert result.stderr.index(named) < result.stderr.index("mine has run")
 
 
+@pytest.mark.parametrize("sent", [GYM_ID], indirect=True)
 def test_helper_processes_import_nothing_from_the_folder(command, sent, tmp_path):
     (tmp_path / "run/mine.py").rename(tmp_path / "run/sitecustomize.py")
     (tmp_path / "elsewhere").mkdir()
@@ -90,6 +97,7 @@ def test_helper_processes_import_nothing_from_the_folder(command, sent, tmp_path
     assert result.returncode == 0 and not ran, result.stderr
 
 
+@pytest.mark.parametrize("sent", [IMPORT], indirect=True)
 def test_python_dash_m_runs_nothing_from_a_received_folder(sent, tmp_path):
     folder, mark = shutil.copytree(sent[0], tmp_path / "run"), tmp_path / "mark"
     for name in ("numpy", "argparse"):

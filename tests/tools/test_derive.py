@@ -71,7 +71,15 @@ def test_the_result_is_a_dataset_like_any_other(derived, tmp_path):
 
 @pytest.mark.slow
 def test_an_agent_learns_from_colour_with_its_convolutions(derived, tmp_path):
-    train_offline(tmp_path, derived, *BRIEF, "Runner.evaluation_steps=1", "Agent.augment=@random_shift")
+    train_offline(
+        tmp_path,
+        derived,
+        *BRIEF,
+        "Runner.num_iterations=1",
+        "Runner.evaluation_steps=1",
+        "Runner.num_eval_envs=1",
+        "Agent.augment=@random_shift",
+    )
     assert last_weights(tmp_path)["weights/params/NatureTorso_0/Conv_0/kernel"].shape == (8, 8, 12, 32)
     assert metrics(tmp_path)[-1]["eval_episodes"]
 

@@ -61,13 +61,13 @@ def test_it_writes_the_commands_bytes_and_reports_each_iteration(atari_run, tmp_
 
 
 @pytest.mark.slow
-def test_offline_it_writes_the_commands_bytes(atari_run, tmp_path):
-    flags = (f"--replay_dir={atari_run}", "--gin_files=configs/offline/bc.gin", "--subset=50%", "--seed=3")
+def test_offline_it_writes_the_commands_bytes(tiny_run, tmp_path):
+    flags = (f"--replay_dir={tiny_run}", "--gin_files=configs/offline/bc.gin", "--subset=50%", "--seed=3")
     cli("train-offline", f"--base_dir={tmp_path}/command", *flags, *as_flags(BRIEF))
     seen = []
     result = batch_rl.train_offline(
         tmp_path / "call",
-        replay_dir=atari_run,
+        replay_dir=tiny_run,
         gin_files=["configs/offline/bc.gin"],
         gin_bindings=BRIEF,
         subset="50%",

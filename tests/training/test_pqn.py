@@ -14,6 +14,7 @@ from helpers import (
     slow,
     train,
 )
+from torsos import STRIDED
 
 import batch_rl
 from batch_rl import UserError, open_dataset
@@ -155,7 +156,14 @@ def test_settings_of_the_other_kind_of_replay_are_reported():
 @pytest.mark.parametrize("more", [(), slow(("Runner.compute_path=accelerator",))])
 def test_lost_lives_change_what_is_learned_and_not_what_is_logged(tmp_path, more):
     random_play = "Agent.epsilon_train=1", "Runner.max_steps_per_episode=400", "Agent.update_horizon=2"
-    options = (*SMALL_ATARI, *random_play, "Runner.num_iterations=2", "Agent.replay_capacity=2000", *more)
+    options = (
+        *SMALL_ATARI,
+        *STRIDED,
+        *random_play,
+        "Runner.num_iterations=2",
+        "Agent.replay_capacity=2000",
+        *more,
+    )
     whole, plain = train(tmp_path / "whole", *options, LIVES), train(tmp_path / "plain", *options)
     assert digests(whole) == digests(plain)
     assert metrics(whole)[1]["loss"] != metrics(plain)[1]["loss"]

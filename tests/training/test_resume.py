@@ -24,7 +24,7 @@ from batch_rl import UserError, open_dataset
 from batch_rl.envs.gym import GymEmulator
 from batch_rl.system import machine
 
-ENDLESS = (*SMALL_ATARI, "Runner.num_iterations=1000")
+ENDLESS = (*SMALL_ATARI, "Runner.training_steps=1", "Runner.num_iterations=1000")
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,12 @@ def test_same_bytes_again_with_evaluation_and_with_a_worker(atari_run, tmp_path,
         slow("c51.gin", ("Agent.replay_scheme='prioritized'", "Agent.update_horizon=2")),
         slow(
             "rem.gin",
-            ("MultiHeadNetwork.num_heads=3", "Runner.num_envs=3", "Agent.replay_scheme='prioritized'"),
+            (
+                "MultiHeadNetwork.num_heads=3",
+                "Runner.num_envs=3",
+                "Agent.replay_scheme='prioritized'",
+                "Agent.update_period=8",
+            ),
         ),
         slow(
             "dqn_adam.gin", ("Runner.num_envs=8", "Runner.compute_path='accelerator'", "Agent.batch_size=2")
@@ -66,12 +71,14 @@ def test_same_bytes_again_with_evaluation_and_with_a_worker(atari_run, tmp_path,
 )
 def test_an_extended_run_equals_an_unbroken_one(tmp_path, config, options):
     # A longer limit lets games end at different steps, so that unfinished episodes cross the checkpoint.
-    options = (*SMALL_ATARI, *options, "Runner.max_steps_per_episode=400", "Runner.training_steps=300")
+    several = any("num_envs" in option for option in options)
+    steps = 300 if several else 121  # Two iterations overfill the replay.
+    options = (*SMALL_ATARI, *options, "Runner.max_steps_per_episode=400", f"Runner.training_steps={steps}")
     whole = train(tmp_path / "whole", *options, config=config)
     parts = train(tmp_path / "parts", *options, "Runner.num_iterations=2", config=config)
     with np.load(parts / "checkpoints/checkpoint.1.npz") as saved:
         unfinished = sum(len(saved[name]) for name in saved if name.endswith("/actions"))
-    assert (unfinished > 0) == (config != "random.gin" and any("num_envs" in option for option in options))
+    assert (unfinished > 0) == (config != "random.gin" and several)
     train(parts, *options, config=config)
     assert digests(parts) == digests(whole)
     assert_same_weights(parts, whole)
@@ -85,17 +92,24 @@ def test_an_extended_run_equals_an_unbroken_one(tmp_path, config, options):
 @pytest.mark.slow
 def test_bytes_do_not_depend_on_the_number_of_workers(tmp_path):
     runs = [
-        train(tmp_path / str(n), *SMALL_ATARI, "Runner.num_envs=4", f"Runner.num_workers={n}") for n in (0, 3)
+        train(
+            tmp_path / str(n),
+            *SMALL_ATARI,
+            "Runner.num_iterations=2",
+            "Runner.num_envs=4",
+            f"Runner.num_workers={n}",
+        )
+        for n in (0, 3)
     ]
     assert digests(runs[0]) == digests(runs[1])
 
 
 @pytest.mark.slow
 def test_preparing_updates_while_acting_changes_nothing(tmp_path, monkeypatch):
-    runs = []
+    runs, options = [], (*SMALL_ATARI, "Runner.num_iterations=2", "Agent.replay_scheme='prioritized'")
     for cores in (1, 2):
         monkeypatch.setattr("batch_rl.training._overlap.usable_cores", lambda cores=cores: cores)
-        runs.append(train(tmp_path / str(cores), *SMALL_ATARI, "Agent.replay_scheme='prioritized'"))
+        runs.append(train(tmp_path / str(cores), *options))
     assert digests(runs[0]) == digests(runs[1])
     assert_same_weights(*runs)
 
@@ -137,7 +151,7 @@ def test_a_second_process_is_refused_and_a_killed_one_leaves_nothing(live_run, t
     wait_for(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
     live_run.wait()
     done = manifest(tmp_path)["iterations"]
-    assert len(metrics(train(tmp_path, *SMALL_ATARI, f"Runner.num_iterations={done + 1}"))) == done + 1
+    assert len(metrics(train(tmp_path, *ENDLESS, f"Runner.num_iterations={done + 1}"))) == done + 1
 
 
 @pytest.mark.slow
