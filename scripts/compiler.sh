@@ -14,5 +14,9 @@ git ls-files -z --cached --others --exclude-standard | tar -c --null -T - | tar 
 cd "$tree"
 export BATCH_RL_REQUIRE_KERNELS=1 PYTHONPATH=$tree
 CC=$compiler CXX=$compiler "$python" setup.py --quiet egg_info build_ext --inplace
-[ $# -gt 0 ] || set -- tests/kernels tests/frames
+# Left out by default: tests that never reach the C++, and cases that differ only in what Python does around it.
+others="xla_path or take_xla or initial_parameters or plain- or resizing"
+others+=" or (fuses_only and not (twice or sizes or stopped))"
+others+=" or (test_frames_are_those and not (Riverraid or Breakout or Pong or Qbert or Seaquest))"
+[ $# -gt 0 ] || set -- tests/kernels tests/frames -k "not ($others)"
 "$python" -m pytest "$@"
