@@ -18,9 +18,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 # The tests spend more time compiling their tiny programs than running them.
 xla_flags = "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true"
-if version("jaxlib").startswith(
-    "0.10."
-):  # These halve it again, but XLA aborts on a flag that it has dropped.
+# Two more flags halve that again, but a later XLA aborts on any that it has dropped.
+if version("jaxlib").startswith("0.10."):
     xla_flags += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 os.environ.setdefault("XLA_FLAGS", xla_flags)
 
