@@ -69,7 +69,7 @@ def last_metrics(folder: Path) -> dict[str, Any]:
 def train(folder: Path, *flags: str, offline: bool = False, **options: Any) -> dict[str, Any]:
     """Runs the real entry point, and returns its last iteration's metrics. `options` are those of `start`."""
     module = f"batch_rl.{'fixed_replay' if offline else 'baselines'}.train"
-    finish(start(["-m", module, f"--base_dir={folder}", *flags], **options))
+    finish(start(["-m", module, f"--base_dir={folder}", "--seed=0", *flags], **options))
     return last_metrics(folder)
 
 

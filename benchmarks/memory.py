@@ -49,6 +49,7 @@ def fill(root: Path) -> None:
             f"--base_dir={folder}",
             "--gin_files=configs/dqn.gin",
             "--game=Seaquest",
+            "--seed=1",
             *plan,
         )
         checkpoint = size(folder, f"checkpoints/checkpoint.{iterations - 1}.npz")

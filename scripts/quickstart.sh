@@ -34,6 +34,6 @@ cat <<TEXT
 Open runs/quickstart.gif to watch the agent, which is the green paddle. Try next, after \`source .venv/bin/activate\`:
 
   batch-rl report data/quickstart runs/quickstart        a page of curves, in report.html
-  batch-rl train --base_dir=data/expert/Breakout/1 --gin_files=configs/expert.gin --game=Breakout    expert data of your own
+  batch-rl train --base_dir=data/expert/Breakout/1 --gin_files=configs/expert.gin --game=Breakout --seed=1    expert data of your own
   batch-rl bench --gin_files=configs/dqn.gin             how long a run of the 2019 protocol would take here
 TEXT
