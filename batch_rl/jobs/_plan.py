@@ -89,6 +89,8 @@ class Plan:
         self.frozen: dict[Path, str] = {}  # The files that the jobs read, with their text.
         self.notes: list[str] = []
         self.root = run_folder(request.root).root
+        # Several checks ask what a job's folder holds, and a long run's manifest is slow to read.
+        self._begun = functools.cache(lambda place: finished_so_far(run_folder(self.root / place)))
         self._data_root = full_path(request.replay_root) if request.replay_root else None
         self._init_root = full_path(request.init_root) if request.init_root else None
         self._offline = self._data_root is not None and not request.online
@@ -112,7 +114,7 @@ class Plan:
         self.cpu_note = self._trainer.policy.compute.note
         self.notes += (self.config if like else self.checked).notes
         self.notes += self._trainer.notes if self._init_root else ()
-        if data and self._offline and not finished_so_far(run_folder(self.root / place)):
+        if data and self._offline and not self._begun(place):
             size = findings.subset(data, self.config)
             self.notes.append(
                 f"{place} learns from {size.steps:,} steps (subset {self.config.data.subset}) with a mean "
@@ -189,7 +191,7 @@ class Plan:
 
         The job is given a file and not its run's folder, whose newest policy could change before the job starts.
         """
-        if not self._init_root or finished_so_far(run_folder(self.root / place)):
+        if not self._init_root or self._begun(place):
             return None
         refuse_running(self._init_root / place)
         return load_policy(self._init_root / place).saved.path
@@ -203,13 +205,12 @@ class Plan:
         data = self._data(game, seed)
         if not data or names_its_shards(self._configs[game].data.subset):
             return []
-        begun = finished_so_far(run_folder(self.root / game.folder_name / str(seed)))
-        return [] if begun else self._findings.runs(data)
+        return [] if self._begun(f"{game.folder_name}/{seed}") else self._findings.runs(data)
 
     def _job(self, game: _Game, seed: int) -> Job:
         place, config, data = f"{game.folder_name}/{seed}", self._configs[game], self._data(game, seed)
         folder, runs = run_folder(self.root / place), self._findings.runs(data) if data else []
-        if found := finished_so_far(folder):
+        if found := self._begun(place):
             spec = (
                 offline_environment(config, runs[0][1].environment)[0]
                 if self._offline
@@ -231,9 +232,8 @@ class Plan:
             check_environment(
                 f"The policy {initial}", load_policy(initial).environment, self._environment(game)
             )
-            config = settle(
-                config, self._environment(game), None, inherits=True
-            )  # It depends on what was typed.
+            # The schedule depends on what was typed, which the job cannot tell from its frozen file.
+            config = settle(config, self._environment(game), None, inherits=True)
         if found and found.fixed_data:
             pin_runs(runs, found.fixed_data["runs"], folder)
         done = found.iterations if found else 0
