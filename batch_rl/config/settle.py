@@ -34,20 +34,33 @@ def settle(config: Config, spec: EnvironmentSpec, begun: Manifest | None, inheri
     if begun:
         config = _as_begun(config, begun)
     config = _with_torso(config, spec, begun)
-    defaults: dict[str, Any] = {"Agent.bootstrap_on_timeout": spec.kind != "atari"}
+    config = _with_default(config, "Agent.bootstrap_on_timeout", spec.kind != "atari", begun)
     if not config.offline:
-        # A decay period in a gin file is that of an agent which begins from nothing.
-        schedule = "linear" if config.given.is_typed("Agent.epsilon_decay_period") else "constant"
-        defaults["Agent.epsilon_schedule"] = schedule if inherits else None
-        idle = {"Agent.epsilon_decay_period"} & config.given.deliberate if inherits else set()
-        if schedule == "constant" and config.agent.epsilon_schedule is None:
-            reason = "the first policy plays at a constant epsilon, unless Agent.epsilon_schedule = 'linear'"
-            config = dataclasses.replace(config, unread=config.unread | dict.fromkeys(idle, reason))
-    for key, default in defaults.items():
-        if config.given.values.get(key) is None:
-            config = _replaced(config, key, _recorded(begun, key) if begun else default)
-            config = _noting_kept(config, key, default) if begun and default in (True, "constant") else config
+        config = _with_schedule(config, begun, inherits)
     return _with_evaluation_noops(config, spec, begun) if config.runner.eval_noop_max is None else config
+
+
+def _with_default(config: Config, key: str, default: Any, begun: Manifest | None) -> Config:
+    """Gives an unbound setting its default, or the value that a begun run recorded."""
+    if config.given.values.get(key) is not None:
+        return config
+    if not begun:
+        return _replaced(config, key, default)
+    config = _replaced(config, key, _recorded(begun, key))
+    return _noting_kept(config, key, default) if default in (True, "constant") else config
+
+
+def _with_schedule(config: Config, begun: Manifest | None, inherits: bool) -> Config:
+    key, period = "Agent.epsilon_schedule", "Agent.epsilon_decay_period"
+    if not inherits:
+        return _with_default(config, key, None, begun)
+    if config.given.is_typed(period):
+        return _with_default(config, key, "linear", begun)
+    # A decay period in a gin file is that of an agent which begins from nothing.
+    if period in config.given.deliberate and config.agent.epsilon_schedule is None:
+        reason = f"the first policy plays at a constant epsilon, unless {key} = 'linear'"
+        config = dataclasses.replace(config, unread=config.unread | {period: reason})
+    return _with_default(config, key, "constant", begun)
 
 
 def _with_evaluation_noops(config: Config, spec: EnvironmentSpec, begun: Manifest | None) -> Config:
