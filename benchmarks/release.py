@@ -1,4 +1,4 @@
-"""The working tree's speed against a release's: release.py 1d12c51"""
+"""The working tree's speed against a release's: release.py 2af693c"""
 
 import argparse
 import contextlib

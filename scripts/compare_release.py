@@ -1,4 +1,4 @@
-"""Checks that the working tree keeps the promises of a release: compare_release.py 1d12c51
+"""Checks that the working tree keeps the promises of a release: compare_release.py 2af693c
 
 It has four parts, and exits with 1 if any of them finds a difference.
 

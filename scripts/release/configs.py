@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 ONLINE, OFFLINE = "batch_rl.baselines.train", "batch_rl.fixed_replay.train"
-_SMALL = "--gin_bindings=Environment.screen_size=12"
+_SMALL = "--gin_bindings=Environment.screen_size=36"  # The least that unpadded convolutions take.
 # The offline dry runs need data.
 DATA_COMMAND = [
     *(ONLINE, "--base_dir=data", "--gin_files=configs/random.gin", _SMALL),
@@ -42,6 +42,8 @@ def dry_runs(release: Path, scratch: Path) -> Commands:
         str(path.relative_to(release)): _dry_run(path, offline="offline" in path.parent.name)
         for path in sorted(release.glob("configs/**/*.gin"))
     }
+    if fine_tune := commands.get("configs/fine_tune.gin"):  # It only amends an agent's config.
+        fine_tune.insert(1, f"--gin_files={release}/configs/dqn.gin")
     _, *sections = re.split(r"^\[(.*)\]$", (Path(__file__).parent / "gin_names.txt").read_text(), flags=re.M)
     for number, (title, text) in enumerate(zip(sections[::2], sections[1::2], strict=True)):
         offline = title.startswith("offline")
