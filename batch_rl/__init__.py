@@ -10,11 +10,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from batch_rl.dataset.games import Games, open_games
-from batch_rl.dataset.manifest import EnvironmentSpec
 from batch_rl.dataset.reader import Dataset, open_dataset
-from batch_rl.dataset.views import Batch, Episode, GameBatch, GameSequenceBatch, SequenceBatch
 from batch_rl.dataset.writer import DatasetWriter, custom_environment
 from batch_rl.errors import UserError
+from batch_rl.sampling.views import Batch, Episode, GameBatch, GameSequenceBatch, SequenceBatch
+from batch_rl.storage.manifest import EnvironmentSpec
 from batch_rl.training.api import train, train_offline
 
 if TYPE_CHECKING:

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from common import bindings, finish, start, train
 
-from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.manifest import read_manifest, write_manifest
 from batch_rl.envs.games import GAMES
+from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.manifest import read_manifest, write_manifest
 
 MEASURE = """
 import itertools, resource, sys, time

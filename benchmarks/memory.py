@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 from common import bindings, compare, finish, start
 
-from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.lock import read_status
+from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.lock import read_status
 
 SHARD_STEPS = 250_000
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from common import Peer, bindings, compare, finish, start, train
 
-from batch_rl.dataset.layout import SHARD_FIELDS, RunFolder
-from batch_rl.dataset.manifest import read_manifest, write_manifest
+from batch_rl.storage.layout import SHARD_FIELDS, RunFolder
+from batch_rl.storage.manifest import read_manifest, write_manifest
 
 # Timed from before the import. 4,000 batches reach every shard many times.
 PROBE = """

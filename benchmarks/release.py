@@ -17,7 +17,7 @@ from typing import Any
 from common import HERE, NEAR_FREE, bindings, compare, finish, learning_flags, start, train
 from reading import linked_run
 
-from batch_rl.dataset.layout import RunFolder
+from batch_rl.storage.layout import RunFolder
 
 READER = """
 import sys, time, batch_rl

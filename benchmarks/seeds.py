@@ -14,9 +14,9 @@ from pathlib import Path
 import psutil
 from common import EPISODE_STEPS, WARM_UP_STEPS, bindings, compare, finish, start
 
-from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.lock import read_status
-from batch_rl.dataset.manifest import read_manifest, write_manifest
+from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.lock import read_status
+from batch_rl.storage.manifest import read_manifest, write_manifest
 
 FLAGS = [
     "--games=Breakout",

@@ -10,8 +10,14 @@ from helpers import REPOSITORY, run
 LAYERS = [
     "_safe_path",
     "errors",
+    "arguments",
     "system",
+    "console",
+    "usercode",
+    "program",
     "frames",
+    "storage",
+    "sampling",
     "dataset",
     "envs",
     "kernels",
@@ -23,8 +29,12 @@ LAYERS = [
     "baselines",
     "fixed_replay",
     "jobs",
-    "interop",
     "tools",
+    "publish",
+    "interop",
+    "report",
+    "repair",
+    "bench",
     "cli",
     "__main__",
     "__init__",
@@ -35,7 +45,7 @@ SOURCES = {
     for path in sorted((REPOSITORY / "batch_rl").rglob("*.py"))
 }
 NAMED_TUPLE_API = {"_asdict", "_fields", "_replace"}
-DOPAMINES_OWN = ("batch_rl.interop.dopamine", "_replay")
+DOPAMINES_OWN = {("batch_rl.interop.dopamine", name) for name in ("_game", "_replay")}
 
 
 def is_private(name):
@@ -92,7 +102,7 @@ def private_attributes(sources):
         (module, name)
         for module, name in used
         if is_private(name)
-        and (module, name) != DOPAMINES_OWN
+        and (module, name) not in DOPAMINES_OWN
         and name not in NAMED_TUPLE_API
         and name in defined
         and layer_of(module) not in defined[name]
@@ -129,14 +139,14 @@ def test_libraries_stay_in_their_layers():
     assert min(layers_that_import("jax") | layers_that_import("flax"), key=LAYERS.index) == "kernels"
     assert layers_that_import("gin") <= {"config", "interop"}
     assert [module for module, name in imports(SOURCES) if name == "deflate"] == [
-        "batch_rl.dataset.compression"
+        "batch_rl.storage.compression"
     ]
 
 
 @pytest.mark.parametrize(
     ("modules", "unwanted"),
     [
-        ("baselines.train fixed_replay.train cli._launch envs._worker tools._replayer", "jax gin"),
+        ("baselines.train fixed_replay.train cli._launch envs._worker tools.replayer", "jax gin"),
         ("cli._status cli._inspect cli._verify", "jax gin ale_py"),
     ],
 )

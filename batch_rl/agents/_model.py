@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from batch_rl.agents.interfaces import NetworkOutput
 from batch_rl.agents.networks import logged_as, training_argument
 from batch_rl.agents.settings import Agent
-from batch_rl.dataset.manifest import EnvironmentSpec, is_in_colour
 from batch_rl.errors import UserError
-from batch_rl.system.blame import blaming, defined_at, own_line
+from batch_rl.storage.manifest import EnvironmentSpec, is_in_colour
+from batch_rl.usercode.blame import blaming, defined_at, own_line
 
 STREAMS = ("dropout", "noise")  # The names that a network can pass to `make_rng`.
 

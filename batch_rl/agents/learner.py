@@ -12,11 +12,11 @@ from batch_rl.agents.optimizer import Optimizer
 from batch_rl.agents.policy import Policy, Weights
 from batch_rl.agents.settings import Agent
 from batch_rl.agents.update import LearnerState, Lookup, Prepared, Update
-from batch_rl.dataset.gather import Transitions
 from batch_rl.errors import UserError
 from batch_rl.kernels.fused import IdleRows, catch_up
+from batch_rl.sampling.gather import Transitions
 from batch_rl.system.arrays import Array
-from batch_rl.system.blame import blaming, defined_at
+from batch_rl.usercode.blame import blaming, defined_at
 
 _CALLS_PER_FETCH = 64  # Metrics are fetched late, so that the host never waits for them.
 

@@ -22,8 +22,8 @@ import jax.numpy as jnp
 from batch_rl.agents.interfaces import NetworkOutput
 from batch_rl.errors import UserError
 from batch_rl.kernels.torso import NatureTorso
-from batch_rl.system.blame import defined_at
 from batch_rl.system.parts import bindable
+from batch_rl.usercode.blame import defined_at
 
 _XAVIER = nn.initializers.xavier_uniform()
 _HE = nn.initializers.he_normal()

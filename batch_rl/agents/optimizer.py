@@ -10,7 +10,7 @@ import optax
 
 from batch_rl.errors import UserError
 from batch_rl.kernels.optimizers import adam, rmsprop
-from batch_rl.system.blame import blaming, defined_at
+from batch_rl.usercode.blame import blaming, defined_at
 
 _ADAMW_DECAY = 1e-4  # optax's default.
 

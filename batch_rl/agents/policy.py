@@ -11,10 +11,10 @@ from batch_rl.agents._model import Model
 from batch_rl.agents.compute import Compute
 from batch_rl.agents.exploration import checked, epsilon_greedy
 from batch_rl.agents.settings import Agent
-from batch_rl.dataset.manifest import EnvironmentSpec
 from batch_rl.kernels.memo import MOST_STATES, empty_memo, with_memo
+from batch_rl.storage.manifest import EnvironmentSpec
 from batch_rl.system.arrays import Array
-from batch_rl.system.blame import blaming
+from batch_rl.usercode.blame import blaming
 
 Weights = Any  # A Flax dictionary of variables. None for an agent without a network.
 

@@ -11,10 +11,10 @@ from batch_rl.agents._gradient import descend, differentiate
 from batch_rl.agents._objective import Objective
 from batch_rl.agents.policy import Policy, Weights
 from batch_rl.agents.settings import Agent
-from batch_rl.dataset.gather import Transitions
 from batch_rl.errors import UserError
 from batch_rl.kernels.fused import IdleRows
-from batch_rl.system.blame import blaming, defined_at
+from batch_rl.sampling.gather import Transitions
+from batch_rl.usercode.blame import blaming, defined_at
 
 # A call with at most this many updates is unrolled. XLA optimises less inside a loop: on its CPU back end, an
 # update there is four times slower.

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from batch_rl.config.flags import Parser
-from batch_rl.system.program import run_program
+from batch_rl.program import run_program
 from batch_rl.training.command import add_training_flags, train_from_flags
 
 __all__: list[str] = []

@@ -7,8 +7,8 @@ from types import ModuleType
 
 from batch_rl.config.flags import Parser
 from batch_rl.errors import UserError, suggest
+from batch_rl.program import run_program
 from batch_rl.system.machine import library_versions
-from batch_rl.system.program import run_program
 
 __all__ = ["main"]
 

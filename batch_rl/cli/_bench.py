@@ -3,13 +3,13 @@
 import argparse
 from typing import Any
 
+from batch_rl.bench.figures_file import read_figures, save_figures
 from batch_rl.config.flags import add_data_flags, add_init_flag, add_run_flags, config_from_flags, positive
-from batch_rl.dataset.discovery import full_path
-from batch_rl.dataset.files import check_output
+from batch_rl.console.progress import ProgressBar
+from batch_rl.console.wording import format_bytes, format_duration
 from batch_rl.errors import UserError
-from batch_rl.system.progress import ProgressBar
-from batch_rl.system.wording import format_bytes, format_duration
-from batch_rl.tools.bench_file import read_figures, save_figures
+from batch_rl.storage.discovery import full_path
+from batch_rl.storage.files import check_output
 
 _RATES = {
     "emulator": ("Emulator, one core", "steps/s"),
@@ -43,7 +43,7 @@ def run(flags: argparse.Namespace) -> None:
         raise UserError(f"--json names a file in {folder}, which is not a folder.")
     if flags.json:
         check_output(full_path(flags.json), ".json")
-    from batch_rl.tools.bench import bench
+    from batch_rl.bench.timing import bench
 
     config = config_from_flags(flags, offline=bool(flags.replay_dir) and not flags.online)
     with ProgressBar() as bar:

@@ -28,7 +28,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    from batch_rl.tools.policies import collect, open_policy
+    from batch_rl.training.saved_policy import collect, open_policy
 
     collect(
         *open_policy(flags.path, flags.iteration, flags.trust),

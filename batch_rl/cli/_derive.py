@@ -3,9 +3,9 @@
 import argparse
 
 from batch_rl.config.flags import LastOne, natural, positive
-from batch_rl.system.output import say
-from batch_rl.system.progress import ProgressBar
-from batch_rl.system.wording import counted
+from batch_rl.console.output import say
+from batch_rl.console.progress import ProgressBar
+from batch_rl.console.wording import counted
 from batch_rl.tools.derive import Wanted, derive_runs
 
 

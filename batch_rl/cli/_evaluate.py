@@ -5,10 +5,10 @@ import json
 import statistics
 
 from batch_rl.config.flags import add_policy_flags, positive
+from batch_rl.console.output import say
+from batch_rl.console.progress import ProgressBar
+from batch_rl.console.wording import on_or_off
 from batch_rl.errors import UserError
-from batch_rl.system.output import say
-from batch_rl.system.progress import ProgressBar
-from batch_rl.system.wording import on_or_off
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +32,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> None:
     from batch_rl.runs.evaluations import keep_evaluation
-    from batch_rl.tools.policies import evaluate, open_policy
+    from batch_rl.training.saved_policy import evaluate, open_policy
 
     policy, received = open_policy(flags.path, flags.iteration, flags.trust)
     with ProgressBar() as bar:

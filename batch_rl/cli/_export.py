@@ -3,10 +3,10 @@
 import argparse
 
 from batch_rl.config.flags import LastOne, add_storage_flag, natural, positive
+from batch_rl.console.output import say
+from batch_rl.console.progress import ProgressBar
 from batch_rl.errors import UserError
 from batch_rl.interop.export import export, publish
-from batch_rl.system.output import say
-from batch_rl.system.progress import ProgressBar
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -3,11 +3,11 @@
 import argparse
 
 from batch_rl.config.flags import add_sticky_flags
-from batch_rl.dataset.discovery import full_path
+from batch_rl.console.progress import ProgressBar
+from batch_rl.console.wording import on_or_off
 from batch_rl.envs.atari import rom_warning
 from batch_rl.interop.import_2019 import import_run
-from batch_rl.system.progress import ProgressBar
-from batch_rl.system.wording import on_or_off
+from batch_rl.storage.discovery import full_path
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

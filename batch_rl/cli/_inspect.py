@@ -5,8 +5,8 @@ import json
 import textwrap
 from typing import Any
 
-from batch_rl.system.wording import format_bytes, numbered, on_or_off, plain
-from batch_rl.tools.inspect import describe_runs
+from batch_rl.console.wording import format_bytes, numbered, on_or_off, plain
+from batch_rl.dataset.summary import describe_runs
 
 _USUAL_OPTIONS: dict[str, list[Any]] = {
     "mode": [None],

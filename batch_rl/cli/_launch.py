@@ -6,12 +6,12 @@ import shlex
 from typing import TYPE_CHECKING, Any
 
 from batch_rl.config.flags import LastOne, add_config_flags, add_wandb_flag, natural, positive
+from batch_rl.console.output import say
+from batch_rl.console.progress import ProgressBar
+from batch_rl.console.wording import counted, format_bytes
 from batch_rl.errors import UserError
 from batch_rl.jobs.request import Request, parse_seeds
 from batch_rl.jobs.slurm_options import SlurmOptions
-from batch_rl.system.output import say
-from batch_rl.system.progress import ProgressBar
-from batch_rl.system.wording import counted, format_bytes
 
 if TYPE_CHECKING:
     from batch_rl.jobs.launch import Launch

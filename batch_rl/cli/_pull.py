@@ -3,13 +3,13 @@
 import argparse
 
 from batch_rl.config.flags import LastOne, add_storage_flag, add_trust_flag, positive
+from batch_rl.console.output import say
+from batch_rl.console.progress import ProgressBar
+from batch_rl.console.wording import counted, format_bytes
 from batch_rl.errors import UserError
-from batch_rl.interop.stores import Flaky, open_store
 from batch_rl.jobs.request import parse_seeds
-from batch_rl.system.output import say
-from batch_rl.system.progress import ProgressBar
-from batch_rl.system.wording import counted, format_bytes
-from batch_rl.tools.pull import Pull
+from batch_rl.publish.pull import Pull
+from batch_rl.publish.stores import Flaky, open_store
 from batch_rl.tools.rebuild import rebuild_runs
 
 

@@ -3,8 +3,8 @@
 import argparse
 
 from batch_rl.config.flags import add_trust_flag
-from batch_rl.system.output import say
-from batch_rl.system.progress import ProgressBar
+from batch_rl.console.output import say
+from batch_rl.console.progress import ProgressBar
 from batch_rl.tools.rebuild import rebuild_runs
 
 

@@ -3,13 +3,13 @@
 import argparse
 
 from batch_rl.config.flags import add_trust_flag
-from batch_rl.dataset.discovery import survey_runs
-from batch_rl.dataset.layout import RunFolder
+from batch_rl.console.output import say
+from batch_rl.console.progress import ProgressBar
+from batch_rl.console.wording import plain
 from batch_rl.errors import UserError
-from batch_rl.system.output import say
-from batch_rl.system.progress import ProgressBar
-from batch_rl.system.wording import plain
-from batch_rl.tools.repair import Plan, repair_run
+from batch_rl.repair import Plan, repair_run
+from batch_rl.storage.discovery import survey_runs
+from batch_rl.storage.layout import RunFolder
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -2,8 +2,8 @@
 
 import argparse
 
-from batch_rl.system.output import say
-from batch_rl.system.progress import ProgressBar
+from batch_rl.console.output import say
+from batch_rl.console.progress import ProgressBar
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -45,7 +45,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    from batch_rl.tools.report import Outputs, Report  # Loads matplotlib, which --help should not wait for.
+    from batch_rl.report import Outputs, Report  # Loads matplotlib, which --help should not wait for.
 
     outputs = Outputs(flags.output, flags.csv, flags.summary, flags.figures)
     outputs.check()

@@ -3,9 +3,9 @@
 import argparse
 import json
 
+from batch_rl.console.output import say
+from batch_rl.console.wording import plain
 from batch_rl.jobs.status import format_table, read_states
-from batch_rl.system.output import say
-from batch_rl.system.wording import plain
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -3,11 +3,11 @@
 import argparse
 
 from batch_rl.config.flags import add_trust_flag, positive
-from batch_rl.dataset.discovery import survey_runs
-from batch_rl.system.output import say
-from batch_rl.system.progress import ProgressBar
-from batch_rl.system.wording import plain
-from batch_rl.tools.verify import verify_run
+from batch_rl.console.output import say
+from batch_rl.console.progress import ProgressBar
+from batch_rl.console.wording import plain
+from batch_rl.repair.verify import verify_run
+from batch_rl.storage.discovery import survey_runs
 
 _SAMPLE = 10
 

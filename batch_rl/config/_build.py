@@ -23,9 +23,9 @@ from batch_rl.config._statements import Binding, Reference
 from batch_rl.config.given import Given
 from batch_rl.config.settings import ATARI_OPTIONS, Config
 from batch_rl.envs.gym import id_modules
-from batch_rl.system.blame import blaming
-from batch_rl.system.modules import own_sources
 from batch_rl.system.parts import PartBindings
+from batch_rl.usercode.blame import blaming
+from batch_rl.usercode.modules import own_sources
 
 _HORIZON_SCHEDULE = ("Agent.first_update_horizon", "Agent.horizon_decay_period")
 _ONLINE_ONLY = {

@@ -15,11 +15,11 @@ import gin
 
 from batch_rl.config._catalog import PARTS, SETTINGS, our_name
 from batch_rl.config._statements import Binding, Import
-from batch_rl.config.legacy import COMMON_SELECTORS
+from batch_rl.config.dopamine import COMMON_SELECTORS
 from batch_rl.errors import suggest
-from batch_rl.system.blame import defined_at
-from batch_rl.system.modules import Source, checksums, is_library, short_checksum
-from batch_rl.system.trust import Received, import_module, importable
+from batch_rl.usercode.blame import defined_at
+from batch_rl.usercode.modules import Source, checksums, is_library, short_checksum
+from batch_rl.usercode.trust import Received, import_module, importable
 
 _TURN = threading.RLock()  # Runs on different threads take turns. A run inside another's callback nests.
 

@@ -4,12 +4,12 @@ import dataclasses
 from typing import Any
 
 from batch_rl.config.settings import ATARI_OPTIONS, Config, Environment
-from batch_rl.dataset.manifest import NUM_ALE_ACTIONS, EnvironmentSpec, spec_options
+from batch_rl.console.wording import on_or_off
 from batch_rl.envs.atari import STICKY_PROBABILITY, atari_environment, rom_warning
 from batch_rl.envs.gym import gym_environment
 from batch_rl.envs.make_env import with_sticky_actions
 from batch_rl.errors import UserError
-from batch_rl.system.wording import on_or_off
+from batch_rl.storage.manifest import NUM_ALE_ACTIONS, EnvironmentSpec, spec_options
 
 _MAX_EPISODE_STEPS = 27_000
 

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from absl.flags import argparse_flags
 
-from batch_rl.dataset.arguments import as_switch
+from batch_rl.arguments import as_switch
+from batch_rl.console.address import without_secrets
+from batch_rl.console.output import say
 from batch_rl.errors import UserError
-from batch_rl.system.address import without_secrets
-from batch_rl.system.output import say
 
 if TYPE_CHECKING:
     from batch_rl.config.settings import Config

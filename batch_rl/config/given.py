@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from batch_rl.config._statements import ARGUMENTS, FLAG, Binding
-from batch_rl.system.trust import Received
+from batch_rl.usercode.trust import Received
 
 
 @dataclass(frozen=True, kw_only=True)

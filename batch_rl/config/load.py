@@ -7,7 +7,7 @@ from typing import Any
 
 import gin
 
-from batch_rl.config import legacy
+from batch_rl.config import dopamine as legacy
 from batch_rl.config._build import build_config
 from batch_rl.config._catalog import (
     PARTS,
@@ -33,11 +33,11 @@ from batch_rl.config._statements import (
 from batch_rl.config._values import checked_value, read_bare_word
 from batch_rl.config.given import Given
 from batch_rl.config.settings import Config
-from batch_rl.dataset.layout import RunFolder
 from batch_rl.envs.games import parse_game, settle_frame_skip, settle_sticky
 from batch_rl.envs.gym import id_modules
 from batch_rl.errors import suggest
-from batch_rl.system.trust import Received, remember_as_own
+from batch_rl.storage.layout import RunFolder
+from batch_rl.usercode.trust import Received, remember_as_own
 
 LAUNCHES = ".launches"  # The folder in which the launcher keeps its copies of a config.
 

@@ -3,7 +3,7 @@
 from batch_rl.config._catalog import SETTINGS, parameters
 from batch_rl.config._presets import PRESETS
 from batch_rl.config.settings import Config
-from batch_rl.dataset.manifest import EnvironmentSpec
+from batch_rl.storage.manifest import EnvironmentSpec
 
 # The rest of the Runner's settings decide only how long a run is, where it is cut into shards, and how it is computed.
 _COMPARED = ("Agent.", "Optimizer.", "dqn_loss.", "Runner.num_envs", "Environment.terminal_on_life_loss")

@@ -13,10 +13,10 @@ from batch_rl.config._catalog import our_name, selector_of
 from batch_rl.config._presets import CUSTOM, PRESETS
 from batch_rl.config._statements import Reference
 from batch_rl.config.settings import Config
-from batch_rl.dataset.manifest import EnvironmentSpec, Manifest, is_in_colour
 from batch_rl.envs.make_env import evaluation_noops
 from batch_rl.errors import UserError
 from batch_rl.kernels.images import image_axis
+from batch_rl.storage.manifest import EnvironmentSpec, Manifest, is_in_colour
 
 _EARLIER_NAMES = {"expert": "dqn", "rainbow": "c51"}  # What version 0.2 called the runs of these configs.
 _EARLIER_BCQ_PERIOD = 8_000  # Version 0.1's target_update_period.

@@ -7,9 +7,9 @@ from batch_rl.config._catalog import SETTINGS
 from batch_rl.config._own_code import read_so_far
 from batch_rl.config.settings import Config
 from batch_rl.config.settle import without
-from batch_rl.dataset.manifest import EnvironmentSpec
 from batch_rl.envs.gym import is_users_own
 from batch_rl.errors import UserError
+from batch_rl.storage.manifest import EnvironmentSpec
 
 
 def check_reads(config: Config, spec: EnvironmentSpec) -> Config:

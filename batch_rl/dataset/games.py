@@ -10,15 +10,15 @@ from typing import Any, Literal
 
 import numpy as np
 
-from batch_rl.dataset.arguments import Seed, check_gamma, check_positive, seeded
-from batch_rl.dataset.discovery import PathLike, named_folder, subfolders
-from batch_rl.dataset.game_index import GameIndex, GameSteps
-from batch_rl.dataset.index import Run
-from batch_rl.dataset.manifest import NUM_ALE_ACTIONS, differences
+from batch_rl.arguments import Seed, check_gamma, check_positive, seeded
 from batch_rl.dataset.reader import Dataset, check_runs, open_unchecked, read_runs, step_index
-from batch_rl.dataset.subsets import parse_subset
-from batch_rl.dataset.views import GameBatch, GameSequenceBatch
 from batch_rl.errors import UserError, suggest
+from batch_rl.sampling.game_index import GameIndex, GameSteps
+from batch_rl.sampling.index import Run
+from batch_rl.sampling.subsets import parse_subset
+from batch_rl.sampling.views import GameBatch, GameSequenceBatch
+from batch_rl.storage.discovery import PathLike, named_folder, subfolders
+from batch_rl.storage.manifest import NUM_ALE_ACTIONS, differences
 from batch_rl.system.arrays import Array
 
 Weights = Literal["size", "equal"] | Mapping[str, float] | Sequence[float]

@@ -9,19 +9,19 @@ from typing import overload
 
 import numpy as np
 
-from batch_rl.dataset.arguments import Seed, as_switch, check_gamma, check_positive, seeded
-from batch_rl.dataset.copies import find_copies
-from batch_rl.dataset.discovery import PathLike, Paths, find_data
-from batch_rl.dataset.faults import by_cause, missing_errors
-from batch_rl.dataset.index import Preload as Preload
-from batch_rl.dataset.index import Run, StepIndex
-from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.manifest import EnvironmentSpec, Manifest, differences
-from batch_rl.dataset.shard import Shard, StoredEpisode
+from batch_rl.arguments import Seed, as_switch, check_gamma, check_positive, seeded
 from batch_rl.dataset.subset_names import check_millions, check_share, check_stretch
-from batch_rl.dataset.subsets import STRETCHES, Selection, concatenate, parse_subset
-from batch_rl.dataset.views import Batch, Episode, SequenceBatch
 from batch_rl.errors import UserError
+from batch_rl.sampling.index import Preload as Preload
+from batch_rl.sampling.index import Run, StepIndex
+from batch_rl.sampling.subsets import STRETCHES, Selection, concatenate, parse_subset
+from batch_rl.sampling.views import Batch, Episode, SequenceBatch
+from batch_rl.storage.copies import find_copies
+from batch_rl.storage.discovery import PathLike, Paths, find_data
+from batch_rl.storage.faults import by_cause, missing_errors
+from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.manifest import EnvironmentSpec, Manifest, differences
+from batch_rl.storage.shard import Shard, StoredEpisode
 from batch_rl.system.arrays import Array
 
 _FRAME_FIELDS = ("observation_shape", "observation_dtype", "stack_size")

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from batch_rl.dataset.manifest import Manifest, Run
-from batch_rl.dataset.subsets import STRETCHES, Selection
 from batch_rl.errors import UserError
+from batch_rl.sampling.subsets import STRETCHES, Selection
+from batch_rl.storage.manifest import Manifest, Run
 from batch_rl.system.arrays import Array
 
 _SHARDS_IN_2019 = 50  # The number of complete shards in a run of the 2019 dataset.

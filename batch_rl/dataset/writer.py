@@ -7,14 +7,14 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from batch_rl.dataset.arguments import check_positive
-from batch_rl.dataset.discovery import PathLike, full_path
-from batch_rl.dataset.episode import EpisodeLog
-from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.lock import RunLock
-from batch_rl.dataset.manifest import EnvironmentSpec, Manifest, write_manifest
-from batch_rl.dataset.shard_writer import write_shard
+from batch_rl.arguments import check_positive
 from batch_rl.errors import UserError
+from batch_rl.storage.discovery import PathLike, full_path
+from batch_rl.storage.episode import EpisodeLog
+from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.lock import RunLock
+from batch_rl.storage.manifest import EnvironmentSpec, Manifest, write_manifest
+from batch_rl.storage.shard_writer import write_shard
 from batch_rl.system.arrays import Array
 
 

@@ -5,10 +5,10 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from batch_rl.dataset.manifest import EnvironmentSpec
 from batch_rl.envs.atari import AtariEmulator
 from batch_rl.envs.emulator import Emulator, stuck_frames
 from batch_rl.errors import UserError
+from batch_rl.storage.manifest import EnvironmentSpec
 from batch_rl.system.arrays import Array
 
 

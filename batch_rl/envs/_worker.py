@@ -16,11 +16,11 @@ from multiprocessing.connection import Connection
 
 import numpy as np
 
-from batch_rl.dataset.manifest import parse_spec
 from batch_rl.envs.group import Group, slot_dtype
 from batch_rl.errors import UserError
-from batch_rl.system.modules import use_frozen_code
-from batch_rl.system.program import STOP_SIGNALS
+from batch_rl.storage.manifest import parse_spec
+from batch_rl.system.signals import STOP_SIGNALS
+from batch_rl.usercode.modules import use_frozen_code
 
 
 def send(pipe: Connection, message: object) -> None:

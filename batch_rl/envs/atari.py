@@ -11,11 +11,11 @@ from pathlib import Path
 import ale_py
 from ale_py import roms
 
-from batch_rl.dataset.arguments import as_switch, check_at_least, check_positive
-from batch_rl.dataset.manifest import NUM_ALE_ACTIONS, EnvironmentSpec
+from batch_rl.arguments import as_switch, check_at_least, check_positive
 from batch_rl.envs.games import CHANGED_ROMS, parse_game, rom_ids, settle_frame_skip, settle_sticky
 from batch_rl.errors import UserError
 from batch_rl.frames.screens import Mirrored, Screens, screens_for
+from batch_rl.storage.manifest import NUM_ALE_ACTIONS, EnvironmentSpec
 from batch_rl.system.arrays import Array
 
 STICKY_PROBABILITY = 0.25

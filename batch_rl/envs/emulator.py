@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from batch_rl.dataset.manifest import EnvironmentSpec
 from batch_rl.envs.atari import AtariEmulator, check_rom
 from batch_rl.envs.gym import GymEmulator
 from batch_rl.errors import UserError, require
+from batch_rl.storage.manifest import EnvironmentSpec
 from batch_rl.system.arrays import Array
 
 

@@ -4,8 +4,8 @@ import functools
 import re
 from typing import NamedTuple
 
+from batch_rl.console.wording import on_or_off
 from batch_rl.errors import UserError, suggest
-from batch_rl.system.wording import on_or_off
 
 # The games of the 2019 DQN Replay Dataset.
 _GAMES = """

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from batch_rl.dataset.manifest import EnvironmentSpec
 from batch_rl.envs.emulator import Emulator
+from batch_rl.storage.manifest import EnvironmentSpec
 from batch_rl.system.arrays import Array
 
 IDLE, RESET = -1, -2  # Commands that take an action's place in a slot: do nothing, or begin an episode.

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from batch_rl.dataset.manifest import EnvironmentSpec
 from batch_rl.errors import UserError, require
+from batch_rl.storage.manifest import EnvironmentSpec
 from batch_rl.system.arrays import Array
 
 

@@ -5,13 +5,13 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from batch_rl.dataset.arguments import as_switch
-from batch_rl.dataset.manifest import EnvironmentSpec, parse_spec
+from batch_rl.arguments import as_switch
 from batch_rl.dataset.reader import Dataset
 from batch_rl.envs.atari import STICKY_PROBABILITY, check_noops, rom_warning, with_all_actions
 from batch_rl.envs.gym import gym_modules
 from batch_rl.errors import UserError, require
-from batch_rl.system.trust import Received
+from batch_rl.storage.manifest import EnvironmentSpec, parse_spec
+from batch_rl.usercode.trust import Received
 
 _EVALUATION_NOOPS = 30  # Frames, as in the DQN paper.
 

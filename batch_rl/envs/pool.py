@@ -13,10 +13,10 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from batch_rl.dataset.manifest import EnvironmentSpec
 from batch_rl.envs import _worker
 from batch_rl.envs.group import RESET, Group, slot_dtype
 from batch_rl.errors import Crash, UserError
+from batch_rl.storage.manifest import EnvironmentSpec
 from batch_rl.system.arrays import Array
 from batch_rl.system.machine import nameless_file
 

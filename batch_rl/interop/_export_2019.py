@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batch_rl.dataset.compression import compress
-from batch_rl.dataset.discovery import EXPORT_FILE
-from batch_rl.dataset.layout import ROW_FIELDS, shard_file_name
-from batch_rl.dataset.manifest import spec_fields
-from batch_rl.dataset.npy import npy_bytes
 from batch_rl.dataset.reader import Dataset, step_index
-from batch_rl.dataset.shard_writer import frames_header
-from batch_rl.dataset.views import stored_steps
 from batch_rl.interop._old_files import FIRST_SHARD_MARK
+from batch_rl.sampling.views import stored_steps
+from batch_rl.storage.compression import compress
+from batch_rl.storage.discovery import EXPORT_FILE
+from batch_rl.storage.layout import ROW_FIELDS, shard_file_name
+from batch_rl.storage.manifest import spec_fields
+from batch_rl.storage.npy import npy_bytes
+from batch_rl.storage.shard_writer import frames_header
 from batch_rl.system.arrays import Array
 
 _CHUNK_ROWS = 512

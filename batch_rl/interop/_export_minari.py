@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from batch_rl.dataset.discovery import full_path
-from batch_rl.dataset.manifest import spec_fields
+from batch_rl.console.wording import format_bytes
 from batch_rl.dataset.reader import Dataset, step_index
-from batch_rl.dataset.views import Episode
 from batch_rl.errors import UserError, require
-from batch_rl.interop._anonymous import without_absolute_paths
 from batch_rl.interop._minari_writer import write_episodes
-from batch_rl.system.wording import format_bytes
+from batch_rl.publish.anonymous import without_absolute_paths
+from batch_rl.sampling.views import Episode
+from batch_rl.storage.discovery import full_path
+from batch_rl.storage.manifest import spec_fields
 
 if TYPE_CHECKING:
     from minari.data_collector import EpisodeBuffer

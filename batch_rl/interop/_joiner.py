@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from batch_rl.dataset.episode import EpisodeLog
-from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.manifest import NUM_ALE_ACTIONS, EnvironmentSpec, Manifest
-from batch_rl.dataset.shard_writer import frames_header, stream_shard
 from batch_rl.errors import UserError
 from batch_rl.interop._old_files import OTHER_DATA
 from batch_rl.interop._old_shards import OldShard
+from batch_rl.storage.episode import EpisodeLog
+from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.manifest import NUM_ALE_ACTIONS, EnvironmentSpec, Manifest
+from batch_rl.storage.shard_writer import frames_header, stream_shard
 from batch_rl.system.arrays import Array
 
 

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from batch_rl.dataset.discovery import subfolders
-from batch_rl.dataset.files import damaged, parsing
-from batch_rl.dataset.layout import ROW_FIELDS, shard_file_name
-from batch_rl.dataset.manifest import EnvironmentSpec
-from batch_rl.dataset.npy import read_npy_header
-from batch_rl.dataset.shard import MAX_ROWS
 from batch_rl.errors import UserError
+from batch_rl.storage.discovery import subfolders
+from batch_rl.storage.files import damaged, parsing
+from batch_rl.storage.layout import ROW_FIELDS, shard_file_name
+from batch_rl.storage.manifest import EnvironmentSpec
+from batch_rl.storage.npy import read_npy_header
+from batch_rl.storage.shard import MAX_ROWS
 from batch_rl.system.arrays import Array
 
 # In a numbered folder of our d4rl-atari export, this file says that the first row starts an episode.

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batch_rl.dataset.manifest import EnvironmentSpec
 from batch_rl.errors import UserError
 from batch_rl.interop._old_files import FIRST_SHARD_MARK, Scan, frame_chunks
 from batch_rl.interop._old_logger import (
@@ -17,6 +16,7 @@ from batch_rl.interop._old_logger import (
     neighbours,
     rows_before_stale,
 )
+from batch_rl.storage.manifest import EnvironmentSpec
 from batch_rl.system.arrays import Array
 
 

@@ -8,11 +8,11 @@ import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from batch_rl.dataset.discovery import PathLike, full_path
-from batch_rl.dataset.files import WriteError, write_advice
-from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.lock import Busy, RunLock
 from batch_rl.errors import UserError
+from batch_rl.storage.discovery import PathLike, full_path
+from batch_rl.storage.files import WriteError, write_advice
+from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.lock import Busy, RunLock
 
 
 @contextlib.contextmanager

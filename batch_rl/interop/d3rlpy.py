@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from batch_rl.dataset.manifest import is_in_colour
+from batch_rl.console.wording import format_bytes
 from batch_rl.dataset.reader import Dataset
 from batch_rl.errors import UserError, require
+from batch_rl.storage.manifest import is_in_colour
 from batch_rl.system.machine import usable_memory
-from batch_rl.system.wording import format_bytes
 
 __all__ = ["to_episodes"]
 

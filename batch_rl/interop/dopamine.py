@@ -13,13 +13,13 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from batch_rl.dataset.arguments import check_positive
-from batch_rl.dataset.discovery import PathLike
-from batch_rl.dataset.manifest import EnvironmentSpec
+from batch_rl.arguments import check_positive
 from batch_rl.dataset.reader import Dataset
 from batch_rl.dataset.writer import DatasetWriter, custom_environment
 from batch_rl.envs.atari import atari_environment
 from batch_rl.errors import UserError, require
+from batch_rl.storage.discovery import PathLike
+from batch_rl.storage.manifest import EnvironmentSpec
 
 __all__ = ["log_experience", "train_offline"]
 

@@ -5,20 +5,20 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from batch_rl.dataset.arguments import check_positive
-from batch_rl.dataset.copies import copy_note, find_copies
-from batch_rl.dataset.discovery import PathLike, find_data, full_path, named_folder
-from batch_rl.dataset.manifest import Run
+from batch_rl.arguments import check_positive
+from batch_rl.console.wording import counted, format_bytes, numbered
 from batch_rl.dataset.reader import Dataset, open_runs, step_index
-from batch_rl.dataset.shard import MAX_ROWS
 from batch_rl.errors import UserError
-from batch_rl.interop._card import SUBSET_WARNING, subset_of
 from batch_rl.interop._export_2019 import Exported, export_2019
-from batch_rl.interop._export_compact import export_to_folder, export_to_store, places_of
 from batch_rl.interop._export_minari import dataset_id, export_minari
 from batch_rl.interop._staging import staged_folder
-from batch_rl.interop.stores import FolderStore, WritableStore, open_store
-from batch_rl.system.wording import counted, format_bytes, numbered
+from batch_rl.publish.card import SUBSET_WARNING, subset_of
+from batch_rl.publish.compact import export_to_folder, export_to_store, places_of
+from batch_rl.publish.stores import FolderStore, WritableStore, open_store
+from batch_rl.storage.copies import copy_note, find_copies
+from batch_rl.storage.discovery import PathLike, find_data, full_path, named_folder
+from batch_rl.storage.manifest import Run
+from batch_rl.storage.shard import MAX_ROWS
 
 _D4RL_FOLDERS = {"mixed": 1, "medium": 10, "expert": 50}
 _DECISION_TRANSFORMER_ROWS = 100_000

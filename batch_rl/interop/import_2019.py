@@ -5,11 +5,7 @@ import itertools
 from collections.abc import Callable
 from pathlib import Path
 
-from batch_rl.dataset.discovery import EXPORT_FILE, PathLike, named_folder
-from batch_rl.dataset.files import damaged, parsing
-from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.limits import parse_json, read_json_bytes
-from batch_rl.dataset.manifest import EnvironmentSpec, Manifest, check_counts, parse_spec, write_manifest
+from batch_rl.console.wording import on_or_off
 from batch_rl.envs.atari import atari_environment
 from batch_rl.envs.games import parse_game
 from batch_rl.errors import UserError
@@ -17,7 +13,11 @@ from batch_rl.interop._joiner import ImportReport, Joiner
 from batch_rl.interop._old_files import Files, count_frames, find_old_shards, scan_shard
 from batch_rl.interop._old_shards import put_in_order
 from batch_rl.interop._staging import staged_folder
-from batch_rl.system.wording import on_or_off
+from batch_rl.storage.discovery import EXPORT_FILE, PathLike, named_folder
+from batch_rl.storage.files import damaged, parsing
+from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.limits import parse_json, read_json_bytes
+from batch_rl.storage.manifest import EnvironmentSpec, Manifest, check_counts, parse_spec, write_manifest
 
 _MISSING = (
     "raw_reward",

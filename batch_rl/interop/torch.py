@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from batch_rl.dataset.arguments import Seed, check_at_least, check_gamma, check_positive, seeded
-from batch_rl.dataset.game_index import GameIndex
+from batch_rl.arguments import Seed, check_at_least, check_gamma, check_positive, seeded
 from batch_rl.dataset.games import Games, Weights, game_index, game_shares
-from batch_rl.dataset.index import StepIndex
 from batch_rl.dataset.reader import Dataset, step_index
-from batch_rl.dataset.shard import Shard
-from batch_rl.dataset.shared import reserve
 from batch_rl.errors import UserError, require
+from batch_rl.sampling.game_index import GameIndex
+from batch_rl.sampling.index import StepIndex
+from batch_rl.storage.shard import Shard
+from batch_rl.storage.shared import reserve
 from batch_rl.system.arrays import Array
 
 __all__ = ["GameSampler", "SequenceDataset", "TransitionDataset"]

@@ -4,14 +4,14 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.lock import is_alive, read_status
-from batch_rl.dataset.manifest import Run, read_manifest
+from batch_rl.console.wording import counted
 from batch_rl.errors import UserError
 from batch_rl.jobs._job import Job
 from batch_rl.jobs.status import read_state
 from batch_rl.runs.survey import is_kept_as_data
-from batch_rl.system.wording import counted
+from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.lock import is_alive, read_status
+from batch_rl.storage.manifest import Run, read_manifest
 
 
 def names_its_shards(subset: str) -> bool:

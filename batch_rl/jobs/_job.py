@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypedDict, Unpack, cast, get_type_hints
 
-from batch_rl.dataset.files import output_file
-from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.lock import is_copy, place_of
+from batch_rl.storage.files import output_file
+from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.lock import is_copy, place_of
 
 _MAX_RECORD_BYTES = 2**20
 

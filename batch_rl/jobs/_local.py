@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from rich.live import Live
 from rich.text import Text
 
+from batch_rl.console.output import say
 from batch_rl.jobs._job import Job, update_record
 from batch_rl.jobs._supervisor import Supervisor
 from batch_rl.jobs.resources import Slots
 from batch_rl.jobs.status import format_table, read_state
 from batch_rl.system.gpus import Gpus
-from batch_rl.system.output import say
-from batch_rl.system.program import stop_on_signals
+from batch_rl.system.signals import stop_on_signals
 
 _PLAIN_SECONDS = 60  # The time between tables when the output is not a terminal.
 

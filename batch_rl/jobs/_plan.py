@@ -19,9 +19,6 @@ from batch_rl.config.load import load_config, shorthands
 from batch_rl.config.settings import Config
 from batch_rl.config.settle import settle
 from batch_rl.config.text import gin_text
-from batch_rl.dataset.discovery import full_path, runs_under, subfolders
-from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.manifest import EnvironmentSpec, Manifest, Run, read_manifest
 from batch_rl.dataset.reader import open_runs, read_runs
 from batch_rl.envs.games import GAMES, parse_game
 from batch_rl.errors import UserError
@@ -34,10 +31,13 @@ from batch_rl.runs.identity import existing_run, finished_so_far, run_folder
 from batch_rl.runs.policies import load_policy
 from batch_rl.runs.store import plan_resume
 from batch_rl.runs.survey import has_results
-from batch_rl.system.modules import FROZEN_CODE, frozen_code, short_checksum
+from batch_rl.storage.discovery import full_path, runs_under, subfolders
+from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.manifest import EnvironmentSpec, Manifest, Run, read_manifest
 from batch_rl.training.parents import check_environment
 from batch_rl.training.run import build_trainer
 from batch_rl.training.trainer import Trainer
+from batch_rl.usercode.modules import FROZEN_CODE, frozen_code, short_checksum
 
 
 class _Game(NamedTuple):

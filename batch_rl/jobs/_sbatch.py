@@ -16,7 +16,7 @@ from batch_rl.jobs._local import mark_launched
 from batch_rl.jobs._queue import ask, queued_jobs
 from batch_rl.jobs._slurm import Task
 from batch_rl.jobs.slurm_options import SlurmOptions, clean_environment
-from batch_rl.system.modules import same_batch_rl
+from batch_rl.usercode.modules import same_batch_rl
 
 _DEFAULT_ARRAY_SIZE = 1001  # Slurm's default MaxArraySize.
 

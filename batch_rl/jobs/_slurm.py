@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from batch_rl.dataset.lock import read_status
+from batch_rl.console.wording import format_duration
 from batch_rl.errors import UserError, require
 from batch_rl.jobs._job import Job, update_record
 from batch_rl.jobs._supervisor import Supervisor
 from batch_rl.jobs.resources import Slots
 from batch_rl.jobs.status import read_state
 from batch_rl.runs.metrics import read_metrics
+from batch_rl.storage.lock import read_status
 from batch_rl.system.gpus import Gpus, find_gpus, slurm_gave_gpus, why_unusable
 from batch_rl.system.machine import usable_cores
-from batch_rl.system.wording import format_duration
 
 _MAX_IDLE_TIMEOUTS = 2
 _SIGNAL_SLACK_SECONDS = 60  # Slurm may send its warning this much earlier than asked.

@@ -11,14 +11,15 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from batch_rl.dataset.files import write_failed
 from batch_rl.jobs._data import changed_data
 from batch_rl.jobs._job import Job, update_record
 from batch_rl.jobs.resources import Slots
+from batch_rl.program import LAUNCHER_PIPE, REFUSED
+from batch_rl.storage.files import write_failed
 from batch_rl.system.gpus import RUNS_PER_DEVICE, Gpus
 from batch_rl.system.machine import CORES_PER_RUN, RUNS_PER_HOST, core_ids, usable_cores
-from batch_rl.system.modules import same_batch_rl
-from batch_rl.system.program import LAUNCHER_PIPE, REFUSED, STOP_SIGNALS
+from batch_rl.system.signals import STOP_SIGNALS
+from batch_rl.usercode.modules import same_batch_rl
 
 _POLL_SECONDS = 0.2
 _STOP_SECONDS = 30  # A job gets this long to finish a commit before it is killed.

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from batch_rl import agents
-from batch_rl.dataset.discovery import full_path
 from batch_rl.errors import UserError
 from batch_rl.jobs.request import Request
+from batch_rl.storage.discovery import full_path
 
 _MAX_COMBINATIONS = 1000
 _MAX_NAME_BYTES = 255  # Of a folder, on most file systems.

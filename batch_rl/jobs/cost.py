@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from batch_rl.dataset.episode import EpisodeLog
-from batch_rl.dataset.layout import SHARD_FIELDS
-from batch_rl.dataset.manifest import EnvironmentSpec
 from batch_rl.envs.emulator import Emulator
+from batch_rl.storage.episode import EpisodeLog
+from batch_rl.storage.layout import SHARD_FIELDS
+from batch_rl.storage.manifest import EnvironmentSpec
 
 if TYPE_CHECKING:
     from batch_rl.config.settings import Config

@@ -5,7 +5,8 @@ import shlex
 
 from batch_rl.config.load import LAUNCHES
 from batch_rl.config.unread import refuse_unread
-from batch_rl.dataset.files import output_file
+from batch_rl.console.progress import OnProgress
+from batch_rl.console.wording import counted
 from batch_rl.errors import UserError
 from batch_rl.frames.native import slowness_note
 from batch_rl.jobs import _sbatch
@@ -19,9 +20,8 @@ from batch_rl.jobs.resources import plan_slots
 from batch_rl.jobs.slurm_options import SlurmOptions
 from batch_rl.runs.identity import run_folder
 from batch_rl.runs.wandb_log import import_wandb, is_behind
+from batch_rl.storage.files import output_file
 from batch_rl.system.gpus import Gpus, find_gpus, refuse_fallback
-from batch_rl.system.progress import OnProgress
-from batch_rl.system.wording import counted
 
 
 class Launch:

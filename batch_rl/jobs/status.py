@@ -6,18 +6,18 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from batch_rl.dataset.discovery import SURVEY_DEPTH, PathLike, full_path, run_folders
-from batch_rl.dataset.faults import by_cause, missing_errors, unlisted_error
-from batch_rl.dataset.files import FileError, damaged
-from batch_rl.dataset.layout import RunFolder, numbered_files
-from batch_rl.dataset.lock import is_alive, read_status
-from batch_rl.dataset.manifest import read_manifest
+from batch_rl.console.wording import format_duration, plain
 from batch_rl.errors import UserError
 from batch_rl.jobs._job import JobRecord, read_record
 from batch_rl.jobs._queue import queued_jobs
 from batch_rl.jobs.request import MAX_JOBS
 from batch_rl.runs.metrics import read_metrics
-from batch_rl.system.wording import format_duration, plain
+from batch_rl.storage.discovery import SURVEY_DEPTH, PathLike, full_path, run_folders
+from batch_rl.storage.faults import by_cause, missing_errors, unlisted_error
+from batch_rl.storage.files import FileError, damaged
+from batch_rl.storage.layout import RunFolder, numbered_files
+from batch_rl.storage.lock import is_alive, read_status
+from batch_rl.storage.manifest import read_manifest
 
 _SILENT_SECONDS = 900  # A live run that takes no step for this long is stalled.
 _TAIL_BYTES = 8192

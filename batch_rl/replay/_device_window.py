@@ -10,13 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from batch_rl.agents.settings import Agent
-from batch_rl.dataset.gather import Gathered
-from batch_rl.dataset.manifest import EnvironmentSpec
-from batch_rl.dataset.step_table import StepTable
 from batch_rl.frames.tiles import Cutter, Tiling
 from batch_rl.replay.device import DeviceRing, check_images
 from batch_rl.replay.source import Draw
 from batch_rl.replay.window import Window
+from batch_rl.sampling.gather import Gathered
+from batch_rl.sampling.step_table import StepTable
+from batch_rl.storage.manifest import EnvironmentSpec
 from batch_rl.system.arrays import Array
 
 _STEPS_AT_ONCE = 1024

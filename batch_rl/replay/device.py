@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from batch_rl.agents.update import Lookup
-from batch_rl.dataset.manifest import EnvironmentSpec
 from batch_rl.frames.tiles import Cut, NoRoom, TiledFrames, Tiling, check_room
+from batch_rl.storage.manifest import EnvironmentSpec
 from batch_rl.system.arrays import Array
 from batch_rl.system.gpus import RUNS_PER_DEVICE
 from batch_rl.system.machine import spare_memory

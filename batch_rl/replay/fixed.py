@@ -6,17 +6,17 @@ import jax
 import numpy as np
 
 from batch_rl.agents.settings import Agent
-from batch_rl.dataset.decoded import Decoded, decode
-from batch_rl.dataset.gather import Gathered
+from batch_rl.console.output import say
+from batch_rl.console.progress import ProgressBar
 from batch_rl.dataset.reader import Dataset, Preload, step_index
 from batch_rl.frames.tiles import NoRoom
 from batch_rl.replay.device import DeviceFrames, check_images, streaming_note
 from batch_rl.replay.source import Draw
+from batch_rl.sampling.decoded import Decoded, decode
+from batch_rl.sampling.gather import Gathered
 from batch_rl.system.arrays import Array
 from batch_rl.system.machine import spare_memory
-from batch_rl.system.output import say
-from batch_rl.system.program import StopFlag
-from batch_rl.system.progress import ProgressBar
+from batch_rl.system.signals import StopFlag
 
 
 class FixedReplay:

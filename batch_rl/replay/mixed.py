@@ -7,10 +7,10 @@ import jax
 import numpy as np
 
 from batch_rl.agents.settings import Agent
-from batch_rl.dataset.gather import Gathering, Transitions
 from batch_rl.replay.fixed import FixedReplay
 from batch_rl.replay.source import Draw
 from batch_rl.replay.uniform import UniformReplay
+from batch_rl.sampling.gather import Gathering, Transitions
 from batch_rl.system.arrays import Array
 
 

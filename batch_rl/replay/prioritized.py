@@ -6,11 +6,11 @@ import jax
 import numpy as np
 
 from batch_rl.agents.settings import Agent
-from batch_rl.dataset.episode import EpisodeLog
 from batch_rl.replay._sum_tree import SumTree
 from batch_rl.replay.source import Draw
 from batch_rl.replay.uniform import UniformReplay
 from batch_rl.runs.checkpoints import Checkpoint
+from batch_rl.storage.episode import EpisodeLog
 from batch_rl.system.arrays import Array
 
 

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batch_rl.config.settings import Config
-from batch_rl.dataset.copies import copy_note, find_copies
-from batch_rl.dataset.discovery import PathLike, find_data, named_folder
-from batch_rl.dataset.index import Run
-from batch_rl.dataset.layout import RunFolder
+from batch_rl.console.wording import counted
 from batch_rl.dataset.reader import Dataset, open_runs, step_index, take_subset
 from batch_rl.errors import UserError
 from batch_rl.runs.identity import finished_so_far
-from batch_rl.system.wording import counted
+from batch_rl.sampling.index import Run
+from batch_rl.storage.copies import copy_note, find_copies
+from batch_rl.storage.discovery import PathLike, find_data, named_folder
+from batch_rl.storage.layout import RunFolder
 
 
 class SelectedData(NamedTuple):

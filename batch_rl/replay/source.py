@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from batch_rl.agents.update import Lookup
-from batch_rl.dataset.gather import Gathering
+from batch_rl.sampling.gather import Gathering
 from batch_rl.system.arrays import Array
 
 

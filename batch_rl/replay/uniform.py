@@ -6,15 +6,15 @@ import jax
 import numpy as np
 
 from batch_rl.agents.settings import Agent
-from batch_rl.dataset.gather import Gather
-from batch_rl.dataset.manifest import EnvironmentSpec
+from batch_rl.console.output import say
 from batch_rl.frames.tiles import NoRoom
 from batch_rl.replay._device_window import DeviceWindow
 from batch_rl.replay.device import streaming_note
 from batch_rl.replay.source import Draw
 from batch_rl.replay.window import Window
+from batch_rl.sampling.gather import Gather
+from batch_rl.storage.manifest import EnvironmentSpec
 from batch_rl.system.arrays import Array
-from batch_rl.system.output import say
 
 
 class UniformReplay(Window):

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batch_rl.dataset.episode import BlockEpisode, EpisodeLog
-from batch_rl.dataset.gather import Pick
-from batch_rl.dataset.shard import Shard, StoredEpisode
 from batch_rl.runs.checkpoints import Checkpoint
+from batch_rl.sampling.gather import Pick
+from batch_rl.storage.episode import BlockEpisode, EpisodeLog
+from batch_rl.storage.shard import Shard, StoredEpisode
 from batch_rl.system.arrays import Array
 
 

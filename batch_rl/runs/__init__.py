@@ -1,1 +1,1 @@
-"""A run folder's own files: commits, checkpoints, policies and metrics. Shards belong to `dataset`."""
+"""A run folder's own files: commits, checkpoints, policies and metrics. Shards belong to `storage`."""

@@ -8,13 +8,13 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from batch_rl.dataset.files import damaged
-from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.manifest import Manifest, manifest_text, parse_manifest
 from batch_rl.errors import UserError
 from batch_rl.runs.experiment import same_run
 from batch_rl.runs.metrics import Record
 from batch_rl.runs.saved import Saved, load, save
+from batch_rl.storage.files import damaged
+from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.manifest import Manifest, manifest_text, parse_manifest
 from batch_rl.system.arrays import Array
 
 

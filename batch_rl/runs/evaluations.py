@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from batch_rl.dataset.files import output_file, parsing
-from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.manifest import Manifest, read_manifest
 from batch_rl.errors import UserError
 from batch_rl.runs.metrics import Record, read_metrics
 from batch_rl.runs.policies import SavedPolicy, load_policy
-from batch_rl.system.modules import short_checksum
+from batch_rl.storage.files import output_file, parsing
+from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.manifest import Manifest, read_manifest
+from batch_rl.usercode.modules import short_checksum
 
 _MAX_BYTES = 16 * 2**20
 

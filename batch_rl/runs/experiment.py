@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from batch_rl.dataset.manifest import Manifest
+from batch_rl.storage.manifest import Manifest
 
 # These may change when a run is resumed, since they change nothing that is logged or learned. The compute
 # path, precision and determinism change rounding, and are reported with the other changes of platform. The

@@ -5,14 +5,14 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from batch_rl.dataset.discovery import SEARCH_DEPTH, PathLike, full_path, runs_under
-from batch_rl.dataset.faults import unlisted_error
-from batch_rl.dataset.files import damaged
-from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.manifest import Manifest, differences
 from batch_rl.errors import UserError
 from batch_rl.runs.experiment import experiment_settings
 from batch_rl.runs.survey import read_finished
+from batch_rl.storage.discovery import SEARCH_DEPTH, PathLike, full_path, runs_under
+from batch_rl.storage.faults import unlisted_error
+from batch_rl.storage.files import damaged
+from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.manifest import Manifest, differences
 
 
 def run_folder(base_dir: PathLike | None) -> RunFolder:

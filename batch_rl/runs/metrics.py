@@ -8,10 +8,10 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from batch_rl.dataset.files import atomic_write, write_failed
-from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.metrics_file import Record as Record
-from batch_rl.dataset.metrics_file import read_metrics as read_metrics
+from batch_rl.storage.files import atomic_write, write_failed
+from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.metrics_file import Record as Record
+from batch_rl.storage.metrics_file import read_metrics as read_metrics
 
 _RUN_METRICS = re.compile(
     r"iteration|steps|epsilon|updates(_per_second)?|seconds(_by_part)?|train_(steps|episodes|return|steps_per_second)"

@@ -6,7 +6,7 @@ The manifest records the platform of every iteration.
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from batch_rl.dataset.manifest import differences
+from batch_rl.storage.manifest import differences
 from batch_rl.system.machine import allotted_cores, cpu_name, library_versions
 
 if TYPE_CHECKING:

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from batch_rl.config.text import gin_text, split_gin_text
-from batch_rl.dataset.discovery import PathLike, find_run, full_path
-from batch_rl.dataset.files import damaged, parsing
-from batch_rl.dataset.layout import RunFolder, iteration_of, numbered_files, run_of
-from batch_rl.dataset.manifest import EnvironmentSpec, format_of, parse_spec, read_manifest, spec_fields
 from batch_rl.errors import UserError
 from batch_rl.runs.checkpoints import load_checkpoint
 from batch_rl.runs.saved import Saved, load, named_arrays, save
+from batch_rl.storage.discovery import PathLike, find_run, full_path
+from batch_rl.storage.files import damaged, parsing
+from batch_rl.storage.layout import RunFolder, iteration_of, numbered_files, run_of
+from batch_rl.storage.manifest import EnvironmentSpec, format_of, parse_spec, read_manifest, spec_fields
 
 if TYPE_CHECKING:
     from batch_rl.agents.policy import Policy, Weights

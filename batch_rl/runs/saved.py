@@ -7,15 +7,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from batch_rl.dataset.files import atomic_write, parsing
-from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.manifest import (
+from batch_rl.errors import UserError
+from batch_rl.storage.files import atomic_write, parsing
+from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.manifest import (
     check_version,
 )
-from batch_rl.dataset.npy import json_array, parse_json_array, read_archive, write_archive
-from batch_rl.errors import UserError
+from batch_rl.storage.npy import json_array, parse_json_array, read_archive, write_archive
 from batch_rl.system.arrays import Array
-from batch_rl.system.modules import short_checksum
+from batch_rl.usercode.modules import short_checksum
 
 if TYPE_CHECKING:
     pass

@@ -4,8 +4,8 @@ import filecmp
 import itertools
 from pathlib import Path
 
-from batch_rl.dataset.files import move_file
-from batch_rl.dataset.layout import RunFolder
+from batch_rl.storage.files import move_file
+from batch_rl.storage.layout import RunFolder
 
 
 def set_aside(folder: RunFolder, path: Path) -> Path:

@@ -12,13 +12,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from batch_rl.dataset.episode import EpisodeLog
-from batch_rl.dataset.faults import by_cause
-from batch_rl.dataset.files import atomic_write, command_for
-from batch_rl.dataset.layout import RunFolder, numbered_files
-from batch_rl.dataset.lock import RunLock
-from batch_rl.dataset.manifest import Manifest, ShardInfo, write_manifest
-from batch_rl.dataset.shard_writer import write_shard
+from batch_rl.console.output import say
+from batch_rl.console.wording import numbered
 from batch_rl.errors import UserError
 from batch_rl.runs.checkpoints import Checkpoint, load_checkpoint, save_checkpoint
 from batch_rl.runs.metrics import Record
@@ -26,9 +21,14 @@ from batch_rl.runs.platform import changes
 from batch_rl.runs.policies import load_policy
 from batch_rl.runs.set_aside import install, set_aside
 from batch_rl.runs.survey import Survey, has_results, is_kept_as_data, survey
+from batch_rl.storage.episode import EpisodeLog
+from batch_rl.storage.faults import by_cause
+from batch_rl.storage.files import atomic_write, command_for
+from batch_rl.storage.layout import RunFolder, numbered_files
+from batch_rl.storage.lock import RunLock
+from batch_rl.storage.manifest import Manifest, ShardInfo, write_manifest
+from batch_rl.storage.shard_writer import write_shard
 from batch_rl.system.arrays import Array
-from batch_rl.system.output import say
-from batch_rl.system.wording import numbered
 
 
 def plan_resume(folder: RunFolder, manifest: Manifest, num_iterations: int) -> Survey:

@@ -4,15 +4,15 @@ import contextlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from batch_rl.dataset.files import FileError
-from batch_rl.dataset.layout import RunFolder, iteration_of, numbered_files
-from batch_rl.dataset.manifest import Manifest, read_manifest
-from batch_rl.dataset.shard import Shard
-from batch_rl.dataset.verify import collecting, verify_shard
 from batch_rl.errors import UserError
 from batch_rl.runs.checkpoints import Checkpoint, load_checkpoint, manifest_in_checkpoint
 from batch_rl.runs.experiment import same_run
 from batch_rl.runs.metrics import read_metrics
+from batch_rl.storage.files import FileError
+from batch_rl.storage.layout import RunFolder, iteration_of, numbered_files
+from batch_rl.storage.manifest import Manifest, read_manifest
+from batch_rl.storage.shard import Shard
+from batch_rl.storage.verify import collecting, verify_shard
 
 
 def read_finished(folder: RunFolder) -> Manifest:

@@ -1,1 +1,1 @@
-"""The machine and the terminal: cores, memory, GPUs, signals and progress bars. Imports no JAX."""
+"""The machine: its cores, memory, GPUs and signals. Imports no JAX."""

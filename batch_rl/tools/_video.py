@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from PIL import GifImagePlugin, Image
 
-from batch_rl.dataset.files import output_file
 from batch_rl.errors import UserError, require
+from batch_rl.storage.files import output_file
 from batch_rl.system.arrays import Array
 
 

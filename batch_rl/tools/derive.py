@@ -10,13 +10,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batch_rl.dataset.compression import crc32
-from batch_rl.dataset.discovery import PathLike, full_path, named_folder
-from batch_rl.dataset.episode import EpisodeLog
-from batch_rl.dataset.index import Run
-from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.lock import RunLock
-from batch_rl.dataset.manifest import (
+from batch_rl.console.progress import OnProgress
+from batch_rl.dataset.reader import check_runs, open_runs, read_runs, step_index, take_subset
+from batch_rl.dataset.writer import require_empty
+from batch_rl.envs.emulator import check_playable
+from batch_rl.errors import UserError
+from batch_rl.sampling.index import Run
+from batch_rl.storage.compression import crc32
+from batch_rl.storage.discovery import PathLike, full_path, named_folder
+from batch_rl.storage.episode import EpisodeLog
+from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.lock import RunLock
+from batch_rl.storage.manifest import (
     Manifest,
     differences,
     is_in_colour,
@@ -24,16 +29,11 @@ from batch_rl.dataset.manifest import (
     spec_fields,
     write_manifest,
 )
-from batch_rl.dataset.reader import check_runs, open_runs, read_runs, step_index, take_subset
-from batch_rl.dataset.shard import Shard, StoredEpisode
-from batch_rl.dataset.shard_writer import frames_header, stream_shard
-from batch_rl.dataset.writer import require_empty
-from batch_rl.envs.emulator import check_playable
-from batch_rl.errors import UserError
+from batch_rl.storage.shard import Shard, StoredEpisode
+from batch_rl.storage.shard_writer import frames_header, stream_shard
 from batch_rl.system.machine import library_versions
-from batch_rl.system.progress import OnProgress
-from batch_rl.tools._replayer import OnSteps, Replayer, difference
 from batch_rl.tools._resimulate import Replayed, View
+from batch_rl.tools.replayer import OnSteps, Replayer, difference
 
 _SCREEN_SIZES = range(8, 513)
 

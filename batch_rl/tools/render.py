@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
-from batch_rl.dataset.discovery import PathLike, full_path
+from batch_rl.console.progress import OnProgress
 from batch_rl.dataset.reader import open_runs, read_runs
 from batch_rl.errors import UserError
+from batch_rl.storage.discovery import PathLike, full_path
 from batch_rl.system.arrays import Array
-from batch_rl.system.progress import OnProgress
 from batch_rl.tools._resimulate import resimulate
 from batch_rl.tools._video import write_video
 

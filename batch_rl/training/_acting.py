@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from batch_rl.agents.exploration import draw_actions
-from batch_rl.dataset.manifest import EnvironmentSpec
 from batch_rl.envs.emulator import stuck_frames
 from batch_rl.envs.pool import Pool
+from batch_rl.storage.manifest import EnvironmentSpec
 from batch_rl.system.arrays import Array, aligned_empty
 from batch_rl.system.machine import usable_cores
 

@@ -5,16 +5,16 @@ import numpy as np
 from batch_rl.agents.policy import Memo, Occasion, Policy, Weights
 from batch_rl.config.protocol import describe_protocol
 from batch_rl.config.settings import Config
-from batch_rl.dataset.episode import EpisodeLog
-from batch_rl.dataset.manifest import Manifest
+from batch_rl.console.output import say
+from batch_rl.console.wording import counted
 from batch_rl.envs.pool import Pool
 from batch_rl.runs.checkpoints import Checkpoint
 from batch_rl.runs.metrics import Record
+from batch_rl.storage.episode import EpisodeLog
+from batch_rl.storage.manifest import Manifest
 from batch_rl.system.arrays import Array
 from batch_rl.system.machine import library_versions
-from batch_rl.system.output import say
-from batch_rl.system.program import StopFlag
-from batch_rl.system.wording import counted
+from batch_rl.system.signals import StopFlag
 from batch_rl.training._acting import Chance, Move, count_workers, reset_seeds
 from batch_rl.training._recorder import Recorder
 from batch_rl.training.stopwatch import Stopwatch

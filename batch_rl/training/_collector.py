@@ -4,20 +4,20 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator
 
-from batch_rl.dataset.episode import EpisodeLog
-from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.lock import RunLock
-from batch_rl.dataset.manifest import Manifest, write_manifest
-from batch_rl.dataset.shard_writer import write_shard
+from batch_rl.console.output import say
+from batch_rl.console.progress import ProgressBar
+from batch_rl.console.wording import counted
 from batch_rl.envs.pool import Pool
 from batch_rl.errors import UserError
 from batch_rl.runs.saved import Saved, load, save
 from batch_rl.runs.set_aside import set_aside
+from batch_rl.storage.episode import EpisodeLog
+from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.lock import RunLock
+from batch_rl.storage.manifest import Manifest, write_manifest
+from batch_rl.storage.shard_writer import write_shard
 from batch_rl.system.machine import library_versions
-from batch_rl.system.output import say
-from batch_rl.system.program import StopFlag
-from batch_rl.system.progress import ProgressBar
-from batch_rl.system.wording import counted
+from batch_rl.system.signals import StopFlag
 from batch_rl.training._acting import Chance, count_workers, reset_seeds
 from batch_rl.training._outside_policy import OutsidePolicy
 from batch_rl.training._recorder import Recorder

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from batch_rl.agents.policy import Weights
+from batch_rl.console.output import say
 from batch_rl.envs.make_env import with_noops
 from batch_rl.runs.metrics import Record
 from batch_rl.system.machine import usable_cores
-from batch_rl.system.output import say
-from batch_rl.system.program import StopFlag
+from batch_rl.system.signals import StopFlag
 from batch_rl.training._acting import count_workers
 from batch_rl.training._meter import Meter
 from batch_rl.training.evaluation import SAME_TRAJECTORY, Evaluation

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Mapping
 from types import CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
-from batch_rl.system.modules import is_library, short_checksum
+from batch_rl.usercode.modules import is_library, short_checksum
 
 Fingerprint = dict[str, str]
 

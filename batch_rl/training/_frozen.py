@@ -8,9 +8,6 @@ from batch_rl.config.environment import online_environment
 from batch_rl.config.settings import Config
 from batch_rl.config.settle import is_of_an_earlier_release, settle
 from batch_rl.config.unread import check_reads
-from batch_rl.dataset.discovery import full_path
-from batch_rl.dataset.layout import RunFolder, numbered_files
-from batch_rl.dataset.manifest import Manifest
 from batch_rl.errors import UserError
 from batch_rl.runs.checkpoints import Checkpoint
 from batch_rl.runs.identity import existing_run, finished_so_far
@@ -19,8 +16,11 @@ from batch_rl.runs.policies import load_policy
 from batch_rl.runs.saved import Saved, named_arrays
 from batch_rl.runs.store import Store
 from batch_rl.runs.survey import newest_checkpoint
+from batch_rl.storage.discovery import full_path
+from batch_rl.storage.layout import RunFolder, numbered_files
+from batch_rl.storage.manifest import Manifest
 from batch_rl.system.arrays import Array
-from batch_rl.system.program import StopFlag
+from batch_rl.system.signals import StopFlag
 from batch_rl.training._actor import Actor
 from batch_rl.training.online import OnlineTrainer
 from batch_rl.training.parents import check_policy

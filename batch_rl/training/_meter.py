@@ -4,12 +4,12 @@ import collections
 import time
 
 from batch_rl.config.settings import Runner
-from batch_rl.dataset.lock import RunLock
+from batch_rl.console.output import say
+from batch_rl.console.progress import ProgressBar
+from batch_rl.console.wording import format_duration
 from batch_rl.runs.metrics import Record
-from batch_rl.system.output import say
-from batch_rl.system.program import StopFlag
-from batch_rl.system.progress import ProgressBar
-from batch_rl.system.wording import format_duration
+from batch_rl.storage.lock import RunLock
+from batch_rl.system.signals import StopFlag
 
 _REFRESH_SECONDS = 0.5
 _WINDOW = 40  # The speed is averaged over this many refreshes.

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from batch_rl.dataset.episode import EpisodeLog
-from batch_rl.dataset.manifest import EnvironmentSpec, differences
 from batch_rl.envs.group import IDLE
 from batch_rl.errors import UserError
+from batch_rl.storage.episode import EpisodeLog
+from batch_rl.storage.manifest import EnvironmentSpec, differences
 from batch_rl.system.arrays import Array
 from batch_rl.training._acting import Draws, Move
 from batch_rl.training._fingerprint import Fingerprint, fingerprint, unchanged

@@ -6,12 +6,12 @@ from collections.abc import Container, Iterable
 
 import numpy as np
 
-from batch_rl.dataset.episode import EpisodeLog
 from batch_rl.envs.group import IDLE
 from batch_rl.envs.pool import Pool
 from batch_rl.errors import UserError
+from batch_rl.storage.episode import EpisodeLog
 from batch_rl.system.arrays import Array
-from batch_rl.system.program import StopFlag
+from batch_rl.system.signals import StopFlag
 from batch_rl.training._acting import FrameStacks, Move
 
 

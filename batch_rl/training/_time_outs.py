@@ -2,11 +2,11 @@
 
 import contextlib
 
-from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.manifest import Manifest
-from batch_rl.dataset.shard import Shard
+from batch_rl.console.output import say
 from batch_rl.errors import UserError
-from batch_rl.system.output import say
+from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.manifest import Manifest
+from batch_rl.storage.shard import Shard
 
 
 def remark_on_time_outs(folder: RunFolder, manifest: Manifest, fix: str) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from batch_rl.dataset.discovery import PathLike
 from batch_rl.errors import UserError
+from batch_rl.storage.discovery import PathLike
 from batch_rl.system.gpus import jax_environment
 
 Metrics = dict[str, Any]

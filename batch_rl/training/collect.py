@@ -6,11 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from batch_rl.dataset.arguments import as_switch, check_at_least, check_positive
-from batch_rl.dataset.discovery import PathLike
-from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.lock import RunLock
-from batch_rl.dataset.manifest import EnvironmentSpec, Manifest, differences
+from batch_rl.arguments import as_switch, check_at_least, check_positive
+from batch_rl.console.output import say
 from batch_rl.dataset.reader import Dataset, open_dataset
 from batch_rl.dataset.writer import require_empty
 from batch_rl.envs.atari import atari_environment
@@ -18,7 +15,10 @@ from batch_rl.envs.emulator import check_playable
 from batch_rl.envs.make_env import with_sticky_actions
 from batch_rl.errors import UserError
 from batch_rl.runs.identity import finished_so_far, run_folder
-from batch_rl.system.output import say
+from batch_rl.storage.discovery import PathLike
+from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.lock import RunLock
+from batch_rl.storage.manifest import EnvironmentSpec, Manifest, differences
 from batch_rl.training._collector import PROTOCOL, Collector
 from batch_rl.training._outside_policy import OutsidePolicy
 from batch_rl.training._time_outs import remark_on_time_outs

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batch_rl.agents.policy import Memo, Occasion, Policy, Weights
-from batch_rl.dataset.manifest import EnvironmentSpec
 from batch_rl.envs.group import IDLE
 from batch_rl.envs.pool import Pool
+from batch_rl.storage.manifest import EnvironmentSpec
 from batch_rl.system.arrays import Array
 from batch_rl.system.machine import usable_cores
 from batch_rl.training._acting import Chance, Draws, FrameStacks, count_workers, reset_seeds

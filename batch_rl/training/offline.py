@@ -16,9 +16,7 @@ from batch_rl.config.environment import offline_environment
 from batch_rl.config.settings import Config
 from batch_rl.config.settle import settle
 from batch_rl.config.unread import check_reads
-from batch_rl.dataset.discovery import PathLike
-from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.manifest import Manifest
+from batch_rl.console.wording import counted
 from batch_rl.envs.emulator import check_playable
 from batch_rl.replay.device import device_budget
 from batch_rl.replay.fixed import FixedReplay
@@ -28,9 +26,11 @@ from batch_rl.runs.identity import finished_so_far
 from batch_rl.runs.metrics import Record
 from batch_rl.runs.saved import named_arrays
 from batch_rl.runs.store import Store
+from batch_rl.storage.discovery import PathLike
+from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.manifest import Manifest
 from batch_rl.system.arrays import Array
-from batch_rl.system.program import StopFlag
-from batch_rl.system.wording import counted
+from batch_rl.system.signals import StopFlag
 from batch_rl.training._rounds import Rounds
 from batch_rl.training.parents import Parents
 from batch_rl.training.stopwatch import Stopwatch

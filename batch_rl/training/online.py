@@ -14,8 +14,6 @@ from batch_rl.config.environment import online_environment
 from batch_rl.config.settings import Config
 from batch_rl.config.settle import settle
 from batch_rl.config.unread import check_reads
-from batch_rl.dataset.discovery import PathLike
-from batch_rl.dataset.layout import RunFolder
 from batch_rl.replay.device import device_budget
 from batch_rl.replay.fixed import FixedReplay
 from batch_rl.replay.mixed import MixedReplay
@@ -28,8 +26,10 @@ from batch_rl.runs.identity import finished_so_far
 from batch_rl.runs.metrics import Record
 from batch_rl.runs.saved import named_arrays
 from batch_rl.runs.store import Store
+from batch_rl.storage.discovery import PathLike
+from batch_rl.storage.layout import RunFolder
 from batch_rl.system.arrays import Array
-from batch_rl.system.program import StopFlag
+from batch_rl.system.signals import StopFlag
 from batch_rl.training._actor import Actor
 from batch_rl.training._clock import Clock, RolloutClock
 from batch_rl.training._overlap import can_overlap

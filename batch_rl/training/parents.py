@@ -8,15 +8,15 @@ import batch_rl.agents
 from batch_rl.agents.policy import Policy, Weights
 from batch_rl.config.settings import Config
 from batch_rl.config.text import split_gin_text
-from batch_rl.dataset.discovery import PathLike, full_path
-from batch_rl.dataset.layout import RunFolder, run_of
-from batch_rl.dataset.manifest import EnvironmentSpec, Manifest, differences
+from batch_rl.console.wording import on_or_off
 from batch_rl.dataset.reader import Dataset
 from batch_rl.errors import UserError
 from batch_rl.replay.selection import select_data
 from batch_rl.runs.policies import SavedPolicy, load_policy
 from batch_rl.runs.saved import named_leaves
-from batch_rl.system.wording import on_or_off
+from batch_rl.storage.discovery import PathLike, full_path
+from batch_rl.storage.layout import RunFolder, run_of
+from batch_rl.storage.manifest import EnvironmentSpec, Manifest, differences
 
 # What must agree for frames and actions to mean the same. Sticky actions and time limits may differ.
 _COMPARED = ("observation_shape", "observation_dtype", "stack_size", "frame_skip", "action_names")

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from batch_rl.config.settings import Config
 from batch_rl.config.text import split_gin_text
-from batch_rl.dataset.discovery import subfolders
-from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.manifest import Manifest, read_manifest
 from batch_rl.envs.games import rom_ids
 from batch_rl.errors import UserError
 from batch_rl.runs.experiment import same_run
 from batch_rl.runs.policies import load_policy
+from batch_rl.storage.discovery import subfolders
+from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.manifest import Manifest, read_manifest
 
 _NAMES_READ = 3  # Of the path's last names, as in GAME/AGENT/SEED.
 _LONGEST_GAME = 3  # Words, as in name_this_game.

@@ -7,10 +7,8 @@ import jax
 
 from batch_rl.config.settings import ATARI_OPTIONS, Config
 from batch_rl.config.unread import refuse_unread
-from batch_rl.dataset.discovery import PathLike, named_folder
-from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.lock import RunLock
-from batch_rl.dataset.manifest import Manifest
+from batch_rl.console.output import say
+from batch_rl.console.wording import counted, on_or_off
 from batch_rl.dataset.reader import read_runs
 from batch_rl.envs.gym import atari_note, gym_modules
 from batch_rl.errors import UserError
@@ -19,11 +17,12 @@ from batch_rl.runs.metrics import Record
 from batch_rl.runs.platform import describe_platform
 from batch_rl.runs.store import Store, plan_resume
 from batch_rl.runs.wandb_log import WandbLog, import_wandb
+from batch_rl.storage.discovery import PathLike, named_folder
+from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.lock import RunLock
+from batch_rl.storage.manifest import Manifest
 from batch_rl.system.gpus import find_gpus
-from batch_rl.system.output import say
-from batch_rl.system.program import StopFlag, stop_on_signals
-from batch_rl.system.trust import Received
-from batch_rl.system.wording import counted, on_or_off
+from batch_rl.system.signals import StopFlag, stop_on_signals
 from batch_rl.training._frozen import FrozenTrainer
 from batch_rl.training._loop import Loop, OnIteration
 from batch_rl.training._time_outs import remark_on_time_outs
@@ -31,6 +30,7 @@ from batch_rl.training.offline import OfflineTrainer
 from batch_rl.training.online import OnlineTrainer
 from batch_rl.training.placing import check_placing
 from batch_rl.training.trainer import Trainer
+from batch_rl.usercode.trust import Received
 
 
 def build_trainer(

@@ -8,7 +8,7 @@ from helpers import toy_episode, write_games, write_toy
 
 from batch_rl import DatasetWriter, UserError, atari_environment, make_env, open_dataset, open_games
 from batch_rl.dataset.games import game_index
-from batch_rl.dataset.shard import Shard
+from batch_rl.storage.shard import Shard
 
 ALE_IDS = {"Breakout": [0, 1, 3, 4], "MsPacman": [0, 2, 3, 4, 5, 6, 7, 8, 9], "Pong": list(range(18))}
 

@@ -11,8 +11,8 @@ from helpers import assert_same_steps, run, toy_episode, write_toy
 
 from batch_rl import UserError, open_dataset
 from batch_rl.dataset.reader import take_subset
-from batch_rl.dataset.shared import reserve
 from batch_rl.frames import native
+from batch_rl.storage.shared import reserve
 from batch_rl.system import machine
 
 
@@ -86,7 +86,7 @@ def test_a_table_that_one_process_has_loaded_is_there_for_the_others():
 
 FORK = """
 import os, numpy as np
-from batch_rl.dataset.shared import reserve
+from batch_rl.storage.shared import reserve
 before = len(os.listdir("/dev/fd"))
 shelves = [reserve([{"table": 8}])[0] for _ in range(600)]
 assert len(os.listdir("/dev/fd")) - before < 30

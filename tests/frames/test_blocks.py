@@ -10,8 +10,8 @@ from helpers import flip_byte
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from batch_rl.dataset.compression import compress
 from batch_rl.frames.blocks import BlockFile, BlockReads
+from batch_rl.storage.compression import compress
 
 STRATEGIES = (zlib.Z_DEFAULT_STRATEGY, zlib.Z_FIXED, zlib.Z_HUFFMAN_ONLY, zlib.Z_RLE)
 

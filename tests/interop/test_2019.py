@@ -8,7 +8,7 @@ import pytest
 from helpers import assert_same_steps, cli, digests, manifest, toy_episode, train_offline, write_toy
 
 from batch_rl import UserError, open_dataset
-from batch_rl.dataset.npy import npy_header
+from batch_rl.storage.npy import npy_header
 
 ROWS = 40
 FIELDS = ("observation", "action", "reward", "terminal")

@@ -7,11 +7,11 @@ import pytest
 from helpers import BRIEF, as_flags, cli, toy_episode, train_offline
 
 from batch_rl import DatasetWriter, UserError, custom_environment
-from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.lock import RunLock
-from batch_rl.dataset.manifest import read_manifest, write_manifest
 from batch_rl.jobs._job import update_record
 from batch_rl.jobs.launch import Launch
+from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.lock import RunLock
+from batch_rl.storage.manifest import read_manifest, write_manifest
 
 
 @pytest.fixture

@@ -12,13 +12,13 @@ import pytest
 from helpers import BRIEF, as_flags, cli, digests, flip_byte, manifest, run, train_offline, wait_for
 
 from batch_rl import UserError
-from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.lock import read_status
 from batch_rl.jobs import resources
 from batch_rl.jobs._job import Job
 from batch_rl.jobs._supervisor import Supervisor
 from batch_rl.jobs.request import parse_seeds
 from batch_rl.jobs.resources import Slots, plan_slots
+from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.lock import read_status
 from batch_rl.system.gpus import Gpus
 from batch_rl.system.machine import core_ids
 
@@ -265,7 +265,7 @@ def test_a_crashed_job_is_resumed_a_bounded_number_of_times(tmp_path):
 @pytest.mark.parametrize(("error", "tries"), [("UserError", 1), ("Crash", 2), ("ValueError", 2)])
 def test_a_job_is_tried_again_unless_it_was_refused(tmp_path, error, tries):
     script = (
-        "from batch_rl.errors import *; from batch_rl.system.program import run_program\n"
+        "from batch_rl.errors import *; from batch_rl.program import run_program\n"
         f"def body(): raise {error}('Mend it.')\nrun_program(body)"
     )
     supervisor = Supervisor([job := script_job(tmp_path, script)], Slots(1, 1), Gpus(), max_retries=1)

@@ -8,12 +8,12 @@ import pytest
 from helpers import as_flags, cli, digests, run, wait_for
 
 from batch_rl import UserError
-from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.lock import is_alive, read_status
 from batch_rl.jobs._job import read_record
 from batch_rl.jobs._queue import queued_jobs
 from batch_rl.jobs.slurm_options import SlurmOptions, clean_environment, parse_minutes
 from batch_rl.jobs.status import read_state, read_states
+from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.lock import is_alive, read_status
 from batch_rl.system.machine import CORES_PER_RUN
 
 # Now and not in a test: its import closes logging's streams, which during a test are pytest's.

@@ -8,10 +8,10 @@ import shutil
 import pytest
 from helpers import cli
 
-from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.manifest import read_manifest, write_manifest
 from batch_rl.jobs._job import read_record, update_record
 from batch_rl.jobs.status import read_state, read_states
+from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.manifest import read_manifest, write_manifest
 
 
 @pytest.fixture

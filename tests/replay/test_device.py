@@ -10,7 +10,6 @@ from torsos import STRIDED
 
 from batch_rl import custom_environment, open_dataset
 from batch_rl.agents.settings import Agent
-from batch_rl.dataset.episode import EpisodeLog
 from batch_rl.dataset.reader import take_subset
 from batch_rl.frames import tiles
 from batch_rl.frames.tiles import Cut
@@ -18,7 +17,8 @@ from batch_rl.replay import device
 from batch_rl.replay.fixed import FixedReplay
 from batch_rl.replay.prioritized import PrioritizedReplay
 from batch_rl.replay.uniform import UniformReplay
-from batch_rl.system.program import StopFlag
+from batch_rl.storage.episode import EpisodeLog
+from batch_rl.system.signals import StopFlag
 
 SPEC = custom_environment("toy", (13, 30), 9, stack_size=3)  # Six tiles, most of them cut off.
 ACCELERATOR = "Runner.compute_path=accelerator"

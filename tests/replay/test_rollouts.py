@@ -3,8 +3,8 @@ import pytest
 
 from batch_rl import custom_environment
 from batch_rl.agents.settings import Agent
-from batch_rl.dataset.episode import EpisodeLog
 from batch_rl.replay.rollouts import Rollouts
+from batch_rl.storage.episode import EpisodeLog
 
 SPEC = custom_environment("toy", (2,), 1000, observation_dtype=np.int16, stack_size=3)
 

@@ -3,9 +3,9 @@ from helpers import toy_episode, write_toy
 
 from batch_rl import UserError, open_dataset
 from batch_rl.config.load import load_config
-from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.manifest import Manifest, write_manifest
 from batch_rl.replay.selection import select_data
+from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.manifest import Manifest, write_manifest
 
 
 def test_a_runs_seed_picks_the_subset_that_the_reader_gives_for_that_seed(tmp_path):

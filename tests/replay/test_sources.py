@@ -9,14 +9,14 @@ from scipy.stats import chisquare
 
 from batch_rl import custom_environment, open_dataset
 from batch_rl.agents.settings import Agent
-from batch_rl.dataset.episode import EpisodeLog
-from batch_rl.dataset.manifest import Manifest
 from batch_rl.replay._sum_tree import SumTree
 from batch_rl.replay.fixed import FixedReplay
 from batch_rl.replay.prioritized import PrioritizedReplay
 from batch_rl.replay.uniform import UniformReplay
 from batch_rl.runs.checkpoints import Checkpoint
 from batch_rl.runs.saved import Saved
+from batch_rl.storage.episode import EpisodeLog
+from batch_rl.storage.manifest import Manifest
 
 SPEC = custom_environment("toy", (2,), 1000, observation_dtype=np.int16, stack_size=2)
 

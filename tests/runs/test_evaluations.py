@@ -4,10 +4,10 @@ import shutil
 import pytest
 from helpers import cli, digests, train_tiny
 
-from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.manifest import read_manifest
 from batch_rl.runs.evaluations import read_evaluations
 from batch_rl.runs.metrics import read_metrics
+from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.manifest import read_manifest
 
 
 def kept(root):

@@ -18,8 +18,8 @@ import pytest
 from helpers import FIXTURES, assert_same_weights, cli, digests, metrics, slow, train_offline, train_tiny
 
 from batch_rl import UserError
-from batch_rl.dataset.layout import RunFolder
 from batch_rl.runs.saved import load, save
+from batch_rl.storage.layout import RunFolder
 
 SEQUENCES = int(os.environ.get("BATCH_RL_MISHAPS", "24"))
 OFFLINE = (

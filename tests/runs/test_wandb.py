@@ -16,9 +16,9 @@ from helpers import TINY, cli, digests, metrics, train_tiny
 
 import batch_rl
 from batch_rl import UserError
-from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.manifest import read_manifest
 from batch_rl.runs.wandb_log import WandbLog, import_wandb, is_behind
+from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.manifest import read_manifest
 
 pytestmark = pytest.mark.slow
 

@@ -20,9 +20,9 @@ from helpers import (
 )
 
 from batch_rl import UserError, make_env, open_dataset
-from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.manifest import read_manifest, write_manifest
 from batch_rl.dataset.reader import take_subset
+from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.manifest import read_manifest, write_manifest
 from batch_rl.tools import derive, resimulate
 
 FLAGS = ("--screen_size=32", "--color", "--ram")

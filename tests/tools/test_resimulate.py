@@ -8,14 +8,14 @@ from helpers import assert_same_steps, cli, digests, flip_byte, slow, toy_episod
 from PIL import Image, ImageSequence
 
 from batch_rl import UserError, open_dataset
-from batch_rl.dataset import compression
-from batch_rl.dataset.layout import RunFolder
-from batch_rl.dataset.manifest import read_manifest, write_manifest
-from batch_rl.dataset.shard import Shard, StoredEpisode
 from batch_rl.frames.screens import NativeScreens
+from batch_rl.storage import compression
+from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.manifest import read_manifest, write_manifest
+from batch_rl.storage.shard import Shard, StoredEpisode
 from batch_rl.tools import executed_actions, resimulate
-from batch_rl.tools._replayer import difference
 from batch_rl.tools._resimulate import play_all, read_scripts
+from batch_rl.tools.replayer import difference
 
 REMEMBERING = [
     "Assault",

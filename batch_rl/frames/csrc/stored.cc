@@ -1,4 +1,4 @@
-// Gathers transitions from shards. dataset/stored_gather.py is the other side, and dataset/gather.py says
+// Gathers transitions from shards. sampling/stored_gather.py is the other side, and sampling/gather.py says
 // what a transition is. A shard's tables come from files, so every index is checked.
 #include <algorithm>
 #include <cstring>

@@ -1,0 +1,1 @@
+"""`batch-rl bench`: measures this machine's speed, and projects a whole run from it."""

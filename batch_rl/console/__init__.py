@@ -1,0 +1,1 @@
+"""What a command prints: text, progress bars and the wording of figures."""

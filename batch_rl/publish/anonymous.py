@@ -1,0 +1,47 @@
+"""Removes file paths from what is published, since they reveal the user's name and machine."""
+
+import dataclasses
+import re
+from typing import Any
+
+from batch_rl.storage.manifest import Manifest
+
+REMOVED = "a path, left out"
+
+_QUOTED = re.compile(r"""(['"])(?:\\.|(?!\1).)*\1""")  # A string in a gin value.
+# A folder's name may have spaces, so a path is taken to reach to the end of its text or its quotes.
+_ABSOLUTE = re.compile(r"""(?<![\w.)\]])(?:~\w*/|/(?=[\w.]))[^'"\n]*""")
+
+
+def without_absolute_paths(text: str) -> str:
+    return _ABSOLUTE.sub(REMOVED, text)
+
+
+def anonymous_manifest(manifest: Manifest) -> Manifest:
+    """Returns the manifest without paths. Checksums still identify any policy or data that the run used."""
+    return dataclasses.replace(
+        manifest,
+        agent=without_absolute_paths(manifest.agent),
+        settings={name: _setting(name, value) for name, value in manifest.settings.items()},
+        shards=tuple(
+            dataclasses.replace(shard, platform=_record(shard.platform)) for shard in manifest.shards
+        ),
+    )
+
+
+def _setting(name: str, value: str) -> str:
+    if name == "Runner.behaviour_policy" and value != "None":
+        return repr(REMOVED)
+    return value if name == "Environment.gym_id" else _QUOTED.sub(_unless_path, value)
+
+
+def _unless_path(text: re.Match[str]) -> str:
+    return repr(REMOVED) if re.search(r"[/\\~]", text[0]) else text[0]
+
+
+def _record(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: REMOVED if key == "path" else _record(entry) for key, entry in value.items()}
+    if isinstance(value, list):
+        return [_record(entry) for entry in value]
+    return without_absolute_paths(value) if isinstance(value, str) else value

@@ -1,0 +1,110 @@
+"""What every place that holds a published dataset can do. `open_store` picks the kind for an address."""
+
+import abc
+import contextlib
+from collections.abc import Callable, Generator, Iterator, Sequence
+from pathlib import Path
+from typing import IO
+
+from batch_rl.console.address import without_secrets
+from batch_rl.errors import UserError
+
+CHUNK_BYTES = 2**18
+_MOST_REASON_CHARACTERS = 600
+
+Chunks = Generator[bytes, None, None]
+
+
+class Flaky(UserError):
+    """A transfer failed in a way that another try may not."""
+
+    wait: float | None = None  # The seconds for which the server asked to be left alone.
+
+
+class Spoilt(Flaky):
+    """The bytes so far cannot be continued, so the next try must begin the file again."""
+
+
+class Missing(UserError):
+    """The store was reached, and has no such file."""
+
+
+class Store(abc.ABC):
+    """Reads the files under one address. Every failure is a UserError that names the file and no secret.
+
+    File names are relative to the address, and use forward slashes.
+    """
+
+    def __init__(self, name: str, secrets: Sequence[str] = ()):
+        self.name, self._secrets = name, secrets
+
+    def where(self, name: str) -> str:
+        return f"{self.name}/{name}".removesuffix("/")
+
+    @abc.abstractmethod
+    def read(self, name: str, start: int = 0) -> Chunks:
+        """Yields a file's bytes from `start` on, in chunks. A server may send them without end."""
+
+    def beginning(self, name: str, size: int) -> bytes | None:
+        """Returns a file's first `size` bytes, or None if it is absent."""
+        data = b""
+        try:
+            with contextlib.closing(self.read(name)) as chunks:
+                while len(data) < size and (chunk := next(chunks, b"")):
+                    data += chunk
+        except Missing:
+            return None
+        return data[:size]
+
+    def _read_file(self, name: str, start: int, open_file: Callable[[], IO[bytes]]) -> Chunks:
+        with self._failing("read", name), open_file() as file:
+            file.seek(start)
+            while chunk := file.read(CHUNK_BYTES):
+                yield chunk
+
+    @contextlib.contextmanager
+    def _failing(self, verb: str, name: str) -> Iterator[None]:
+        """Turns any exception into a UserError, or `Flaky` if a retry may help. The libraries share no base class."""
+        try:
+            yield
+        except UserError:
+            raise
+        except Exception as error:
+            kind, reason = self._explain(error, verb)
+            # The library's own exception may hold the whole URL, so a traceback must not show it.
+            raise kind(f"Could not {verb} {self.where(name)}: {reason}.") from None
+
+    def _explain(self, error: Exception, verb: str) -> tuple[type[UserError], str]:
+        """Returns the kind of failure that a library's exception stands for, and its reason in words."""
+        if isinstance(error, FileNotFoundError) and verb == "read":
+            return Missing, "it is not there"
+        is_lasting = isinstance(error, FileNotFoundError | NotADirectoryError | PermissionError | ValueError)
+        return UserError if is_lasting else Flaky, self._quoted(str(error)) or type(error).__name__
+
+    def _quoted(self, text: str) -> str:
+        """Returns a library's or a server's own words, on one line and without secrets."""
+        return " ".join(without_secrets(text, self._secrets).split())[:_MOST_REASON_CHARACTERS].rstrip(".")
+
+
+class WritableStore(Store):
+    """A store that an export can be uploaded to."""
+
+    public_url: str | None = None  # The address that a dataset card can give its readers.
+
+    @abc.abstractmethod
+    def write(self, name: str, data: bytes) -> None:
+        """Uploads a file. It may appear only after `commit`, but never before a file that was written earlier."""
+
+    def commit(self) -> None:
+        """Makes all that was written appear, in a store where `write` does not."""
+
+
+class FolderStore(Store):
+    """A folder to read. An export to one is staged and renamed as a whole, and not written through this."""
+
+    def __init__(self, root: Path):
+        super().__init__(str(root))
+        self.root = root
+
+    def read(self, name: str, start: int = 0) -> Chunks:
+        return self._read_file(name, start, lambda: (self.root / name).open("rb"))

@@ -1,0 +1,116 @@
+"""Checks a whole run: its shards, its policies, and all that a resume needs."""
+
+import contextlib
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+from batch_rl.config.text import split_gin_text
+from batch_rl.console.progress import OnProgress
+from batch_rl.console.wording import counted
+from batch_rl.errors import UserError
+from batch_rl.runs.experiment import fits
+from batch_rl.runs.policies import load_policy
+from batch_rl.runs.survey import is_kept_as_data, read_finished, survey
+from batch_rl.sampling.index import Run
+from batch_rl.storage.discovery import PathLike
+from batch_rl.storage.faults import by_cause, missing_errors, unlisted_error
+from batch_rl.storage.files import damaged
+from batch_rl.storage.layout import RunFolder, numbered_files
+from batch_rl.storage.metrics_file import read_metrics
+from batch_rl.storage.shard import Shard
+from batch_rl.storage.verify import collecting, verify_shard
+from batch_rl.system.machine import usable_cores
+
+
+def verify_run(
+    folder: RunFolder, resimulate: int | str | None, named: PathLike, trust: bool, on_progress: OnProgress
+) -> tuple[str, list[str]]:
+    """Returns a summary of what was checked, and a line for each cause of trouble.
+
+    `resimulate` is how many episodes to play again on the emulator, or "all". `named` is the folder that the user gave.
+    """
+    if not (folder.manifest.exists() or folder.spare_manifest.exists() or folder.iteration_files()):
+        return "not started", []
+    summary = ""
+    problems: list[UserError] = []
+    with collecting(problems):
+        manifest = read_finished(folder)
+        run = folder, manifest
+        summary = f"{counted(len(manifest.shards), 'shard')}, {manifest.num_steps:,} steps"
+        if manifest.source:
+            summary = f"an offline run of {counted(manifest.iterations, 'iteration')}"
+        problems += shard_faults(run, on_progress)
+        if manifest.settings and manifest.iterations and is_kept_as_data(folder, manifest):
+            summary += "; it is kept as data alone, and cannot resume"
+            problems += policy_faults(run) if folder.policies.exists() else ()
+        elif manifest.settings:
+            problems[:] = [*survey(folder, manifest, problems).faults, *policy_faults(run)]
+        problems += filter(None, [unlisted_error(folder, manifest.iterations)])
+        read_metrics(folder)  # A file past its limits would stop a resume.
+        if resimulate is not None and not problems and manifest.shards:
+            summary += _check_episodes(run, resimulate, named, trust, on_progress, problems)
+    return summary, by_cause(folder, problems)
+
+
+def shard_faults(run: Run, on_progress: OnProgress) -> list[UserError]:
+    """Reads every byte of every shard, and returns the problems that it finds."""
+    folder, manifest = run
+    faults: list[UserError] = []
+    pool = ThreadPoolExecutor(min(4, usable_cores()))
+    try:
+        results = pool.map(lambda info: verify_shard(Shard(folder, manifest, info)), manifest.shards)
+        for done, found in enumerate(results, 1):
+            faults += found
+            on_progress(done / len(manifest.shards), f"checking {folder.root}")
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return faults
+
+
+def policy_faults(run: Run) -> list[UserError]:
+    """Finds the policy files that are damaged, and those that the run must have saved but that are missing."""
+    folder, manifest = run
+    faults: list[UserError] = []
+    # A resume may change the period, so each policy's own config says what it was at the time.
+    settings = {manifest.iterations: manifest.settings}
+    for iteration, path in numbered_files(folder.policies):
+        if iteration < manifest.iterations:
+            with collecting(faults):
+                policy = load_policy(path)
+                if policy.iteration != iteration or not fits(
+                    manifest, own := split_gin_text(policy.config_text)[1]
+                ):
+                    raise damaged(path, "it belongs to another run or iteration")
+                settings[iteration] = own
+    periods = {}
+    for iteration, bindings in settings.items():
+        with contextlib.suppress(KeyError, ValueError):
+            periods[iteration] = max(1, int(bindings["Runner.policy_period"]))
+    expected = {manifest.iterations - 1} if manifest.iterations == manifest.planned_iterations else set()
+    for before, after in itertools.pairwise([-1, *sorted(periods)]):
+        both = periods.get(before, periods[after]), periods[after]
+        expected |= {i for i in range(before + 1, after) if not any(i % period for period in both)}
+    given_up = folder.given_up.read_text("utf-8", "replace").split() if folder.given_up.exists() else []
+    absent = (path for path in map(folder.policy, sorted(expected)) if not path.exists())
+    return faults + missing_errors(path for path in absent if path.name not in given_up)
+
+
+def _check_episodes(
+    run: Run,
+    wanted: int | str,
+    named: PathLike,
+    trust: bool,
+    on_progress: OnProgress,
+    problems: list[UserError],
+) -> str:
+    from batch_rl.tools.replayer import check_against_emulator, playing  # Loads ALE.
+
+    episodes = sum(info.episodes for info in run[1].shards)
+    count = min(episodes, wanted) if isinstance(wanted, int) else episodes
+    played = itertools.count(1)
+    with playing(run, named, trust):
+        lines = check_against_emulator(
+            run, count, lambda _: on_progress(next(played) / count, "playing episodes again")
+        )
+    problems += map(UserError, lines)
+    return f"; {count:,} episodes match the emulator"

@@ -1,0 +1,100 @@
+"""Names the folders that runs lie in and learned from. A report is passed around, so no name is an absolute path."""
+
+import collections
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from batch_rl.runs.short_paths import paths_in, public_parts, short_paths, with_short_paths
+from batch_rl.storage.manifest import Manifest, Run
+
+_SEED = re.compile(r"^(run[-_]?\d+|\d\d?)$|[-_]?seed[-_=]?\d+", re.I)
+
+
+class Places(NamedTuple):
+    """Short names without a game or a seed, so that the runs of one experiment share them."""
+
+    folder: str
+    data: tuple[str, ...]  # It is empty if the run has no fixed data.
+    first_policy: str  # It is empty if the run began from fresh weights.
+
+
+class _Place(NamedTuple):
+    """A run's path without its game and seed: `a/cql` for `a/cql/Pong/1`."""
+
+    whole: str  # A game that is only a piece of a folder's name stays, as in `expert_pong`.
+    family: str  # Here that is `expert_GAME`, which other games share.
+
+
+def find_places(runs: Sequence[Run]) -> list[Places]:
+    folders = [[_place(str(folder.root), m.environment.game, m.seed)] for folder, m in runs]
+    data = [
+        [_place(entry["path"], m.environment.game, entry["seed"]) for entry in _data_runs(m)] for _, m in runs
+    ]
+    policies = [[_place(path, m.environment.game, m.seed) for path in _first_policies(m)] for _, m in runs]
+    return [
+        Places(folder[0], own_data, "".join(policy))
+        for folder, own_data, policy in zip(_named(folders), _named(data), _named(policies), strict=True)
+    ]
+
+
+def run_names(roots: Iterable[Path], named: Sequence[Path]) -> dict[Path, str]:
+    """Gives each run its path from the working directory, or else from the `named` folder that holds it."""
+    here = Path.cwd()
+    bases = [] if here == here.parent else [here]
+    bases += [folder.parent for folder in named]
+    shortest, names = short_paths(map(str, roots)), {}
+    for path, short in shortest.items():
+        base = next(base for base in bases if Path(path).is_relative_to(base))
+        length = max(len(Path(path).relative_to(base).parts), short.count("/") + 1)
+        names[path] = "/".join(public_parts(path)[-length:]) or short
+    return {Path(path): name for path, name in _distinct(names).items()}
+
+
+def public_settings(manifests: Sequence[Manifest]) -> list[dict[str, str]]:
+    """Returns each run's gin bindings with short paths. Values that differed still do."""
+    paths = [path for m in manifests for value in m.settings.values() for path in paths_in(value)]
+    short = _distinct(short_paths(paths))
+    return [{name: with_short_paths(value, short) for name, value in m.settings.items()} for m in manifests]
+
+
+def _data_runs(manifest: Manifest) -> list[dict[str, Any]]:
+    return list((manifest.fixed_data or {}).get("runs", ()))
+
+
+def _first_policies(manifest: Manifest) -> list[str]:
+    path = manifest.parents.get("weights", {}).get("path") or (manifest.source or {}).get("initial_weights")
+    return [path] if path else []
+
+
+def _place(path: str, game: str, seed: int | None) -> _Place:
+    parts = list(Path(path).parts)
+    if parts[-1].endswith(".npz"):  # A policy's file stands for its run.
+        del parts[-2 if parts[-2:-1] in (["policies"], ["checkpoints"]) else -1 :]
+    name = re.compile(f"(?<![a-z]){re.escape(game.replace('/', '_'))}(?![a-z])", re.I)
+    *above, last = parts
+    is_seed = last == str(seed) or (last.isdecimal() and any(map(name.fullmatch, above[-1:])))
+    parts = [*above, "" if is_seed else _SEED.sub("", last)]
+    whole = [part for part in parts if not name.fullmatch(part)]
+    return _Place(str(Path(*whole)), str(Path(*(name.sub("GAME", part) for part in whole))))
+
+
+def _named(runs: Sequence[Sequence[_Place]]) -> list[tuple[str, ...]]:
+    """Names each run's places. A family keeps its folder's whole name, unless it has several."""
+    wholes = collections.defaultdict(set)
+    for place in (place for places in runs for place in places):
+        wholes[place.family].add(place.whole)
+    shown = {family: min(own) if len(own) == 1 else family for family, own in wholes.items()}
+    short = _distinct(short_paths(shown.values()))
+    return [tuple(sorted({short[shown[p.family]] for p in places})) for places in runs]
+
+
+def _distinct(names: Mapping[str, str]) -> dict[str, str]:
+    """Numbers the paths that have the same name, as two users' `data` do."""
+    seen: collections.Counter[str] = collections.Counter()
+    distinct = {}
+    for path, name in sorted(names.items()):
+        seen[name] += 1
+        distinct[path] = name if seen[name] == 1 else f"{name} ({seen[name]})"
+    return distinct

@@ -1,0 +1,132 @@
+"""Each game's one scale: the two returns that scores are normalised between. Random play's is 0, a reference's 1."""
+
+import csv
+import functools
+import statistics
+from collections.abc import Sequence
+from importlib import resources
+from typing import NamedTuple
+
+import numpy as np
+
+from batch_rl.envs.emulator import Emulator, stuck_frames
+from batch_rl.envs.gym import gym_modules
+from batch_rl.report._runs import FULL_TIME_LIMIT, RunSummary, group_by
+from batch_rl.storage.manifest import EnvironmentSpec
+
+_RANDOM_STEPS = 10_000
+_PUBLISHED_COLUMNS = {"human": "human", "dqn": "dqn_2019"}
+
+
+class Scale(NamedTuple):
+    random: float | None = None
+    reference: float | None = None
+    problem: str | None = None  # Why scores cannot be normalised, in words that follow "because".
+    data: str = ""  # The data that the reference is of, unless it is a published score.
+    variant: tuple[int | None, int | None] = (None, None)  # The game's mode and difficulty.
+
+    def applied_to(self, run: RunSummary) -> "Scale":
+        if self.problem or _variant(run) == self.variant:
+            return self
+        return Scale(problem="the reference is of another mode or difficulty")
+
+    def normalise(self, score: float) -> float:
+        assert self.random is not None and self.reference is not None and not self.problem
+        return (score - self.random) / (self.reference - self.random)
+
+
+@functools.cache
+def published_scores() -> dict[str, dict[str, float]]:
+    """The figures of scores.csv, by game and column. A figure that was never published is left out."""
+    lines = resources.files(__package__).joinpath("scores.csv").read_text(encoding="utf-8").splitlines()
+    rows = csv.DictReader(line for line in lines if not line.startswith("#"))
+    return {row["game"]: {k: float(v) for k, v in row.items() if v and k != "game"} for row in rows}
+
+
+def scale_for(runs: Sequence[RunSummary], normalize: str) -> Scale:
+    """Returns the scale that all these runs of one game share. Their order does not matter."""
+    runs = sorted(runs, key=_unusualness)
+    if normalize in _PUBLISHED_COLUMNS:
+        return _published_scale(runs[0].manifest.environment, normalize)
+    return _data_scale([run for run in runs if run.data], normalize)
+
+
+def _variant(run: RunSummary) -> tuple[int | None, int | None]:
+    return run.manifest.environment.mode, run.manifest.environment.difficulty
+
+
+def _unusualness(run: RunSummary) -> tuple[bool, bool, int, float, str]:
+    """Sorts first the run whose environment is the most like its data's, and then like the published scores'."""
+    spec = run.manifest.environment
+    limit = spec.max_episode_steps or FULL_TIME_LIMIT
+    return run.changes_the_game, _variant(run) != (None, None), -limit, -spec.sticky_probability, repr(spec)
+
+
+def _published_scale(spec: EnvironmentSpec, normalize: str) -> Scale:
+    whose = "human" if normalize == "human" else "2019 DQN"
+    figures = published_scores().get(spec.game, {}) if spec.kind == "atari" else {}
+    if (reference := figures.get(_PUBLISHED_COLUMNS[normalize])) is None:
+        return Scale(problem=f"no {whose} score is published")
+    random = figures["random"] if "random" in figures else random_return(spec)[0]
+    problem = f"the {whose} score is no better than random play" if reference <= random else None
+    return Scale(random, reference, problem)
+
+
+def _data_scale(runs: Sequence[RunSummary], normalize: str) -> Scale:
+    """The reference is that of the best kind of data. A kind is a folder and a subset, and has a dataset per seed."""
+    if not runs:
+        return Scale(problem="no run of the game has data to be measured against")
+    references = {
+        run: reference
+        for run in runs
+        if _variant(run) == _variant(runs[0]) and (reference := _reference(run, normalize)) is not None
+    }
+    kinds = group_by(references, lambda run: run.data_kind)
+    # Each dataset counts once, however many runs learned from it.
+    means = {
+        name: statistics.fmean(value for _, value in {(run.fingerprints, references[run]) for run in kind})
+        for name, kind in sorted(kinds.items())
+    }
+    best = max(means, key=means.__getitem__, default=None)
+    spec = (kinds[best] if best else runs)[0].manifest.environment
+    if spec.kind == "custom" or gym_modules(spec):  # A report never imports a module that a folder names.
+        return Scale(problem="random play cannot be measured without the environment's own code")
+    random, error = random_return(spec)
+    if not best and runs[0].clipped_data:
+        return Scale(random, None, "imported data has only clipped returns")
+    if not best:
+        return Scale(random, None, "the run does not record that score of its data")
+    problem = "the data is no better than random play" if means[best] - random <= 2 * error else None
+    return Scale(random, means[best], problem, best, _variant(runs[0]))
+
+
+def _reference(run: RunSummary, normalize: str) -> float | None:
+    if run.clipped_data:
+        return None
+    return run.fixed_data_return if normalize == "data" else _best_behaviour(run)
+
+
+def _best_behaviour(run: RunSummary) -> float | None:
+    """The mean training return of the best iteration of each run that logged the data, averaged over those runs."""
+    returns = [entry.get("shard_returns") for entry in run.data["runs"]]
+    if not returns or not all(returns) or "played_game_return" in run.data:  # That data mixes several games.
+        return None
+    return float(np.mean([max(iterations) for iterations in returns]))
+
+
+@functools.cache
+def random_return(spec: EnvironmentSpec) -> tuple[float, float]:
+    """The mean return of seeded random play under these settings, and its standard error."""
+    emulator, rng = Emulator(spec), np.random.default_rng(0)
+    returns: list[float] = []
+    steps = 0
+    while steps < _RANDOM_STEPS or len(returns) < 3:
+        emulator.reset(len(returns))
+        returns.append(0.0)
+        ended = False
+        while not ended:
+            stuck = stuck_frames(spec, rng.random(1)).item()
+            _, reward, ended, _ = emulator.step(int(rng.integers(spec.num_actions)), stuck)
+            returns[-1] += reward
+            steps += 1
+    return float(np.mean(returns)), float(np.std(returns, ddof=1) / np.sqrt(len(returns)))

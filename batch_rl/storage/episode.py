@@ -1,0 +1,161 @@
+"""Episodes as chains of compressed blocks: the unit that is logged, stored and sampled."""
+
+import abc
+import array
+from typing import Any
+
+import numpy as np
+
+from batch_rl.frames.blocks import BlockReads, Stretch
+from batch_rl.storage.compression import Buffer, compress, inflate, inflate_unchecked
+from batch_rl.storage.manifest import EnvironmentSpec
+from batch_rl.system.arrays import Array
+
+BLOCK_ROWS = 16
+RAM_BYTES = 128
+
+
+def count_blocks(rows: Any) -> Any:
+    """Returns how many blocks hold `rows` rows (a number or an array)."""
+    return -(-rows // BLOCK_ROWS)
+
+
+class BlockEpisode(abc.ABC):
+    """An episode whose frames can be read a few at a time.
+
+    Its rows are `stack_size - 1` blank frames, a frame per step, and the frame after the last step.
+    So the state of step t is rows t to t + stack_size - 1.
+    """
+
+    __slots__ = ()
+
+    spec: EnvironmentSpec
+    length: int  # Steps.
+    ended: bool
+    truncated: bool
+    actions: Any  # Indexed by step.
+    rewards: Any
+
+    @abc.abstractmethod
+    def block(self, index: int) -> Buffer:
+        """Returns the uncompressed bytes of a block. It has BLOCK_ROWS rows, or fewer if it is the last."""
+
+    @abc.abstractmethod
+    def last_frame(self) -> Buffer:
+        """Returns the final frame of an ended episode, which no block holds."""
+
+    @abc.abstractmethod
+    def read_later(self, index: int, stretch: Stretch, reads: BlockReads) -> bool:
+        """Queues a part of a block in `reads`. Returns False, and queues nothing, if the block is not compressed."""
+
+    def copy_rows(
+        self, row: int, count: int, out: memoryview, at: int, later: BlockReads | None = None
+    ) -> None:
+        """Copies `count` rows from `row` on into the bytes `out`, starting at byte `at`.
+
+        If `later` is given, the rows of compressed blocks are only queued in it, and `later.run` copies them.
+        """
+        size = self.spec._frame_bytes
+        if self.ended and row + count == self.length + self.spec.stack_size:
+            count -= 1
+            out[at + count * size : at + (count + 1) * size] = self.last_frame()
+        index, first = divmod(row, BLOCK_ROWS)
+        while count:
+            take = min(count, BLOCK_ROWS - first)
+            if not (later and self.read_later(index, (first * size, take * size, at), later)):
+                out[at : at + take * size] = memoryview(self.block(index))[
+                    first * size : (first + take) * size
+                ]
+            index, first, count, at = index + 1, 0, count - take, at + take * size
+
+    def rows(self, row: int, count: int) -> Array:
+        frames = np.empty((count, *self.spec.observation_shape), self.spec.observation_dtype)
+        self.copy_rows(row, count, frames.data.cast("B"), 0)
+        return frames
+
+
+class EpisodeLog(BlockEpisode):
+    """An episode in memory, compressed as it is played. Other threads may read steps already added."""
+
+    def __init__(self, spec: EnvironmentSpec, first_frame: Array, start: bytes = b"", emulator: int = 0):
+        self.spec = spec
+        self.start = start  # The emulator's state before the reset, or the reset seed.
+        self.emulator = emulator
+        self.length = 0
+        self.ended = self.truncated = False
+        self.actions = array.array("i")
+        self.rewards = array.array("f")
+        self.raw_rewards = array.array("f")
+        self.probabilities = array.array("f")
+        self.stuck_frames = array.array("B")
+        self.raw_return = 0.0
+        self.noops = 0  # Frames of no action before the first step.
+        # Whoever logs the episode may fill these, with an entry for each frame: the first, and then one a step.
+        self.lives = array.array("h")
+        self.ram = bytearray()
+        # Finished blocks are gzip members (bytes). The last may be a bytearray that is still filling.
+        self.blocks: list[bytes | bytearray] = []
+        self._filled = 0  # Rows in that bytearray.
+        self._final = b""
+        for _ in range(spec.stack_size - 1):
+            self._add_row(bytes(spec._frame_bytes))
+        self._add_row(first_frame.tobytes())
+
+    def add_step(
+        self,
+        action: int,
+        raw_reward: float,
+        next_frame: Array,
+        *,
+        ended: bool = False,
+        truncated: bool = False,
+        probability: float = float("nan"),
+        stuck_frames: int = 0,
+    ) -> None:
+        self.actions.append(action)
+        self.rewards.append(max(-1.0, min(1.0, raw_reward)) if self.spec.clip_rewards else raw_reward)
+        self.raw_rewards.append(raw_reward)
+        self.probabilities.append(probability)
+        self.stuck_frames.append(stuck_frames)
+        self.raw_return += raw_reward
+        if ended:
+            self._final = compress(next_frame.tobytes())
+            self._seal()
+        else:
+            self._add_row(next_frame.tobytes())
+        # `length` must grow before `ended` is set. Otherwise another thread that is reading the step before could
+        # mistake that step's next frame for the final one.
+        self.length += 1
+        self.truncated = truncated
+        self.ended = ended
+
+    def _add_row(self, frame: bytes) -> None:
+        size = self.spec._frame_bytes
+        if len(frame) != size:
+            raise ValueError(f"a frame has {len(frame)} bytes, not {size}")
+        if not self._filled:
+            self.blocks.append(bytearray(BLOCK_ROWS * size))
+        memoryview(self.blocks[-1])[self._filled * size : (self._filled + 1) * size] = frame
+        self._filled += 1
+        if self._filled == BLOCK_ROWS:
+            self._seal()
+
+    def _seal(self) -> None:
+        if self._filled:
+            self.blocks[-1] = compress(memoryview(self.blocks[-1])[: self._filled * self.spec._frame_bytes])
+            self._filled = 0
+
+    def block(self, index: int) -> Buffer:
+        block = self.blocks[index]
+        if isinstance(block, bytearray):
+            return block
+        return inflate_unchecked(block, BLOCK_ROWS * self.spec._frame_bytes)
+
+    def last_frame(self) -> Buffer:
+        return inflate(self._final)
+
+    def read_later(self, index: int, stretch: Stretch, reads: BlockReads) -> bool:
+        if isinstance(block := self.blocks[index], bytearray):
+            return False
+        reads.from_memory(block, stretch)
+        return True

@@ -1,0 +1,239 @@
+"""One writer per run folder, on any file system, and that writer's live status.
+
+A claim is the file `.lock/<generation>.json`, created exclusively and refreshed by a heartbeat. A successor
+never deletes a dead claim to take its place, which two could do at once: it creates the next generation.
+A writer that was wrongly given up for dead finds the newer generation before it commits anything.
+"""
+
+import contextlib
+import os
+import shutil
+import socket
+import threading
+import time
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+import psutil
+
+from batch_rl.console.output import say
+from batch_rl.errors import UserError
+from batch_rl.storage._claims import Claim, create_claim, list_claims, patiently, read_claim, replace_claim
+from batch_rl.storage.files import write_failed
+from batch_rl.storage.layout import RunFolder
+
+HEARTBEAT_SECONDS = 2.0
+STALE_SECONDS = 90.0  # Longer than NFS caches a file's attributes by default.
+_MOST_ERROR_CHARACTERS = 10_000  # A much larger claim would be taken for a damaged one.
+
+
+class Busy(UserError):
+    """Another process holds the folder, or may."""
+
+
+def read_status(folder: RunFolder) -> Claim | None:
+    """Returns what the latest writer last reported, or None if there has been none.
+
+    The status always has `heartbeat` (a Unix time) and `state`: "running", "finished", "stopped" (by a signal) or
+    "failed" (see `error`). A writer that was killed stays "running": ask `is_alive`. So does one whose claim the
+    file system keeps failing to read, and `unreadable` then has the reason.
+    """
+    try:
+        claims = list_claims(folder.lock)
+    except OSError as error:
+        return _unreadable(error, folder.lock)
+    return _status_in(claims[-1]) if claims else None
+
+
+def _status_in(path: Path) -> Claim:
+    try:
+        claim = read_claim(path)
+        if claim["state"] == "running" and patiently(lambda: is_copy(path.parents[1], claim.get("place"))):
+            claim["state"] = "stopped"  # The claim was copied with the folder, and holds only the original.
+    except FileNotFoundError:
+        return {"state": "stopped", "heartbeat": 0.0}
+    except OSError as error:
+        return _unreadable(error, path)
+    return claim
+
+
+def _unreadable(error: OSError, path: Path) -> Claim:
+    """Returns the status of a claim that cannot be read. If that is for want of permission, its age still counts."""
+    heartbeat = time.time()
+    if isinstance(error, PermissionError):
+        with contextlib.suppress(OSError):
+            heartbeat = path.stat().st_mtime
+    return {"state": "running", "heartbeat": heartbeat, "unreadable": error.strerror or str(error)}
+
+
+def is_alive(status: Claim) -> bool:
+    """Returns whether the writer of `status` is still running.
+
+    A writer on another machine is judged by its heartbeat. On this machine, its process must also still exist.
+    """
+    if status["state"] != "running":
+        return False
+    patience = HEARTBEAT_SECONDS if status.get("unsigned") else STALE_SECONDS
+    beating = time.time() - status["heartbeat"] < patience
+    if status.get("machine") != _machine():
+        return beating
+    is_same_process = _start_time(status["pid"]) == status.get("process_start", "")
+    # A live process is not enough: a restored backup may bring back an old claim of a notebook that is still open.
+    return is_same_process and (beating or _suspended(status["pid"]))
+
+
+def place_of(path: Path) -> list[Any]:
+    """Returns a folder's resolved path and inode, by which `is_copy` tells the folder from a copy of it."""
+    return [str(path.resolve()), path.stat().st_ino]
+
+
+def is_copy(path: Path, place: Any) -> bool:
+    """Returns whether `path` is a different folder from the one for which `place_of` returned `place`.
+
+    Both the path and the inode must differ, since machines may mount one folder at different paths, or number its
+    inode differently.
+    """
+    return isinstance(place, list) and all(a != b for a, b in zip(place, place_of(path), strict=False))
+
+
+def _suspended(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    except psutil.Error:
+        return False
+
+
+def _machine() -> str:
+    """Returns the host name and the namespace of process ids, since containers may share a host name."""
+    try:
+        return f"{socket.gethostname()} {os.readlink('/proc/self/ns/pid')}"
+    except OSError:
+        return socket.gethostname()
+
+
+def _start_time(pid: int) -> str | None:
+    """Returns when a process started, which tells it from a later one with the same id, or None if it has ended."""
+    try:
+        process = psutil.Process(pid)
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return None
+        if psutil.LINUX:  # Ticks since boot: unlike create_time, they hold still when the clock is set.
+            return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19]
+        return str(process.create_time())
+    except (psutil.Error, OSError):
+        return None
+
+
+class RunLock:
+    """Holds a run folder for the length of a `with` block, and first removes what a killed writer left staged.
+
+    A `disposable` folder holds only work that can be done again. It is taken over once its writer has missed two
+    heartbeats, wherever that writer ran.
+    """
+
+    def __init__(self, folder: RunFolder, *, disposable: bool = False):
+        self._folder, self._disposable = folder, disposable
+        self._status: Claim = {
+            "state": "running",
+            "host": socket.gethostname(),
+            "machine": _machine(),
+            "pid": os.getpid(),
+            "process_start": _start_time(os.getpid()),
+            "slurm_job": os.environ.get("SLURM_JOB_ID"),
+            "slurm_restarts": os.environ.get("SLURM_RESTART_COUNT"),
+        }
+        self._released = threading.Event()
+        self._heart = threading.Thread(target=self._beat, daemon=True)
+
+    def __enter__(self) -> Self:
+        try:
+            patiently(lambda: self._folder.lock.mkdir(parents=True, exist_ok=True))
+            self.report(place=patiently(lambda: place_of(self._folder.root)))
+            claims = list_claims(self._folder.lock)
+            if claims:
+                self._outwait(claims[-1])
+            self._path = self._folder.lock / f"{int(claims[-1].stem) + 1 if claims else 0}.json"
+            create_claim(self._path, self._status)
+        except FileExistsError:
+            raise self._busy({}) from None
+        except OSError as error:
+            raise write_failed(self._folder.lock, error) from error
+        self.check()
+        for path in claims:
+            with contextlib.suppress(OSError):  # Only the newest claim counts.
+                path.unlink()
+        self._heart.start()
+        shutil.rmtree(self._folder.staging, ignore_errors=True)
+        return self
+
+    def _outwait(self, path: Path) -> None:
+        """Returns once the claim's writer is known to be gone, and raises if it is known to be there."""
+        first = _status_in(path)
+        requeued = (
+            self._status["slurm_job"] is not None
+            and first.get("slurm_job") == self._status["slurm_job"]
+            and first.get("slurm_restarts") != self._status["slurm_restarts"]
+        )
+        patience = 2 * HEARTBEAT_SECONDS if self._disposable else STALE_SECONDS
+        deadline = time.monotonic() + patience  # In case the other machine's clock is ahead.
+        waiting = False
+        while not requeued and is_alive(status := _status_in(path)) and time.monotonic() < deadline:
+            is_here = status.get("machine") == _machine() and not self._disposable
+            if is_here or "unreadable" in status or status["heartbeat"] != first["heartbeat"]:
+                raise self._busy(status)
+            if not waiting:
+                say(
+                    f"Waiting up to {patience:.0f} s to see if another machine still writes here.", error=True
+                )
+            waiting = True
+            time.sleep(HEARTBEAT_SECONDS / 4)
+
+    def _busy(self, status: Claim) -> Busy:
+        if reason := status.get("unreadable"):
+            return Busy(
+                f"{self._folder.lock} cannot be read ({reason}), so another process may be writing there. "
+                "Run the command again once it can."
+            )
+        who = f"process {status['pid']} on {status['host']}" if "pid" in status else "another process"
+        return Busy(f"{self._folder.root} is being written by {who}. Stop it, or use another folder.")
+
+    def check(self) -> None:
+        """Raises if another process has taken the folder over."""
+        try:
+            claims = list_claims(self._folder.lock)
+        except OSError as error:
+            raise self._busy(_unreadable(error, self._folder.lock)) from error
+        if not claims or claims[-1] != self._path:
+            raise Busy(f"{self._folder.root} was taken over or deleted by another process. Stopping.")
+
+    def report(self, **fields: Any) -> None:
+        """Adds fields to the status that the next heartbeat writes."""
+        self._status = {**self._status, **fields}
+
+    def _beat(self) -> None:
+        while not self._released.wait(HEARTBEAT_SECONDS):
+            self._write()
+
+    def _write(self) -> bool:
+        """Rewrites the claim with the current status, and returns whether that succeeded."""
+        # A full disk is reported by the commit that it breaks, not by a heartbeat.
+        with contextlib.suppress(OSError, UserError):
+            self.check()
+            replace_claim(self._path, self._status)
+            return True
+        return False
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._released.set()
+        self._heart.join()
+        if isinstance(error, Exception):
+            text = str(error) if isinstance(error, UserError) else repr(error)
+            self.report(state="failed", error=text[:_MOST_ERROR_CHARACTERS])
+        else:
+            self.report(state="stopped" if error else "finished")
+        if not self._write():  # Or the claim would hold the folder for as long as this process lives.
+            with contextlib.suppress(OSError):
+                self._path.unlink()

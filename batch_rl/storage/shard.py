@@ -1,0 +1,327 @@
+"""Reads one shard, inflating only the blocks that are asked for."""
+
+import gzip
+import math
+import os
+from collections.abc import Callable, Iterable
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from batch_rl.console.wording import format_bytes
+from batch_rl.frames.blocks import BlockFile, BlockReads, Stretch
+from batch_rl.frames.tiles import TiledFrames
+from batch_rl.storage.compression import Buffer, CompressionError, compress, inflate
+from batch_rl.storage.episode import BLOCK_ROWS, RAM_BYTES, BlockEpisode, count_blocks
+from batch_rl.storage.files import damaged, parsing
+from batch_rl.storage.layout import SHARD_FIELDS, RunFolder
+from batch_rl.storage.limits import check_inflated
+from batch_rl.storage.manifest import EnvironmentSpec, Manifest, ShardInfo
+from batch_rl.storage.npy import HEADER_BYTES, checksum, read_archive, read_npy_header
+from batch_rl.storage.shared import Shelf
+from batch_rl.system.arrays import Array
+
+MAX_ROWS = 20_000_000  # The most rows that are accepted from a shard whose size no manifest gives.
+_TABLE_BYTES_PER_ROW = 4
+_MAX_STATE_BYTES = 2**15  # ALE's saved states take about 8 kB.
+# The file has passed its own CRC by then, so its bytes are as someone wrote them.
+_OF_ANOTHER = "does not match the manifest: it is of another shard, run or game"
+
+
+def read_shard_array(path: Path, max_rows: int) -> Array:
+    """Reads one of a shard's small files, which have a number of at most 8 bytes for each row."""
+    most = 8 * max_rows + HEADER_BYTES
+    with parsing(path), gzip.open(path) as file:
+        if path.stat().st_size > 2 * most:
+            raise ValueError(f"it is larger than the limit of {format_bytes(2 * most)} for {max_rows:,} rows")
+        shape, dtype = read_npy_header(file)
+        size = math.prod(shape) * dtype.itemsize
+        check_inflated("it", size, most)
+        # One byte more than there should be, which makes gzip reach the end and check its CRC.
+        if len(data := file.read(size + 1)) > size:
+            raise ValueError(f"it inflates past the limit of {format_bytes(size)} that its header sets")
+        return np.frombuffer(data, dtype).reshape(shape)
+
+
+def sidecar_limits(spec: EnvironmentSpec, rows: int, episodes: int, names: Iterable[str]) -> dict[str, int]:
+    """Returns the most bytes that each of these arrays can take, in the sidecar of a shard of that size."""
+    larger = {
+        "final_frame": episodes * spec._frame_bytes,
+        "start_state": episodes * (_MAX_STATE_BYTES if spec.kind == "atari" else 8),
+        "ram": (rows + episodes) * RAM_BYTES,
+    }
+    return {name: larger.get(name, 8 * (rows + episodes)) for name in names}
+
+
+class EpisodeTable(NamedTuple):
+    """A shard's episodes. Each array has one entry per episode."""
+
+    first_row: Array
+    length: Array
+    raw_return: Array
+    truncated: Array
+
+
+class Shard:
+    """Reads one shard. It loads each part on first use, checks it against the manifest, and keeps no file open."""
+
+    def __init__(self, folder: RunFolder, manifest: Manifest, info: ShardInfo):
+        self.folder = folder
+        self.spec = manifest.environment
+        self.missing = manifest.missing
+        self.info = info
+        self.frames_path = folder.shard_file("observation", info.index)
+        self._frames_name = os.fspath(self.frames_path)
+        self._preloaded: Array | None = None
+        # Once the dataset is decoded, this holds its frames as tiles, and the id of each episode's first frame.
+        self.tiled: tuple[TiledFrames, Array] | None = None
+        self.shelf: Shelf | None = None  # Where the large tables go, if they are shared between processes.
+
+    def room_to_share(self) -> dict[str, int]:
+        """Returns the bytes of shared memory to reserve for each of the large tables.
+
+        The sizes assume that an action fits in a byte and that final frames compress to half. A table that turns out
+        larger is not shared.
+        """
+        info = self.info
+        blocks = 2 + info.rows // BLOCK_ROWS + info.episodes * (2 + self.spec.stack_size // BLOCK_ROWS)
+        frames = info.episodes * self.spec._frame_bytes // 2 + 4096
+        return {
+            "action": info.rows,
+            "reward": 4 * info.rows,
+            "offsets": 8 * blocks,
+            "seals": 2 * blocks,
+            "final": frames,
+        }
+
+    def _large(self, name: str, load: Callable[[], Array]) -> Array:
+        return self.shelf.table(name, load) if self.shelf else load()
+
+    def read_array(self, name: str) -> Array:
+        """Reads and checks one of the shard's five small files in `replay_logs`, such as "action"."""
+        path = self.folder.shard_file(name, self.info.index)
+        values = read_shard_array(path, self.info.rows)
+        if checksum(values) != self.info.checksums[name]:
+            raise damaged(path, f"its checksum {_OF_ANOTHER}")
+        return values
+
+    def read_sidecar(self, *names: str) -> list[Array]:
+        path = self.folder.sidecar(self.info.index)
+        arrays = read_archive(path, sidecar_limits(self.spec, self.info.rows, self.info.episodes, names))
+        for name, values in arrays.items():
+            if name != "block_size" and checksum(values) != self.info.checksums[name]:
+                raise damaged(path, f"the checksum of {name} {_OF_ANOTHER}")
+        return list(arrays.values())
+
+    def read_all_but_frames(self) -> Array:
+        """Checks every file of the shard except its frames. Returns the compressed size of each gzip member."""
+        for name in SHARD_FIELDS[1:]:
+            self.read_array(name)
+        return self.read_whole_sidecar()["block_size"]
+
+    def read_whole_sidecar(self) -> dict[str, Array]:
+        names = [*(name for name in self.info.checksums if name not in SHARD_FIELDS), "block_size"]
+        return dict(zip(names, self.read_sidecar(*names), strict=True))
+
+    def start_states(self) -> list[bytes]:
+        """Returns each episode's start state: ALE's state before the reset, or Gymnasium's reset seed."""
+        states, offsets = self.read_sidecar("start_state", "start_state_offset")
+        return [part.tobytes() for part in np.split(states, offsets[1:-1])]
+
+    @cached_property
+    def table(self) -> EpisodeTable:
+        names = ("episode_first_row", "episode_length", "episode_return", "episode_truncated")
+        table = EpisodeTable(*self.read_sidecar(*names))
+        if (
+            any(column.shape != (self.info.episodes,) for column in table)
+            or table.length.sum() != self.info.steps
+        ):
+            raise damaged(
+                self.folder.sidecar(self.info.index), "its episodes are not those that the manifest counts"
+            )
+        return table
+
+    @cached_property
+    def actions(self) -> memoryview:
+        return self._large("action", lambda: _narrowed(self.read_array("action"))).data
+
+    @cached_property
+    def rewards(self) -> memoryview:
+        return self._large("reward", lambda: _narrowed(self.read_array("reward"))).data
+
+    @cached_property
+    def raw_rewards(self) -> Array:
+        return _narrowed(*self.read_sidecar("raw_reward"))
+
+    @cached_property
+    def probabilities(self) -> Array:
+        return self.read_sidecar("action_probability")[0]
+
+    @cached_property
+    def noops(self) -> list[int]:
+        """The number of no-op frames before each episode's first step."""
+        return (
+            self.read_sidecar("episode_noops")[0].tolist() if self.spec.noop_max else [0] * self.info.episodes
+        )
+
+    @cached_property
+    def first_blocks(self) -> memoryview:
+        """The index of each episode's first gzip member in the observation file. Member 0 is the `.npy` header."""
+        counts = count_blocks(self.table.length + self.spec.stack_size - 1)
+        return (1 + np.cumsum(counts) - counts).data
+
+    @cached_property
+    def offsets(self) -> Array:
+        """Where each gzip member starts, and where the last one ends."""
+        return self._large("offsets", self._read_offsets)
+
+    def _read_offsets(self) -> Array:
+        (sizes,) = self.read_sidecar("block_size")
+        if sizes.shape != (1 + count_blocks(self.table.length + self.spec.stack_size - 1).sum(),):
+            raise damaged(self.folder.sidecar(self.info.index), "it lists the wrong number of blocks")
+        offsets = np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+        with parsing(self.frames_path):
+            if (size := self.frames_path.stat().st_size) != offsets[-1]:
+                raise ValueError(f"it has {size} bytes, not {offsets[-1]}")
+        if sizes.dtype.kind != "u":
+            raise damaged(self.folder.sidecar(self.info.index), "its block sizes are not counts")
+        return offsets.astype(np.min_scalar_type(offsets[-1]))
+
+    @cached_property
+    def seals(self) -> Array:
+        """A mark for each gzip member that has passed its CRC (see `BlockFile`). Worker processes may share these."""
+        return self._large("seals", lambda: np.zeros(len(self.offsets), np.uint16))
+
+    @cached_property
+    def block_file(self) -> BlockFile:
+        return BlockFile(self.frames_path, self.offsets, self.seals, self._preloaded)
+
+    @cached_property
+    def final_frames(self) -> Array:
+        """The frame after each episode's last step, compressed in blocks and packed into one uint8 array.
+
+        The array begins with int64 offsets, which say where each block starts and the last one ends. The blocks
+        follow. Uncompressed, the final frames of a long run would take gigabytes.
+        """
+        return self._large("final", self._read_final_frames)
+
+    def _read_final_frames(self) -> Array:
+        (frames,) = self.read_sidecar("final_frame")
+        blocks = [
+            compress(frames[i : i + BLOCK_ROWS].tobytes(), level=1) for i in range(0, len(frames), BLOCK_ROWS)
+        ]
+        starts = np.cumsum([8 * (len(blocks) + 1), *map(len, blocks)], dtype=np.int64)
+        return np.frombuffer(b"".join([starts.tobytes(), *blocks]), np.uint8)
+
+    def preloaded_bytes(self) -> int:
+        """Returns about how much memory `preload` takes: the frames' file, and the tables at their usual size."""
+        with parsing(self.frames_path):
+            return self.frames_path.stat().st_size + _TABLE_BYTES_PER_ROW * self.info.rows
+
+    def preload(self) -> None:
+        """Reads all that sampling needs, so that it never touches the disk again."""
+        _ = self.offsets, self.actions, self.rewards, self.final_frames
+        with parsing(self.frames_path):
+            self._preloaded = np.frombuffer(self.frames_path.read_bytes(), np.uint8)
+            if len(self._preloaded) != self.offsets[-1]:
+                raise ValueError("its size has changed")
+        vars(self).pop("block_file", None)
+
+    def inflate(self, member: int, size: int) -> Buffer:
+        """Returns the `size` raw bytes of one gzip member, checked against its CRC."""
+        start, stop = self.offsets[member : member + 2].tolist()
+        try:
+            if self._preloaded is not None:
+                packed: Buffer = self._preloaded[start:stop].data
+            else:
+                # Opening per read costs a few microseconds, and is safe under threads, forks and `ulimit -n`.
+                descriptor = os.open(self._frames_name, os.O_RDONLY)
+                try:
+                    packed = os.pread(descriptor, stop - start, start)
+                finally:
+                    os.close(descriptor)
+            data = inflate(packed, size)
+            if len(data) != size:
+                raise ValueError(f"block {member} has the wrong size")
+        except (OSError, ValueError, CompressionError) as error:
+            raise damaged(self.frames_path, error) from error
+        return data
+
+    def unloaded(self) -> "Shard":
+        """Returns another handle on the same shard, which has loaded nothing."""
+        return Shard(*self.__reduce__()[1])
+
+    def __reduce__(self) -> tuple[type["Shard"], tuple[RunFolder, Manifest, ShardInfo]]:
+        # Worker processes get the address of a shard, and load what they need.
+        manifest = Manifest(environment=self.spec, agent="", missing=self.missing)
+        return Shard, (self.folder, manifest, self.info)
+
+
+@lru_cache(maxsize=4)  # Only a few are cached, since one shard's "ram" array takes 32 MB.
+def _recent_array(shard: Shard, name: str) -> Array:
+    return shard.read_sidecar(name)[0]
+
+
+def _narrowed(values: Array) -> Array:
+    """Returns the values as int8 if that loses nothing. A 50M-step run's actions and rewards then take 100 MB."""
+    with np.errstate(invalid="ignore"):
+        narrow = values.astype(np.int8)
+    return narrow if np.array_equal(narrow, values) else values.astype(values.dtype.name)
+
+
+class StoredEpisode(BlockEpisode):
+    """A cheap handle on one episode of a shard."""
+
+    __slots__ = ("actions", "ended", "first_row", "length", "number", "rewards", "shard", "spec", "truncated")
+
+    def __init__(self, shard: Shard, number: int):
+        table = shard.table
+        self.shard = shard
+        self.number = number
+        self.spec = shard.spec
+        self.first_row = first = table.first_row.item(number)
+        self.length = length = table.length.item(number)
+        self.ended = True
+        self.truncated = table.truncated.item(number)
+        self.actions = shard.actions[first : first + length]
+        self.rewards = shard.rewards[first : first + length]
+
+    @property
+    def span(self) -> slice:
+        """This episode's steps in the shard's per-row arrays."""
+        return slice(self.first_row, self.first_row + self.length)
+
+    def per_frame(self, name: str) -> Array | None:
+        """Returns this episode's part of the sidecar's "lives" or "ram", as (length + 1, ...), or None if absent."""
+        if name not in self.shard.info.checksums:
+            return None
+        first = self.first_row - (self.number + 1) * (self.spec.stack_size - 1) + self.number
+        return _recent_array(self.shard, name)[first : first + self.length + 1]
+
+    def rows(self, row: int, count: int) -> Array:
+        if not self.shard.tiled:
+            return super().rows(row, count)
+        frames, first_rows = self.shard.tiled
+        return frames.take(first_rows[self.number] + row + np.arange(count))
+
+    def block(self, index: int) -> Buffer:
+        return self.shard.inflate(*self._member(index))
+
+    def read_later(self, index: int, stretch: Stretch, reads: BlockReads) -> bool:
+        reads.from_file(self.shard.block_file, *self._member(index), stretch)
+        return True
+
+    def _member(self, index: int) -> tuple[int, int]:
+        """Returns the index of a block's gzip member in the file, and its uncompressed size in bytes."""
+        rows = min(BLOCK_ROWS, self.length + self.spec.stack_size - 1 - index * BLOCK_ROWS)
+        return self.shard.first_blocks[self.number] + index, rows * self.spec._frame_bytes
+
+    def last_frame(self) -> Buffer:
+        block, row = divmod(self.number, BLOCK_ROWS)
+        size = self.spec._frame_bytes
+        packed = self.shard.final_frames
+        start, stop = packed[8 * block : 8 * block + 16].view(np.int64).tolist()
+        frames = memoryview(inflate(packed[start:stop].data))
+        return frames[row * size : (row + 1) * size]

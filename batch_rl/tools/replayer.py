@@ -1,0 +1,162 @@
+"""Plays a run's episodes again on all cores, to check its frames or to rebuild them."""
+
+import collections
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable, Container, Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import AbstractContextManager
+from typing import Self
+
+import numpy as np
+
+from batch_rl.envs.emulator import check_playable
+from batch_rl.envs.gym import gym_modules
+from batch_rl.errors import UserError
+from batch_rl.sampling.index import Run
+from batch_rl.storage.discovery import PathLike, named_folder
+from batch_rl.storage.shard import Shard, StoredEpisode
+from batch_rl.system.machine import usable_cores
+from batch_rl.tools._resimulate import Replayed, Script, View, play_all, read_scripts
+from batch_rl.usercode.trust import Received
+
+_STEPS_PER_TASK = 10_000  # Loading a ROM costs about as much as 300 steps.
+
+OnSteps = Callable[[int], None]
+_Task = tuple[list[int], Future[tuple[list[Replayed], bytes]]]
+
+
+def _start_worker() -> None:
+    def end_with_parent() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent
+        parent.join()
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=end_with_parent, daemon=True).start()
+
+
+def playing(run: Run, named: PathLike, trust: bool) -> AbstractContextManager[None]:
+    """Returns the context in which to play a run's episodes. It imports any module that the environment needs.
+
+    Code inside the run's folder, or inside the folder that the user `named`, runs only with `trust`.
+    """
+    return Received([named_folder(named), run[0].root], trust).importing(gym_modules(run[1].environment))
+
+
+class Replayer:
+    """Plays a run's episodes again in worker processes.
+
+    Ask for the shards in order. If another version of ale-py saved the start states, each shard can be played only
+    after all those before it.
+    """
+
+    def __init__(self, run: Run, view: View | None = None):
+        folder, manifest = run
+        self._view = view
+        self.shards = [Shard(folder, manifest, info) for info in manifest.shards]
+        self._spec = manifest.environment
+        self._cores = usable_cores()
+        self._pool = ProcessPoolExecutor(self._cores, multiprocessing.get_context("spawn"), _start_worker)
+        self._played = 0  # How many shards were played to reach the states in `_next_starts`.
+        self._next_starts: dict[int, bytes] = {}  # By emulator, in this ale-py's format.
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def episodes(self, shard: Shard, wanted: Container[int]) -> Iterator[tuple[int, Replayed]]:
+        """Plays the `wanted` episodes of a shard again, and yields each one's number and log, in order."""
+        scripts = read_scripts(shard.unloaded())
+        check_playable(self._spec)
+        try:
+            if scripts[0].start is not None:
+                yield from self._from_states([(i, script) for i, script in enumerate(scripts) if i in wanted])
+                return
+            while self._played <= self.shards.index(shard):
+                logs = self._in_order(read_scripts(self.shards[self._played]))
+                self._played += 1
+            yield from ((i, log) for i, log in enumerate(logs) if i in wanted)
+        except BrokenProcessPool:
+            raise UserError(
+                "An emulator process died. If the system killed it, free some memory and retry."
+            ) from None
+
+    def _submit(self, scripts: Sequence[Script]) -> Future[tuple[list[Replayed], bytes]]:
+        """Submits scripts with SIGINT blocked, so Ctrl-C cannot hit a new worker before it ignores that signal."""
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        try:
+            return self._pool.submit(play_all, self._spec, scripts, self._view)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    def _from_states(self, scripts: Sequence[tuple[int, Script]]) -> Iterator[tuple[int, Replayed]]:
+        steps = np.cumsum([len(script.actions) for _, script in scripts])
+        per_task = min(_STEPS_PER_TASK, steps.max(initial=0) // self._cores + 1)
+        running: collections.deque[_Task] = collections.deque()
+        for task in np.unique(steps // per_task):
+            chunk = [scripts[i] for i in np.flatnonzero(steps // per_task == task).tolist()]
+            running.append(
+                (
+                    [i for i, _ in chunk],
+                    self._submit([s for _, s in chunk]),
+                )
+            )
+            if len(running) > 2 * self._cores:
+                yield from _numbered(running.popleft())
+        for task in running:
+            yield from _numbered(task)
+
+    def _in_order(self, scripts: Sequence[Script]) -> list[Replayed]:
+        tasks: dict[int, _Task] = {}
+        for emulator in sorted({script.emulator for script in scripts}):
+            numbers = [i for i, script in enumerate(scripts) if script.emulator == emulator]
+            first, *rest = (scripts[i] for i in numbers)
+            chain = [first._replace(start=first.start or self._next_starts.get(emulator)), *rest]
+            tasks[emulator] = numbers, self._submit(chain)
+        self._next_starts.update({emulator: future.result()[1] for emulator, (_, future) in tasks.items()})
+        logs = dict(pair for task in tasks.values() for pair in _numbered(task))
+        return [logs[number] for number in sorted(logs)]
+
+
+def _numbered(task: _Task) -> Iterator[tuple[int, Replayed]]:
+    return zip(task[0], task[1].result()[0], strict=True)
+
+
+def difference(log: Replayed, stored: StoredEpisode, *, frames: bool) -> str | None:
+    """Names what differs between an episode as played and as stored, if anything does."""
+    if (log.length, log.ended, log.truncated) != (stored.length, True, stored.truncated):
+        return "ends"
+    if not np.array_equal(log.raw_rewards, stored.shard.raw_rewards[stored.span]):
+        return "rewards"
+    if (lives := stored.per_frame("lives")) is not None and not np.array_equal(log.lives, lives):
+        return "lives"
+    blocks = range(len(log.blocks) if frames else 0)
+    if log.last_frame() != stored.last_frame() or any(log.block(i) != stored.block(i) for i in blocks):
+        return "frames"
+    return None
+
+
+def check_against_emulator(run: Run, count: int, on_steps: OnSteps) -> list[str]:
+    """Plays `count` episodes spread evenly over the run. Returns a line per problem."""
+    total = sum(info.episodes for info in run[1].shards)
+    chosen = np.unique(np.linspace(0, total - 1, count).round().astype(int))
+    problems: list[str] = []
+    first = 0
+    with Replayer(run) as replayer:
+        for shard in replayer.shards:
+            wanted = set((chosen - first).tolist()) & set(range(shard.info.episodes))
+            for number, log in replayer.episodes(shard, wanted) if wanted else ():
+                on_steps(log.length)
+                if what := difference(log, StoredEpisode(shard, number), frames=True):
+                    problems.append(
+                        f"Episode {first + number} of {run[0].root}: the stored {what} are not the emulator's."
+                    )
+            first += shard.info.episodes
+    return problems

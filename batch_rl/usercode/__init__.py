@@ -1,0 +1,1 @@
+"""Users' own Python modules: finding them, deciding whether to trust them, and pointing errors at them."""
