@@ -20,7 +20,7 @@ from batch_rl.training.api import train, train_offline
 if TYPE_CHECKING:
     from batch_rl.envs.atari import atari_environment
     from batch_rl.envs.make_env import make_env
-    from batch_rl.training.collect import collect
+    from batch_rl.play.collect import collect
 
 __all__ = [
     "Batch",
@@ -46,7 +46,7 @@ __all__ = [
 # Reading data should not wait for ALE or JAX to load.
 _LAZY = {
     "atari_environment": "batch_rl.envs.atari",
-    "collect": "batch_rl.training.collect",
+    "collect": "batch_rl.play.collect",
     "make_env": "batch_rl.envs.make_env",
 }
 

@@ -25,6 +25,7 @@ LAYERS = [
     "config",
     "runs",
     "replay",
+    "play",
     "training",
     "baselines",
     "fixed_replay",

@@ -19,6 +19,9 @@ from batch_rl.config.settings import Config
 from batch_rl.config.unread import refuse_unread
 from batch_rl.console.progress import OnProgress
 from batch_rl.jobs.cost import random_play
+from batch_rl.play.evaluation import Evaluation
+from batch_rl.play.stopwatch import Stopwatch
+from batch_rl.play.streams import Stream, random_stream
 from batch_rl.replay.source import BatchSource
 from batch_rl.replay.uniform import UniformReplay
 from batch_rl.runs.platform import describe_platform
@@ -26,11 +29,8 @@ from batch_rl.sampling.gather import Transitions
 from batch_rl.storage.discovery import PathLike
 from batch_rl.storage.episode import EpisodeLog
 from batch_rl.system.signals import StopFlag
-from batch_rl.training.evaluation import Evaluation
 from batch_rl.training.offline import OfflineTrainer
 from batch_rl.training.run import build_trainer, environment_code, print_header
-from batch_rl.training.stopwatch import Stopwatch
-from batch_rl.training.streams import Stream, random_stream
 from batch_rl.training.trainer import Trainer
 
 Figures = dict[str, Any]

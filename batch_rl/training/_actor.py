@@ -8,6 +8,10 @@ from batch_rl.config.settings import Config
 from batch_rl.console.output import say
 from batch_rl.console.wording import counted
 from batch_rl.envs.pool import Pool
+from batch_rl.play.driver import Chance, Move, count_workers, reset_seeds
+from batch_rl.play.recorder import Recorder
+from batch_rl.play.stopwatch import Stopwatch
+from batch_rl.play.streams import Stream, random_stream
 from batch_rl.runs.checkpoints import Checkpoint
 from batch_rl.runs.metrics import Record
 from batch_rl.storage.episode import EpisodeLog
@@ -15,10 +19,6 @@ from batch_rl.storage.manifest import Manifest
 from batch_rl.system.arrays import Array
 from batch_rl.system.machine import library_versions
 from batch_rl.system.signals import StopFlag
-from batch_rl.training._acting import Chance, Move, count_workers, reset_seeds
-from batch_rl.training._recorder import Recorder
-from batch_rl.training.stopwatch import Stopwatch
-from batch_rl.training.streams import Stream, random_stream
 
 _RECENT_EPISODES = 20  # The progress bar shows the mean return of this many.
 

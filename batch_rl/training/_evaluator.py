@@ -7,13 +7,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from batch_rl.agents.policy import Weights
 from batch_rl.console.output import say
 from batch_rl.envs.make_env import with_noops
+from batch_rl.play.driver import count_workers
+from batch_rl.play.evaluation import SAME_TRAJECTORY, Evaluation
+from batch_rl.play.streams import Stream, random_stream
 from batch_rl.runs.metrics import Record
 from batch_rl.system.machine import usable_cores
 from batch_rl.system.signals import StopFlag
-from batch_rl.training._acting import count_workers
 from batch_rl.training._meter import Meter
-from batch_rl.training.evaluation import SAME_TRAJECTORY, Evaluation
-from batch_rl.training.streams import Stream, random_stream
 from batch_rl.training.trainer import Trainer
 
 

@@ -9,6 +9,7 @@ from batch_rl.config.settings import Config
 from batch_rl.config.settle import is_of_an_earlier_release, settle
 from batch_rl.config.unread import check_reads
 from batch_rl.errors import UserError
+from batch_rl.play.stopwatch import Stopwatch
 from batch_rl.runs.checkpoints import Checkpoint
 from batch_rl.runs.identity import existing_run, finished_so_far
 from batch_rl.runs.metrics import Record
@@ -24,7 +25,6 @@ from batch_rl.system.signals import StopFlag
 from batch_rl.training._actor import Actor
 from batch_rl.training.online import OnlineTrainer
 from batch_rl.training.parents import check_policy
-from batch_rl.training.stopwatch import Stopwatch
 from batch_rl.training.trainer import OnStep
 
 

@@ -6,8 +6,10 @@ from collections.abc import Callable
 from batch_rl.config.protocol import describe_protocol
 from batch_rl.console.output import say
 from batch_rl.console.progress import ProgressBar
+from batch_rl.play.stopwatch import Stopwatch
 from batch_rl.runs.checkpoints import Checkpoint
 from batch_rl.runs.metrics import MetricsLog, Record
+from batch_rl.runs.placing import check_not_a_copy
 from batch_rl.runs.platform import changes, describe_platform
 from batch_rl.runs.policies import save_policy
 from batch_rl.runs.store import Store
@@ -15,8 +17,6 @@ from batch_rl.storage.lock import RunLock
 from batch_rl.system.signals import StopFlag
 from batch_rl.training._evaluator import Evaluator
 from batch_rl.training._meter import Meter
-from batch_rl.training.placing import check_not_a_copy
-from batch_rl.training.stopwatch import Stopwatch
 from batch_rl.training.trainer import Trainer
 
 OnIteration = Callable[[Record], object]

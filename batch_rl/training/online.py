@@ -14,6 +14,8 @@ from batch_rl.config.environment import online_environment
 from batch_rl.config.settings import Config
 from batch_rl.config.settle import settle
 from batch_rl.config.unread import check_reads
+from batch_rl.play.stopwatch import Stopwatch
+from batch_rl.play.streams import Stream, random_stream
 from batch_rl.replay.device import device_budget
 from batch_rl.replay.fixed import FixedReplay
 from batch_rl.replay.mixed import MixedReplay
@@ -35,8 +37,6 @@ from batch_rl.training._clock import Clock, RolloutClock
 from batch_rl.training._overlap import can_overlap
 from batch_rl.training._rounds import Rounds
 from batch_rl.training.parents import Parents
-from batch_rl.training.stopwatch import Stopwatch
-from batch_rl.training.streams import Stream, random_stream
 from batch_rl.training.trainer import OnStep
 
 _REPLAYS = {"uniform": UniformReplay, "prioritized": PrioritizedReplay}

@@ -16,14 +16,14 @@ from batch_rl.envs.emulator import check_playable
 from batch_rl.envs.gym import gym_modules
 from batch_rl.envs.make_env import evaluation_noops, with_noops, with_sticky_actions
 from batch_rl.errors import UserError
+from batch_rl.play.evaluation import SAME_TRAJECTORY, Evaluation
+from batch_rl.play.streams import Stream, random_stream
 from batch_rl.runs.identity import finished_so_far, run_folder
 from batch_rl.runs.policies import SavedPolicy, load_policy
 from batch_rl.storage.discovery import PathLike, full_path
 from batch_rl.storage.layout import run_of
 from batch_rl.storage.manifest import is_in_colour
-from batch_rl.training.evaluation import SAME_TRAJECTORY, Evaluation
 from batch_rl.training.run import run_experiment
-from batch_rl.training.streams import Stream, random_stream
 from batch_rl.usercode.trust import Received
 
 

@@ -5,13 +5,13 @@ from typing import Any, Protocol
 
 from batch_rl.agents.policy import Policy, Weights
 from batch_rl.config.settings import Config
+from batch_rl.play.stopwatch import Stopwatch
 from batch_rl.runs.checkpoints import Checkpoint
 from batch_rl.runs.metrics import Record
 from batch_rl.runs.store import Store
 from batch_rl.storage.manifest import Manifest
 from batch_rl.system.arrays import Array
 from batch_rl.system.signals import StopFlag
-from batch_rl.training.stopwatch import Stopwatch
 
 # Receives the steps taken in this iteration, and a recent return if there is one. It may raise to stop the run.
 OnStep = Callable[[int, float | None], None]

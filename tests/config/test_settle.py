@@ -62,7 +62,7 @@ def evaluate(capsys, *arguments):
 def test_evaluation_without_sticky_actions_has_no_op_starts_and_the_data_has_none(
     tmp_path, capsys, monkeypatch
 ):
-    from batch_rl.training.evaluation import Evaluation
+    from batch_rl.play.evaluation import Evaluation
 
     played, play = [], Evaluation.play
     monkeypatch.setattr(

@@ -14,15 +14,15 @@ from batch_rl.envs.atari import atari_environment
 from batch_rl.envs.emulator import check_playable
 from batch_rl.envs.make_env import with_sticky_actions
 from batch_rl.errors import UserError
+from batch_rl.play._collector import PROTOCOL, Collector
+from batch_rl.play._outside_policy import OutsidePolicy
+from batch_rl.play.time_outs import remark_on_time_outs
 from batch_rl.runs.identity import finished_so_far, run_folder
+from batch_rl.runs.placing import check_seed
 from batch_rl.storage.discovery import PathLike
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.lock import RunLock
 from batch_rl.storage.manifest import EnvironmentSpec, Manifest, differences
-from batch_rl.training._collector import PROTOCOL, Collector
-from batch_rl.training._outside_policy import OutsidePolicy
-from batch_rl.training._time_outs import remark_on_time_outs
-from batch_rl.training.placing import check_seed
 
 _MOST_EMULATORS = 1024
 

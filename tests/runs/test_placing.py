@@ -7,7 +7,7 @@ from helpers import BRIEF, SMALL_ATARI, TINY, cli, manifest, train, train_offlin
 
 import batch_rl
 from batch_rl import UserError
-from batch_rl.training.placing import games_named, seed_named
+from batch_rl.runs.placing import games_named, seed_named
 
 UNSEEDED = (*TINY[1:], "Runner.num_iterations=1")
 

@@ -9,6 +9,10 @@ from batch_rl.console.progress import ProgressBar
 from batch_rl.console.wording import counted
 from batch_rl.envs.pool import Pool
 from batch_rl.errors import UserError
+from batch_rl.play._outside_policy import OutsidePolicy
+from batch_rl.play.driver import Chance, count_workers, reset_seeds
+from batch_rl.play.recorder import Recorder
+from batch_rl.play.streams import Stream, random_stream
 from batch_rl.runs.saved import Saved, load, save
 from batch_rl.runs.set_aside import set_aside
 from batch_rl.storage.episode import EpisodeLog
@@ -18,10 +22,6 @@ from batch_rl.storage.manifest import Manifest, write_manifest
 from batch_rl.storage.shard_writer import write_shard
 from batch_rl.system.machine import library_versions
 from batch_rl.system.signals import StopFlag
-from batch_rl.training._acting import Chance, count_workers, reset_seeds
-from batch_rl.training._outside_policy import OutsidePolicy
-from batch_rl.training._recorder import Recorder
-from batch_rl.training.streams import Stream, random_stream
 
 PROTOCOL = "not the 2019 protocol: a Python policy played"
 

@@ -9,10 +9,10 @@ import numpy as np
 from batch_rl.envs.group import IDLE
 from batch_rl.envs.pool import Pool
 from batch_rl.errors import UserError
+from batch_rl.play.driver import FrameStacks, Move
 from batch_rl.storage.episode import EpisodeLog
 from batch_rl.system.arrays import Array
 from batch_rl.system.signals import StopFlag
-from batch_rl.training._acting import FrameStacks, Move
 
 
 class Recorder:

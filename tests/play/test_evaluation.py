@@ -18,8 +18,8 @@ from batch_rl.agents.policy import Policy
 from batch_rl.config.load import load_config
 from batch_rl.envs.emulator import Emulator
 from batch_rl.envs.gym import gym_environment
-from batch_rl.training._tally import Played, Tally
-from batch_rl.training.evaluation import Evaluation
+from batch_rl.play._tally import Played, Tally
+from batch_rl.play.evaluation import Evaluation
 
 
 def length_of(emulator, episode, seed):

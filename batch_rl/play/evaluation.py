@@ -12,11 +12,11 @@ import numpy as np
 from batch_rl.agents.policy import Memo, Occasion, Policy, Weights
 from batch_rl.envs.group import IDLE
 from batch_rl.envs.pool import Pool
+from batch_rl.play._tally import Played, Tally
+from batch_rl.play.driver import Chance, Draws, FrameStacks, count_workers, reset_seeds
 from batch_rl.storage.manifest import EnvironmentSpec
 from batch_rl.system.arrays import Array
 from batch_rl.system.machine import usable_cores
-from batch_rl.training._acting import Chance, Draws, FrameStacks, count_workers, reset_seeds
-from batch_rl.training._tally import Played, Tally
 
 _REPORT_SECONDS = 0.05
 SAME_TRAJECTORY = (

@@ -9,8 +9,8 @@ from helpers import assert_same_steps, cli, digests, manifest, run, run_with
 
 import batch_rl
 from batch_rl import UserError, collect, open_dataset
-from batch_rl.training._acting import Draws
-from batch_rl.training._outside_policy import OutsidePolicy
+from batch_rl.play._outside_policy import OutsidePolicy
+from batch_rl.play.driver import Draws
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +21,7 @@ def options():
 
 @pytest.fixture(autouse=True)
 def no_workers(monkeypatch):
-    monkeypatch.setattr("batch_rl.training._acting.usable_cores", lambda: 1)
+    monkeypatch.setattr("batch_rl.play.driver.usable_cores", lambda: 1)
 
 
 def from_pixels(states):
@@ -168,7 +168,7 @@ def test_another_policy_of_the_same_name_is_told_apart(tmp_path, options, make, 
 def test_so_is_a_pytorch_network_with_other_weights():
     script = """
 import json, d3rlpy, torch
-from batch_rl.training._fingerprint import fingerprint
+from batch_rl.play._fingerprint import fingerprint
 def make(seed):
     torch.manual_seed(seed)
     network = torch.nn.Linear(4 * 84 * 84, 4).to(torch.bfloat16)

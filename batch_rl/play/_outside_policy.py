@@ -7,11 +7,11 @@ import numpy as np
 
 from batch_rl.envs.group import IDLE
 from batch_rl.errors import UserError
+from batch_rl.play._fingerprint import Fingerprint, fingerprint, unchanged
+from batch_rl.play.driver import Draws, Move
 from batch_rl.storage.episode import EpisodeLog
 from batch_rl.storage.manifest import EnvironmentSpec, differences
 from batch_rl.system.arrays import Array
-from batch_rl.training._acting import Draws, Move
-from batch_rl.training._fingerprint import Fingerprint, fingerprint, unchanged
 
 _SUM_TOLERANCE = 0.01  # Wide enough for a softmax in half precision.
 

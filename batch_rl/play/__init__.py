@@ -1,0 +1,1 @@
+"""Playing: the driver that steps emulators with a policy, evaluation, and `collect`."""
