@@ -56,7 +56,7 @@ install_peers() {
     # rliable's `arch` does not import with pandas 3. The second line is what batch_rl and the Atari wrappers need.
     local packages=(
         torch==2.13.0 d3rlpy==2.8.1 rliable==1.2.0 'pandas<3' stable-baselines3==2.9.2
-        ale-py deflate gymnasium opencv-python-headless psutil
+        ale-py deflate gymnasium msgspec opencv-python-headless psutil
     )
     local stamp
     stamp=".venv/peers/installed-$(echo "${packages[*]}" | cksum | tr ' ' -)"

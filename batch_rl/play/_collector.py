@@ -14,11 +14,11 @@ from batch_rl.play.driver import Chance, count_workers, reset_seeds
 from batch_rl.play.recorder import Recorder
 from batch_rl.play.streams import Stream, random_stream
 from batch_rl.runs.saved import Saved, load, save
-from batch_rl.runs.set_aside import set_aside
 from batch_rl.storage.episode import EpisodeLog
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.lock import RunLock
 from batch_rl.storage.manifest import Manifest, write_manifest
+from batch_rl.storage.set_aside import set_aside
 from batch_rl.storage.shard_writer import write_shard
 from batch_rl.system.machine import library_versions
 from batch_rl.system.signals import StopFlag

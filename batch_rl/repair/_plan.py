@@ -7,11 +7,11 @@ from typing import NamedTuple
 from batch_rl.console.progress import OnProgress
 from batch_rl.errors import UserError
 from batch_rl.repair._files import AsRenamed, replace_file
-from batch_rl.runs.set_aside import set_aside
 from batch_rl.storage.discovery import PathLike
 from batch_rl.storage.faults import by_cause
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import Manifest, manifest_text
+from batch_rl.storage.set_aside import set_aside
 
 RESUME = "To finish the repair, run the command that made the run again, on the same kind of machine."
 

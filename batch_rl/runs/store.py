@@ -19,7 +19,6 @@ from batch_rl.runs.checkpoints import Checkpoint, load_checkpoint, save_checkpoi
 from batch_rl.runs.metrics import Record
 from batch_rl.runs.platform import changes
 from batch_rl.runs.policies import load_policy
-from batch_rl.runs.set_aside import install, set_aside
 from batch_rl.runs.survey import Survey, has_results, is_kept_as_data, survey
 from batch_rl.storage.episode import EpisodeLog
 from batch_rl.storage.faults import by_cause
@@ -27,6 +26,7 @@ from batch_rl.storage.files import atomic_write, command_for
 from batch_rl.storage.layout import RunFolder, numbered_files
 from batch_rl.storage.lock import RunLock
 from batch_rl.storage.manifest import Manifest, ShardInfo, write_manifest
+from batch_rl.storage.set_aside import install, set_aside
 from batch_rl.storage.shard_writer import write_shard
 from batch_rl.system.arrays import Array
 
