@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -33,16 +33,6 @@ class Memo:
     weights: Weights = None  # The weights with which `data` was computed.
     states: int = 0  # The number of states per call that `data` is sized for.
     data: jax.Array | None = None  # None if the network or the compute path cannot use a memo.
-
-
-class Occasion(NamedTuple):
-    """What a network needs to know when it acts, besides the states."""
-
-    seed: int = 0  # Seeds the network's random streams. It has up to 64 bits.
-    training: bool = False  # True while an online run plays for its own learner.
-
-
-_EVALUATING = Occasion()
 
 
 class Policy:
@@ -118,15 +108,17 @@ class Policy:
         epsilon: float,
         threads: int | None = None,
         memo: Memo | None = None,
-        occasion: Occasion = _EVALUATING,
+        seed: int = 0,
+        training: bool = False,
     ) -> Array:
         """Returns each action's probability, (N, A), in the states `frames`, (N, stack_size, *frame).
 
-        If the weights stay the same for several steps, pass the same `memo` at each of them.
+        If the weights stay the same for several steps, pass the same `memo` at each of them. `seed` has up to 64
+        bits, and seeds the network's random streams. `training` is True while an online run plays for its learner.
         """
         if weights is None or (epsilon == 1 and self.explores_plainly):
             return np.full((len(frames), self.spec.num_actions), 1 / self.spec.num_actions)
-        return self.explore(self.preferences(weights, frames, threads, memo, occasion), epsilon)
+        return self.explore(self.preferences(weights, frames, threads, memo, seed, training), epsilon)
 
     def preferences(
         self,
@@ -134,10 +126,10 @@ class Policy:
         frames: Array,
         threads: int | None = None,
         memo: Memo | None = None,
-        occasion: Occasion = _EVALUATING,
+        seed: int = 0,
+        training: bool = False,
     ) -> Array:
         """Runs the network, and returns the (N, A) numbers that the greedy action maximises."""
-        seed, training = occasion
         key = np.array(divmod(seed, 2**32), np.uint32) if self.is_random else None
         if memo and memo.states != len(frames):
             self._fit(memo, weights, frames, training, key)

@@ -34,11 +34,11 @@ def run(flags: argparse.Namespace) -> None:
     from batch_rl.runs.evaluations import keep_evaluation
     from batch_rl.training.saved_policy import evaluate, open_policy
 
-    policy, received = open_policy(flags.path, flags.iteration, flags.trust)
+    policy, guard = open_policy(flags.path, flags.iteration, flags.trust)
     with ProgressBar() as bar:
         result, warnings = evaluate(
             policy,
-            received,
+            guard,
             episodes=flags.episodes,
             epsilon=flags.epsilon,
             sticky_actions=flags.sticky_actions,

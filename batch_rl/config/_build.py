@@ -82,12 +82,12 @@ def build_config(given: Given) -> Config:
     defaults = own_defaults(configurables)
     users += _unbound(defaults, users)
     modules = [*given.imports, *id_modules(effective["Environment.gym_id"])]
-    with own_code_importable(modules, given.received):
+    with own_code_importable(modules, given.guard):
         sources = own_sources(modules)
 
     activated: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
     if modules or selectors:
-        activated = functools.partial(bound_in_gin, effective, users, modules, given.received)
+        activated = functools.partial(bound_in_gin, effective, users, modules, given.guard)
     part_bindings = PartBindings(of_parts)
     with activated(), part_bindings.applied():
         sections = {selector: _section(effective, selector) for selector in SETTINGS}

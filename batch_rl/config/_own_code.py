@@ -19,7 +19,7 @@ from batch_rl.config.dopamine import COMMON_SELECTORS
 from batch_rl.errors import suggest
 from batch_rl.usercode.blame import defined_at
 from batch_rl.usercode.modules import Source, checksums, is_library, short_checksum
-from batch_rl.usercode.trust import Received, import_module, importable
+from batch_rl.usercode.trust import ImportGuard, import_module, importable
 
 _TURN = threading.RLock()  # Runs on different threads take turns. A run inside another's callback nests.
 
@@ -41,20 +41,20 @@ def _empty_gin() -> Iterator[None]:
 
 
 def own_code_importable(
-    modules: Sequence[str], received: Received | None
+    modules: Sequence[str], guard: ImportGuard | None
 ) -> contextlib.AbstractContextManager[None]:
     """Returns a context in which the modules that a config names, and those that they import, can be imported.
 
     The user's own config may take them from the working directory.
     """
-    return received.guarded(modules) if received else importable([Path.cwd()] if modules else [])
+    return guard.guarded(modules) if guard else importable([Path.cwd()] if modules else [])
 
 
-def run_imports(imports: Sequence[Import], received: Received | None) -> tuple[str, ...]:
+def run_imports(imports: Sequence[Import], guard: ImportGuard | None) -> tuple[str, ...]:
     """Imports the modules that a config names. Returns their names, each once."""
     wanted = {statement.module: statement for statement in imports}
     if wanted:
-        with _empty_gin(), received.importing(wanted) if received else importable([Path.cwd()]):
+        with _empty_gin(), guard.importing(wanted) if guard else importable([Path.cwd()]):
             for module, statement in wanted.items():
                 import_module(module, statement.where)
     return tuple(wanted)
@@ -125,10 +125,10 @@ def code_checksums(sources: Mapping[str, Source], configurables: Mapping[str, An
 
 @contextlib.contextmanager
 def bound_in_gin(
-    ours: Mapping[str, Any], users: Sequence[Binding], imports: Sequence[str], received: Received | None
+    ours: Mapping[str, Any], users: Sequence[Binding], imports: Sequence[str], guard: ImportGuard | None
 ) -> Iterator[None]:
     """Inside the block, gin holds the user's bindings and those of the shipped parts, and no others."""
-    with _empty_gin(), own_code_importable(imports, received):
+    with _empty_gin(), own_code_importable(imports, guard):
         for key, value in ours.items():
             if (owner := key.partition(".")[0]) in PARTS and our_name(owner):
                 gin.bind_parameter(f"batch_rl.{key}", value)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from batch_rl.config._statements import ARGUMENTS, FLAG, Binding
-from batch_rl.usercode.trust import Received
+from batch_rl.usercode.trust import ImportGuard
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +18,7 @@ class Given:
     places: Mapping[str, str]  # Where each name of either kind was last bound, such as a file and line.
     deliberate: frozenset[str]  # The names that the user bound, and not a file that batch_rl ships or wrote.
     imports: tuple[str, ...]
-    received: Received | None  # The run folders that the config came from, if any.
+    guard: ImportGuard | None  # The run folders that the config came from, if any.
     notes: tuple[str, ...]
 
     def is_typed(self, name: str) -> bool:

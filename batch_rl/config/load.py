@@ -37,7 +37,7 @@ from batch_rl.envs.games import parse_game, settle_frame_skip, settle_sticky
 from batch_rl.envs.gym import id_modules
 from batch_rl.errors import suggest
 from batch_rl.storage.layout import RunFolder
-from batch_rl.usercode.trust import Received, remember_as_own
+from batch_rl.usercode.trust import ImportGuard, remember_as_own
 
 LAUNCHES = ".launches"  # The folder in which the launcher keeps its copies of a config.
 
@@ -50,7 +50,7 @@ def load_config(
     agent_name: str | None = None,
     overrides: Mapping[str, Any] | None = None,
     text: str = "",
-    received: Received | None = None,
+    guard: ImportGuard | None = None,
     trust: bool = False,
 ) -> Config:
     """Reads `text`, the files and the bindings, in that order, and returns the checked `Config`.
@@ -65,7 +65,7 @@ def load_config(
         overrides: values by parameter, such as {"Runner.seed": 1}. They win over all else, unless they are
             None.
         text: a saved config, such as a run's `config.gin`.
-        received: the folders that `text` came from, and whether code in them may run.
+        guard: the folders that `text` came from, and whether code in them may run.
         trust: whether code may run from a run folder that holds one of the gin files.
 
     Example:
@@ -76,9 +76,9 @@ def load_config(
     written, unused_macros = expand_macros([s for s in statements if isinstance(s, Binding)])
     folders = {file.parent for file in map(file_of, statements) if file}
     if runs := [folder for folder in folders if RunFolder(folder).looks_like_a_run()]:
-        received = Received(runs, trust)
+        guard = ImportGuard(runs, trust)
     is_old = legacy.has_old_names(imports, written, agent_name)
-    modules = run_imports(legacy.own_imports(imports) if is_old else imports, received)
+    modules = run_imports(legacy.own_imports(imports) if is_old else imports, guard)
     unregister_hidden_parts()
     written = list(map(with_constant, written))
     notes: list[str] = []
@@ -95,8 +95,8 @@ def load_config(
     _settle_game(values)
     notes += check_name(name, values)
     gym_modules = id_modules(values.get("Environment.gym_id"))
-    if received and not offline:
-        run_imports([Import(module, "Environment.gym_id") for module in gym_modules], received)
+    if guard and not offline:
+        run_imports([Import(module, "Environment.gym_id") for module in gym_modules], guard)
     config = build_config(
         Given(
             name=name,
@@ -107,11 +107,11 @@ def load_config(
             places=places,
             deliberate=_deliberate([*written, *arguments], runs),
             imports=modules,
-            received=received,
+            guard=guard,
             notes=tuple(notes),
         )
     )
-    if not received:
+    if not guard:
         remember_as_own(source.path for source in config.sources.values())
     return config
 

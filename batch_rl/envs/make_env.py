@@ -11,7 +11,7 @@ from batch_rl.envs.atari import STICKY_PROBABILITY, check_noops, rom_warning, wi
 from batch_rl.envs.gym import gym_modules
 from batch_rl.errors import UserError, require
 from batch_rl.storage.manifest import EnvironmentSpec, parse_spec
-from batch_rl.usercode.trust import Received
+from batch_rl.usercode.trust import ImportGuard
 
 _EVALUATION_NOOPS = 30  # Frames, as in the DQN paper.
 
@@ -97,5 +97,5 @@ def make_env(
         warnings.warn(warning, stacklevel=2)
     stack, channels_first = as_switch("stack", stack), as_switch("channels_first", channels_first)
     layout = "single" if not stack else "first" if channels_first else "last"
-    with Received(data.runs if isinstance(data, Dataset) else ()).importing(gym_modules(spec)):
+    with ImportGuard(data.runs if isinstance(data, Dataset) else ()).importing(gym_modules(spec)):
         return DatasetEnv(with_sticky_actions(spec, sticky_actions), render_mode, layout)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batch_rl.agents.policy import Memo, Occasion, Policy, Weights
+from batch_rl.agents.policy import Memo, Policy, Weights
 from batch_rl.envs.group import IDLE
 from batch_rl.envs.pool import Pool
 from batch_rl.play._tally import Played, Tally
@@ -130,9 +130,7 @@ class _Player:
             # The batch shrinks in powers of two, so the last long episodes run cheaply and few shapes compile.
             states = states[np.resize(playing, min(pool.size, 1 << (len(playing) - 1).bit_length()))]
         draws = Draws(*(column[self._rows] for column in draws))
-        found = policy.probabilities(
-            weights, states, epsilon, threads, self._memo, Occasion(draws.network_seed)
-        )
+        found = policy.probabilities(weights, states, epsilon, threads, self._memo, draws.network_seed)
         self._probabilities[playing] = found[: len(playing)]
         move = draws.move(self._probabilities)
         actions = [IDLE] * pool.size

@@ -97,6 +97,14 @@ def is_copy(path: Path, place: Any) -> bool:
     return isinstance(place, list) and all(a != b for a, b in zip(place, place_of(path), strict=False))
 
 
+def was_trained_in_place(folder: RunFolder) -> bool:
+    """Returns whether some claim reports an iteration, and names both the path and the inode of this folder."""
+    with contextlib.suppress(OSError):
+        claims, place = map(read_claim, list_claims(folder.lock)), place_of(folder.root)
+        return any(claim.get("place") == place and "iteration" in claim for claim in claims)
+    return False
+
+
 def _suspended(pid: int) -> bool:
     try:
         return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)

@@ -21,7 +21,7 @@ from batch_rl.storage.discovery import PathLike, named_folder
 from batch_rl.storage.shard import Shard, StoredEpisode
 from batch_rl.system.machine import usable_cores
 from batch_rl.tools._resimulate import Replayed, Script, View, play_all, read_scripts
-from batch_rl.usercode.trust import Received
+from batch_rl.usercode.trust import ImportGuard
 
 _STEPS_PER_TASK = 10_000  # Loading a ROM costs about as much as 300 steps.
 
@@ -45,7 +45,7 @@ def playing(run: Run, named: PathLike, trust: bool) -> AbstractContextManager[No
 
     Code inside the run's folder, or inside the folder that the user `named`, runs only with `trust`.
     """
-    return Received([named_folder(named), run[0].root], trust).importing(gym_modules(run[1].environment))
+    return ImportGuard([named_folder(named), run[0].root], trust).importing(gym_modules(run[1].environment))
 
 
 class Replayer:

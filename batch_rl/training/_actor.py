@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from batch_rl.agents.policy import Memo, Occasion, Policy, Weights
+from batch_rl.agents.policy import Memo, Policy, Weights
 from batch_rl.config.protocol import describe_protocol
 from batch_rl.config.settings import Config
 from batch_rl.console.output import say
@@ -99,12 +99,12 @@ class Actor:
         """Chooses an action for each emulator and sends it. The previous step is logged while the emulators run."""
         policy, states = self._policy, self._recorder.stacks.frames
         draws = self._chance.draw()
-        occasion = Occasion(draws.network_seed, self._learns)
+        seed, learns = draws.network_seed, self._learns
         if self._keeps_values:
-            q_values = policy.preferences(weights, states, threads, self._memo, occasion)
+            q_values = policy.preferences(weights, states, threads, self._memo, seed, learns)
             self.values, probabilities = q_values.max(axis=1), policy.explore(q_values, epsilon)
         else:
-            probabilities = policy.probabilities(weights, states, epsilon, threads, self._memo, occasion)
+            probabilities = policy.probabilities(weights, states, epsilon, threads, self._memo, seed, learns)
         move = draws.move(probabilities)
         watch.lap("acting")
         self._recorder.send(move)

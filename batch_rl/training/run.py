@@ -30,7 +30,7 @@ from batch_rl.training._loop import Loop, OnIteration
 from batch_rl.training.offline import OfflineTrainer
 from batch_rl.training.online import OnlineTrainer
 from batch_rl.training.trainer import Trainer
-from batch_rl.usercode.trust import Received
+from batch_rl.usercode.trust import ImportGuard
 
 
 def build_trainer(
@@ -133,7 +133,7 @@ def environment_code(
     """
     runs = read_runs(replay_dirs) if replay_dirs else []
     folders = [*map(named_folder, replay_dirs or ()), *(folder.root for folder, _ in runs)]
-    return Received(folders, trust).importing(
+    return ImportGuard(folders, trust).importing(
         name for _, m in runs[:1] for name in gym_modules(m.environment)
     )
 

@@ -24,19 +24,19 @@ from batch_rl.storage.discovery import PathLike, full_path
 from batch_rl.storage.layout import run_of
 from batch_rl.storage.manifest import is_in_colour
 from batch_rl.training.run import run_experiment
-from batch_rl.usercode.trust import Received
+from batch_rl.usercode.trust import ImportGuard
 
 
-def open_policy(path: PathLike, iteration: int | None, trust: bool) -> tuple[SavedPolicy, Received]:
+def open_policy(path: PathLike, iteration: int | None, trust: bool) -> tuple[SavedPolicy, ImportGuard]:
     """Reads a policy, and runs none of its code. Also returns the folders in which such code needs `trust`."""
     saved, named = load_policy(path, iteration), full_path(path)
     folders = [*[named] * named.is_dir(), *([saved.run.root] if saved.run else [])]
-    return saved, Received(folders, trust)
+    return saved, ImportGuard(folders, trust)
 
 
 def evaluate(
     saved: SavedPolicy,
-    received: Received,
+    guard: ImportGuard,
     *,
     episodes: int,
     epsilon: float | None,
@@ -50,9 +50,7 @@ def evaluate(
     An option that is None keeps the value that the policy's own run had.
     """
     overrides = {"Agent.epsilon_eval": epsilon, "Runner.seed": seed}
-    config = load_config(
-        text=saved.config_text, offline=saved.offline, overrides=overrides, received=received
-    )
+    config = load_config(text=saved.config_text, offline=saved.offline, overrides=overrides, guard=guard)
     spec = with_sticky_actions(saved.environment, sticky_actions)
     if noop_max is None:
         # A default was for the run's own game, which may not be the one that is played now.
@@ -67,7 +65,7 @@ def evaluate(
         num_envs=config.runner.num_eval_envs,
         episodes=episodes,
     )
-    with config.activated(), received.importing(gym_modules(spec)):
+    with config.activated(), guard.importing(gym_modules(spec)):
         policy = Policy(
             config.agent, spec, choose_compute("auto", config.runner.precision, config.runner.deterministic)
         )
@@ -93,7 +91,7 @@ def evaluate(
 
 def collect(
     saved: SavedPolicy,
-    received: Received,
+    guard: ImportGuard,
     destination: PathLike,
     *,
     steps: int,
@@ -150,5 +148,5 @@ def collect(
     }
     stale = ("OfflineData.", "Runner.seed ", "Environment.sticky_probability")
     lines = (line for line in saved.config_text.splitlines() if not line.startswith(stale))
-    config = load_config(text="\n".join(lines), overrides=overrides, received=received)
+    config = load_config(text="\n".join(lines), overrides=overrides, guard=guard)
     run_experiment(config, destination)

@@ -6,7 +6,6 @@ Each module that the run's config names is announced before it is imported. Code
 
 import contextlib
 import importlib.abc
-import json
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,15 +16,16 @@ from typing import Any
 
 from batch_rl.console.output import say
 from batch_rl.errors import UserError
+from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.lock import was_trained_in_place
 from batch_rl.usercode.modules import import_and_record, is_library, locate, short_checksum
 
 _READ_IT = "Read it, and pass --trust if you trust it. From Python, import it yourself first."
-_CLAIM_BYTES = 2**16
 
 
 @dataclass(frozen=True)
-class Received:
-    """Run folders that may have come from someone else, and whether the user trusts the code in them."""
+class ImportGuard:
+    """Keeps code in run folders, which may have come from someone else, from running unless the user trusts it."""
 
     folders: Sequence[Path]
     trust: bool = False
@@ -62,8 +62,8 @@ class Received:
             if self.trust:
                 stack.enter_context(importable(self.folders))
             else:
-                sys.meta_path.insert(0, guard := _Guard(self))
-                stack.callback(sys.meta_path.remove, guard)
+                sys.meta_path.insert(0, finder := _RefusingFinder(self))
+                stack.callback(sys.meta_path.remove, finder)
             # An untrusted folder stays off the path, since helper processes inherit it and check nothing.
             here = {} if self.forbids(Path.cwd()) else _in_working_directory(modules)
             for name, file in here.items():
@@ -76,19 +76,8 @@ class Received:
 
     def _trained_here(self) -> bool:
         """Whether the runs were trained in these very folders, which a copy or an unpacked archive never was."""
-        runs = [folder for folder in self.folders if (folder / "manifest.json").exists()]
-        return bool(runs) and all(any(map(_is_trainers_claim, run.glob(".lock/*.json"))) for run in runs)
-
-
-def _is_trainers_claim(path: Path) -> bool:
-    """Whether a claim (see storage/lock.py) names its folder's path and inode, and reports an iteration."""
-    with (
-        contextlib.suppress(OSError, ValueError, LookupError, TypeError, RecursionError),
-        path.open("rb") as file,
-    ):
-        claim, run = json.loads(file.read(_CLAIM_BYTES)), path.parents[1]
-        return claim["place"] == [str(run.resolve()), run.stat().st_ino] and "iteration" in claim
-    return False
+        runs = [run for run in map(RunFolder, self.folders) if run.manifest.exists()]
+        return bool(runs) and all(map(was_trained_in_place, runs))
 
 
 def _in_working_directory(modules: Iterable[str]) -> dict[str, Path]:
@@ -139,19 +128,19 @@ def import_module(name: str, asker: str) -> None:
         ) from error
 
 
-class _Guard(importlib.abc.MetaPathFinder):
+class _RefusingFinder(importlib.abc.MetaPathFinder):
     """Refuses to import code from untrusted folders. It sees every import, also those that other modules make."""
 
-    def __init__(self, received: Received):
-        self._received = received
+    def __init__(self, guard: ImportGuard):
+        self._guard = guard
 
     def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> None:
-        others = (finder for finder in sys.meta_path if not isinstance(finder, _Guard))
+        others = (finder for finder in sys.meta_path if not isinstance(finder, _RefusingFinder))
         spec = next(filter(None, (finder.find_spec(fullname, path, target) for finder in others)), None)
         if spec is None and path is None:  # It would be found with --trust, so say that and not "install it".
-            spec = PathFinder.find_spec(fullname, list(map(os.fspath, self._received.folders)))
+            spec = PathFinder.find_spec(fullname, list(map(os.fspath, self._guard.folders)))
         if not (spec and spec.origin and spec.has_location):
             return
         file = Path(os.path.abspath(spec.origin))
-        if not is_library(file) and any(map(self._received.forbids, (file.parent, file.resolve().parent))):
+        if not is_library(file) and any(map(self._guard.forbids, (file.parent, file.resolve().parent))):
             raise UserError(f"{file} is code inside the run's folder, and was not run. {_READ_IT}")

@@ -26,7 +26,7 @@ from batch_rl import UserError, custom_environment
 from batch_rl.agents import ImpalaTorso, Network, dqn_loss, random_shift
 from batch_rl.agents.compute import Compute
 from batch_rl.agents.learner import Learner
-from batch_rl.agents.policy import Occasion, Policy
+from batch_rl.agents.policy import Policy
 from batch_rl.config.load import load_config
 from batch_rl.runs.metrics import is_run_metric
 from batch_rl.sampling.gather import Transitions
@@ -135,8 +135,8 @@ def test_acting_draws_from_its_seed_and_says_whether_it_trains():
     )
     weights = policy.init(jax.random.PRNGKey(0))
     first, again, other = (
-        policy.preferences(weights, BATCH.frames[:1, :2], occasion=occasion)[0]
-        for occasion in (Occasion(2**50, True), Occasion(2**50), Occasion(2**51))
+        policy.preferences(weights, BATCH.frames[:1, :2], seed=seed, training=training)[0]
+        for seed, training in ((2**50, True), (2**50, False), (2**51, False))
     )
     assert first[0] == again[0] != other[0] and [first[2], again[2]] == [1, 0]
     assert not learner_of()._policy.is_random
@@ -214,9 +214,7 @@ def test_a_head_may_take_training_and_return_plain_values():
 
     policy = learner_of(network=Telling)._policy
     weights, states = policy.init(jax.random.PRNGKey(0)), BATCH.frames[:1, :2]
-    assert [
-        policy.preferences(weights, states, occasion=Occasion(0, flag))[0, 0] for flag in (False, True)
-    ] == [1, 2]
+    assert [policy.preferences(weights, states, training=flag)[0, 0] for flag in (False, True)] == [1, 2]
 
 
 def test_a_random_shift_moves_a_states_frames_together_and_repeats_the_edge():
