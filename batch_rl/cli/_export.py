@@ -6,7 +6,9 @@ from batch_rl.config.flags import LastOne, add_storage_flag, natural, positive
 from batch_rl.console.output import say
 from batch_rl.console.progress import ProgressBar
 from batch_rl.errors import UserError
-from batch_rl.interop.export import export, publish
+from batch_rl.interop.export_2019 import export_2019
+from batch_rl.interop.export_minari import export_minari
+from batch_rl.publish.export import export_compact
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -57,12 +59,14 @@ def run(flags: argparse.Namespace) -> None:
         def show(share: float) -> None:
             bar.show(share, "exporting")
 
+        paths, part = (flags.source, flags.destination), {"subset": flags.subset, "seed": flags.seed}
         if compact:
-            options = dict(flags.storage_option)
-            lines = publish(
-                flags.source, flags.destination, pack=flags.pack, options=options, on_progress=show
+            lines = export_compact(
+                *paths, pack=flags.pack, options=dict(flags.storage_option), on_progress=show
             )
+        elif flags.format == "minari":
+            lines = export_minari(*paths, **part, on_progress=show)
         else:
-            choices = {"subset": flags.subset, "seed": flags.seed, "shard_rows": flags.shard_rows}
-            lines = export(flags.source, flags.destination, flags.format, **choices, on_progress=show)
+            d4rl = flags.format == "d4rl_atari"
+            lines = export_2019(*paths, **part, d4rl=d4rl, shard_rows=flags.shard_rows, on_progress=show)
     say("\n".join(lines))

@@ -11,7 +11,7 @@ from batch_rl.console.progress import ProgressBar
 from batch_rl.console.wording import counted, format_bytes
 from batch_rl.errors import UserError
 from batch_rl.jobs.request import Request, parse_seeds
-from batch_rl.jobs.slurm_options import SlurmOptions
+from batch_rl.jobs.slurm.options import SlurmOptions
 
 if TYPE_CHECKING:
     from batch_rl.jobs.launch import Launch

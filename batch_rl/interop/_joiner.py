@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from batch_rl.errors import UserError
-from batch_rl.interop._old_files import OTHER_DATA
-from batch_rl.interop._old_shards import OldShard
+from batch_rl.interop._files_2019 import OTHER_DATA
+from batch_rl.interop._order_2019 import OrderedShard
 from batch_rl.storage.episode import EpisodeLog
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import NUM_ALE_ACTIONS, EnvironmentSpec, Manifest
@@ -45,7 +45,7 @@ class Joiner:
         self._report.partial_rows += self._seen
         self._seen, self._episode = 0, None
 
-    def write(self, folder: RunFolder, shard: OldShard, on_rows: Callable[[float], None]) -> None:
+    def write(self, folder: RunFolder, shard: OrderedShard, on_rows: Callable[[float], None]) -> None:
         report, number = self._report, shard.scan.number
         if not shard.continues:
             self.drop_unfinished()
@@ -65,7 +65,7 @@ class Joiner:
         else:
             list(episodes)
 
-    def _episodes(self, shard: OldShard, on_rows: Callable[[float], None]) -> Iterator[EpisodeLog]:
+    def _episodes(self, shard: OrderedShard, on_rows: Callable[[float], None]) -> Iterator[EpisodeLog]:
         scan, order = shard.scan, shard.file_rows()
         columns = (scan.column("action"), scan.column("reward"), scan.terminal, scan.blank)
         rows = zip(
@@ -119,7 +119,7 @@ def _unknown_action(action: float, spec: EnvironmentSpec) -> str:
     return f"{problem} No Atari game has it. {OTHER_DATA}"
 
 
-def _not_2019(shard: OldShard, row: int, problem: str) -> UserError:
+def _not_2019(shard: OrderedShard, row: int, problem: str) -> UserError:
     return UserError(
         f"Row {shard.file_rows()[row]:,} of shard {shard.scan.number} in {shard.scan.folder} {problem} "
         "Nothing was imported."

@@ -9,15 +9,15 @@ from batch_rl.console.wording import on_or_off
 from batch_rl.envs.atari import atari_environment
 from batch_rl.envs.games import parse_game
 from batch_rl.errors import UserError
+from batch_rl.interop._files_2019 import Files, count_frames, find_shards, scan_shard
 from batch_rl.interop._joiner import ImportReport, Joiner
-from batch_rl.interop._old_files import Files, count_frames, find_old_shards, scan_shard
-from batch_rl.interop._old_shards import put_in_order
-from batch_rl.interop._staging import staged_folder
+from batch_rl.interop._order_2019 import put_in_order
 from batch_rl.storage.discovery import EXPORT_FILE, PathLike, named_folder
 from batch_rl.storage.files import damaged, parsing
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.limits import parse_json, read_json_bytes
 from batch_rl.storage.manifest import EnvironmentSpec, Manifest, check_counts, parse_spec, write_manifest
+from batch_rl.storage.staged_folder import staged_folder
 
 _MISSING = (
     "raw_reward",
@@ -41,7 +41,7 @@ def import_run(
     root = named_folder(source)
     if RunFolder(root).manifest.exists():
         raise UserError(f"{root} is already a run folder, and needs no import.")
-    shards = find_old_shards(root)
+    shards = find_shards(root)
     # The path is GAME, GAME/RUN, or d4rl-atari's GAME/RUN/K.
     top = root.parent if root.name == "checkpoints" else root
     numbered = list(itertools.takewhile(lambda path: path.name.isdecimal(), (top, *top.parents)))

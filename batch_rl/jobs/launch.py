@@ -9,7 +9,6 @@ from batch_rl.console.progress import OnProgress
 from batch_rl.console.wording import counted
 from batch_rl.errors import UserError
 from batch_rl.frames.native import slowness_note
-from batch_rl.jobs import _sbatch
 from batch_rl.jobs._data import is_running
 from batch_rl.jobs._local import run_locally
 from batch_rl.jobs._plan import Findings, Plan
@@ -17,7 +16,8 @@ from batch_rl.jobs._sweep import combinations, repeats, stand_ins
 from batch_rl.jobs.cost import Needs
 from batch_rl.jobs.request import MAX_JOBS, Request
 from batch_rl.jobs.resources import plan_slots
-from batch_rl.jobs.slurm_options import SlurmOptions
+from batch_rl.jobs.slurm.options import SlurmOptions
+from batch_rl.jobs.slurm.submission import Submission, not_queued
 from batch_rl.runs.identity import run_folder
 from batch_rl.runs.wandb_log import import_wandb, is_behind
 from batch_rl.storage.files import output_file
@@ -37,7 +37,7 @@ class Launch:
         self.jobs = [job for plan in self._plans for job in plan.jobs]
         self.num_envs = max(plan.config.runner.num_envs for plan in self._plans)
         self.unfinished = [job for job in self.jobs if not job.finished]
-        self.todo = _sbatch.not_queued([job for job in self.unfinished if not is_running(job.folder)])
+        self.todo = not_queued([job for job in self.unfinished if not is_running(job.folder)])
         cpu_only = all(plan.config.runner.compute_path == "sparse" for plan in self._plans)
         self._gpus = gpus = Gpus() if slurm else find_gpus()  # Slurm hands out its own.
         if self.todo and not (slurm or cpu_only or gpus.usable):
@@ -89,8 +89,8 @@ class Launch:
         self._freeze()
         return run_locally(self.jobs, self.todo, self.slots, self._gpus, self._request.max_retries)
 
-    def submission(self, slurm: SlurmOptions) -> _sbatch.Submission:
-        return _sbatch.Submission(self.root, self.todo, slurm, self.num_envs, self._request.max_retries)
+    def submission(self, slurm: SlurmOptions) -> Submission:
+        return Submission(self.root, self.todo, slurm, self.num_envs, self._request.max_retries)
 
     def submit(self, slurm: SlurmOptions) -> list[str]:
         """Submits the jobs to Slurm. Returns the id of each array."""

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from batch_rl.console.wording import format_duration, plain
 from batch_rl.errors import UserError
 from batch_rl.jobs._job import JobRecord, read_record
-from batch_rl.jobs._queue import queued_jobs
 from batch_rl.jobs.request import MAX_JOBS
+from batch_rl.jobs.slurm.commands import queued_jobs
 from batch_rl.runs.metrics import read_metrics
 from batch_rl.storage.discovery import SURVEY_DEPTH, PathLike, full_path, run_folders
 from batch_rl.storage.faults import by_cause, missing_errors, unlisted_error

@@ -10,7 +10,7 @@ from typing import BinaryIO
 from batch_rl.console.output import say
 from batch_rl.console.wording import format_duration
 from batch_rl.errors import UserError
-from batch_rl.publish.published import INDEX, MAX_INDEX_BYTES, File
+from batch_rl.publish._index import INDEX, MAX_INDEX_BYTES, File
 from batch_rl.publish.stores import Flaky, Spoilt, Store
 
 _PAUSES = (0.5, 2.0)  # Seconds before each further try that has got no further than those before it.

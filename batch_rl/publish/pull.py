@@ -18,7 +18,7 @@ from batch_rl.dataset.games import find_game
 from batch_rl.dataset.writer import require_empty
 from batch_rl.errors import UserError
 from batch_rl.publish._download import Downloader
-from batch_rl.publish.published import INDEX, File, PublishedRun, is_run_file, parse_index
+from batch_rl.publish._index import INDEX, File, PublishedRun, is_run_file, parse_index
 from batch_rl.publish.stores import Store
 from batch_rl.storage.discovery import PathLike, full_path
 from batch_rl.storage.files import atomic_write, write_failed

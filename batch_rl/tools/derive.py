@@ -32,7 +32,7 @@ from batch_rl.storage.manifest import (
 from batch_rl.storage.shard import Shard, StoredEpisode
 from batch_rl.storage.shard_writer import frames_header, stream_shard
 from batch_rl.system.machine import library_versions
-from batch_rl.tools._resimulate import Replayed, View
+from batch_rl.tools._player import Replayed, View
 from batch_rl.tools.replayer import OnSteps, Replayer, difference
 
 _SCREEN_SIZES = range(8, 513)

@@ -20,7 +20,7 @@ from batch_rl.sampling.index import Run
 from batch_rl.storage.discovery import PathLike, named_folder
 from batch_rl.storage.shard import Shard, StoredEpisode
 from batch_rl.system.machine import usable_cores
-from batch_rl.tools._resimulate import Replayed, Script, View, play_all, read_scripts
+from batch_rl.tools._player import Replayed, Script, View, play_all, read_scripts
 from batch_rl.usercode.trust import ImportGuard
 
 _STEPS_PER_TASK = 10_000  # Loading a ROM costs about as much as 300 steps.

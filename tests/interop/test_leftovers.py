@@ -12,16 +12,16 @@ import pytest
 from helpers import FIXTURES, cli, digests, run
 
 from batch_rl import UserError
-from batch_rl.interop._staging import staged_folder
 from batch_rl.storage import lock
 from batch_rl.storage.files import output_file
 from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.staged_folder import staged_folder
 
 RUN = FIXTURES / "v2/atari"
 KILLED = """
 import os, pathlib, sys
 from batch_rl.storage.files import output_file
-from batch_rl.interop._staging import staged_folder
+from batch_rl.storage.staged_folder import staged_folder
 with staged_folder(sys.argv[1], []) as folder, output_file(pathlib.Path(sys.argv[2])):
     (folder / "half").touch()
     os._exit(9)

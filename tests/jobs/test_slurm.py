@@ -9,8 +9,8 @@ from helpers import as_flags, cli, digests, run, wait_for
 
 from batch_rl import UserError
 from batch_rl.jobs._job import read_record
-from batch_rl.jobs._queue import queued_jobs
-from batch_rl.jobs.slurm_options import SlurmOptions, clean_environment, parse_minutes
+from batch_rl.jobs.slurm.commands import queued_jobs
+from batch_rl.jobs.slurm.options import SlurmOptions, clean_environment, parse_minutes
 from batch_rl.jobs.status import read_state, read_states
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.lock import is_alive, read_status

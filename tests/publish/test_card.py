@@ -6,7 +6,7 @@ import re
 import pytest
 from helpers import FIXTURES
 
-from batch_rl.publish.card import card_text
+from batch_rl.publish._card import card_text
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import read_manifest
 
@@ -20,7 +20,7 @@ def run(seed, mean_return, settings=(), platform=(), **fields):
     shard = dataclasses.replace(first, mean_return=mean_return, platform=first.platform | dict(platform))
     settings = {} if settings is None else stored.settings | {"Runner.seed": str(seed)} | dict(settings)
     fields = {"agent": "dqn", "iterations": 1, **fields}
-    return FOLDER, dataclasses.replace(stored, seed=seed, settings=settings, shards=(shard,), **fields)
+    return dataclasses.replace(stored, seed=seed, settings=settings, shards=(shard,), **fields)
 
 
 def returns(card):

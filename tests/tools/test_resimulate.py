@@ -14,7 +14,7 @@ from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import read_manifest, write_manifest
 from batch_rl.storage.shard import Shard, StoredEpisode
 from batch_rl.tools import executed_actions, resimulate
-from batch_rl.tools._resimulate import play_all, read_scripts
+from batch_rl.tools._player import play_all, read_scripts
 from batch_rl.tools.replayer import difference
 
 REMEMBERING = [

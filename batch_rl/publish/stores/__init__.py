@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 from batch_rl.console.address import parse_address, refuse_mistyped_url
 from batch_rl.errors import UserError
-from batch_rl.publish.published import CARD, INDEX
+from batch_rl.publish._index import CARD, INDEX
 from batch_rl.publish.stores._base import Flaky, FolderStore, Spoilt, Store, WritableStore
 from batch_rl.publish.stores._fsspec import FsspecStore
 from batch_rl.publish.stores._hub import HubStore, hub_folder

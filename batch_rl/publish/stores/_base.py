@@ -99,8 +99,8 @@ class WritableStore(Store):
         """Makes all that was written appear, in a store where `write` does not."""
 
 
-class FolderStore(Store):
-    """A folder to read. An export to one is staged and renamed as a whole, and not written through this."""
+class FolderStore(WritableStore):
+    """A local folder. A failed `write` raises the disk's own OSError, for `staged_folder` to word."""
 
     def __init__(self, root: Path):
         super().__init__(str(root))
@@ -108,3 +108,7 @@ class FolderStore(Store):
 
     def read(self, name: str, start: int = 0) -> Chunks:
         return self._read_file(name, start, lambda: (self.root / name).open("rb"))
+
+    def write(self, name: str, data: bytes) -> None:
+        (self.root / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.root / name).write_bytes(data)

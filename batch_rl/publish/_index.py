@@ -55,6 +55,10 @@ class PublishedRun:
     files: tuple[File, ...]  # Its own files, or one zip archive of them.
 
     @property
+    def download_bytes(self) -> int:
+        return sum(file.size for file in self.files)
+
+    @property
     def is_packed(self) -> bool:
         return len(self.files) == 1 and bool(_PACK.fullmatch(self.files[0].name))
 

@@ -5,7 +5,7 @@ import subprocess
 from collections.abc import Mapping
 
 from batch_rl.errors import UserError
-from batch_rl.jobs.slurm_options import clean_environment
+from batch_rl.jobs.slurm.options import clean_environment
 
 
 def ask(

@@ -1,4 +1,4 @@
-"""Finds and reads the files of shards in the 2019 layout. What their rows mean is left to `_old_shards`."""
+"""Finds and reads the files of shards in the 2019 layout. What their rows mean is left to `_order_2019`."""
 
 import gzip
 import math
@@ -27,7 +27,7 @@ _CHUNK_BYTES = 2**22
 Files = dict[str, Path]  # By field.
 
 
-def find_old_shards(folder: Path) -> dict[int, Files]:
+def find_shards(folder: Path) -> dict[int, Files]:
     """Finds one run's shards, keyed by number. The files may have Dopamine's names, d4rl-atari's or SGI's."""
     logs = folder / "replay_logs" if (folder / "replay_logs").is_dir() else folder
     fields = (*ROW_FIELDS, "add_count")

@@ -6,10 +6,9 @@ import statistics
 from collections.abc import Iterable, Mapping, Sequence
 
 from batch_rl.console.wording import counted, format_bytes, plain
+from batch_rl.publish._index import PublishedRun
 from batch_rl.publish._variants import Variant, find_variants
 from batch_rl.publish.anonymous import anonymous_manifest
-from batch_rl.publish.published import PublishedRun
-from batch_rl.sampling.index import Run
 from batch_rl.storage.manifest import Manifest, spec_options
 from batch_rl.system.machine import library_versions
 
@@ -95,10 +94,10 @@ Cite this dataset by its address, and the batch_rl version above. Its design is 
 """
 
 
-def card_text(places: Mapping[str, Run], published: Sequence[PublishedRun], url: str | None) -> str:
+def card_text(places: Mapping[str, Manifest], published: Sequence[PublishedRun], url: str | None) -> str:
     """Returns the card. `url` is where the export will be, if that is known."""
-    variants = find_variants({place: manifest for place, (_, manifest) in places.items()})
-    runs = [(variants[place].label, anonymous_manifest(manifest)) for place, (_, manifest) in places.items()]
+    variants = find_variants(places)
+    runs = [(variants[place].label, anonymous_manifest(manifest)) for place, manifest in places.items()]
     manifests = [manifest for _, manifest in runs]
     games, steps = {manifest.environment.game for manifest in manifests}, sum(run.steps for run in published)
     atari = all(manifest.environment.kind == "atari" for manifest in manifests)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from batch_rl.errors import UserError
-from batch_rl.interop._old_files import FIRST_SHARD_MARK, Scan, frame_chunks
-from batch_rl.interop._old_logger import (
+from batch_rl.interop._files_2019 import FIRST_SHARD_MARK, Scan, frame_chunks
+from batch_rl.interop._loggers_2019 import (
     are_snapshots,
     continued_shards,
     is_2019_log,
@@ -21,7 +21,7 @@ from batch_rl.system.arrays import Array
 
 
 @dataclass(frozen=True)
-class OldShard:
+class OrderedShard:
     """The real rows of a shard, in time order, without any leftovers from earlier shards."""
 
     scan: Scan
@@ -52,7 +52,7 @@ class OldShard:
 
 class Source(NamedTuple):
     description: str
-    shards: list[OldShard]
+    shards: list[OrderedShard]
 
 
 def put_in_order(scans: Sequence[Scan], *, exported: bool) -> Source:
@@ -70,7 +70,7 @@ def put_in_order(scans: Sequence[Scan], *, exported: bool) -> Source:
     return Source("separate shards: nothing shows that they meet, so no episode is joined", shards)
 
 
-def _first_row(scan: Scan, before: OldShard | None) -> int:
+def _first_row(scan: Scan, before: OrderedShard | None) -> int:
     """Places a shard in the run's stream. Shards need not be of one length: those of our own runs are not."""
     if before is None:
         return scan.number * scan.rows
@@ -78,26 +78,26 @@ def _first_row(scan: Scan, before: OldShard | None) -> int:
     return before.end_row if is_next else max(scan.number * scan.rows, before.end_row + 1)
 
 
-def _of_export(scans: Sequence[Scan]) -> Iterator[OldShard]:
+def _of_export(scans: Sequence[Scan]) -> Iterator[OrderedShard]:
     shard = None
     for previous, scan in neighbours(scans):
         begins = scan.number == 0 or (scan.folder / FIRST_SHARD_MARK).exists()
         continues = previous is not None and previous.count == previous.rows and not begins
         first_row = _first_row(scan, shard if continues else None)
-        shard = OldShard(scan, first_row, (range(min(scan.count or 0, scan.rows)),), continues, begins)
+        shard = OrderedShard(scan, first_row, (range(min(scan.count or 0, scan.rows)),), continues, begins)
         yield shard
 
 
-def _of_2019_log(scans: Sequence[Scan]) -> Iterator[OldShard]:
+def _of_2019_log(scans: Sequence[Scan]) -> Iterator[OrderedShard]:
     for previous, scan in neighbours(scans):
         count, leads = scan.rows - 1, scan.number > 0
         if scan is scans[-1]:
             count = min(count, scan.count or rows_before_stale(scans) or count)
         first_row = scan.number * scan.rows - leads
-        yield OldShard(scan, first_row, (range(count),), previous is not None, not leads, leads)
+        yield OrderedShard(scan, first_row, (range(count),), previous is not None, not leads, leads)
 
 
-def _of_snapshots(scans: Sequence[Scan]) -> Iterator[OldShard]:
+def _of_snapshots(scans: Sequence[Scan]) -> Iterator[OrderedShard]:
     """Takes the rows that were added since the snapshot before, as far as the buffer still has them."""
     for previous, scan in itertools.pairwise([None, *scans]):
         assert scan and scan.count
@@ -107,7 +107,7 @@ def _of_snapshots(scans: Sequence[Scan]) -> Iterator[OldShard]:
         first = max(seen, added - rows)
         start, stop = first % rows, first % rows + added - first
         spans = range(start, min(stop, rows)), range(max(0, stop - rows))
-        yield OldShard(scan, first, spans, 0 < first == seen, first == 0)
+        yield OrderedShard(scan, first, spans, 0 < first == seen, first == 0)
 
 
 def _check_overlap(previous: Scan, scan: Scan, shared: Array) -> None:
@@ -119,7 +119,7 @@ def _check_overlap(previous: Scan, scan: Scan, shared: Array) -> None:
             )
 
 
-def _of_ordered_rows(scans: Sequence[Scan]) -> Iterator[OldShard]:
+def _of_ordered_rows(scans: Sequence[Scan]) -> Iterator[OrderedShard]:
     continued, shard = continued_shards(scans), None
     for scan in scans:
         count = min(scan.rows, scan.count or (scan is scans[-1] and rows_before_stale(scans)) or scan.rows)
@@ -128,7 +128,7 @@ def _of_ordered_rows(scans: Sequence[Scan]) -> Iterator[OldShard]:
             scan.is_whole and count >= steps and not scan.terminal[count - 1]
         ):  # The count left out the padding.
             count = scan.rows
-        shard = OldShard(
+        shard = OrderedShard(
             scan, _first_row(scan, shard), (range(count),), scan.number in continued, scan.begins
         )
         yield shard

@@ -4,26 +4,41 @@ import math
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from batch_rl.console.wording import format_bytes
-from batch_rl.dataset.reader import Dataset, step_index
+from batch_rl.dataset.reader import Dataset, open_runs, step_index
 from batch_rl.errors import UserError, require
 from batch_rl.interop._minari_writer import write_episodes
 from batch_rl.publish.anonymous import without_absolute_paths
+from batch_rl.publish.export import OnShare, runs_to_export
 from batch_rl.sampling.views import Episode
-from batch_rl.storage.discovery import full_path
+from batch_rl.storage.discovery import PathLike, full_path
 from batch_rl.storage.manifest import spec_fields
+from batch_rl.storage.staged_folder import staged_folder
 
 if TYPE_CHECKING:
     from minari.data_collector import EpisodeBuffer
 
 
-def dataset_id(destination: Path) -> str:
+def export_minari(
+    source: PathLike, destination: PathLike, *, subset: str, seed: int, on_progress: OnShare
+) -> list[str]:
+    """Exports a subset of the runs under `source` as one Minari dataset. Returns lines to print."""
+    final = full_path(destination)
+    runs, notes = runs_to_export(source)
+    name, data = _dataset_id(final), open_runs(runs).subset(subset, seed)
+    with staged_folder(final, [folder.root for folder, _ in runs]) as staging:
+        _write_dataset(data, staging, name, on_progress)
+    size = f"{data.num_steps:,} steps with a mean return of {data.returns.mean():,.1f}"
+    return [*notes, f"Wrote {final}: {size}, in {data.num_episodes:,} episodes"]
+
+
+def _dataset_id(destination: Path) -> str:
     """Returns the dataset's Minari id, which is its path inside Minari's store.
 
     The name must end in a version, since a dataset without one breaks Minari's listing of the whole store.
@@ -36,7 +51,7 @@ def dataset_id(destination: Path) -> str:
     )
 
 
-def export_minari(data: Dataset, folder: Path, name: str, on_progress: Callable[[float], None]) -> None:
+def _write_dataset(data: Dataset, folder: Path, name: str, on_progress: OnShare) -> None:
     minari = require("minari", "minari")
     require("h5py", "minari")
     from gymnasium import spaces

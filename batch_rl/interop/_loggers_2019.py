@@ -15,7 +15,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from batch_rl.errors import UserError
-from batch_rl.interop._old_files import Scan
+from batch_rl.interop._files_2019 import Scan
 
 _ROWS_IN_2019 = 1_000_000
 _LAST_2019_SHARD = 50

@@ -13,9 +13,9 @@ from pathlib import Path
 from batch_rl.errors import UserError, require
 from batch_rl.jobs._job import Job, read_record, update_record
 from batch_rl.jobs._local import mark_launched
-from batch_rl.jobs._queue import ask, queued_jobs
-from batch_rl.jobs._slurm import Task
-from batch_rl.jobs.slurm_options import SlurmOptions, clean_environment
+from batch_rl.jobs.slurm._task import Task
+from batch_rl.jobs.slurm.commands import ask, queued_jobs
+from batch_rl.jobs.slurm.options import SlurmOptions, clean_environment
 from batch_rl.usercode.modules import same_batch_rl
 
 _DEFAULT_ARRAY_SIZE = 1001  # Slurm's default MaxArraySize.

@@ -1,0 +1,147 @@
+"""Publishes runs without their frames, with an index and a dataset card, to a folder or to a store."""
+
+import hashlib
+import io
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from batch_rl.config.text import gin_text, split_gin_text
+from batch_rl.console.wording import counted, format_bytes
+from batch_rl.errors import UserError
+from batch_rl.publish._card import SUBSET_WARNING, card_text, subset_of
+from batch_rl.publish._index import CARD, INDEX, File, PublishedRun, index_text, is_place, is_run_file
+from batch_rl.publish.anonymous import anonymous_manifest
+from batch_rl.publish.stores import Flaky, FolderStore, WritableStore, open_store
+from batch_rl.storage.copies import copy_note, find_copies
+from batch_rl.storage.discovery import PathLike, find_data, named_folder
+from batch_rl.storage.files import parsing
+from batch_rl.storage.manifest import Run, manifest_text
+from batch_rl.storage.shard import Shard
+from batch_rl.storage.staged_folder import staged_folder
+
+OnShare = Callable[[float], None]  # Receives the share of an export that is done.
+
+
+def runs_to_export(source: PathLike) -> tuple[list[Run], list[str]]:
+    """Returns the runs to export in any format, and a note on each copy or backup that is left out."""
+    runs = find_data(source)
+    copies = find_copies(runs, same_scores=False)
+    return [run for run in runs if run[0] not in copies], [f"Note: {copy_note(*c)}" for c in copies.items()]
+
+
+def export_compact(
+    source: PathLike, destination: str, *, pack: bool, options: Mapping[str, object], on_progress: OnShare
+) -> list[str]:
+    """Writes a compact export, which is one without frames. Returns lines that say what was written.
+
+    `destination` is a folder, or the address of a store such as `s3://bucket/name`, whose library gets `options`.
+    A store gets each run as one archive, and so does a folder with `pack`.
+    """
+    runs, lines = runs_to_export(source)
+    places, store = _places(runs, named_folder(source)), open_store(destination, options)
+    if isinstance(store, FolderStore):
+        with staged_folder(store.root, [folder.root for folder, _ in runs]) as staging:
+            return lines + _write_export(places, FolderStore(staging), store.name, pack, on_progress)
+    if not isinstance(store, WritableStore):
+        raise UserError(
+            f"{store.name} cannot be written to. Export to a folder, and let the web server serve that."
+        )
+    if store.beginning(INDEX, 1) is not None:
+        raise UserError(f"{store.name} already holds an export, which is never replaced. Name a new place.")
+    try:
+        return lines + _write_export(places, store, store.name, True, on_progress)
+    except Flaky as error:
+        raise UserError(f"{error} Run the same command to go on.") from error
+
+
+def _places(runs: Sequence[Run], root: Path) -> dict[str, Run]:
+    """Returns the runs, keyed by their folders' paths in the export. Refuses any that `pull` could not restore."""
+    places = {folder.root.relative_to(root).as_posix(): (folder, manifest) for folder, manifest in runs}
+    for place, (folder, manifest) in places.items():
+        if "start_state" in manifest.missing:
+            raise UserError(
+                f"{folder.root} has no emulator states, so its frames could never be rebuilt. Use another format."
+            )
+        if not is_place(place):
+            raise UserError(
+                f"An index cannot list {place!r}. Rename it with only letters, digits, spaces and _-+=%,.()@ in it."
+            )
+    return places
+
+
+def _write_export(
+    places: Mapping[str, Run], store: WritableStore, name: str, pack: bool, on_progress: OnShare
+) -> list[str]:
+    """Writes the index last, so that nobody can pull half an export. Returns lines about it, by its `name`."""
+    published = []
+    for number, (place, (folder, manifest)) in enumerate(places.items()):
+        frame_bytes = 0
+        for done, info in enumerate(manifest.shards, 1):  # So that damage is not published.
+            frame_bytes += int(Shard(folder, manifest, info).read_all_but_frames().sum())
+            on_progress((number + done / len(manifest.shards)) / len(places))
+        published.append(_write_run(store, place, (folder, anonymous_manifest(manifest)), frame_bytes, pack))
+    manifests = {place: manifest for place, (_, manifest) in places.items()}
+    card = card_text(manifests, published, store.public_url).encode()
+    readme = store.beginning(CARD, len(card))
+    if readme is None:
+        store.write(CARD, card)
+    store.write(INDEX, index_text(published).encode())
+    store.commit()
+
+    steps, size = sum(run.steps for run in published), sum(run.download_bytes for run in published)
+    in_place = "" if pack else ", and `batch-rl rebuild` does so in place"
+    return [
+        f"Wrote {name}: {counted(len(places), 'run')}, {steps:,} steps, {format_bytes(size)}, without frames. "
+        f"`batch-rl pull` fetches and restores them{in_place}.",
+        *([f"Note: {SUBSET_WARNING}"] if any(map(subset_of, manifests.values())) else []),
+        "Its README.md is the dataset card. Add your licence, and how you would like to be cited."
+        if readme in (None, card)
+        else "Note: It already had a README.md, which was left as it was. An export to a folder has the dataset card.",
+    ]
+
+
+def _write_run(store: WritableStore, place: str, run: Run, frame_bytes: int, pack: bool) -> PublishedRun:
+    files = []
+    for name, data in [_packed(_contents(run))] if pack else _contents(run):
+        store.write((Path(place) / name).as_posix(), data)
+        if pack or is_run_file(name):
+            files.append(File(name, len(data), _sha256(data)))
+    _, manifest = run
+    checksum, game = _sha256(manifest_text(manifest).encode()), manifest.environment.game
+    return PublishedRun(place, game, manifest.seed, manifest.num_steps, frame_bytes, checksum, tuple(files))
+
+
+def _contents(run: Run) -> Iterator[tuple[str, bytes]]:
+    """Yields the name and the bytes of each file of a run without its frames, in the order of their names."""
+    folder, manifest = run
+    written = dict.fromkeys((folder.manifest, folder.spare_manifest), manifest_text(manifest))
+    if folder.config.exists():  # Written afresh, since a user may have added comments to it.
+        with parsing(folder.config):
+            imports, _ = split_gin_text(folder.config.read_text("utf-8", "replace"))
+        written[folder.config] = gin_text(imports, manifest.settings)
+    copied = [path for info in manifest.shards for path in folder.shard_files(info.index)[1:]]
+    if folder.metrics.exists():
+        copied.append(folder.metrics)
+    for path in sorted([*written, *copied]):
+        with parsing(path):
+            data = written[path].encode() if path in written else path.read_bytes()
+        yield path.relative_to(folder.root).as_posix(), data
+
+
+def _packed(contents: Iterator[tuple[str, bytes]]) -> tuple[str, bytes]:
+    """Returns an archive's name and bytes. It has no time stamps, so the same run gives the same archive.
+
+    It is named for its checksum, so a second try of an upload skips those that arrived and overwrites no others.
+    """
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, data in contents:
+            if is_run_file(name):
+                archive.writestr(zipfile.ZipInfo(name), data)
+    whole = buffer.getvalue()
+    return f"run.{_sha256(whole)[:12]}.zip", whole
+
+
+def _sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
