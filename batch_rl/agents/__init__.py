@@ -20,6 +20,7 @@ from batch_rl.agents.methods.dr3 import dr3_loss
 from batch_rl.agents.methods.iqn import IQNNetwork, iqn_loss
 from batch_rl.agents.methods.munchausen import munchausen_loss
 from batch_rl.agents.methods.rainbow import FullRainbowNetwork, categorical_cql_loss
+from batch_rl.agents.nature import NatureTorso
 from batch_rl.agents.networks import (
     BCNetwork,
     BCQNetwork,
@@ -31,7 +32,6 @@ from batch_rl.agents.networks import (
     PQNNetwork,
     QuantileNetwork,
 )
-from batch_rl.kernels.torso import NatureTorso
 
 __all__ = [
     "BCNetwork",

@@ -10,11 +10,11 @@ from batch_rl.agents.augmentations import random_shift
 from batch_rl.agents.exploration import epsilon_greedy
 from batch_rl.agents.impala import ImpalaTorso
 from batch_rl.agents.methods import dr3, iqn, munchausen, rainbow
+from batch_rl.agents.nature import NatureTorso
 from batch_rl.agents.optimizer import Optimizer
 from batch_rl.agents.schedules import cosine_rate, falling_rate
 from batch_rl.agents.settings import Agent
 from batch_rl.config.settings import Environment, OfflineData, Runner
-from batch_rl.kernels.torso import NatureTorso
 
 SETTINGS: dict[str, Any] = {cls.__name__: cls for cls in (Runner, Environment, OfflineData, Agent, Optimizer)}
 # A *part* is a shipped network, torso, loss or other function that a config can name with `@`.

@@ -1,7 +1,6 @@
 """The Nature torso and its gradient step, on sparse C++ kernels for the CPU. docs/kernels.md explains them.
 
-The package is private, except for `NatureTorso`, which `batch_rl.agents` exports. Its modules share these
-words:
+This is only the fast path of `agents.NatureTorso`, and nothing in it is public. Its modules share these words:
 
 - The *torso* is the Nature DQN's three convolutions and its dense layer of 512 units.
 - The *dense kernel* is that layer's weight matrix. It has one row per input, and holds most of the weights.

@@ -13,10 +13,10 @@ import optax
 import pytest
 
 from batch_rl.agents._gradient import descend, differentiate, no_idle_rows
+from batch_rl.agents.nature import NatureTorso
 from batch_rl.kernels.fused import catch_up
 from batch_rl.kernels.optimizers import adam, rmsprop
 from batch_rl.kernels.paths import use_path
-from batch_rl.kernels.torso import NatureTorso
 
 pytestmark = pytest.mark.usefixtures("library")
 
