@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 
+from batch_rl.agents.images import image_axis
+from batch_rl.agents.parts import bindable
 from batch_rl.errors import UserError
-from batch_rl.kernels.images import image_axis
-from batch_rl.system.parts import bindable
 
 
 @bindable

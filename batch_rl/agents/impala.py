@@ -4,9 +4,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from batch_rl.agents.images import as_planes
+from batch_rl.agents.parts import bindable
 from batch_rl.errors import UserError
-from batch_rl.kernels.images import as_planes
-from batch_rl.system.parts import bindable
 
 _CHANNELS = (16, 32, 32)
 _XAVIER = nn.initializers.xavier_uniform()

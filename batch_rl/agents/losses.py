@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import optax
 
 from batch_rl.agents.interfaces import Logged, LossInputs, select
+from batch_rl.agents.parts import bindable
 from batch_rl.errors import UserError
-from batch_rl.system.parts import bindable
 
 Pair = tuple[jax.Array, jax.Array]
 

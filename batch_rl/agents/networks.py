@@ -21,8 +21,8 @@ import jax.numpy as jnp
 
 from batch_rl.agents.interfaces import NetworkOutput
 from batch_rl.agents.nature import NatureTorso
+from batch_rl.agents.parts import bindable
 from batch_rl.errors import UserError
-from batch_rl.system.parts import bindable
 from batch_rl.usercode.blame import defined_at
 
 _XAVIER = nn.initializers.xavier_uniform()

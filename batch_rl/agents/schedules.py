@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from batch_rl.system.parts import bindable
+from batch_rl.agents.parts import bindable
 
 
 @bindable

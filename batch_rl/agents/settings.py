@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from batch_rl.agents.exploration import epsilon_greedy
 from batch_rl.agents.interfaces import Augmentation, Exploration, Loss
-from batch_rl.system.parts import PartBindings
+from batch_rl.agents.parts import PartBindings
 
 
 @dataclass(frozen=True, kw_only=True)

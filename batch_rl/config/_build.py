@@ -9,6 +9,7 @@ from typing import Any
 import gin
 
 from batch_rl.agents.networks import PQN_TORSO
+from batch_rl.agents.parts import PartBindings
 from batch_rl.config._catalog import PARTS, SETTINGS, our_name, parameters, selector_of
 from batch_rl.config._checks import check_offline, check_online, idle_settings, one_head_note
 from batch_rl.config._own_code import (
@@ -23,7 +24,6 @@ from batch_rl.config._statements import Binding, Reference
 from batch_rl.config.given import Given
 from batch_rl.config.settings import ATARI_OPTIONS, Config
 from batch_rl.envs.gym import id_modules
-from batch_rl.system.parts import PartBindings
 from batch_rl.usercode.blame import blaming
 from batch_rl.usercode.modules import own_sources
 

@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from batch_rl.agents.images import image_axis
 from batch_rl.agents.networks import PQN_TORSO, Network
 from batch_rl.config._build import NONE_IS_A_CHOICE, build_config, takes_torso
 from batch_rl.config._catalog import our_name, selector_of
@@ -15,7 +16,6 @@ from batch_rl.config._statements import Reference
 from batch_rl.config.settings import Config
 from batch_rl.envs.make_env import evaluation_noops
 from batch_rl.errors import UserError
-from batch_rl.kernels.images import image_axis
 from batch_rl.storage.manifest import EnvironmentSpec, Manifest, is_in_colour
 
 _EARLIER_NAMES = {"expert": "dqn", "rainbow": "c51"}  # What version 0.2 called the runs of these configs.

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 
 from batch_rl.agents.interfaces import Logged, LossInputs
 from batch_rl.agents.losses import cql_penalty, dqn_loss
-from batch_rl.system.parts import bindable
+from batch_rl.agents.parts import bindable
 
 
 @bindable

@@ -10,7 +10,7 @@ import optax
 
 from batch_rl.agents.interfaces import LossInputs, NetworkOutput, select
 from batch_rl.agents.networks import Network
-from batch_rl.system.parts import bindable
+from batch_rl.agents.parts import bindable
 
 
 @bindable

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import optax
 
 from batch_rl.agents.interfaces import Logged, LossInputs, select
-from batch_rl.system.parts import bindable
+from batch_rl.agents.parts import bindable
 
 
 @bindable

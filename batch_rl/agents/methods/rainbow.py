@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from batch_rl.agents.interfaces import Logged, LossInputs, NetworkOutput
 from batch_rl.agents.losses import categorical_loss, cql_penalty
 from batch_rl.agents.networks import Network
-from batch_rl.system.parts import bindable
+from batch_rl.agents.parts import bindable
 
 
 class NoisyDense(nn.Module):
