@@ -6,6 +6,7 @@ from typing import Any
 from batch_rl.bench.figures_file import read_figures, save_figures
 from batch_rl.config.flags import add_data_flags, add_init_flag, add_run_flags, config_from_flags, positive
 from batch_rl.console.progress import ProgressBar
+from batch_rl.console.table import table_lines
 from batch_rl.console.wording import format_bytes, format_duration
 from batch_rl.errors import UserError
 from batch_rl.storage.discovery import full_path
@@ -57,13 +58,15 @@ def run(flags: argparse.Namespace) -> None:
 
 
 def _rate_lines(figures: dict[str, Any], earlier: dict[str, Any] | None) -> list[str]:
-    lines = []
+    rows = []
     for name, (label, unit) in _RATES.items():
         if rate := figures["rates"].get(name):
-            line = f"{label:22}{rate:10,.0f} {unit:10}"
+            change = ["", "", "", ""]
             if earlier and (before := earlier["rates"].get(name)):
-                line += f" was {before:8,.0f}  {rate / before:5.2f}x{'  SLOWER' if rate < _SLOWER * before else ''}"
-            lines.append(line.rstrip())
+                verdict = "SLOWER" if rate < _SLOWER * before else ""
+                change = ["was", f"{before:,.0f}", f"{rate / before:.2f}x", verdict]
+            rows.append([label, f"{rate:,.0f}", unit, *change])
+    lines = table_lines(rows, right=[1, 4, 5])
     if earlier:
         now = {**figures["platform"], **figures}
         lines += [

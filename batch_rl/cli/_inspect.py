@@ -5,6 +5,7 @@ import json
 import textwrap
 from typing import Any
 
+from batch_rl.console.table import table_lines
 from batch_rl.console.wording import format_bytes, numbered, on_or_off, plain
 from batch_rl.dataset.summary import describe_runs
 
@@ -61,13 +62,15 @@ def _lines(run: dict[str, Any]) -> list[str]:
     lines = [run["path"], *(f"  {name:12}{value}" for name, value in facts.items() if value)]
     lines += _made_by(run["made_by"])
     if run["shards"]:
-        lines += ["", f"  {'shard':>5} {'steps':>10} {'episodes':>9} {'mean return':>12} {'size':>9}"]
-    for shard in run["shards"]:
-        lines.append(
-            f"  {shard['index']:5} {shard['steps']:10,} {shard['episodes']:9,} {shard['mean_return']:12,.1f} "
-            f"{format_bytes(shard['bytes']):>9}{'  (files are missing)' if shard['missing_files'] else ''}"
-        )
+        header = ["", "shard", "steps", "episodes", "mean return", "size", ""]
+        lines += ["", *table_lines([header, *map(_shard_cells, run["shards"])], right=range(6))]
     return lines
+
+
+def _shard_cells(shard: dict[str, Any]) -> list[str]:
+    figures = f"{shard['steps']:,}", f"{shard['episodes']:,}", f"{shard['mean_return']:,.1f}"
+    missing = "(files are missing)" if shard["missing_files"] else ""
+    return ["", shard["index"], *figures, format_bytes(shard["bytes"]), missing]
 
 
 def _data(source: dict[str, Any]) -> str:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from batch_rl.console.table import table_lines
 from batch_rl.console.wording import format_duration, plain
 from batch_rl.errors import UserError
 from batch_rl.jobs._job import JobRecord, read_record
@@ -184,13 +185,11 @@ def format_table(runs: Sequence[RunState], max_rows: int | None = None) -> str:
     settings: dict[str, list[RunState]] = {"": []}  # Runs that are in no sweep come first.
     for run in runs:
         settings.setdefault(run.setting, []).append(run)
-    names = {
-        run: plain(f"  {run.name[len(run.setting) + 1 :]}" if run.setting else run.name) for run in shown
-    }
-    width = max(map(len, ("run", *names.values())))
-    lines = [f"{'run':{width}}  {'state':11}  {'iterations':>10}  {'steps/s':>7}  {'return':>9}  {'left':>7}"]
+    header = ["run", "state", "iterations", "steps/s", "return", "left", ""]
+    heading, *rest = table_lines([header, *map(_cells, shown)], right=[2, 3, 4, 5])
+    lines, row_of = [heading], dict(zip(shown, rest, strict=True))
     for setting, group in settings.items():
-        rows = [f"{names[run]:{width}}  {_cells(run)}".rstrip() for run in group if run in shown]
+        rows = [row_of[run] for run in group if run in shown]
         if setting and rows:
             lines.append(f"{plain(setting)}: {_totals(group)}")
         lines += rows
@@ -208,12 +207,13 @@ def _most_urgent(runs: Sequence[RunState], max_rows: int) -> set[RunState]:
     return shown
 
 
-def _cells(run: RunState) -> str:
+def _cells(run: RunState) -> list[str]:
+    name = f"  {run.name[len(run.setting) + 1 :]}" if run.setting else run.name
     progress = f"{run.iteration}/{run.num_iterations}" if run.num_iterations else str(run.iteration)
     rate = "" if run.steps_per_second is None else f"{run.steps_per_second:,.0f}"
     score = "" if run.latest_return is None else f"{run.latest_return:,.1f}"
     left = "" if run.seconds_left is None else format_duration(run.seconds_left)
-    return f"{run.state:11}  {progress:>10}  {rate:>7}  {score:>9}  {left:>7}  {plain(' '.join(run.detail.split()))}"
+    return [name, run.state, progress, rate, score, left, " ".join(run.detail.split())]
 
 
 def _totals(runs: Sequence[RunState]) -> str:

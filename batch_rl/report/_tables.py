@@ -8,8 +8,8 @@ from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from rich.cells import cell_len
 
+from batch_rl.console.table import table_lines
 from batch_rl.console.wording import plain
 from batch_rl.report._comparison import Comparison
 from batch_rl.report._lettering import TEX_MACRO, tex_text
@@ -151,22 +151,13 @@ def terminal_tables(comparison: Comparison) -> list[str]:
     """The lines of the aggregates and of the later evaluations, in aligned columns."""
     lines = []
     if comparison.scores:
-        lines += _aligned([["experiment", "games", "runs", *AGGREGATES], *aggregate_rows(comparison)])
+        lines += table_lines([["experiment", "games", "runs", *AGGREGATES], *aggregate_rows(comparison)])
         lines += filter(None, [marks_caption(comparison)])
     if later := later_rows(comparison.results):
         rows = [list(map(plain, row.values())) for row in later[:_MOST_LATER_ROWS]]
-        lines += ["Later evaluations:", *_aligned([list(later[0]), *rows])]
+        lines += ["Later evaluations:", *table_lines([list(later[0]), *rows])]
         lines += [f"The page has {len(later) - len(rows):,} more."] if len(later) > len(rows) else []
     return lines
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    padded = (
-        [text + " " * (width - cell_len(text)) for text, width in zip(row, widths, strict=True)]
-        for row in rows
-    )
-    return ["  ".join(row).rstrip() for row in padded]
 
 
 class Cell(NamedTuple):
