@@ -1,11 +1,12 @@
 """Checks that the working tree keeps the promises of a release: compare_release.py 2af693c
 
-It has four parts, and exits with 1 if any of them finds a difference.
+It has five parts, and exits with 1 if any of them finds a difference.
 
   names    Every public function, class, argument, command and flag of the release is still there.
   configs  The release's gin files and gin names, old ones included, still mean the same settings.
   bytes    A small matrix of runs writes the same shards, and to within rounding the same weights and losses.
   resume   The release's unfinished runs continue to that same result.
+  reading  Seeded batches, sequences, subsets and episodes are the same bytes, however the data is opened.
 """
 
 import argparse
@@ -19,7 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from release import configs, matrix, names
+from release import configs, matrix, names, reading
 
 HERE = Path(__file__).absolute().parent
 
@@ -31,10 +32,10 @@ class Tree:
     source: Path
     scratch: Path
 
-    def ask(self, question: str, argument: Any = None) -> Any:
-        """Calls a function of release/probe.py with this version imported."""
+    def ask(self, question: str, argument: Any = None, module: str = "probe") -> Any:
+        """Calls a function of a module in release/ with this version imported."""
         result = subprocess.run(
-            [sys.executable, "-m", "release.probe", question, self.source],
+            [sys.executable, "-m", f"release.{module}", question, self.source],
             input=json.dumps(argument),
             env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, (self.source, HERE)))},
             cwd=self.scratch,
@@ -90,8 +91,14 @@ def check_runs(release: Tree, current: Tree, parts: list[str]) -> Iterator[Findi
         yield from matrix.compare(release.scratch, "resumed", "resume")
 
 
+def check_reading(release: Tree, current: Tree) -> Iterator[Finding]:
+    release.run_or_exit({"played": reading.PLAY_COMMAND})
+    release.ask("write", module="reading")
+    yield from reading.compare(*(tree.ask("checksums", module="reading") for tree in (release, current)))
+
+
 def main() -> int:
-    everything = ["names", "configs", "bytes", "resume"]
+    everything = ["names", "configs", "bytes", "resume", "reading"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("commit", help="the release")
     parser.add_argument("--parts", nargs="+", choices=everything, default=everything)
@@ -112,6 +119,7 @@ def main() -> int:
             check_names(*trees) if "names" in flags.parts else (),
             check_configs(*trees) if "configs" in flags.parts else (),
             check_runs(*trees, flags.parts) if {"bytes", "resume"} & set(flags.parts) else (),
+            check_reading(*trees) if "reading" in flags.parts else (),
         ]
         for subject, problems in (finding for check in checks for finding in check):
             print(f"{'DIFFERENT' if problems else 'same':10}{subject}", *problems, sep="\n    ", flush=True)
