@@ -110,7 +110,7 @@ def main():
                 "host_bytes": sum(
                     p.memory_info().rss for p in (psutil.Process(), *psutil.Process().children())
                 ),
-                "platform": describe_platform(trainer.policy.compute, {}),
+                "platform": describe_platform(trainer.policy.compute, {}).facts(),
             }
     print("FIGURES", json.dumps(figures))
 

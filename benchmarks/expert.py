@@ -62,7 +62,7 @@ def measure(game: str, seed: int, flags: argparse.Namespace) -> dict[str, Any]:
     rates = dopamine_rates(game)
     curve = race(folder, game, seed, flags)
     rates += dopamine_rates(game)
-    platform = json.loads((folder / "manifest.json").read_text())["shards"][0]["platform"] if curve else {}
+    platform = json.loads((folder / "manifest.json").read_text())["platforms"][0]["platform"] if curve else {}
     return {
         "config": Path(flags.gin_file).name,
         "game": game,

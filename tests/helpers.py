@@ -193,18 +193,31 @@ def write_scored(folder, scores, game="Pong", seed=1, agent="cql", *, planned=No
     from batch_rl.runs.metrics import write_metrics
     from batch_rl.storage.layout import RunFolder
     from batch_rl.storage.manifest import Manifest, write_manifest
+    from batch_rl.storage.provenance import DataRun, FirstWeights, FixedData
 
     spec = data.pop("environment", None) or _environment(game)
-    logger = {"path": f"/data/{game}/{seed}", "agent": "dqn", "seed": seed, "shards": 3, "fingerprint": seed}
-    logger |= {"shard_returns": [-20, 10, 5], **data.pop("logger", {})}
-    source = {"runs": [logger], "subset": "all", "steps": 1000, "episodes": 9, "mean_return": 0.0, **data}
+    logger = {"path": f"/data/{game}/{seed}", "agent": "dqn", "seed": seed, "shards": 3, "checksum": seed}
+    logger |= {"shard_returns": (-20, 10, 5), **data.pop("logger", {})}
+    parents = data.pop("runs", [DataRun(**logger)])
+    if path := data.pop("initial_weights", None):
+        parents = [FirstWeights(path=path), *parents]
+    fields = {
+        "parents": tuple(parents),
+        "platforms": data.pop("platforms", ()),
+        "protocol": data.pop("protocol", None),
+    }
+    data = {"subset": "all", "steps": 1000, "episodes": 9, "mean_return": 0.0, **data}
+    fields |= {
+        "fixed_data": FixedData(**{"played_game_return": data["mean_return"], **data}),
+        "offline": True,
+    }
     bindings = {
         "Agent.name": repr(agent),
         "Agent.update_period": "4",
         "Runner.seed": str(seed),
         **dict(settings),
     }
-    fields = {"agent": agent, "seed": seed, "settings": bindings, "source": source, "iterations": len(scores)}
+    fields |= {"agent": agent, "seed": seed, "settings": bindings, "iterations": len(scores)}
     run = RunFolder(folder)
     write_manifest(run, Manifest(environment=spec, planned_iterations=planned or len(scores), **fields))
     lines = [

@@ -198,7 +198,7 @@ def _measure(trainer: Trainer, planned: Config, seconds: float, on_progress: OnP
         "game": spec.game,
         "agent": agent.name,
         "mode": "online" if online else "offline",
-        "platform": describe_platform(policy.compute, planned.code),
+        "platform": describe_platform(policy.compute, planned.code).facts(),
         "rates": rates,
         "shares": shares,
         "limit": limit,

@@ -34,7 +34,7 @@ def run(flags: argparse.Namespace) -> None:
 
 
 def _lines(run: dict[str, Any]) -> list[str]:
-    spec, source = run["environment"], run["source"]
+    spec, offline = run["environment"], run["offline"]
     planned = f" of {run['planned_iterations']}" if run["planned_iterations"] else ""
     facts = {
         "Game": f"{spec['game']}, sticky actions {on_or_off(spec['sticky_probability'])}",
@@ -50,11 +50,10 @@ def _lines(run: dict[str, Any]) -> list[str]:
         "Emulators": run["num_envs"] if run["num_envs"] > 1 else None,
         "Iterations": f"{run['iterations']}{planned}" if planned else None,
         "Size": None
-        if source
+        if offline
         else f"{run['steps']:,} steps, {run['episodes']:,} episodes, {format_bytes(run['bytes'])}",
-        "Trained on": source and _data(source),
-        "Began from": run["parents"].get("weights", {}).get("path") or (source or {}).get("initial_weights"),
-        "Mixed with": "data" in run["parents"] and _data(run["parents"]["data"]),
+        "Trained on" if offline else "Mixed with": run["fixed_data"] and _data(run),
+        "Began from": ", ".join(_paths(run, "first_weights")),
         "Policies": " ".join(map(str, run["policies"])),
         "Lacks": ", ".join(run["missing"]),
         "Copies": ", ".join(run["copies"]),
@@ -73,13 +72,15 @@ def _shard_cells(shard: dict[str, Any]) -> list[str]:
     return ["", shard["index"], *figures, format_bytes(shard["bytes"]), missing]
 
 
-def _data(source: dict[str, Any]) -> str:
-    if not source["runs"]:
+def _paths(run: dict[str, Any], role: str) -> list[str]:
+    return [parent["path"] for parent in run["parents"] if parent["role"] == role]
+
+
+def _data(run: dict[str, Any]) -> str:
+    data, paths = run["fixed_data"], _paths(run, "data")
+    if not paths:
         return "data that its rebuilt manifest does not know"
-    return (
-        f"{source['steps']:,} steps ({source['subset']}, mean return {source['mean_return']:,.1f}) of "
-        + ", ".join(run["path"] for run in source["runs"])
-    )
+    return f"{data['steps']:,} steps ({data['subset']}, mean return {data['mean_return']:,.1f}) of {', '.join(paths)}"
 
 
 def _made_by(stretches: list[dict[str, Any]]) -> list[str]:
@@ -87,11 +88,7 @@ def _made_by(stretches: list[dict[str, Any]]) -> list[str]:
     lines: list[str] = []
     before: dict[str, Any] = {}
     for stretch in stretches if any(stretch["platform"] for stretch in stretches) else ():
-        now = {
-            key: value
-            for key, value in stretch["platform"].items()
-            if key not in ("protocol", "parents", "policy")
-        }
+        now = stretch["platform"]
         words = [
             f"{key} {now.get(key, 'none')}" + (f" (was {before[key]})" if key in before else "")
             for key in {**before, **now}

@@ -120,7 +120,7 @@ def code_checksums(sources: Mapping[str, Source], configurables: Mapping[str, An
         with contextlib.suppress(OSError, TypeError):  # Python's own prompt keeps no source.
             if configurable.__module__ not in sources and not is_library(inspect.getfile(configurable)):
                 found[name] = short_checksum(inspect.getsource(configurable).encode())
-    return {f"code:{name}": value for name, value in found.items()}
+    return found
 
 
 @contextlib.contextmanager

@@ -4,7 +4,6 @@ A run that has begun keeps what it began with, also where a default has changed 
 """
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 from batch_rl.agents.images import image_axis
@@ -17,6 +16,7 @@ from batch_rl.config.settings import Config
 from batch_rl.envs.make_env import evaluation_noops
 from batch_rl.errors import UserError
 from batch_rl.storage.manifest import EnvironmentSpec, Manifest, is_in_colour
+from batch_rl.storage.migrations import is_of_an_earlier_release
 
 _EARLIER_NAMES = {"expert": "dqn", "rainbow": "c51"}  # What version 0.2 called the runs of these configs.
 _EARLIER_BCQ_PERIOD = 8_000  # Version 0.1's target_update_period.
@@ -75,11 +75,6 @@ def _with_evaluation_noops(config: Config, spec: EnvironmentSpec, begun: Manifes
     return _replaced(config, key, noops)
 
 
-def is_of_an_earlier_release(platform: Mapping[str, Any]) -> bool:
-    """Whether version 0.1 or 0.2 may have played an iteration. A rebuilt manifest does not know the platform."""
-    return str(platform.get("batch_rl", "0.1.")).startswith(("0.1.", "0.2."))
-
-
 def _recorded(begun: Manifest, key: str) -> Any:
     """Returns the value that a run recorded for one of the settings that `settle` decides."""
     values = (True, False, "constant", "linear")
@@ -104,7 +99,7 @@ def _noting_kept(config: Config, key: str, default: Any) -> Config:
 def _as_begun(config: Config, begun: Manifest) -> Config:
     """Takes back the changes of default since the release that began the run."""
     given, recorded = config.given, begun.settings
-    is_old = all(is_of_an_earlier_release(stretch.platform) for stretch in begun.stretches()[:1])
+    is_old = is_of_an_earlier_release(begun.platform_of(0).versions)
     period = "Agent.target_update_period"
     if _EARLIER_NAMES.get(given.name) == begun.agent:
         given = dataclasses.replace(given, name=begun.agent, preset=PRESETS[begun.agent].bindings)

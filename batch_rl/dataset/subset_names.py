@@ -11,7 +11,8 @@ import numpy as np
 
 from batch_rl.errors import UserError
 from batch_rl.sampling.subsets import STRETCHES, Selection
-from batch_rl.storage.manifest import Manifest, Run
+from batch_rl.storage.manifest import Run
+from batch_rl.storage.provenance import Original
 from batch_rl.system.arrays import Array
 
 _SHARDS_IN_2019 = 50  # The number of complete shards in a run of the 2019 dataset.
@@ -72,28 +73,16 @@ def check_stretch(
             _check_skill(name, runs[number], own_whole, own_after)
 
 
-def _is_frozen(manifest: Manifest) -> bool:
-    """Whether the run records that one fixed policy played all of it: a saved, random or Python one."""
-    platform = manifest.shards[0].platform
-    return (
-        "behaviour_policy" in platform
-        or "a Python policy played" in platform.get("protocol", "")
-        or manifest.settings.get("Runner.behaviour_policy", "None") != "None"
-        or manifest.settings.get("Agent.network") == "None"
-        or manifest.agent == "random"
-    )
-
-
 def _check_history(name: str, run: Run) -> None:
     """Checks that the run is all that one learning agent played."""
     folder, manifest = run
-    if _is_frozen(manifest):
+    if manifest.has_fixed_policy or manifest.agent == "random":  # Derived data has no settings.
         raise _of_equal_skill(name, f"one fixed policy played all of {folder.root}")
     # Only the 2019 data lacks a ROM hash.
     from_2019 = manifest.environment.kind == "atari" and manifest.environment.rom_md5 is None
     planned = _SHARDS_IN_2019 if from_2019 else manifest.planned_iterations or 0
     finished = manifest.shards[-1].index + 1
-    derived_from = manifest.shards[0].platform.get("derived", {}).get("subset", "all")
+    derived_from = original.subset if (original := manifest.parent(Original)) else "all"
     if manifest.num_rows > sum(shard.rows for shard in manifest.shards):
         cause = "has only some of its shards"
     elif finished < planned:

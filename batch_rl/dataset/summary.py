@@ -6,7 +6,8 @@ from typing import Any
 
 from batch_rl.storage.discovery import PathLike, find_runs_and_copies
 from batch_rl.storage.layout import RunFolder, numbered_files
-from batch_rl.storage.manifest import Manifest, format_of
+from batch_rl.storage.manifest import Manifest
+from batch_rl.storage.records import to_fields
 
 
 def describe_runs(path: PathLike) -> dict[str, Any]:
@@ -32,12 +33,12 @@ def _describe(folder: RunFolder, manifest: Manifest, copies: Sequence[RunFolder]
     return {
         "path": str(folder.root),
         "copies": [str(copy.root) for copy in copies],
-        "format_version": format_of(manifest.environment),
-        **dataclasses.asdict(dataclasses.replace(manifest, shards=())),
+        **to_fields(dataclasses.replace(manifest, platforms=(), shards=())),
         **{key: sum(shard[key] for shard in shards) for key in ("steps", "episodes", "bytes")},
         "policies": [number for number, _ in numbered_files(folder.policies)],
-        "protocol": manifest.shards[-1].platform.get("protocol") if manifest.shards else None,
-        "parents": manifest.parents,
-        "made_by": [stretch._asdict() for stretch in manifest.stretches()],
+        "made_by": [
+            {"first": iterations[0], "last": iterations[-1], "platform": platform.facts()}
+            for iterations, platform in manifest.stretches()
+        ],
         "shards": shards,
     }

@@ -1,5 +1,6 @@
 """The public writer, for logging episodes of one's own."""
 
+import dataclasses
 from collections.abc import Sequence
 from types import TracebackType
 from typing import Self
@@ -9,12 +10,13 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from batch_rl.arguments import check_positive
 from batch_rl.errors import UserError
+from batch_rl.storage.appender import Appender
 from batch_rl.storage.discovery import PathLike, full_path
 from batch_rl.storage.episode import EpisodeLog
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.lock import RunLock
-from batch_rl.storage.manifest import EnvironmentSpec, Manifest, write_manifest
-from batch_rl.storage.shard_writer import write_shard
+from batch_rl.storage.manifest import EnvironmentSpec, Manifest, parse_spec
+from batch_rl.storage.records import to_fields
 from batch_rl.system.arrays import Array
 
 
@@ -46,14 +48,14 @@ def custom_environment(
     if np.dtype(observation_dtype).kind not in "iuf" or not all(size > 0 for size in observation_shape):
         raise UserError("Observations must be non-empty arrays of integers or floats.")
     return EnvironmentSpec(
-        game=name,
+        game=str(name),
         kind="custom",
         observation_shape=tuple(map(int, observation_shape)),
         observation_dtype=np.dtype(observation_dtype).name,
         stack_size=int(stack_size),
         action_names=tuple(map(str, range(num_actions))),
         action_ids=tuple(range(num_actions)),
-        clip_rewards=clip_rewards,
+        clip_rewards=bool(clip_rewards),
     )
 
 
@@ -81,13 +83,17 @@ class DatasetWriter:
         shard_steps: int = 250_000,
     ):
         check_positive(shard_steps=shard_steps)
-        self._folder = RunFolder(full_path(path))
-        require_empty(self._folder)
-        self._lock: RunLock | None = RunLock(self._folder).__enter__()
-        self._spec = environment
-        self._agent = agent
+        try:  # Or it would write a manifest that cannot be read.
+            self._spec = parse_spec(to_fields(environment))
+        except (ValueError, AttributeError) as error:
+            raise UserError(
+                f"This environment cannot be stored: {error}. Describe it with custom_environment or atari_environment."
+            ) from error
+        folder = RunFolder(full_path(path))
+        require_empty(folder)
+        self._lock: RunLock | None = RunLock(folder).__enter__()
+        self._appender = Appender(folder, self._lock, Manifest(environment=self._spec, agent=str(agent)))
         self._shard_steps = shard_steps
-        self._manifest: Manifest | None = None  # The first episode decides which fields are missing.
         self._episodes: list[EpisodeLog] = []
         self._steps = 0
 
@@ -120,10 +126,9 @@ class DatasetWriter:
         chances = np.asarray(action_probabilities if known else np.full(chosen.shape, np.nan), np.float64)
         _check_episode(self._spec, frames, chosen, raw, chances)
         missing = ("stuck_frames", "start_state", *(() if known else ("action_probability",)))
-        self._manifest = self._manifest or Manifest(
-            environment=self._spec, agent=self._agent, missing=missing
-        )
-        if missing != self._manifest.missing:
+        if not (manifest := self._appender.manifest).missing:  # The first episode decides.
+            self._appender.manifest = dataclasses.replace(manifest, missing=missing)
+        elif missing != manifest.missing:
             raise UserError("Give action_probabilities for every episode or for none.")
         frames = frames.astype(self._spec.observation_dtype, copy=False)
         log = EpisodeLog(self._spec, frames[0])
@@ -144,14 +149,9 @@ class DatasetWriter:
 
     def flush(self) -> None:
         """Writes the episodes added so far as a shard, which readers then see."""
-        if self._episodes and self._manifest and self._lock:
-            self._lock.check()
-            index, first_row = self._manifest.iterations, self._manifest.num_rows
-            manifest = self._manifest.with_shard(
-                write_shard(self._folder, index, first_row, self._episodes, {})
-            )
-            write_manifest(self._folder, manifest, spare=True)
-            self._manifest, self._episodes, self._steps = manifest, [], 0
+        if self._episodes and self._lock:
+            self._appender.commit(self._appender.write(self._episodes))
+            self._episodes, self._steps = [], 0
 
     def close(self) -> None:
         """Writes any remaining episodes, and releases the folder's lock."""
@@ -166,11 +166,8 @@ class DatasetWriter:
         try:
             self.flush()  # After an error too: the episodes that were accepted are whole.
         except BaseException as failure:
-            kind, error, trace = (
-                type(failure),
-                failure,
-                failure.__traceback__,
-            )  # Or the status would say finished.
+            # Or the run's status would say that it has finished.
+            kind, error, trace = type(failure), failure, failure.__traceback__
             raise
         finally:
             lock, self._lock = self._lock, None

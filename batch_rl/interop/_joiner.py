@@ -10,10 +10,9 @@ import numpy as np
 from batch_rl.errors import UserError
 from batch_rl.interop._files_2019 import OTHER_DATA
 from batch_rl.interop._order_2019 import OrderedShard
+from batch_rl.storage.appender import Appender
 from batch_rl.storage.episode import EpisodeLog
-from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import NUM_ALE_ACTIONS, EnvironmentSpec, Manifest
-from batch_rl.storage.shard_writer import frames_header, stream_shard
 from batch_rl.system.arrays import Array
 
 
@@ -45,7 +44,7 @@ class Joiner:
         self._report.partial_rows += self._seen
         self._seen, self._episode = 0, None
 
-    def write(self, folder: RunFolder, shard: OrderedShard, on_rows: Callable[[float], None]) -> None:
+    def write(self, appender: Appender, shard: OrderedShard, on_rows: Callable[[float], None]) -> None:
         report, number = self._report, shard.scan.number
         if not shard.continues:
             self.drop_unfinished()
@@ -59,9 +58,9 @@ class Joiner:
         episodes = self._episodes(shard, on_rows)
         if len(ends) and ends[-1] > start:
             report.joined_episodes += start < 0
-            header = frames_header(self._spec, int(ends[-1] - start))
-            info = stream_shard(folder, number, shard.first_row + start, header, episodes, {})
-            report.manifest = report.manifest.with_shard(info)
+            rows, first_row = int(ends[-1] - start), shard.first_row + start
+            report.manifest = appender.write(episodes, rows=rows, index=number, first_row=first_row)
+            appender.manifest = report.manifest  # It is saved once, when all the shards are written.
         else:
             list(episodes)
 

@@ -16,8 +16,8 @@ from batch_rl.sampling.views import stored_steps
 from batch_rl.storage.compression import compress
 from batch_rl.storage.discovery import EXPORT_FILE, PathLike, full_path, named_folder
 from batch_rl.storage.layout import ROW_FIELDS, shard_file_name
-from batch_rl.storage.manifest import spec_fields
 from batch_rl.storage.npy import npy_bytes
+from batch_rl.storage.records import to_fields
 from batch_rl.storage.shard import MAX_ROWS
 from batch_rl.storage.shard_writer import frames_header
 from batch_rl.storage.staged_folder import staged_folder
@@ -131,7 +131,7 @@ class _Stream:
                 )
             for field, values in arrays.items():
                 (directory / self._file_name(field, number)).write_bytes(compress(npy_bytes(values)))
-        (folder / EXPORT_FILE).write_text(json.dumps(spec_fields(spec), indent=1) + "\n")
+        (folder / EXPORT_FILE).write_text(json.dumps(to_fields(spec), indent=1) + "\n")
 
     def _file_name(self, field: str, number: int) -> str:
         return f"{field}.gz" if self._d4rl else shard_file_name(field, number)

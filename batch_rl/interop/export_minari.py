@@ -18,7 +18,7 @@ from batch_rl.publish.anonymous import without_absolute_paths
 from batch_rl.publish.export import OnShare, runs_to_export
 from batch_rl.sampling.views import Episode
 from batch_rl.storage.discovery import PathLike, full_path
-from batch_rl.storage.manifest import spec_fields
+from batch_rl.storage.records import to_fields
 from batch_rl.storage.staged_folder import staged_folder
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def _write_dataset(data: Dataset, folder: Path, name: str, on_progress: OnShare)
     spec = data.environment
     agents = dict.fromkeys(without_absolute_paths(manifest.agent) for _, manifest in step_index(data).runs)
     low, high = (0, 255) if spec.observation_dtype == "uint8" else (-np.inf, np.inf)
-    kwargs = {"data": spec_fields(spec), "stack": False}
+    kwargs = {"data": to_fields(spec), "stack": False}
     env_spec = EnvSpec(f"batch_rl/{name.rpartition('/')[2]}", "batch_rl:make_env", kwargs=kwargs)
     storage = MinariStorage.new(
         folder / "data",
@@ -80,7 +80,7 @@ def _write_dataset(data: Dataset, folder: Path, name: str, on_progress: OnShare)
             "minari_version": minari.__version__,
             "algorithm_name": ", ".join(agents),
             "description": f"{spec.game}, exported from batch_rl. Observations are single frames; rewards are raw.",
-            "batch_rl_environment": spec_fields(spec),
+            "batch_rl_environment": to_fields(spec),
         }
     )
 

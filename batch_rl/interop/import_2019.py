@@ -12,11 +12,12 @@ from batch_rl.errors import UserError
 from batch_rl.interop._files_2019 import Files, count_frames, find_shards, scan_shard
 from batch_rl.interop._joiner import ImportReport, Joiner
 from batch_rl.interop._order_2019 import put_in_order
+from batch_rl.storage.appender import Appender
 from batch_rl.storage.discovery import EXPORT_FILE, PathLike, named_folder
 from batch_rl.storage.files import damaged, parsing
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.limits import parse_json, read_json_bytes
-from batch_rl.storage.manifest import EnvironmentSpec, Manifest, check_counts, parse_spec, write_manifest
+from batch_rl.storage.manifest import EnvironmentSpec, Manifest, check_counts, parse_spec
 from batch_rl.storage.staged_folder import staged_folder
 
 _MISSING = (
@@ -64,9 +65,9 @@ def import_run(
         found = put_in_order(scans, exported=bool(exported))
         empty = Manifest(environment=spec, agent="imported", seed=seed, missing=_MISSING)
         folder, report = RunFolder(staging), ImportReport(empty, found.description)
-        joiner = Joiner(spec, report)
+        joiner, appender = Joiner(spec, report), Appender(folder, None, empty)
         for done, shard in enumerate(found.shards, len(shards)):
-            joiner.write(folder, shard, progress(done, f"writing shard {shard.scan.number}"))
+            joiner.write(appender, shard, progress(done, f"writing shard {shard.scan.number}"))
         joiner.drop_unfinished()
         if not report.manifest.shards:
             raise UserError(f"{root} holds no whole episode. Copy the neighbouring shards too.")
@@ -76,7 +77,7 @@ def import_run(
             raise UserError(
                 f"{root} would make a run that cannot be read: {error}. Number its shards from 0."
             ) from None
-        write_manifest(folder, report.manifest, spare=True)
+        appender.commit(report.manifest)
         folder.staging.rmdir()
     return report
 

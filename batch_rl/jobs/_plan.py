@@ -235,11 +235,9 @@ class Plan:
             # The schedule depends on what was typed, which the job cannot tell from its frozen file.
             config = settle(config, self._environment(game), None, inherits=True)
         if found and found.fixed_data:
-            pin_runs(runs, found.fixed_data["runs"], folder)
+            pin_runs(runs, found.data_runs, folder)
         done = found.iterations if found else 0
-        cores = (found.stretches()[-1].platform.get("cores") if found else None) or read_record(folder).get(
-            "cores"
-        )
+        cores = (found.last_platform.cores if found else None) or read_record(folder).get("cores")
         module = f"batch_rl.{'fixed_replay' if self._offline else 'baselines'}.train"
         start = (
             sys.executable,

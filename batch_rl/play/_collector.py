@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from batch_rl.console.output import say
 from batch_rl.console.progress import ProgressBar
@@ -14,16 +15,23 @@ from batch_rl.play.driver import Chance, count_workers, reset_seeds
 from batch_rl.play.recorder import Recorder
 from batch_rl.play.streams import Stream, random_stream
 from batch_rl.runs.saved import Saved, load, save
+from batch_rl.storage.appender import Appender
 from batch_rl.storage.episode import EpisodeLog
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.lock import RunLock
-from batch_rl.storage.manifest import Manifest, write_manifest
-from batch_rl.storage.set_aside import set_aside
-from batch_rl.storage.shard_writer import write_shard
+from batch_rl.storage.manifest import Manifest
+from batch_rl.storage.provenance import Platform
 from batch_rl.system.machine import library_versions
 from batch_rl.system.signals import StopFlag
 
-PROTOCOL = "not the 2019 protocol: a Python policy played"
+
+@dataclass(frozen=True)
+class _Unfinished:
+    """The record of `.unfinished.npz`, whose arrays are the episodes that an interruption left under way."""
+
+    shards: int  # How many the dataset had then.
+    first_emulator: int
+    ale_py: str
 
 
 class Collector:
@@ -34,18 +42,22 @@ class Collector:
     """
 
     def __init__(self, folder: RunFolder, lock: RunLock, manifest: Manifest, player: OutsidePolicy):
-        self._folder, self._lock, self.manifest, self._player = folder, lock, manifest, player
+        self._folder, self._player, self._appender = folder, player, Appender(folder, lock, manifest)
         self._unfinished = self._load_unfinished()
         # Re-simulation assumes that the episodes of one emulator number follow each other from a freshly loaded
         # ROM. So new emulators get numbers that no earlier call used.
         self._first_emulator = manifest.iterations * manifest.num_envs
+
+    @property
+    def manifest(self) -> Manifest:
+        return self._appender.manifest
 
     def has_all(self, steps: int) -> bool:
         return self.manifest.num_steps >= steps and not self._unfinished
 
     def run(self, steps: int, shard_steps: int) -> None:
         manifest = self.manifest
-        write_manifest(self._folder, manifest, spare=True)
+        self._appender.commit(manifest)
         rng = random_stream(manifest.seed or 0, Stream.ACTING, manifest.iterations)
         seeds = reset_seeds(rng.random(manifest.num_envs))
         chance = Chance(manifest.environment, manifest.num_envs, rng)
@@ -80,10 +92,10 @@ class Collector:
         """Starts the emulators, in the middle of the last call's unfinished episodes if it left any."""
         spec, size = self.manifest.environment, self.manifest.num_envs
         workers = count_workers(None, spec, size, accelerator=False)
-        if saved := self._unfinished:
+        if self._unfinished:
             with Pool(spec, size, workers) as pool:
-                if recorder := _restored(pool, saved):
-                    self._first_emulator = saved.record["first_emulator"]
+                if recorder := _restored(pool, *self._unfinished):
+                    self._first_emulator = self._unfinished[0].first_emulator
                     yield pool, recorder
                     return
             say(
@@ -92,33 +104,26 @@ class Collector:
         with Pool(spec, size, workers) as pool:
             yield pool, Recorder(pool)
 
-    def _load_unfinished(self) -> Saved | None:
+    def _load_unfinished(self) -> tuple[_Unfinished, Saved] | None:
         with contextlib.suppress(UserError):
-            saved = load(self._folder.unfinished)
-            if saved.record.get("shards") == self.manifest.iterations:
-                return saved
+            record, saved = load(self._folder.unfinished, _Unfinished)
+            if record.shards == self.manifest.iterations:
+                return record, saved
         return None
 
     def _commit(self, episodes: list[EpisodeLog], recorder: Recorder) -> None:
-        folder, manifest = self._folder, self.manifest
-        self._lock.check()
-        for path in filter(lambda path: path.exists(), folder.shard_files(manifest.iterations)):
-            say(f"Note: An unfinished file was in the way. It is now {set_aside(folder, path)}")
+        folder, versions = self._folder, library_versions()
         for episode in episodes:
             episode.emulator += self._first_emulator
-        versions = library_versions()
-        platform = {**versions, "protocol": PROTOCOL, "policy": self._player.record()}
-        shard = write_shard(folder, manifest.iterations, manifest.num_rows, episodes, platform)
+        manifest = self._appender.write(episodes, Platform(versions=versions))
+        shard = manifest.shards[-1]
         if not recorder.shard_is_full:
-            facts = {
-                "shards": shard.index + 1,
-                "first_emulator": self._first_emulator,
-                "ale-py": versions["ale-py"],
-            }
-            save(folder, folder.unfinished, facts, recorder.arrays())
+            record = _Unfinished(manifest.iterations, self._first_emulator, versions["ale-py"])
+            save(folder, folder.unfinished, record, recorder.arrays())
         missing = () if self._player.gives_probabilities else ("action_probability",)
-        self.manifest = dataclasses.replace(manifest.with_shard(shard), missing=missing)
-        write_manifest(folder, self.manifest, spare=True)
+        self._appender.commit(
+            dataclasses.replace(manifest, missing=missing, python_policy=self._player.record())
+        )
         self._unfinished = None
         if recorder.shard_is_full:
             folder.unfinished.unlink(missing_ok=True)
@@ -130,9 +135,9 @@ class Collector:
             )
 
 
-def _restored(pool: Pool, saved: Saved) -> Recorder | None:
+def _restored(pool: Pool, record: _Unfinished, saved: Saved) -> Recorder | None:
     # Saved emulator states are tied to the version of ale-py, which would accept a foreign one silently.
-    if saved.record["ale-py"] == library_versions()["ale-py"]:
+    if record.ale_py == library_versions()["ale-py"]:
         with contextlib.suppress(UserError):
             recorder = Recorder(pool)
             recorder.restore(saved.arrays, StopFlag())

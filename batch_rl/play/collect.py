@@ -14,7 +14,7 @@ from batch_rl.envs.atari import atari_environment
 from batch_rl.envs.emulator import check_playable
 from batch_rl.envs.make_env import with_sticky_actions
 from batch_rl.errors import UserError
-from batch_rl.play._collector import PROTOCOL, Collector
+from batch_rl.play._collector import Collector
 from batch_rl.play._outside_policy import OutsidePolicy
 from batch_rl.play.time_outs import remark_on_time_outs
 from batch_rl.runs.identity import finished_so_far, run_folder
@@ -23,6 +23,7 @@ from batch_rl.storage.discovery import PathLike
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.lock import RunLock
 from batch_rl.storage.manifest import EnvironmentSpec, Manifest, differences
+from batch_rl.storage.provenance import Original
 
 _MOST_EMULATORS = 1024
 
@@ -89,6 +90,7 @@ def collect(
         agent=str(name or getattr(policy, "__name__", type(policy).__name__)),
         seed=int(seed or 0),
         num_envs=int(num_envs),
+        protocol="not the 2019 protocol: a Python policy played",
     )
     switches = as_switch("channels_first", channels_first), as_switch("fire_on_reset", fire_on_reset)
     player = OutsidePolicy(policy, wanted.environment, *switches)
@@ -137,9 +139,7 @@ def _begun(folder: RunFolder, wanted: Manifest, player: OutsidePolicy) -> Manife
     if not (folder.manifest.exists() or folder.spare_manifest.exists()):
         require_empty(folder)
     found = finished_so_far(folder)
-    if folder.config.exists() or (
-        found and any(s.platform.get("protocol") != PROTOCOL for s in found.shards)
-    ):
+    if folder.config.exists() or (found and (found.python_policy is None or found.parent(Original))):
         raise UserError(f"{folder.root} holds another kind of run. Name a new folder.")
     if not found:
         return wanted
@@ -152,7 +152,7 @@ def _begun(folder: RunFolder, wanted: Manifest, player: OutsidePolicy) -> Manife
             f"{folder.root} was collected with other settings ({'; '.join(changed[:3])}). "
             "Use those settings to carry on, or name a new folder."
         )
-    if changed := player.differences(found.shards[-1].platform.get("policy", {})):
+    if changed := player.differences(found.python_policy or {}):
         raise UserError(
             f"{folder.root} was collected with another policy called {found.agent} ({'; '.join(changed[:3])}). "
             "Use that one to carry on, or name a new folder. open_dataset can read several folders as one."

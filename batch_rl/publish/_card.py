@@ -10,6 +10,7 @@ from batch_rl.publish._index import PublishedRun
 from batch_rl.publish._variants import Variant, find_variants
 from batch_rl.publish.anonymous import anonymous_manifest
 from batch_rl.storage.manifest import Manifest, spec_options
+from batch_rl.storage.provenance import Original
 from batch_rl.system.machine import library_versions
 
 SUBSET_WARNING = (
@@ -118,7 +119,11 @@ def card_text(places: Mapping[str, Manifest], published: Sequence[PublishedRun],
         warning=SUBSET_WARNING if any(map(subset_of, manifests)) else "",
         versions=_table(
             tuple(names := library_versions()),
-            (tuple(s.platform.get(name, "unknown") for name in names) for m in manifests for s in m.shards),
+            (
+                tuple(s.platform.versions.get(name, "unknown") for name in names)
+                for m in manifests
+                for s in m.stretches()
+            ),
         ),
     )
 
@@ -148,8 +153,8 @@ def _returns(labelled: Sequence[tuple[str, Manifest]]) -> Iterable[tuple[str, ..
 
 def subset_of(manifest: Manifest) -> str | None:
     """Returns the subset from which a run was derived, or None if it has all of its source or is not derived."""
-    subset = manifest.shards[0].platform.get("derived", {}).get("subset", "all")
-    return None if subset == "all" else subset
+    original = manifest.parent(Original)
+    return original.subset if original and original.subset != "all" else None
 
 
 def _game(manifest: Manifest) -> str:
@@ -168,7 +173,7 @@ def _protocols(labelled: Sequence[tuple[str, Manifest]]) -> Iterable[tuple[str, 
         environment = (
             f"frames {frames}, frame skip {spec.frame_skip}, sticky probability {spec.sticky_probability}"
         )
-        protocol = manifest.shards[-1].platform.get("protocol", "not recorded")
+        protocol = manifest.protocol or "not recorded"
         games.setdefault((agent, protocol, environment), set()).add(spec.game)
     return ((", ".join(sorted(names)), *row) for row, names in games.items())
 

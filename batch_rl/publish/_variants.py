@@ -9,6 +9,7 @@ from typing import NamedTuple
 from batch_rl.publish.anonymous import REMOVED, anonymous_manifest
 from batch_rl.runs.experiment import experiment_settings
 from batch_rl.storage.manifest import Manifest
+from batch_rl.storage.provenance import FirstWeights
 
 Facts = dict[str, str]
 
@@ -43,24 +44,29 @@ def _variant(own: Facts, kinds: list[Facts]) -> Variant:
 def _facts(place: str, original: Manifest) -> Facts:
     """Returns all that must agree for two runs to be one experiment."""
     manifest = anonymous_manifest(original)
-    spec, platform = manifest.environment, manifest.shards[-1].platform
+    spec, platform = manifest.environment, manifest.last_platform
     settings = experiment_settings(manifest)
     facts = {"agent": manifest.agent}
     facts |= {name: value for name, value in settings.items() if name != "Runner.seed"}
     facts |= {
         name: str(value) for name, value in dataclasses.asdict(spec).items() if name not in _OF_THE_GAME
     }
-    facts |= {name: str(value) for name, value in platform.items() if name.startswith("code:")}
+    facts |= {f"code:{module}": checksum for module, checksum in platform.code.items()}
     if settings:
         facts["iterations"] = str(manifest.iterations)
     else:
-        facts["protocol"] = platform.get("protocol", "not recorded")
+        facts["protocol"] = manifest.protocol or "not recorded"
     if policy := _POLICY_FILE.search(original.settings.get("Runner.behaviour_policy", "")):
         facts["the policy's iteration"] = policy[1]
-    if manifest.parents:
-        facts["began with"] = " and ".join(f"another run's {name}" for name in sorted(manifest.parents))
+    taken = [
+        name
+        for name, has in (("data", manifest.fixed_data), ("weights", manifest.parent(FirstWeights)))
+        if has
+    ]
+    if taken:
+        facts["began with"] = " and ".join(f"another run's {name}" for name in taken)
     # The settings do not say who played derived, collected or fine-tuned data, so the folder has to.
-    if not settings or manifest.parents or any(REMOVED in value for value in settings.values()):
+    if not settings or taken or any(REMOVED in value for value in settings.values()):
         folder = PurePosixPath(place)
         seed = folder.name if folder.name.isdecimal() else None
         parts = ("GAME" if part == spec.game else "SEED" if part == seed else part for part in folder.parts)

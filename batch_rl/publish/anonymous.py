@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from batch_rl.storage.manifest import Manifest
+from batch_rl.storage.records import from_fields, to_fields
 
 REMOVED = "a path, left out"
 
@@ -20,12 +21,9 @@ def without_absolute_paths(text: str) -> str:
 def anonymous_manifest(manifest: Manifest) -> Manifest:
     """Returns the manifest without paths. Checksums still identify any policy or data that the run used."""
     return dataclasses.replace(
-        manifest,
-        agent=without_absolute_paths(manifest.agent),
+        from_fields(_record(to_fields(manifest)), Manifest),
+        environment=manifest.environment,
         settings={name: _setting(name, value) for name, value in manifest.settings.items()},
-        shards=tuple(
-            dataclasses.replace(shard, platform=_record(shard.platform)) for shard in manifest.shards
-        ),
     )
 
 
@@ -42,6 +40,6 @@ def _unless_path(text: re.Match[str]) -> str:
 def _record(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: REMOVED if key == "path" else _record(entry) for key, entry in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, tuple):
         return [_record(entry) for entry in value]
     return without_absolute_paths(value) if isinstance(value, str) else value

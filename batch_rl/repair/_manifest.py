@@ -17,6 +17,7 @@ from batch_rl.storage.faults import by_cause
 from batch_rl.storage.files import command_for
 from batch_rl.storage.layout import RunFolder, numbered_files
 from batch_rl.storage.manifest import EnvironmentSpec, Manifest, read_manifest
+from batch_rl.storage.provenance import UNKNOWN_PLATFORM, FixedData, Platform
 from batch_rl.storage.shard import Shard
 from batch_rl.storage.verify import describe_shard
 
@@ -62,7 +63,7 @@ def from_settings(folder: RunFolder, unknown: list[str]) -> Manifest:
     text = config_text(folder)
     written = split_gin_text(text)[1]
     if policy := next(whole_policies(folder), None):
-        settings, offline = split_gin_text(policy.config_text)[1], policy.offline
+        settings, offline = policy.settings, policy.offline
         settings |= {name: written[name] for name in ("Runner.num_iterations",) if name in written}
     else:
         whole = text.endswith("\n") and "Optimizer.name" in written  # As far as its text can show.
@@ -77,6 +78,7 @@ def from_settings(folder: RunFolder, unknown: list[str]) -> Manifest:
             agent=value("Agent.name"),
             seed=value("Runner.seed"),
             num_envs=1 if offline else value("Runner.num_envs"),
+            offline=offline,
             settings=settings,
             planned_iterations=value("Runner.num_iterations"),
         )
@@ -86,19 +88,15 @@ def from_settings(folder: RunFolder, unknown: list[str]) -> Manifest:
             "and settings were. Restore one of them from a copy. `batch-rl import` can also read Atari shards "
             "without them, once replay_logs is copied to a folder of its own."
         ) from error
+    if manifest.has_fixed_policy and not offline:
+        cut_short = (policy.iteration + 1 for policy in whole_policies(folder) if policy.cut_short)
+        return dataclasses.replace(manifest, cut_short=next(cut_short, 0))
     if not offline:
         return manifest
     unknown.append(
         "which data the run learned from. The next resume records whatever --replay_dir it is given"
     )
-    source = {
-        "runs": [],
-        "subset": value("OfflineData.subset"),
-        "steps": 0,
-        "episodes": 0,
-        "mean_return": None,
-    }
-    return dataclasses.replace(manifest, source=source)
+    return dataclasses.replace(manifest, fixed_data=FixedData(subset=value("OfflineData.subset")))
 
 
 def _environment(settings: dict[str, str]) -> EnvironmentSpec:
@@ -124,13 +122,14 @@ def with_unlisted(
     """Adds the finished iterations whose files the manifest does not list."""
     first = manifest.iterations
     newest = max((iteration for iteration, _ in folder.iteration_files()), default=-1)
-    if manifest.source and newest >= first:
-        # A policy is written before its checkpoint, so alone it does not show that its iteration finished.
-        manifest = dataclasses.replace(manifest, iterations=newest + folder.checkpoint(newest).exists())
-    for index in range(first, 0 if manifest.source else newest + 1):
-        on_progress((index - first) / (newest + 1 - first), f"reading shard {index}")
+    # A policy is written before its checkpoint, so alone it does not show that an offline iteration finished.
+    end = newest + folder.checkpoint(newest).exists() if manifest.offline else newest + 1
+    for index in range(first, end):
+        on_progress((index - first) / (end - first), f"reading iteration {index}")
         try:
-            manifest = manifest.with_shard(describe_shard(folder, manifest, index))
+            shard = None if manifest.offline else describe_shard(folder, manifest, index)
+            platform = _platform_in_checkpoint(folder, manifest.with_iteration(UNKNOWN_PLATFORM, shard))
+            manifest = manifest.with_iteration(platform, shard)
         except UserError as error:
             if index < newest and not drop_lost:
                 raise UserError(
@@ -140,22 +139,16 @@ def with_unlisted(
                 ) from error
             if index == newest:  # A crash may have cut its commit short. The next resume plays it.
                 manifest = dataclasses.replace(manifest, iterations=index)
-    return _with_platforms(folder, manifest, first, unknown)
-
-
-def _with_platforms(folder: RunFolder, manifest: Manifest, first: int, unknown: list[str]) -> Manifest:
-    """Restores the platform (machine and library versions) of each added iteration that still has a checkpoint."""
-    known = {}
-    for iteration, _ in numbered_files(folder.checkpoints):
-        if first <= iteration < manifest.iterations:
-            with contextlib.suppress(UserError):
-                known[iteration] = load_checkpoint(folder, manifest, iteration).saved.record["platform"]
-    if lacking := set(range(first, manifest.iterations)) - set(known):
+    if lacking := [
+        i for i in range(first, manifest.iterations) if manifest.platform_of(i) == UNKNOWN_PLATFORM
+    ]:
         unknown.append(f"which machine and library versions made {numbered('iteration', lacking)}")
-    if not manifest.source:
-        shards = (dataclasses.replace(s, platform=known.get(s.index, s.platform)) for s in manifest.shards)
-        return dataclasses.replace(manifest, shards=tuple(shards))
-    rebuilt = manifest.until(first)
-    for iteration in range(first, manifest.iterations):
-        rebuilt = rebuilt.with_offline_iteration(known.get(iteration, {}))
-    return rebuilt
+    return manifest
+
+
+def _platform_in_checkpoint(folder: RunFolder, manifest: Manifest) -> Platform:
+    """Returns the platform of the manifest's last iteration, if that still has a checkpoint to say it."""
+    try:
+        return load_checkpoint(folder, manifest, manifest.iterations - 1).record.platform
+    except UserError:
+        return UNKNOWN_PLATFORM

@@ -104,7 +104,7 @@ def mend_config_and_metrics(plan: Plan) -> None:
     lines = {line["iteration"]: line for line in read_metrics(folder)}
     if copies := {
         m["iteration"]: m
-        for m in (checkpoint.earlier_metrics if checkpoint else ())
+        for m in (checkpoint.record.earlier_metrics if checkpoint else ())
         if m["iteration"] not in lines
     }:
         plan.add(

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
-from batch_rl.config.text import split_gin_text
 from batch_rl.console.progress import OnProgress
 from batch_rl.console.wording import counted
 from batch_rl.errors import UserError
@@ -37,7 +36,7 @@ def verify_run(
         manifest = read_finished(folder)
         run = folder, manifest
         summary = f"{counted(len(manifest.shards), 'shard')}, {manifest.num_steps:,} steps"
-        if manifest.source:
+        if manifest.offline:
             summary = f"an offline run of {counted(manifest.iterations, 'iteration')}"
         problems += shard_faults(run, on_progress)
         if manifest.settings and manifest.iterations and is_kept_as_data(folder, manifest):
@@ -77,11 +76,9 @@ def policy_faults(run: Run) -> list[UserError]:
         if iteration < manifest.iterations:
             with collecting(faults):
                 policy = load_policy(path)
-                if policy.iteration != iteration or not fits(
-                    manifest, own := split_gin_text(policy.config_text)[1]
-                ):
+                if policy.iteration != iteration or not fits(manifest, policy.settings):
                     raise damaged(path, "it belongs to another run or iteration")
-                settings[iteration] = own
+                settings[iteration] = policy.settings
     periods = {}
     for iteration, bindings in settings.items():
         with contextlib.suppress(KeyError, ValueError):

@@ -1,10 +1,8 @@
 """Selects the fixed data that a run learns from, and makes sure that a resumed run gets the same data."""
 
 import dataclasses
-import json
-import zlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,11 +15,13 @@ from batch_rl.sampling.index import Run
 from batch_rl.storage.copies import copy_note, find_copies
 from batch_rl.storage.discovery import PathLike, find_data, named_folder
 from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.provenance import DataRun, FixedData
 
 
 class SelectedData(NamedTuple):
     data: Dataset
-    record: dict[str, Any]  # Describes the data, for the run's manifest.
+    record: FixedData  # This and `parents` describe the data, for the run's manifest.
+    parents: list[DataRun]
     lines: list[str]  # A summary and notes, to be printed.
 
 
@@ -36,13 +36,14 @@ def select_data(config: Config, replay_dirs: Sequence[PathLike], folder: RunFold
     lines = []
     earlier = finished_so_far(folder) if folder else None
     recorded = earlier.fixed_data if earlier else None
-    if recorded and not recorded["runs"]:
+    parents = earlier.data_runs if earlier else []
+    if recorded and not parents:
         lines.append(
             "Note: This run's manifest was rebuilt, so it cannot check that this is the data it began with."
         )
     elif folder and recorded:
         # The run keeps to its record, even if that lists some data twice.
-        pinned = pin_runs([*runs, *(run for run in found if run[0] in copies)], recorded["runs"], folder)
+        pinned = pin_runs([*runs, *(run for run in found if run[0] in copies)], parents, folder)
         named = {named_folder(path) for path in replay_dirs}
         if added := named & ({run.root for run, _ in runs} - {run.root for run, _ in pinned}):
             raise UserError(
@@ -53,7 +54,7 @@ def select_data(config: Config, replay_dirs: Sequence[PathLike], folder: RunFold
                 "Note: The data has grown since this run began. It keeps to the shards that it began with."
             )
         runs = pinned
-    if not (recorded and recorded["runs"]):
+    if not parents:
         lines += [f"Note: {copy_note(copy, original)}" for copy, original in copies.items()]
     whole = open_runs(runs, allow_mixed=config.data.allow_mixed)
     if len(games := {manifest.environment.game for _, manifest in runs}) > 1:
@@ -62,60 +63,53 @@ def select_data(config: Config, replay_dirs: Sequence[PathLike], folder: RunFold
             "first, and reports scale its score by that game's episodes alone."
         )
     data = take_subset(whole, config.data.subset, config.runner.seed, check_names=not recorded)
-    record = {
-        "runs": [_describe(run) for run in runs],
-        "subset": config.data.subset,
-        "steps": data.num_steps,
-        "episodes": data.num_episodes,
-        "mean_return": float(data.returns.mean()),
-    }
-    if len(games) > 1:
-        own = np.array([manifest.environment.game == data.environment.game for _, manifest in runs])
-        returns = data.returns[own[step_index(data).selection.run]]
-        record["played_game_return"] = float(returns.mean()) if len(returns) else None
-    summary = (
+    own = np.array([manifest.environment.game == data.environment.game for _, manifest in runs])
+    played = data.returns[own[step_index(data).selection.run]]
+    record = FixedData(
+        subset=config.data.subset,
+        steps=data.num_steps,
+        episodes=data.num_episodes,
+        mean_return=float(data.returns.mean()),
+        several_games=len(games) > 1,
+        played_game_return=float(played.mean()) if len(played) else None,
+    )
+    summary = [
         f"Data: {data.num_steps:,} of {whole.num_steps:,} steps (subset {config.data.subset}), "
-        f"{counted(data.num_episodes, 'episode')}, mean return {record['mean_return']:,.1f}, from"
-    )
-    return SelectedData(data, record, [summary, *(f"  {path}" for path in data.runs), *lines])
+        f"{counted(data.num_episodes, 'episode')}, mean return {record.mean_return:,.1f}, from",
+        *(f"  {path}" for path in data.runs),
+    ]
+    return SelectedData(data, record, list(map(_describe, runs)), [*summary, *lines])
 
 
-def _fingerprint(run: Run, shards: int) -> int:
-    """Identifies a run's first shards by their content, so that data may be moved."""
-    return zlib.crc32(
-        json.dumps([shard.checksums for shard in run[1].shards[:shards]], sort_keys=True).encode()
-    )
-
-
-def _describe(run: Run) -> dict[str, Any]:
+def _describe(run: Run) -> DataRun:
     folder, manifest = run
-    return {
-        "path": str(folder.root),
-        "agent": manifest.agent,
-        "seed": manifest.seed,
-        "shards": len(manifest.shards),
-        "fingerprint": _fingerprint(run, len(manifest.shards)),
-        "shard_returns": [shard.mean_return for shard in manifest.shards],
-    }
+    return DataRun(
+        checksum=manifest.checksum_of_shards(len(manifest.shards)),
+        path=str(folder.root),
+        agent=manifest.agent,
+        seed=manifest.seed,
+        shards=len(manifest.shards),
+        shard_returns=tuple(shard.mean_return for shard in manifest.shards),
+    )
 
 
-def pin_runs(runs: Sequence[Run], recorded: Sequence[dict[str, Any]], folder: RunFolder) -> list[Run]:
+def pin_runs(runs: Sequence[Run], recorded: Sequence[DataRun], folder: RunFolder) -> list[Run]:
     """Returns the runs that a manifest has `recorded`, each cut to the shards that it had at the time.
 
     Runs are matched by their checksums, so they may have moved. Raises UserError if one is missing.
     """
     pinned = []
     for entry in recorded:
-        count = entry["shards"]
-        run = next((run for run in runs if _fingerprint(run, count) == entry["fingerprint"]), None)
-        if run is None and any(str(data.root) == entry["path"] for data, _ in runs):
+        count = entry.shards
+        run = next((run for run in runs if run[1].checksum_of_shards(count) == entry.checksum), None)
+        if run is None and any(str(data.root) == entry.path for data, _ in runs):
             raise UserError(
-                f"{entry['path']} no longer holds the {count} shards that {folder.root} was trained on. Restore "
+                f"{entry.path} no longer holds the {count} shards that {folder.root} was trained on. Restore "
                 "them to resume, or use another base_dir."
             )
         if run is None:
             raise UserError(
-                f"{folder.root} was trained on the data then at {entry['path']}, which --replay_dir does "
+                f"{folder.root} was trained on the data then at {entry.path}, which --replay_dir does "
                 "not hold. Pass it to resume, or use another base_dir."
             )
         pinned.append((run[0], dataclasses.replace(run[1], shards=run[1].shards[:count])))

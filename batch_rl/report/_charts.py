@@ -128,7 +128,7 @@ def data_levels(runs: Sequence[RunSummary]) -> dict[str, float]:
     several = len({run.data_name for run in runs}) > 1
 
     def name(run: RunSummary) -> str:
-        kind = run.data_kind if several else run.data["subset"]
+        kind = run.data.subset if run.data and not several else run.data_kind
         return plain(f"{kind}, clipped rewards" if run.clipped_data else kind)
 
     groups = group_by(runs, name)

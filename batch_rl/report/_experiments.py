@@ -13,6 +13,8 @@ from batch_rl.console.wording import plain
 from batch_rl.report._runs import RunSummary, group_by, sticky_word
 from batch_rl.runs.experiment import experiment_settings
 from batch_rl.storage.manifest import Manifest
+from batch_rl.storage.migrations import is_of_an_earlier_release
+from batch_rl.storage.provenance import FirstWeights, Original
 
 Facts = dict[str, str]
 
@@ -51,7 +53,7 @@ def find_experiments(runs: Sequence[RunSummary], by_length: bool) -> list[Experi
     facts = {run: _facts(run) for run in runs}
     # A run with no shard yet does not record its parents, and a repaired one may not know who played its data. Such
     # a run goes with the others in its folder that have its settings.
-    vague = [run for run in runs if not run.manifest.iterations or (run.data and not run.data["runs"])]
+    vague = [run for run in runs if not run.manifest.iterations or (run.data and not run.manifest.data_runs)]
     models = {_setup(run): run for run in runs if run not in vague} if vague else {}
     facts |= {run: facts[models.get(_setup(run), run)] for run in vague}
     groups = group_by(runs, lambda run: frozenset(facts[run].items())).values()
@@ -80,11 +82,11 @@ def _facts(run: RunSummary) -> Facts:
     manifest, spec = run.manifest, run.manifest.environment
     facts = {"agent": _agent_name(manifest), "training": "offline" if run.offline else "online"}
     if run.data:
-        facts["subset"] = run.data["subset"]
-        facts["played by"] = " and ".join(sorted({entry["agent"] for entry in run.data["runs"]}))
-    if manifest.parents.get("weights") or run.data.get("initial_weights"):
+        facts["subset"] = run.data.subset
+        facts["played by"] = " and ".join(sorted({entry.agent for entry in manifest.data_runs}))
+    if manifest.parent(FirstWeights):
         facts["fine-tuned"] = "yes"
-    if any("derived" in shard.platform for shard in manifest.shards[:1]):
+    if manifest.parent(Original):
         facts["derived"] = "yes"
     if spec.kind == "atari":  # Elsewhere these come with the game.
         facts["sticky actions"] = sticky_word(spec.sticky_probability)
@@ -102,8 +104,10 @@ def _facts(run: RunSummary) -> Facts:
 
 
 def _agent_name(manifest: Manifest) -> str:
-    versions = [str(shard.platform.get("batch_rl")) for shard in manifest.shards[:1]]
-    names = _RENAMED if any(version.startswith(("0.1.", "0.2.")) for version in versions) else {}
+    is_old = (
+        manifest.shards and manifest.platforms and is_of_an_earlier_release(manifest.platform_of(0).versions)
+    )
+    names = _RENAMED if is_old else {}
     return next((name for name in names if names[name].items() <= manifest.settings.items()), manifest.agent)
 
 
@@ -119,15 +123,14 @@ def _setup(run: RunSummary) -> Hashable:
 def _circumstances(run: RunSummary) -> Facts:
     """What may vary within an experiment, such as a run's length, but tells two runs of one game and seed apart."""
     manifest = run.manifest
-    platform: Facts = next((stretch.platform for stretch in reversed(manifest.stretches())), {})
     ignored = (*_NOT_FACTS, "Runner.behaviour_policy")
     return {
         "data": run.data_name,
         "from": run.places.first_policy,
         "folder": run.places.folder,
-        "data runs": str(len(run.data.get("runs", ()))),
+        "data runs": str(len(manifest.data_runs)),
         **{name: value for name, value in manifest.settings.items() if name not in ignored},
-        **{name: value for name, value in platform.items() if name.startswith("code:")},
+        **{f"code:{module}": checksum for module, checksum in manifest.last_platform.code.items()},
     }
 
 

@@ -136,7 +136,7 @@ def _unlike_runs(comparison: Comparison) -> Iterator[str]:
         if not comparison.evaluation.is_fixed and len(iterations) > 1:
             spans.append(f"{label} ({min(iterations)} to {max(iterations)})")
         for game, seeds in group_by((result.run for result in results), lambda run: run.game).items():
-            amounts = [steps for run in seeds if (steps := run.data.get("steps"))] or [0]
+            amounts = [run.data.steps for run in seeds if run.data and run.data.steps] or [0]
             if max(amounts) > 2 * min(amounts):
                 uneven.append(f"{label} on {game}")
             origins = {run.data_name for run in seeds}, {run.places.first_policy for run in seeds}

@@ -170,9 +170,9 @@ def _runs(results: Sequence[Result]) -> str:
     )
     manifest = results[0].run.manifest
     made_by = {"ROM MD5": manifest.environment.rom_md5}
-    platform: dict[str, Any] = next((stretch.platform for stretch in reversed(manifest.stretches())), {})
-    # The nested entries record where the run's parents lay. The protocol quotes settings, which may hold paths.
-    made_by |= {name: with_short_paths(str(v)) for name, v in platform.items() if not isinstance(v, dict)}
+    made_by |= {name: str(value) for name, value in manifest.last_platform.facts().items()}
+    if manifest.protocol:  # It quotes settings, which may hold paths.
+        made_by["protocol"] = with_short_paths(manifest.protocol)
     return _details(counted(len(rows), "run"), table + _table(("What made the first", ""), made_by.items()))
 
 

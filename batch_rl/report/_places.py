@@ -4,10 +4,11 @@ import collections
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from batch_rl.runs.short_paths import paths_in, public_parts, short_paths, with_short_paths
 from batch_rl.storage.manifest import Manifest, Run
+from batch_rl.storage.provenance import FirstWeights
 
 _SEED = re.compile(r"^(run[-_]?\d+|\d\d?)$|[-_]?seed[-_=]?\d+", re.I)
 
@@ -29,9 +30,7 @@ class _Place(NamedTuple):
 
 def find_places(runs: Sequence[Run]) -> list[Places]:
     folders = [[_place(str(folder.root), m.environment.game, m.seed)] for folder, m in runs]
-    data = [
-        [_place(entry["path"], m.environment.game, entry["seed"]) for entry in _data_runs(m)] for _, m in runs
-    ]
+    data = [[_place(entry.path, m.environment.game, entry.seed) for entry in m.data_runs] for _, m in runs]
     policies = [[_place(path, m.environment.game, m.seed) for path in _first_policies(m)] for _, m in runs]
     return [
         Places(folder[0], own_data, "".join(policy))
@@ -59,13 +58,8 @@ def public_settings(manifests: Sequence[Manifest]) -> list[dict[str, str]]:
     return [{name: with_short_paths(value, short) for name, value in m.settings.items()} for m in manifests]
 
 
-def _data_runs(manifest: Manifest) -> list[dict[str, Any]]:
-    return list((manifest.fixed_data or {}).get("runs", ()))
-
-
 def _first_policies(manifest: Manifest) -> list[str]:
-    path = manifest.parents.get("weights", {}).get("path") or (manifest.source or {}).get("initial_weights")
-    return [path] if path else []
+    return [weights.path] if (weights := manifest.parent(FirstWeights)) else []
 
 
 def _place(path: str, game: str, seed: int | None) -> _Place:

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from batch_rl.runs.evaluations import KeptEvaluation, read_evaluations
 from batch_rl.runs.metrics import Record, read_metrics
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import Manifest, Run, is_in_colour, read_manifest
+from batch_rl.storage.provenance import FixedData
 from batch_rl.storage.shard import Shard, StoredEpisode
 from batch_rl.system.arrays import Array
 
@@ -75,12 +76,12 @@ class RunSummary:
 
     @property
     def offline(self) -> bool:
-        return self.manifest.source is not None
+        return self.manifest.offline
 
     @property
-    def data(self) -> dict[str, Any]:
-        """The manifest's record of the fixed data that the run learned from. It is empty if there was none."""
-        return self.manifest.fixed_data or {}
+    def data(self) -> FixedData | None:
+        """The manifest's record of the fixed data that the run learned from."""
+        return self.manifest.fixed_data
 
     @property
     def iterations(self) -> int:
@@ -101,12 +102,12 @@ class RunSummary:
     @property
     def data_kind(self) -> str:
         """Its fixed data's folders and subset, as in "expert, last:10%"."""
-        return ", ".join(filter(None, (self.data_name, self.data.get("subset"))))
+        return ", ".join(filter(None, (self.data_name, self.data.subset))) if self.data else ""
 
     @property
     def fingerprints(self) -> tuple[int, ...]:
         """Identifies its fixed data by content."""
-        return tuple(entry["fingerprint"] for entry in self.data.get("runs", ()))
+        return self.manifest.data_checksums
 
     @property
     def changes_the_game(self) -> bool:
@@ -180,7 +181,7 @@ class RunSummary:
     @property
     def fixed_data_return(self) -> float | None:
         """The mean return of the fixed data's episodes, in the game that this run plays."""
-        return self.data.get("played_game_return", self.data.get("mean_return"))
+        return self.data.played_game_return if self.data else None
 
     @property
     def data_return(self) -> float | None:
@@ -192,7 +193,7 @@ class RunSummary:
     @property
     def clipped_data(self) -> bool:
         """Whether the fixed data's returns are sums of clipped rewards, and so are no scores."""
-        return any(self._is_clipped(run["agent"]) for run in self.data.get("runs", ()))
+        return any(self._is_clipped(run.agent) for run in self.manifest.data_runs)
 
     def _occasion(self, kept: KeptEvaluation) -> tuple[int, Protocol]:
         spec = self.manifest.environment

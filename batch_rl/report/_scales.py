@@ -108,8 +108,8 @@ def _reference(run: RunSummary, normalize: str) -> float | None:
 
 def _best_behaviour(run: RunSummary) -> float | None:
     """The mean training return of the best iteration of each run that logged the data, averaged over those runs."""
-    returns = [entry.get("shard_returns") for entry in run.data["runs"]]
-    if not returns or not all(returns) or "played_game_return" in run.data:  # That data mixes several games.
+    returns = [entry.shard_returns for entry in run.manifest.data_runs]
+    if not (run.offline and run.data and returns and all(returns)) or run.data.several_games:
         return None
     return float(np.mean([max(iterations) for iterations in returns]))
 

@@ -29,13 +29,13 @@ def run_row(result: Result) -> Row:
         evaluated = result.points
     return {
         "agent": manifest.agent,
-        "subset": run.data.get("subset"),
+        "subset": run.data and run.data.subset,
         "game": run.game,
         "seed": manifest.seed,
         "mode": "offline" if run.offline else "online",
         "sticky_actions": manifest.environment.sticky_probability > 0,
         "iterations": manifest.iterations,
-        "data_steps": run.data.get("steps", 0) if run.offline else manifest.num_steps,
+        "data_steps": run.data.steps if run.offline and run.data else manifest.num_steps,
         "train_return": run.last("train_return"),
         "eval_return": evaluated[-1].value if evaluated else None,
         "data_return": run.data_return,

@@ -6,8 +6,8 @@ Each result is a small file of its own, so keeping one needs no lock, even while
 import json
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from batch_rl.errors import UserError
 from batch_rl.runs.metrics import Record, read_metrics
@@ -15,12 +15,14 @@ from batch_rl.runs.policies import SavedPolicy, load_policy
 from batch_rl.storage.files import output_file, parsing
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import Manifest, read_manifest
+from batch_rl.storage.records import parse_record, to_fields
 from batch_rl.usercode.modules import short_checksum
 
 _MAX_BYTES = 16 * 2**20
 
 
-class KeptEvaluation(NamedTuple):
+@dataclass(frozen=True)
+class KeptEvaluation:
     iteration: int
     weights: str  # The checksum of the weights that played.
     history: str  # A checksum of the training that led to them, which outlives their file.
@@ -46,7 +48,7 @@ def keep_evaluation(
     """
     if not (folder := policy.run):
         return None
-    weights = policy.saved.checksum("weights")
+    weights = policy.checksum
     history = _history(read_manifest(folder), read_metrics(folder), policy.iteration)
     kept = KeptEvaluation(
         policy.iteration, weights, history, epsilon, sticky_actions, noop_max, seed, tuple(returns)
@@ -54,7 +56,7 @@ def keep_evaluation(
     name = short_checksum(repr((weights, epsilon, sticky_actions, noop_max, seed, len(returns))).encode())
     path = folder.evaluations / f"evaluation.{policy.iteration}.{name}.json"
     with output_file(path) as temporary:
-        temporary.write_text(json.dumps(kept._asdict()) + "\n")
+        temporary.write_text(json.dumps(to_fields(kept)) + "\n")
     return path
 
 
@@ -88,20 +90,7 @@ def _parse(path: Path) -> KeptEvaluation:
     with parsing(path):
         if not path.is_file() or path.stat().st_size > _MAX_BYTES:
             raise ValueError(f"it is not a file of at most {_MAX_BYTES >> 20} MB")
-        fields = json.loads(path.read_bytes())
-        try:
-            evaluation = KeptEvaluation(
-                int(fields["iteration"]),
-                str(fields["weights"]),
-                str(fields["history"]),
-                float(fields["epsilon"]),
-                bool(fields["sticky_actions"]),
-                int(fields["noop_max"]),
-                int(fields["seed"]),
-                tuple(map(float, fields["returns"])),
-            )
-        except OverflowError as error:
-            raise ValueError(error) from error
+        evaluation = parse_record(path.read_bytes(), KeptEvaluation)
         if not evaluation.returns or not all(map(math.isfinite, (evaluation.epsilon, *evaluation.returns))):
             raise ValueError("its numbers are missing or not finite")
         return evaluation
@@ -109,7 +98,7 @@ def _parse(path: Path) -> KeptEvaluation:
 
 def _weights_of(folder: RunFolder, iteration: int) -> str | None:
     try:
-        return load_policy(folder.root, iteration).saved.checksum("weights")
+        return load_policy(folder.root, iteration).checksum
     except UserError:
         return None
 
@@ -117,8 +106,14 @@ def _weights_of(folder: RunFolder, iteration: int) -> str | None:
 def _history(manifest: Manifest, metrics: Sequence[Record], iteration: int) -> str:
     """Identifies the training up to an iteration by its agent, its steps, its data and its earlier losses."""
     shards = [shard.checksums for shard in manifest.shards if shard.index <= iteration]
-    data = [run["fingerprint"] for run in (manifest.fixed_data or {}).get("runs", ())]
     # The iteration's own line is written after its weights, and so may not be there yet.
     losses = [line.get("loss") for line in metrics if line["iteration"] < iteration]
-    facts = [manifest.environment.game, manifest.agent, manifest.seed, shards, data, losses]
+    facts = [
+        manifest.environment.game,
+        manifest.agent,
+        manifest.seed,
+        shards,
+        manifest.data_checksums,
+        losses,
+    ]
     return short_checksum(json.dumps(facts, sort_keys=True).encode())

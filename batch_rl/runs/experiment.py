@@ -50,6 +50,6 @@ def fits(manifest: Manifest, settings: Mapping[str, str]) -> bool:
 
 def same_run(one: Manifest, other: Manifest) -> bool:
     """Whether two manifests have the same settings and, where both know it, the same data to learn from."""
-    data = [[run["fingerprint"] for run in (m.source or {}).get("runs", ())] for m in (one, other)]
-    kinds = [(m.environment.game, m.agent, m.seed, m.source is None) for m in (one, other)]
+    kinds = [(m.environment.game, m.agent, m.seed, m.offline) for m in (one, other)]
+    data = one.data_checksums, other.data_checksums
     return kinds[0] == kinds[1] and fits(one, other.settings) and (data[0] == data[1] or not all(data))

@@ -61,7 +61,7 @@ def existing_run(folder: RunFolder, wanted: Manifest, defaults: Mapping[str, str
     """
     if not (found := finished_so_far(folder)):
         return None
-    if not found.settings or (found.source is None) != (wanted.source is None):
+    if not found.settings or found.offline != wanted.offline:
         raise UserError(f"{folder.root} holds another kind of run. Use another base_dir.")
     old, new = _identity(found), _identity(wanted)
     if changed := differences({**defaults, **old}, new):
@@ -83,6 +83,6 @@ def _identity(manifest: Manifest) -> dict[str, Any]:
         "sticky_actions": spec.sticky_probability > 0,
         **dataclasses.asdict(spec),
     }
-    if spec.kind == "gym":  # These follow from the id, and version 0.1 did not look them up.
+    if spec.kind == "gym":  # These follow from the id.
         del environment["sticky_actions"], environment["sticky_probability"], environment["frame_skip"]
     return {**environment, **settings}

@@ -6,7 +6,6 @@ import re
 from pathlib import Path
 
 from batch_rl.config.settings import Config
-from batch_rl.config.text import split_gin_text
 from batch_rl.envs.games import rom_ids
 from batch_rl.errors import UserError
 from batch_rl.runs.experiment import same_run
@@ -14,6 +13,7 @@ from batch_rl.runs.policies import load_policy
 from batch_rl.storage.discovery import subfolders
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import Manifest, read_manifest
+from batch_rl.storage.provenance import FirstWeights
 
 _NAMES_READ = 3  # Of the path's last names, as in GAME/AGENT/SEED.
 _LONGEST_GAME = 3  # Words, as in name_this_game.
@@ -67,8 +67,8 @@ def check_placing(folder: RunFolder, config: Config, manifest: Manifest) -> None
     # Against a game that the user's own file has chosen, only GAME/SEED and the like count.
     names_read = 2 if "Environment.game_name" in given.deliberate else _NAMES_READ
     games = games_named(folder.root, names_read) if spec.kind == "atari" else []
-    parents = (manifest.source or {}).get("runs", ())
-    expected = {spec.game, *(game for run in parents for game in games_named(Path(run["path"])))}
+    parents = manifest.data_runs if manifest.offline else []
+    expected = {spec.game, *(game for run in parents for game in games_named(Path(run.path)))}
     if games and expected.isdisjoint(games) and not given.is_typed("Environment.game_name"):
         fix = "Name its data with --replay_dir" if config.offline else f"Pass --game={games[0]}"
         problems.append(
@@ -77,7 +77,7 @@ def check_placing(folder: RunFolder, config: Config, manifest: Manifest) -> None
         )
     if not given.is_typed("Runner.seed"):
         try:
-            check_seed(folder, config.runner.seed, _policys_seed(config) or [run["seed"] for run in parents])
+            check_seed(folder, config.runner.seed, _policys_seed(config) or [run.seed for run in parents])
         except UserError as error:
             problems.append(str(error))
     if problems:
@@ -88,7 +88,7 @@ def check_placing(folder: RunFolder, config: Config, manifest: Manifest) -> None
 def _policys_seed(config: Config) -> list[int | None]:
     if not (path := config.runner.behaviour_policy):
         return []
-    return [int(split_gin_text(load_policy(path).config_text)[1]["Runner.seed"])]
+    return [int(load_policy(path).settings["Runner.seed"])]
 
 
 def check_not_a_copy(folder: RunFolder, config: Config, manifest: Manifest) -> str | None:
@@ -122,7 +122,8 @@ def _is_twin(other: RunFolder, manifest: Manifest) -> bool:
 
 
 def _start(manifest: Manifest) -> object:
-    return (manifest.source or {}).get("initial_weights")
+    weights = manifest.parent(FirstWeights)
+    return weights and weights.checksum
 
 
 def _began(folder: RunFolder) -> tuple[int, Path]:

@@ -1,36 +1,54 @@
 """Saves a run's policies, and finds and loads the one that a command asks for."""
 
 import re
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from batch_rl.config.text import gin_text, split_gin_text
 from batch_rl.errors import UserError
 from batch_rl.runs.checkpoints import load_checkpoint
 from batch_rl.runs.saved import Saved, load, named_arrays, save
 from batch_rl.storage.discovery import PathLike, find_run, full_path
-from batch_rl.storage.files import damaged, parsing
+from batch_rl.storage.files import parsing
 from batch_rl.storage.layout import RunFolder, iteration_of, numbered_files, run_of
-from batch_rl.storage.manifest import EnvironmentSpec, format_of, parse_spec, read_manifest, spec_fields
+from batch_rl.storage.manifest import EnvironmentSpec, check_spec, read_manifest
+from batch_rl.storage.npy import archive_names
 
 if TYPE_CHECKING:
     from batch_rl.agents.policy import Policy, Weights
     from batch_rl.config.settings import Config
 
 
-class SavedPolicy(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class PolicyRecord:
+    """All that a policy file holds besides its weights."""
+
+    iteration: int
+    environment: EnvironmentSpec
+    config_text: str  # The text of its run's config.gin.
+    offline: bool
+    eval_noop_max: int | None = None  # As its run set it. `config_text` may have 0 where it was not set.
+    cut_short: bool = False  # Whether it is of a run that `Manifest.cut_short` would apply to.
+
+
+@dataclass(frozen=True, kw_only=True)
+class SavedPolicy(PolicyRecord):
     """The weights of one iteration, with the config and environment that are needed to act with them."""
 
     saved: Saved
-    iteration: int
-    environment: EnvironmentSpec
-    config_text: str
-    offline: bool
 
     @property
-    def eval_noop_max(self) -> int | None:
-        """The run's `Runner.eval_noop_max`, or None if it is unset. Versions 0.1 and 0.2 wrote 0 for that."""
-        return self.saved.record.get("eval_noop_max")
+    def path(self) -> Path:
+        return self.saved.path
+
+    @property
+    def checksum(self) -> str:
+        return self.saved.checksum("weights")
+
+    @property
+    def settings(self) -> dict[str, str]:
+        return split_gin_text(self.config_text)[1]
 
     @property
     def run(self) -> RunFolder | None:
@@ -44,14 +62,13 @@ class SavedPolicy(NamedTuple):
 def save_policy(
     folder: RunFolder, iteration: int, weights: Any, spec: EnvironmentSpec, config: "Config"
 ) -> None:
-    record = {
-        "iteration": iteration,
-        "format_version": format_of(spec),
-        "environment": spec_fields(spec),
-        "config": config.text,
-        "offline": config.offline,
-        "eval_noop_max": config.runner.eval_noop_max,
-    }
+    record = PolicyRecord(
+        iteration=iteration,
+        environment=spec,
+        config_text=config.text,
+        offline=config.offline,
+        eval_noop_max=config.runner.eval_noop_max,
+    )
     save(folder, folder.policy(iteration), record, named_arrays("weights", weights))
 
 
@@ -64,16 +81,10 @@ def load_policy(path: PathLike, iteration: int | None = None) -> SavedPolicy:
     if not file.is_file():
         file = _find_policy(file, iteration)
     run = run_of(file)
-    is_checkpoint = run and file in dict(numbered_files(run.checkpoints)).values()
-    saved = _policy_in_checkpoint(run, iteration_of(file)) if run and is_checkpoint else load(file)
-    record = saved.record
-    if "config" not in record:
-        raise UserError(f"{file} is not a policy. Name a run folder, or a file in its policies folder.")
-    try:
-        spec = parse_spec(record["environment"])
-        policy = SavedPolicy(saved, record["iteration"], spec, record["config"], record["offline"])
-    except (KeyError, TypeError) as error:
-        raise damaged(file, error) from error
+    if run and file in dict(numbered_files(run.checkpoints)).values():
+        policy = _policy_in_checkpoint(run, iteration_of(file))
+    else:
+        policy = _policy_in_file(file)
     if iteration not in (None, policy.iteration):
         raise UserError(f"{file} is the policy of iteration {policy.iteration}, not {iteration}.")
     return policy
@@ -103,21 +114,28 @@ def _find_policy(path: Path, iteration: int | None) -> Path:
     return files[newest if iteration is None else iteration]
 
 
-def _policy_in_checkpoint(folder: RunFolder, iteration: int) -> Saved:
+def _policy_in_file(file: Path) -> SavedPolicy:
+    if any(name != "record" and not name.startswith("weights/") for name in archive_names(file)):
+        raise UserError(f"{file} is not a policy. Name a run folder, or a file in its policies folder.")
+    record, saved = load(file, PolicyRecord)
+    with parsing(file):
+        check_spec(record.environment)
+    return SavedPolicy(**vars(record), saved=saved)
+
+
+def _policy_in_checkpoint(folder: RunFolder, iteration: int) -> SavedPolicy:
     """Returns what the policy file of a checkpoint's iteration would hold."""
     manifest = read_manifest(folder)
-    checkpoint = load_checkpoint(folder, manifest, iteration).saved
+    checkpoint = load_checkpoint(folder, manifest, iteration)
     with parsing(folder.config):
         imports = split_gin_text(folder.config.read_text("utf-8"))[0]
-    record = {
-        "iteration": iteration,
-        "environment": spec_fields(manifest.environment),
-        "config": gin_text(imports, manifest.settings),
-        "offline": manifest.source is not None,
-        "eval_noop_max": checkpoint.record.get("eval_noop_max"),
-    }
     # A run in which nothing learns has no learner, and keeps its weights under the policy's names.
-    renamed = {
-        re.sub("^learner/online/", "weights/", name): array for name, array in checkpoint.arrays.items()
-    }
-    return Saved(checkpoint.path, record, {k: v for k, v in renamed.items() if k.startswith("weights/")})
+    renamed = {re.sub("^learner/online/", "weights/", k): v for k, v in checkpoint.saved.arrays.items()}
+    return SavedPolicy(
+        iteration=iteration,
+        environment=manifest.environment,
+        config_text=gin_text(imports, manifest.settings),
+        offline=manifest.offline,
+        eval_noop_max=checkpoint.record.eval_noop_max,
+        saved=Saved(checkpoint.saved.path, {k: v for k, v in renamed.items() if k.startswith("weights/")}),
+    )

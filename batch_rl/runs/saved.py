@@ -3,29 +3,28 @@
 JAX is imported only inside the functions that need it, so that `verify` and `repair` do not wait for it to load.
 """
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from batch_rl.errors import UserError
 from batch_rl.storage.files import atomic_write, parsing
 from batch_rl.storage.layout import RunFolder
-from batch_rl.storage.manifest import (
-    check_version,
-)
-from batch_rl.storage.npy import json_array, parse_json_array, read_archive, write_archive
+from batch_rl.storage.limits import parse_json
+from batch_rl.storage.migrations import FORMAT, check_version, upgrade_record
+from batch_rl.storage.npy import read_archive, write_archive
+from batch_rl.storage.records import Record, from_fields, to_fields
 from batch_rl.system.arrays import Array
 from batch_rl.usercode.modules import short_checksum
 
-if TYPE_CHECKING:
-    pass
-
 
 class Saved(NamedTuple):
-    """The contents of a checkpoint or policy file."""
+    """The arrays of a checkpoint or policy file."""
 
     path: Path
-    record: dict[str, Any]
     arrays: dict[str, Array]
 
     def tree(self, prefix: str, shapes: Any) -> Any:
@@ -90,17 +89,18 @@ def _restored(array: Any, wanted: Any) -> Any:
     return array.astype(wanted.dtype)
 
 
-def save(folder: RunFolder, path: Path, record: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
-    header = json_array({"format_version": 1, "arrays": sorted(arrays), **record})
+def save(folder: RunFolder, path: Path, record: object, arrays: Mapping[str, Array]) -> None:
+    text = json.dumps({"format_version": FORMAT, "arrays": sorted(arrays), **to_fields(record)})
     with atomic_write(folder, path) as file:
-        write_archive(file, {"record": header, **arrays}, compress=False)
+        write_archive(file, {"record": np.frombuffer(text.encode(), np.uint8), **arrays}, compress=False)
 
 
-def load(path: Path) -> Saved:
+def load(path: Path, kind: type[Record]) -> tuple[Record, Saved]:
+    """Returns a file's record, which must be of this `kind`, and its arrays."""
     arrays = read_archive(path)
     with parsing(path):
-        record = parse_json_array(arrays.pop("record"))
-        check_version(record["format_version"], path)
-        if record["arrays"] != sorted(arrays):
+        fields = parse_json(arrays.pop("record").tobytes())
+        check_version(fields["format_version"], path)
+        if fields["arrays"] != sorted(arrays):
             raise ValueError("arrays are missing")
-    return Saved(path, record, arrays)
+        return from_fields(upgrade_record(fields), kind), Saved(path, arrays)

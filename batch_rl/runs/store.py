@@ -5,29 +5,27 @@ its shard was lost, is written to a scratch folder and compared with the manifes
 """
 
 import contextlib
-import dataclasses
 import shlex
 import shutil
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
-from typing import Any
 
 from batch_rl.console.output import say
 from batch_rl.console.wording import numbered
 from batch_rl.errors import UserError
-from batch_rl.runs.checkpoints import Checkpoint, load_checkpoint, save_checkpoint
+from batch_rl.runs.checkpoints import Checkpoint, CheckpointRecord, load_checkpoint, save_checkpoint
 from batch_rl.runs.metrics import Record
 from batch_rl.runs.platform import changes
 from batch_rl.runs.policies import load_policy
 from batch_rl.runs.survey import Survey, has_results, is_kept_as_data, survey
+from batch_rl.storage.appender import Appender
 from batch_rl.storage.episode import EpisodeLog
 from batch_rl.storage.faults import by_cause
 from batch_rl.storage.files import atomic_write, command_for
 from batch_rl.storage.layout import RunFolder, numbered_files
 from batch_rl.storage.lock import RunLock
-from batch_rl.storage.manifest import Manifest, ShardInfo, write_manifest
-from batch_rl.storage.set_aside import install, set_aside
-from batch_rl.storage.shard_writer import write_shard
+from batch_rl.storage.manifest import Manifest
+from batch_rl.storage.provenance import Platform
+from batch_rl.storage.set_aside import install_and_tell, set_aside
 from batch_rl.system.arrays import Array
 
 
@@ -56,17 +54,8 @@ class Store:
     """Writes each iteration's files into a run folder. The caller must hold the folder's lock."""
 
     def __init__(self, folder: RunFolder, lock: RunLock, wanted: Manifest, found: Manifest | None):
-        self.folder, self._lock = folder, lock
-        self._scratch = RunFolder(folder.staging / "again")
-        self.manifest = wanted
-        if found:
-            source = wanted.source and {
-                **wanted.source,
-                "platforms": (found.source or {}).get("platforms", []),
-            }
-            self.manifest = dataclasses.replace(
-                wanted, iterations=found.iterations, shards=found.shards, source=source
-            )
+        self.folder = folder
+        self._appender = Appender(folder, lock, wanted.with_progress_of(found or wanted), spare=False)
         planned = wanted.planned_iterations or 0
         resume = plan_resume(folder, self.manifest, planned)
         self._checkpoint, self._broken = resume.checkpoint, resume.broken
@@ -77,7 +66,11 @@ class Store:
         self.todo = redo if self.jumps else range(redo.start if redo else done, max(done, planned))
         self.redo_note = _redo_note(folder, resume) if redo else None
         self._next = redo.start  # The iteration after the checkpoint's.
-        self._new_shard: ShardInfo | None = None
+        self._written: Manifest | None = None  # It lists the shard that is written but not yet committed.
+
+    @property
+    def manifest(self) -> Manifest:
+        return self._appender.manifest
 
     def take_checkpoint(self) -> Checkpoint | None:
         """Hands over the checkpoint to start from. The store keeps no copy of it."""
@@ -87,43 +80,32 @@ class Store:
     def begin(self, config_text: str) -> None:
         """Writes the manifest and the config, before the run trains any iteration."""
         shutil.rmtree(self.folder.staging, ignore_errors=True)
-        write_manifest(self.folder, self.manifest)
+        self._appender.commit(self.manifest)
         with atomic_write(self.folder, self.folder.config) as file:
             file.write(config_text.encode())
         self._tidy()
 
-    def add_shard(self, episodes: Sequence[EpisodeLog], platform: dict[str, Any]) -> None:
-        index, folder = self._next, self.folder
-        again = index < self.manifest.iterations or any(map(Path.exists, folder.shard_files(index)))
-        target = self._scratch if again else folder
-        # A run that began before lives were logged goes on without them, so that its shards repeat exactly.
+    def add_shard(self, episodes: Sequence[EpisodeLog], platform: Platform) -> None:
+        # A run that began without logging lives goes on without them, so that its shards repeat exactly.
         if not all("lives" in shard.checksums for shard in self.manifest.shards):
             for episode in episodes:
                 del episode.lives[:]
-        self._new_shard = write_shard(target, index, self.manifest.until(index).num_rows, episodes, platform)
-        if index < self.manifest.iterations:
-            self._check_repeated(self._new_shard)
-        if again:
-            for new, path in zip(target.shard_files(index), folder.shard_files(index), strict=True):
-                if index >= self.manifest.iterations or index in self._broken:
-                    self._install(new, path)
-                else:
-                    new.unlink()
+        if self._next >= self.manifest.iterations:
+            self._written = self._appender.write(episodes, platform)
+            return
+        # A shard that `repair` has given up is not listed, and stays given up.
+        listed = next((info for info in self.manifest.shards if info.index == self._next), None)
+        if listed and not self._appender.repeat(listed, episodes, mend=listed.index in self._broken):
+            raise self._came_out_differently(platform)
 
-    def _check_repeated(self, shard: ShardInfo) -> None:
-        listed = next((info for info in self.manifest.shards if info.index == shard.index), None)
-        if listed and listed.checksums != shard.checksums:
-            shutil.rmtree(self._scratch.root)
-            raise self._came_out_differently(shard.platform)
-
-    def check_loss(self, record: Record, metrics: Sequence[Record], platform: dict[str, Any]) -> None:
+    def check_loss(self, record: Record, metrics: Sequence[Record], platform: Platform) -> None:
         """Raises if an iteration that is played again has a different loss, which its shard alone might not show."""
         before = next((line for line in metrics if line["iteration"] == record["iteration"]), record)
         if before.get("loss") != record.get("loss"):
             raise self._came_out_differently(platform)
 
-    def _came_out_differently(self, platform: dict[str, Any]) -> UserError:
-        made_by = next((s.platform for s in self.manifest.stretches() if s.last >= self._next), {})
+    def _came_out_differently(self, platform: Platform) -> UserError:
+        made_by = self.manifest.platform_of(self._next)
         cause = f"It was made with {'; '.join(changed)}. " if (changed := changes(made_by, platform)) else ""
         return UserError(
             f"Iteration {self._next} of {self.folder.root} came out differently this time, so its files stay as "
@@ -140,31 +122,23 @@ class Store:
         if not path.exists():
             save(self.folder)
         elif iteration >= self.manifest.iterations or not _works(lambda: load_policy(path, iteration)):
-            save(self._scratch)
-            self._install(self._scratch.policy(iteration), path)
+            scratch = RunFolder(self.folder.staging / "again")
+            save(scratch)
+            install_and_tell(self.folder, scratch.policy(iteration), path)
 
-    def commit(
-        self,
-        platform: dict[str, Any],
-        record: Mapping[str, Any],
-        arrays: Mapping[str, Array],
-        metrics: Sequence[Record],
-    ) -> None:
+    def commit(self, record: CheckpointRecord, arrays: Mapping[str, Array]) -> None:
         """Writes the checkpoint and then the manifest. The iteration counts as finished once both are written."""
         folder, iteration, manifest = self.folder, self._next, self.manifest
         if is_new := iteration >= manifest.iterations:
-            shard = self._new_shard
-            manifest = manifest.with_shard(shard) if shard else manifest.with_offline_iteration(platform)
+            manifest = self._written or manifest.with_iteration(record.platform)
         path = folder.checkpoint(iteration)
         if path.exists() and (is_new or not _works(lambda: load_checkpoint(folder, manifest, iteration))):
-            self._report_set_aside(set_aside(folder, path))
+            say(f"Note: A damaged or unfinished file was in the way. It is now {set_aside(folder, path)}")
         if not path.exists():
-            record = {**record, "platform": platform}
-            save_checkpoint(folder, manifest.until(iteration + 1), record, arrays, metrics)
-        self._lock.check()
+            save_checkpoint(folder, manifest.until(iteration + 1), record, arrays)
         if is_new:
-            write_manifest(folder, manifest)
-        self.manifest, self._next = manifest, iteration + 1
+            self._appender.commit(manifest)
+        self._next += 1
         self._tidy()
 
     def _tidy(self) -> None:
@@ -176,13 +150,6 @@ class Store:
             self.folder.redo_permit.unlink(missing_ok=True)
             if self.folder.checkpoint(self._next - 1).exists():  # It holds a copy of the manifest.
                 self.folder.spare_manifest.unlink(missing_ok=True)
-
-    def _install(self, new: Path, path: Path) -> None:
-        if old := install(self.folder, new, path):
-            self._report_set_aside(old)
-
-    def _report_set_aside(self, path: Path) -> None:
-        say(f"Note: A damaged or unfinished file was in the way. It is now {path}")
 
 
 def _redo_note(folder: RunFolder, resume: Survey) -> str:

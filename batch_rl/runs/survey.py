@@ -38,7 +38,9 @@ def is_kept_as_data(folder: RunFolder, manifest: Manifest) -> bool:
     copy that a checkpoint would otherwise hold. A plain copy of a complete run's shards counts too.
     """
     copied = (
-        folder.data_only and not manifest.source and manifest.iterations >= (manifest.planned_iterations or 0)
+        folder.data_only
+        and not manifest.offline
+        and manifest.iterations >= (manifest.planned_iterations or 0)
     )
     return (copied or folder.spare_manifest.exists()) and not numbered_files(folder.checkpoints)
 

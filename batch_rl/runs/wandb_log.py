@@ -97,8 +97,8 @@ def describe_run(manifest: Manifest) -> dict[str, Any]:
         "seed": manifest.seed,
         "sticky_actions": manifest.environment.sticky_probability > 0,
     }
-    if manifest.source:
-        config["data"] = {key: manifest.source[key] for key in ("subset", "steps", "episodes", "mean_return")}
+    if manifest.offline and (data := manifest.fixed_data):
+        config["data"] = {key: getattr(data, key) for key in ("subset", "steps", "episodes", "mean_return")}
     groups: dict[str, dict[str, Any]] = {}
     for name, text in manifest.settings.items():
         owner, _, parameter = name.rpartition(".")
@@ -159,7 +159,7 @@ class WandbLog:
             reinit="create_new",  # It leaves alone any W&B run of the program that called us.
             name=os.environ.get("WANDB_NAME") or name,
             group=os.environ.get("WANDB_RUN_GROUP") or group,
-            job_type="offline" if manifest.source else "online",
+            job_type="offline" if manifest.offline else "online",
             config=describe_run(manifest),
             allow_val_change=True,  # A resume may raise Runner.num_iterations.
             dir=self._folder.root,

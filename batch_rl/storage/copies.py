@@ -11,6 +11,7 @@ from collections.abc import Hashable, Sequence
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import Manifest, Run
 from batch_rl.storage.metrics_file import read_metrics
+from batch_rl.storage.provenance import FirstWeights
 
 # These say nothing of how an agent learns, so a run and its backup may have been resumed with different ones. Whatever
 # they change in the data shows in the environment or the shards.
@@ -49,16 +50,16 @@ def copy_note(copy: RunFolder, original: RunFolder) -> str:
 
 def _origin(manifest: Manifest) -> Hashable:
     """Returns what a run began with, apart from its settings. It leaves out paths, since folders move."""
-    data = manifest.fixed_data or {}
+    data, weights = manifest.fixed_data, manifest.parent(FirstWeights)
     return (
         manifest.environment,
         manifest.agent,
         manifest.seed,
         manifest.num_envs,
-        manifest.source is None,
-        manifest.parents.get("weights", {}).get("checksum"),
-        data.get("subset"),
-        tuple(run["fingerprint"] for run in data.get("runs", ())),
+        manifest.offline,
+        weights and weights.checksum,
+        data and data.subset,
+        manifest.data_checksums,
     )
 
 
@@ -99,5 +100,5 @@ def _same_results(one: Run, other: Run) -> bool:
     # Scores can tie by chance. The seconds that an iteration took are equal only in a copy of the file.
     if any("seconds" in a and a["seconds"] == b.get("seconds") for a, b in pairs):
         return True
-    asked = [(m.settings, (m.source or {}).get("runs")) for _, m in (one, other)]
+    asked = [(m.settings, m.offline and m.data_runs) for _, m in (one, other)]
     return asked[0] == asked[1] or not (one[1].settings and other[1].settings)

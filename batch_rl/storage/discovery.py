@@ -127,7 +127,7 @@ def find_data(paths: Paths) -> list[Run]:
         found = {folder: read_manifest(folder) for folder in _runs_at(path, SEARCH_DEPTH)}
         if not any(manifest.shards for manifest in found.values()):
             folder, manifest = next(iter(found.items()))
-            why = "it is an offline training run" if manifest.source else "no iteration has finished yet"
+            why = "it is an offline training run" if manifest.offline else "no iteration has finished yet"
             raise UserError(f"{folder.root} holds no data: {why}.")
         runs |= found
     if not runs:

@@ -9,18 +9,28 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from batch_rl.errors import UserError
 from batch_rl.storage import limits
 from batch_rl.storage.files import atomic_write, parsing
 from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.migrations import FORMAT, check_version, upgrade_manifest
+from batch_rl.storage.provenance import (
+    UNKNOWN_PLATFORM,
+    DataRun,
+    FixedData,
+    Parent,
+    Platform,
+    PlatformChange,
+    Player,
+)
+from batch_rl.storage.records import from_fields, to_fields
 
-NEWEST_FORMAT = 2
 NUM_ALE_ACTIONS = 18
-_NEWER_FIELDS = ("mode", "difficulty", "noop_max")
+
+Role = TypeVar("Role", bound=Parent)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,9 +57,7 @@ class EnvironmentSpec:
     sticky_probability: float = 0.0  # The chance that a game frame repeats the last executed action.
     frame_skip: int = 1  # The number of game frames in a step, or 0 if that is not known.
     rom_md5: str | None = None
-    mode: int | None = (
-        None  # ALE's number for the game's variation. None is the default, as for `difficulty`.
-    )
+    mode: int | None = None  # ALE's number for the game's variation. None is the default, as below.
     difficulty: int | None = None
     noop_max: int = 0  # Each episode begins with 0 to this many frames of no action.
 
@@ -62,16 +70,10 @@ class EnvironmentSpec:
         return math.prod(self.observation_shape) * np.dtype(self.observation_dtype).itemsize
 
 
-def spec_options(spec: EnvironmentSpec) -> dict[str, Any]:
-    """Returns the fields that format version 1 lacks, where they are not the default."""
-    values = {name: getattr(spec, name) for name in _NEWER_FIELDS}
-    return {name: value for name, value in values.items() if value != getattr(EnvironmentSpec, name)}
-
-
-def spec_fields(spec: EnvironmentSpec) -> dict[str, Any]:
-    """Returns a spec's fields as they are stored, which leaves out those of format version 2 that are not set."""
-    older = {name: value for name, value in dataclasses.asdict(spec).items() if name not in _NEWER_FIELDS}
-    return older | spec_options(spec)
+def spec_options(spec: EnvironmentSpec) -> dict[str, float]:
+    """Returns the game's mode, difficulty and no-op starts, where they are not the default."""
+    values = {"mode": spec.mode, "difficulty": spec.difficulty, "noop_max": spec.noop_max or None}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def is_in_colour(spec: EnvironmentSpec) -> bool:
@@ -79,20 +81,18 @@ def is_in_colour(spec: EnvironmentSpec) -> bool:
     return spec.kind == "atari" and len(spec.observation_shape) == 3
 
 
-def format_of(spec: EnvironmentSpec) -> int:
-    """Returns the oldest format version that can describe this environment. Files are written in that version."""
-    return 2 if spec_options(spec) or is_in_colour(spec) else 1
+def parse_spec(fields: object) -> EnvironmentSpec:
+    """Builds a spec from its fields as JSON has them. Raises ValueError if one is wrong, or past its limit."""
+    spec = from_fields(fields, EnvironmentSpec)
+    check_spec(spec)
+    return spec
 
 
-def parse_spec(fields: Mapping[str, Any]) -> EnvironmentSpec:
-    """Builds a spec from the result of `spec_fields`, also after JSON has turned its tuples into lists."""
-    values: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in fields.items()}
-    spec = EnvironmentSpec(**values)
+def check_spec(spec: EnvironmentSpec) -> None:
     limits.check_count("stack_size", spec.stack_size, limits.MAX_STACK, least=1)
     for size in spec.observation_shape:
         limits.check_count("frame's side", size, limits.MAX_FRAME_BYTES, least=1)
     limits.check_count("frame's size in bytes", spec._frame_bytes, limits.MAX_FRAME_BYTES, least=1)
-    return spec
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
@@ -115,35 +115,35 @@ class ShardInfo:
     episodes: int
     mean_return: float
     checksums: dict[str, int]
-    platform: dict[str, Any]  # The device, compute path, versions and user's code: what the bytes depend on.
 
 
 class Stretch(NamedTuple):
-    """Consecutive iterations that ran on the same `ShardInfo.platform`, which is empty if it is not known."""
+    """Consecutive iterations that ran on the same platform."""
 
-    first: int
-    last: int
-    platform: dict[str, Any]
+    iterations: range
+    platform: Platform
 
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
-    """The contents of a run's manifest.json.
-
-    Readers of format version 1 refuse unknown fields, so anything new must go inside `source` or a shard's
-    `platform`.
-    """
+    """The contents of a run's manifest.json. docs/format.md describes each field."""
 
     environment: EnvironmentSpec
     agent: str
     seed: int | None = None
     num_envs: int = 1
+    offline: bool = False  # An offline run learns from its fixed data alone, and has no shards.
+    protocol: str | None = None  # Whether the data follows the 2019 protocol, and if not, how it differs.
     missing: tuple[str, ...] = ()  # Sidecar fields that hold placeholders.
     settings: dict[str, str] = field(default_factory=dict)  # The effective gin bindings.
+    parents: tuple[Parent, ...] = ()
+    fixed_data: FixedData | None = None
+    python_policy: dict[str, str] | None = None  # What `batch_rl.collect` knows its policy by.
     planned_iterations: int | None = None
     iterations: int = 0  # How many iterations have finished.
+    cut_short: int = 0  # This many of a fixed policy's first shards ended with episodes under way.
+    platforms: tuple[PlatformChange, ...] = ()
     shards: tuple[ShardInfo, ...] = ()
-    source: dict[str, Any] | None = None  # In an offline run, the data that it learns from.
 
     @property
     def num_steps(self) -> int:
@@ -154,70 +154,92 @@ class Manifest:
         return self.shards[-1].first_row + self.shards[-1].rows if self.shards else 0
 
     @property
-    def parents(self) -> dict[str, Any]:
-        """What an online run took from other runs: the `weights` that it began from, and the `data` in its batches."""
-        return next((s.platform["parents"] for s in reversed(self.shards) if "parents" in s.platform), {})
+    def data_runs(self) -> list[DataRun]:
+        """The runs that its fixed data comes from."""
+        return [parent for parent in self.parents if isinstance(parent, DataRun)]
 
     @property
-    def fixed_data(self) -> dict[str, Any] | None:
-        """The record of the logged data that the run learns from, offline or mixed into online batches, or None."""
-        return self.source or self.parents.get("data")
+    def data_checksums(self) -> tuple[int, ...]:
+        return tuple(run.checksum for run in self.data_runs)
 
-    def with_shard(self, shard: ShardInfo) -> "Manifest":
-        return dataclasses.replace(self, shards=(*self.shards, shard), iterations=shard.index + 1)
+    @property
+    def has_fixed_policy(self) -> bool:
+        """Whether one policy that never changed played all of it: a saved, a random or a Python one."""
+        return (
+            self.parent(Player) is not None
+            or self.python_policy is not None
+            or self.settings.get("Runner.behaviour_policy", "None") != "None"
+            or self.settings.get("Agent.network") == "None"
+        )
 
-    def with_offline_iteration(self, platform: dict[str, Any]) -> "Manifest":
-        """Returns the manifest with one more finished iteration of an offline run.
+    def parent(self, role: type[Role]) -> Role | None:
+        """Returns its parent in a role, as in `manifest.parent(FirstWeights)`, or None if it has none."""
+        return next((parent for parent in self.parents if isinstance(parent, role)), None)
 
-        An offline run has no shards to record its platform in, so each change of platform is listed in `source`.
-        """
-        assert self.source
-        changes = self.source.get("platforms", [])
-        if not changes or changes[-1]["platform"] != platform:
-            changes = [*changes, {"first_iteration": self.iterations, "platform": platform}]
-        source = {**self.source, "platforms": changes}
-        return dataclasses.replace(self, source=source, iterations=self.iterations + 1)
+    def platform_of(self, iteration: int) -> Platform:
+        earlier = (c.platform for c in reversed(self.platforms) if c.first_iteration <= iteration)
+        return next(earlier, UNKNOWN_PLATFORM)
 
-    def until(self, iterations: int) -> "Manifest":
-        """Returns this manifest as it was when that many iterations had finished."""
-        shards, source = tuple(shard for shard in self.shards if shard.index < iterations), self.source
-        if source and "platforms" in source:
-            source = {
-                **source,
-                "platforms": [p for p in source["platforms"] if p["first_iteration"] < iterations],
-            }
-        return dataclasses.replace(self, iterations=iterations, shards=shards, source=source)
+    @property
+    def last_platform(self) -> Platform:
+        return self.platform_of(self.iterations - 1)
 
     def stretches(self) -> list[Stretch]:
         """Splits the finished iterations into stretches, with a new one wherever the platform changed."""
-        starts = {shard.index: shard.platform for shard in self.shards}
-        if self.source and self.iterations:
-            starts = {
-                0: {},
-                **{p["first_iteration"]: p["platform"] for p in self.source.get("platforms", ())},
-            }
-        changes = [next(same) for _, same in itertools.groupby(starts.items(), lambda start: start[1])]
-        ends = [*(first for first, _ in changes), self.iterations][1:]
-        return [
-            Stretch(first, end - 1, platform) for (first, platform), end in zip(changes, ends, strict=True)
+        first = self.shards[0].index if self.shards else 0
+        edges = [
+            first,
+            *(c.first_iteration for c in self.platforms if c.first_iteration > first),
+            self.iterations,
         ]
+        return [Stretch(range(a, b), self.platform_of(a)) for a, b in itertools.pairwise(edges) if a < b]
+
+    def with_iteration(self, platform: Platform, shard: ShardInfo | None = None) -> "Manifest":
+        """Returns the manifest with one more finished iteration. That of an offline run has no shard."""
+        iteration = shard.index if shard else self.iterations
+        change = [PlatformChange(iteration, platform)] if platform != self.last_platform else []
+        return dataclasses.replace(
+            self,
+            iterations=iteration + 1,
+            platforms=(*self.platforms, *change),
+            shards=(*self.shards, shard) if shard else self.shards,
+        )
+
+    def with_progress_of(self, other: "Manifest") -> "Manifest":
+        """Returns this manifest's settings and parents, with the iterations that `other` has finished."""
+        return dataclasses.replace(
+            self,
+            iterations=other.iterations,
+            cut_short=other.cut_short,
+            platforms=other.platforms,
+            shards=other.shards,
+        )
+
+    def until(self, iterations: int) -> "Manifest":
+        """Returns this manifest as it was when that many iterations had finished."""
+        return dataclasses.replace(
+            self,
+            iterations=iterations,
+            cut_short=min(self.cut_short, iterations),
+            platforms=tuple(change for change in self.platforms if change.first_iteration < iterations),
+            shards=tuple(shard for shard in self.shards if shard.index < iterations),
+        )
+
+    def checksum_of_shards(self, count: int) -> int:
+        """Identifies the run's first shards by their content."""
+        return json_checksum([shard.checksums for shard in self.shards[:count]])
 
 
 Run = tuple[RunFolder, Manifest]
 
 
-def _digest(fields: Mapping[str, Any]) -> int:
-    return zlib.crc32(json.dumps(fields, sort_keys=True).encode())
+def json_checksum(value: object) -> int:
+    return zlib.crc32(json.dumps(value, sort_keys=True).encode())
 
 
 def manifest_text(manifest: Manifest) -> str:
-    spec = manifest.environment
-    fields = {
-        "format_version": format_of(spec),
-        **dataclasses.asdict(manifest),
-        "environment": spec_fields(spec),
-    }
-    return json.dumps({**fields, "checksum": _digest(fields)}, indent=1) + "\n"
+    fields = {"format_version": FORMAT, **to_fields(manifest)}
+    return json.dumps({**fields, "checksum": json_checksum(fields)}, indent=1) + "\n"
 
 
 def write_manifest(folder: RunFolder, manifest: Manifest, *, spare: bool = False) -> None:
@@ -238,25 +260,22 @@ def parse_manifest(text: str | bytes, path: Path) -> Manifest:
     with parsing(path):
         fields = dict(limits.parse_json(text))
         check_version(fields["format_version"], path)
-        if fields.pop("checksum") != _digest(fields):
+        if fields.pop("checksum") != json_checksum(fields):
             raise ValueError("its checksum does not match; a manifest must not be edited")
-        del fields["format_version"]
-        fields["environment"] = parse_spec(fields["environment"])
-        fields["missing"] = tuple(fields["missing"])
-        fields["shards"] = tuple(ShardInfo(**shard) for shard in fields["shards"])
-        manifest = Manifest(**fields)
+        manifest = from_fields(upgrade_manifest(fields), Manifest)
         check_counts(manifest)
         return manifest
 
 
 def check_counts(manifest: Manifest) -> None:
     """Raises ValueError if a number that readers loop over, or allocate by, is past its limit."""
+    check_spec(manifest.environment)
     limits.check_count("number of iterations", manifest.iterations, limits.MAX_ITERATIONS)
     limits.check_count(
         "number of planned iterations", manifest.planned_iterations or 0, limits.MAX_ITERATIONS
     )
-    for change in dict(manifest.source or {}).get("platforms", ()):
-        limits.check_count("platform's first iteration", change["first_iteration"], limits.MAX_ITERATIONS)
+    for change in manifest.platforms:
+        limits.check_count("platform's first iteration", change.first_iteration, limits.MAX_ITERATIONS)
     for shard in manifest.shards:
         limits.check_count("shard's index", shard.index, limits.MAX_ITERATIONS - 1)
         limits.check_count("shard's first row", shard.first_row, limits.MAX_RUN_ROWS)
@@ -264,11 +283,3 @@ def check_counts(manifest: Manifest) -> None:
             limits.check_count(
                 f"shard's number of {name}", getattr(shard, name), limits.MAX_SHARD_ROWS, least=1
             )
-
-
-def check_version(version: object, path: object) -> None:
-    if version not in range(1, NEWEST_FORMAT + 1):
-        raise UserError(
-            f"{path} has format version {version}, and this batch_rl reads up to version {NEWEST_FORMAT}. "
-            "Upgrade batch_rl."
-        )

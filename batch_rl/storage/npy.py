@@ -1,7 +1,6 @@
 """Arrays as `.npy` and `.npz` bytes, which are read without pickles or trust in their headers."""
 
 import io
-import json
 import math
 import os
 import threading
@@ -15,7 +14,7 @@ from numpy.typing import DTypeLike
 
 from batch_rl.storage.compression import crc32
 from batch_rl.storage.files import parsing
-from batch_rl.storage.limits import check_inflated, parse_json
+from batch_rl.storage.limits import check_inflated
 from batch_rl.system.arrays import Array
 
 HEADER_BYTES = 4096  # More than any `.npy` header of ours takes.
@@ -100,12 +99,3 @@ def _read_member(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> bytes:
     with archive.open(info) as stream:
         # In pieces, so that memory follows the bytes that are there and not the size that is claimed.
         return b"".join(iter(lambda: stream.read(2**24), b""))
-
-
-def json_array(value: object) -> Array:
-    """Encodes `value` as JSON in a uint8 array, so that an `.npz` can hold it without a pickle."""
-    return np.frombuffer(json.dumps(value, sort_keys=True).encode(), np.uint8)
-
-
-def parse_json_array(array: Array) -> Any:
-    return parse_json(array.tobytes())

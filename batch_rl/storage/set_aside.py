@@ -4,6 +4,7 @@ import filecmp
 import itertools
 from pathlib import Path
 
+from batch_rl.console.output import say
 from batch_rl.storage.files import move_file
 from batch_rl.storage.layout import RunFolder
 
@@ -24,3 +25,8 @@ def install(folder: RunFolder, new: Path, path: Path) -> Path | None:
     old = set_aside(folder, path) if path.exists() else None
     move_file(new, path)
     return old
+
+
+def install_and_tell(folder: RunFolder, new: Path, path: Path) -> None:
+    if old := install(folder, new, path):
+        say(f"Note: A damaged or unfinished file was in the way. It is now {old}")

@@ -20,6 +20,7 @@ from batch_rl.storage.layout import SHARD_FIELDS, RunFolder
 from batch_rl.storage.limits import check_inflated
 from batch_rl.storage.manifest import EnvironmentSpec, Manifest, ShardInfo
 from batch_rl.storage.npy import HEADER_BYTES, checksum, read_archive, read_npy_header
+from batch_rl.storage.provenance import PlatformChange
 from batch_rl.storage.shared import Shelf
 from batch_rl.system.arrays import Array
 
@@ -72,6 +73,7 @@ class Shard:
         self.spec = manifest.environment
         self.missing = manifest.missing
         self.info = info
+        self.platform = manifest.platform_of(info.index)
         self.frames_path = folder.shard_file("observation", info.index)
         self._frames_name = os.fspath(self.frames_path)
         self._preloaded: Array | None = None
@@ -255,7 +257,8 @@ class Shard:
 
     def __reduce__(self) -> tuple[type["Shard"], tuple[RunFolder, Manifest, ShardInfo]]:
         # Worker processes get the address of a shard, and load what they need.
-        manifest = Manifest(environment=self.spec, agent="", missing=self.missing)
+        platforms = (PlatformChange(self.info.index, self.platform),)
+        manifest = Manifest(environment=self.spec, agent="", missing=self.missing, platforms=platforms)
         return Shard, (self.folder, manifest, self.info)
 
 

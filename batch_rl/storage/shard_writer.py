@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Sequence
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 
@@ -16,28 +16,20 @@ from batch_rl.system.arrays import Array
 
 
 def write_shard(
-    folder: RunFolder, index: int, first_row: int, episodes: Sequence[EpisodeLog], platform: dict[str, Any]
-) -> ShardInfo:
-    """Writes a shard's files and returns its entry. Readers see it once the caller adds that to the manifest."""
-    header = frames_header(episodes[0].spec, int(_episode_rows(episodes).sum()))
-    return stream_shard(folder, index, first_row, header, episodes, platform)
-
-
-def stream_shard(
     folder: RunFolder,
+    spec: EnvironmentSpec,
     index: int,
     first_row: int,
-    header: bytes,
+    rows: int,
     stream: Iterable[EpisodeLog],
-    platform: dict[str, Any],
 ) -> ShardInfo:
-    """Writes a shard like `write_shard`, but holds only one episode's frames in memory at a time.
+    """Writes a shard's files, and returns its entry for the manifest. It keeps no episode's frames in memory.
 
-    The file begins with its number of rows, so the caller must work out `header` beforehand, with `frames_header`.
+    The observation file begins with its number of `rows`, so the caller must know that beforehand.
     """
     episodes = []
     with atomic_write(folder, folder.shard_file("observation", index)) as file:
-        frames = FramesWriter(file, header)
+        frames = FramesWriter(file, frames_header(spec, rows))
         for episode in stream:
             frames.add(episode)
             episodes.append(copy.copy(episode))
@@ -60,8 +52,11 @@ def stream_shard(
         episodes=len(episodes),
         mean_return=float(sidecar["episode_return"].mean()),
         checksums={"observation": frames.checksum, **checksums},
-        platform=platform,
     )
+
+
+def count_rows(episodes: Sequence[EpisodeLog]) -> int:
+    return int(_episode_rows(episodes).sum())
 
 
 def frames_header(spec: EnvironmentSpec, rows: int) -> bytes:

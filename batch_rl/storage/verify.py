@@ -71,7 +71,6 @@ def describe_shard(folder: RunFolder, manifest: Manifest, index: int) -> ShardIn
             episodes=len(arrays["episode_length"]),
             mean_return=float(arrays["episode_return"].mean()),
             checksums={"observation": 0, **{name: checksum(a) for name, a in {**rows, **arrays}.items()}},
-            platform={},
         )
         shard = Shard(folder, manifest, info)
         if broken := _broken_rules(shard, {**rows, **arrays}):

@@ -33,7 +33,7 @@ def read_scripts(shard: Shard) -> list[Script]:
         )
     # ALE accepts a damaged or foreign state silently. The reader checks for damage, and this for the version.
     installed = importlib.metadata.version("ale-py")
-    usable = shard.spec.kind != "atari" or shard.info.platform.get("ale-py") == installed
+    usable = shard.spec.kind != "atari" or shard.platform.versions.get("ale-py") == installed
     emulators, stuck = shard.read_sidecar("episode_emulator", "stuck_frames")
     episodes = (StoredEpisode(shard, number) for number in range(shard.info.episodes))
     return [

@@ -114,7 +114,7 @@ def _native_frames(stored: StoredEpisode, steps: slice, script: Script) -> Itera
         if total != rewards[step] or over != (step == stored.length - 1 and not stored.truncated):
             raise UserError(
                 f"The emulator left the logged episode at step {step}. Install the ale-py version that made the "
-                f"data, {stored.shard.info.platform.get('ale-py', 'which is not recorded')}."
+                f"data, {stored.shard.platform.versions.get('ale-py', 'which is not recorded')}."
             )
 
 

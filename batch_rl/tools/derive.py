@@ -2,11 +2,9 @@
 
 import array
 import dataclasses
-import json
-import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +14,7 @@ from batch_rl.dataset.writer import require_empty
 from batch_rl.envs.emulator import check_playable
 from batch_rl.errors import UserError
 from batch_rl.sampling.index import Run
+from batch_rl.storage.appender import Appender
 from batch_rl.storage.compression import crc32
 from batch_rl.storage.discovery import PathLike, full_path, named_folder
 from batch_rl.storage.episode import EpisodeLog
@@ -25,12 +24,12 @@ from batch_rl.storage.manifest import (
     Manifest,
     differences,
     is_in_colour,
+    json_checksum,
     read_manifest,
-    spec_fields,
-    write_manifest,
 )
+from batch_rl.storage.provenance import Original
+from batch_rl.storage.records import to_fields
 from batch_rl.storage.shard import Shard, StoredEpisode
-from batch_rl.storage.shard_writer import frames_header, stream_shard
 from batch_rl.system.machine import library_versions
 from batch_rl.tools._player import Replayed, View
 from batch_rl.tools.replayer import OnSteps, Replayer, difference
@@ -117,50 +116,67 @@ def _choose(runs: Sequence[Run], targets: Sequence[RunFolder], wanted: Wanted) -
         )
 
 
-def _record(job: _Job, wanted: Wanted) -> dict[str, Any]:
-    """Records what a run was derived from. Its first shard identifies the source, which may grow or move."""
-    fingerprint = zlib.crc32(json.dumps(job.run[1].shards[0].checksums, sort_keys=True).encode())
-    return {"source": fingerprint, "subset": wanted.subset, "seed": wanted.seed, "ram": wanted.ram}
-
-
 def _begun(job: _Job, wanted: Wanted) -> Manifest:
     """Returns the manifest to add shards to. Refuses a folder that holds anything but this derived run."""
     source = job.run[1]
     sides = (wanted.screen_size,) * 2 if wanted.screen_size else source.environment.observation_shape[:2]
     colours = [3] * (wanted.color or is_in_colour(source.environment))
+    spec, protocol = (
+        dataclasses.replace(source.environment, observation_shape=(*sides, *colours)),
+        source.protocol,
+    )
+    if spec != source.environment and not (protocol or "").startswith("not"):
+        protocol = f"not the 2019 protocol: frames of shape {spec.observation_shape} were derived"
+    original = Original(
+        checksum=json_checksum(source.shards[0].checksums),
+        subset=wanted.subset,
+        seed=wanted.seed,
+        ram=wanted.ram,
+    )
     fresh = Manifest(
-        environment=dataclasses.replace(source.environment, observation_shape=(*sides, *colours)),
+        environment=spec,
         agent=source.agent,
         seed=source.seed,
         num_envs=source.num_envs,
+        protocol=protocol,
         missing=source.missing,
+        parents=(*(parent for parent in source.parents if not isinstance(parent, Original)), original),
+        fixed_data=source.fixed_data,
+        python_policy=source.python_policy,
         planned_iterations=source.planned_iterations if sum(job.steps.values()) == source.num_steps else None,
     )
     if not job.target.manifest.exists():
         require_empty(job.target)
         return fresh
     found = read_manifest(job.target)
-    changed = differences(spec_fields(found.environment), spec_fields(fresh.environment))
-    for info in found.shards[:1]:
-        changed += differences(info.platform.get("derived", {}), _record(job, wanted))
+    changed = differences(to_fields(found.environment), to_fields(spec))
+    if found.shards:
+        changed += differences(to_fields(found.parent(Original) or {}), to_fields(original))
     # A subset of a source that has grown since may be other episodes.
     done = {index: steps for index, steps in job.steps.items() if index < found.iterations}
-    if changed or found.settings or found.source or done != {info.index: info.steps for info in found.shards}:
+    if (
+        changed
+        or found.settings
+        or found.offline
+        or done != {info.index: info.steps for info in found.shards}
+    ):
         reason = next(
-            (phrase for phrase in changed if not phrase.startswith("source")), "it has other episodes"
+            (phrase for phrase in changed if not phrase.startswith(("role", "checksum"))),
+            "it has other episodes",
         )
         raise UserError(
             f"{job.target.root} holds other data ({reason}). To go on with it, use the source and flags that began "
             "it. Otherwise name a new folder."
         )
     check_runs([(job.target, found)], allow_mixed=False)
-    return dataclasses.replace(fresh, shards=found.shards, iterations=found.iterations)
+    return fresh.with_progress_of(found)
 
 
 def _derive(job: _Job, wanted: Wanted, lock: RunLock, on_steps: OnSteps) -> Derived:
     manifest = _begun(job, wanted)
     spec, before = manifest.environment, len(manifest.shards)
-    write_manifest(job.target, manifest, spare=True)
+    appender = Appender(job.target, lock, manifest)
+    appender.commit(manifest)
     on_steps(manifest.num_steps)
     with Replayer(job.run, View(spec, wanted.ram)) as replayer:
         for shard in replayer.shards:
@@ -168,19 +184,10 @@ def _derive(job: _Job, wanted: Wanted, lock: RunLock, on_steps: OnSteps) -> Deri
             if index < manifest.iterations or not (chosen := job.episodes.get(index)):
                 continue
             rows = job.steps[index] + len(chosen) * (spec.stack_size - 1)
-            platform = {**shard.info.platform, **library_versions(), "derived": _record(job, wanted)}
-            if spec != shard.spec and not platform.get("protocol", "").startswith("not"):
-                platform["protocol"] = (
-                    f"not the 2019 protocol: frames of shape {spec.observation_shape} were derived"
-                )
+            platform = dataclasses.replace(shard.platform, versions=library_versions())
             episodes = _checked(shard.unloaded(), replayer.episodes(shard, set(chosen)), on_steps)
-            info = stream_shard(
-                job.target, index, manifest.num_rows, frames_header(spec, rows), episodes, platform
-            )
-            lock.check()
-            manifest = manifest.with_shard(info)
-            write_manifest(job.target, manifest, spare=True)
-    return Derived(job.target, manifest, len(manifest.shards) - before, job.widened)
+            appender.commit(appender.write(episodes, platform, rows=rows, index=index))
+    return Derived(job.target, appender.manifest, len(appender.manifest.shards) - before, job.widened)
 
 
 def _checked(shard: Shard, played: Iterator[tuple[int, Replayed]], on_steps: OnSteps) -> Iterator[EpisodeLog]:
@@ -207,5 +214,5 @@ def _checked(shard: Shard, played: Iterator[tuple[int, Replayed]], on_steps: OnS
 def _not_repeated(shard: Shard, what: str) -> UserError:
     return UserError(
         f"The emulator does not reproduce {what} in shard {shard.info.index} of {shard.folder.root}. The shards "
-        f"before it are kept. Install the ale-py version that made it, {shard.info.platform.get('ale-py')}."
+        f"before it are kept. Install the ale-py version that made it, {shard.platform.versions.get('ale-py')}."
     )

@@ -59,7 +59,7 @@ def _rebuild_run(run: Run, on_steps: OnSteps) -> list[int]:
 def rebuild_shard(shard: Shard, replayer: Replayer, on_steps: OnSteps) -> None:
     failure = UserError(
         f"The emulator does not reproduce shard {shard.info.index} of {shard.folder.root}, so it was not "
-        f"rebuilt. Install the ale-py version that made it, {shard.info.platform.get('ale-py')}."
+        f"rebuilt. Install the ale-py version that made it, {shard.platform.versions.get('ale-py')}."
     )
     scratch = shard.folder.staging / shard.frames_path.name
     with atomic_write(shard.folder, scratch) as file:

@@ -40,14 +40,14 @@ class Actor:
             agent=config.agent.name,
             seed=runner.seed,
             num_envs=runner.num_envs,
+            protocol=describe_protocol(config, policy.spec, inherits_weights),
             settings=config.bindings,
             planned_iterations=runner.num_iterations,
         )
         self.plan = [
             f"Plan: {counted(runner.num_iterations, 'iteration')} of {runner.training_steps:,} steps, "
             f"on {counted(runner.num_envs, 'emulator')}",
-            *[f"This is {describe_protocol(config, policy.spec, inherits_weights)}"]
-            * (policy.spec.kind == "atari"),
+            *[f"This is {self.manifest.protocol}"] * (policy.spec.kind == "atari"),
         ]
         self._pool: Pool | None = None
         self._learns = not runner.behaviour_policy
@@ -68,7 +68,7 @@ class Actor:
         self._pool = Pool(spec, runner.num_envs, self.workers)
         self._recorder = Recorder(self._pool)
         # Saved emulator states are tied to the version of ale-py, which would accept a foreign one silently.
-        saved_ale = checkpoint and checkpoint.saved.record["platform"]["ale-py"]
+        saved_ale = checkpoint and checkpoint.record.platform.versions["ale-py"]
         if checkpoint and (saved_ale == library_versions()["ale-py"] or spec.kind != "atari"):
             self._recorder.restore(checkpoint.saved.arrays, stop)
         else:

@@ -1,12 +1,12 @@
 """The trainer for an online run in which nothing learns: a saved policy or a random one plays, and is logged."""
 
+import dataclasses
 import itertools
-from typing import Any
 
 from batch_rl.agents.policy import Policy, Weights
 from batch_rl.config.environment import online_environment
 from batch_rl.config.settings import Config
-from batch_rl.config.settle import is_of_an_earlier_release, settle
+from batch_rl.config.settle import settle
 from batch_rl.config.unread import check_reads
 from batch_rl.errors import UserError
 from batch_rl.play.stopwatch import Stopwatch
@@ -20,6 +20,7 @@ from batch_rl.runs.survey import newest_checkpoint
 from batch_rl.storage.discovery import full_path
 from batch_rl.storage.layout import RunFolder, numbered_files
 from batch_rl.storage.manifest import Manifest
+from batch_rl.storage.provenance import Platform, Player
 from batch_rl.system.arrays import Array
 from batch_rl.system.signals import StopFlag
 from batch_rl.training._actor import Actor
@@ -38,17 +39,14 @@ class FrozenTrainer:
         self.policy = Policy(config.agent, spec, config.runner.compute())
         self.config = config = check_reads(config, spec)
         self.notes: list[str] = []
-        self.origins: dict[str, Any] = {}
         self._weights: Weights = None
         self._actor = Actor(config, self.policy)
         self.manifest, self.plan = self._actor.manifest, self._actor.plan
         self._steps = 0  # In the whole run.
-        # Earlier releases ended a shard with episodes under way. One of theirs that is lost must come out the same.
-        self._cut_short = (
-            {s.index for s in begun.shards if is_of_an_earlier_release(s.platform)} if begun else set()
-        )
+        # A shard that was cut short, and is lost, must come out the same.
+        self._cut_short = range(begun.cut_short if begun else 0)
         if path := config.runner.behaviour_policy:
-            saved = None
+            saved, player = None, begun.parent(Player) if begun else None
             if folder and begun and existing_run(folder, self.manifest, config.own_defaults):
                 saved = _own_copy(folder, begun)
             if saved and begun:
@@ -56,13 +54,14 @@ class FrozenTrainer:
             else:
                 given = load_policy(path)
                 self.notes += check_policy(given, self.policy, config, any_game=True)
-                saved = given.saved
+                saved, player = given.saved, Player(checksum=given.checksum, iteration=given.iteration)
             self._weights = saved.tree("weights", self.policy.weight_shapes())
-            self.origins["behaviour_policy"] = saved.checksum("weights")
+            player = player or Player(checksum=saved.checksum("weights"))
+            self.manifest = dataclasses.replace(self.manifest, parents=(player,))
 
     def start(self, checkpoint: Checkpoint | None, stop: StopFlag) -> None:
         if checkpoint:
-            self._steps = dict(checkpoint.saved.record["metrics"])["steps"]
+            self._steps = checkpoint.record.metrics["steps"]
         self._actor.start(checkpoint, stop)
 
     def train(self, iteration: int, watch: Stopwatch, on_step: OnStep) -> Record:
@@ -76,11 +75,11 @@ class FrozenTrainer:
         self._steps += actor.steps
         return {"steps": self._steps, **actor.metrics(), "epsilon": epsilon, "updates": 0}
 
-    def write_data(self, store: Store, platform: dict[str, Any]) -> None:
+    def write_data(self, store: Store, platform: Platform) -> None:
         store.add_shard(self._actor.take_finished(), platform)
 
-    def checkpoint(self) -> tuple[dict[str, Any], dict[str, Array]]:
-        return {}, {**named_arrays("weights", self._weights), **self._actor.arrays()}
+    def checkpoint(self) -> tuple[int, dict[str, Array]]:
+        return 0, {**named_arrays("weights", self._weights), **self._actor.arrays()}
 
     def weights(self) -> Weights:
         return self._weights
@@ -103,7 +102,7 @@ def _check_same_policy(path: str, own: Saved, manifest: Manifest) -> None:
     run = newest.run if named.is_dir() else None
     older = [*numbered_files(run.policies), *numbered_files(run.checkpoints)][::-1] if run else []
     candidates = itertools.chain([newest], (load_policy(file) for _, file in older))
-    if own.checksum("weights") not in (candidate.saved.checksum("weights") for candidate in candidates):
+    if own.checksum("weights") not in (candidate.checksum for candidate in candidates):
         raise UserError(
             f"This run was begun with another policy than {path}: the one then at "
             f"{manifest.settings['Runner.behaviour_policy']}. Name that one to resume, or use another folder."

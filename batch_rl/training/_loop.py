@@ -3,11 +3,10 @@
 import contextlib
 from collections.abc import Callable
 
-from batch_rl.config.protocol import describe_protocol
 from batch_rl.console.output import say
 from batch_rl.console.progress import ProgressBar
 from batch_rl.play.stopwatch import Stopwatch
-from batch_rl.runs.checkpoints import Checkpoint
+from batch_rl.runs.checkpoints import Checkpoint, CheckpointRecord
 from batch_rl.runs.metrics import MetricsLog, Record
 from batch_rl.runs.placing import check_not_a_copy
 from batch_rl.runs.platform import changes, describe_platform
@@ -30,10 +29,6 @@ class Loop:
         self._on_iteration = on_iteration
         self._runner = trainer.config.runner
         self._platform = describe_platform(trainer.policy.compute, trainer.config.code)
-        self._platform |= trainer.origins
-        if trainer.manifest.source is None:
-            inherits = "weights" in trainer.origins.get("parents", {})
-            self._platform["protocol"] = describe_protocol(trainer.config, trainer.policy.spec, inherits)
 
     def run(self) -> list[Record]:
         """Trains the iterations in `store.todo`. Returns the metrics of the whole run, earlier iterations too."""
@@ -46,7 +41,7 @@ class Loop:
         if warning := check_not_a_copy(store.folder, trainer.config, trainer.manifest):
             say(f"Warning: {warning}", error=True)
         with contextlib.ExitStack() as stack:
-            copies = checkpoint.earlier_metrics if checkpoint else ()
+            copies = checkpoint.record.earlier_metrics if checkpoint else ()
             self._metrics = MetricsLog(store.folder, store.manifest.iterations, copies)
             stack.callback(self._metrics.close)
             self._meter = Meter(self._runner, stack.enter_context(ProgressBar()), self._lock, self._stop)
@@ -76,19 +71,13 @@ class Loop:
             say("The run is complete. Raise Runner.num_iterations to extend it.")
         else:
             say(f"Resuming at iteration {store.todo.start} of {self._runner.num_iterations}.")
-        first = next((stretch.platform for stretch in store.manifest.stretches()), {})
-        before = checkpoint.saved.record["platform"] if checkpoint else first
+        before = checkpoint.record.platform if checkpoint else store.manifest.platform_of(0)
         if store.todo and (changed := changes(before, self._platform)):
-            code = [phrase.split(":")[1] for phrase in changed if phrase.startswith("code:")]
+            code = [name for name, old in before.code.items() if self._platform.code.get(name) != old]
             edited = f"The source of {', '.join(code)} has changed. " if code else ""
             say(
                 f"Note: {edited}The run last ran with {'; '.join(changed)}. It continues, but its bytes may "
                 "differ from an unbroken run's. The manifest records the change."
-            )
-        if store.todo and before.get("batch_rl", "").startswith("0.1.") and self._trainer.policy.is_random:
-            say(
-                "Note: The network now gets training=True, which switches on its dropout or noise. Version 0.1 left "
-                "that at its default. To go on as before, stop now and give the parameter another name."
             )
         if not checkpoint:
             return
@@ -97,7 +86,7 @@ class Loop:
         if not store.todo or self._keeps_policy(last):
             self._save_policy(last)
         if not self._metrics.has(last):
-            self._evaluator.submit(dict(checkpoint.saved.record["metrics"]))
+            self._evaluator.submit(dict(checkpoint.record.metrics))
 
     def _on_step(self, steps: int, latest_return: float | None) -> None:
         self._evaluator.poll()
@@ -111,11 +100,17 @@ class Loop:
         self._trainer.write_data(self._store, self._platform)
         if self._keeps_policy(iteration):
             self._save_policy(iteration)
-        state, arrays = self._trainer.checkpoint()
+        tick, arrays = self._trainer.checkpoint()
         watch.lap("logging")
         record["seconds_by_part"] = dict(watch.seconds)
-        state = {**state, "metrics": list(record.items()), "eval_noop_max": self._runner.eval_noop_max}
-        self._store.commit(self._platform, state, arrays, self._metrics.records)
+        state = CheckpointRecord(
+            platform=self._platform,
+            metrics=record,
+            earlier_metrics=self._metrics.records,
+            tick=tick,
+            eval_noop_max=self._runner.eval_noop_max,
+        )
+        self._store.commit(state, arrays)
         watch.lap("logging")
         record["seconds_by_part"] = dict(watch.seconds)
 

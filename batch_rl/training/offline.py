@@ -6,7 +6,6 @@ each update stands for `update_period` of them, so that one config means the sam
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from batch_rl.agents.compute import Compute
 from batch_rl.agents.learner import Learner
@@ -31,6 +30,7 @@ from batch_rl.runs.store import Store
 from batch_rl.storage.discovery import PathLike
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import Manifest
+from batch_rl.storage.provenance import Platform
 from batch_rl.system.arrays import Array
 from batch_rl.system.signals import StopFlag
 from batch_rl.training._rounds import Rounds
@@ -77,21 +77,20 @@ class OfflineTrainer:
         self.notes += self._learner.check()
         self.config = config = check_reads(config, spec)
         self._parents = parents = Parents(config, self.policy, begun, init_checkpoint_dir)
-        self.origins: dict[str, Any] = {"parents": parents.record} if parents.record else {}
         self.notes += parents.notes
-        first_weights = parents.record.get("weights", {}).get("path")
         self.replay = FixedReplay(agent, selected.data)
         self._rounds = Rounds(self._learner, self.replay, compute, busy_cores=1)
         self._updates = runner.training_steps // agent.update_period  # Per iteration.
         self._round = _round_size(agent, self._updates, compute)
-        self.manifest = Manifest(
+        manifest = Manifest(
             environment=spec,
             agent=agent.name,
             seed=runner.seed,
             settings=config.bindings,
             planned_iterations=runner.num_iterations,
-            source={**selected.record, "initial_weights": first_weights},
+            offline=True,
         )
+        self.manifest = parents.recorded_in(manifest, selected)
         self.plan = [
             f"Plan: {counted(runner.num_iterations, 'iteration')} of {self._updates:,} updates",
             *selected.lines,
@@ -126,11 +125,11 @@ class OfflineTrainer:
         watch.lap("learning")
         return {"steps": before + steps, "train_steps": steps, **learned}
 
-    def write_data(self, store: Store, platform: dict[str, Any]) -> None:
+    def write_data(self, store: Store, platform: Platform) -> None:
         """An offline run logs no steps."""
 
-    def checkpoint(self) -> tuple[dict[str, Any], dict[str, Array]]:
-        return {}, named_arrays("learner", self._learner.state)
+    def checkpoint(self) -> tuple[int, dict[str, Array]]:
+        return 0, named_arrays("learner", self._learner.state)
 
     def weights(self) -> Weights:
         return self._learner.snapshot()

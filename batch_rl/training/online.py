@@ -6,7 +6,6 @@ A run is a series of iterations. `_loop.py` calls `start` once. For each iterati
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 from batch_rl.agents.learner import Learner
 from batch_rl.agents.policy import Policy, Weights
@@ -30,6 +29,7 @@ from batch_rl.runs.saved import named_arrays
 from batch_rl.runs.store import Store
 from batch_rl.storage.discovery import PathLike
 from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.provenance import Platform
 from batch_rl.system.arrays import Array
 from batch_rl.system.signals import StopFlag
 from batch_rl.training._actor import Actor
@@ -63,7 +63,6 @@ class OnlineTrainer:
         self.config = config = check_reads(config, spec)
         self._parents = parents = Parents(config, self.policy, begun, init_checkpoint_dir)
         data = parents.take_data(replay_dirs, folder)
-        self.origins: dict[str, Any] = {"parents": parents.record} if parents.record else {}
         self.notes = [*notes, *parents.notes]
         greedy = (
             agent.epsilon_schedule == "constant" and not agent.epsilon_train and self.policy.explores_plainly
@@ -72,7 +71,7 @@ class OnlineTrainer:
             self.notes.append(
                 "Epsilon is 0 from the first step and the network has no noise, so nothing explores."
             )
-        self._actor = Actor(config, self.policy, "weights" in parents.record)
+        self._actor = Actor(config, self.policy, parents.first_weights is not None)
         self._replay: UniformReplay | Rollouts
         if agent.uses_rollouts:
             self._clock: Clock = RolloutClock(agent, runner.num_envs)
@@ -84,20 +83,21 @@ class OnlineTrainer:
         source: BatchSource = self._replay
         self._fixed: FixedReplay | None = None
         if data is not None and isinstance(self._replay, UniformReplay):
-            self._fixed = FixedReplay(dataclasses.replace(agent, batch_size=agent.offline_rows), data)
+            self._fixed = FixedReplay(dataclasses.replace(agent, batch_size=agent.offline_rows), data.data)
             source = MixedReplay(agent, self._fixed, self._replay)
         overlap = can_overlap(agent, runner.num_envs, compute)
         self._rounds = Rounds(
             self._learner, source, compute, busy_cores=1 + self._actor.workers, overlap=overlap
         )
-        self.manifest, self.plan = self._actor.manifest, [*self._actor.plan, *parents.plan]
+        self.manifest = parents.recorded_in(self._actor.manifest, data)
+        self.plan = [*self._actor.plan, *parents.plan]
 
     def start(self, checkpoint: Checkpoint | None, stop: StopFlag) -> None:
         """Starts afresh, or exactly where the checkpoint's iteration ended."""
         playing = self._actor.start(checkpoint, stop)
         if checkpoint:
             self._learner.state = checkpoint.saved.tree("learner", self._learner.state_shapes())
-            self._clock.tick = checkpoint.saved.record["tick"]
+            self._clock.tick = checkpoint.record.tick
             self._replay.restore(checkpoint, playing, self._clock.tick)
         else:
             self._learner.initialise(self._parents.weights())
@@ -161,16 +161,16 @@ class OnlineTrainer:
     def _value_of(self, states: Array) -> Array:
         return self.policy.preferences(self._learner.weights, states).max(axis=1)
 
-    def write_data(self, store: Store, platform: dict[str, Any]) -> None:
+    def write_data(self, store: Store, platform: Platform) -> None:
         store.add_shard(self._actor.take_finished(), platform)
 
-    def checkpoint(self) -> tuple[dict[str, Any], dict[str, Array]]:
+    def checkpoint(self) -> tuple[int, dict[str, Array]]:
         arrays = {
             **named_arrays("learner", self._learner.state),
             **self._replay.arrays(),
             **self._actor.arrays(),
         }
-        return {"tick": self._clock.tick}, arrays
+        return self._clock.tick, arrays
 
     def weights(self) -> Weights:
         return self._learner.snapshot()

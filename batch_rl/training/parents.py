@@ -2,21 +2,19 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import batch_rl.agents
 from batch_rl.agents.policy import Policy, Weights
 from batch_rl.config.settings import Config
-from batch_rl.config.text import split_gin_text
 from batch_rl.console.wording import on_or_off
-from batch_rl.dataset.reader import Dataset
 from batch_rl.errors import UserError
-from batch_rl.replay.selection import select_data
+from batch_rl.replay.selection import SelectedData, select_data
 from batch_rl.runs.policies import SavedPolicy, load_policy
 from batch_rl.runs.saved import named_leaves
 from batch_rl.storage.discovery import PathLike, full_path
 from batch_rl.storage.layout import RunFolder, run_of
 from batch_rl.storage.manifest import EnvironmentSpec, Manifest, differences
+from batch_rl.storage.provenance import FirstWeights
 
 # What must agree for frames and actions to mean the same. Sticky actions and time limits may differ.
 _COMPARED = ("observation_shape", "observation_dtype", "stack_size", "frame_skip", "action_names")
@@ -29,68 +27,65 @@ class Parents:
         self, config: Config, policy: Policy, begun: Manifest | None, init_checkpoint_dir: PathLike | None
     ):
         self._config, self._policy, self._given = config, policy, init_checkpoint_dir
-        self.record = _recorded_parents(begun) if begun else {}  # For the manifest.
+        self.first_weights = begun.parent(FirstWeights) if begun else None
         self.plan: list[str] = []
         self.notes: list[str] = []
         # A manifest that was rebuilt from the other files does not know how its run began.
-        known = begun is not None and (
-            bool(begun.source["runs"]) if begun.source else any(shard.platform for shard in begun.shards)
-        )
+        known = begun and (begun.data_runs if begun.offline else begun.platforms)
         if init_checkpoint_dir and known:
             self._check_same_weights(init_checkpoint_dir)
         elif init_checkpoint_dir:
             self._take_weights(load_policy(init_checkpoint_dir))
-        if weights := self.record.get("weights"):
-            self.plan.append(f"It begins from the weights in {weights['path']}")
+        if self.first_weights:
+            self.plan.append(f"It begins from the weights in {self.first_weights.path}")
+
+    def recorded_in(self, manifest: Manifest, data: SelectedData | None) -> Manifest:
+        """Returns the run's manifest with its first weights and its fixed data."""
+        parents = [*filter(None, [self.first_weights]), *(data.parents if data else ())]
+        return dataclasses.replace(manifest, parents=tuple(parents), fixed_data=data.record if data else None)
 
     def weights(self) -> Weights:
         """Returns the weights that the run starts from, or None if it starts from fresh ones."""
-        if not (recorded := self.record.get("weights")):
+        if not (recorded := self.first_weights):
             return None
-        path = recorded["path"] if full_path(recorded["path"]).exists() else self._given or recorded["path"]
-        saved = load_policy(path, recorded["iteration"])
-        if recorded["checksum"] not in (None, saved.saved.checksum("weights")):
-            raise UserError(
-                f"{saved.saved.path} no longer has the weights that this run began from. Restore it."
-            )
+        path = recorded.path if full_path(recorded.path).exists() else self._given or recorded.path
+        saved = load_policy(path, recorded.iteration)
+        if recorded.checksum not in (None, saved.checksum):
+            raise UserError(f"{saved.path} no longer has the weights that this run began from. Restore it.")
         return saved.weights(self._policy)
 
     def _take_weights(self, saved: SavedPolicy) -> None:
         # An offline agent may carry its weights over to another game, if the frames and actions agree.
         self.notes += check_policy(saved, self._policy, self._config, any_game=self._config.offline)
-        self.record["weights"] = {
-            "path": str(saved.saved.path),
-            "iteration": saved.iteration,
-            "offline": saved.offline,
-            "checksum": saved.saved.checksum("weights"),
-        }
+        self.first_weights = FirstWeights(
+            path=str(saved.path), checksum=saved.checksum, iteration=saved.iteration, offline=saved.offline
+        )
 
     def _check_same_weights(self, given: PathLike) -> None:
         """On a resume, raises if `given` is known not to hold the weights that the run began from.
 
         The run continues from its own checkpoints, so `given` may be gone, or may have trained on since.
         """
-        if not (recorded := self.record.get("weights")):
+        if not (recorded := self.first_weights):
             raise _began_otherwise("fresh weights", given)
-        named, first = full_path(given), full_path(recorded["path"])
+        named, first = full_path(given), full_path(recorded.path)
         if not named.exists():
             return
-        if recorded["checksum"] is None:
+        if recorded.checksum is None:
             same = named == first or not first.exists()
         elif not first.exists() and run_of(first) == RunFolder(named) and first.parent.name == "checkpoints":
             same = True  # That run has gone on, and replaced the checkpoint.
         else:
             try:
-                same = (
-                    load_policy(named, recorded["iteration"]).saved.checksum("weights")
-                    == recorded["checksum"]
-                )
+                same = load_policy(named, recorded.iteration).checksum == recorded.checksum
             except UserError:
                 same = False
         if not same:
             raise _began_otherwise(f"the weights then in {first}", given)
 
-    def take_data(self, replay_dirs: Sequence[PathLike] | None, folder: RunFolder | None) -> Dataset | None:
+    def take_data(
+        self, replay_dirs: Sequence[PathLike] | None, folder: RunFolder | None
+    ) -> SelectedData | None:
         """Opens the fixed data that an online run mixes into its batches. Returns None if it has none."""
         if not (replay_dirs or self._config.agent.offline_share):
             return None
@@ -107,8 +102,6 @@ class Parents:
         selected = select_data(self._config, replay_dirs, folder)
         theirs = selected.data.environment
         check_environment("The data", theirs, spec)
-        runs = [{k: v for k, v in run.items() if k != "shard_returns"} for run in selected.record["runs"]]
-        self.record.setdefault("data", {**selected.record, "runs": runs})
         self.plan += [
             f"Each batch has {agent.offline_rows} of its {agent.batch_size} transitions from:",
             *selected.lines,
@@ -122,15 +115,7 @@ class Parents:
             self.notes.append(
                 "A lost life ends the return only in the run's own steps. The data does not record it."
             )
-        return selected.data
-
-
-def _recorded_parents(manifest: Manifest) -> dict[str, Any]:
-    platforms = [stretch.platform for stretch in manifest.stretches()]
-    found = dict(next((p["parents"] for p in reversed(platforms) if "parents" in p), {}))
-    if path := (manifest.source or {}).get("initial_weights"):  # Version 0.2 recorded no more than this.
-        found.setdefault("weights", {"path": path, "iteration": None, "checksum": None})
-    return found
+        return selected
 
 
 def _began_otherwise(recorded: str, given: PathLike) -> UserError:
@@ -161,7 +146,7 @@ def check_environment(what: str, theirs: EnvironmentSpec, ours: EnvironmentSpec)
 
 def check_policy(saved: SavedPolicy, policy: Policy, config: Config, *, any_game: bool = False) -> list[str]:
     """Refuses weights that are not this network's, or that would mean something else in it. Returns any notes."""
-    what, spec = f"The policy {saved.saved.path}", saved.environment
+    what, spec = f"The policy {saved.path}", saved.environment
     check_environment(
         what, dataclasses.replace(spec, game=policy.spec.game) if any_game else spec, policy.spec
     )
@@ -174,7 +159,7 @@ def check_policy(saved: SavedPolicy, policy: Policy, config: Config, *, any_game
         for arrays in (saved.saved.arrays, named_leaves("weights", policy.weight_shapes()))
     )
     if changed := differences(theirs, ours):
-        bound = split_gin_text(saved.config_text)[1]
+        bound = saved.settings
         name = bound.get("Agent.name", "").strip("'")
         torso = (
             " It has Agent.torso = None." if "Agent.torso" in config.bindings.keys() - bound.keys() else ""
@@ -188,7 +173,7 @@ def check_policy(saved: SavedPolicy, policy: Policy, config: Config, *, any_game
 
 def _check_meaning(saved: SavedPolicy, config: Config) -> list[str]:
     """Refuses weights that have the right shapes but another meaning, such as those of another `vmax`."""
-    sides = split_gin_text(saved.config_text)[1], config.bindings
+    sides = saved.settings, config.bindings
     theirs, ours = (side["Agent.network"].lstrip("@") for side in sides)
     # Two changes of network are allowed. Behaviour cloning's logits rank the actions as DQN's values would,
     # and the meaning of a user's own network cannot be checked.
@@ -202,7 +187,7 @@ def _check_meaning(saved: SavedPolicy, config: Config) -> list[str]:
     for name in compared:
         if (values := [side.get(name, "None") for side in sides])[0] != values[1]:
             raise UserError(
-                f"{saved.saved.path} was trained with {name} = {values[0]}, and this run has {values[1]}, so its "
+                f"{saved.path} was trained with {name} = {values[0]}, and this run has {values[1]}, so its "
                 "weights would mean something else. Bind the same value."
             )
     return [] if theirs == ours else [f"The policy's weights are a {theirs}'s, and are now used in a {ours}."]

@@ -141,7 +141,7 @@ def environment_code(
 def print_header(trainer: Trainer, details: Sequence[str]) -> None:
     config, spec, compute = trainer.config, trainer.policy.spec, trainer.policy.compute
     platform = describe_platform(compute, {})
-    cores = counted(platform["cores"], "core")
+    cores = counted(platform.cores or 1, "core")
     unused_gpu = find_gpus().note if jax.default_backend() == "cpu" else None
     options = {
         name: value for name in ATARI_OPTIONS if (value := getattr(config.environment, name)) is not None
@@ -151,7 +151,7 @@ def print_header(trainer: Trainer, details: Sequence[str]) -> None:
         f"Agent: {config.agent.name}   Seed: {config.runner.seed}"
         + ("" if "Runner.seed" in config.given.values else " (the default: pass --seed for another run)"),
         *["Options: " + ", ".join(f"{name} {value}" for name, value in options.items())] * bool(options),
-        f"Device: {platform['device']} ({cores})   Compute path: {platform['compute_path']}",
+        f"Device: {platform.device} ({cores})   Compute path: {platform.compute_path}",
         *details,
         *(
             f"Note: {note}"

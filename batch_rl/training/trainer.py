@@ -1,7 +1,7 @@
 """The trainer: the part of a run that differs between online and offline training."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 from batch_rl.agents.policy import Policy, Weights
 from batch_rl.config.settings import Config
@@ -10,6 +10,7 @@ from batch_rl.runs.checkpoints import Checkpoint
 from batch_rl.runs.metrics import Record
 from batch_rl.runs.store import Store
 from batch_rl.storage.manifest import Manifest
+from batch_rl.storage.provenance import Platform
 from batch_rl.system.arrays import Array
 from batch_rl.system.signals import StopFlag
 
@@ -23,7 +24,6 @@ class Trainer(Protocol):
     manifest: Manifest  # The run's manifest before any iteration has finished.
     plan: list[str]  # Lines that tell the user what the run will do.
     notes: list[str]  # Anything else that the user should know before it starts.
-    origins: dict[str, Any]  # Records of what it takes from other runs, such as weights or data.
 
     @property
     def parts(self) -> Sequence[str]:
@@ -35,11 +35,11 @@ class Trainer(Protocol):
     def train(self, iteration: int, watch: Stopwatch, on_step: OnStep) -> Record:
         """Trains one iteration. Its metrics include `train_steps`, `updates`, and the run's `steps` so far."""
 
-    def write_data(self, store: Store, platform: dict[str, Any]) -> None:
+    def write_data(self, store: Store, platform: Platform) -> None:
         """Writes what the iteration logged."""
 
-    def checkpoint(self) -> tuple[dict[str, Any], dict[str, Array]]:
-        """Returns all that `start` needs to carry on from here: a record for JSON, and named arrays."""
+    def checkpoint(self) -> tuple[int, dict[str, Array]]:
+        """Returns all that `start` needs to carry on from here: the tick that it has reached, and named arrays."""
 
     def weights(self) -> Weights:
         """Returns the acting weights, as a copy that later updates leave alone."""

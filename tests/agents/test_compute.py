@@ -41,7 +41,7 @@ def test_unset_they_follow_what_jax_was_told(monkeypatch):
 def test_the_manifest_records_both_and_a_resumed_run_may_change_them(tmp_path, capsys):
     train_tiny(tmp_path, "Runner.num_iterations=1")
     train_tiny(tmp_path, "Runner.num_iterations=2", "Runner.precision=bfloat16", "Runner.deterministic=False")
-    platforms = [shard["platform"] for shard in manifest(tmp_path)["shards"]]
+    platforms = [change["platform"] for change in manifest(tmp_path)["platforms"]]
     assert [(p["precision"], p["deterministic"]) for p in platforms] == [
         ("float32", True),
         ("bfloat16", False),

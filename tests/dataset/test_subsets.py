@@ -12,6 +12,7 @@ from batch_rl.dataset.subset_names import check_share
 from batch_rl.sampling.subsets import Selection, parse_subset
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import read_manifest, write_manifest
+from batch_rl.storage.provenance import Original, Player
 
 
 @pytest.fixture(scope="module")
@@ -98,13 +99,12 @@ def test_bad_subsets(folder, spec, message):
         open_dataset(folder).subset(spec)
 
 
-def write_returns(folder, returns, platform=(), **fields):
+def write_returns(folder, returns, **fields):
     """A run of 7-step episodes with these returns, ten to a shard."""
     episodes = [toy_episode(i, 7, [total] + [0] * 6) for i, total in enumerate(returns)]
     run = RunFolder(write_toy(folder, episodes, shard_steps=70))
     manifest = read_manifest(run)
-    shards = tuple(dataclasses.replace(shard, platform=dict(platform)) for shard in manifest.shards)
-    write_manifest(run, dataclasses.replace(manifest, shards=shards, **fields))
+    write_manifest(run, dataclasses.replace(manifest, **fields))
     return open_dataset(folder)
 
 
@@ -127,10 +127,13 @@ def test_the_stages_of_an_agent_that_learned(tmp_path):
     [
         ({"settings": {"Runner.behaviour_policy": "'policy.3.npz'"}}, "one fixed policy.*'1%'"),
         ({"settings": {"Agent.network": "None"}}, "one fixed policy"),
-        ({"platform": {"behaviour_policy": "a1b2"}}, "one fixed policy"),
-        ({"platform": {"protocol": "not the 2019 protocol: a Python policy played"}}, "one fixed policy"),
+        ({"parents": (Player(checksum="a1b2"),)}, "one fixed policy"),
+        ({"python_policy": {}}, "one fixed policy"),
         ({"planned_iterations": 200}, "only 2 of its 200 shards.*use '(first|last):"),
-        ({"platform": {"derived": {"subset": "top:10%"}}}, "derived from the subset 'top:10%'"),
+        (
+            {"parents": (Original(checksum=1, subset="top:10%", seed=0, ram=False),)},
+            "derived from the subset 'top:10%'",
+        ),
     ],
 )
 def test_only_a_whole_run_of_a_learner_has_stages_however_its_returns_rise(tmp_path, fields, message):

@@ -39,7 +39,7 @@ def plain_ale(mode, difficulty):
 
 def test_the_log_is_what_ale_itself_gives_with_those_settings(run):
     recorded = manifest(run)
-    assert OPTIONS.items() < recorded["environment"].items() and recorded["format_version"] == 2
+    assert OPTIONS.items() < recorded["environment"].items()
     assert recorded["environment"]["action_ids"] == list(range(18))
     with np.load(run / "meta/meta.0.npz") as sidecar:
         noops, stuck = sidecar["episode_noops"], sidecar["stuck_frames"][sidecar["action_probability"] > 0]
@@ -101,11 +101,7 @@ def test_a_manifest_is_rebuilt_from_the_config_alone(run, tmp_path):
     assert manifest(copy)["environment"] == manifest(run)["environment"]
 
 
-def test_the_defaults_are_stored_as_version_1_stored_them(atari_run):
-    assert (
-        manifest(atari_run)["format_version"] == 1
-        and not OPTIONS.keys() <= manifest(atari_run)["environment"].keys()
-    )
+def test_options_that_are_not_set_are_not_recorded_as_bindings():
     assert not any(
         binding.partition("=")[0] in load_config(["configs/dqn.gin"]).bindings for binding in BINDINGS
     )

@@ -35,4 +35,4 @@ def test_refusals_come_before_anything_is_written(atari_run, tmp_path):
     assert not (tmp_path / "run").exists()
     with pytest.raises(UserError, match="another kind of run"):
         train_offline(atari_run, atari_run, *BRIEF)
-    assert manifest(train_offline(tmp_path / "run", toy, *BRIEF))["source"]["steps"] == 9
+    assert manifest(train_offline(tmp_path / "run", toy, *BRIEF))["fixed_data"]["steps"] == 9

@@ -52,4 +52,4 @@ def test_files_that_are_edited_while_jobs_wait(tmp_path, executor):
     for folder in runs:
         wait_for(lambda folder=folder: (folder / "metrics.jsonl").exists() and len(metrics(folder)) == 5)
         assert (manifest(folder)["settings"]["Agent.gamma"], metrics(folder)[-1]["mark"]) == ("0.5", 1.0)
-    assert len({manifest(folder)["shards"][0]["platform"]["code:marked"] for folder in runs}) == 1
+    assert len({manifest(folder)["platforms"][0]["platform"]["code"]["marked"] for folder in runs}) == 1

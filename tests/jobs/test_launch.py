@@ -155,7 +155,7 @@ def test_launch_relaunch_and_offline(tmp_path, capsys):
     data, game = tmp_path / "data", tmp_path / "data/CartPole-v1"
     assert cli("launch", f"--root={data}", "--seeds=1-2", *TINY, f"--max_parallel={len(core_ids())}") == 0
     assert states(data, capsys) == {"CartPole-v1/1": "finished", "CartPole-v1/2": "finished"}
-    cores = manifest(game / "2")["shards"][0]["platform"]["cores"]
+    cores = manifest(game / "2")["platforms"][0]["platform"]["cores"]
     assert cores == max(1, len(core_ids()) // 2)
 
     # One job now has the machine to itself, and still keeps its core count.
@@ -163,7 +163,8 @@ def test_launch_relaunch_and_offline(tmp_path, capsys):
     assert cli("launch", f"--root={data}", "--seeds=2", *TINY, longer) == 0
     assert cli("launch", f"--root={data}", "--seeds=1-2", *TINY) == 0
     assert digests(game / "1", "**/*") == before
-    assert [shard["platform"]["cores"] for shard in manifest(game / "2")["shards"]] == [cores] * 3
+    assert [change["platform"]["cores"] for change in manifest(game / "2")["platforms"]] == [cores]
+    assert manifest(game / "2")["iterations"] == 3
     pinned = ["taskset", "-c", ",".join(map(str, core_ids()[:cores]))]
     run(
         [
@@ -193,7 +194,7 @@ def test_launch_relaunch_and_offline(tmp_path, capsys):
     assert cli("launch", *offline, "--seeds=1-2") == 0
     for seed in (1, 2):
         record = manifest(tmp_path / f"runs/CartPole-v1/{seed}")
-        assert (record["seed"], record["source"]["runs"][0]["path"]) == (seed, str(game / str(seed)))
+        assert (record["seed"], record["parents"][0]["path"]) == (seed, str(game / str(seed)))
 
     for iteration in (0, 1):
         flip_byte(game / f"1/checkpoints/checkpoint.{iteration}.npz")

@@ -104,7 +104,7 @@ def test_a_new_value_adds_only_its_jobs(launch, tmp_path, capsys, executor):
     sweep("50%,top:50%")
     assert "1 finished, 0 already queued or running, 1 to run" in capsys.readouterr().out
     assert digests(root / "subset=50%/CartPole-v1/1", "policies/*", "metrics.jsonl") == before
-    assert manifest(root / "subset=top_50%/CartPole-v1/1")["source"]["subset"] == "top:50%"
+    assert manifest(root / "subset=top_50%/CartPole-v1/1")["fixed_data"]["subset"] == "top:50%"
     cli("status", root, "--json")
     assert [run["setting"] for run in json.loads(capsys.readouterr().out)] == ["subset=50%", "subset=top_50%"]
 

@@ -9,15 +9,16 @@ from helpers import FIXTURES
 from batch_rl.publish._card import card_text
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import read_manifest
+from batch_rl.storage.provenance import Platform, PlatformChange
 
 FOLDER = RunFolder(FIXTURES / "v2/atari")
 
 
-def run(seed, mean_return, settings=(), platform=(), **fields):
+def run(seed, mean_return, settings=(), **fields):
     """A manifest of version 0.2.0, with one shard."""
     stored = read_manifest(FOLDER)
     first = stored.shards[0]
-    shard = dataclasses.replace(first, mean_return=mean_return, platform=first.platform | dict(platform))
+    shard = dataclasses.replace(first, mean_return=mean_return)
     settings = {} if settings is None else stored.settings | {"Runner.seed": str(seed)} | dict(settings)
     fields = {"agent": "dqn", "iterations": 1, **fields}
     return dataclasses.replace(stored, seed=seed, settings=settings, shards=(shard,), **fields)
@@ -38,8 +39,8 @@ def test_seeds_of_one_experiment_are_averaged():
     [
         ({}, {"settings": {"Agent.update_horizon": "7"}}, r"Agent.update_horizon = 7"),
         ({}, {"iterations": 9}, "iterations = 9"),
-        ({}, {"platform": {"code:mine": "ab12"}}, "code:mine = ab12"),
-        ({"settings": None}, {"settings": None, "platform": {"protocol": "other"}}, "protocol = other"),
+        ({}, {"platforms": (PlatformChange(0, Platform(code={"mine": "ab12"})),)}, "code:mine = ab12"),
+        ({"settings": None}, {"settings": None, "protocol": "other"}, "protocol = other"),
         (
             {"settings": {"Runner.behaviour_policy": "'/home/alice/policies/policy.0.npz'"}},
             {"settings": {"Runner.behaviour_policy": "'/home/alice/policies/policy.199.npz'"}},
@@ -63,7 +64,7 @@ def test_data_without_settings_is_told_apart_by_its_folders():
 def test_a_card_holds_no_path(path):
     protocol = {"protocol": f"not the 2019 protocol: Agent.table = {path!r}"}
     places = {
-        "a": run(1, 1, {"Agent.table": repr([path])}, protocol),
+        "a": run(1, 1, {"Agent.table": repr([path])}, **protocol),
         "b": run(2, 1),
         "c": run(3, 1, agent=path),
     }

@@ -297,7 +297,7 @@ def test_an_export_tells_nothing_of_the_machine_and_holds_no_rom(atari_run, tmp_
         *(rom[i : i + 64] for i in (0, 500, 1000)),
     ]
     assert [secret for secret in secrets if secret in everything] == []
-    assert "checksum" in manifest(tmp_path / "out/tuned")["shards"][0]["platform"]["parents"]["weights"]
+    assert manifest(tmp_path / "out/tuned")["parents"][0]["checksum"]
     assert r"| a\|\<b\>\*c\* |" in (tmp_path / "out/README.md").read_text()
 
 

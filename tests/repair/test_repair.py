@@ -16,6 +16,7 @@ from helpers import (
 from batch_rl import UserError, open_dataset
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.lock import RunLock
+from batch_rl.storage.manifest import read_manifest
 
 
 @pytest.fixture
@@ -53,8 +54,8 @@ def test_the_lost_manifest_of_a_version_1_run(name, tmp_path, capsys):
     assert cli("repair", folder) == 0
     unknown = "Which data the run learned from" if name == "offline" else "The checksums that shard"
     assert f"Unknown:  {unknown}" in capsys.readouterr().out
-    ours, theirs = manifest(folder), manifest(released)
-    for key in theirs.keys() - {"source", "checksum"}:
+    ours, theirs = (vars(read_manifest(RunFolder(run))) for run in (folder, released))
+    for key in theirs.keys() - ({"parents", "fixed_data", "platforms"} if name == "offline" else set()):
         assert ours[key] == theirs[key], key
     command = ("train-offline", f"--replay_dir={FIXTURES}/v1/online") if name == "offline" else ("train",)
     cli(

@@ -18,11 +18,10 @@ def test_a_runs_seed_picks_the_subset_that_the_reader_gives_for_that_seed(tmp_pa
     assert picked[0] != picked[1]
 
 
-def begin(folder, selected, **changes):
+def begin(folder, selected):
     """Writes the manifest of an offline run that has finished an iteration on this data."""
-    source = selected.record | changes
-    spec = selected.data.environment
-    write_manifest(folder, Manifest(environment=spec, agent="dqn", iterations=1, source=source))
+    data = {"offline": True, "fixed_data": selected.record, "parents": tuple(selected.parents)}
+    write_manifest(folder, Manifest(environment=selected.data.environment, agent="dqn", iterations=1, **data))
 
 
 def test_a_new_run_takes_a_copy_once_and_a_begun_run_keeps_to_its_record(tmp_path):
@@ -32,12 +31,12 @@ def test_a_new_run_takes_a_copy_once_and_a_begun_run_keeps_to_its_record(tmp_pat
     config, folder = load_config([], [], offline=True), RunFolder(tmp_path / "offline")
     selected = select_data(config, [run, backup], folder)
     assert selected.data.num_steps == 15 and f"{backup} is a copy of {run}" in selected.lines[-1]
-    doubled = [*selected.record["runs"], *select_data(config, [backup], None).record["runs"]]
-    begin(folder, selected, runs=doubled)
+    doubled = [*selected.parents, *select_data(config, [backup], None).parents]
+    begin(folder, selected._replace(parents=doubled))
     for named in ([run, backup], [tmp_path / "data"]):
         resumed = select_data(config, named, folder)
         assert [e.observations[0, 0] for e in resumed.data.episodes] == [1, 2, 3, 1, 2]
-        assert [r["fingerprint"] for r in resumed.record["runs"]] == [r["fingerprint"] for r in doubled]
+        assert [run.checksum for run in resumed.parents] == [run.checksum for run in doubled]
 
 
 @pytest.mark.parametrize("subset", ["paper:1%", "medium"])
@@ -46,5 +45,5 @@ def test_a_run_that_began_with_a_misnamed_subset_keeps_it(tmp_path, subset):
     config = load_config([], [f"OfflineData.subset='{subset}'"], offline=True)
     with pytest.raises(UserError, match="'1%'"):
         select_data(config, [data], folder)
-    begin(folder, select_data(load_config([], [], offline=True), [data], None), subset=subset)
+    begin(folder, select_data(load_config([], [], offline=True), [data], None))
     assert select_data(config, [data], folder).data.num_steps == 5

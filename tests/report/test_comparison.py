@@ -164,7 +164,7 @@ def test_each_evaluation(tmp_path, evaluation, score):
         (
             "behaviour",
             "Breakout",
-            {"played_game_return": 5},
+            {"played_game_return": 5, "several_games": True},
             "the run does not record that score of its data",
         ),
     ],

@@ -13,6 +13,7 @@ from batch_rl.report._tables import game_table, run_row
 from batch_rl.runs.evaluations import KeptEvaluation, _history
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import read_manifest, write_manifest
+from batch_rl.storage.provenance import Platform, PlatformChange
 
 PONG = atari_environment("Pong")
 
@@ -54,7 +55,7 @@ def evaluated(root, iteration, returns, epsilon=0.01, seed=0, sticky=True):
 @pytest.mark.parametrize(("normalize", "expected"), [("data", 30 / 40), ("behaviour", 30 / 50)])
 def test_equal_scores_tie_whatever_their_data(tmp_path, normalize, expected):
     for name, mean in (("expert", 20), ("medium", 0), ("random", -20)):
-        logger = {"path": f"/data/{name}", "fingerprint": mean, "shard_returns": [mean + 10]}
+        logger = {"path": f"/data/{name}", "checksum": mean, "shard_returns": [mean + 10]}
         write_scored(tmp_path / name, [10], mean_return=mean, logger=logger)
     assert normalised(tmp_path, normalize) == [expected] * 3
     assert "on Pong (expert, all)" in report(tmp_path, normalize).text
@@ -212,9 +213,9 @@ def test_an_online_run_is_scored_by_evaluate_once_its_last_policy_has_been(tiny_
 )
 def test_a_stored_rainbow_run_is_labelled_by_its_config(tiny_run, tmp_path, version, label):
     manifest = read_manifest(RunFolder(tiny_run))
-    shards = tuple(dataclasses.replace(shard, platform={"batch_rl": version}) for shard in manifest.shards)
+    platforms = (PlatformChange(0, Platform(versions={"batch_rl": version})),)
     for horizon, scheme in (("1", "'uniform'"), ("3", "'prioritized'")):
         settings = {"Agent.name": "'c51'", "Agent.update_horizon": horizon, "Agent.replay_scheme": scheme}
-        changed = dataclasses.replace(manifest, agent="c51", settings=settings, shards=shards)
+        changed = dataclasses.replace(manifest, agent="c51", settings=settings, platforms=platforms)
         write_manifest(RunFolder(tmp_path / horizon), changed)
     assert table(tmp_path)[""][1] == label

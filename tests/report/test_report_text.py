@@ -33,7 +33,7 @@ def report(*roots):
 )
 def test_a_label_has_its_datas_whole_name(tmp_path, paths, names):
     for number, path in enumerate(paths):
-        write_scored(tmp_path / str(number), [0], logger={"path": path, "fingerprint": number})
+        write_scored(tmp_path / str(number), [0], logger={"path": path, "checksum": number})
     assert [result.label for result in report(tmp_path).comparison.results] == [
         f"cql, data={n}" for n in names
     ]
@@ -52,17 +52,13 @@ def test_no_file_has_a_path_or_the_users_name(tmp_path, monkeypatch):
     monkeypatch.setenv("LOGNAME", "alice")
     root = tmp_path / "alice"
     for name in ("a", "b"):
-        platform = {
-            "protocol": f"not: Own.file = '{root}/w.npz'",
-            "parents": {"weights": {"path": str(root)}},
-        }
         write_scored(
             root / f"{name}/Pong/1",
             [0],
             settings={"Own.file": f"'{root}/{name}.npz'", "Own.cache": f"'{root}/cache'"},
             logger={"path": f"{root}/alice_{name}/Pong/1"},
             initial_weights=f"{root}/{name}_first/policies/policy.0.npz",
-            platforms=[{"first_iteration": 0, "platform": platform}],
+            protocol=f"not: Own.file = '{root}/w.npz'",
         )
     shutil.copytree(root / "a", root / "backup")
     (root / "waiting").mkdir()

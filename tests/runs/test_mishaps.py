@@ -1,6 +1,7 @@
 """Random sequences of the things that happen to a folder over weeks. Set BATCH_RL_MISHAPS for more than 24."""
 
 import contextlib
+import dataclasses
 import gc
 import hashlib
 import io
@@ -18,6 +19,7 @@ import pytest
 from helpers import FIXTURES, assert_same_weights, cli, digests, metrics, slow, train_offline, train_tiny
 
 from batch_rl import UserError
+from batch_rl.runs.checkpoints import CheckpointRecord
 from batch_rl.runs.saved import load, save
 from batch_rl.storage.layout import RunFolder
 
@@ -39,9 +41,8 @@ def begin_as_version_1(folder):
     """
     run = RunFolder(train_tiny(folder, "Runner.num_iterations=2"))
     for path in run.checkpoints.iterdir():
-        saved = load(path)
-        del saved.record["manifest"], saved.record["earlier_metrics"]
-        save(run, path, saved.record, saved.arrays)
+        record, saved = load(path, CheckpointRecord)
+        save(run, path, dataclasses.replace(record, manifest=None, earlier_metrics=[]), saved.arrays)
 
 
 # By name, the command that trains, and any that begins the run.

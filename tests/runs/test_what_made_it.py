@@ -68,9 +68,8 @@ def test_a_behaviour_policy_is_known_by_its_weights(tiny_run, tmp_path):
         cli("collect", moved, tmp_path / "parts", *options, "--steps=60", "--iteration=2")
     cli("collect", moved, tmp_path / "parts", *options, "--steps=60")
     assert digests(tmp_path / "parts") == digests(tmp_path / "whole")
-    assert (
-        len({shard["platform"]["behaviour_policy"] for shard in manifest(tmp_path / "parts")["shards"]}) == 1
-    )
+    (player,) = manifest(tmp_path / "parts")["parents"]
+    assert player["role"] == "player" and [player] == manifest(tmp_path / "whole")["parents"]
 
 
 def test_a_dry_run_checks_the_behaviour_policy(tiny_run, tmp_path):

@@ -90,5 +90,5 @@ def test_offline_runs_are_told_apart_by_their_data_and_results(tmp_path):
     write_scored(tmp_path / "one/a_older", [1, 2])
     shutil.copytree(write_scored(tmp_path / "two/run", [1, 2, 3]), tmp_path / "two/run_copy")
     write_scored(tmp_path / "two/with_other_code", [1, 2, 4])
-    write_scored(tmp_path / "two/with_other_data", [1, 2, 3], logger={"fingerprint": 7})
+    write_scored(tmp_path / "two/with_other_data", [1, 2, 3], logger={"checksum": 7})
     assert found(tmp_path / "one", tmp_path / "two") == ["run", "with_other_code", "with_other_data"]

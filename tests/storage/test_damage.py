@@ -15,6 +15,8 @@ from helpers import cli, flip_byte, toy_episode, train, write_toy
 from batch_rl import UserError, open_dataset
 from batch_rl.dataset.reader import step_index
 from batch_rl.runs import policies, saved
+from batch_rl.runs.checkpoints import CheckpointRecord
+from batch_rl.runs.policies import PolicyRecord
 from batch_rl.storage.npy import npy_header
 
 CASES = 200
@@ -102,7 +104,12 @@ def test_damaged_checkpoints_and_policies(tmp_path, name):
         "DQNNetwork.hidden_sizes=[4]",
     )
     path = train(tmp_path, *options, config="cartpole.gin") / name
-    survives(path, lambda: saved.load(path)[1:], seed=len(name))
+
+    def read():
+        record, arrays = saved.load(path, CheckpointRecord if "checkpoint" in name else PolicyRecord)
+        return vars(record), arrays.arrays
+
+    survives(path, read, seed=len(name))
 
 
 class Bomb:

@@ -88,6 +88,6 @@ def test_the_writer_never_overwrites(tmp_path):
 
 def test_a_newer_format_is_refused(tmp_path):
     write_toy(tmp_path, [toy_episode(0, 5)])
-    (tmp_path / "manifest.json").write_text(json.dumps({**manifest(tmp_path), "format_version": 3}))
-    with pytest.raises(UserError, match=r"version 3.*Upgrade"):
+    (tmp_path / "manifest.json").write_text(json.dumps({**manifest(tmp_path), "format_version": 4}))
+    with pytest.raises(UserError, match=r"version 4.*Upgrade"):
         open_dataset(tmp_path)

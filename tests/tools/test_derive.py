@@ -21,9 +21,10 @@ from helpers import (
 
 from batch_rl import UserError, make_env, open_dataset
 from batch_rl.dataset.reader import take_subset
+from batch_rl.storage.appender import Appender
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import read_manifest, write_manifest
-from batch_rl.tools import derive, resimulate
+from batch_rl.tools import resimulate
 
 FLAGS = ("--screen_size=32", "--color", "--ram")
 
@@ -107,15 +108,14 @@ def test_it_adds_lives_to_version_1_data(tmp_path):
 def test_from_a_compact_export_and_after_an_interruption_it_writes_the_same_bytes(
     compact, derived, tmp_path, monkeypatch, capsys
 ):
-    def interrupted(folder, index, *rest):
-        info = stream_shard(folder, index, *rest)
-        if index == 1:
+    def interrupted(self, manifest):
+        if manifest.iterations == 2:
             raise KeyboardInterrupt
-        return info
+        commit(self, manifest)
 
-    stream_shard = derive.stream_shard
+    commit = Appender.commit
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(derive, "stream_shard", interrupted)
+        patch.setattr(Appender, "commit", interrupted)
         cli("derive", compact, tmp_path / "out", *FLAGS)
     for flags, message in (
         ((), "observation_shape"),

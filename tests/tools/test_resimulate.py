@@ -12,6 +12,7 @@ from batch_rl.frames.screens import NativeScreens
 from batch_rl.storage import compression
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import read_manifest, write_manifest
+from batch_rl.storage.provenance import Platform, PlatformChange
 from batch_rl.storage.shard import Shard, StoredEpisode
 from batch_rl.tools import executed_actions, resimulate
 from batch_rl.tools._player import play_all, read_scripts
@@ -42,8 +43,8 @@ def random_run(folder, game, *more):
 
 def as_if_made_by_another_ale(folder):
     manifest = read_manifest(RunFolder(folder))
-    shards = tuple(dataclasses.replace(s, platform={**s.platform, "ale-py": "0.0"}) for s in manifest.shards)
-    write_manifest(RunFolder(folder), dataclasses.replace(manifest, shards=shards))
+    platforms = (PlatformChange(0, Platform(versions={"ale-py": "0.0"})),)
+    write_manifest(RunFolder(folder), dataclasses.replace(manifest, platforms=platforms))
 
 
 @pytest.mark.parametrize("game", [REMEMBERING[0], *map(slow, REMEMBERING[1:]), "Qbert"])

@@ -55,7 +55,7 @@ def test_it_begins_from_the_policy(parent, tiny_run, tmp_path, kind):
     given = next(source.glob("policies/*.1.*")) if kind == "file" else source
     idle = ("Runner.num_iterations=1", "Agent.min_replay_history=100")
     assert_same_weights(train_tiny(tmp_path, *idle, f"--init_checkpoint_dir={given}"), source)
-    recorded = manifest(tmp_path)["shards"][0]["platform"]["parents"]["weights"]
+    (recorded,) = manifest(tmp_path)["parents"]
     assert recorded["path"].startswith(str(source)) and recorded["offline"] == (kind != "online")
 
 
@@ -161,9 +161,7 @@ def test_a_fine_tuned_run_is_not_the_2019_protocol(tmp_path):
     )
     train(tmp_path / "first", *brief, config="dqn.gin")
     train(tmp_path / "second", *brief, f"--init_checkpoint_dir={tmp_path}/first", config="dqn.gin")
-    first, second = (
-        manifest(tmp_path / name)["shards"][0]["platform"]["protocol"] for name in ("first", "second")
-    )
+    first, second = (manifest(tmp_path / name)["protocol"] for name in ("first", "second"))
     assert (first, second) == (
         "the 2019 protocol",
         "not the 2019 protocol: it began from another run's weights, Agent.epsilon_schedule = 'constant'",

@@ -88,7 +88,7 @@ def test_every_step_is_logged_with_its_probability_and_every_rollout_is_learned_
     assert data.episodes[0].action_probabilities[0] == 0.25
     last = data.episodes[-1].action_probabilities[-20:]
     assert set(np.round(np.float64(last), 5)) == {0.1, 0.7}
-    assert manifest(pqn_run)["shards"][0]["platform"]["protocol"].startswith("not the 2019 protocol")
+    assert manifest(pqn_run)["protocol"].startswith("not the 2019 protocol")
     with np.load(pqn_run / "checkpoints/checkpoint.2.npz") as saved:
         assert not [name for name in saved if "target" in name]
 

@@ -175,11 +175,8 @@ def test_a_change_of_platform_continues_and_says_so(tmp_path, monkeypatch, capsy
     train(tmp_path, *options)
     output = capsys.readouterr().out
     assert "not 99. It continues" in output and "unfinished episodes" in output
-    assert [shard["platform"]["ale-py"] == "99" for shard in manifest(tmp_path)["shards"]] == [
-        False,
-        True,
-        True,
-    ]
+    _, change = manifest(tmp_path)["platforms"]
+    assert (change["first_iteration"], change["platform"]["versions"]["ale-py"]) == (1, "99")
     assert any(not np.array_equal(before[name], value) for name, value in last_weights(tmp_path).items())
 
 
