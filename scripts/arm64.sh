@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/venv.sh
-install "[dev,gym,slurm,video]"
+install "[dev,gym,video]"
 work=$PWD/build/arm64
 
 if [ ! -e "$work/.ready" ]; then

@@ -29,7 +29,6 @@ MODULES = {
     "from dopamine": "dopamine",
     "make_env": "gymnasium",
     "--wandb": "wandb",
-    "--executor=slurm": "submitit",
 }
 SHORT = " ".join(
     f"--gin_bindings={binding}"

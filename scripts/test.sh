@@ -7,7 +7,7 @@ source scripts/venv.sh
 export PATH="$PWD/.venv/bin:$PATH"
 
 if [ "${1:-}" = --quick ]; then
-    install "[dev,gym,slurm,video]"
+    install "[dev,gym,video]"
     set -- -m "not slow" "${@:2}"
 else
     install_everything

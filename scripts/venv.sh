@@ -72,7 +72,7 @@ install_everything() {
     make_venv
     install_peers &
     local peers=$!
-    install "[dev,dopamine,gym,hf,minari,s3,slurm,video,wandb]"
+    install "[dev,dopamine,gym,hf,minari,s3,video,wandb]"
     wait "$peers"
     export BATCH_RL_PEER_PYTHON=${BATCH_RL_PEER_PYTHON:-$PWD/.venv/peers/bin/python}
 }

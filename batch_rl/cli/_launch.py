@@ -148,7 +148,7 @@ def _summary(launch: "Launch", slurm: SlurmOptions | None) -> str:
     jobs, unfinished, todo = len(launch.jobs), len(launch.unfinished), len(launch.todo)
     where = f"{launch.slots.parallel} at a time, on {counted(launch.slots.cores, 'core')} each"
     if slurm:
-        cpus = counted(slurm.parameters(launch.num_envs)["cpus_per_task"], "CPU")
+        cpus = counted(slurm.cpus_per_task(launch.num_envs), "CPU")
         where = f"on Slurm, {slurm.runs_per_task} per job of {cpus} and {counted(slurm.gpus, 'GPU')}"
     counts = (
         f"{counted(jobs, 'run')} under {launch.root}: {jobs - unfinished} finished, "

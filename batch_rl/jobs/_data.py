@@ -58,14 +58,14 @@ def changed_data(job: Job) -> str | None:
     """Returns why a job may not begin, if its data has gained shards since the launch, and otherwise None."""
     if not job.data or read_state(job.folder, job.name).iteration:
         return None  # A run that has begun keeps to its shards.
-    for folder, shards in job.data:
+    for path, shards in job.data:
         try:
-            now = len(read_manifest(folder).shards)
+            now = len(read_manifest(RunFolder(Path(path))).shards)
         except UserError as error:
             return str(error)
         if now != shards:
             return (
-                f"{folder.root} had {counted(shards, 'shard')} at the launch and now has {now}, so this job would "
+                f"{path} had {counted(shards, 'shard')} at the launch and now has {now}, so this job would "
                 "learn from other data than those before it. Launch again to take it as it is now."
             )
     return None

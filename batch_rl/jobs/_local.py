@@ -9,7 +9,7 @@ from rich.live import Live
 from rich.text import Text
 
 from batch_rl.console.output import say
-from batch_rl.jobs._job import Job, update_record
+from batch_rl.jobs._job import Job
 from batch_rl.jobs._supervisor import Supervisor
 from batch_rl.jobs.resources import Slots
 from batch_rl.jobs.status import format_table, read_state
@@ -19,14 +19,10 @@ from batch_rl.system.signals import stop_on_signals
 _PLAIN_SECONDS = 60  # The time between tables when the output is not a terminal.
 
 
-def mark_launched(job: Job) -> None:
-    update_record(job.folder, iterations=job.iterations, launch_time=time.time(), error=None, slurm_job=None)
-
-
 def run_locally(jobs: Sequence[Job], todo: Sequence[Job], slots: Slots, gpus: Gpus, max_retries: int) -> int:
     """Runs `todo`, and shows all of `jobs`. Returns the exit status."""
     for job in todo:
-        mark_launched(job)
+        job.mark_launched()
     supervisor = Supervisor(todo, slots, gpus, max_retries)
 
     def table(max_rows: int | None = None) -> str:

@@ -37,7 +37,7 @@ from batch_rl.storage.manifest import EnvironmentSpec, Manifest, Run, read_manif
 from batch_rl.training.parents import check_environment
 from batch_rl.training.run import build_trainer
 from batch_rl.training.trainer import Trainer
-from batch_rl.usercode.modules import FROZEN_CODE, frozen_code, short_checksum
+from batch_rl.usercode.modules import frozen_code, short_checksum
 
 
 class _Game(NamedTuple):
@@ -237,7 +237,7 @@ class Plan:
         if found and found.fixed_data:
             pin_runs(runs, found.data_runs, folder)
         done = found.iterations if found else 0
-        cores = (found.last_platform.cores if found else None) or read_record(folder).get("cores")
+        cores = (found.last_platform.cores if found else None) or read_record(folder).cores
         module = f"batch_rl.{'fixed_replay' if self._offline else 'baselines'}.train"
         start = (
             sys.executable,
@@ -253,7 +253,7 @@ class Plan:
         code = self._freeze("code", ".json", frozen_code(config.sources)) if config.sources else ""
         return Job(
             name=os.path.join(self._label, place),
-            folder=folder,
+            path=str(folder.root),
             command=(
                 *start,
                 f"--gin_files={self._freeze(game.folder_name, '.gin', _frozen_text(config, found is not None))}",
@@ -263,9 +263,11 @@ class Plan:
             training_steps=config.runner.training_steps,
             finished=found is not None and _is_finished(folder, found, config.runner.num_iterations),
             cores=cores if done else None,
-            environment=((FROZEN_CODE, str(code)),),
+            code=str(code),
             by_hand=(*start, *self._typed_flags(game), *end, *self._sticky_flags()),
-            data=tuple((run, len(manifest.shards)) for run, manifest in self._whole_runs(game, seed)),
+            data=tuple(
+                (str(run.root), len(manifest.shards)) for run, manifest in self._whole_runs(game, seed)
+            ),
         )
 
     def _freeze(self, name: str, suffix: str, text: str) -> Path:

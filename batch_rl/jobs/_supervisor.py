@@ -19,7 +19,7 @@ from batch_rl.storage.files import write_failed
 from batch_rl.system.gpus import RUNS_PER_DEVICE, Gpus
 from batch_rl.system.machine import CORES_PER_RUN, RUNS_PER_HOST, core_ids, usable_cores
 from batch_rl.system.signals import STOP_SIGNALS
-from batch_rl.usercode.modules import same_batch_rl
+from batch_rl.usercode.modules import FROZEN_CODE, same_batch_rl
 
 _POLL_SECONDS = 0.2
 _STOP_SECONDS = 30  # A job gets this long to finish a commit before it is killed.
@@ -75,11 +75,11 @@ class Supervisor:
                     self._running.remove(entry)
                     self._ended(entry)
         finally:
-            self.stop()
+            self._stop()
             os.close(pipe)
             os.close(keep_open)
 
-    def stop(self) -> None:
+    def _stop(self) -> None:
         for entry in self._running:
             entry.process.terminate()
         deadline = time.monotonic() + _STOP_SECONDS
@@ -108,7 +108,7 @@ class Supervisor:
         gpu_load = collections.Counter(entry.gpu for entry in self._running)
         room = dict(zip(self._gpus.ids, self._gpus.room, strict=False))
         gpu = min(self._gpus.ids, key=lambda name: gpu_load[name] / room.get(name, 1), default=None)
-        environment = {**os.environ, **same_batch_rl(), **dict(job.environment), LAUNCHER_PIPE: str(pipe)}
+        environment = {**os.environ, **same_batch_rl(), FROZEN_CODE: job.code, LAUNCHER_PIPE: str(pipe)}
         environment |= {RUNS_PER_HOST: str(self._slots.parallel), CORES_PER_RUN: str(count)}
         if gpu is not None:
             environment.update(CUDA_VISIBLE_DEVICES=gpu, XLA_PYTHON_CLIENT_PREALLOCATE="false")
@@ -149,7 +149,7 @@ class Supervisor:
 
     def _fail(self, job: Job, reason: str) -> None:
         self.failed[job] = reason
-        update_record(job.folder, error=reason, error_time=time.time())
+        job.mark_failed(reason)
 
 
 def _reason(entry: _Running) -> str:

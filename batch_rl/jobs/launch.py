@@ -2,6 +2,9 @@
 
 import operator
 import shlex
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
 
 from batch_rl.config.load import LAUNCHES
 from batch_rl.config.unread import refuse_unread
@@ -35,6 +38,7 @@ class Launch:
         plans = self._plan(on_progress)
         self._plans = list(plans.values())
         self.jobs = [job for plan in self._plans for job in plan.jobs]
+        self._frozen = {path: text for plan in self._plans for path, text in plan.frozen.items()}
         self.num_envs = max(plan.config.runner.num_envs for plan in self._plans)
         self.unfinished = [job for job in self.jobs if not job.finished]
         self.todo = not_queued([job for job in self.unfinished if not is_running(job.folder)])
@@ -86,7 +90,7 @@ class Launch:
 
     def run_here(self) -> int:
         """Runs the jobs on this machine. Returns an exit status once all have ended."""
-        self._freeze()
+        _write_frozen(self._frozen if self.todo else {})
         return run_locally(self.jobs, self.todo, self.slots, self._gpus, self._request.max_retries)
 
     def submission(self, slurm: SlurmOptions) -> Submission:
@@ -94,10 +98,17 @@ class Launch:
 
     def submit(self, slurm: SlurmOptions) -> list[str]:
         """Submits the jobs to Slurm. Returns the id of each array."""
-        return self.submission(slurm).submit(before=self._freeze)
+        submission = self.submission(slurm)
+        if not shutil.which("sbatch"):
+            raise UserError(
+                "There is no sbatch here. Launch from a Slurm login node, or drop --executor=slurm."
+            )
+        _write_frozen(self._frozen | submission.frozen)
+        return submission.submit()
 
-    def _freeze(self) -> None:
-        """Writes the config and the user's code as they are now, for the jobs to read whenever they start."""
-        for path, text in (entry for plan in self._plans for entry in plan.frozen.items() if self.todo):
-            with output_file(path) as temporary:
-                temporary.write_text(text, encoding="utf-8")
+
+def _write_frozen(files: Mapping[Path, str]) -> None:
+    """Writes the config and the user's code as they are now, for the jobs to read whenever they start."""
+    for path, text in files.items():
+        with output_file(path) as temporary:
+            temporary.write_text(text, encoding="utf-8")

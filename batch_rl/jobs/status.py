@@ -98,7 +98,7 @@ def _read_once(folder: RunFolder, written: float, _version: object) -> _Progress
     )
 
 
-def fault(folder: RunFolder, done: int, shards: Sequence[int]) -> str | None:
+def _fault(folder: RunFolder, done: int, shards: Sequence[int]) -> str | None:
     """Describes any missing or unlisted files of a run. It goes by names alone, while `verify` reads the files."""
     if missing := folder.missing_files(shards):
         return by_cause(folder, missing_errors(missing))[0]
@@ -117,8 +117,8 @@ def read_state(folder: RunFolder, name: str, queue: Queue = lambda: None) -> Run
         detail = str(error).replace(str(folder.manifest), folder.manifest.name)
         missing = isinstance(error, FileError) and error.missing
         run = RunState(name, str(folder.root), "failed", 0, None, None, None, None, detail, not missing)
-    if damage := record.get("damage"):
-        return run._replace(detail=f"{run.detail} {damage}".strip(), unreadable=True)
+    if record.damage:
+        return run._replace(detail=f"{run.detail} {record.damage}".strip(), unreadable=True)
     return run
 
 
@@ -128,9 +128,9 @@ def _read_state(folder: RunFolder, name: str, record: JobRecord, queue: Queue) -
     last = (read_metrics(folder, _TAIL_BYTES) or [{}])[-1]
     rate, left = last.get("train_steps_per_second"), None
     score = last.get("train_return", last.get("eval_return"))
-    launched = record.get("launch_time", 0)
+    launched = record.launch_time
     if launched > (written if planned else 0):  # The launch has the newer plan.
-        planned = record.get("iterations", planned)
+        planned = record.iterations or planned
     complete = done > 0 and (planned is None or (done >= planned and last.get("iteration") == done - 1))
     if status and is_alive(status):
         silent = time.time() - (status.get("progress_time") or status["heartbeat"])
@@ -139,14 +139,12 @@ def _read_state(folder: RunFolder, name: str, record: JobRecord, queue: Queue) -
             state, detail = "stalled", f"no step for {format_duration(silent)}"
         rate, left = status.get("steps_per_second") or rate, status.get("seconds_left")
         score = score if status.get("latest_return") is None else status["latest_return"]
-    elif problem := fault(folder, done, shards):
+    elif problem := _fault(folder, done, shards):
         state, detail = "failed", problem
     elif complete:
         state, detail = "finished", ""
-    elif (error := record.get("error")) and (
-        not status or record.get("error_time", 0) >= status["heartbeat"]
-    ):
-        state, detail = "failed", error
+    elif record.error and (not status or record.error_time >= status["heartbeat"]):
+        state, detail = "failed", record.error
     elif not status or launched > status["heartbeat"]:
         state = "stalled" if done else "not started"
         detail = _slurm_advice(record, queue) or ("not yet resumed" if done else "")
@@ -167,7 +165,7 @@ def _figure(value: object) -> float | None:
 
 def _slurm_advice(record: JobRecord, queue: Queue) -> str | None:
     """Says whether Slurm will take up a run that is not running, and if not, what to do."""
-    if not (job := record.get("slurm_job")):
+    if not (job := record.slurm_job):
         return None
     if (queued := queue()) is None:
         return f"submitted as Slurm job {job}. If that has left the queue, launch again to resume it."

@@ -234,7 +234,7 @@ def test_a_run_that_lacks_its_last_evaluation_is_launched_again(cartpole_run, tm
 
 
 def script_job(folder, script):
-    return Job(folder.name, RunFolder(folder), (sys.executable, "-c", script), 1, 1, False, None)
+    return Job(folder.name, str(folder), (sys.executable, "-c", script), 1, 1)
 
 
 def test_gpus_are_shared_out_in_turn(tmp_path):

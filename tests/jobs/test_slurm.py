@@ -1,6 +1,7 @@
 """Against the Slurm that scripts/slurm.sh starts. Never against a cluster that happens to be on the PATH."""
 
 import os
+import shlex
 import time
 
 import psutil
@@ -8,16 +9,14 @@ import pytest
 from helpers import as_flags, cli, digests, run, wait_for
 
 from batch_rl import UserError
-from batch_rl.jobs._job import read_record
-from batch_rl.jobs.slurm.commands import queued_jobs
-from batch_rl.jobs.slurm.options import SlurmOptions, clean_environment, parse_minutes
+from batch_rl.jobs._job import Job, read_record
+from batch_rl.jobs.slurm.commands import clean_environment, queued_jobs
+from batch_rl.jobs.slurm.options import SlurmOptions, parse_minutes
+from batch_rl.jobs.slurm.submission import Submission
 from batch_rl.jobs.status import read_state, read_states
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.lock import is_alive, read_status
 from batch_rl.system.machine import CORES_PER_RUN
-
-# Now and not in a test: its import closes logging's streams, which during a test are pytest's.
-pytest.importorskip("submitit", reason="needs the slurm extra")
 
 needs_slurm = pytest.mark.skipif(
     not os.environ.get("BATCH_RL_TEST_SLURM"), reason="needs the Slurm of scripts/slurm.sh"
@@ -45,7 +44,7 @@ def test_time_limits(text, minutes):
 )
 def test_bad_options_never_reach_a_job_script(options):
     with pytest.raises(UserError):
-        SlurmOptions(**options).parameters(1)
+        SlurmOptions(**options)
 
 
 @pytest.mark.parametrize(
@@ -61,6 +60,19 @@ def test_bad_options_never_reach_a_job_script(options):
 def test_sbatch_export_can_only_add_variables(monkeypatch, given, passed):
     monkeypatch.setenv("SBATCH_EXPORT", given)
     assert clean_environment().get("SBATCH_EXPORT") == passed
+
+
+def test_the_script_quotes_all_text_but_the_setup_lines(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", "")  # So that no cluster is asked for its limits.
+    monkeypatch.setenv("PYTHONPATH", "/a b/$c")
+    options = SlurmOptions(sbatch=["comment={{ 1 }}; $a", "export=NONE", "hold"], setup=["echo $A && ls"])
+    jobs = [Job(name, name, (), 1, 1) for name in "ab"]
+    lines = Submission(tmp_path / "my $data", jobs, options, 1, 0).script.splitlines()
+    assert {"#SBATCH --comment='{{ 1 }}; $a'", "#SBATCH --hold", "#SBATCH --array=0-1%2", "echo $A && ls"} < {
+        *lines
+    }
+    assert any(line.startswith("export PYTHONPATH='") and line.endswith("/a b/$c'") for line in lines)
+    assert shlex.split(lines[-1])[-1].startswith(f"{tmp_path}/my $data/.slurm/tasks.")
 
 
 def launch(root, *flags, steps=400, iterations=4):
@@ -81,7 +93,7 @@ def slurm(root, *flags, **options):
 
 def wait_until_gone(folder, warnings=0):
     """Meanwhile sends the job's first incarnations, once they train, the signal that precedes a time limit."""
-    job, warned = read_record(folder)["slurm_job"], set()
+    job, warned = read_record(folder).slurm_job, set()
 
     def gone():
         time.sleep(0.3)
@@ -119,7 +131,7 @@ def test_an_array_with_options_is_not_submitted_twice(tmp_path, capsys):
         f"--setup=echo ready >> {tmp_path}/setup",
     )
     folder = slurm(root, *flags, iterations=1)
-    shown = run(["scontrol", "show", "job", read_record(folder)["slurm_job"]]).stdout
+    shown = run(["scontrol", "show", "job", read_record(folder).slurm_job]).stdout
     for expected in (
         "Account=lab",
         "TimeLimit=00:10:00",
@@ -139,14 +151,17 @@ def test_an_array_with_options_is_not_submitted_twice(tmp_path, capsys):
 @needs_slurm
 @pytest.mark.slow
 def test_a_requeued_job_ends_in_the_same_bytes(tmp_path, monkeypatch):
-    folder = slurm(tmp_path / "slurm", "--time=30", steps=600, iterations=6)
+    # It is the second task of an array, whose first never starts.
+    folder = slurm(tmp_path / "slurm", "--time=30", "--seeds=2,1", "--sbatch=hold", steps=600, iterations=6)
+    run(["scancel", read_record(RunFolder(folder.root.with_name("2"))).slurm_job])
+    run(["scontrol", "release", read_record(folder).slurm_job])
     wait_for(lambda: read_state(folder, "").iteration)
     process = psutil.Process(read_status(folder)["pid"])
     process.suspend()  # Or so short a run might finish before Slurm's warning arrives.
     try:
-        run(["scancel", "--signal=USR2", read_record(folder)["slurm_job"]])
+        run(["scancel", "--signal=USR2", read_record(folder).slurm_job])
         (log,) = tmp_path.glob("slurm/.slurm/*_log.out")
-        wait_for(lambda: "Calling checkpoint" in log.read_text())
+        wait_for(lambda: "Slurm warns of the end" in log.read_text())
     finally:
         process.resume()
     assert wait_until_gone(folder).state == "finished"
@@ -184,7 +199,7 @@ def test_a_job_that_finds_no_gpu_fails_at_once_and_a_refusal_is_reported(tmp_pat
 @needs_slurm
 @pytest.mark.slow
 def test_status_says_what_to_do_once_slurm_has_cancelled_a_job(tmp_path, capsys):
-    job = read_record(slurm(tmp_path, "--sbatch=begin=now+1hour"))["slurm_job"]
+    job = read_record(slurm(tmp_path, "--sbatch=begin=now+1hour")).slurm_job
     assert read_states(tmp_path)[0].detail == f"in the queue as Slurm job {job}"
     run(["scancel", job])
     wait_for(lambda: job not in queued_jobs())
@@ -195,7 +210,7 @@ def test_status_says_what_to_do_once_slurm_has_cancelled_a_job(tmp_path, capsys)
 
 
 def shown(folder):
-    return run(["scontrol", "--all", "show", "job", read_record(folder)["slurm_job"]]).stdout
+    return run(["scontrol", "--all", "show", "job", read_record(folder).slurm_job]).stdout
 
 
 @needs_slurm
@@ -235,7 +250,7 @@ def test_a_launch_from_inside_an_allocation_onto_a_node_with_a_gpu(tmp_path, mon
 def test_more_jobs_than_an_array_holds_in_a_hidden_partition(tmp_path, capsys):
     flags = ("--seeds=1-1003", "--partition=hidden", "--sbatch=begin=now+1hour", "--sbatch=comment=many")
     slurm(tmp_path, *flags)
-    jobs = [read_record(RunFolder(folder))["slurm_job"] for folder in tmp_path.glob("CartPole-v1/*")]
+    jobs = [read_record(RunFolder(folder)).slurm_job for folder in tmp_path.glob("CartPole-v1/*")]
     arrays = {job.partition("_")[0] for job in jobs}
     try:
         assert len(arrays) == 2 and len(set(jobs) & queued_jobs()) == 1003

@@ -41,8 +41,8 @@ def test_a_deeply_nested_manifest_is_damaged(folder):
         ('{"error": ' + "[" * 100_000, "nested deeper"),
         ('{"place": ' + "[" * 100_000 + "]" * 100_000 + "}", "nested deeper"),
         (" " * 2**21, "limit of 1 MB"),
-        ('{"launch_time": "soon"}', "launch_time is of the wrong type"),
-        ('{"slurm_job": [[1]]}', "slurm_job is of the wrong type"),
+        ('{"launch_time": "soon"}', "got `str` - at `$.launch_time`"),
+        ('{"slurm_job": [[1]]}', "got `array` - at `$.slurm_job`"),
     ],
     ids=range(5),
 )
@@ -52,7 +52,7 @@ def test_a_damaged_job_record_is_named_and_the_next_launch_replaces_it(folder, t
     assert run.state == "finished" and ".job.json is damaged" in run.detail and cause in run.detail
     assert cli("status", folder.root) == 1
     update_record(folder, cores=2)
-    assert read_record(folder) == {"cores": 2} and cli("status", folder.root) == 0
+    assert read_record(folder).cores == 2 and cli("status", folder.root) == 0
 
 
 def test_metrics_that_are_not_numbers_are_left_blank(folder, capsys):

@@ -1,90 +1,118 @@
 """Runs on a Slurm node: supervises one array task's runs, and requeues the task while they make progress."""
 
-import dataclasses
 import os
+import signal
+import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import NoReturn
 
+from batch_rl.console.output import say
 from batch_rl.console.wording import format_duration
-from batch_rl.errors import UserError, require
-from batch_rl.jobs._job import Job, update_record
+from batch_rl.errors import UserError
+from batch_rl.jobs._job import Job, read_record, update_record
 from batch_rl.jobs._supervisor import Supervisor
 from batch_rl.jobs.resources import Slots
+from batch_rl.jobs.slurm.commands import ask
 from batch_rl.jobs.status import read_state
 from batch_rl.runs.metrics import read_metrics
 from batch_rl.storage.lock import read_status
+from batch_rl.storage.records import parse_record
 from batch_rl.system.gpus import Gpus, find_gpus, slurm_gave_gpus, why_unusable
 from batch_rl.system.machine import usable_cores
+from batch_rl.system.signals import Stopped
 
 _MAX_IDLE_TIMEOUTS = 2
 _SIGNAL_SLACK_SECONDS = 60  # Slurm may send its warning this much earlier than asked.
 
 
-def _progress(jobs: Sequence[Job]) -> int:
-    return sum(read_state(job.folder, job.name).iteration + len(read_metrics(job.folder)) for job in jobs)
-
-
-@dataclass
+@dataclass(frozen=True)
 class Task:
-    """One element of the array. submitit calls it, and calls `checkpoint` when Slurm warns of the end."""
+    """One element of a job array."""
 
     jobs: Sequence[Job]
     gpus: int
     max_retries: int
     usable_seconds: float  # From the task's start until Slurm warns of the time limit.
-    idle_timeouts: int = 0  # How many times in a row the task has timed out without progress.
 
-    def __call__(self) -> None:
-        self._began, self._progress_at_start = time.monotonic(), _progress(self.jobs)
-        self._supervisor: Supervisor | None = None
+    def run(self) -> None:
+        began, before = time.monotonic(), self._progress()
+        # Slurm sends SIGTERM to the runs too, and waits while they stop. A handler, unlike SIG_IGN, is not inherited.
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        try:
+            signal.signal(signal.SIGUSR2, _heed_warning)
+            self._supervise()
+        except Stopped:
+            timed_out = time.monotonic() - began >= self.usable_seconds - _SIGNAL_SLACK_SECONDS
+            idle = read_record(self.jobs[0].folder).idle_timeouts + timed_out
+            self._requeue(0 if self._progress() > before else idle)
+
+    def _supervise(self) -> None:
         slots = Slots(len(self.jobs), max(1, usable_cores() // len(self.jobs)))
-        gpus = self._find_gpus()
-        jobs, failed = self._unfinished(), False
+        gpus, jobs, failed = self._find_gpus(), self._unfinished(), False
         while jobs:
-            self._supervisor = Supervisor(jobs, slots, gpus, self.max_retries)
-            self._supervisor.run()
-            failed |= bool(self._supervisor.failed)
-            if jobs := self._supervisor.stopped:
+            supervisor = Supervisor(jobs, slots, gpus, self.max_retries)
+            supervisor.run()
+            failed |= bool(supervisor.failed)
+            if jobs := supervisor.stopped:
                 # Probably Slurm, which is about to requeue or kill this task. Ending now would look like success.
                 time.sleep(_SIGNAL_SLACK_SECONDS)
         if failed:
             raise UserError("A run failed. See `batch-rl status`, and log.txt in the run's folder.")
 
-    def _unfinished(self) -> list[Job]:
-        return [job for job in self.jobs if read_state(job.folder, job.name).state != "finished"]
+    def _requeue(self, idle_timeouts: int) -> NoReturn:
+        """Puts the task back in the queue, unless it has timed out too often in a row without progress."""
+        if idle_timeouts >= _MAX_IDLE_TIMEOUTS:
+            job = (self._unfinished() or self.jobs)[0]
+            rate = (read_status(job.folder) or {}).get("steps_per_second")
+            needed = format_duration(job.training_steps / rate if rate else self.usable_seconds)
+            self._fail(
+                f"Timed out {idle_timeouts} times with no new shard. An iteration needs at least {needed}, and then "
+                "its evaluation. Raise --time, or lower Runner.training_steps in a new run."
+            )
+        update_record(self.jobs[0].folder, idle_timeouts=idle_timeouts)
+        # One task of an array has the array's own id as its SLURM_JOB_ID, and that would requeue them all.
+        array, number = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
+        ask("scontrol", "requeue", f"{array}_{number}" if array else os.environ["SLURM_JOB_ID"], seconds=60)
+        sys.exit("The job is requeued.")
 
     def _find_gpus(self) -> Gpus:
         if not (self.gpus or slurm_gave_gpus()):
-            # The node's GPUs may be in plain view, but they are other jobs'.
-            os.environ["JAX_PLATFORMS"] = "cpu"
+            os.environ["JAX_PLATFORMS"] = (
+                "cpu"  # The node's GPUs may be in plain view, but they are other jobs'.
+            )
             return Gpus()
         if not (gpus := find_gpus(expected=True)).usable:
-            reason = f"The job asked for a GPU, but JAX finds none. {why_unusable(gpus)} Check --setup too."
-            self._fail(reason)
-            raise UserError(reason)
+            self._fail(
+                f"The job asked for a GPU, but JAX finds none. {why_unusable(gpus)} Check --setup too."
+            )
         return gpus
 
-    def _fail(self, reason: str) -> None:
-        for job in self._unfinished():
-            update_record(job.folder, error=reason, error_time=time.time())
+    def _unfinished(self) -> list[Job]:
+        return [job for job in self.jobs if read_state(job.folder, job.name).state != "finished"]
 
-    def checkpoint(self) -> Any:
-        """Stops the runs. Returns the task to requeue, or None if it has timed out too often without progress."""
-        if self._supervisor:
-            self._supervisor.stop()
-        timed_out = time.monotonic() - self._began >= self.usable_seconds - _SIGNAL_SLACK_SECONDS
-        idle = 0 if _progress(self.jobs) > self._progress_at_start else self.idle_timeouts + timed_out
-        if idle < _MAX_IDLE_TIMEOUTS:
-            return require("submitit", "slurm").helpers.DelayedSubmission(
-                dataclasses.replace(self, idle_timeouts=idle)
-            )
-        job = (self._unfinished() or self.jobs)[0]
-        rate = (read_status(job.folder) or {}).get("steps_per_second")
-        needed = format_duration(job.training_steps / rate if rate else self.usable_seconds)
-        self._fail(
-            f"Timed out {idle} times with no new shard. An iteration needs at least {needed}, and then its "
-            "evaluation. Raise --time, or lower Runner.training_steps in a new run."
+    def _progress(self) -> int:
+        return sum(
+            read_state(job.folder, job.name).iteration + len(read_metrics(job.folder)) for job in self.jobs
         )
-        return None
+
+    def _fail(self, reason: str) -> NoReturn:
+        for job in self._unfinished():
+            job.mark_failed(reason)
+        raise UserError(reason)
+
+
+def _heed_warning(number: int, _: object) -> NoReturn:
+    signal.signal(number, signal.SIG_IGN)  # A second warning must not cut short the stopping of the runs.
+    say("Slurm warns of the end, so the runs are being stopped.")
+    raise Stopped(number)
+
+
+if __name__ == "__main__":
+    tasks = parse_record(Path(sys.argv[1]).read_bytes(), list[Task])
+    try:
+        tasks[int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))].run()
+    except UserError as error:
+        sys.exit(f"Error: {error}")

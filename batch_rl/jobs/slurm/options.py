@@ -1,56 +1,22 @@
-"""Checks the launcher's Slurm flags, and translates them into submitit's parameters."""
+"""Checks the launcher's Slurm flags, and translates them into sbatch's options."""
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from batch_rl.errors import UserError
 from batch_rl.jobs.resources import MEMORY_PER_RUN, cores_needed
 
 # The sbatch options that the launcher sets itself, and that --sbatch may therefore not name.
 _OURS = ("array", "signal", "output", "error", "open-mode", "time", "no-requeue")
-UNLIMITED = 10**7  # Minutes, which is 19 years.
-# These say which cluster to talk to. Every other SLURM_ variable describes the job that we were launched from.
-_CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
-_INHERITED = (
-    "SLURM_",
-    "SLURMD_",
-    "SRUN_",
-    "SQUEUE_",
-    "SUBMITIT_",
-    "CUDA_VISIBLE_DEVICES",
-    "ROCR_VISIBLE_DEVICES",
-)
-_SBATCH_OURS = re.compile(r"array_inx|(no_)?requeue|output|error|open_mode|signal|timelimit|wait|mem_per_\w+")
-
-
-def clean_environment(parameters: Mapping[str, Any] | None = None) -> dict[str, str]:
-    """Returns the environment for Slurm's commands, less what would leak into the jobs or override `parameters`.
-
-    An SBATCH_ variable beats a line of the job script, so it stays only if we do not set that option.
-    """
-    ours = {*(parameters or ()), *(parameters or {}).get("additional_parameters", ())}
-
-    def stays(name: str) -> bool:
-        if (option := name.removeprefix("SBATCH_").lower()) != name.lower():
-            return not (
-                option in ours or _SBATCH_OURS.fullmatch(option) or ("gres" in ours and "gpu" in option)
-            )
-        return name in _CLUSTER_VARIABLES or not name.startswith(_INHERITED)
-
-    environment = {name: value for name, value in os.environ.items() if stays(name)}
-    # Jobs need this environment to find Python's libraries. So only the variables that this one assigns are kept.
-    if "=" in (exported := environment.pop("SBATCH_EXPORT", "")):
-        environment["SBATCH_EXPORT"] = "ALL," + re.sub(r"(?i)^(ALL|NONE|NIL),", "", exported)
-    return environment
+_UNLIMITED = 10**7  # Minutes, which is 19 years.
 
 
 def parse_minutes(text: str) -> int:
     """Converts a time limit to minutes. It may be in any of sbatch's forms, or like 90m, 12h or 2d."""
     if text.lower() in ("unlimited", "infinite"):
-        return UNLIMITED
+        return _UNLIMITED
     seconds = 0
     if match := re.fullmatch(r"(\d{1,6})([mhd])", text):
         seconds = int(match[1]) * {"m": 60, "h": 3600, "d": 86400}[match[2]]
@@ -69,6 +35,8 @@ def parse_minutes(text: str) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class SlurmOptions:
+    """Each field is the flag of `batch-rl launch` that has its name."""
+
     partition: str | None = None
     account: str | None = None
     time: str | None = None  # None: SBATCH_TIMELIMIT, or else a day.
@@ -80,50 +48,57 @@ class SlurmOptions:
     setup: Sequence[str] = ()  # Lines for the job script, which the shell runs as they are.
     sbatch: Sequence[str] = ()  # "name=value" or "name".
 
+    def __post_init__(self) -> None:
+        self.for_sbatch(num_envs=1)  # Refuses a slip before any job is planned.
+
     @property
     def runs_per_task(self) -> int:
         return self.runs_per_gpu * max(1, self.gpus)
 
-    def parameters(self, num_envs: int) -> dict[str, Any]:
-        """Checks the options, and returns them as keyword arguments for submitit's `SlurmExecutor`."""
-        extra: dict[str, Any] = {"requeue": True}
-        for option in self.sbatch:
-            name, equals, value = option.removeprefix("--").partition("=")
-            if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
-                raise UserError(
-                    f"Cannot read --sbatch={option!r}. Write it like --sbatch=qos=long or --sbatch=exclusive."
-                )
-            if name in _OURS:
-                raise UserError(f"The launcher sets sbatch's --{name} itself. Drop it from --sbatch.")
-            extra[name.replace("-", "_")] = value if equals else True
-        if self.mem and not re.fullmatch(r"\d+[KMGT]?B?", self.mem, re.IGNORECASE):
-            raise UserError(f"Cannot read --mem={self.mem}. Write it like 8G or 8000M.")
-        minutes = parse_minutes(self.time or os.environ.get("SBATCH_TIMELIMIT") or "24:00:00")
-        if minutes == UNLIMITED:
-            extra["time"] = "UNLIMITED"
-        memory = f"{(2 if self.gpus else 1) * 2 * self.runs_per_task * MEMORY_PER_RUN >> 20}M"
-        parameters = {
-            "job_name": "batch_rl",
-            "partition": self.partition,
-            "account": self.account,
-            "time": minutes,
-            "cpus_per_task": self.cpus
-            or self.runs_per_task * max(2, cores_needed(num_envs, gpu=self.gpus > 0)),
-            "gres": f"gpu:{self.gpus}" if self.gpus else None,
-            "mem": self.mem or (None if {"mem_per_cpu", "mem_per_gpu"} & set(extra) else memory),
-            "signal_delay_s": min(90, 15 * minutes),
-            "array_parallelism": self.max_parallel or 10_000,
-            "setup": list(self.setup),
-            "stderr_to_stdout": True,
-            "additional_parameters": extra,
-        }
-        parameters["srun_args"] = [
-            # From Slurm 22.05 on, srun no longer inherits this from sbatch.
-            f"--cpus-per-task={extra.get('cpus_per_task', parameters['cpus_per_task'])}",
-            # It does inherit sbatch's --export, and would then drop whatever the setup lines have set.
-            "--export=ALL",
-        ]
+    @property
+    def minutes(self) -> int:
+        return parse_minutes(self.time or os.environ.get("SBATCH_TIMELIMIT") or "24:00:00")
+
+    @property
+    def warning_seconds(self) -> int:
+        """How long before the time limit Slurm is to warn a task, so that it can stop its runs and requeue itself."""
+        return min(90, 15 * self.minutes)
+
+    def cpus_per_task(self, num_envs: int) -> int:
+        return self.cpus or self.runs_per_task * max(2, cores_needed(num_envs, gpu=self.gpus > 0))
+
+    def for_sbatch(self, num_envs: int) -> dict[str, str | int]:
+        """Checks the flags, and returns sbatch's options by their long names. One that takes no value is True."""
         for text in (self.partition, self.account, *self.sbatch):
             if text and not text.isprintable():
                 raise UserError(f"An sbatch option must be one line of text, not {text!r}.")
-        return {name: value for name, value in parameters.items() if value is not None}
+        if self.mem and not re.fullmatch(r"\d+[KMGT]?B?", self.mem, re.IGNORECASE):
+            raise UserError(f"Cannot read --mem={self.mem}. Write it like 8G or 8000M.")
+        extra = dict(map(_parse_option, self.sbatch))
+        memory = f"{(2 if self.gpus else 1) * 2 * self.runs_per_task * MEMORY_PER_RUN >> 20}M"
+        options: dict[str, str | int | None] = {
+            "job-name": "batch_rl",
+            "partition": self.partition,
+            "account": self.account,
+            "time": "UNLIMITED" if self.minutes == _UNLIMITED else self.minutes,
+            "nodes": 1,
+            "cpus-per-task": self.cpus_per_task(num_envs),
+            "gres": f"gpu:{self.gpus}" if self.gpus else None,
+            "mem": self.mem or (None if {"mem-per-cpu", "mem-per-gpu"} & set(extra) else memory),
+            "signal": f"USR2@{self.warning_seconds}",
+            "requeue": True,
+            "open-mode": "append",
+            **extra,
+        }
+        return {name: value for name, value in options.items() if value is not None}
+
+
+def _parse_option(text: str) -> tuple[str, str | bool]:
+    name, equals, value = text.removeprefix("--").partition("=")
+    if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
+        raise UserError(
+            f"Cannot read --sbatch={text!r}. Write it like --sbatch=qos=long or --sbatch=exclusive."
+        )
+    if name in _OURS:
+        raise UserError(f"The launcher sets sbatch's --{name} itself. Drop it from --sbatch.")
+    return name, value if equals else True

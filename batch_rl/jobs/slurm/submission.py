@@ -1,37 +1,28 @@
-"""Submits job arrays to Slurm from the login node, through submitit."""
+"""Writes job scripts for a launch's jobs, and submits them from the login node as job arrays."""
 
-import contextlib
-import os
+import json
 import re
 import shlex
 import shutil
 import sys
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from batch_rl.errors import UserError, require
+from batch_rl.console.templates import fill_template
+from batch_rl.errors import UserError
 from batch_rl.jobs._job import Job, read_record, update_record
-from batch_rl.jobs._local import mark_launched
 from batch_rl.jobs.slurm._task import Task
-from batch_rl.jobs.slurm.commands import ask, queued_jobs
-from batch_rl.jobs.slurm.options import SlurmOptions, clean_environment
-from batch_rl.usercode.modules import same_batch_rl
-
-_DEFAULT_ARRAY_SIZE = 1001  # Slurm's default MaxArraySize.
+from batch_rl.jobs.slurm.commands import ask, max_array_size, queued_jobs
+from batch_rl.jobs.slurm.options import SlurmOptions
+from batch_rl.storage.records import to_fields
+from batch_rl.usercode.modules import same_batch_rl, short_checksum
 
 
 def not_queued(jobs: Sequence[Job]) -> list[Job]:
     """Leaves out the jobs that an earlier launch has in Slurm's queue."""
-    ids = {job: read_record(job.folder).get("slurm_job") for job in jobs}
+    ids = {job: read_record(job.folder).slurm_job for job in jobs}
     queued = queued_jobs() if any(ids.values()) and shutil.which("squeue") else set()
     return [job for job in jobs if ids[job] not in queued]
-
-
-def _max_array_size() -> int:
-    config = ask("scontrol", "show", "config")[0] if shutil.which("scontrol") else ""
-    limits = re.findall(r"(?:^MaxArraySize *= *|\bmax_array_tasks=)(\d+)", config, re.M)
-    return max(1, min(map(int, limits), default=_DEFAULT_ARRAY_SIZE))
 
 
 class Submission:
@@ -40,88 +31,79 @@ class Submission:
     def __init__(
         self, root: Path, jobs: Sequence[Job], options: SlurmOptions, num_envs: int, max_retries: int
     ):
-        self._submitit = require("submitit", "slurm")
         if not str(root).isprintable() or re.search(r"[%\\'\"]", str(root)):
             raise UserError(
                 f"Slurm cannot log under {str(root)!r}. Choose a --root with no %, quote or backslash in it."
             )
-        self._folder, self._in_turn = root / ".slurm", options.max_parallel is not None
-        self._parameters = parameters = options.parameters(num_envs)
-        self._environment = {**clean_environment(parameters), **same_batch_rl()}
-        if "export" in parameters["additional_parameters"]:  # The job may then start without these.
-            exports = [f"export {name}={shlex.quote(value)}" for name, value in same_batch_rl().items()]
-            parameters["setup"] = [*exports, *parameters["setup"]]
-        size, usable = options.runs_per_task, 60 * parameters["time"] - parameters["signal_delay_s"]
+        self._folder, self._options = root / ".slurm", options
+        self._sbatch = options.for_sbatch(num_envs)
+        size, usable = options.runs_per_task, 60 * options.minutes - options.warning_seconds
         tasks = [
             Task(jobs[i : i + size], options.gpus, max_retries, usable) for i in range(0, len(jobs), size)
         ]
-        limit = _max_array_size()
-        self.arrays = [tasks[i : i + limit] for i in range(0, len(tasks), limit)]
+        limit = max_array_size()
+        self.arrays: dict[
+            Path, list[Task]
+        ] = {}  # By the file from which each array's nodes read their tasks.
+        self.frozen: dict[Path, str] = {}  # The text of those files, which must be written before `submit`.
+        for first in range(0, len(tasks), limit):
+            array = tasks[first : first + limit]
+            text = json.dumps(to_fields(array))
+            path = self._folder / f"tasks.{short_checksum(text.encode())}.json"
+            self.arrays[path], self.frozen[path] = array, text
 
     @property
     def script(self) -> str:
-        """The first array's job script. Submitit has no public way to show one without submitting it."""
-        count = len(self.arrays[0])
-        command = shlex.join([sys.executable, "-u", "-m", "submitit.core._submit", str(self._folder)])
-        return self._submitit.slurm.slurm._make_sbatch_string(
-            command, self._folder, map_count=count if count > 1 else None, **self._parameters
+        """The first array's job script."""
+        return self._script(next(iter(self.arrays)))
+
+    def _script(self, tasks_file: Path, after: str | None = None) -> str:
+        count, options = len(self.arrays[tasks_file]), dict(self._sbatch)
+        options["output"] = str(self._folder / f"{'%A_%a' if count > 1 else '%j'}_0_log.out")
+        if count > 1:  # One task is an ordinary job, since a cluster may allow no arrays.
+            options["array"] = f"0-{count - 1}%{min(count, self._options.max_parallel or count)}"
+        if after and self._options.max_parallel:  # Each array has its own cap, so they take turns.
+            options["dependency"] = f"afterany:{after}"
+        return fill_template(
+            "batch_rl.jobs.slurm",
+            "job.sh.j2",
+            shlex.quote,
+            options=options,
+            exports=same_batch_rl() if "export" in options else {},  # The job may then start without these.
+            setup=self._options.setup,
+            python=sys.executable,
+            tasks_file=tasks_file,
         )
 
     def check(self) -> bool:
         """Asks sbatch whether it would accept the script. Returns False if there is no sbatch to ask."""
-        if not shutil.which("sbatch"):
-            return False
-        if (
-            error := ask("sbatch", "--test-only", script=self.script, environment=self._environment)[1]
-        ) is not None:
-            raise UserError(f"sbatch refused the jobs: {error}")
-        return True
+        if found := shutil.which("sbatch"):
+            self._send(self.script, "--test-only")
+        return bool(found)
 
-    def submit(self, before: Callable[[], None]) -> list[str]:
-        """Submits the arrays and returns their ids. `before` is called first, once all local checks have passed."""
-        if not shutil.which("sbatch"):
-            raise UserError(
-                "There is no sbatch here. Launch from a Slurm login node, or drop --executor=slurm."
-            )
-        before()
+    def submit(self) -> list[str]:
+        """Submits the arrays, and returns their ids."""
         ids: list[str] = []
-        with _environment(self._environment):
-            for tasks in self.arrays:
-                # Each array has its own cap, so under --max_parallel they take turns.
-                ids.append(self._submit(tasks, after=ids[-1] if ids and self._in_turn else None))
+        for tasks_file, tasks in self.arrays.items():
+            jobs = [job for task in tasks for job in task.jobs]
+            for job in jobs:
+                job.mark_launched()
+            try:
+                answer = self._send(self._script(tasks_file, after=ids[-1] if ids else None))
+                if not (match := re.search(r"\bjob (\d+)", answer)):
+                    raise UserError(f"sbatch named no job in its answer, {answer!r}.")
+            except UserError as error:
+                for job in jobs:
+                    job.mark_failed(str(error))
+                raise
+            ids.append(match[1])
+            for number, task in enumerate(tasks):
+                for job in task.jobs:
+                    update_record(job.folder, slurm_job=f"{ids[-1]}_{number}" if len(tasks) > 1 else ids[-1])
         return ids
 
-    def _submit(self, tasks: Sequence[Task], after: str | None) -> str:
-        # Task.checkpoint decides when to give up, so submitit's own count of time-outs must never run out.
-        executor = self._submitit.SlurmExecutor(self._folder, max_num_timeout=10**9)
-        extra = self._parameters["additional_parameters"] | (
-            {"dependency": f"afterany:{after}"} if after else {}
-        )
-        executor.update_parameters(**{**self._parameters, "additional_parameters": extra})
-        jobs = [job for task in tasks for job in task.jobs]
-        for job in jobs:
-            mark_launched(job)
+    def _send(self, script: str, *flags: str) -> str:
         try:
-            submitted = executor.submit_array(tasks)
-        except self._submitit.core.utils.FailedJobError as error:
-            reason = f"sbatch refused the jobs: {' '.join(str(error).split())}"
-            for job in jobs:
-                update_record(job.folder, error=reason, error_time=time.time())
-            raise UserError(reason) from error
-        for task, handle in zip(tasks, submitted, strict=True):
-            for job in task.jobs:
-                update_record(job.folder, slurm_job=handle.job_id)
-        return submitted[0].job_id.partition("_")[0]
-
-
-@contextlib.contextmanager
-def _environment(variables: Mapping[str, str]) -> Iterator[None]:
-    """Replaces this process's environment during the block, since submitit passes it to sbatch and the jobs."""
-    before = dict(os.environ)
-    os.environ.clear()
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(before)
+            return ask("sbatch", *flags, script=script, options=self._sbatch)
+        except UserError as error:
+            raise UserError(f"sbatch refused the jobs: {error}") from None
