@@ -9,7 +9,7 @@ from batch_rl.console.wording import counted, format_bytes
 from batch_rl.errors import UserError
 from batch_rl.jobs.request import parse_seeds
 from batch_rl.publish.pull import Pull
-from batch_rl.publish.stores import Flaky, open_store
+from batch_rl.publish.stores import open_store
 from batch_rl.tools.rebuild import rebuild_runs
 
 
@@ -66,10 +66,7 @@ def run(flags: argparse.Namespace) -> None:
             f"{pull.root} has too little room. Free some, take fewer --games or --seeds, or pass --no_frames."
         )
     with ProgressBar() as bar:
-        try:
-            folders = [folder.root for folder in pull.fetch(bar.show)]
-        except Flaky as error:
-            raise UserError(f"{error} What has arrived is kept: run the same command to go on.") from error
+        folders = pull.fetch(bar.show)
         if flags.no_frames:
             say(f"{pull.root} has them all, without frames. `batch-rl rebuild` restores those.")
             return

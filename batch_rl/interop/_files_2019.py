@@ -1,5 +1,6 @@
 """Finds and reads the files of shards in the 2019 layout. What their rows mean is left to `_order_2019`."""
 
+import collections
 import gzip
 import math
 import re
@@ -157,18 +158,21 @@ def scan_shard(number: int, files: Files, spec: EnvironmentSpec, on_rows: Callab
             f"{len(reward):,} rewards and {len(terminal):,} terminals. A shard needs one of each in every row."
         )
     blanks: list[Array] = []
-    ends: list[Array] = []
+    last_frames: collections.deque[Array] = collections.deque(maxlen=2)
     for chunk in frame_chunks(files["observation"], spec, rows):
+        if not blanks:
+            first_frame = chunk[0].copy()  # A view would keep the whole chunk.
         blanks.append(np.logical_not(chunk.reshape(len(chunk), -1).any(axis=1)))
-        ends = [*(ends or chunk[:1]), *chunk[-2:]]
-        del ends[1:-2]
+        last_frames.extend(chunk[-2:])
         on_rows(sum(map(len, blanks)) / rows)
-    blank, padding, frames = np.concatenate(blanks), spec.stack_size - 1, np.array(ends)
+    blank, padding = np.concatenate(blanks), spec.stack_size - 1
     # A game's own black frames would hardly be just as many as the padding, or all come with action 0.
     is_padding = not blank[padding : padding + 1].all() or not action[:padding].any()
     begins = rows > padding and bool(blank[:padding].all() and not terminal[:padding].any() and is_padding)
     count = _read_count(files["add_count"])
-    return Scan(number, files, count, terminal != 0, blank, padding, begins, frames[0], frames[-2:])
+    return Scan(
+        number, files, count, terminal != 0, blank, padding, begins, first_frame, np.array(last_frames)
+    )
 
 
 def _read_count(path: Path) -> int | None:

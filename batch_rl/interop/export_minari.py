@@ -3,8 +3,9 @@
 import math
 import os
 import re
+import resource
 import shutil
-from collections.abc import Iterator
+from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,16 +14,18 @@ import numpy as np
 from batch_rl.console.wording import format_bytes
 from batch_rl.dataset.reader import Dataset, open_runs, step_index
 from batch_rl.errors import UserError, require
-from batch_rl.interop._minari_writer import write_episodes
 from batch_rl.publish.anonymous import without_absolute_paths
 from batch_rl.publish.export import OnShare, runs_to_export
 from batch_rl.sampling.views import Episode
 from batch_rl.storage.discovery import PathLike, full_path
 from batch_rl.storage.records import to_fields
 from batch_rl.storage.staged_folder import staged_folder
+from batch_rl.system.workers import Workers
 
 if TYPE_CHECKING:
     from minari.data_collector import EpisodeBuffer
+
+_PROBE_BYTES = 4 * 2**20  # More than HDF5 writes at once.
 
 
 def export_minari(
@@ -83,13 +86,32 @@ def _write_dataset(data: Dataset, folder: Path, name: str, on_progress: OnShare)
             "batch_rl_environment": to_fields(spec),
         }
     )
-
-    def buffers() -> Iterator["EpisodeBuffer"]:
+    with Workers(1) as writer:  # HDF5 crashes the process in which a write has failed.
+        writer.submit(_silence)
         for number, episode in enumerate(data.episodes):
-            yield _buffer(episode)
+            buffer = _buffer(episode)
+            try:
+                writer.submit(storage.update_episodes, [buffer]).result()
+            except Exception as error:
+                _raise_disk_error(storage.data_path / "main_data.hdf5")
+                died = "its process died. If the system killed it, free some memory and retry"
+                reason = died if isinstance(error, BrokenProcessPool) else " ".join(repr(error).split())[:200]
+                raise UserError(f"Minari could not write an episode: {reason}.") from error
             on_progress((number + 1) / data.num_episodes)
 
-    write_episodes(storage, buffers())
+
+def _silence() -> None:
+    """Keeps this process from leaving a core file, or the pages of errors that HDF5 prints as it fails."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
+
+def _raise_disk_error(path: Path) -> None:
+    """Raises the disk's own OSError, if it has one. HDF5 hides that in a long text, or crashes without a word."""
+    with path.open("ab") as file:
+        file.write(os.urandom(_PROBE_BYTES))
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def _check_room(data: Dataset, folder: Path) -> None:

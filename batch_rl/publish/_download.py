@@ -1,17 +1,20 @@
-"""Downloads files from a store. It goes on where a transfer broke off, and waits as long as a server asks."""
+"""Downloads files from a store. It goes on where a transfer broke off, and waits as long as a server asks.
+
+urllib3's retries would not do. They end once a reply's body has begun, wait in one thread only, and cover no bucket.
+"""
 
 import contextlib
 import hashlib
 import io
 import threading
 import time
-from typing import BinaryIO
 
 from batch_rl.console.output import say
 from batch_rl.console.wording import format_duration
 from batch_rl.errors import UserError
-from batch_rl.publish._index import INDEX, MAX_INDEX_BYTES, File
-from batch_rl.publish.stores import Flaky, Spoilt, Store
+from batch_rl.publish._index import INDEX, File, is_web_page
+from batch_rl.publish.stores import RestartError, Store, TransientError
+from batch_rl.storage.limits import MAX_JSON_BYTES
 
 _PAUSES = (0.5, 2.0)  # Seconds before each further try that has got no further than those before it.
 _MOST_WAITS = 8  # How often in a row a server may ask for a wait.
@@ -36,7 +39,7 @@ class Downloader:
         self.download(INDEX, None, out)
         return out.getvalue()
 
-    def download(self, name: str, expected: File | None, out: BinaryIO) -> None:
+    def download(self, name: str, expected: File | None, out: io.BufferedIOBase) -> None:
         """Completes a file in `out`, which may hold its beginning. Only the index has no `expected` checksum."""
         failures = waits = furthest = 0
         out.seek(0, io.SEEK_END)
@@ -45,8 +48,8 @@ class Downloader:
             try:
                 self._append(name, expected, out)
                 return
-            except Flaky as error:
-                if isinstance(error, Spoilt):
+            except TransientError as error:
+                if isinstance(error, RestartError):
                     out.truncate(out.seek(0))
                 if out.tell() > furthest:
                     failures, waits, furthest = 0, 0, out.tell()
@@ -59,8 +62,8 @@ class Downloader:
                 else:
                     raise
 
-    def _append(self, name: str, expected: File | None, out: BinaryIO) -> None:
-        most = expected.size if expected else MAX_INDEX_BYTES
+    def _append(self, name: str, expected: File | None, out: io.BufferedIOBase) -> None:
+        most = expected.size if expected else MAX_JSON_BYTES
         if out.tell() < most:
             with contextlib.closing(self._store.read(name, out.tell())) as chunks:
                 while out.tell() <= most and (chunk := next(chunks, b"")):
@@ -78,9 +81,9 @@ class Downloader:
         if self._stopped.wait(max(0, seconds)):
             raise UserError("The download was stopped.")
 
-    def _hold_off(self, error: Flaky, seconds: float) -> None:
+    def _hold_off(self, error: TransientError, seconds: float) -> None:
         if seconds > _LONGEST_WAIT:
-            raise Flaky(
+            raise TransientError(
                 f"{error} It asks for a wait of more than {_LONGEST_WAIT // 60} minutes, so try later."
             )
         with self._lock:
@@ -89,20 +92,20 @@ class Downloader:
             self._not_before = max(self._not_before, time.monotonic() + seconds)
 
 
-def _check(where: str, expected: File, out: BinaryIO) -> None:
-    size, digest = out.tell(), hashlib.sha256()
+def _check(where: str, expected: File, out: io.BufferedIOBase) -> None:
+    size = out.tell()
     out.seek(0)
-    is_page = out.read(1024).lstrip()[:1] == b"<"
+    is_page = is_web_page(out.read(1024))
     out.seek(0)
-    while chunk := out.read(2**20):
-        digest.update(chunk)
-    if (size, digest.hexdigest()) == (expected.size, expected.sha256):
+    if (hashlib.file_digest(out, "sha256").hexdigest(), size) == (expected.sha256, expected.size):
         return
     refused = f"{where} was refused"
     if is_page:
-        raise Spoilt(f"{refused}: the server sent a web page in its place, such as a login or error page.")
+        raise RestartError(
+            f"{refused}: the server sent a web page in its place, such as a login or error page."
+        )
     if size < expected.size:
-        raise Flaky(f"{refused}: it is shorter than the index's {expected.size:,} bytes.")
+        raise TransientError(f"{refused}: it is shorter than the index's {expected.size:,} bytes.")
     if size > expected.size:
-        raise Spoilt(f"{refused}: it is longer than the index's {expected.size:,} bytes.")
-    raise Spoilt(f"{refused}: its checksum is not the index's.")
+        raise RestartError(f"{refused}: it is longer than the index's {expected.size:,} bytes.")
+    raise RestartError(f"{refused}: its checksum is not the index's.")

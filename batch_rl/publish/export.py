@@ -1,18 +1,16 @@
 """Publishes runs without their frames, with an index and a dataset card, to a folder or to a store."""
 
-import hashlib
-import io
-import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from batch_rl.config.text import gin_text, split_gin_text
 from batch_rl.console.wording import counted, format_bytes
 from batch_rl.errors import UserError
+from batch_rl.publish import _archive
 from batch_rl.publish._card import SUBSET_WARNING, card_text, subset_of
-from batch_rl.publish._index import CARD, INDEX, File, PublishedRun, index_text, is_place, is_run_file
+from batch_rl.publish._index import CARD, INDEX, PLACE, RUN_FILE, File, PublishedRun, index_text, sha256_of
 from batch_rl.publish.anonymous import anonymous_manifest
-from batch_rl.publish.stores import Flaky, FolderStore, WritableStore, open_store
+from batch_rl.publish.stores import FolderStore, TransientError, WritableStore, open_store
 from batch_rl.storage.copies import copy_note, find_copies
 from batch_rl.storage.discovery import PathLike, find_data, named_folder
 from batch_rl.storage.files import parsing
@@ -51,7 +49,7 @@ def export_compact(
         raise UserError(f"{store.name} already holds an export, which is never replaced. Name a new place.")
     try:
         return lines + _write_export(places, store, store.name, True, on_progress)
-    except Flaky as error:
+    except TransientError as error:
         raise UserError(f"{error} Run the same command to go on.") from error
 
 
@@ -63,7 +61,7 @@ def _places(runs: Sequence[Run], root: Path) -> dict[str, Run]:
             raise UserError(
                 f"{folder.root} has no emulator states, so its frames could never be rebuilt. Use another format."
             )
-        if not is_place(place):
+        if not PLACE.fullmatch(place):
             raise UserError(
                 f"An index cannot list {place!r}. Rename it with only letters, digits, spaces and _-+=%,.()@ in it."
             )
@@ -103,12 +101,12 @@ def _write_export(
 
 def _write_run(store: WritableStore, place: str, run: Run, frame_bytes: int, pack: bool) -> PublishedRun:
     files = []
-    for name, data in [_packed(_contents(run))] if pack else _contents(run):
+    for name, data in [_archive.pack(_contents(run))] if pack else _contents(run):
         store.write((Path(place) / name).as_posix(), data)
-        if pack or is_run_file(name):
-            files.append(File(name, len(data), _sha256(data)))
+        if pack or RUN_FILE.fullmatch(name):
+            files.append(File(name, len(data), sha256_of(data)))
     _, manifest = run
-    checksum, game = _sha256(manifest_text(manifest).encode()), manifest.environment.game
+    checksum, game = sha256_of(manifest_text(manifest).encode()), manifest.environment.game
     return PublishedRun(place, game, manifest.seed, manifest.num_steps, frame_bytes, checksum, tuple(files))
 
 
@@ -127,21 +125,3 @@ def _contents(run: Run) -> Iterator[tuple[str, bytes]]:
         with parsing(path):
             data = written[path].encode() if path in written else path.read_bytes()
         yield path.relative_to(folder.root).as_posix(), data
-
-
-def _packed(contents: Iterator[tuple[str, bytes]]) -> tuple[str, bytes]:
-    """Returns an archive's name and bytes. It has no time stamps, so the same run gives the same archive.
-
-    It is named for its checksum, so a second try of an upload skips those that arrived and overwrites no others.
-    """
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        for name, data in contents:
-            if is_run_file(name):
-                archive.writestr(zipfile.ZipInfo(name), data)
-    whole = buffer.getvalue()
-    return f"run.{_sha256(whole)[:12]}.zip", whole
-
-
-def _sha256(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()

@@ -2,13 +2,11 @@
 
 import contextlib
 import functools
-import hashlib
 import math
 import multiprocessing
 import os
 import shutil
-import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from multiprocessing.pool import IMapIterator, ThreadPool
 from pathlib import Path
 
@@ -17,9 +15,10 @@ from batch_rl.console.wording import format_bytes, plain
 from batch_rl.dataset.games import find_game
 from batch_rl.dataset.writer import require_empty
 from batch_rl.errors import UserError
+from batch_rl.publish._archive import unpack
 from batch_rl.publish._download import Downloader
-from batch_rl.publish._index import INDEX, File, PublishedRun, is_run_file, parse_index
-from batch_rl.publish.stores import Store
+from batch_rl.publish._index import INDEX, File, PublishedRun, parse_index, sha256_of
+from batch_rl.publish.stores import Store, TransientError
 from batch_rl.storage.discovery import PathLike, full_path
 from batch_rl.storage.files import atomic_write, write_failed
 from batch_rl.storage.layout import RunFolder
@@ -48,37 +47,44 @@ class Pull:
             for file in files
         )
 
-    def folder(self, run: PublishedRun) -> RunFolder:
+    def _folder(self, run: PublishedRun) -> RunFolder:
         return RunFolder(self.root / run.place)
 
     def disk_bytes(self, frames: bool) -> int:
         """Returns how many more bytes the destination will hold, with or without the rebuilt `frames`."""
-        present = (path for run in self.runs for path in self.folder(run).replay_logs.glob("*observation*"))
+        present = (path for run in self.runs for path in self._folder(run).replay_logs.glob("*observation*"))
         lacking = sum(run.frame_bytes for run in self.runs) - sum(path.stat().st_size for path in present)
-        return self.download_bytes + frames * max(0, lacking)
+        return self.download_bytes + (max(0, lacking) if frames else 0)
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(next(path for path in (self.root, *self.root.parents) if path.exists())).free
 
-    def fetch(self, on_progress: OnProgress) -> Iterator[RunFolder]:
-        """Downloads each run in turn, and yields its folder once it has everything but the frames."""
-        for run, files in self._todo.items():
-            folder = self.folder(run)
-            with RunLock(folder):
-                # The manifest is first, so that a later pull knows the folder for its own.
-                first = [file for file in files if run.is_packed or file.name == folder.manifest.name]
-                self._download_all(run, first, on_progress)
-                if first and run.is_packed:
-                    self._unpack(run, self._partial(run, first[0]))
-                manifest = self._checked_manifest(run)
-                self._download_all(run, [file for file in files if file not in first], on_progress)
-                if lacking := _lacking_shard_files(folder, manifest):
-                    raise UserError(f"The export of {run.place} lacks {lacking[0].name}. Tell its publisher.")
-                if not folder.spare_manifest.exists():
-                    with atomic_write(folder, folder.spare_manifest) as spare:
-                        spare.write(folder.manifest.read_bytes())
-                shutil.rmtree(folder.downloads, ignore_errors=True)
-            yield folder
+    def fetch(self, on_progress: OnProgress) -> list[Path]:
+        """Downloads each run in turn. Returns their folders, which then have everything but the frames."""
+        try:
+            for run, files in self._todo.items():
+                with RunLock(self._folder(run)):
+                    self._fetch_run(run, files, on_progress)
+        except TransientError as error:
+            raise UserError(f"{error} What has arrived is kept: run the same command to go on.") from error
+        return [self._folder(run).root for run in self.runs]
+
+    def _fetch_run(self, run: PublishedRun, files: Sequence[File], on_progress: OnProgress) -> None:
+        folder = self._folder(run)
+        # The manifest is first, so that a later pull knows the folder for its own.
+        first = [file for file in files if run.is_packed or file.name == folder.manifest.name]
+        self._download_all(run, first, on_progress)
+        if first and run.is_packed:
+            unpack(self._partial(run, first[0]), folder, run.manifest_sha256, self._store.where(run.place))
+        manifest = self._checked_manifest(run)
+        self._download_all(run, [file for file in files if file not in first], on_progress)
+        missing = folder.missing_files(info.index for info in manifest.shards)
+        if lacking := [path.name for path in missing if "observation" not in path.name]:
+            raise UserError(f"The export of {run.place} lacks {lacking[0]}. Tell its publisher.")
+        if not folder.spare_manifest.exists():
+            with atomic_write(folder, folder.spare_manifest) as spare:
+                spare.write(folder.manifest.read_bytes())
+        shutil.rmtree(folder.downloads, ignore_errors=True)
 
     def _chosen(
         self, runs: list[PublishedRun], games: Sequence[str] | None, seeds: Sequence[int] | None
@@ -96,11 +102,11 @@ class Pull:
 
     def _lacking(self, run: PublishedRun) -> Sequence[File]:
         """Returns the files that are still to be fetched. Refuses a folder that holds anything but this run."""
-        folder = self.folder(run)
+        folder = self._folder(run)
         if not folder.manifest.exists():
             require_empty(folder)
             return run.files
-        if File.of(folder.manifest, "").sha256 != run.manifest_sha256:
+        if sha256_of(folder.manifest) != run.manifest_sha256:
             raise UserError(
                 f"{folder.root} holds another run than {self._store.where(run.place)}. Name a new folder."
             )
@@ -112,14 +118,14 @@ class Pull:
 
     def _partial(self, run: PublishedRun, file: File) -> Path:
         """Returns where a file is downloaded. The name has its checksum, so no other version is ever continued."""
-        return self.folder(run).downloads / f"{file.sha256[:16]}.{Path(file.name).name}"
+        return self._folder(run).downloads / f"{file.sha256[:16]}.{Path(file.name).name}"
 
     def _download_all(self, run: PublishedRun, files: Sequence[File], on_progress: OnProgress) -> None:
         """Downloads on several threads. Only this one installs files, so the others can be abandoned.
 
         A ThreadPoolExecutor would not do: Python waits for its threads at exit, however long a server is silent.
         """
-        folder = self.folder(run)
+        folder = self._folder(run)
         try:
             folder.downloads.mkdir(exist_ok=True)
             with ThreadPool(_THREADS) as pool:
@@ -149,35 +155,9 @@ class Pull:
             os.fsync(out.fileno())
         return file
 
-    def _unpack(self, run: PublishedRun, path: Path) -> None:
-        folder = self.folder(run)
-        try:
-            with zipfile.ZipFile(path) as archive:
-                members = sorted(
-                    archive.infolist(), key=lambda member: member.filename != folder.manifest.name
-                )
-                for member in members:
-                    if not is_run_file(member.filename) or member.compress_type != zipfile.ZIP_STORED:
-                        raise ValueError(f"{member.filename[:80]!r} is not a plain file of a run")
-                if sum(member.file_size for member in members) > path.stat().st_size:
-                    raise ValueError("its files are larger than it is")
-                if hashlib.sha256(archive.read(folder.manifest.name)).hexdigest() != run.manifest_sha256:
-                    raise ValueError("its manifest is not the index's")
-                for member in members:
-                    with (
-                        archive.open(member) as stream,
-                        atomic_write(folder, folder.staging / "member") as out,
-                    ):
-                        shutil.copyfileobj(stream, out)
-                    install(folder, folder.staging / "member", folder.root / member.filename)
-        except (zipfile.BadZipFile, ValueError, KeyError, RuntimeError, EOFError) as error:
-            raise UserError(f"The archive of {self._store.where(run.place)} was refused: {error}.") from error
-        finally:
-            path.unlink()
-
     def _checked_manifest(self, run: PublishedRun) -> Manifest:
         """Reads the fetched manifest, and checks it against the index, from which the user was shown the sizes."""
-        manifest = read_manifest(self.folder(run))
+        manifest = read_manifest(self._folder(run))
         spec = manifest.environment
         if (spec.game, manifest.seed, manifest.num_steps) != (run.game, run.seed, run.steps):
             raise UserError(
@@ -202,8 +182,3 @@ def _is_sound(folder: RunFolder) -> bool:
     except UserError:
         return False
     return True
-
-
-def _lacking_shard_files(folder: RunFolder, manifest: Manifest) -> list[Path]:
-    missing = folder.missing_files(info.index for info in manifest.shards)
-    return [path for path in missing if "observation" not in path.name]

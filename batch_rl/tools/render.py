@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from batch_rl.console.progress import OnProgress
 from batch_rl.dataset.reader import open_runs, read_runs
@@ -13,6 +14,13 @@ from batch_rl.tools._resimulate import resimulate
 from batch_rl.tools._video import write_video
 
 
+class Rendered(NamedTuple):
+    path: Path
+    steps: int
+    raw_return: float
+    mean_return: float  # Of the subset that the episode was taken from.
+
+
 def render_episode(
     path: PathLike,
     number: int,
@@ -20,8 +28,8 @@ def render_episode(
     max_steps: int | None,
     output: PathLike | None,
     on_progress: OnProgress,
-) -> tuple[Path, int, float, float]:
-    """Renders an episode of a subset. Returns the video's path, its steps, its return and the subset's mean return."""
+) -> Rendered:
+    """Renders an episode of a subset. The video has its first `max_steps` steps, or all of them."""
     data = open_runs(read_runs(path), need_frames=False).subset(subset)
     try:
         episode = data.episodes[number]
@@ -40,4 +48,4 @@ def render_episode(
             yield frame.rgb
 
     write_video(screens(), video)
-    return video, steps, episode.raw_return, float(data.returns.mean())
+    return Rendered(video, steps, episode.raw_return, float(data.returns.mean()))

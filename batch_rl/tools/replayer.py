@@ -1,15 +1,11 @@
 """Plays a run's episodes again on all cores, to check its frames or to rebuild them."""
 
 import collections
-import multiprocessing
-import os
-import signal
-import threading
-from collections.abc import Callable, Container, Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import AbstractContextManager
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -20,24 +16,21 @@ from batch_rl.sampling.index import Run
 from batch_rl.storage.discovery import PathLike, named_folder
 from batch_rl.storage.shard import Shard, StoredEpisode
 from batch_rl.system.machine import usable_cores
+from batch_rl.system.workers import Workers
 from batch_rl.tools._player import Replayed, Script, View, play_all, read_scripts
 from batch_rl.usercode.trust import ImportGuard
 
 _STEPS_PER_TASK = 10_000  # Loading a ROM costs about as much as 300 steps.
 
 OnSteps = Callable[[int], None]
-_Task = tuple[list[int], Future[tuple[list[Replayed], bytes]]]
 
 
-def _start_worker() -> None:
-    def end_with_parent() -> None:
-        parent = multiprocessing.parent_process()
-        assert parent
-        parent.join()
-        os._exit(1)
+class _Task(NamedTuple):
+    numbers: list[int]  # Of its episodes in their shard.
+    future: Future[tuple[list[Replayed], bytes]]
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=end_with_parent, daemon=True).start()
+    def logs(self) -> Iterator[tuple[int, Replayed]]:
+        return zip(self.numbers, self.future.result()[0], strict=True)
 
 
 def playing(run: Run, named: PathLike, trust: bool) -> AbstractContextManager[None]:
@@ -61,7 +54,7 @@ class Replayer:
         self.shards = [Shard(folder, manifest, info) for info in manifest.shards]
         self._spec = manifest.environment
         self._cores = usable_cores()
-        self._pool = ProcessPoolExecutor(self._cores, multiprocessing.get_context("spawn"), _start_worker)
+        self._workers = Workers(self._cores)
         self._played = 0  # How many shards were played to reach the states in `_next_starts`.
         self._next_starts: dict[int, bytes] = {}  # By emulator, in this ale-py's format.
 
@@ -69,7 +62,7 @@ class Replayer:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._pool.shutdown(cancel_futures=True)
+        self._workers.shutdown(cancel_futures=True)
 
     def episodes(self, shard: Shard, wanted: Container[int]) -> Iterator[tuple[int, Replayed]]:
         """Plays the `wanted` episodes of a shard again, and yields each one's number and log, in order."""
@@ -77,56 +70,47 @@ class Replayer:
         check_playable(self._spec)
         try:
             if scripts[0].start is not None:
-                yield from self._from_states([(i, script) for i, script in enumerate(scripts) if i in wanted])
+                yield from self._from_states({i: script for i, script in enumerate(scripts) if i in wanted})
                 return
             while self._played <= self.shards.index(shard):
                 logs = self._in_order(read_scripts(self.shards[self._played]))
                 self._played += 1
-            yield from ((i, log) for i, log in enumerate(logs) if i in wanted)
+            yield from ((i, logs[i]) for i in sorted(logs) if i in wanted)
         except BrokenProcessPool:
             raise UserError(
                 "An emulator process died. If the system killed it, free some memory and retry."
             ) from None
 
-    def _submit(self, scripts: Sequence[Script]) -> Future[tuple[list[Replayed], bytes]]:
-        """Submits scripts with SIGINT blocked, so Ctrl-C cannot hit a new worker before it ignores that signal."""
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-        try:
-            return self._pool.submit(play_all, self._spec, scripts, self._view)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    def _submit(self, scripts: Mapping[int, Script]) -> _Task:
+        return _Task(
+            list(scripts), self._workers.submit(play_all, self._spec, list(scripts.values()), self._view)
+        )
 
-    def _from_states(self, scripts: Sequence[tuple[int, Script]]) -> Iterator[tuple[int, Replayed]]:
-        steps = np.cumsum([len(script.actions) for _, script in scripts])
-        per_task = min(_STEPS_PER_TASK, steps.max(initial=0) // self._cores + 1)
+    def _from_states(self, scripts: Mapping[int, Script]) -> Iterator[tuple[int, Replayed]]:
+        """Plays episodes from their own start states, in tasks of about equal length, a few ahead of the caller."""
+        numbers, steps = (
+            np.array(list(scripts)),
+            np.cumsum([len(script.actions) for script in scripts.values()]),
+        )
+        tasks = steps // min(_STEPS_PER_TASK, steps.max(initial=0) // self._cores + 1)
         running: collections.deque[_Task] = collections.deque()
-        for task in np.unique(steps // per_task):
-            chunk = [scripts[i] for i in np.flatnonzero(steps // per_task == task).tolist()]
-            running.append(
-                (
-                    [i for i, _ in chunk],
-                    self._submit([s for _, s in chunk]),
-                )
-            )
+        for task in np.unique(tasks):
+            running.append(self._submit({i: scripts[i] for i in numbers[tasks == task].tolist()}))
             if len(running) > 2 * self._cores:
-                yield from _numbered(running.popleft())
-        for task in running:
-            yield from _numbered(task)
+                yield from running.popleft().logs()
+        for waiting in running:
+            yield from waiting.logs()
 
-    def _in_order(self, scripts: Sequence[Script]) -> list[Replayed]:
-        tasks: dict[int, _Task] = {}
-        for emulator in sorted({script.emulator for script in scripts}):
-            numbers = [i for i, script in enumerate(scripts) if script.emulator == emulator]
-            first, *rest = (scripts[i] for i in numbers)
-            chain = [first._replace(start=first.start or self._next_starts.get(emulator)), *rest]
-            tasks[emulator] = numbers, self._submit(chain)
-        self._next_starts.update({emulator: future.result()[1] for emulator, (_, future) in tasks.items()})
-        logs = dict(pair for task in tasks.values() for pair in _numbered(task))
-        return [logs[number] for number in sorted(logs)]
-
-
-def _numbered(task: _Task) -> Iterator[tuple[int, Replayed]]:
-    return zip(task[0], task[1].result()[0], strict=True)
+    def _in_order(self, scripts: Sequence[Script]) -> dict[int, Replayed]:
+        """Plays a whole shard, with each emulator going on from where the shard before left it."""
+        chains: dict[int, dict[int, Script]] = collections.defaultdict(dict)
+        for number, script in enumerate(scripts):
+            chain = chains[script.emulator]
+            start = script.start or (None if chain else self._next_starts.get(script.emulator))
+            chain[number] = script._replace(start=start)
+        tasks = {emulator: self._submit(chain) for emulator, chain in chains.items()}
+        self._next_starts |= {emulator: task.future.result()[1] for emulator, task in tasks.items()}
+        return dict(pair for task in tasks.values() for pair in task.logs())
 
 
 def difference(log: Replayed, stored: StoredEpisode, *, frames: bool) -> str | None:

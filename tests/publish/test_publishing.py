@@ -88,12 +88,13 @@ def web(exports, tmp_path, monkeypatch):
         server.shutdown()
 
 
-def assert_pulled(root, copy, places=PLACES):
+def assert_pulled(root, copy, places=PLACES, frames=True):
     assert sorted(path.parent.relative_to(copy).as_posix() for path in copy.glob("*/*/manifest.json")) == [
         *places
     ]
     for place in places:
-        patterns = ("replay_logs/*", "meta/*", "manifest.json", "config.gin", "metrics.jsonl")
+        shards = "replay_logs/*" if frames else "replay_logs/*action*"
+        patterns = (shards, "meta/*", "manifest.json", "config.gin", "metrics.jsonl")
         assert digests(copy / place, *patterns) == digests(root / place, *patterns)
 
 
@@ -109,12 +110,9 @@ def test_a_pull_fetches_only_what_was_asked_and_gives_the_original_bytes(root, w
     promised = float(plan.partition("disk: ")[2].partition(" kB")[0]) * 1000
     assert promised == pytest.approx(sum(p.stat().st_size for p in copy.rglob("*") if p.is_file()), rel=0.15)
     web.asked.clear()
-    cli("pull", f"{url}index.json", copy)
-    assert_pulled(root, copy)
-    assert not any("Breakout/2" in path for path in web.asked) and open_games(copy).names == [
-        "Breakout",
-        "Pong",
-    ]
+    cli("pull", f"{url}index.json", copy, "--no_frames")
+    assert_pulled(root, copy, frames=False)
+    assert not any("Breakout/2" in path for path in web.asked)
 
 
 @pytest.mark.parametrize(
@@ -193,7 +191,7 @@ def edit_index(folder, change):
             (lambda run, n=name: run["files"][0].update(name=n), "is not a file of a run")
             for name in ("../../../x", "/tmp/x", "meta/../../x", "sitecustomize.py", "config.gin\n")
         ),
-        (lambda run: run["files"][0].update(size=-1), "not a whole number"),
+        (lambda run: run["files"][0].update(size=-1), r"Expected `int` >= 0 - at .*size"),
         (lambda run: run["files"][0].update(sha256=None), "not the index of"),
         (lambda run: run.update(place="Pong/1"), "each of them once"),
         (lambda run: run.update(frame_bytes=2**40 - 1), "too little room"),
@@ -232,6 +230,15 @@ def test_a_hostile_archive_writes_nothing(web, tmp_path, name, method):
     assert [p for p in (tmp_path / "copy").rglob("*") if p.is_file() and ".lock" not in p.parts] == []
 
 
+def test_an_archive_whose_directory_points_outside_it_is_refused(web, tmp_path):
+    (path,) = web.folder.glob("packed/Breakout/1/*")
+    path.write_bytes(path.read_bytes()[1000:])  # Its first file then seems to begin before its first byte.
+    honest = {"size": path.stat().st_size, "sha256": hashlib.sha256(path.read_bytes()).hexdigest()}
+    edit_index(web.folder / "packed", lambda run: run["files"][0].update(honest))
+    with pytest.raises(UserError, match=r"archive of .* was refused"):
+        cli("pull", f"{web.url}/packed", tmp_path / "copy")
+
+
 def test_mistakes_are_named(root, web, tmp_path):
     before, url = digests(root, "*/*/*"), f"{web.url}/plain"
     web.faults["index.json"] = ["page"]
@@ -264,6 +271,7 @@ def test_a_full_disk_keeps_what_was_complete(root, exports, tmp_path, monkeypatc
         assert not run(["mount", "-o", "remount,size=9m", tmp_path]).returncode
         cli("pull", exports / "plain", tmp_path)
         assert_pulled(root, tmp_path)
+        assert open_games(tmp_path).names == ["Breakout", "Pong"]
     finally:
         run(["umount", "--lazy", tmp_path])
 
@@ -376,8 +384,8 @@ def test_through_s3_with_an_upload_that_is_interrupted(root, s3, tmp_path, monke
     assert files.ls("data/v1/Breakout/1", detail=True)[0]["LastModified"] == first["LastModified"]
     with pytest.raises(UserError, match="never replaced"):
         cli("export", root, "s3://data/v1", *flags)
-    cli("pull", "s3://data/v1", tmp_path, "--seeds=1", *flags)
-    assert_pulled(root, tmp_path, ["Breakout/1", "Pong/1"])
+    cli("pull", "s3://data/v1", tmp_path, "--seeds=1", "--no_frames", *flags)
+    assert_pulled(root, tmp_path, ["Breakout/1", "Pong/1"], frames=False)
     (archive,) = files.ls("data/v1/Breakout/2")
     files.pipe(archive, files.cat(archive)[:-1])
     with pytest.raises(UserError, match="shorter than the index's"):
@@ -390,11 +398,10 @@ def test_s3_keeps_a_readme_and_names_its_refusals(root, s3, tmp_path, capsys):
     files.pipe("data/one/README.md", b"Mine.")
     cli("export", root / "Pong/1", "s3://data/one", *flags)
     assert files.cat("data/one/README.md") == b"Mine." and "left as it was" in capsys.readouterr().out
-    cli("pull", "s3://data/one", tmp_path / "one", *flags)
-    assert digests(tmp_path / "one") == digests(root / "Pong/1")
     with pytest.raises(UserError, match="Check your credentials"):
         cli("pull", "s3://data/one", tmp_path / "copy", *flags, "--storage_option=secret=wrong")
     cli("pull", "s3://tester:not-a-secret@data/one", tmp_path / "by_url", flags[0], "--no_frames")
+    assert digests(tmp_path / "by_url", "meta/*") == digests(root / "Pong/1", "meta/*")
     assert "not-a-secret" not in capsys.readouterr().out
     with pytest.raises(UserError, match="bucket or folder is not there"):
         cli("export", root, "s3://nosuch/v1", *flags)

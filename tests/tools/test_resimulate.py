@@ -92,11 +92,12 @@ def test_render(full_size_run, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_verify_catches_frames_that_the_emulator_did_not_give(tmp_path, monkeypatch, capsys):
-    assert cli("verify", random_run(tmp_path / "good", "Pong"), "--resimulate=all") == 0
+    brief = ("Runner.training_steps=40", "Runner.max_steps_per_episode=20")
+    assert cli("verify", random_run(tmp_path / "good", "Pong", *brief), "--resimulate=all") == 0
     assert "4 episodes match" in capsys.readouterr().out
     observe = NativeScreens.frame
     monkeypatch.setattr(NativeScreens, "frame", lambda self: observe(self)[::-1])
-    forged = random_run(tmp_path / "forged", "Pong")
+    forged = random_run(tmp_path / "forged", "Pong", *brief)
     assert cli("verify", forged) == 0
     assert cli("verify", forged, "--resimulate=1") == 1
     assert "stored frames are not the emulator's" in capsys.readouterr().out

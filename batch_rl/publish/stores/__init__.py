@@ -10,13 +10,13 @@ from urllib.parse import unquote
 from batch_rl.console.address import parse_address, refuse_mistyped_url
 from batch_rl.errors import UserError
 from batch_rl.publish._index import CARD, INDEX
-from batch_rl.publish.stores._base import Flaky, FolderStore, Spoilt, Store, WritableStore
+from batch_rl.publish.stores._base import FolderStore, RestartError, Store, TransientError, WritableStore
 from batch_rl.publish.stores._fsspec import FsspecStore
 from batch_rl.publish.stores._hub import HubStore, hub_folder
 from batch_rl.publish.stores._web import WebStore
 from batch_rl.storage.discovery import full_path
 
-__all__ = ["Flaky", "FolderStore", "Spoilt", "Store", "WritableStore", "open_store"]
+__all__ = ["FolderStore", "RestartError", "Store", "TransientError", "WritableStore", "open_store"]
 
 _OWN_FILE = re.compile(rf"/({re.escape(INDEX)}|{re.escape(CARD)})$")
 _SECRET_OPTION = re.compile("key|secret|token|pass|credential|sig|connection", re.IGNORECASE)

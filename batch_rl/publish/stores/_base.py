@@ -15,17 +15,19 @@ _MOST_REASON_CHARACTERS = 600
 Chunks = Generator[bytes, None, None]
 
 
-class Flaky(UserError):
+class TransientError(UserError):
     """A transfer failed in a way that another try may not."""
 
-    wait: float | None = None  # The seconds for which the server asked to be left alone.
+    def __init__(self, message: str, wait: float | None = None):
+        super().__init__(message)
+        self.wait = wait  # The seconds for which the server asked to be left alone.
 
 
-class Spoilt(Flaky):
+class RestartError(TransientError):
     """The bytes so far cannot be continued, so the next try must begin the file again."""
 
 
-class Missing(UserError):
+class NotFound(UserError):
     """The store was reached, and has no such file."""
 
 
@@ -52,7 +54,7 @@ class Store(abc.ABC):
             with contextlib.closing(self.read(name)) as chunks:
                 while len(data) < size and (chunk := next(chunks, b"")):
                     data += chunk
-        except Missing:
+        except NotFound:
             return None
         return data[:size]
 
@@ -64,26 +66,27 @@ class Store(abc.ABC):
 
     @contextlib.contextmanager
     def _failing(self, verb: str, name: str) -> Iterator[None]:
-        """Turns any exception into a UserError, or `Flaky` if a retry may help. The libraries share no base class."""
+        """Turns any exception into the UserError that `_explain` picks, since the libraries share no base class."""
         try:
             yield
         except UserError:
             raise
         except Exception as error:
-            kind, reason = self._explain(error, verb)
-            # The library's own exception may hold the whole URL, so a traceback must not show it.
-            raise kind(f"Could not {verb} {self.where(name)}: {reason}.") from None
+            failure = self._explain(error, verb)
+            failure.args = (f"Could not {verb} {self.where(name)}: {failure}.",)
+            raise failure from None  # The library's own exception may hold the whole URL.
 
-    def _explain(self, error: Exception, verb: str) -> tuple[type[UserError], str]:
-        """Returns the kind of failure that a library's exception stands for, and its reason in words."""
+    def _explain(self, error: Exception, verb: str) -> UserError:
+        """Returns the kind of failure that a library's exception stands for. Its message is only the reason."""
         if isinstance(error, FileNotFoundError) and verb == "read":
-            return Missing, "it is not there"
+            return NotFound("it is not there")
         is_lasting = isinstance(error, FileNotFoundError | NotADirectoryError | PermissionError | ValueError)
-        return UserError if is_lasting else Flaky, self._quoted(str(error)) or type(error).__name__
+        return (UserError if is_lasting else TransientError)(self._quoted(error))
 
-    def _quoted(self, text: str) -> str:
+    def _quoted(self, said: object) -> str:
         """Returns a library's or a server's own words, on one line and without secrets."""
-        return " ".join(without_secrets(text, self._secrets).split())[:_MOST_REASON_CHARACTERS].rstrip(".")
+        words = without_secrets(str(said), self._secrets).split()
+        return " ".join(words)[:_MOST_REASON_CHARACTERS].rstrip(".") or type(said).__name__
 
 
 class WritableStore(Store):

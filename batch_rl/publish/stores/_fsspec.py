@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from batch_rl.console.address import Address
 from batch_rl.errors import UserError, require
-from batch_rl.publish.stores._base import Chunks, Flaky, WritableStore
+from batch_rl.publish.stores._base import Chunks, TransientError, WritableStore
 
 _LIBRARIES = {
     "s3": ("s3fs", "s3"),
@@ -51,7 +51,7 @@ class FsspecStore(WritableStore):
                 self._files.makedirs(target.rpartition("/")[0], exist_ok=True)
             self._files.pipe_file(target, data)
         if (size := self._size(name)) != len(data):
-            raise Flaky(f"{self.where(name)} has {size} bytes after its upload, not {len(data)}.")
+            raise TransientError(f"{self.where(name)} has {size} bytes after its upload, not {len(data)}.")
 
     def _size(self, name: str) -> int | None:
         """Returns a file's size, or None if it is absent. Unlike fsspec's `exists`, it raises if a request fails."""
@@ -59,13 +59,12 @@ class FsspecStore(WritableStore):
             return int(self._files.info(f"{self._root}/{name}")["size"])
         return None
 
-    def _explain(self, error: Exception, verb: str) -> tuple[type[UserError], str]:
-        kind, reason = super()._explain(error, verb)
+    def _explain(self, error: Exception, verb: str) -> UserError:
+        failure = super()._explain(error, verb)
         if isinstance(error, FileNotFoundError) and verb != "read":
-            return kind, f"its bucket or folder is not there ({reason})"
-        if isinstance(error, PermissionError) or "credential" in reason.lower():
-            return (
-                UserError,
-                f"{reason}. Check your credentials. A public bucket needs --storage_option=anon=true",
+            return UserError(f"its bucket or folder is not there ({failure})")
+        if isinstance(error, PermissionError) or "credential" in str(failure).lower():
+            return UserError(
+                f"{failure}. Check your credentials. A public bucket needs --storage_option=anon=true"
             )
-        return kind, reason
+        return failure

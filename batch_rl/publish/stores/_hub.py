@@ -10,7 +10,7 @@ import requests
 
 from batch_rl.console.address import Address, parse_address
 from batch_rl.errors import UserError, require
-from batch_rl.publish.stores._base import Flaky, WritableStore
+from batch_rl.publish.stores._base import TransientError, WritableStore
 from batch_rl.publish.stores._web import WebStore
 
 if TYPE_CHECKING:
@@ -127,43 +127,38 @@ class HubStore(WebStore, WritableStore):
                     revision=folder.revision,
                 )
 
-    def _refusal(self, name: str, reply: requests.Response) -> UserError:
+    def _refusal(self, reply: requests.Response) -> UserError:
         code, repository = reply.headers.get("X-Error-Code"), self._folder.id
         if code == "GatedRepo":
             then = "wait until its owner grants it" if self._token else _LOG_IN
             page = parse_address(f"{self._folder.endpoint}/{self._folder.repository}")
-            reason = f"{repository} is gated. Ask for access at {page} and {then}"
-        elif code == "RevisionNotFound":
-            reason = f"{repository} has no branch or revision '{self._folder.revision}'"
-        elif code == "RepoNotFound" or reply.status_code == 401:
-            whose = (
-                "The token that was sent cannot read it. With one that can,"
-                if self._token
-                else "If it is private,"
+            return UserError(f"{repository} is gated. Ask for access at {page} and {then}")
+        if code == "RevisionNotFound":
+            return UserError(f"{repository} has no branch or revision '{self._folder.revision}'")
+        if code == "RepoNotFound" or reply.status_code == 401:
+            advice = f"If it is private, {_LOG_IN}"
+            if self._token:
+                advice = f"The token that was sent cannot read it. With one that can, {_LOG_IN}"
+            return UserError(
+                f"{repository} is private, or does not exist. {advice}. To export, create it first"
             )
-            reason = (
-                f"{repository} is private, or does not exist. {whose} {_LOG_IN}. To export, create it first"
-            )
-        elif reply.status_code == 403 and self._wait_asked(reply) is None:
+        if reply.status_code == 403 and self._wait_asked(reply) is None:
             said = self._quoted(reply.headers.get("X-Error-Message", "Forbidden"))
-            reason = f"the Hub refused ({said}). With a token that may read it, {_LOG_IN}"
-        else:
-            return super()._refusal(name, reply)
-        return UserError(f"Could not read {self.name}: {reason}.")
+            return UserError(f"the Hub refused ({said}). With a token that may read it, {_LOG_IN}")
+        return super()._refusal(reply)
 
     def _wait_asked(self, reply: requests.Response) -> float | None:
         """Also reads the Hub's own header, which says in how many seconds a spent quota is renewed."""
         spent = re.search(r"\br=0;\s*t=(\d+)", reply.headers.get("RateLimit", ""))
         return float(spent[1]) if spent and reply.status_code == 429 else super()._wait_asked(reply)
 
-    def _explain(self, error: Exception, verb: str) -> tuple[type[UserError], str]:
+    def _explain(self, error: Exception, verb: str) -> UserError:
         if verb == "read":
             return super()._explain(error, verb)
         reply = getattr(error, "response", None)
-        if reply is not None and reply.status_code in (401, 403):
-            said = self._quoted(getattr(error, "server_message", None) or str(reply.status_code))
-            return (
-                UserError,
-                f"the Hub refused ({said}). With a token that may write to {self._folder.id}, {_LOG_IN}",
-            )
-        return Flaky, self._quoted(str(error)) or type(error).__name__
+        if reply is None or reply.status_code not in (401, 403):
+            return TransientError(self._quoted(error))
+        said = self._quoted(getattr(error, "server_message", None) or reply.status_code)
+        return UserError(
+            f"the Hub refused ({said}). With a token that may write to {self._folder.id}, {_LOG_IN}"
+        )

@@ -13,7 +13,7 @@ import urllib3
 
 from batch_rl.console.address import Address
 from batch_rl.errors import UserError
-from batch_rl.publish.stores._base import CHUNK_BYTES, Chunks, Flaky, Missing, Spoilt, Store
+from batch_rl.publish.stores._base import CHUNK_BYTES, Chunks, NotFound, RestartError, Store, TransientError
 from batch_rl.system.machine import library_versions
 
 
@@ -47,60 +47,53 @@ class WebStore(Store):
         ):
             if start and reply.status_code == http.HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
                 return
-            if not reply.ok:
-                raise self._refusal(name, reply)
+            reply.raise_for_status()
             # A server may ignore the range, and send the whole file.
             part = re.match(r"bytes (\d+)-", reply.headers.get("Content-Range", ""))
             position = int(part[1]) if part else 0
             # Some servers compress unasked. Others call a .gz file's own compression an encoding.
             is_encoded = "gzip" in reply.headers.get("Content-Encoding", "") and not name.endswith(".gz")
             if position > start or (position and is_encoded):
-                raise Spoilt(f"Could not read {self.where(name)}: the server sent another part of it.")
+                raise RestartError(f"Could not read {self.where(name)}: the server sent another part of it.")
             while chunk := reply.raw.read1(CHUNK_BYTES, decode_content=is_encoded):
                 if wanted := chunk[max(0, start - position) :]:
                     yield wanted
                 position += len(chunk)
 
-    def _refusal(self, name: str, reply: requests.Response) -> UserError:
-        status, cause = reply.status_code, f"Could not read {self.where(name)}"
+    def _explain(self, error: Exception, verb: str) -> UserError:
+        if isinstance(error, requests.HTTPError) and error.response is not None:
+            return self._refusal(error.response)
+        causes: list[BaseException] = [error]  # The innermost is the plainest.
+        while inner := causes[-1].__cause__ or causes[-1].__context__:
+            causes.append(inner)
+        if isinstance(causes[-1], TimeoutError):
+            return TransientError(f"the server sent nothing for {self._timeout:g} seconds")
+        if any(isinstance(cause, http.client.IncompleteRead) for cause in causes):
+            return TransientError("the reply was cut off")
+        if isinstance(causes[-1], ssl.SSLCertVerificationError):
+            reason = f"its certificate was refused ({self._quoted(causes[-1].verify_message)})"
+            return UserError(f"{reason}. To trust another authority, set SSL_CERT_FILE")
+        is_lasting = isinstance(error, ValueError | requests.TooManyRedirects)
+        return (UserError if is_lasting else TransientError)(self._quoted(causes[-1]))
+
+    def _refusal(self, reply: requests.Response) -> UserError:
+        status, wait = reply.status_code, self._wait_asked(reply)
+        reason = f"the server answered {status} {http.client.responses.get(status, 'with an error')}"
         if status == 404:
-            return Missing(f"{cause}: it is not there.")
-        text = f"{cause}: the server answered {status} {http.client.responses.get(status, 'with an error')}."
-        wait = self._wait_asked(reply)
+            return NotFound("it is not there")
         if status in (408, 429) or status >= 500 or wait is not None:
-            failure = Flaky(text)
-            failure.wait = wait
-            return failure
+            return TransientError(reason, wait)
         if status not in (401, 403):
-            return UserError(text)
+            return UserError(reason)
         if self._address.query:
-            return UserError(
-                f"{text} The URL's signature may have expired, or may not cover every file of the folder."
-            )
-        if self._address.login:
-            return UserError(f"{text} Check the user name and the password.")
-        return UserError(
-            f"{text} If it needs a log-in, put that in ~/.netrc, or write https://USER:PASSWORD@HOST/."
-        )
+            advice = "The URL's signature may have expired, or may not cover every file of the folder"
+        elif self._address.login:
+            advice = "Check the user name and the password"
+        else:
+            advice = "If it needs a log-in, put that in ~/.netrc, or write https://USER:PASSWORD@HOST/"
+        return UserError(f"{reason}. {advice}")
 
     def _wait_asked(self, reply: requests.Response) -> float | None:
         with contextlib.suppress(urllib3.exceptions.InvalidHeader, ValueError):
             return urllib3.Retry().get_retry_after(reply.raw)
         return None
-
-    def _explain(self, error: Exception, verb: str) -> tuple[type[UserError], str]:
-        causes: list[BaseException] = [error]  # The innermost is the plainest.
-        while inner := causes[-1].__cause__ or causes[-1].__context__:
-            causes.append(inner)
-        if isinstance(causes[-1], TimeoutError):
-            return Flaky, f"the server sent nothing for {self._timeout:g} seconds"
-        if any(isinstance(cause, http.client.IncompleteRead) for cause in causes):
-            return Flaky, "the reply was cut off"
-        if isinstance(causes[-1], ssl.SSLCertVerificationError):
-            reason = self._quoted(causes[-1].verify_message)
-            return (
-                UserError,
-                f"its certificate was refused ({reason}). To trust another authority, set SSL_CERT_FILE",
-            )
-        is_lasting = isinstance(error, ValueError | requests.TooManyRedirects)
-        return UserError if is_lasting else Flaky, self._quoted(str(causes[-1])) or type(error).__name__
