@@ -1,12 +1,13 @@
 """Checks that the working tree keeps the promises of a release: compare_release.py 2af693c
 
-It has five parts, and exits with 1 if any of them finds a difference.
+It has six parts, and exits with 1 if any of them finds a difference.
 
   names    Every public function, class, argument, command and flag of the release is still there.
   configs  The release's gin files and gin names, old ones included, still mean the same settings.
   bytes    A small matrix of runs writes the same shards, and to within rounding the same weights and losses.
   resume   The release's unfinished runs continue to that same result.
   reading  Seeded batches, sequences, subsets and episodes are the same bytes, however the data is opened.
+  playing  Evaluation, collecting, PQN and random play give the same scores and shards.
 """
 
 import argparse
@@ -20,7 +21,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from release import configs, matrix, names, reading
+from release import configs, matrix, names, playing, reading
 
 HERE = Path(__file__).absolute().parent
 
@@ -51,10 +52,13 @@ class Tree:
         """Runs commands of the form [module, *flags]. Returns the `status` and `output` of each."""
         return self.ask("results", commands)
 
-    def run_or_exit(self, commands: dict[str, list[str]]) -> None:
-        for name, result in self.run(commands).items():
+    def run_or_exit(self, commands: dict[str, list[str]]) -> dict[str, str]:
+        """Runs commands that must succeed. Returns the output of each."""
+        results = self.run(commands)
+        for name, result in results.items():
             if result["status"]:
                 sys.exit(f"The run '{name}' failed with {self.source}:\n{result['output']}")
+        return {name: result["output"] for name, result in results.items()}
 
 
 Finding = tuple[str, list[str]]  # What was checked, and the problems with it.
@@ -97,8 +101,16 @@ def check_reading(release: Tree, current: Tree) -> Iterator[Finding]:
     yield from reading.compare(*(tree.ask("checksums", module="reading") for tree in (release, current)))
 
 
+def check_playing(release: Tree, current: Tree) -> Iterator[Finding]:
+    release.run_or_exit(playing.policy_commands())
+    cases, trees = playing.cases(release.source), {"played-then": release, "played-now": current}
+    printed = {folder: tree.run_or_exit(playing.commands(folder, cases)) for folder, tree in trees.items()}
+    for name in cases:
+        yield playing.compare(release.scratch, name, {folder: printed[folder][name] for folder in trees})
+
+
 def main() -> int:
-    everything = ["names", "configs", "bytes", "resume", "reading"]
+    everything = ["names", "configs", "bytes", "resume", "reading", "playing"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("commit", help="the release")
     parser.add_argument("--parts", nargs="+", choices=everything, default=everything)
@@ -120,6 +132,7 @@ def main() -> int:
             check_configs(*trees) if "configs" in flags.parts else (),
             check_runs(*trees, flags.parts) if {"bytes", "resume"} & set(flags.parts) else (),
             check_reading(*trees) if "reading" in flags.parts else (),
+            check_playing(*trees) if "playing" in flags.parts else (),
         ]
         for subject, problems in (finding for check in checks for finding in check):
             print(f"{'DIFFERENT' if problems else 'same':10}{subject}", *problems, sep="\n    ", flush=True)
