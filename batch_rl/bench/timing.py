@@ -20,8 +20,7 @@ from batch_rl.config.unread import refuse_unread
 from batch_rl.console.progress import OnProgress
 from batch_rl.jobs.cost import random_play
 from batch_rl.play.evaluation import Evaluation
-from batch_rl.play.stopwatch import Stopwatch
-from batch_rl.play.streams import Stream, random_stream
+from batch_rl.play.randomness import Stream, random_stream
 from batch_rl.replay.source import BatchSource
 from batch_rl.replay.uniform import UniformReplay
 from batch_rl.runs.platform import describe_platform
@@ -31,7 +30,7 @@ from batch_rl.storage.episode import EpisodeLog
 from batch_rl.system.signals import StopFlag
 from batch_rl.training.offline import OfflineTrainer
 from batch_rl.training.run import build_trainer, environment_code, print_header
-from batch_rl.training.trainer import Trainer
+from batch_rl.training.trainer import Stopwatch, Trainer
 
 Figures = dict[str, Any]
 
@@ -118,13 +117,7 @@ def _network_rates(policy: Policy, planned: Config, source: BatchSource, seconds
 
 def _evaluation_rate(policy: Policy, weights: Weights, planned: Config, seconds: float) -> float:
     window = _Window(seconds, 100)
-    evaluation = Evaluation(
-        spec=policy.spec,
-        epsilon=planned.agent.epsilon_eval,
-        num_envs=planned.runner.num_eval_envs,
-        steps=10**15,
-        num_workers=planned.runner.num_workers,
-    )
+    evaluation = dataclasses.replace(Evaluation.of_run(planned, policy.spec), steps=10**15)
     with contextlib.suppress(_TimeUp):
         evaluation.play(policy, weights, random_stream(0, Stream.EVALUATION), window)
     return window.rate

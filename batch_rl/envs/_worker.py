@@ -9,23 +9,17 @@ import contextlib
 import json
 import mmap
 import os
-import pickle
 import signal
 import sys
 from multiprocessing.connection import Connection
 
 import numpy as np
 
-from batch_rl.envs.group import Group, slot_dtype
+from batch_rl.envs.pool import Group, send_message, slot_dtype
 from batch_rl.errors import UserError
 from batch_rl.storage.manifest import parse_spec
 from batch_rl.system.signals import STOP_SIGNALS
 from batch_rl.usercode.modules import use_frozen_code
-
-
-def send(pipe: Connection, message: object) -> None:
-    """Sends a message. `pipe.send` would take ten times as long, since it builds a new pickler for each one."""
-    pipe.send_bytes(pickle.dumps(message))
 
 
 def main() -> None:
@@ -45,10 +39,10 @@ def main() -> None:
         try:
             group = Group(spec, slots, job["emulators"])
         except UserError as error:
-            send(results, error)
+            send_message(results, error)
             return
         while True:
-            send(results, group.step(commands.recv()))
+            send_message(results, group.step(commands.recv()))
 
 
 if __name__ == "__main__":

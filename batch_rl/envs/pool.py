@@ -5,20 +5,39 @@ import dataclasses
 import json
 import mmap
 import os
+import pickle
 import subprocess
 import sys
-from multiprocessing.connection import Pipe
-from typing import Self
+from collections.abc import Sequence
+from multiprocessing.connection import Connection, Pipe
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from batch_rl.envs import _worker
-from batch_rl.envs.group import RESET, Group, slot_dtype
+from batch_rl.envs.emulator import Emulator
 from batch_rl.errors import Crash, UserError
 from batch_rl.storage.manifest import EnvironmentSpec
 from batch_rl.system.arrays import Array
-from batch_rl.system.machine import nameless_file
+from batch_rl.system.machine import nameless_file, usable_cores
+
+IDLE, RESET = -1, -2  # Commands that take an action's place in a slot: do nothing, or begin an episode.
+
+
+def count_workers(requested: int | None, spec: EnvironmentSpec, num_envs: int, accelerator: bool) -> int:
+    """Returns how many worker processes should run the emulators. With 0, they run in this process.
+
+    Unless a number is `requested`, there is up to one per core. There are none on a single core, or for a Gymnasium
+    environment, whose step usually costs less than a message to another process.
+    """
+    if requested is not None:
+        return min(requested, num_envs)
+    cores = usable_cores()
+    # On a CPU, a lone emulator leaves the other cores to the learner.
+    if spec.kind != "atari" or cores == 1 or (num_envs == 1 and not accelerator):
+        return 0
+    spare = cores if cores <= 4 else cores - cores // 4  # A large machine keeps cores for the sampler.
+    return -(-num_envs // -(-num_envs // spare))  # The fewest that give the same emulators per worker.
 
 
 class Pool:
@@ -48,11 +67,11 @@ class Pool:
         self._actions, self._stuck, self._seeds = slots["action"], slots["stuck"], slots["seed"]
         self.frames: Array = slots["frame"]  # After the step: the final frame, if the episode ended.
         self.rewards: Array = slots["reward"]
-        self.ended: Array = slots["ended"]
         self.truncated: Array = slots["truncated"]
         self.lost_life: Array = slots["lost_life"]
         self.lives: Array = slots["lives"]
-        # These two are valid only for emulators whose episode has just begun.
+        self.is_first: Array = slots["is_first"]  # The episode has yet to take a step.
+        # These two are of the episode's first frame.
         self.first_frames: Array = slots["first_frame"]
         self.first_lives: Array = slots["first_lives"]
 
@@ -97,7 +116,63 @@ class Pool:
         self.close()
 
 
+def slot_dtype(spec: EnvironmentSpec) -> np.dtype[Any]:
+    """Returns the type of a slot, the record through which one emulator gets its command and gives its results."""
+    frame = (spec.observation_dtype, spec.observation_shape)
+    commands = [("action", "i8"), ("stuck", "i8"), ("seed", "i8")]
+    results = [
+        ("reward", "f8"),
+        ("truncated", "?"),
+        ("lost_life", "?"),
+        ("lives", "i8"),
+        ("is_first", "?"),
+        ("first_lives", "i8"),
+        ("frame", *frame),
+        ("first_frame", *frame),
+    ]
+    return np.dtype([*commands, *results], align=True)
+
+
+class Group:
+    """Emulators that one process steps in turn, through slots that may be shared memory."""
+
+    def __init__(self, spec: EnvironmentSpec, slots: Array, numbers: Sequence[int]):
+        self._emulators = {number: Emulator(spec) for number in numbers}
+        self._slots = {name: slots[name] for name in slots.dtype.names or ()}
+
+    def step(self, starts: dict[int, bytes]) -> dict[int, bytes]:
+        """Carries out each slot's command, and resets an emulator as soon as its episode ends.
+
+        `starts` holds the states that RESET commands restore. Returns each new episode's start state, by emulator.
+        """
+        slots = self._slots
+        begun = {}
+        for i, emulator in self._emulators.items():
+            action = slots["action"].item(i)
+            if action == IDLE:
+                continue
+            begins = action == RESET
+            if not begins:
+                lives = emulator.lives()
+                result = emulator.step(action, slots["stuck"].item(i))
+                slots["lives"][i] = left = emulator.lives()
+                slots["lost_life"][i] = left < lives
+                slots["frame"][i], slots["reward"][i], begins, slots["truncated"][i] = result
+            slots["is_first"][i] = begins
+            if begins:
+                slots["first_frame"][i], begun[i] = emulator.reset(slots["seed"].item(i), starts.get(i))
+                slots["first_lives"][i] = emulator.lives()
+        return begun
+
+
+def send_message(pipe: Connection, message: object) -> None:
+    """Sends a message. `pipe.send` would take ten times as long, since it builds a new pickler for each one."""
+    pipe.send_bytes(pickle.dumps(message))
+
+
 class _Worker:
+    """The pool's end of a process that runs `_worker.py`."""
+
     def __init__(self, spec: EnvironmentSpec, memory: int, emulators: range):
         # A two-way Pipe is a socket, which makes evaluation measurably slower than these two do.
         commands, self._commands = Pipe(duplex=False)
@@ -112,7 +187,7 @@ class _Worker:
         # A new interpreter: forking is unsafe once JAX is loaded, and `multiprocessing.Process` would import
         # the user's main script again. -P keeps a batch_rl in the working directory from taking our place.
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", _worker.__name__, json.dumps(job)],
+            [sys.executable, "-P", "-m", "batch_rl.envs._worker", json.dumps(job)],
             stdin=subprocess.DEVNULL,
             pass_fds=(memory, commands.fileno(), results.fileno()),
             env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
@@ -122,7 +197,7 @@ class _Worker:
 
     def send(self, starts: dict[int, bytes]) -> None:
         with contextlib.suppress(ConnectionError):  # `receive` then says why the worker ended.
-            _worker.send(self._commands, starts)
+            send_message(self._commands, starts)
 
     def receive(self) -> dict[int, bytes]:
         try:

@@ -1,1 +1,1 @@
-"""Playing: the driver that steps emulators with a policy, evaluation, and `collect`."""
+"""Playing. Start with `driver.py`, which training, evaluation and `collect` all play through."""

@@ -1,29 +1,41 @@
 """`batch_rl.collect`: logs the play of any Python policy. It never starts JAX, so a GPU stays the policy's own."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from batch_rl.arguments import as_switch, check_at_least, check_positive
 from batch_rl.console.output import say
+from batch_rl.console.progress import ProgressBar
+from batch_rl.console.wording import counted
 from batch_rl.dataset.reader import Dataset, open_dataset
 from batch_rl.dataset.writer import require_empty
 from batch_rl.envs.atari import atari_environment
 from batch_rl.envs.emulator import check_playable
 from batch_rl.envs.make_env import with_sticky_actions
+from batch_rl.envs.pool import Pool, count_workers
 from batch_rl.errors import UserError
-from batch_rl.play._collector import Collector
-from batch_rl.play._outside_policy import OutsidePolicy
-from batch_rl.play.time_outs import remark_on_time_outs
+from batch_rl.play._python_player import PythonPlayer
+from batch_rl.play.driver import Driver, Quota
+from batch_rl.play.randomness import Stream, random_numbers, random_stream, reset_seeds
+from batch_rl.play.recorder import Recorder, can_restore, in_order_of_start
 from batch_rl.runs.identity import finished_so_far, run_folder
 from batch_rl.runs.placing import check_seed
+from batch_rl.runs.saved import Saved, load, save
+from batch_rl.storage.appender import Appender
 from batch_rl.storage.discovery import PathLike
+from batch_rl.storage.episode import EpisodeLog
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.lock import RunLock
 from batch_rl.storage.manifest import EnvironmentSpec, Manifest, differences
-from batch_rl.storage.provenance import Original
+from batch_rl.storage.provenance import Original, Platform
+from batch_rl.storage.shard import Shard
+from batch_rl.system.arrays import Array
+from batch_rl.system.machine import library_versions
+from batch_rl.system.signals import StopFlag
 
 _MOST_EMULATORS = 1024
 
@@ -93,14 +105,14 @@ def collect(
         protocol="not the 2019 protocol: a Python policy played",
     )
     switches = as_switch("channels_first", channels_first), as_switch("fire_on_reset", fire_on_reset)
-    player = OutsidePolicy(policy, wanted.environment, *switches)
+    player = PythonPlayer(policy, wanted.environment, *switches)
     folder = run_folder(dest)
     # Before the lock, so that a refusal writes nothing.
     if not _begun(folder, wanted, player).shards and seed is None:
         check_seed(folder, 0, [], flag="seed")
     with RunLock(folder) as lock:
         manifest = _begun(folder, wanted, player)
-        collector = Collector(folder, lock, manifest, player)
+        collector = _Collector(folder, lock, manifest, player)
         if manifest.shards:
             player.gives_probabilities = "action_probability" not in manifest.missing
             verb = "Nothing more is needed" if collector.has_all(steps) else "Carrying on"
@@ -134,7 +146,7 @@ def _environment(
     return dataclasses.replace(spec, max_episode_steps=int(limit))
 
 
-def _begun(folder: RunFolder, wanted: Manifest, player: OutsidePolicy) -> Manifest:
+def _begun(folder: RunFolder, wanted: Manifest, player: PythonPlayer) -> Manifest:
     """Returns the manifest to add shards to, and refuses a folder that was collected with other settings."""
     if not (folder.manifest.exists() or folder.spare_manifest.exists()):
         require_empty(folder)
@@ -158,3 +170,127 @@ def _begun(folder: RunFolder, wanted: Manifest, player: OutsidePolicy) -> Manife
             "Use that one to carry on, or name a new folder. open_dataset can read several folders as one."
         )
     return found
+
+
+@dataclasses.dataclass(frozen=True)
+class _Unfinished:
+    """The record of `.unfinished.npz`, whose arrays are the episodes that an interruption left under way."""
+
+    shards: int  # How many the dataset had then.
+    first_emulator: int
+    ale_py: str
+
+
+class _Collector:
+    """Adds shards to a dataset. The caller must hold the folder's lock.
+
+    An interruption saves the episodes that have ended, which are the short ones. So it also saves how far the others
+    have come, and the next call finishes them.
+    """
+
+    def __init__(self, folder: RunFolder, lock: RunLock, manifest: Manifest, player: PythonPlayer):
+        self._folder, self._player, self._appender = folder, player, Appender(folder, lock, manifest)
+        self._unfinished = self._load_unfinished()
+        # Re-simulation assumes that the episodes of one emulator number follow each other from a freshly loaded
+        # ROM. So new emulators get numbers that no earlier call used.
+        self._first_emulator = manifest.iterations * manifest.num_envs
+
+    @property
+    def manifest(self) -> Manifest:
+        return self._appender.manifest
+
+    def has_all(self, steps: int) -> bool:
+        return self.manifest.num_steps >= steps and not self._unfinished
+
+    def run(self, steps: int, shard_steps: int) -> None:
+        manifest = self.manifest
+        self._appender.commit(manifest)
+        rng = random_stream(manifest.seed or 0, Stream.ACTING, manifest.iterations)
+        seeds = reset_seeds(rng.random(manifest.num_envs))
+        randomness = random_numbers(manifest.environment, manifest.num_envs, rng)
+        with self._emulators(seeds) as (driver, recorder), ProgressBar() as bar:
+            while not self.has_all(steps):
+                before = self.manifest.num_steps + sum(e.length for e in recorder.playing.values())
+                quota = Quota(manifest.num_envs, min(shard_steps, steps - before))
+                try:
+                    for more in driver.play(randomness, quota.must_rest):
+                        played = before + more
+                        last = ", finishing the last episodes" if played >= steps else ""
+                        bar.show(min(1.0, played / steps), f"{played:,} steps{last}")
+                finally:
+                    if episodes := in_order_of_start(recorder.take_finished()):
+                        self._commit(episodes, None if driver.all_rest else recorder.arrays())
+
+    @contextlib.contextmanager
+    def _emulators(self, seeds: Array) -> Iterator[tuple[Driver, Recorder]]:
+        """Starts the emulators, in the middle of the last call's unfinished episodes if it left any."""
+        spec, size = self.manifest.environment, self.manifest.num_envs
+        workers = count_workers(None, spec, size, accelerator=False)
+        if self._unfinished and can_restore(spec, self._unfinished[0].ale_py):
+            record, saved = self._unfinished
+            with Pool(spec, size, workers) as pool:
+                driver = Driver(pool, self._player, recorder := Recorder(spec))
+                try:
+                    recorder.restore(driver, saved.arrays, StopFlag())
+                except UserError:
+                    pass  # New emulators begin below, since these may remember the attempt.
+                else:
+                    self._first_emulator = record.first_emulator
+                    yield driver, recorder
+                    return
+        if self._unfinished:
+            say(
+                "Note: The last call's unfinished episodes could not be played again, so new ones take their place."
+            )
+        with Pool(spec, size, workers) as pool:
+            driver = Driver(pool, self._player, recorder := Recorder(spec))
+            driver.reset(seeds)
+            yield driver, recorder
+
+    def _load_unfinished(self) -> tuple[_Unfinished, Saved] | None:
+        with contextlib.suppress(UserError):
+            record, saved = load(self._folder.unfinished, _Unfinished)
+            if record.shards == self.manifest.iterations:
+                return record, saved
+        return None
+
+    def _commit(self, episodes: list[EpisodeLog], unfinished: dict[str, Array] | None) -> None:
+        """Saves a shard. After an interruption, `unfinished` has the arrays that restore the other episodes."""
+        folder, versions = self._folder, library_versions()
+        for episode in episodes:
+            episode.emulator += self._first_emulator
+        manifest = self._appender.write(episodes, Platform(versions=versions))
+        shard = manifest.shards[-1]
+        if unfinished:
+            record = _Unfinished(manifest.iterations, self._first_emulator, versions["ale-py"])
+            save(folder, folder.unfinished, record, unfinished)
+        missing = () if self._player.gives_probabilities else ("action_probability",)
+        self._appender.commit(
+            dataclasses.replace(manifest, missing=missing, python_policy=self._player.record())
+        )
+        self._unfinished = None
+        if not unfinished:
+            folder.unfinished.unlink(missing_ok=True)
+        size = f"{shard.steps:,} steps, {counted(shard.episodes, 'episode')}"
+        say(f"Shard {shard.index}: {size}, mean return {shard.mean_return:,.1f}")
+        if unfinished:
+            say(
+                "These episodes ended first, so they are the short ones. Call collect again to finish the others."
+            )
+
+
+def remark_on_time_outs(folder: RunFolder, manifest: Manifest, fix: str) -> None:
+    """Prints a warning that ends with `fix` if every episode reached the time limit.
+
+    It is only for Atari. Elsewhere, as in CartPole, reaching the limit may be the goal.
+    """
+    spec = manifest.environment
+    with contextlib.suppress(UserError):  # Damage is for `verify` to report.
+        if spec.kind == "atari" and all(
+            Shard(folder, manifest, s).table.truncated.all() for s in manifest.shards
+        ):
+            say(
+                f"Warning: Every episode in {folder.root} ran into the time limit of {spec.max_episode_steps:,} "
+                f"steps. The game may be waiting for a move that the policy never makes, such as FIRE. {fix}".rstrip(),
+                error=True,
+            )

@@ -1,21 +1,27 @@
 """Evaluates a policy, on emulators and a random stream that are separate from those of training."""
 
+import contextlib
 import copy
-import zlib
-from collections.abc import Callable
+import functools
+import math
+import threading
+from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from batch_rl.agents.policy import Memo, Policy, Weights
-from batch_rl.envs.group import IDLE
-from batch_rl.envs.pool import Pool
-from batch_rl.play._tally import Played, Tally
-from batch_rl.play.driver import Chance, Draws, FrameStacks, count_workers, reset_seeds
+from batch_rl.agents.exploration import draw_actions
+from batch_rl.agents.policy import Policy, Weights
+from batch_rl.config.settings import Config
+from batch_rl.envs.make_env import with_noops
+from batch_rl.envs.pool import Pool, count_workers
+from batch_rl.play.driver import Choice, Driver, Observation, Quota, StopRule
+from batch_rl.play.network_player import NetworkPlayer
+from batch_rl.play.randomness import RandomNumbers, random_numbers, reset_seeds
+from batch_rl.play.scores import Tally
 from batch_rl.storage.manifest import EnvironmentSpec
-from batch_rl.system.arrays import Array
 from batch_rl.system.machine import usable_cores
 
 _REPORT_SECONDS = 0.05
@@ -45,10 +51,7 @@ class Scores(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluation:
-    """Starts episodes until it has played `steps` steps and started `episodes` episodes.
-
-    Every episode that starts is played out and counted. Stopping at a step count would drop the long ones.
-    """
+    """Begins episodes until it has played `steps` steps and begun `episodes` episodes, and counts them all."""
 
     spec: EnvironmentSpec
     epsilon: float
@@ -56,6 +59,18 @@ class Evaluation:
     steps: int = 0
     episodes: int = 1
     num_workers: int | None = None
+
+    @classmethod
+    def of_run(cls, config: Config, spec: EnvironmentSpec) -> Self:
+        """Returns the evaluation that follows each iteration of a run."""
+        runner = config.runner
+        return cls(
+            spec=with_noops(spec, runner.eval_noop_max or None),
+            epsilon=config.agent.epsilon_eval,
+            num_envs=runner.num_eval_envs,
+            steps=runner.evaluation_steps,
+            num_workers=runner.num_workers,
+        )
 
     def play(
         self, policy: Policy, weights: Weights, rng: np.random.Generator, on_step: Callable[[int, int], None]
@@ -67,83 +82,98 @@ class Evaluation:
         """
         size = self.num_envs if self.steps else min(self.num_envs, self.episodes)
         workers = count_workers(self.num_workers, self.spec, size, policy.compute.accelerator)
-        seeds, first = reset_seeds(rng.random(size)), -(-size // 2)
         # Each half has a thread, so that the network acts for one while the other's emulators run.
         # A user's environment or exploration stays on the calling thread.
-        halves = size > 1 and self.spec.kind == "atari" and policy.explores_plainly
-        groups = [range(first), range(first, size)] if halves else [range(size)]
-        threads = max(1, usable_cores() // len(groups))
-        tally = Tally(groups, self.steps, self.episodes)
+        groups = 2 if size > 1 and self.spec.kind == "atari" and policy.explores_plainly else 1
+        threads = max(1, usable_cores() // groups)
+        seeds, tallies, steps = reset_seeds(rng.random(size)), [Tally() for _ in range(groups)], [0] * groups
+        quota = SharedQuota(Quota(size, self.steps, self.episodes), groups)
+        abandoned = threading.Event()
 
         def report() -> None:
-            on_step(tally.played, len(tally.finished))
+            on_step(sum(steps), sum(len(tally.finished) for tally in tallies))
 
-        def play_group(group: int, workers: int, after_step: Callable[[], None] = lambda: None) -> None:
+        def play_group(group: int) -> None:
             # Each group draws every emulator's numbers, and uses its own.
-            rows, chance = groups[group], Chance(self.spec, size, copy.deepcopy(rng))
-            with Pool(self.spec, len(rows), workers) as pool:
-                player = _Player(pool, rows, seeds)
-                while player.playing and not tally.abandoned:
-                    ended = player.step(policy, weights, self.epsilon, threads, chance.draw())
-                    for emulator in tally.step(group, ended):
-                        player.playing.remove(emulator - rows.start)
-                    after_step()
+            own = slice(math.ceil(size * group / groups), math.ceil(size * (group + 1) / groups))
+            randomness = random_numbers(self.spec, size, copy.deepcopy(rng), own)
+            own_workers = math.ceil((workers - group) / groups)
+            with quota.turns(group) as must_rest, Pool(self.spec, len(seeds[own]), own_workers) as pool:
+                driver = Driver(pool, _ThriftyPlayer(policy, weights, self.epsilon, threads), tallies[group])
+                driver.reset(seeds[own])
+                for played in driver.play(randomness, must_rest):
+                    steps[group] = played
+                    if groups == 1:
+                        report()
+                    elif abandoned.is_set():
+                        break
 
-        if halves:
-            with ThreadPoolExecutor(2) as executor:
+        if groups == 1:
+            play_group(0)
+        else:
+            with ThreadPoolExecutor(groups) as executor:
                 try:
-                    running = {
-                        executor.submit(play_group, half, (workers + 1 - half) // 2) for half in (0, 1)
-                    }
+                    running = {executor.submit(play_group, group) for group in range(groups)}
                     while running:
                         done, running = wait(running, _REPORT_SECONDS, FIRST_EXCEPTION)
                         for future in done:
                             future.result()
                         report()
                 finally:
-                    tally.abandon()
-        else:
-            play_group(0, workers, report)
-        finished = tally.finished
+                    abandoned.set()
+        episodes = sorted((e for tally in tallies for e in tally.finished), key=lambda e: e.last_tick)
         return Scores(
-            [e.score for e in finished], [e.length for e in finished], len({e.trace for e in finished})
+            [e.score for e in episodes], [e.length for e in episodes], len({e.trace for e in episodes})
         )
 
 
-class _Player:
-    """Plays one group of an evaluation's emulators. `rows` gives their numbers in the whole evaluation."""
+class SharedQuota:
+    """A quota for groups of emulators that run at their own pace, on threads.
 
-    def __init__(self, pool: Pool, rows: range, seeds: Array):
-        self._pool, self._rows = pool, slice(rows.start, rows.stop)
-        self._stacks, self._memo = FrameStacks(pool), Memo()
-        self._episodes = [Played() for _ in rows]
-        self._probabilities = np.ones((pool.size, pool.spec.num_actions))
-        self.playing = list(range(pool.size))  # The emulators still playing, by their numbers in the pool.
-        self._stacks.advance(pool.reset(seeds[self._rows]))
+    When an episode ends, its group waits for the others to get as far. So the result is that of all the emulators
+    stepping together, and never depends on timing.
+    """
 
-    def step(
-        self, policy: Policy, weights: Weights, epsilon: float, threads: int, draws: Draws
-    ) -> dict[int, Played]:
-        """Takes one step. Returns the episodes that it ended, keyed by their emulators' numbers in the evaluation."""
-        pool, playing, episodes, states = self._pool, self.playing, self._episodes, self._stacks.frames
-        if len(playing) < pool.size:
-            # The batch shrinks in powers of two, so the last long episodes run cheaply and few shapes compile.
-            states = states[np.resize(playing, min(pool.size, 1 << (len(playing) - 1).bit_length()))]
-        draws = Draws(*(column[self._rows] for column in draws))
-        found = policy.probabilities(weights, states, epsilon, threads, self._memo, draws.network_seed)
-        self._probabilities[playing] = found[: len(playing)]
-        move = draws.move(self._probabilities)
-        actions = [IDLE] * pool.size
-        for i in playing:
-            actions[i] = move.actions[i]
-            episodes[i].trace = zlib.crc32(self._stacks.frames[i, -1:].data, episodes[i].trace)
-        pool.send(actions, move.stuck, move.seeds)
-        begun = pool.receive()
-        self._stacks.advance(begun)
-        for i in playing:
-            episodes[i].score += pool.rewards.item(i)
-            episodes[i].length += 1
-        ended = {self._rows.start + i: episodes[i] for i in sorted(begun)}
-        for i in begun:
-            episodes[i] = Played()
-        return ended
+    def __init__(self, quota: Quota, groups: int):
+        self._quota = quota
+        self._next_ticks = [
+            1.0
+        ] * groups  # The tick that each group is playing, or infinity once it has left.
+        self._changed = threading.Condition()
+
+    @contextlib.contextmanager
+    def turns(self, group: int) -> Iterator[StopRule]:
+        """Yields a group's rule for when to stop. After the block, no other group waits for this one."""
+        try:
+            yield functools.partial(self._must_rest, group)
+        finally:
+            self._move_on(group, math.inf)
+
+    def _must_rest(self, group: int, ticks: int, ended: list[int]) -> list[int]:
+        resting = []
+        if ended:
+            with self._changed:
+                self._changed.wait_for(lambda: self._next_ticks.index(min(self._next_ticks)) == group)
+                resting = self._quota.must_rest(ticks, ended)
+        self._move_on(group, ticks + 1)
+        return resting
+
+    def _move_on(self, group: int, tick: float) -> None:
+        with self._changed:
+            self._next_ticks[group] = tick
+            self._changed.notify_all()
+
+
+class _ThriftyPlayer(NetworkPlayer):
+    """Leaves the resting emulators out of the network's batch, so that the last long episodes run cheaply."""
+
+    def __call__(self, observation: Observation, numbers: RandomNumbers) -> Choice:
+        if not observation.resting:
+            return super().__call__(observation, numbers)
+        size = len(observation.states)
+        playing = [i for i in range(size) if i not in observation.resting]
+        # The batch shrinks in powers of two, so that few shapes compile.
+        batch = np.resize(playing, min(size, 1 << (len(playing) - 1).bit_length()))
+        probabilities = np.ones((size, self.policy.spec.num_actions))
+        probabilities[playing] = self.probabilities(observation.states[batch], numbers)[: len(playing)]
+        return draw_actions(probabilities, numbers.uniform)

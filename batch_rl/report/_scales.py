@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batch_rl.envs.emulator import Emulator, stuck_frames
 from batch_rl.envs.gym import gym_modules
+from batch_rl.play.scores import random_returns
 from batch_rl.report._runs import FULL_TIME_LIMIT, RunSummary, group_by
 from batch_rl.storage.manifest import EnvironmentSpec
 
@@ -117,16 +117,5 @@ def _best_behaviour(run: RunSummary) -> float | None:
 @functools.cache
 def random_return(spec: EnvironmentSpec) -> tuple[float, float]:
     """The mean return of seeded random play under these settings, and its standard error."""
-    emulator, rng = Emulator(spec), np.random.default_rng(0)
-    returns: list[float] = []
-    steps = 0
-    while steps < _RANDOM_STEPS or len(returns) < 3:
-        emulator.reset(len(returns))
-        returns.append(0.0)
-        ended = False
-        while not ended:
-            stuck = stuck_frames(spec, rng.random(1)).item()
-            _, reward, ended, _ = emulator.step(int(rng.integers(spec.num_actions)), stuck)
-            returns[-1] += reward
-            steps += 1
+    returns = random_returns(spec, _RANDOM_STEPS, episodes=3)
     return float(np.mean(returns)), float(np.std(returns, ddof=1) / np.sqrt(len(returns)))

@@ -6,10 +6,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from batch_rl.agents.policy import Weights
 from batch_rl.console.output import say
-from batch_rl.envs.make_env import with_noops
-from batch_rl.play.driver import count_workers
+from batch_rl.envs.pool import count_workers
 from batch_rl.play.evaluation import SAME_TRAJECTORY, Evaluation
-from batch_rl.play.streams import Stream, random_stream
+from batch_rl.play.randomness import Stream, random_stream
 from batch_rl.runs.metrics import Record
 from batch_rl.system.machine import usable_cores
 from batch_rl.system.signals import StopFlag
@@ -78,13 +77,7 @@ class Evaluator:
 
     def _play(self, iteration: int, weights: Weights, on_step: Callable[[int, int], None]) -> Record:
         runner, policy = self._runner, self._trainer.policy
-        evaluation = Evaluation(
-            spec=with_noops(policy.spec, runner.eval_noop_max or None),
-            epsilon=self._trainer.config.agent.epsilon_eval,
-            num_envs=runner.num_eval_envs,
-            steps=runner.evaluation_steps,
-            num_workers=runner.num_workers,
-        )
+        evaluation = Evaluation.of_run(self._trainer.config, policy.spec)
         began = time.perf_counter()
         scores = evaluation.play(
             policy, weights, random_stream(runner.seed, Stream.EVALUATION, iteration), on_step

@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 from batch_rl.console.output import say
 from batch_rl.console.progress import ProgressBar
-from batch_rl.play.stopwatch import Stopwatch
 from batch_rl.runs.checkpoints import Checkpoint, CheckpointRecord
 from batch_rl.runs.metrics import MetricsLog, Record
 from batch_rl.runs.placing import check_not_a_copy
@@ -16,7 +15,7 @@ from batch_rl.storage.lock import RunLock
 from batch_rl.system.signals import StopFlag
 from batch_rl.training._evaluator import Evaluator
 from batch_rl.training._meter import Meter
-from batch_rl.training.trainer import Trainer
+from batch_rl.training.trainer import Stopwatch, Trainer
 
 OnIteration = Callable[[Record], object]
 

@@ -17,8 +17,7 @@ from batch_rl.config.settle import settle
 from batch_rl.config.unread import check_reads
 from batch_rl.console.wording import counted
 from batch_rl.envs.emulator import check_playable
-from batch_rl.play.stopwatch import Stopwatch
-from batch_rl.play.streams import Stream, random_stream
+from batch_rl.play.randomness import Stream, random_stream
 from batch_rl.replay.device import device_budget
 from batch_rl.replay.fixed import FixedReplay
 from batch_rl.replay.selection import select_data
@@ -35,7 +34,7 @@ from batch_rl.system.arrays import Array
 from batch_rl.system.signals import StopFlag
 from batch_rl.training._rounds import Rounds
 from batch_rl.training.parents import Parents
-from batch_rl.training.trainer import OnStep
+from batch_rl.training.trainer import OnStep, Stopwatch
 
 _SHORT_ROUND, _LONGEST_ROUND = 4, 32  # The range of a round's size, in updates.
 

@@ -12,7 +12,7 @@ from batch_rl.console.wording import counted, on_or_off
 from batch_rl.dataset.reader import read_runs
 from batch_rl.envs.gym import atari_note, gym_modules
 from batch_rl.errors import UserError
-from batch_rl.play.time_outs import remark_on_time_outs
+from batch_rl.play.collect import remark_on_time_outs
 from batch_rl.runs.identity import existing_run, run_folder
 from batch_rl.runs.metrics import Record
 from batch_rl.runs.placing import check_placing
@@ -25,8 +25,8 @@ from batch_rl.storage.lock import RunLock
 from batch_rl.storage.manifest import Manifest
 from batch_rl.system.gpus import find_gpus
 from batch_rl.system.signals import StopFlag, stop_on_signals
-from batch_rl.training._frozen import FrozenTrainer
 from batch_rl.training._loop import Loop, OnIteration
+from batch_rl.training.frozen import FrozenTrainer
 from batch_rl.training.offline import OfflineTrainer
 from batch_rl.training.online import OnlineTrainer
 from batch_rl.training.trainer import Trainer

@@ -17,7 +17,7 @@ from batch_rl.envs.gym import gym_modules
 from batch_rl.envs.make_env import evaluation_noops, with_noops, with_sticky_actions
 from batch_rl.errors import UserError
 from batch_rl.play.evaluation import SAME_TRAJECTORY, Evaluation
-from batch_rl.play.streams import Stream, random_stream
+from batch_rl.play.randomness import Stream, random_stream
 from batch_rl.runs.identity import finished_so_far, run_folder
 from batch_rl.runs.policies import SavedPolicy, load_policy
 from batch_rl.storage.discovery import PathLike, full_path

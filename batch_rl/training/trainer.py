@@ -1,11 +1,11 @@
 """The trainer: the part of a run that differs between online and offline training."""
 
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 from batch_rl.agents.policy import Policy, Weights
 from batch_rl.config.settings import Config
-from batch_rl.play.stopwatch import Stopwatch
 from batch_rl.runs.checkpoints import Checkpoint
 from batch_rl.runs.metrics import Record
 from batch_rl.runs.store import Store
@@ -16,6 +16,20 @@ from batch_rl.system.signals import StopFlag
 
 # Receives the steps taken in this iteration, and a recent return if there is one. It may raise to stop the run.
 OnStep = Callable[[int, float | None], None]
+
+
+class Stopwatch:
+    """Charges every moment of a loop to one of its parts, such as "acting"."""
+
+    def __init__(self, parts: Iterable[str]):
+        self.seconds = dict.fromkeys(parts, 0.0)
+        self._last = time.perf_counter()
+
+    def lap(self, part: str) -> None:
+        """Charges the time since the last lap to `part`."""
+        now = time.perf_counter()
+        self.seconds[part] += now - self._last
+        self._last = now
 
 
 class Trainer(Protocol):

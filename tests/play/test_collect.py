@@ -9,8 +9,7 @@ from helpers import assert_same_steps, cli, digests, manifest, run, run_with
 
 import batch_rl
 from batch_rl import UserError, collect, open_dataset
-from batch_rl.play._outside_policy import OutsidePolicy
-from batch_rl.play.driver import Draws
+from batch_rl.play._python_player import PythonPlayer
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +20,7 @@ def options():
 
 @pytest.fixture(autouse=True)
 def no_workers(monkeypatch):
-    monkeypatch.setattr("batch_rl.play.driver.usable_cores", lambda: 1)
+    monkeypatch.setattr("batch_rl.envs.pool.usable_cores", lambda: 1)
 
 
 def from_pixels(states):
@@ -229,10 +228,9 @@ def test_a_fire_that_a_sticky_action_swallows_is_pressed_again(tmp_path):
     ],
 )
 def test_a_wrong_answer_is_named(answer, message, options):
+    player = PythonPlayer(lambda _: answer, options["game"], False, False)
     with pytest.raises(UserError, match=message):
-        OutsidePolicy(lambda _: answer, options["game"], False, False).move(
-            np.zeros((3, 4, 8, 8)), Draws(*np.zeros((3, 3)))
-        )
+        player(Namespace(states=np.zeros((3, 4, 8, 8))), Namespace(uniform=np.zeros(3)))
 
 
 def test_other_runs_and_files_are_left_alone(atari_run, tmp_path, options):

@@ -18,8 +18,8 @@ from batch_rl.agents.policy import Policy
 from batch_rl.config.load import load_config
 from batch_rl.envs.emulator import Emulator
 from batch_rl.envs.gym import gym_environment
-from batch_rl.play._tally import Played, Tally
-from batch_rl.play.evaluation import Evaluation
+from batch_rl.play.driver import Quota
+from batch_rl.play.evaluation import Evaluation, SharedQuota
 
 
 def length_of(emulator, episode, seed):
@@ -27,20 +27,20 @@ def length_of(emulator, episode, seed):
 
 
 def in_lockstep(size, steps, episodes, seed):
-    """The rule, on one thread. Returns (emulator, episode) in the order of their ends, and the steps played."""
+    """The rule, on one thread. Returns the tick, emulator and episode of each end, in order."""
     playing = {e: (0, length_of(e, 0, seed)) for e in range(size)}  # An episode, and the tick of its end.
     finished, played, started = [], 0, size
     for tick in itertools.takewhile(lambda _: playing, itertools.count(1)):
         played += len(playing)
         for emulator, (episode, end) in list(playing.items()):
             if end == tick:
-                finished.append((emulator, episode))
+                finished.append((tick, emulator, episode))
                 if played < steps or started < episodes:
                     playing[emulator] = episode + 1, tick + length_of(emulator, episode + 1, seed)
                     started += 1
                 else:
                     del playing[emulator]
-    return finished, played
+    return finished
 
 
 @settings(max_examples=40)
@@ -53,25 +53,24 @@ def in_lockstep(size, steps, episodes, seed):
 )
 def test_the_count_is_that_of_lockstep_however_the_threads_run(first, second, steps, episodes, seed):
     groups = [range(first), range(first, first + second)]
-    tally = Tally(groups, steps, episodes)
+    quota, finished = SharedQuota(Quota(first + second, steps, episodes), 2), []
 
     def play(group):
         playing = {e: (0, length_of(e, 0, seed)) for e in groups[group]}
-        for tick in itertools.takewhile(lambda _: playing, itertools.count(1)):
-            if group == seed % 2:
-                time.sleep(1e-4)
-            ended = {
-                e: Played(score=e, length=episode) for e, (episode, end) in playing.items() if end == tick
-            }
-            for e, old in ended.items():
-                playing[e] = old.length + 1, tick + length_of(e, old.length + 1, seed)
-            for e in tally.step(group, ended):
-                del playing[e]
+        with quota.turns(group) as must_rest:
+            for tick in itertools.takewhile(lambda _: playing, itertools.count(1)):
+                if group == seed % 2:
+                    time.sleep(1e-4)
+                ended = {e: episode for e, (episode, end) in playing.items() if end == tick}
+                for e, episode in ended.items():
+                    finished.append((tick, e, episode))
+                    playing[e] = episode + 1, tick + length_of(e, episode + 1, seed)
+                for e in must_rest(tick, list(ended)):
+                    del playing[e]
 
     with ThreadPoolExecutor(2) as threads:
         list(threads.map(play, range(2)))
-    found = [(episode.score, episode.length) for episode in tally.finished], tally.played
-    assert found == in_lockstep(first + second, steps, episodes, seed)
+    assert sorted(finished) == in_lockstep(first + second, steps, episodes, seed)
 
 
 def evaluate(spec, **changes):

@@ -57,7 +57,7 @@ def test_a_lost_checkpoint_costs_one_iteration(folder, longer_run, harm, cause, 
 def test_an_iteration_that_comes_out_differently_leaves_its_shard_alone(folder, tiny_run, monkeypatch):
     (folder / "checkpoints/checkpoint.4.npz").unlink()
     with monkeypatch.context() as patch:  # As another CPU might.
-        patch.setattr("batch_rl.training._clock.Clock.epsilon", 1.0)
+        patch.setattr("batch_rl.training.online.linear_epsilon", lambda *_: 1.0)
         with pytest.raises(UserError, match=r"Iteration 4 .* came out differently.*--drop_lost"):
             train_tiny(folder, LONGER)
     assert digests(folder) == digests(tiny_run)

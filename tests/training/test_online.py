@@ -1,3 +1,6 @@
+import itertools
+
+import numpy as np
 import pytest
 from helpers import (
     SMALL_ATARI,
@@ -19,6 +22,18 @@ def test_logged_probabilities_follow_epsilon(atari_run):
     episodes = open_dataset(atari_run).episodes
     assert set(episodes[0].action_probabilities[:60]) == {0.25}
     assert sorted(set(episodes[-1].action_probabilities)) == pytest.approx([0.05, 0.85])
+
+
+def test_epsilon_counts_the_steps_of_all_emulators(tiny_run):
+    """Two emulators take 20 steps of warm-up, and epsilon then falls to 0.3 over 60 more."""
+    emulators = np.concatenate(
+        [np.load(tiny_run / f"meta/meta.{i}.npz")["episode_emulator"] for i in range(5)]
+    )
+    episodes = itertools.compress(open_dataset(tiny_run).episodes, emulators == 0)
+    chosen = np.concatenate([episode.action_probabilities for episode in episodes])
+    epsilons = 2 * np.minimum(chosen, 1 - chosen)  # Of CartPole's two actions, the worse has half of epsilon.
+    assert len(chosen) > 40
+    assert epsilons == pytest.approx(np.interp(2 * np.arange(len(chosen)), [20, 80], [1, 0.3]))
 
 
 @pytest.mark.parametrize("limit", [1, 2, 3, 10, 13, 16])

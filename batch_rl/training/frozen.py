@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import sys
 
 from batch_rl.agents.policy import Policy, Weights
 from batch_rl.config.environment import online_environment
@@ -9,39 +10,35 @@ from batch_rl.config.settings import Config
 from batch_rl.config.settle import settle
 from batch_rl.config.unread import check_reads
 from batch_rl.errors import UserError
-from batch_rl.play.stopwatch import Stopwatch
+from batch_rl.play.driver import Quota
+from batch_rl.play.recorder import in_order_of_start
 from batch_rl.runs.checkpoints import Checkpoint
 from batch_rl.runs.identity import existing_run, finished_so_far
 from batch_rl.runs.metrics import Record
 from batch_rl.runs.policies import load_policy
 from batch_rl.runs.saved import Saved, named_arrays
-from batch_rl.runs.store import Store
 from batch_rl.runs.survey import newest_checkpoint
 from batch_rl.storage.discovery import full_path
 from batch_rl.storage.layout import RunFolder, numbered_files
 from batch_rl.storage.manifest import Manifest
-from batch_rl.storage.provenance import Platform, Player
+from batch_rl.storage.provenance import Player
 from batch_rl.system.arrays import Array
 from batch_rl.system.signals import StopFlag
-from batch_rl.training._actor import Actor
-from batch_rl.training.online import OnlineTrainer
+from batch_rl.training.online import PlayingTrainer
 from batch_rl.training.parents import check_policy
-from batch_rl.training.trainer import OnStep
+from batch_rl.training.trainer import OnStep, Stopwatch
 
 
-class FrozenTrainer:
-    parts = OnlineTrainer.parts  # So that all online runs have the same metrics.
-
+class FrozenTrainer(PlayingTrainer):
     def __init__(self, config: Config, folder: RunFolder | None = None):
         """Reads and checks the policy. Starts no emulator and writes nothing."""
         spec, begun = online_environment(config), finished_so_far(folder) if folder else None
         config = settle(config, spec, begun)
-        self.policy = Policy(config.agent, spec, config.runner.compute())
-        self.config = config = check_reads(config, spec)
+        policy = Policy(config.agent, spec, config.runner.compute())
+        config = check_reads(config, spec)
+        super().__init__(config, policy)
+        self._player.epsilon = config.agent.epsilon_train if config.agent.network else 1.0
         self.notes: list[str] = []
-        self._weights: Weights = None
-        self._actor = Actor(config, self.policy)
-        self.manifest, self.plan = self._actor.manifest, self._actor.plan
         self._steps = 0  # In the whole run.
         # A shard that was cut short, and is lost, must come out the same.
         self._cut_short = range(begun.cut_short if begun else 0)
@@ -55,37 +52,34 @@ class FrozenTrainer:
                 given = load_policy(path)
                 self.notes += check_policy(given, self.policy, config, any_game=True)
                 saved, player = given.saved, Player(checksum=given.checksum, iteration=given.iteration)
-            self._weights = saved.tree("weights", self.policy.weight_shapes())
+            self._player.weights = saved.tree("weights", self.policy.weight_shapes())
             player = player or Player(checksum=saved.checksum("weights"))
             self.manifest = dataclasses.replace(self.manifest, parents=(player,))
 
     def start(self, checkpoint: Checkpoint | None, stop: StopFlag) -> None:
         if checkpoint:
             self._steps = checkpoint.record.metrics["steps"]
-        self._actor.start(checkpoint, stop)
+        super().start(checkpoint, stop)
 
     def train(self, iteration: int, watch: Stopwatch, on_step: OnStep) -> Record:
-        actor, agent = self._actor, self.config.agent
-        epsilon = agent.epsilon_train if agent.network else 1.0
-        actor.begin(iteration, finish_episodes=iteration not in self._cut_short)
-        while not actor.shard_is_full:
-            actor.log(actor.act(self._weights, epsilon, watch), watch)
-            on_step(actor.steps, actor.recent_return)
+        runner, recorder, is_cut_short = self.config.runner, self._recorder, iteration in self._cut_short
+        quota = Quota(runner.num_envs, sys.maxsize if is_cut_short else runner.training_steps)
+        for steps in self._driver.play(self._randomness(iteration), quota.must_rest, watch.lap):
+            on_step(steps, recorder.recent_return)
             watch.lap("logging")
-        self._steps += actor.steps
-        return {"steps": self._steps, **actor.metrics(), "epsilon": epsilon, "updates": 0}
-
-    def write_data(self, store: Store, platform: Platform) -> None:
-        store.add_shard(self._actor.take_finished(), platform)
+            if is_cut_short and recorder.finished_steps >= runner.training_steps:
+                break
+        if not is_cut_short:
+            recorder.finished = in_order_of_start(recorder.finished)
+        self._steps += steps
+        played = self._playing_metrics(steps)
+        return {"steps": self._steps, **played, "epsilon": self._player.epsilon, "updates": 0}
 
     def checkpoint(self) -> tuple[int, dict[str, Array]]:
-        return 0, {**named_arrays("weights", self._weights), **self._actor.arrays()}
+        return 0, {**named_arrays("weights", self._player.weights), **self._recorder.arrays()}
 
     def weights(self) -> Weights:
-        return self._weights
-
-    def close(self) -> None:
-        self._actor.close()
+        return self._player.weights
 
 
 def _own_copy(folder: RunFolder, manifest: Manifest) -> Saved | None:

@@ -1,23 +1,23 @@
 """Calls a user's policy, and checks what it returns before that is logged."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from batch_rl.envs.group import IDLE
+from batch_rl.agents.exploration import draw_actions
 from batch_rl.errors import UserError
 from batch_rl.play._fingerprint import Fingerprint, fingerprint, unchanged
-from batch_rl.play.driver import Draws, Move
-from batch_rl.storage.episode import EpisodeLog
+from batch_rl.play.driver import Choice, Observation
+from batch_rl.play.randomness import RandomNumbers
 from batch_rl.storage.manifest import EnvironmentSpec, differences
 from batch_rl.system.arrays import Array
 
 _SUM_TOLERANCE = 0.01  # Wide enough for a softmax in half precision.
 
 
-class OutsidePolicy:
-    """Wraps the function given to `batch_rl.collect`, and turns each form of its answer into a `Move`."""
+class PythonPlayer:
+    """Wraps the function given to `batch_rl.collect`, and turns each form of its answer into the driver's `Choice`."""
 
     def __init__(
         self,
@@ -33,7 +33,7 @@ class OutsidePolicy:
             spec.action_names.index("FIRE") if fire_on_reset and "FIRE" in spec.action_names else None
         )
         self._frame_skip = spec.frame_skip
-        self._waiting: set[int] = set()  # The emulators whose game has yet to get that FIRE.
+        self._swallowed: Array | bool = False  # For each emulator: whether the game missed its last FIRE.
         self._fingerprint = fingerprint(function)
 
     def record(self) -> Fingerprint:
@@ -47,33 +47,19 @@ class OutsidePolicy:
         common = sorted(old.keys() & new.keys())
         return differences(*({key: side[key] for key in common} for side in (old, new)))
 
-    def begin(self, playing: Mapping[int, EpisodeLog]) -> None:
-        """Takes over these episodes, by emulator. Some may be under way."""
-        self._waiting = {
-            i for i, e in playing.items() if not e.length or (e.lives and e.lives[-1] < e.lives[-2])
-        }
-
-    def see(self, move: Move, lost_life: Array, begun: Iterable[EpisodeLog]) -> None:
-        """Takes in what came of a move."""
-        # A sticky action can hold for a whole step, and then the game never saw FIRE.
-        self._waiting = {
-            i for i in self._waiting if move.actions[i] == IDLE or move.stuck[i] >= self._frame_skip
-        }
-        self._waiting.update(np.flatnonzero(lost_life).tolist(), (episode.emulator for episode in begun))
-
-    def move(self, stacks: Array, draws: Draws) -> Move:
-        """Returns one step's actions.
-
-        `stacks` has the shape (N, stack_size, *frame). The policy gets a copy, which it may keep or change.
-        """
-        move = self._ask(stacks, draws)
+    def __call__(self, observation: Observation, numbers: RandomNumbers) -> Choice:
+        actions, probabilities = self._ask(observation.states, numbers.uniform)
         if self._fire is not None:
-            for emulator in self._waiting:
-                move.actions[emulator] = self._fire
-                move.probabilities[emulator] = 1.0 if self.gives_probabilities else np.nan
-        return move
+            fires = observation.is_first | observation.lost_life | self._swallowed
+            for emulator in np.flatnonzero(fires).tolist():
+                actions[emulator] = self._fire
+                probabilities[emulator] = 1.0 if self.gives_probabilities else np.nan
+            # A sticky action can hold for a whole step, and then the game never sees FIRE.
+            self._swallowed = fires & (numbers.stuck >= self._frame_skip)
+        return actions, probabilities
 
-    def _ask(self, stacks: Array, draws: Draws) -> Move:
+    def _ask(self, stacks: Array, uniform: Array) -> Choice:
+        """Gives the policy a copy of `stacks`, (N, stack_size, *frame), which it may keep or change."""
         size = len(stacks)
         answer = self._function(
             stacks.copy() if self._channels_first else np.stack(list(stacks.swapaxes(0, 1)), axis=-1)
@@ -84,10 +70,10 @@ class OutsidePolicy:
         draws_its_own = is_pair or first.ndim != 2 or first.dtype.kind != "f"
         self._settle(given is not None or not draws_its_own)
         if not draws_its_own:
-            return draws.move(self._distributions(first, size))
+            return draw_actions(self._distributions(first, size), uniform)
         actions = self._actions(first, size)
         chances = np.full(size, np.nan) if given is None else self._chances(_numbers(given), actions)
-        return Move(actions.tolist(), chances.tolist(), draws.stuck, draws.seeds)
+        return actions.tolist(), chances.tolist()
 
     def _settle(self, gives_probabilities: bool) -> None:
         if self.gives_probabilities not in (None, gives_probabilities):
