@@ -1,34 +1,29 @@
 """The report on a set of runs: one self-contained HTML page, and tables and figures for a paper."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from batch_rl.console.output import say
 from batch_rl.console.progress import OnProgress
+from batch_rl.console.table import table_lines
 from batch_rl.console.wording import counted
 from batch_rl.errors import UserError
 from batch_rl.report import _tables
 from batch_rl.report._comparison import Comparison
-from batch_rl.report._figures import plots_across_games, plots_of_games
+from batch_rl.report._figures import Plot, plots_across_games, plots_of_games
+from batch_rl.report._formats import to_csv, to_markdown, to_tex
 from batch_rl.report._notes import notes_on
 from batch_rl.report._options import Evaluation, parse_normalize
 from batch_rl.report._page import render_page
-from batch_rl.report._places import run_names
 from batch_rl.report._runs import read_runs
 from batch_rl.report._statistics import AGGREGATES
-from batch_rl.storage.discovery import (
-    SURVEY_DEPTH,
-    PathLike,
-    find_runs_and_copies,
-    full_path,
-    named_folder,
-    run_folders,
-)
+from batch_rl.storage.discovery import PathLike, full_path
 from batch_rl.storage.files import check_output, output_file
 
-_SUMMARY_TYPES = (".csv", ".tex", ".md")
+_STAGES = ("reading runs", "scoring runs", "drawing figures", "drawing the page")
+_MOST_LATER_ROWS = 12  # In the terminal. The page has them all.
 
 
 class Outputs(NamedTuple):
@@ -41,9 +36,11 @@ class Outputs(NamedTuple):
 
     def check(self) -> None:
         """Refuses a wrong name before any run is read."""
-        files = [(full_path(self.output), ".html"), *[(full_path(self.csv or ""), ".csv")] * bool(self.csv)]
+        files = [(full_path(self.output), ".html")]
+        if self.csv:
+            files.append((full_path(self.csv), ".csv"))
         for path in map(full_path, self.summary):
-            if path.suffix.lower() not in _SUMMARY_TYPES:
+            if path.suffix.lower() not in (".csv", ".tex", ".md"):
                 raise UserError(f"--summary cannot be called {path.name}. End its name in .csv, .tex or .md.")
             files.append((path, path.suffix.lower()))
         for path, suffix in files:
@@ -65,56 +62,57 @@ class Report:
         self, paths: Sequence[PathLike], normalize: str | None, evaluation: str, on_progress: OnProgress
     ):
         choices = None if normalize is None else parse_normalize(normalize), Evaluation(evaluation)
-        named = [named_folder(path) for path in paths]
-        found, copies = find_runs_and_copies(named, SURVEY_DEPTH)
-        launched = dict.fromkeys(run for folder in named for run in run_folders(folder, SURVEY_DEPTH))
-        unstarted = [run for run in launched if not run.manifest.exists()]
-        names = run_names((run.root for run in (*dict(found), *copies, *unstarted)), named)
-        runs = read_runs(found, copies, names, lambda share: on_progress(share / 4, "reading runs"))
         self._on_progress = on_progress
-        self.comparison = Comparison(
-            runs, *choices, lambda share: on_progress((1 + share) / 4, "scoring runs")
-        )
-        self.notes = notes_on(
-            self.comparison,
-            [names[run.root] for run in unstarted],
-            {names[copy.root]: names[run.root] for copy, run in copies.items()},
-        )
+        runs, unstarted = read_runs(paths, self._stage("reading runs"))
+        self.comparison = Comparison(runs, *choices, self._stage("scoring runs"))
+        self.notes = notes_on(self.comparison, unstarted)
 
     @property
     def text(self) -> str:
         """The result in brief, for the terminal."""
-        tables = _tables.terminal_tables(self.comparison)
-        return "\n".join([self.comparison.method, *tables, *(f"Note: {note}" for note in self.notes)])
+        comparison = self.comparison
+        lines = [comparison.method]
+        header, rows = _tables.aggregate_table(comparison)
+        if rows:
+            lines += [*table_lines([header, *rows]), _tables.marks_caption(comparison)]
+        header, rows = _tables.later_table(comparison)
+        if rows:
+            lines += ["Later evaluations:", *table_lines([header, *rows[:_MOST_LATER_ROWS]])]
+        if hidden := rows[_MOST_LATER_ROWS:]:
+            lines.append(f"The page has {len(hidden):,} more.")
+        return "\n".join([*filter(None, lines), *(f"Note: {note}" for note in self.notes)])
 
     def write(self, outputs: Outputs) -> Iterator[Path]:
         """Yields each file, or the folder of figures, as soon as it is written. The quick ones come first."""
         comparison = self.comparison
         if outputs.csv:
-            yield _write(outputs.csv, _tables.to_csv([_tables.run_row(r) for r in comparison.results]))
-        for path in outputs.summary:
-            yield _write(path, self._summary(full_path(path).suffix.lower()))
+            rows = [_tables.run_row(result) for result in comparison.results]
+            yield _write(outputs.csv, to_csv(_tables.Table(_tables.RunRow._fields, rows)))
+        for path in map(full_path, outputs.summary):
+            if path.suffix.lower() == ".csv":
+                yield _write(path, to_csv(_tables.summary_table(comparison)))
+            else:
+                convert = to_tex if path.suffix.lower() == ".tex" else to_markdown
+                yield _write(path, convert(_tables.game_table(comparison), self.notes))
+        plots = list(plots_across_games(comparison))
         if outputs.figures:
-            yield self._write_figures(full_path(outputs.figures))
-        page = render_page(
-            comparison, self.notes, lambda share: self._on_progress((3 + share) / 4, "drawing the page")
+            yield self._write_figures(full_path(outputs.figures), [*plots, *plots_of_games(comparison)])
+        yield _write(
+            outputs.output, render_page(comparison, plots, self.notes, self._stage("drawing the page"))
         )
-        yield _write(outputs.output, page)
 
-    def _summary(self, suffix: str) -> str:
-        if suffix == ".csv":
-            return _tables.to_csv(_tables.experiment_rows(self.comparison))
-        convert = _tables.to_tex if suffix == ".tex" else _tables.to_markdown
-        return convert(_tables.game_table(self.comparison), self.notes)
+    def _stage(self, name: str) -> Callable[[float], None]:
+        """Returns what takes the share of one of `_STAGES` that is done."""
+        return lambda share: self._on_progress((_STAGES.index(name) + share) / len(_STAGES), name)
 
-    def _write_figures(self, folder: Path) -> Path:
-        plots = [*plots_across_games(self.comparison), *plots_of_games(self.comparison)]
+    def _write_figures(self, folder: Path, plots: Sequence[Plot]) -> Path:
         if not plots:
             raise UserError("There is nothing to draw for --figures, since no run has been evaluated yet.")
+        written = set()
         for number, plot in enumerate(plots):
-            self._on_progress((2 + number / len(plots)) / 4, "drawing figures")
-            _write(folder / f"{plot.name}.pdf", plot.render("pdf"))
-            _write(folder / f"{plot.name}.csv", _tables.to_csv(plot.rows))
+            self._stage("drawing figures")(number / len(plots))
+            written.add(_write(folder / f"{plot.name}.pdf", plot.render("pdf")))
+            _write(folder / f"{plot.name}.csv", to_csv(plot.table))
         bands = (
             "Bars and bands are 95% stratified bootstrap intervals, except in games/, where a band goes from the "
             "lowest seed's raw score to the highest's."
@@ -122,10 +120,8 @@ class Report:
         lines = [self.comparison.method, bands, _tables.marks_caption(self.comparison), *self.notes]
         _write(folder / "captions.txt", "".join(f"{line}\n" for line in lines if line))
         ours = [folder / f"{name}.pdf" for name in ("improvement", "iqm_curve", "profile", *AGGREGATES)]
-        written = {folder / f"{plot.name}.pdf" for plot in plots}
-        if stale := [
-            p for p in (*ours, *sorted(folder.glob("games/*.pdf"))) if p.exists() and p not in written
-        ]:
+        ours += sorted(folder.glob("games/*.pdf"))
+        if stale := [path for path in ours if path.exists() and full_path(path) not in written]:
             say(f"Note: {counted(len(stale), 'PDF')} there came from an earlier report, such as {stale[0]}.")
         return folder
 

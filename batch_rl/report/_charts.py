@@ -1,175 +1,178 @@
-"""The page's charts of single games, which show how the runs went. Each is an SVG."""
+"""The page's charts of single games, which show how the runs went."""
 
-import io
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import Any
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
 from batch_rl.console.wording import plain
-from batch_rl.report._drawing import count_along_x, drawing, legend_below, look_of
-from batch_rl.report._results import Result
-from batch_rl.report._runs import Play, Point, RunSummary, axis_for, group_by
-from batch_rl.runs.metrics import is_run_metric
+from batch_rl.report._comparison import ScoredExperiment
+from batch_rl.report._curves import Series, colour_of, count_along_x, draw_curve, mean_curve
+from batch_rl.report._drawing import Picture
+from batch_rl.report._runs import Play, RunSummary, axis_for, group_by
 
-_WIDTH = 11  # Inches.
 _MOST_PANELS = 40
-_MOST_LINES = 20  # With more runs than this in a panel, only each experiment's mean is drawn.
+_MOST_SEEDS = 8  # In a legend.
 
 
-def _curves(
-    axes: Any,
-    series: Mapping[RunSummary, Sequence[Point]],
-    axis: str = "steps",
-    look: Any = None,
-    seeds: bool = True,
-) -> Any:
-    """Draws each seed's points, and their mean. Returns the mean's line, if there is one.
-
-    The mean is of the finished runs if there are any, in the iterations that all of them have. With a `look`, all
-    lines have its colour. Without one, each seed has a colour and a label of its own.
-    """
-    curves = {
-        run: {point.iteration: (run.position(point, axis), point.value) for point in points}
-        for run, points in series.items()
-        if points
+def draw_learning(picture: Picture, experiments: Sequence[ScoredExperiment], game: str, brief: bool) -> None:
+    """Draws every experiment on one game: scores, speed, and each metric of the learners' unless it is `brief`."""
+    results = {
+        experiment: experiment.results[game] for experiment in experiments if game in experiment.results
     }
-    if not curves:
-        return None
-    averaged = [curve for run, curve in curves.items() if run.finished] or list(curves.values())
-    shared = sorted(set.intersection(*map(set, averaged)))
-    mean = np.mean([[curve[iteration] for iteration in shared] for curve in averaged], axis=0).reshape(-1, 2)
-    marks = {"marker": "o" if len(shared) < 12 else None, "markersize": 3}
-    seed = next(iter(curves)).manifest.seed
-    name = f"seed {seed}" if len(curves) == 1 and seed is not None else "mean"
-    (line,) = axes.plot(
-        *mean.T, linewidth=2, zorder=3, **(look or {"color": "black", "label": name}), **marks
+    runs = [result.run for own in results.values() for result in own]
+    axis = axis_for(runs)
+    names = sorted(dict.fromkeys(name for run in runs for name in run.learner_metrics), key="loss".__ne__)
+    metrics = {"updates_per_second": "Updates per second"}
+    metrics |= {name: plain(name) for name in names[: 1 if brief else _MOST_PANELS]}
+    scores, *panels = _add_panels(
+        picture, ["Score", *metrics.values(), *([] if brief else ["Where the time went"])]
     )
-    for run, curve in curves.items() if seeds and len(curves) > 1 else ():
-        style = {**look, "alpha": 0.3} if look else {"label": f"seed {run.manifest.seed}", "alpha": 0.7}
-        axes.plot(*np.array(list(curve.values())).T, linewidth=1, **style, **marks)
-    count_along_x(axes, axis)
-    return line
+    lines = {}
+    for experiment, own in results.items():
+        averaged = [result.run for result in own if result.averaged]
+        drawn = {scores: {result.run: result.points for result in own}}
+        for axes, name in zip(panels, metrics, strict=False):
+            drawn[axes] = {result.run: result.run.points(name) for result in own}
+        for axes, series in drawn.items():
+            if line := _draw_runs(axes, series, averaged, axis, experiment.number):
+                lines[experiment.label] = line
+    for experiment, own in results.items():
+        if marks := _mark_later(scores, [result.run for result in own], axis, experiment.number):
+            lines.setdefault("later evaluation", marks)
+    for (name, level), dashes in zip(data_levels(runs).items(), itertools.cycle(("--", ":", "-."))):
+        lines[f"data ({name})"] = scores.axhline(level, color="grey", linestyle=dashes)
+    _from_zero(panels[0])
+    if not brief:
+        _draw_time_shares(panels[-1], runs)
+    _mark_empty(picture)
+    if lines:
+        picture.legend_below(lines)
 
 
-def _later_marks(axes: Any, runs: Sequence[RunSummary], axis: str, colour: str) -> Any:
-    """Marks the results of `batch-rl evaluate`. Returns their line, if there are any."""
-    marks = [(run.position(later.point, axis), later.point.value) for run in runs for later in run.later]
-    if not marks:
-        return None
-    (line,) = axes.plot(*np.array(marks).T, "D", color=colour, markerfacecolor="none", markersize=7)
-    count_along_x(axes, axis)
-    return line
-
-
-def _time_shares(axes: Any, runs: Sequence[RunSummary]) -> None:
-    seconds: dict[str, float] = {}
-    for record in (record for run in runs for record in run.metrics):
-        for key in (key for key in record if key.startswith("share_")):
-            seconds[key] = seconds.get(key, 0) + record[key] * record["seconds"]
-    parts = [key.removeprefix("share_").replace("_", " ") for key in seconds]
-    axes.barh(parts, np.array(list(seconds.values())) / (sum(seconds.values()) or 1), color="C0")
-    axes.invert_yaxis()
-    axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    axes.set_title("Where the time went")
-
-
-def _mark_empty(panels: Sequence[Any]) -> None:
-    for axes in panels:
-        if not axes.has_data():
-            axes.text(0.5, 0.5, "not recorded", ha="center", color="grey", transform=axes.transAxes)
-            axes.set_axis_off()
-
-
-def dataset_chart(runs: Sequence[RunSummary], plays: Sequence[Play]) -> bytes:
-    """What the seeds of one online experiment logged in one game."""
-    out = io.BytesIO()
-    with drawing(out, "svg", _WIDTH, 5.2) as figure:
-        panels = figure.subplots(2, 4).ravel()
-        train, evaluation, returns, lengths, actions, epsilon, speed, shares = panels
-        for axes, key, title in (
-            (train, "train_return", "Training return"),
-            (evaluation, "eval_return", "Evaluation return"),
-            (epsilon, "epsilon", "Epsilon"),
-            (speed, "train_steps_per_second", "Training steps per second"),
-        ):
-            _curves(axes, {run: run.points(key) for run in runs})
-            axes.set_title(title)
-        if marks := _later_marks(evaluation, runs, "steps", "C3"):
-            evaluation.legend([marks], ["later evaluation"])
-        speed.set_ylim(0, 1.1 * speed.get_ylim()[1])
-        if train.has_data() and len(runs) <= 8:
-            train.legend(ncols=2, columnspacing=0.8, handlelength=1.2)
-        for axes, name in ((returns, "returns"), (lengths, "lengths")):
-            values = np.concatenate([getattr(play, name) for play in plays])
-            if len(values):
-                whole = np.ptp(values) < 60 and (values == values.round()).all()
-                axes.hist(
-                    values, np.arange(values.min() - 0.5, values.max() + 1) if whole else 30, color="C0"
-                )
-            axes.set(title=f"Episode {name}", ylabel="episodes")
-        lengths.set_xlabel("steps")
-        counts = np.sum([play.action_counts for play in plays], axis=0)
-        actions.barh(runs[0].manifest.environment.action_names, counts / max(1, counts.sum()), color="C0")
-        actions.invert_yaxis()
-        actions.tick_params(axis="y", labelsize=9 if len(counts) < 10 else 6)
-        actions.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-        actions.set_title("Action shares")
-        _time_shares(shares, runs)
-        _mark_empty(panels)
-    return out.getvalue()
+def draw_dataset(picture: Picture, runs: Sequence[RunSummary], plays: Sequence[Play]) -> None:
+    """Draws what the seeds of one online experiment logged in one game."""
+    titles = ["Training return", "Evaluation return", "Episode returns", "Episode lengths"]
+    titles += ["Action shares", "Epsilon", "Training steps per second", "Where the time went"]
+    train, evaluation, returns, lengths, actions, epsilon, speed, shares = _add_panels(picture, titles)
+    if (lines := _draw_seeds(train, runs, "train_return")) and len(runs) <= _MOST_SEEDS:
+        train.legend(lines.values(), lines, ncols=2, columnspacing=0.8, handlelength=1.2)
+    _draw_seeds(evaluation, runs, "eval_return")
+    if marks := _mark_later(evaluation, runs, "steps", 3):
+        evaluation.legend([marks], ["later evaluation"])
+    _draw_seeds(epsilon, runs, "epsilon")
+    _draw_seeds(speed, runs, "train_steps_per_second")
+    _from_zero(speed)
+    _draw_histogram(returns, (value for play in plays for value in play.returns))
+    _draw_histogram(lengths, (value for play in plays for value in play.lengths))
+    lengths.set_xlabel("steps")
+    counts = np.sum([play.action_counts for play in plays], axis=0)
+    _draw_shares(actions, dict(zip(runs[0].manifest.environment.action_names, counts, strict=True)))
+    _draw_time_shares(shares, runs)
+    _mark_empty(picture)
 
 
 def data_levels(runs: Sequence[RunSummary]) -> dict[str, float]:
     """The mean return of each kind of fixed data that these runs learned from, by a name for it."""
-    runs = [run for run in runs if run.fixed_data_return is not None]
-    several = len({run.data_name for run in runs}) > 1
+    returns = {run: run.fixed_data_return for run in runs if run.fixed_data_return is not None}
+    several = len({run.data_name for run in returns}) > 1
 
     def name(run: RunSummary) -> str:
         kind = run.data.subset if run.data and not several else run.data_kind
         return plain(f"{kind}, clipped rewards" if run.clipped_data else kind)
 
-    groups = group_by(runs, name)
     return {
-        name: float(np.mean([run.fixed_data_return or 0 for run in group])) for name, group in groups.items()
+        name: statistics.fmean(returns[run] for run in own) for name, own in group_by(returns, name).items()
     }
 
 
-def learning_chart(groups: Mapping[str, Sequence[Result]], brief: bool) -> bytes:
-    """Every experiment's runs on one game: scores, speed, and each metric of the learners' unless it is `brief`.
+def _add_panels(picture: Picture, titles: Sequence[str]) -> list[Axes]:
+    columns = 3 if len(titles) <= 6 else 4
+    rows = -(-len(titles) // columns)
+    picture.set_figheight(2.5 * rows)
+    return [picture.add_subplot(rows, columns, place, title=title) for place, title in enumerate(titles, 1)]
 
-    `groups` has all the report's experiments, also those with no run here, so that each keeps its colour.
+
+def _draw_runs(
+    axes: Axes, series: Series, averaged: Sequence[RunSummary], axis: str, number: int | None
+) -> Line2D | None:
+    """Draws the mean of the `averaged` runs, or else of all, and returns its line, if they have any points.
+
+    A run that the mean leaves out, or cuts short, gets a thin line of its own.
     """
-    runs = [result.run for results in groups.values() for result in results]
-    keys = dict.fromkeys(key for run in runs for record in run.metrics for key in record)
-    names = sorted((key for key in keys if not is_run_metric(key)), key=lambda name: name != "loss")
-    titles: dict[str | None, str] = {None: "Score", "updates_per_second": "Updates per second"}
-    titles |= {name: plain(name) for name in names[: 1 if brief else _MOST_PANELS]}
-    count, out = len(titles) + (not brief), io.BytesIO()
-    columns = 3 if count <= 6 else 4
-    rows = -(-count // columns)
-    with drawing(out, "svg", _WIDTH, 2.5 * rows) as figure:
-        panels = [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
-        lines = {}
-        for axes, (key, title) in zip(panels, titles.items(), strict=False):
-            for number, (label, group) in enumerate(groups.items()):
-                series = {r.run: r.run.points(key) if key else r.points for r in group}
-                if line := _curves(axes, series, axis_for(runs), look_of(number), len(runs) <= _MOST_LINES):
-                    lines[label] = line
-            axes.set_title(title)
-        for number, group in enumerate(groups.values()):
-            if marks := _later_marks(
-                panels[0], [r.run for r in group], axis_for(runs), look_of(number)["color"]
-            ):
-                lines.setdefault("later evaluation", marks)
-        for (name, level), dashes in zip(data_levels(runs).items(), itertools.cycle(("--", ":", "-."))):
-            lines[f"data ({name})"] = panels[0].axhline(level, color="grey", linestyle=dashes)
-        panels[1].set_ylim(0, 1.1 * panels[1].get_ylim()[1])
-        if not brief:
-            _time_shares(panels[-1], runs)
-        _mark_empty(panels)
-        if lines:
-            legend_below(figure, lines, 170)
-    return out.getvalue()
+    series = {run: points for run, points in series.items() if points}
+    in_mean = {run: series[run] for run in averaged if run in series} or series
+    mean, line = mean_curve(in_mean, axis), None
+    for run, points in series.items():
+        if run not in in_mean or len(points) > len(mean):
+            line = draw_curve(axes, mean_curve({run: points}, axis), number, thin=True)
+    if mean:
+        line = draw_curve(axes, mean, number)
+    if line:
+        count_along_x(axes, axis)
+    return line
+
+
+def _draw_seeds(axes: Axes, runs: Sequence[RunSummary], metric: str) -> dict[str, Line2D]:
+    """Draws each run's metric in a colour of its own, and the finished runs' mean. Returns the lines by name."""
+    series = {run: points for run in runs if (points := run.points(metric))}
+    lines = {}
+    for number, (run, points) in enumerate(series.items()):
+        name = "the run" if run.manifest.seed is None else f"seed {run.manifest.seed}"
+        lines[name] = draw_curve(axes, mean_curve({run: points}, "steps"), number, thin=len(series) > 1)
+    finished = {run: points for run, points in series.items() if run.finished} or series
+    if len(series) > 1 and (mean := mean_curve(finished, "steps")):
+        lines["mean"] = draw_curve(axes, mean, None)
+    if lines:
+        count_along_x(axes, "steps")
+    return lines
+
+
+def _mark_later(axes: Axes, runs: Sequence[RunSummary], axis: str, number: int) -> Line2D | None:
+    """Marks the results of `batch-rl evaluate`. Returns their line, if there are any."""
+    marks = [(run.position(later.point, axis), later.point.value) for run in runs for later in run.later]
+    if not marks:
+        return None
+    (line,) = axes.plot(
+        *np.array(marks).T, "D", color=colour_of(number), markerfacecolor="none", markersize=7
+    )
+    count_along_x(axes, axis)
+    return line
+
+
+def _draw_histogram(axes: Axes, of_episodes: Iterable[float]) -> None:
+    if len(values := np.fromiter(of_episodes, float)):
+        is_whole = np.ptp(values) < 60 and (values == values.round()).all()
+        axes.hist(values, np.arange(values.min() - 0.5, values.max() + 1).tolist() if is_whole else 30)
+    axes.set_ylabel("episodes")
+
+
+def _draw_shares(axes: Axes, amounts: Mapping[str, float]) -> None:
+    total = sum(amounts.values()) or 1
+    axes.barh([plain(name) for name in amounts], [amount / total for amount in amounts.values()])
+    axes.invert_yaxis()
+    axes.tick_params(axis="y", labelsize=9 if len(amounts) < 10 else 6)
+    axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+
+
+def _draw_time_shares(axes: Axes, runs: Sequence[RunSummary]) -> None:
+    seconds: Counter[str] = Counter()
+    for run in runs:
+        seconds.update(run.seconds_by_part)
+    _draw_shares(axes, {part.replace("_", " "): amount for part, amount in seconds.items()})
+
+
+def _from_zero(axes: Axes) -> None:
+    axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
+
+
+def _mark_empty(picture: Picture) -> None:
+    for axes in picture.axes:
+        if not axes.has_data():
+            axes.text(0.5, 0.5, "not recorded", ha="center", color="grey", transform=axes.transAxes)
+            axes.set_axis_off()

@@ -182,7 +182,7 @@ def _split_unlike(experiment: Experiment, name: str) -> list[Experiment]:
 def _differ(seeds: Sequence[RunSummary], name: str, values: Mapping[RunSummary, str]) -> bool:
     if name == "Runner.num_iterations":  # A frozen policy plays as well in its first as in its last.
         return len({values[run] for run in seeds if not _is_frozen(run)}) > 1
-    if name == "data" and len({run.fingerprints for run in seeds}) == 1:
+    if name == "data" and len({run.manifest.data_checksums for run in seeds}) == 1:
         return False
     # Only the last name of a path counts, since data moves between disks. That name may hold the seed, as `data2` does.
     names = {run: " and ".join(map(os.path.basename, values[run].split(" and "))) for run in seeds}

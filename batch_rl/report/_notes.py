@@ -1,6 +1,6 @@
 """What a reader must know before trusting a comparison: what was left out, and what is not like for like."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from batch_rl.console.wording import counted, plain
 from batch_rl.report._comparison import Comparison
@@ -8,34 +8,27 @@ from batch_rl.report._results import Result
 from batch_rl.report._runs import FULL_TIME_LIMIT, group_by
 
 
-def notes_on(comparison: Comparison, unstarted: Sequence[str], copies: Mapping[str, str]) -> list[str]:
-    """A sentence or two for each caveat.
-
-    `unstarted` names the folders that the launcher made and no run has begun in. `copies` names each copy's run.
-    """
-    notes = [
-        *_folders(comparison, unstarted, copies),
-        *_unfinished(comparison),
-        *_left_out(comparison),
-        *_unequal_seeds(comparison),
-        *_protocols(comparison),
-        *_unlike_runs(comparison),
-        *_unlike_lengths(comparison),
-        *_unlike_references(comparison),
-    ]
+def notes_on(comparison: Comparison, unstarted: Sequence[str]) -> list[str]:
+    """Returns a sentence or two for each caveat. `unstarted` names the folders in which no run has begun."""
+    notes = [f"Not started: {counted(len(unstarted), 'run')}. {_listed(unstarted)}."] if unstarted else []
+    for check in (_files, _unfinished, _left_out, _seeds, _protocols, _unlike_runs, _lengths, _references):
+        notes += check(comparison)
     return [plain(note) for note in notes]
 
 
 def _listed(names: Iterable[str], most: int = 4, separator: str = "; ") -> str:
     unique = list(dict.fromkeys(names))
-    return separator.join(unique[:most]) + f"{separator}and {len(unique) - most:,} more" * (
-        len(unique) > most
-    )
+    rest = [f"and {len(unique) - most:,} more"] if len(unique) > most else []
+    return separator.join(unique[:most] + rest)
 
 
 def _name(result: Result) -> str:
     seed = result.run.manifest.seed
-    return f"{result.label} on {result.run.game}" + f", seed {seed}" * (seed is not None)
+    return f"{result.label} on {result.run.game}" + ("" if seed is None else f", seed {seed}")
+
+
+def _runs(results: Sequence[Result], name: Callable[[Result], str] = _name) -> str:
+    return f"{counted(len(results), 'run')}. {_listed(map(name, results))}."
 
 
 def _progress(result: Result) -> str:
@@ -45,69 +38,58 @@ def _progress(result: Result) -> str:
     return f"{_name(result)} ({run.iterations} of {run.manifest.planned_iterations} iterations)"
 
 
-def _folders(comparison: Comparison, unstarted: Sequence[str], copies: Mapping[str, str]) -> Iterator[str]:
-    if unstarted:
-        yield f"Not started: {counted(len(unstarted), 'run')}. {_listed(unstarted)}."
-    if copies:
-        yield f"Counted once: {_listed(f'{copy} is a copy of {run}' for copy, run in copies.items())}."
-    if runs := [result.run for result in comparison.results if result.run.refused]:
+def _files(comparison: Comparison) -> Iterator[str]:
+    runs = [result.run for result in comparison.results]
+    if copies := [f"{copy} is a copy of {run.name}" for run in runs for copy in run.copies]:
+        yield f"Counted once: {_listed(copies)}."
+    if folders := [f"{run.name}/evaluations" for run in runs if run.refused]:
         files = counted(sum(run.refused for run in runs), "file")
-        folders = _listed(f"{run.name}/evaluations" for run in runs)
-        yield f"Passed over, as damaged or of other weights: {files} in {folders}."
+        yield f"Passed over, as damaged or of other weights: {files} in {_listed(folders)}."
 
 
 def _unfinished(comparison: Comparison) -> Iterator[str]:
     early = [result for result in comparison.results if result.score and not result.final]
     if runs := [result for result in early if not result.averaged]:
-        names = _listed(map(_progress, runs))
-        yield f"Unfinished, and not averaged with the others: {counted(len(runs), 'run')}. {names}."
+        yield f"Unfinished, and not averaged with the others: {_runs(runs, _progress)}"
     if runs := [result for result in early if result.averaged]:
-        names = _listed(map(_progress, runs))
         yield (
-            f"Unfinished, and not ranked: {counted(len(runs), 'run')}. {names}. An experiment's are scored at one "
-            "iteration. To rank all at iteration N, pass --evaluation=N."
+            f"Unfinished, and not ranked: {_runs(runs, _progress)} An experiment's are scored at one iteration. To "
+            "rank all at iteration N, pass --evaluation=N."
         )
 
 
 def _left_out(comparison: Comparison) -> Iterator[str]:
     unscored = [result for result in comparison.results if result.score is None]
     if runs := [result for result in unscored if not result.run.scores]:
-        advice = (
-            " `batch-rl evaluate RUN` adds one."
-            if any(r.run.offline and r.run.iterations for r in runs)
-            else ""
-        )
-        yield f"Left out, with no evaluation: {counted(len(runs), 'run')}. {_listed(map(_name, runs))}.{advice}"
+        has_policy = any(result.run.offline and result.run.iterations for result in runs)
+        advice = " `batch-rl evaluate RUN` adds one." if has_policy else ""
+        yield f"Left out, with no evaluation: {_runs(runs)}{advice}"
     if runs := [result for result in unscored if result.points]:
-        yield f"Left out, with no such evaluation: {counted(len(runs), 'run')}. {_listed(map(_name, runs))}."
+        yield f"Left out, with no such evaluation: {_runs(runs)}"
     if runs := [result for result in unscored if result.run.scores and not result.points]:
-        names = (f"{_name(r)} (needs {', '.join(r.protocol.phrases)})" for r in runs)
-        yield f"Left out, as not evaluated like the other seeds: {counted(len(runs), 'run')}. {_listed(names)}."
+        names = _runs(runs, lambda result: f"{_name(result)} (needs {result.protocol})")
+        yield f"Left out, as not evaluated like the other seeds: {names}"
     unscaled = (result for result in comparison.results if result.scale.problem)
     for problem, runs in group_by(unscaled, lambda result: result.scale.problem).items():
         games = ", ".join(sorted({result.run.game for result in runs}))
-        labels = {result.label for result in runs}
-        whose = f" of {_listed(r.label for r in runs)}" if len(labels) < len(comparison.labels) else ""
+        labels = dict.fromkeys(result.label for result in runs)
+        whose = f" of {_listed(labels)}" if len(labels) < len(comparison.experiments) else ""
         yield f"Left out of the aggregates, because {problem}: {games} ({counted(len(runs), 'run')}{whose})."
 
 
-def _unequal_seeds(comparison: Comparison) -> Iterator[str]:
-    sizes = {
-        (label, game): len(comparison.averaged(label, game))
-        for label in comparison.labels
-        for game in comparison.games
-    }
-    most = max(sizes.values())
-    if short := [f"{label} has {size} on {game}" for (label, game), size in sizes.items() if 0 < size < most]:
+def _seeds(comparison: Comparison) -> Iterator[str]:
+    sizes = {(e.label, game): len(own) for e in comparison.experiments for game, own in e.averaged.items()}
+    most = max(sizes.values(), default=0)
+    if short := [f"{label} has {size} on {game}" for (label, game), size in sizes.items() if size < most]:
         yield (
             f"Unequal numbers of seeds: others have {most}, but {_listed(short)}. A game with more seeds weighs more "
             "in the IQM, the optimality gap and the profile."
         )
-    games = {game for scores in comparison.scores.values() for game in scores.by_game}
-    gaps = {label: sorted(games - scores.by_game.keys()) for label, scores in comparison.scores.items()}
+    games = {game for experiment in comparison.aggregated for game in experiment.counted}
+    gaps = {e.label: sorted(games - e.counted.keys()) for e in comparison.aggregated}
     if lacking := [f"{label} lacks {_listed(gap, 3, ', ')}" for label, gap in gaps.items() if gap]:
         yield f"Aggregates over different games are not ranked against each other: {_listed(lacking)}."
-    if single := [label for label, scores in comparison.scores.items() if not scores.has_spread]:
+    if single := [e.label for e in comparison.aggregated if not e.scores.has_spread]:
         yield f"One seed per game gives no interval: {_listed(single)}."
 
 
@@ -115,7 +97,7 @@ def _protocols(comparison: Comparison) -> Iterator[str]:
     scored = [result for result in comparison.results if result.averaged]
     if labels := [result.label for result in scored if result.protocol.epsilon is None]:
         yield f"Scored by training returns, which include exploration, for want of evaluations: {_listed(labels)}."
-    if later := [f"{r.label} ({', '.join(r.protocol.phrases)})" for r in scored if r.is_later]:
+    if later := [f"{result.label} ({result.protocol})" for result in scored if result.is_later]:
         yield f"Scored by later evaluations: {_listed(later)}."
     unlike: dict[str, list[str]] = {}  # The labels, by what sets their conditions apart on some game.
     for results in group_by(scored, lambda result: result.run.game).values():
@@ -123,25 +105,24 @@ def _protocols(comparison: Comparison) -> Iterator[str]:
         for result in results:
             if own := ", ".join(phrase for phrase in result.conditions if phrase not in shared):
                 unlike.setdefault(own, []).append(result.label)
-    if unlike:
-        kinds = (f"{own} ({_listed(labels, 2)})" for own, labels in unlike.items())
+    if kinds := [f"{own} ({_listed(labels, 2)})" for own, labels in unlike.items()]:
         yield f"Evaluated differently, and so not ranked against each other: {_listed(kinds)}."
 
 
 def _unlike_runs(comparison: Comparison) -> Iterator[str]:
     spans, uneven, mixed = [], [], []
-    scored = (result for result in comparison.results if result.averaged)
-    for label, results in group_by(scored, lambda result: result.label).items():
-        iterations = {result.points[-1].iteration for result in results if result.final}
-        if not comparison.evaluation.is_fixed and len(iterations) > 1:
-            spans.append(f"{label} ({min(iterations)} to {max(iterations)})")
-        for game, seeds in group_by((result.run for result in results), lambda run: run.game).items():
-            amounts = [run.data.steps for run in seeds if run.data and run.data.steps] or [0]
-            if max(amounts) > 2 * min(amounts):
-                uneven.append(f"{label} on {game}")
+    for experiment in comparison.experiments:
+        ends = {r.points[-1].iteration for own in experiment.averaged.values() for r in own if r.final}
+        if len(ends) > 1 and not comparison.evaluation.is_fixed:
+            spans.append(f"{experiment.label} ({min(ends)} to {max(ends)})")
+        for game, results in experiment.averaged.items():
+            seeds = [result.run for result in results]
+            amounts = [run.data.steps for run in seeds if run.data and run.data.steps]
+            if amounts and max(amounts) > 2 * min(amounts):
+                uneven.append(f"{experiment.label} on {game}")
             origins = {run.data_name for run in seeds}, {run.places.first_policy for run in seeds}
             if any(len(names - {""}) > 1 for names in origins):
-                mixed.append(f"{label} on {game}")
+                mixed.append(f"{experiment.label} on {game}")
     if spans:
         yield f"Runs of one experiment end at different iterations: {_listed(spans)}. See --evaluation."
     if mixed:
@@ -150,7 +131,7 @@ def _unlike_runs(comparison: Comparison) -> Iterator[str]:
         yield f"Some seeds learned from over twice as much data as others: {_listed(uneven)}."
 
 
-def _unlike_lengths(comparison: Comparison) -> Iterator[str]:
+def _lengths(comparison: Comparison) -> Iterator[str]:
     """Offline experiments are compared with each other by their updates, and online ones by their steps."""
     fixed = comparison.evaluation.is_fixed
     for offline, axis in ((True, "updates"), (False, "steps")):
@@ -165,7 +146,7 @@ def _unlike_lengths(comparison: Comparison) -> Iterator[str]:
             yield f"The experiments trained for different numbers of {axis}: {_listed(extremes)}."
 
 
-def _unlike_references(comparison: Comparison) -> Iterator[str]:
+def _references(comparison: Comparison) -> Iterator[str]:
     scaled = [result for result in comparison.results if result.normalised is not None]
     if comparison.normalize in ("human", "dqn"):
         limits = {r.label: r.run.manifest.environment.max_episode_steps or FULL_TIME_LIMIT for r in scaled}

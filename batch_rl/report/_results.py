@@ -21,6 +21,12 @@ class Result(NamedTuple):
     scale: Scale = Scale()
 
     @property
+    def value(self) -> float:
+        """The score of a run that has one, as all that are averaged do."""
+        assert self.score
+        return self.score.value
+
+    @property
     def normalised(self) -> float | None:
         return None if self.score is None or self.scale.problem else self.scale.normalise(self.score.value)
 

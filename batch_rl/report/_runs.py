@@ -2,9 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -13,11 +12,12 @@ from batch_rl.agents.settings import Agent
 from batch_rl.console.wording import on_or_off
 from batch_rl.envs.atari import STICKY_PROBABILITY
 from batch_rl.envs.make_env import with_sticky_actions
-from batch_rl.report._places import Places, find_places, public_settings
+from batch_rl.report._places import Places, find_places, public_settings, run_names
 from batch_rl.runs.evaluations import KeptEvaluation, read_evaluations
-from batch_rl.runs.metrics import Record, read_metrics
+from batch_rl.runs.metrics import Record, is_run_metric, read_metrics
+from batch_rl.storage.discovery import SURVEY_DEPTH, PathLike, find_runs_and_copies, named_folder, run_folders
 from batch_rl.storage.layout import RunFolder
-from batch_rl.storage.manifest import Manifest, Run, is_in_colour, read_manifest
+from batch_rl.storage.manifest import Manifest, is_in_colour, read_manifest
 from batch_rl.storage.provenance import FixedData
 from batch_rl.storage.shard import Shard, StoredEpisode
 from batch_rl.system.arrays import Array
@@ -51,6 +51,9 @@ class Protocol(NamedTuple):
             f"up to {self.noop_max} no-ops" if self.noop_max else "no no-ops",
         )
 
+    def __str__(self) -> str:
+        return ", ".join(self.phrases)
+
 
 class LaterEvaluation(NamedTuple):
     """All the games that `batch-rl evaluate` played with one iteration's policy, under one protocol."""
@@ -66,6 +69,7 @@ class RunSummary:
     manifest: Manifest  # The paths in its settings are short.
     metrics: list[Record]
     name: str  # Its folder's short path.
+    copies: list[str]  # Their names.
     places: Places
     kept: list[KeptEvaluation]
     refused: int  # How many files of evaluations are damaged, or scored other weights.
@@ -82,6 +86,23 @@ class RunSummary:
     def data(self) -> FixedData | None:
         """The manifest's record of the fixed data that the run learned from."""
         return self.manifest.fixed_data
+
+    @property
+    def learner_metrics(self) -> list[str]:
+        """The names of the metrics that its learner and its loss report."""
+        return [
+            name for name in dict.fromkeys(key for r in self.metrics for key in r) if not is_run_metric(name)
+        ]
+
+    @property
+    def seconds_by_part(self) -> dict[str, float]:
+        """Where the time of all its iterations went."""
+        seconds: dict[str, float] = {}
+        for record in self.metrics:
+            for key in (key for key in record if key.startswith("share_") and is_run_metric(key)):
+                part = key.removeprefix("share_")
+                seconds[part] = seconds.get(part, 0) + record[key] * record["seconds"]
+        return seconds
 
     @property
     def iterations(self) -> int:
@@ -103,11 +124,6 @@ class RunSummary:
     def data_kind(self) -> str:
         """Its fixed data's folders and subset, as in "expert, last:10%"."""
         return ", ".join(filter(None, (self.data_name, self.data.subset))) if self.data else ""
-
-    @property
-    def fingerprints(self) -> tuple[int, ...]:
-        """Identifies its fixed data by content."""
-        return self.manifest.data_checksums
 
     @property
     def changes_the_game(self) -> bool:
@@ -228,23 +244,30 @@ def axis_for(runs: Iterable[RunSummary]) -> str:
 
 
 def read_runs(
-    runs: Sequence[Run],
-    copies: Mapping[RunFolder, RunFolder],
-    names: Mapping[Path, str],
-    on_progress: Callable[[float], None],
-) -> list[RunSummary]:
-    """Reads the runs. `copies` maps each copy to its run, which gains the evaluations that were made in the copy."""
+    paths: Sequence[PathLike], on_progress: Callable[[float], None]
+) -> tuple[list[RunSummary], list[str]]:
+    """Returns the runs under `paths`, and the names of the folders that the launcher made and no run has begun in.
+
+    A run counts once however many copies it has, and gains the evaluations that were made in them.
+    """
+    named = [named_folder(path) for path in paths]
+    runs, copies = find_runs_and_copies(named, SURVEY_DEPTH)
+    launched = dict.fromkeys(run for folder in named for run in run_folders(folder, SURVEY_DEPTH))
+    unstarted = [run for run in launched if not run.manifest.exists()]
+    names = run_names((run.root for run in (*dict(runs), *copies, *unstarted)), named)
     summaries: list[RunSummary] = []
     all_settings = public_settings([manifest for _, manifest in runs])
     for (folder, manifest), places, settings in zip(runs, find_places(runs), all_settings, strict=True):
         on_progress(len(summaries) / len(runs))
         records = [record for record in read_metrics(folder) if record["iteration"] < manifest.iterations]
         kept, refused = read_evaluations(folder, manifest, records)
-        for copy in (copy for copy, original in copies.items() if original == folder):
+        own_copies = [copy for copy, original in copies.items() if original == folder]
+        for copy in own_copies:
             kept += read_evaluations(copy, read_manifest(copy), read_metrics(copy))[0]
         public = dataclasses.replace(manifest, settings=settings)
-        summaries.append(RunSummary(folder, public, records, names[folder.root], places, kept, len(refused)))
-    return summaries
+        name, *copy_names = (names[own.root] for own in (folder, *own_copies))
+        summaries.append(RunSummary(folder, public, records, name, copy_names, places, kept, len(refused)))
+    return summaries, [names[run.root] for run in unstarted]
 
 
 class Play(NamedTuple):

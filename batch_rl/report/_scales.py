@@ -84,7 +84,9 @@ def _data_scale(runs: Sequence[RunSummary], normalize: str) -> Scale:
     kinds = group_by(references, lambda run: run.data_kind)
     # Each dataset counts once, however many runs learned from it.
     means = {
-        name: statistics.fmean(value for _, value in {(run.fingerprints, references[run]) for run in kind})
+        name: statistics.fmean(
+            value for _, value in {(run.manifest.data_checksums, references[run]) for run in kind}
+        )
         for name, kind in sorted(kinds.items())
     }
     best = max(means, key=means.__getitem__, default=None)

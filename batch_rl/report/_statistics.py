@@ -75,14 +75,23 @@ class Scores:
         return [_estimate(column / len(scores), self.has_spread) for column in above.T]
 
 
-def improvement(first: Scores, second: Scores) -> Estimate | None:
+def profile_thresholds(experiments: Sequence[Scores]) -> Array:
+    """The scores at which profiles are drawn. They skip the outer 5% of runs, as a few games dwarf the rest."""
+    pooled = np.concatenate([runs for scores in experiments for runs in scores.by_game.values()])
+    low = min(0, np.quantile(pooled, 0.05, method="lower"))
+    high = max(1, np.quantile(pooled, 0.95, method="higher"))
+    margin = (high - low) / 50
+    return np.linspace(low - margin, high + margin, 105)
+
+
+def improvement(first: Scores, second: Scores) -> Estimate:
     """The chance that a run of `first` beats a run of `second` on a game that both have, with ties as half.
 
-    It is None if they share no game. The two must have different seeds, so that they are resampled independently.
+    The two must share a game, and have different seeds, so that they are resampled independently.
     """
     chances, has_spread = [], False
     for game in (game for game in first.by_game if game in second.by_game):
         wins = (np.sign(first.by_game[game][:, None] - second.by_game[game]) + 1) / 2
         chances.append(((first.counts[game] @ wins) * second.counts[game]).sum(1) / wins.size)
         has_spread |= wins.size > 1
-    return _estimate(np.mean(chances, 0), has_spread) if chances else None
+    return _estimate(np.mean(chances, 0), has_spread)

@@ -28,7 +28,7 @@ def report(root, normalize="human", evaluation="last"):
 
 
 def sizes(root):
-    return {experiment.label: len(experiment.runs) for experiment in report(root).comparison.experiments}
+    return {e.label: sum(map(len, e.results.values())) for e in report(root).comparison.experiments}
 
 
 def rows(path):
@@ -171,10 +171,13 @@ def test_each_evaluation(tmp_path, evaluation, score):
 )
 def test_a_game_with_no_reference_is_named_and_left_out(tmp_path, normalize, game, data, reason):
     write_scored(tmp_path / "Pong/1", [5], logger=data.get("logger", {}))
-    alone = report(tmp_path, normalize).comparison.aggregates
+    (alone,) = report(tmp_path, normalize).comparison.experiments
     write_scored(tmp_path / f"{game}/1", [0], game, **data)
     found = report(tmp_path, normalize)
-    assert found.comparison.aggregates == alone and alone["mean"]["cql"].value > 0.6
+    assert (
+        found.comparison.experiments[0].aggregates == alone.aggregates
+        and alone.aggregates["mean"].value > 0.6
+    )
     assert f"because {reason}: {game} (1 run)" in found.text
 
 

@@ -14,6 +14,7 @@ from batch_rl.runs.evaluations import KeptEvaluation, _history
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import read_manifest, write_manifest
 from batch_rl.storage.provenance import Platform, PlatformChange
+from batch_rl.storage.records import to_fields
 
 PONG = atari_environment("Pong")
 
@@ -49,7 +50,7 @@ def evaluated(root, iteration, returns, epsilon=0.01, seed=0, sticky=True):
     kept = KeptEvaluation(iteration, "", history, epsilon, sticky, 0, seed, returns)
     folder.evaluations.mkdir(exist_ok=True)
     path = folder.evaluations / f"evaluation.{iteration}.{epsilon}{seed}{sticky}{len(returns)}.json"
-    path.write_text(json.dumps(kept._asdict()))
+    path.write_text(json.dumps(to_fields(kept)))
 
 
 @pytest.mark.parametrize(("normalize", "expected"), [("data", 30 / 40), ("behaviour", 30 / 50)])
@@ -101,7 +102,10 @@ def test_unfinished_runs_are_scored_at_one_iteration_and_not_ranked(tmp_path):
     rows = table(tmp_path)
     assert rows["Pong"] == ["1.0 (n=1)", "11.0 ± 1.4*", "2.0 (n=1)!"]
     assert rows["Mean"] == ["1.05", "1.55 (1.50, 1.60)*", "1.10!"]
-    assert set(report(tmp_path).comparison.improvements) == {("bc", "dqn"), ("dqn", "bc")}
+    assert [(a.label, b.label) for a, b in report(tmp_path).comparison.improvements] == [
+        ("bc", "dqn"),
+        ("dqn", "bc"),
+    ]
     assert table(tmp_path, evaluation="1")["Pong"] == ["0.0 (n=1)", "11.0 ± 1.4!", "0.0 (n=1)"]
 
 
@@ -202,7 +206,7 @@ def test_an_online_run_is_scored_by_evaluate_once_its_last_policy_has_been(tiny_
     scores = []
     for iteration in (2, 4):
         cli("evaluate", run, f"--iteration={iteration}", "--episodes=2", "--json")
-        scores.append(run_row(report(run).comparison.results[0])["score"])
+        scores.append(run_row(report(run).comparison.results[0]).score)
     played = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert scores == [lines[-1]["train_return"], played["mean_return"]]
 

@@ -1,7 +1,6 @@
 """What a report writes is legible whatever the names and scores, and gives away no path and no user."""
 
 import base64
-import io
 import itertools
 import re
 import shutil
@@ -11,7 +10,7 @@ import pytest
 from helpers import cli, run, write_scored
 
 from batch_rl.report import Outputs, Report
-from batch_rl.report._drawing import Picture, drawing
+from batch_rl.report._drawing import Picture
 from batch_rl.report._figures import plots_across_games, plots_of_games
 from batch_rl.report._lettering import drawable, fonts_for, tex_text
 
@@ -20,6 +19,14 @@ CHINESE = "专家"
 
 def report(*roots):
     return Report(roots, "human", "last", lambda share, text: None)
+
+
+def drawn(plot):
+    """The figure of a plot's PDF."""
+    figures = []
+    plot._replace(draw=lambda figure: figures.append(figure) or plot.draw(figure)).render("pdf")
+    figures[0].draw_without_rendering()
+    return figures[0]
 
 
 @pytest.mark.parametrize(
@@ -80,10 +87,7 @@ def test_ticks_stay_apart_when_scores_tie(tmp_path, scores):
         write_scored(tmp_path / name, [score], agent=name)
     comparison = report(tmp_path).comparison
     for plot in (next(plots_across_games(comparison)), *plots_of_games(comparison)):
-        with drawing(io.BytesIO(), "pdf", 3.25, 1) as figure:
-            plot.draw(figure)
-        figure.draw_without_rendering()
-        axes = figure.axes[0]
+        axes = drawn(plot).axes[0]
         low, high = axes.get_xlim()
         ticks = [tick for tick in axes.get_xticklabels() if low <= tick.get_position()[0] <= high]
         assert len({tick.get_text() for tick in ticks}) == len(ticks) > 1
@@ -104,7 +108,7 @@ def test_names_in_other_scripts_are_drawn_without_a_warning(tmp_path):
     write_scored(tmp_path / "a", [0], agent=CHINESE)
     write_scored(tmp_path / "b", [0], agent="砖家")  # It is spelt alike.
     comparison = report(tmp_path).comparison
-    assert comparison.labels == [CHINESE, "砖家 (2)"]
+    assert [experiment.label for experiment in comparison.experiments] == [CHINESE, "砖家 (2)"]
     plot = next(plots_across_games(comparison))
     with warnings.catch_warnings(action="error"):
         assert CHINESE in plot.render("svg").decode() and plot.render("pdf")

@@ -39,7 +39,6 @@ def test_games_count_equally_in_the_mean_whatever_their_seeds():
 def test_improvement_by_hand():
     first, second = Scores({"a": [1, 3], "b": [5], "c": [9]}, 0), Scores({"a": [1, 2], "b": [0]}, 1)
     assert improvement(first, second).value == (2.5 / 4 + 1) / 2  # In game a: a tie, a loss and two wins.
-    assert improvement(first, Scores({"d": [0]}, 2)) is None
 
 
 @pytest.mark.slow
