@@ -8,13 +8,7 @@ from typing import Any
 from batch_rl.console.table import table_lines
 from batch_rl.console.wording import format_bytes, numbered, on_or_off, plain
 from batch_rl.dataset.summary import describe_runs
-
-_USUAL_OPTIONS: dict[str, list[Any]] = {
-    "mode": [None],
-    "difficulty": [None],
-    "noop_max": [0],
-    "sticky_probability": [0, 0.25],
-}
+from batch_rl.storage.manifest import parse_spec, spec_options
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -34,19 +28,20 @@ def run(flags: argparse.Namespace) -> None:
 
 
 def _lines(run: dict[str, Any]) -> list[str]:
-    spec, offline = run["environment"], run["offline"]
+    spec, offline = parse_spec(run["environment"]), run["offline"]
     planned = f" of {run['planned_iterations']}" if run["planned_iterations"] else ""
+    options = [f"{name} {value}" for name, value in spec_options(spec).items()]
+    if spec.sticky_probability not in (0, 0.25):
+        options.append(f"sticky_probability {spec.sticky_probability}")
     facts = {
-        "Game": f"{spec['game']}, sticky actions {on_or_off(spec['sticky_probability'])}",
-        "Options": ", ".join(
-            f"{name} {spec[name]}" for name, usual in _USUAL_OPTIONS.items() if spec[name] not in usual
-        ),
-        "ROM MD5": spec["rom_md5"],
+        "Game": f"{spec.game}, sticky actions {on_or_off(spec.sticky_probability)}",
+        "Options": ", ".join(options),
+        "ROM MD5": spec.rom_md5,
         "Agent": run["agent"] + ("" if run["seed"] is None else f", seed {run['seed']}"),
         "Protocol": run["protocol"],
-        "Frames": f"{spec['observation_dtype']} {spec['observation_shape']}, "
-        f"stack {spec['stack_size']}, skip {spec['frame_skip'] or 'unknown'}",
-        "Actions": " ".join(spec["action_names"]),
+        "Frames": f"{spec.observation_dtype} {spec.observation_shape}, stack {spec.stack_size}, "
+        f"skip {spec.frame_skip or 'unknown'}",
+        "Actions": " ".join(spec.action_names),
         "Emulators": run["num_envs"] if run["num_envs"] > 1 else None,
         "Iterations": f"{run['iterations']}{planned}" if planned else None,
         "Size": None

@@ -3,7 +3,7 @@ import json
 import shutil
 
 import pytest
-from helpers import cli, manifest, train
+from helpers import FIXTURES, cli, manifest, train
 
 from batch_rl import UserError
 from batch_rl.cli import COMMANDS
@@ -52,3 +52,9 @@ def test_status_reads_a_reformatted_manifest(cartpole_run, tmp_path, capsys):
         capsys.readouterr()
         cli("status", run)
         assert state in capsys.readouterr().out
+
+
+def test_inspect_shows_every_released_run(capsys):
+    for path in FIXTURES.rglob("manifest.json"):
+        assert cli("inspect", path.parent) == 0
+        assert f"Game        {manifest(path.parent)['environment']['game']}" in capsys.readouterr().out
