@@ -1,5 +1,6 @@
 """Turns typed records into JSON and back. A record is a dataclass or a `msgspec.Struct`."""
 
+import dataclasses
 from typing import Any, TypeVar
 
 import msgspec
@@ -11,6 +12,10 @@ Record = TypeVar("Record")
 
 def to_fields(record: object) -> Any:
     """Returns a record as the dicts, tuples and plain values that `json.dumps` takes."""
+    if dataclasses.is_dataclass(record) and not isinstance(record, type):
+        record = dataclasses.asdict(
+            record
+        )  # msgspec would leave out the defaults of a record that it has read.
     return msgspec.to_builtins(record, enc_hook=lambda number: number.item())  # For numpy's scalars.
 
 

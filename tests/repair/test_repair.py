@@ -17,6 +17,7 @@ from batch_rl import UserError, open_dataset
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.lock import RunLock
 from batch_rl.storage.manifest import read_manifest
+from batch_rl.storage.records import to_fields
 
 
 @pytest.fixture
@@ -54,7 +55,7 @@ def test_the_lost_manifest_of_a_version_1_run(name, tmp_path, capsys):
     assert cli("repair", folder) == 0
     unknown = "Which data the run learned from" if name == "offline" else "The checksums that shard"
     assert f"Unknown:  {unknown}" in capsys.readouterr().out
-    ours, theirs = (vars(read_manifest(RunFolder(run))) for run in (folder, released))
+    ours, theirs = (to_fields(read_manifest(RunFolder(run))) for run in (folder, released))
     for key in theirs.keys() - ({"parents", "fixed_data", "platforms"} if name == "offline" else set()):
         assert ours[key] == theirs[key], key
     command = ("train-offline", f"--replay_dir={FIXTURES}/v1/online") if name == "offline" else ("train",)

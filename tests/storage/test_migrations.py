@@ -44,7 +44,7 @@ def test_what_is_read_can_be_written_and_keeps_every_shard_and_setting(name):
     assert parse_manifest(text, FIXTURES) == read and (old["format_version"] < 3 == new["format_version"])
     for key in ("agent", "seed", "num_envs", "missing", "settings", "planned_iterations", "iterations"):
         assert new[key] == old[key]
-    assert old["environment"].items() <= new["environment"].items()
+    assert new["environment"] == {"mode": None, "difficulty": None, "noop_max": 0, **old["environment"]}
     for before, after in zip(old["shards"], new["shards"], strict=True):
         platform = before.pop("platform")
         facts = {key: value for key, value in platform.items() if key not in ("protocol", "parents")}
