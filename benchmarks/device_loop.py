@@ -17,8 +17,8 @@ from batch_rl.config.load import load_config
 from batch_rl.runs.platform import describe_platform
 from batch_rl.system.gpus import jax_environment
 from batch_rl.system.signals import StopFlag
+from batch_rl.training.loop import Stopwatch
 from batch_rl.training.run import build_trainer
-from batch_rl.training.trainer import Stopwatch
 
 SECONDS = 15
 

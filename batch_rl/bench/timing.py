@@ -5,7 +5,6 @@ import dataclasses
 import itertools
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -15,6 +14,7 @@ from batch_rl.agents.learner import Learner
 from batch_rl.agents.policy import Policy, Weights
 from batch_rl.agents.settings import Agent
 from batch_rl.bench._projection import project
+from batch_rl.bench.figures import Figures, Rates
 from batch_rl.config.settings import Config
 from batch_rl.config.unread import refuse_unread
 from batch_rl.console.progress import OnProgress
@@ -28,11 +28,9 @@ from batch_rl.sampling.gather import Transitions
 from batch_rl.storage.discovery import PathLike
 from batch_rl.storage.episode import EpisodeLog
 from batch_rl.system.signals import StopFlag
+from batch_rl.training.loop import Stopwatch, Trainer
 from batch_rl.training.offline import OfflineTrainer
 from batch_rl.training.run import build_trainer, environment_code, print_header
-from batch_rl.training.trainer import Stopwatch, Trainer
-
-Figures = dict[str, Any]
 
 _WARM_UP_STEPS = 2_000
 
@@ -64,7 +62,7 @@ def _rate(work: Callable[[], object], seconds: float) -> float:
     return calls / elapsed
 
 
-class _Window:
+class _LoopTimer:
     """A step callback that times a loop for `seconds` after its first `skip` steps, and then raises `_TimeUp`."""
 
     def __init__(self, seconds: float, skip: int, on_start: Callable[[], None] = lambda: None):
@@ -90,7 +88,10 @@ def _replay_of(agent: Agent, episodes: Sequence[EpisodeLog]) -> BatchSource:
     return replay
 
 
-def _network_rates(policy: Policy, planned: Config, source: BatchSource, seconds: float) -> dict[str, float]:
+def _network_rates(
+    policy: Policy, planned: Config, source: BatchSource, seconds: float
+) -> tuple[float, float, float]:
+    """Returns the batches sampled, the updates made and the actions chosen per second."""
     agent, rng = planned.agent, np.random.default_rng(0)
 
     def sample() -> Transitions:
@@ -108,19 +109,15 @@ def _network_rates(policy: Policy, planned: Config, source: BatchSource, seconds
     states = np.resize(stacks, (planned.runner.num_envs, *stacks.shape[1:]))
     learner = Learner(agent, planned.optimizer, policy, 0)
     learner.initialise()
-    return {
-        "sampling": _rate(sample, seconds * 0.2),
-        "update": _rate(update, seconds * 0.6),
-        "acting": _rate(act, seconds * 0.2) * len(states),
-    }
+    return _rate(sample, seconds * 0.2), _rate(update, seconds * 0.6), _rate(act, seconds * 0.2) * len(states)
 
 
 def _evaluation_rate(policy: Policy, weights: Weights, planned: Config, seconds: float) -> float:
-    window = _Window(seconds, 100)
+    timer = _LoopTimer(seconds, 100)
     evaluation = dataclasses.replace(Evaluation.of_run(planned, policy.spec), steps=10**15)
     with contextlib.suppress(_TimeUp):
-        evaluation.play(policy, weights, random_stream(0, Stream.EVALUATION), window)
-    return window.rate
+        evaluation.play(policy, weights, random_stream(0, Stream.EVALUATION), timer)
+    return timer.rate
 
 
 def bench(
@@ -150,32 +147,31 @@ def bench(
 def _measure(trainer: Trainer, planned: Config, seconds: float, on_progress: OnProgress) -> Figures:
     agent, policy, spec = planned.agent, trainer.policy, trainer.policy.spec
     online = not isinstance(trainer, OfflineTrainer)
-    rates: dict[str, float] = {}
-    frame_bytes = 0.0
+    rates, frame_bytes = Rates(), 0.0
     playable = spec.kind != "custom"
     if playable:
         on_progress(0.0, "timing the emulator")
         steps = 300 + agent.longest_horizon
-        rates["emulator"], frame_bytes, logs = random_play(spec, steps=steps, seconds=seconds * 0.08)
+        rates.emulator, frame_bytes, logs = random_play(spec, steps=steps, seconds=seconds * 0.08)
     if agent.network:
         on_progress(0.1, "timing sampling, updates and acting")
         source = trainer.replay if isinstance(trainer, OfflineTrainer) else _replay_of(agent, logs)
-        rates.update(_network_rates(policy, planned, source, seconds * 0.2))
+        rates.sampling, rates.update, rates.acting = _network_rates(policy, planned, source, seconds * 0.2)
 
     on_progress(0.4, "timing the real loop")
     watch = Stopwatch(trainer.parts)
     skip = _WARM_UP_STEPS + 200 if online else 100
-    window = _Window(seconds * 0.35, skip, lambda: watch.seconds.update(dict.fromkeys(watch.seconds, 0.0)))
+    timer = _LoopTimer(seconds * 0.35, skip, lambda: watch.seconds.update(dict.fromkeys(watch.seconds, 0.0)))
     with contextlib.closing(trainer):
         trainer.start(None, StopFlag())
         with contextlib.suppress(_TimeUp):
-            trainer.train(0, watch, window)
-        rates["end_to_end"] = window.rate
+            trainer.train(0, watch, timer)
+        rates.end_to_end = timer.rate
         memory = sum(p.memory_info().rss for p in (psutil.Process(), *psutil.Process().children()))
         weights = trainer.weights()
     if playable and planned.runner.evaluation_steps:
         on_progress(0.85, "timing evaluation")
-        rates["evaluation"] = _evaluation_rate(policy, weights, planned, seconds * 0.1)
+        rates.evaluation = _evaluation_rate(policy, weights, planned, seconds * 0.1)
 
     total = sum(watch.seconds.values())
     shares = {part: spent / total for part, spent in watch.seconds.items() if part != "evaluating"}
@@ -183,20 +179,20 @@ def _measure(trainer: Trainer, planned: Config, seconds: float, on_progress: OnP
     # An accelerator computes in the background, so the host meets that time wherever it next waits.
     if (
         policy.compute.accelerator
-        and rates["end_to_end"] > 0.7 * rates.get("update", np.inf) * agent.steps_per_update
+        and rates.end_to_end > 0.7 * (rates.update or np.inf) * agent.steps_per_update
     ):
         limit = "learning"
     weight_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(weights))
-    return {
-        "game": spec.game,
-        "agent": agent.name,
-        "mode": "online" if online else "offline",
-        "platform": describe_platform(policy.compute, planned.code).facts(),
-        "rates": rates,
-        "shares": shares,
-        "limit": limit,
-        "advice": _ADVICE.get(limit) or _LEARNING_ADVICE[policy.compute.path],
-        "projection": project(
+    return Figures(
+        game=spec.game,
+        agent=agent.name,
+        mode="online" if online else "offline",
+        platform=dict(describe_platform(policy.compute, planned.code).facts()),
+        rates=rates,
+        shares=shares,
+        limit=limit,
+        advice=_ADVICE.get(limit) or _LEARNING_ADVICE[policy.compute.path],
+        projection=project(
             planned, rates, shares, frame_bytes * online, weight_bytes, memory, policy.compute.path
         ),
-    }
+    )

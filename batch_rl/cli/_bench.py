@@ -1,9 +1,8 @@
 """Measures a training config on this machine, says what limits it, and projects a whole run. Writes no run."""
 
 import argparse
-from typing import Any
 
-from batch_rl.bench.figures_file import read_figures, save_figures
+from batch_rl.bench.figures import Figures, Measurement, read_measurement, save_figures
 from batch_rl.config.flags import add_data_flags, add_init_flag, add_run_flags, config_from_flags, positive
 from batch_rl.console.progress import ProgressBar
 from batch_rl.console.table import table_lines
@@ -39,7 +38,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    earlier = read_figures(full_path(flags.compare)) if flags.compare else None
+    earlier = read_measurement(full_path(flags.compare)) if flags.compare else None
     if flags.json and not (folder := full_path(flags.json).parent).is_dir():
         raise UserError(f"--json names a file in {folder}, which is not a folder.")
     if flags.json:
@@ -57,39 +56,43 @@ def run(flags: argparse.Namespace) -> None:
         print(f"Saved the figures in {flags.json}")
 
 
-def _rate_lines(figures: dict[str, Any], earlier: dict[str, Any] | None) -> list[str]:
+def _rate_lines(figures: Figures, earlier: Measurement | None) -> list[str]:
     rows = []
     for name, (label, unit) in _RATES.items():
-        if rate := figures["rates"].get(name):
+        if rate := getattr(figures.rates, name):
             change = ["", "", "", ""]
-            if earlier and (before := earlier["rates"].get(name)):
+            if earlier and (before := getattr(earlier.rates, name)) > 0:
                 verdict = "SLOWER" if rate < _SLOWER * before else ""
                 change = ["was", f"{before:,.0f}", f"{rate / before:.2f}x", verdict]
             rows.append([label, f"{rate:,.0f}", unit, *change])
     lines = table_lines(rows, right=[1, 4, 5])
     if earlier:
-        now = {**figures["platform"], **figures}
+        now = figures.facts()
         lines += [
             f"{key} was {value}, and is {now.get(key)}"
-            for key, value in earlier["facts"].items()
+            for key, value in earlier.facts().items()
             if value != now.get(key)
         ]
     return lines
 
 
-def _verdict_lines(figures: dict[str, Any]) -> list[str]:
-    shares = ", ".join(f"{part} {share:.0%}" for part, share in figures["shares"].items()).replace("_", " ")
-    projection = figures["projection"]
+def _verdict_lines(figures: Figures) -> list[str]:
+    shares = ", ".join(f"{part} {share:.0%}" for part, share in figures.shares.items()).replace("_", " ")
+    projection = figures.projection
     lines = [
         f"Time in the loop: {shares}",
-        f"The limit is {figures['limit'].replace('_', ' ')}. {figures['advice']}",
+        f"The limit is {figures.limit.replace('_', ' ')}. {figures.advice}",
         "",
-        f"Estimates for {projection['steps']:,} steps, from early play to skilled play:",
+        f"Estimates for {projection.steps:,} steps, from early play to skilled play:",
     ]
-    for name, label in (("one_run", "One run"), ("five_seeds", "Five seeds")):
+    for label, cost in (("One run", projection.one_run), ("Five seeds", projection.five_seeds)):
         time, memory, disk = (
-            " to ".join(dict.fromkeys(map(form, projection[name][key])))
-            for key, form in (("seconds", format_duration), ("memory", format_bytes), ("disk", format_bytes))
+            " to ".join(dict.fromkeys(map(form, pair)))
+            for pair, form in (
+                (cost.seconds, format_duration),
+                (cost.memory, format_bytes),
+                (cost.disk, format_bytes),
+            )
         )
         lines.append(f"  {label:11} time {time}, memory {memory}, disk {disk}")
     return lines

@@ -28,7 +28,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    from batch_rl.training.saved_policy import collect, open_policy
+    from batch_rl.play.saved_policy import open_policy
+    from batch_rl.training.collection import collect
 
     collect(
         *open_policy(flags.path, flags.iteration, flags.trust),

@@ -1,6 +1,7 @@
 """Plays a saved policy in the game and settings that it was trained for, and keeps the result for `report`."""
 
 import argparse
+import dataclasses
 import json
 import statistics
 
@@ -31,8 +32,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
+    from batch_rl.play.saved_policy import evaluate, open_policy
     from batch_rl.runs.evaluations import keep_evaluation
-    from batch_rl.training.saved_policy import evaluate, open_policy
 
     policy, guard = open_policy(flags.path, flags.iteration, flags.trust)
     with ProgressBar() as bar:
@@ -49,24 +50,24 @@ def run(flags: argparse.Namespace) -> None:
     try:  # Before printing, since the reader of a pipe may have gone.
         keep_evaluation(
             policy,
-            epsilon=result["epsilon"],
-            sticky_actions=result["sticky_actions"],
-            noop_max=result["noop_max"],
+            epsilon=result.epsilon,
+            sticky_actions=result.sticky_actions,
+            noop_max=result.noop_max,
             seed=flags.seed or 0,
-            returns=result["returns"],
+            returns=result.returns,
         )
     except UserError as error:
         say(f"Note: The result is not kept for reports. {error}", error=True)
     if flags.json:
-        print(json.dumps(result))
+        print(json.dumps(dataclasses.asdict(result)))
     else:
-        returns = result["returns"]
-        noops = f", up to {result['noop_max']} no-ops" if result["noop_max"] else ""
+        returns = result.returns
+        noops = f", up to {result.noop_max} no-ops" if result.noop_max else ""
         say(
-            f"{result['policy']}: {result['game']}, sticky actions {on_or_off(result['sticky_actions'])}, "
-            f"epsilon {result['epsilon']:g}{noops}\n"
-            f"Return over {len(returns)} episodes: mean {result['mean_return']:,.2f}, standard deviation "
-            f"{result['std_return']:,.2f}, min {min(returns):g}, median {statistics.median(returns):g}, "
+            f"{result.policy}: {result.game}, sticky actions {on_or_off(result.sticky_actions)}, "
+            f"epsilon {result.epsilon:g}{noops}\n"
+            f"Return over {len(returns)} episodes: mean {result.mean_return:,.2f}, standard deviation "
+            f"{result.std_return:,.2f}, min {min(returns):g}, median {statistics.median(returns):g}, "
             f"max {max(returns):g}"
         )
     for warning in warnings:

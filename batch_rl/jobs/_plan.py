@@ -34,9 +34,9 @@ from batch_rl.runs.survey import has_results
 from batch_rl.storage.discovery import full_path, runs_under, subfolders
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import EnvironmentSpec, Manifest, Run, read_manifest
+from batch_rl.training.loop import Trainer
 from batch_rl.training.parents import check_environment
 from batch_rl.training.run import build_trainer
-from batch_rl.training.trainer import Trainer
 from batch_rl.usercode.modules import frozen_code, short_checksum
 
 

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -39,14 +39,6 @@ class Scores(NamedTuple):
     @property
     def all_alike(self) -> bool:
         return len(self.returns) > 1 and self.distinct_trajectories == 1
-
-    def summary(self) -> dict[str, Any]:
-        return {
-            "eval_return": float(np.mean(self.returns)),
-            "eval_return_std": float(np.std(self.returns)),
-            "eval_episodes": len(self.returns),
-            "eval_steps": sum(self.lengths),
-        }
 
 
 @dataclass(frozen=True, kw_only=True)

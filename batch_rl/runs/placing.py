@@ -9,7 +9,7 @@ from batch_rl.config.settings import Config
 from batch_rl.envs.games import rom_ids
 from batch_rl.errors import UserError
 from batch_rl.runs.experiment import same_run
-from batch_rl.runs.policies import load_policy
+from batch_rl.runs.policies import SavedPolicy, load_policy
 from batch_rl.storage.discovery import subfolders
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import Manifest, read_manifest
@@ -61,7 +61,9 @@ def check_seed(folder: RunFolder, default: int, parents: list[int | None], flag:
         )
 
 
-def check_placing(folder: RunFolder, config: Config, manifest: Manifest) -> None:
+def check_placing(
+    folder: RunFolder, config: Config, manifest: Manifest, policy: SavedPolicy | None = None
+) -> None:
     """Checks a new run's folder against the game and seed that no flag has chosen."""
     spec, given, problems = manifest.environment, config.given, []
     # Against a game that the user's own file has chosen, only GAME/SEED and the like count.
@@ -77,7 +79,9 @@ def check_placing(folder: RunFolder, config: Config, manifest: Manifest) -> None
         )
     if not given.is_typed("Runner.seed"):
         try:
-            check_seed(folder, config.runner.seed, _policys_seed(config) or [run.seed for run in parents])
+            check_seed(
+                folder, config.runner.seed, _policys_seed(config, policy) or [run.seed for run in parents]
+            )
         except UserError as error:
             problems.append(str(error))
     if problems:
@@ -85,10 +89,10 @@ def check_placing(folder: RunFolder, config: Config, manifest: Manifest) -> None
     check_not_a_copy(folder, config, manifest)
 
 
-def _policys_seed(config: Config) -> list[int | None]:
+def _policys_seed(config: Config, loaded: SavedPolicy | None) -> list[int | None]:
     if not (path := config.runner.behaviour_policy):
         return []
-    return [int(load_policy(path).settings["Runner.seed"])]
+    return [int((loaded or load_policy(path)).settings["Runner.seed"])]
 
 
 def check_not_a_copy(folder: RunFolder, config: Config, manifest: Manifest) -> str | None:

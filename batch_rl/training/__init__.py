@@ -1,1 +1,1 @@
-"""How a run works. Start with `online.py`, and then read its twin `offline.py`. `_loop.py` drives both."""
+"""How a run works. Start with `online.py`, and then read its twin `offline.py`. `loop.py` drives both."""

@@ -4,7 +4,10 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from batch_rl.agents.policy import Weights
+import numpy as np
+
+from batch_rl.agents.policy import Policy, Weights
+from batch_rl.config.settings import Config, Runner
 from batch_rl.console.output import say
 from batch_rl.envs.pool import count_workers
 from batch_rl.play.evaluation import SAME_TRAJECTORY, Evaluation
@@ -13,11 +16,9 @@ from batch_rl.runs.metrics import Record
 from batch_rl.system.machine import usable_cores
 from batch_rl.system.signals import StopFlag
 from batch_rl.training._meter import Meter
-from batch_rl.training.trainer import Trainer
 
 
-def _has_cores_to_spare(trainer: Trainer) -> bool:
-    runner, policy = trainer.config.runner, trainer.policy
+def _has_cores_to_spare(runner: Runner, policy: Policy) -> bool:
     busy = 2 + count_workers(runner.num_workers, policy.spec, runner.num_envs, policy.compute.accelerator)
     return policy.compute.accelerator and usable_cores() >= busy + 2  # On a CPU, updates use every core.
 
@@ -30,28 +31,37 @@ class Evaluator:
     """Calls `report` with each iteration's record and its scores, in order and on the caller's thread."""
 
     def __init__(
-        self, trainer: Trainer, meter: Meter, stop: StopFlag, report: Callable[[Record, Record], None]
+        self,
+        config: Config,
+        policy: Policy,
+        weights: Callable[[], Weights],
+        meter: Meter,
+        stop: StopFlag,
+        report: Callable[[Record, Record], None],
     ):
-        self._trainer, self._meter, self._stop, self._report = trainer, meter, stop, report
-        self._runner = runner = trainer.config.runner
-        concurrent = (
-            _has_cores_to_spare(trainer)
-            if runner.concurrent_evaluation is None
-            else runner.concurrent_evaluation
+        self._policy, self._weights, self._meter, self._stop, self._report = (
+            policy,
+            weights,
+            meter,
+            stop,
+            report,
         )
+        self._runner, self._evaluation = config.runner, Evaluation.of_run(config, policy.spec)
+        if (concurrent := config.runner.concurrent_evaluation) is None:
+            concurrent = _has_cores_to_spare(config.runner, policy)
         self._background = ThreadPoolExecutor(1) if concurrent else None
         self._pending: tuple[Record, Future[Record]] | None = None
         self._warned = self._closed = False
 
     def submit(self, record: Record) -> None:
-        """Evaluates the trainer's weights as they are now."""
+        """Evaluates the weights as they are now."""
         if not self._runner.evaluation_steps:
             self._report(record, {})
         elif self._background:
-            arguments = (record["iteration"], self._trainer.weights(), self._check_still_wanted)
+            arguments = (record["iteration"], self._weights(), self._check_still_wanted)
             self._pending = record, self._background.submit(self._play, *arguments)
         else:
-            scores = self._play(record["iteration"], self._trainer.weights(), self._meter.evaluating)
+            scores = self._play(record["iteration"], self._weights(), self._meter.evaluating)
             record["seconds_by_part"]["evaluating"] += scores["eval_seconds"]
             self._report(record, scores)
 
@@ -76,18 +86,18 @@ class Evaluator:
             raise _Abandoned
 
     def _play(self, iteration: int, weights: Weights, on_step: Callable[[int, int], None]) -> Record:
-        runner, policy = self._runner, self._trainer.policy
-        evaluation = Evaluation.of_run(self._trainer.config, policy.spec)
+        rng = random_stream(self._runner.seed, Stream.EVALUATION, iteration)
         began = time.perf_counter()
-        scores = evaluation.play(
-            policy, weights, random_stream(runner.seed, Stream.EVALUATION, iteration), on_step
-        )
+        scores = self._evaluation.play(self._policy, weights, rng, on_step)
         seconds = time.perf_counter() - began
         if scores.all_alike and not self._warned:
             self._warned = True
             say(f"Warning: {SAME_TRAJECTORY}")
         return {
-            **scores.summary(),
+            "eval_return": float(np.mean(scores.returns)),
+            "eval_return_std": float(np.std(scores.returns)),
+            "eval_episodes": len(scores.returns),
+            "eval_steps": sum(scores.lengths),
             "eval_seconds": seconds,
             "eval_steps_per_second": sum(scores.lengths) / seconds,
         }

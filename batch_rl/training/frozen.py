@@ -15,7 +15,7 @@ from batch_rl.play.recorder import in_order_of_start
 from batch_rl.runs.checkpoints import Checkpoint
 from batch_rl.runs.identity import existing_run, finished_so_far
 from batch_rl.runs.metrics import Record
-from batch_rl.runs.policies import load_policy
+from batch_rl.runs.policies import SavedPolicy, load_policy
 from batch_rl.runs.saved import Saved, named_arrays
 from batch_rl.runs.survey import newest_checkpoint
 from batch_rl.storage.discovery import full_path
@@ -24,14 +24,14 @@ from batch_rl.storage.manifest import Manifest
 from batch_rl.storage.provenance import Player
 from batch_rl.system.arrays import Array
 from batch_rl.system.signals import StopFlag
+from batch_rl.training.loop import OnStep, Stopwatch
 from batch_rl.training.online import PlayingTrainer
 from batch_rl.training.parents import check_policy
-from batch_rl.training.trainer import OnStep, Stopwatch
 
 
 class FrozenTrainer(PlayingTrainer):
-    def __init__(self, config: Config, folder: RunFolder | None = None):
-        """Reads and checks the policy. Starts no emulator and writes nothing."""
+    def __init__(self, config: Config, folder: RunFolder | None = None, loaded: SavedPolicy | None = None):
+        """Checks the policy, and reads it unless it is `loaded`. Starts no emulator and writes nothing."""
         spec, begun = online_environment(config), finished_so_far(folder) if folder else None
         config = settle(config, spec, begun)
         policy = Policy(config.agent, spec, config.runner.compute())
@@ -47,9 +47,9 @@ class FrozenTrainer(PlayingTrainer):
             if folder and begun and existing_run(folder, self.manifest, config.own_defaults):
                 saved = _own_copy(folder, begun)
             if saved and begun:
-                _check_same_policy(path, saved, begun)
+                _check_same_policy(path, loaded, saved, begun)
             else:
-                given = load_policy(path)
+                given = loaded or load_policy(path)
                 self.notes += check_policy(given, self.policy, config, any_game=True)
                 saved, player = given.saved, Player(checksum=given.checksum, iteration=given.iteration)
             self._player.weights = saved.tree("weights", self.policy.weight_shapes())
@@ -88,11 +88,11 @@ def _own_copy(folder: RunFolder, manifest: Manifest) -> Saved | None:
     return checkpoint.saved if checkpoint else None
 
 
-def _check_same_policy(path: str, own: Saved, manifest: Manifest) -> None:
+def _check_same_policy(path: str, loaded: SavedPolicy | None, own: Saved, manifest: Manifest) -> None:
     """Raises if `path` exists but lacks the weights that the run began with. In a run, any policy may match."""
     if not (named := full_path(path)).exists():
         return
-    newest = load_policy(named)
+    newest = loaded or load_policy(named)
     run = newest.run if named.is_dir() else None
     older = [*numbered_files(run.policies), *numbered_files(run.checkpoints)][::-1] if run else []
     candidates = itertools.chain([newest], (load_policy(file) for _, file in older))

@@ -1,6 +1,6 @@
 """An offline run: the agent learns from a dataset, and plays only to be evaluated.
 
-This is `online.py` without the playing, and `_loop.py` drives it in the same way. Periods are still counted in steps:
+This is `online.py` without the playing, and `loop.py` drives it in the same way. Periods are still counted in steps:
 each update stands for `update_period` of them, so that one config means the same online and offline.
 """
 
@@ -25,16 +25,15 @@ from batch_rl.runs.checkpoints import Checkpoint
 from batch_rl.runs.identity import finished_so_far
 from batch_rl.runs.metrics import Record
 from batch_rl.runs.saved import named_arrays
-from batch_rl.runs.store import Store
 from batch_rl.storage.discovery import PathLike
+from batch_rl.storage.episode import EpisodeLog
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import Manifest
-from batch_rl.storage.provenance import Platform
 from batch_rl.system.arrays import Array
 from batch_rl.system.signals import StopFlag
 from batch_rl.training._rounds import Rounds
+from batch_rl.training.loop import OnStep, Stopwatch
 from batch_rl.training.parents import Parents
-from batch_rl.training.trainer import OnStep, Stopwatch
 
 _SHORT_ROUND, _LONGEST_ROUND = 4, 32  # The range of a round's size, in updates.
 
@@ -61,10 +60,8 @@ class OfflineTrainer:
         init_checkpoint_dir: PathLike | None = None,
     ):
         """Opens the data, and builds and checks the agent. Writes nothing."""
-        selected, begun = (
-            select_data(config, replay_dirs, folder),
-            finished_so_far(folder) if folder else None,
-        )
+        selected = select_data(config, replay_dirs, folder)
+        begun = finished_so_far(folder) if folder else None
         spec, self.notes = offline_environment(config, selected.data.environment)
         config = settle(config, spec, begun)
         runner, agent = config.runner, config.agent
@@ -124,8 +121,8 @@ class OfflineTrainer:
         watch.lap("learning")
         return {"steps": before + steps, "train_steps": steps, **learned}
 
-    def write_data(self, store: Store, platform: Platform) -> None:
-        """An offline run logs no steps."""
+    def take_episodes(self) -> list[EpisodeLog]:
+        return []
 
     def checkpoint(self) -> tuple[int, dict[str, Array]]:
         return 0, named_arrays("learner", self._learner.state)

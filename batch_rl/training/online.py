@@ -1,7 +1,7 @@
 """An online run: the agent plays, every step is logged, and the agent learns from its own log.
 
-A run is a series of iterations. `_loop.py` calls `start` once. For each iteration it then calls `train`, saves what
-`write_data` and `checkpoint` give it, and evaluates `weights`. `offline.py` is this file without the playing.
+A run is a series of iterations. `loop.py` calls `start` once. For each iteration it then calls `train`, saves what
+`take_episodes` and `checkpoint` give it, and evaluates `weights`. `offline.py` is this file without the playing.
 """
 
 from collections.abc import Iterator, Sequence
@@ -28,17 +28,16 @@ from batch_rl.runs.checkpoints import Checkpoint
 from batch_rl.runs.identity import finished_so_far
 from batch_rl.runs.metrics import Record
 from batch_rl.runs.saved import named_arrays
-from batch_rl.runs.store import Store
 from batch_rl.storage.discovery import PathLike
+from batch_rl.storage.episode import EpisodeLog
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import Manifest
-from batch_rl.storage.provenance import Platform
 from batch_rl.system.arrays import Array
 from batch_rl.system.signals import StopFlag
 from batch_rl.training._overlap import can_overlap
 from batch_rl.training._rounds import Rounds
+from batch_rl.training.loop import OnStep, Stopwatch
 from batch_rl.training.parents import Parents
-from batch_rl.training.trainer import OnStep, Stopwatch
 
 
 class PlayingTrainer:
@@ -92,8 +91,8 @@ class PlayingTrainer:
         returns = [episode.raw_return for episode in self._recorder.finished]
         return {"train_steps": steps, "train_episodes": len(returns), "train_return": float(np.mean(returns))}
 
-    def write_data(self, store: Store, platform: Platform) -> None:
-        store.add_shard(self._recorder.take_finished(), platform)
+    def take_episodes(self) -> list[EpisodeLog]:
+        return self._recorder.take_finished()
 
     def close(self) -> None:
         if self._pool:
@@ -134,9 +133,8 @@ class OnlineTrainer(PlayingTrainer):
         self._replay = replay = online_replay(agent, runner.num_envs, spec, data, self._value_of)
         overlap = can_overlap(agent, runner.num_envs, compute)
         self._rounds = Rounds(self._learner, replay.source, compute, 1 + self._workers, overlap)
-        self._player = NetworkPlayer(
-            self.policy, threads=self._rounds.acting_threads, training=True, see_values=replay.see_values
-        )
+        self._player.threads, self._player.see_values = self._rounds.acting_threads, replay.see_values
+        self._player.training = True
         # A memo lets the CPU kernels reuse work from the last tick. It pays only if the weights stay the same for
         # several ticks, and with many emulators it needs at least four.
         if not (replay.ticks_per_round >= 4 or (replay.ticks_per_round > 1 and runner.num_envs < 4)):

@@ -17,6 +17,7 @@ from batch_rl.runs.identity import existing_run, run_folder
 from batch_rl.runs.metrics import Record
 from batch_rl.runs.placing import check_placing
 from batch_rl.runs.platform import describe_platform
+from batch_rl.runs.policies import SavedPolicy
 from batch_rl.runs.store import Store, plan_resume
 from batch_rl.runs.wandb_log import WandbLog, import_wandb
 from batch_rl.storage.discovery import PathLike, named_folder
@@ -25,11 +26,10 @@ from batch_rl.storage.lock import RunLock
 from batch_rl.storage.manifest import Manifest
 from batch_rl.system.gpus import find_gpus
 from batch_rl.system.signals import StopFlag, stop_on_signals
-from batch_rl.training._loop import Loop, OnIteration
 from batch_rl.training.frozen import FrozenTrainer
+from batch_rl.training.loop import Loop, OnIteration, Trainer
 from batch_rl.training.offline import OfflineTrainer
 from batch_rl.training.online import OnlineTrainer
-from batch_rl.training.trainer import Trainer
 from batch_rl.usercode.trust import ImportGuard
 
 
@@ -38,6 +38,7 @@ def build_trainer(
     replay_dirs: Sequence[PathLike] | None = None,
     folder: RunFolder | None = None,
     init_checkpoint_dir: PathLike | None = None,
+    behaviour_policy: SavedPolicy | None = None,
 ) -> Trainer:
     """Builds the trainer that a config asks for: offline, online, or one that plays without learning."""
     if config.offline:
@@ -48,7 +49,7 @@ def build_trainer(
         raise UserError(
             "Nothing learns in this run, so it has no use for --replay_dir or --init_checkpoint_dir."
         )
-    return FrozenTrainer(config, folder)
+    return FrozenTrainer(config, folder, behaviour_policy)
 
 
 def run_experiment(
@@ -57,6 +58,7 @@ def run_experiment(
     *,
     replay_dirs: Sequence[PathLike] | None = None,
     init_checkpoint_dir: PathLike | None = None,
+    behaviour_policy: SavedPolicy | None = None,
     dry_run: bool = False,
     trust: bool = False,
     handle_signals: bool = True,
@@ -67,18 +69,19 @@ def run_experiment(
 
     A dry run only checks and prints the experiment. If `handle_signals` is False, no signal handlers are installed.
     `wandb` is the Weights & Biases project to copy the metrics to, or True for the default one.
+    `behaviour_policy` is the one that the config names, if the caller has already loaded it.
     """
     if wandb:
         import_wandb(wandb)
     folder = run_folder(base_dir) if base_dir or not dry_run else None
     played = replay_dirs if config.offline and config.runner.evaluation_steps else None
     with config.activated(), environment_code(played, trust), contextlib.ExitStack() as stack:
-        trainer = build_trainer(config, replay_dirs, folder, init_checkpoint_dir)
+        trainer = build_trainer(config, replay_dirs, folder, init_checkpoint_dir, behaviour_policy)
         refuse_unread(trainer.config)
         # Before the lock, so that a refusal writes nothing.
         found = existing_run(folder, trainer.manifest, config.own_defaults) if folder else None
         if folder and not found:
-            check_placing(folder, trainer.config, trainer.manifest)
+            check_placing(folder, trainer.config, trainer.manifest, behaviour_policy)
         print_header(trainer, [f"Output folder: {folder.root if folder else 'none yet'}", *trainer.plan])
         if dry_run or not folder:
             if folder and found:
@@ -96,7 +99,7 @@ def run_experiment(
                 records = Loop(trainer, store, lock, stop, on_iteration).run()
             if not store.jumps:
                 break
-            trainer = build_trainer(config, replay_dirs, folder, init_checkpoint_dir)
+            trainer = build_trainer(config, replay_dirs, folder, init_checkpoint_dir, behaviour_policy)
     say(f"Finished {counted(store.manifest.iterations, 'iteration')} in {folder.root}")
     if isinstance(trainer, FrozenTrainer):
         remark_on_time_outs(folder, store.manifest, "A larger epsilon lets it make that move by chance.")

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import threading
 
 import numpy as np
 import psutil
@@ -21,6 +22,7 @@ from helpers import (
 )
 
 from batch_rl import UserError, open_dataset
+from batch_rl.agents.learner import Learner
 from batch_rl.envs.gym import GymEmulator
 from batch_rl.system import machine
 
@@ -105,13 +107,25 @@ def test_bytes_do_not_depend_on_the_number_of_workers(tmp_path):
 
 
 @pytest.mark.slow
-def test_preparing_updates_while_acting_changes_nothing(tmp_path, monkeypatch):
-    runs, options = [], (*SMALL_ATARI, "Runner.num_iterations=2", "Agent.replay_scheme='prioritized'")
-    for cores in (1, 2):
-        monkeypatch.setattr("batch_rl.training._overlap.usable_cores", lambda cores=cores: cores)
-        runs.append(train(tmp_path / str(cores), *options))
-    assert digests(runs[0]) == digests(runs[1])
-    assert_same_weights(*runs)
+def test_preparing_updates_while_acting_changes_nothing(tmp_path, monkeypatch, library):
+    options = (*SMALL_ATARI, "Runner.num_iterations=2", "Agent.replay_scheme='prioritized'")
+    prepare, on_main_thread = Learner.prepare, []
+
+    def watched(*arguments):
+        on_main_thread.append(threading.current_thread() is threading.main_thread())
+        return prepare(*arguments)
+
+    def train_on(cores):
+        on_main_thread.clear()
+        monkeypatch.setattr("batch_rl.training._overlap.usable_cores", lambda: cores)
+        return train(tmp_path / str(cores), *options), on_main_thread.count(True)
+
+    monkeypatch.setattr(Learner, "prepare", watched)
+    (plain, all_updates), (overlapped, not_prepared) = train_on(1), train_on(2)
+    assert all_updates == sum(line["updates"] for line in metrics(plain)) > 50
+    assert not_prepared == 2  # Only each iteration's first update has no earlier one to be prepared after.
+    assert digests(plain) == digests(overlapped)
+    assert_same_weights(plain, overlapped)
 
 
 def test_seeds_give_different_streams(tmp_path):

@@ -6,6 +6,7 @@ import pytest
 from helpers import cli, digests, manifest, train_offline
 
 from batch_rl import UserError, open_dataset
+from batch_rl.runs import policies
 
 
 @pytest.mark.slow
@@ -44,6 +45,13 @@ def test_collect_is_an_ordinary_resumable_run(atari_run, tmp_path):
         np.testing.assert_array_equal(
             source["weights/params/Dense_0/kernel"], copy["weights/params/Dense_0/kernel"]
         )
+
+
+def test_collect_reads_the_policy_once(tiny_run, tmp_path, monkeypatch):
+    read, load = [], policies.load
+    monkeypatch.setattr(policies, "load", lambda path, kind: read.append(path) or load(path, kind))
+    cli("collect", tiny_run, tmp_path / "data", "--steps=1")
+    assert [path.name for path in read if path.is_relative_to(tiny_run)] == ["policy.4.npz"]
 
 
 def test_collect_from_an_offline_policy(cartpole_run, tmp_path):
