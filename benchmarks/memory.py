@@ -72,9 +72,9 @@ def resumed_rate(run: Path, scratch: Path, seconds: float = 10) -> float:
         while not marks or marks[-1][0] - marks[0][0] < seconds:
             assert process.poll() is None, process.communicate()
             time.sleep(1)
-            status = read_status(folder) or {}
-            if status.get("steps_in_iteration", 0) > 200:
-                marks.append((status["progress_time"], status["steps_in_iteration"]))
+            status = read_status(folder)
+            if status and status.steps_in_iteration > 200:
+                marks.append((status.progress_time, status.steps_in_iteration))
         process.terminate()
         process.communicate()
     shutil.rmtree(scratch)

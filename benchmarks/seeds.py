@@ -31,8 +31,8 @@ FLAGS = [
 
 def marks(root: Path, seeds: int, launcher: subprocess.Popen[str]) -> list[tuple[float, int]]:
     assert launcher.poll() is None, launcher.communicate()
-    statuses = [read_status(RunFolder(root / f"Breakout/{seed}")) or {} for seed in range(1, seeds + 1)]
-    return [(status.get("progress_time", 0), status.get("steps_in_iteration", 0)) for status in statuses]
+    statuses = [read_status(RunFolder(root / f"Breakout/{seed}")) for seed in range(1, seeds + 1)]
+    return [(status.progress_time, status.steps_in_iteration) if status else (0, 0) for status in statuses]
 
 
 def summed_rate(root: Path, seeds: int, memories: list[float]) -> float:

@@ -57,7 +57,7 @@ class JobRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     idle_timeouts: int = 0  # How many times in a row that Slurm job has timed out without progress.
     error: str | None = None
     error_time: float = 0
-    place: object = None  # Tells the folder from a copy of it.
+    place: tuple[str, int] | None = None  # Tells the folder from a copy of it.
     damage: str = ""  # Why the file could not be read. This is never stored.
 
 

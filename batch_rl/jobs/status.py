@@ -133,25 +133,25 @@ def _read_state(folder: RunFolder, name: str, record: JobRecord, queue: Queue) -
         planned = record.iterations or planned
     complete = done > 0 and (planned is None or (done >= planned and last.get("iteration") == done - 1))
     if status and is_alive(status):
-        silent = time.time() - (status.get("progress_time") or status["heartbeat"])
-        state, detail = "running", "evaluating" if status.get("phase") == "evaluating" else ""
+        silent = time.time() - (status.progress_time or status.heartbeat)
+        state, detail = "running", "evaluating" if status.phase == "evaluating" else ""
         if silent > _SILENT_SECONDS:
             state, detail = "stalled", f"no step for {format_duration(silent)}"
-        rate, left = status.get("steps_per_second") or rate, status.get("seconds_left")
-        score = score if status.get("latest_return") is None else status["latest_return"]
+        rate, left = status.steps_per_second or rate, status.seconds_left
+        score = score if status.latest_return is None else status.latest_return
     elif problem := _fault(folder, done, shards):
         state, detail = "failed", problem
     elif complete:
         state, detail = "finished", ""
-    elif record.error and (not status or record.error_time >= status["heartbeat"]):
+    elif record.error and (not status or record.error_time >= status.heartbeat):
         state, detail = "failed", record.error
-    elif not status or launched > status["heartbeat"]:
+    elif not status or launched > status.heartbeat:
         state = "stalled" if done else "not started"
         detail = _slurm_advice(record, queue) or ("not yet resumed" if done else "")
-    elif status["state"] == "failed":
-        state, detail = "failed", status["error"]
+    elif status.state == "failed":
+        state, detail = "failed", status.error or ""
     else:
-        cause = "its process is gone" if status["state"] == "running" else "stopped"
+        cause = "its process is gone" if status.state == "running" else "stopped"
         again = "Launch again" if launched else "Run its command again"
         state, detail = "stalled", _slurm_advice(record, queue) or f"{cause}. {again} to resume it."
     rate, score, left = map(_figure, (rate, score, left))

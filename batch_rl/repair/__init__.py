@@ -29,13 +29,13 @@ def repair_run(
     `named` is the folder that the user gave, whose code runs only with `trust`.
     """
     status = read_status(folder)
-    if status and "unreadable" in status and is_alive(status):
+    if status and status.unreadable and is_alive(status):
         raise UserError(
-            f"{folder.lock} cannot be read ({status['unreadable']}). Run the command again once it can."
+            f"{folder.lock} cannot be read ({status.unreadable}). Run the command again once it can."
         )
-    if status and status.get("machine") and is_alive(status):
+    if status and status.machine and is_alive(status):
         raise UserError(
-            f"{folder.root} is being written by process {status['pid']} on {status['host']}. Stop it first."
+            f"{folder.root} is being written by process {status.pid} on {status.host}. Stop it first."
         )
     # A sound run is left exactly as it is, so the lock is taken only once there is something to do. Taking it
     # removes what a killed command left staged.

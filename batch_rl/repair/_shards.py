@@ -102,11 +102,11 @@ def redo(plan: Plan, faults: list[UserError]) -> None:
     """Plans for the next resume to play the damaged iterations again. Without an agent, it lists them as lost."""
     folder, manifest = plan.folder, plan.manifest
     if not manifest.settings:
-        drop = command_for("repair", folder, "--drop_lost")
-        plan.lost += [
-            f"{plan.cause(faults)} No agent of batch_rl's played this data, so it cannot be made again. "
-            f"Restore it from a copy, or go on without those shards: {drop}"
-        ] * bool(faults)
+        if faults:
+            plan.lost.append(
+                f"{plan.cause(faults)} No agent of batch_rl's played this data, so it cannot be made again. Restore "
+                f"it from a copy, or go on without those shards: {command_for('repair', folder, '--drop_lost')}"
+            )
         return
     found = survey(folder, manifest, faults)
     if not found.redo or (not plan.trained and not faults):

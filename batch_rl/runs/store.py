@@ -59,11 +59,11 @@ class Store:
         planned = wanted.planned_iterations or 0
         resume = plan_resume(folder, self.manifest, planned)
         self._checkpoint, self._broken = resume.checkpoint, resume.broken
-        # `todo` is the iterations to play. If it only replaces lost files from the middle of the run, `jumps`
-        # is True, and the caller then builds a new Store, which resumes from a newer checkpoint.
+        # `todo` is the iterations to play. If they only replace lost files from the middle of the run, then
+        # `fills_a_gap` is True, and the caller goes on with a new Store, which resumes from a newer checkpoint.
         done, redo = self.manifest.iterations, resume.redo
-        self.jumps = bool(redo) and redo.stop < done
-        self.todo = redo if self.jumps else range(redo.start if redo else done, max(done, planned))
+        self.fills_a_gap = bool(redo) and redo.stop < done
+        self.todo = redo if self.fills_a_gap else range(redo.start if redo else done, max(done, planned))
         self.redo_note = _redo_note(folder, resume) if redo else None
         self._next = redo.start  # The iteration after the checkpoint's.
         self._written: Manifest | None = None  # It lists the shard that is written but not yet committed.

@@ -84,7 +84,7 @@ def survey(folder: RunFolder, manifest: Manifest, shard_faults: Sequence[UserErr
         newest = last or newest_checkpoint(folder, manifest, manifest.iterations - 1)
     if not broken or not newest or newest.manifest.iterations <= min(broken):
         return Survey(newest, manifest.iterations, broken, faults)
-    # Once the shards that it builds on are whole again, the run can jump to its newest checkpoint.
+    # Once the shards that it builds on are whole again, the run can go on from its newest checkpoint.
     end = 1 + max(index for index in broken if index < newest.manifest.iterations)
     return Survey(newest_checkpoint(folder, manifest, min(broken)), end, broken, faults)
 

@@ -64,7 +64,7 @@ def damaged(path: Path, reason: object) -> UserError:
     fix = "Restore it from a copy."
     if run:
         playable = "observation_ckpt" in path.name and run.config.exists()  # Imported data has no config.
-        rebuild = " or with `batch-rl rebuild`" * playable
+        rebuild = " or with `batch-rl rebuild`" if playable else ""
         fix = f"Restore it from a copy{rebuild}, or run: {command_for('repair', run)}"
     missing = isinstance(reason, FileNotFoundError)
     cause = f"{path} is missing." if missing else f"{path} is damaged ({reason})."

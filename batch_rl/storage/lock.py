@@ -16,10 +16,11 @@ from types import TracebackType
 from typing import Any, Self
 
 import psutil
+from msgspec.structs import replace
 
 from batch_rl.console.output import say
 from batch_rl.errors import UserError
-from batch_rl.storage._claims import Claim, create_claim, list_claims, patiently, read_claim, replace_claim
+from batch_rl.storage.claims import Claim, create_claim, list_claims, patiently, read_claim, replace_claim
 from batch_rl.storage.files import write_failed
 from batch_rl.storage.layout import RunFolder
 
@@ -35,9 +36,7 @@ class Busy(UserError):
 def read_status(folder: RunFolder) -> Claim | None:
     """Returns what the latest writer last reported, or None if there has been none.
 
-    The status always has `heartbeat` (a Unix time) and `state`: "running", "finished", "stopped" (by a signal) or
-    "failed" (see `error`). A writer that was killed stays "running": ask `is_alive`. So does one whose claim the
-    file system keeps failing to read, and `unreadable` then has the reason.
+    A claim that the file system keeps failing to read counts as "running".
     """
     try:
         claims = list_claims(folder.lock)
@@ -49,10 +48,12 @@ def read_status(folder: RunFolder) -> Claim | None:
 def _status_in(path: Path) -> Claim:
     try:
         claim = read_claim(path)
-        if claim["state"] == "running" and patiently(lambda: is_copy(path.parents[1], claim.get("place"))):
-            claim["state"] = "stopped"  # The claim was copied with the folder, and holds only the original.
+        if claim.state == "running" and patiently(lambda: is_copy(path.parents[1], claim.place)):
+            return replace(
+                claim, state="stopped"
+            )  # It was copied with the folder, and holds only the original.
     except FileNotFoundError:
-        return {"state": "stopped", "heartbeat": 0.0}
+        return Claim(state="stopped")
     except OSError as error:
         return _unreadable(error, path)
     return claim
@@ -64,7 +65,7 @@ def _unreadable(error: OSError, path: Path) -> Claim:
     if isinstance(error, PermissionError):
         with contextlib.suppress(OSError):
             heartbeat = path.stat().st_mtime
-    return {"state": "running", "heartbeat": heartbeat, "unreadable": error.strerror or str(error)}
+    return Claim(state="running", heartbeat=heartbeat, unreadable=error.strerror or str(error))
 
 
 def is_alive(status: Claim) -> bool:
@@ -72,36 +73,36 @@ def is_alive(status: Claim) -> bool:
 
     A writer on another machine is judged by its heartbeat. On this machine, its process must also still exist.
     """
-    if status["state"] != "running":
+    if status.state != "running":
         return False
-    patience = HEARTBEAT_SECONDS if status.get("unsigned") else STALE_SECONDS
-    beating = time.time() - status["heartbeat"] < patience
-    if status.get("machine") != _machine():
+    patience = HEARTBEAT_SECONDS if status.unsigned else STALE_SECONDS
+    beating = time.time() - status.heartbeat < patience
+    if status.machine != _machine() or not status.pid:
         return beating
-    is_same_process = _start_time(status["pid"]) == status.get("process_start", "")
+    is_same_process = _start_time(status.pid) == (status.process_start or "")
     # A live process is not enough: a restored backup may bring back an old claim of a notebook that is still open.
-    return is_same_process and (beating or _suspended(status["pid"]))
+    return is_same_process and (beating or _suspended(status.pid))
 
 
-def place_of(path: Path) -> list[Any]:
+def place_of(path: Path) -> tuple[str, int]:
     """Returns a folder's resolved path and inode, by which `is_copy` tells the folder from a copy of it."""
-    return [str(path.resolve()), path.stat().st_ino]
+    return str(path.resolve()), path.stat().st_ino
 
 
-def is_copy(path: Path, place: Any) -> bool:
+def is_copy(path: Path, place: tuple[str, int] | None) -> bool:
     """Returns whether `path` is a different folder from the one for which `place_of` returned `place`.
 
     Both the path and the inode must differ, since machines may mount one folder at different paths, or number its
     inode differently.
     """
-    return isinstance(place, list) and all(a != b for a, b in zip(place, place_of(path), strict=False))
+    return place is not None and all(a != b for a, b in zip(place, place_of(path), strict=True))
 
 
 def was_trained_in_place(folder: RunFolder) -> bool:
     """Returns whether some claim reports an iteration, and names both the path and the inode of this folder."""
     with contextlib.suppress(OSError):
         claims, place = map(read_claim, list_claims(folder.lock)), place_of(folder.root)
-        return any(claim.get("place") == place and "iteration" in claim for claim in claims)
+        return any(claim.place == place and claim.iteration is not None for claim in claims)
     return False
 
 
@@ -142,15 +143,15 @@ class RunLock:
 
     def __init__(self, folder: RunFolder, *, disposable: bool = False):
         self._folder, self._disposable = folder, disposable
-        self._status: Claim = {
-            "state": "running",
-            "host": socket.gethostname(),
-            "machine": _machine(),
-            "pid": os.getpid(),
-            "process_start": _start_time(os.getpid()),
-            "slurm_job": os.environ.get("SLURM_JOB_ID"),
-            "slurm_restarts": os.environ.get("SLURM_RESTART_COUNT"),
-        }
+        self._status = Claim(
+            state="running",
+            host=socket.gethostname(),
+            machine=_machine(),
+            pid=os.getpid(),
+            process_start=_start_time(os.getpid()),
+            slurm_job=os.environ.get("SLURM_JOB_ID"),
+            slurm_restarts=os.environ.get("SLURM_RESTART_COUNT"),
+        )
         self._released = threading.Event()
         self._heart = threading.Thread(target=self._beat, daemon=True)
 
@@ -164,7 +165,7 @@ class RunLock:
             self._path = self._folder.lock / f"{int(claims[-1].stem) + 1 if claims else 0}.json"
             create_claim(self._path, self._status)
         except FileExistsError:
-            raise self._busy({}) from None
+            raise self._busy(Claim(state="running")) from None
         except OSError as error:
             raise write_failed(self._folder.lock, error) from error
         self.check()
@@ -179,16 +180,16 @@ class RunLock:
         """Returns once the claim's writer is known to be gone, and raises if it is known to be there."""
         first = _status_in(path)
         requeued = (
-            self._status["slurm_job"] is not None
-            and first.get("slurm_job") == self._status["slurm_job"]
-            and first.get("slurm_restarts") != self._status["slurm_restarts"]
+            self._status.slurm_job is not None
+            and first.slurm_job == self._status.slurm_job
+            and first.slurm_restarts != self._status.slurm_restarts
         )
         patience = 2 * HEARTBEAT_SECONDS if self._disposable else STALE_SECONDS
         deadline = time.monotonic() + patience  # In case the other machine's clock is ahead.
         waiting = False
         while not requeued and is_alive(status := _status_in(path)) and time.monotonic() < deadline:
-            is_here = status.get("machine") == _machine() and not self._disposable
-            if is_here or "unreadable" in status or status["heartbeat"] != first["heartbeat"]:
+            is_here = status.machine == _machine() and not self._disposable
+            if is_here or status.unreadable or status.heartbeat != first.heartbeat:
                 raise self._busy(status)
             if not waiting:
                 say(
@@ -198,12 +199,12 @@ class RunLock:
             time.sleep(HEARTBEAT_SECONDS / 4)
 
     def _busy(self, status: Claim) -> Busy:
-        if reason := status.get("unreadable"):
+        if reason := status.unreadable:
             return Busy(
                 f"{self._folder.lock} cannot be read ({reason}), so another process may be writing there. "
                 "Run the command again once it can."
             )
-        who = f"process {status['pid']} on {status['host']}" if "pid" in status else "another process"
+        who = f"process {status.pid} on {status.host}" if status.pid else "another process"
         return Busy(f"{self._folder.root} is being written by {who}. Stop it, or use another folder.")
 
     def check(self) -> None:
@@ -216,8 +217,8 @@ class RunLock:
             raise Busy(f"{self._folder.root} was taken over or deleted by another process. Stopping.")
 
     def report(self, **fields: Any) -> None:
-        """Adds fields to the status that the next heartbeat writes."""
-        self._status = {**self._status, **fields}
+        """Sets fields of the `Claim` that the next heartbeat writes."""
+        self._status = replace(self._status, **fields)
 
     def _beat(self) -> None:
         while not self._released.wait(HEARTBEAT_SECONDS):

@@ -40,9 +40,9 @@ def read_metrics(folder: RunFolder, tail_bytes: int | None = None) -> list[Recor
             continue
         if isinstance(record, dict) and isinstance(record.get("iteration"), int):
             records.append(record)
-    return (
-        records if records or not tail_bytes or size <= tail_bytes else read_metrics(folder)
-    )  # One line fills the tail.
+    if tail_bytes and size > tail_bytes and not records:  # One line fills the tail.
+        return read_metrics(folder)
+    return records
 
 
 def _past_limit(folder: RunFolder, problem: str) -> UserError:

@@ -120,7 +120,7 @@ def _begun(job: _Job, wanted: Wanted) -> Manifest:
     """Returns the manifest to add shards to. Refuses a folder that holds anything but this derived run."""
     source = job.run[1]
     sides = (wanted.screen_size,) * 2 if wanted.screen_size else source.environment.observation_shape[:2]
-    colours = [3] * (wanted.color or is_in_colour(source.environment))
+    colours = [3] if wanted.color or is_in_colour(source.environment) else []
     spec, protocol = (
         dataclasses.replace(source.environment, observation_shape=(*sides, *colours)),
         source.protocol,

@@ -97,7 +97,7 @@ def run_experiment(
                 found = existing_run(folder, trainer.manifest, config.own_defaults)
                 store = Store(folder, lock, trainer.manifest, found)
                 records = Loop(trainer, store, lock, stop, on_iteration).run()
-            if not store.jumps:
+            if not store.fills_a_gap:
                 break
             trainer = build_trainer(config, replay_dirs, folder, init_checkpoint_dir, behaviour_policy)
     say(f"Finished {counted(store.manifest.iterations, 'iteration')} in {folder.root}")
@@ -146,14 +146,13 @@ def print_header(trainer: Trainer, details: Sequence[str]) -> None:
     platform = describe_platform(compute, {})
     cores = counted(platform.cores or 1, "core")
     unused_gpu = find_gpus().note if jax.default_backend() == "cpu" else None
-    options = {
-        name: value for name in ATARI_OPTIONS if (value := getattr(config.environment, name)) is not None
-    }
+    values = {name: getattr(config.environment, name) for name in ATARI_OPTIONS}
+    options = [f"{name} {value}" for name, value in values.items() if value is not None]
     lines = [
         f"Game: {spec.game}   Sticky actions: {on_or_off(spec.sticky_probability)}   "
         f"Agent: {config.agent.name}   Seed: {config.runner.seed}"
         + ("" if "Runner.seed" in config.given.values else " (the default: pass --seed for another run)"),
-        *["Options: " + ", ".join(f"{name} {value}" for name, value in options.items())] * bool(options),
+        f"Options: {', '.join(options)}" if options else "",
         f"Device: {platform.device} ({cores})   Compute path: {platform.compute_path}",
         *details,
         *(
@@ -162,4 +161,4 @@ def print_header(trainer: Trainer, details: Sequence[str]) -> None:
             if note
         ),
     ]
-    say("\n".join(lines))
+    say("\n".join(filter(None, lines)))

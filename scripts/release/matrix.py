@@ -8,6 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.manifest import read_manifest
+from batch_rl.storage.records import to_fields
 from release.configs import OFFLINE, ONLINE
 
 _ITERATIONS = 3
@@ -50,8 +53,6 @@ _RUNS = {
 }
 _ROUNDING = 1e-3  # Sums may be taken in another order than in the release. The data must be the same bytes.
 _TIMING = re.compile(r"seconds|per_second|^share_")
-_NEWER_RECORDS = re.compile(r"batch_rl|behaviour_policy|code:|precision|deterministic|protocol|parents")
-_NEWER_METRICS = ("dead_units",)
 
 
 def commands(folder: str, *, unfinished: bool = False) -> dict[str, list[str]]:
@@ -68,28 +69,28 @@ def commands(folder: str, *, unfinished: bool = False) -> dict[str, list[str]]:
 
 def _arrays(path: Path) -> dict[str, Any]:
     with np.load(path) as arrays:
-        return {name: arrays[name] for name in arrays if name not in ("record", "lives")}
+        return {name: arrays[name] for name in arrays if name != "record"}
 
 
 def _contents(run: Path) -> dict[str, Any]:
-    """All that a run wrote, but for timings, the records of what made it, and what the release did not log."""
+    """All that a run wrote, but for timings and the version that wrote it. Its manifest is in today's format."""
     patterns = ("replay_logs/*", "config.gin")
     found: dict[str, Any] = {path.name: path.read_bytes() for p in patterns for path in run.glob(p)}
     found |= {f"arrays of {path.name}": _arrays(path) for path in run.glob("[cmp]*/*.npz")}
-    manifest = json.loads((run / "manifest.json").read_bytes())
-    del manifest["checksum"]
-    for shard in manifest["shards"]:
-        shard["checksums"].pop("lives", None)
-        shard["platform"] = {k: v for k, v in shard["platform"].items() if not _NEWER_RECORDS.match(k)}
-    for key in ("platforms", "initial_weights"):  # A release named the run, and not the policy's file.
-        (manifest["source"] or {}).pop(key, None)
+    manifest = to_fields(read_manifest(RunFolder(run)))
+    del manifest["cut_short"]  # With one emulator, as in these runs of fixed policies, it changes nothing.
+    manifest["platforms"] = {change["platform"]["compute_path"] for change in manifest["platforms"]}
+    # An older release may know less of a parent.
+    manifest["parents"] = [
+        (parent["role"], parent["role"] == "first_weights" or parent["checksum"])
+        for parent in manifest["parents"]
+    ]
     for line in map(json.loads, (run / "metrics.jsonl").read_text().splitlines()):
         found |= {
             f"{key} of iteration {line['iteration']}": None if _TIMING.search(key) else value
             for key, value in line.items()
-            if key not in _NEWER_METRICS
         }
-    return {**found, "manifest.json": manifest}
+    return found | {f"the manifest's {key}": value for key, value in manifest.items()}
 
 
 def _gap(old: Any, new: Any) -> float:

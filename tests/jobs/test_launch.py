@@ -304,7 +304,7 @@ def test_a_launcher_that_ends_leaves_no_jobs(tmp_path, capsys, number):
             folder = RunFolder(tmp_path / "CartPole-v1/1")
             wait_for(lambda: folder.checkpoints.exists())
             assert list(states(tmp_path, capsys).values()) == ["running", "not started"]
-            job = psutil.Process(read_status(folder)["pid"])
+            job = psutil.Process(read_status(folder).pid)
             launcher.send_signal(number)
             assert launcher.wait(60) == (143 if number == signal.SIGTERM else -9)
         finally:

@@ -101,11 +101,11 @@ def wait_until_gone(folder, warnings=0):
         if (
             status
             and is_alive(status)
-            and status.get("steps_per_second")
+            and status.steps_per_second
             and len(warned) < warnings
-            and status["pid"] not in warned
+            and status.pid not in warned
         ):
-            warned.add(status["pid"])
+            warned.add(status.pid)
             run(["scancel", "--signal=USR2", job])
         return job not in queued_jobs()
 
@@ -156,7 +156,7 @@ def test_a_requeued_job_ends_in_the_same_bytes(tmp_path, monkeypatch):
     run(["scancel", read_record(RunFolder(folder.root.with_name("2"))).slurm_job])
     run(["scontrol", "release", read_record(folder).slurm_job])
     wait_for(lambda: read_state(folder, "").iteration)
-    process = psutil.Process(read_status(folder)["pid"])
+    process = psutil.Process(read_status(folder).pid)
     process.suspend()  # Or so short a run might finish before Slurm's warning arrives.
     try:
         run(["scancel", "--signal=USR2", read_record(folder).slurm_job])
@@ -166,7 +166,7 @@ def test_a_requeued_job_ends_in_the_same_bytes(tmp_path, monkeypatch):
         process.resume()
     assert wait_until_gone(folder).state == "finished"
     assert "Resuming at iteration" in (folder.root / "log.txt").read_text()
-    assert read_status(folder)["slurm_restarts"] == "1"
+    assert read_status(folder).slurm_restarts == "1"
     monkeypatch.setenv(CORES_PER_RUN, "1")  # As the job had.
     unbroken = launch(tmp_path / "local", "--seeds=1", steps=600, iterations=6)
     assert digests(folder.root) == digests(unbroken.root)

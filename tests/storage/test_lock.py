@@ -6,9 +6,10 @@ import time
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from batch_rl import UserError
-from batch_rl.storage import _claims, lock
+from batch_rl.storage import claims, lock
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.lock import RunLock, is_alive, read_status
 
@@ -34,7 +35,7 @@ def test_one_holder_at_a_time(folder):
             pass
     with pytest.raises(UserError, match="disk"), RunLock(folder):
         raise UserError("disk")
-    assert (read_status(folder)["state"], read_status(folder)["error"]) == ("failed", "disk")
+    assert (read_status(folder).state, read_status(folder).error) == ("failed", "disk")
 
 
 def test_a_beating_heart_on_another_node_refuses(folder):
@@ -56,7 +57,7 @@ def test_a_beating_heart_on_another_node_refuses(folder):
 def test_a_dead_nodes_claim_is_taken_over(folder, age):
     claim_from_another_node(folder, age)
     with RunLock(folder):
-        assert read_status(folder)["pid"] == os.getpid()
+        assert read_status(folder).pid == os.getpid()
 
 
 def test_a_requeued_job_takes_over_from_itself_without_waiting(folder, monkeypatch):
@@ -65,7 +66,7 @@ def test_a_requeued_job_takes_over_from_itself_without_waiting(folder, monkeypat
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
     monkeypatch.setattr(time, "sleep", lambda _: pytest.fail("it waited"))
     with RunLock(folder):
-        assert read_status(folder)["pid"] == os.getpid()
+        assert read_status(folder).pid == os.getpid()
 
 
 def test_a_holder_that_was_taken_over_cannot_commit(folder):
@@ -73,7 +74,7 @@ def test_a_holder_that_was_taken_over_cannot_commit(folder):
         claim_from_another_node(folder)
         with pytest.raises(UserError, match="taken over"):
             lock.check()
-    assert read_status(folder)["host"] == "far"
+    assert read_status(folder).host == "far"
 
 
 def fail_with_stale_handles(monkeypatch, owner, name, times):
@@ -86,7 +87,7 @@ def fail_with_stale_handles(monkeypatch, owner, name, times):
         return real(path, *arguments, **options)
 
     monkeypatch.setattr(owner, name, stale)
-    monkeypatch.setattr(_claims, "_PAUSES", (0,) * len(_claims._PAUSES))
+    monkeypatch.setattr(claims, "_PAUSES", (0,) * len(claims._PAUSES))
     return left
 
 
@@ -94,7 +95,7 @@ def fail_with_stale_handles(monkeypatch, owner, name, times):
 def test_a_stale_handle_is_tried_again_and_never_read_as_stopped(folder, monkeypatch, owner, name):
     path = claim_from_another_node(folder)
     left = fail_with_stale_handles(monkeypatch, owner, name, times=3)
-    assert read_status(folder)["host"] == "far" and left == [0]
+    assert read_status(folder).host == "far" and left == [0]
     left[0] = 10**6
     assert is_alive(read_status(folder))
     with pytest.raises(UserError, match="Stale file handle"), RunLock(folder):
@@ -109,7 +110,7 @@ def test_a_holder_outlives_a_stale_handle(folder, monkeypatch):
         fail_with_stale_handles(monkeypatch, os, "listdir", times=2)
         fail_with_stale_handles(monkeypatch, Path, "rename", times=2)
         held.check()
-    assert read_status(folder)["state"] == "finished"
+    assert read_status(folder).state == "finished"
 
 
 @pytest.mark.parametrize(
@@ -120,16 +121,16 @@ def test_a_holder_outlives_a_stale_handle(folder, monkeypatch):
         "[]",
         '{"state": "failed"}',
         '{"state": []}',
-        '{"seconds_left": "soon"}',
-        json.dumps({"machine": lock._machine()}),
-        json.dumps({"machine": lock._machine(), "host": "here", "pid": -1}),
+        '{"state": "running", "seconds_left": "soon"}',
+        json.dumps({"state": "running", "machine": lock._machine()}),
+        json.dumps({"state": "running", "machine": lock._machine(), "host": "here", "pid": -1}),
     ],
 )
 def test_a_damaged_claim_tells_nothing_and_holds_nothing(folder, text):
     claim_from_another_node(folder).write_text(text)
-    assert read_status(folder).keys() == {"state", "unsigned", "heartbeat"}
+    assert replace(read_status(folder), heartbeat=0.0) == claims.Claim(state="running", unsigned=True)
     with RunLock(folder):
-        assert read_status(folder)["pid"] == os.getpid()
+        assert read_status(folder).pid == os.getpid()
 
 
 def test_only_a_writer_that_gets_the_lock_clears_the_staging_folder(folder):

@@ -66,7 +66,7 @@ class Task:
         """Puts the task back in the queue, unless it has timed out too often in a row without progress."""
         if idle_timeouts >= _MAX_IDLE_TIMEOUTS:
             job = (self._unfinished() or self.jobs)[0]
-            rate = (read_status(job.folder) or {}).get("steps_per_second")
+            rate = status.steps_per_second if (status := read_status(job.folder)) else None
             needed = format_duration(job.training_steps / rate if rate else self.usable_seconds)
             self._fail(
                 f"Timed out {idle_timeouts} times with no new shard. An iteration needs at least {needed}, and then "
