@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import time
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -196,8 +197,9 @@ def write_scored(folder, scores, game="Pong", seed=1, agent="cql", *, planned=No
     from batch_rl.storage.provenance import DataRun, FirstWeights, FixedData
 
     spec = data.pop("environment", None) or _environment(game)
-    logger = {"path": f"/data/{game}/{seed}", "agent": "dqn", "seed": seed, "shards": 3, "checksum": seed}
+    logger = {"path": f"/data/{game}/{seed}", "agent": "dqn", "seed": seed, "shards": 3}
     logger |= {"shard_returns": (-20, 10, 5), **data.pop("logger", {})}
+    logger.setdefault("checksum", zlib.crc32(logger["path"].encode()))
     parents = data.pop("runs", [DataRun(**logger)])
     if path := data.pop("initial_weights", None):
         parents = [FirstWeights(path=path), *parents]

@@ -80,7 +80,7 @@ def draw_dataset(picture: Picture, runs: Sequence[RunSummary], plays: Sequence[P
 def data_levels(runs: Sequence[RunSummary]) -> dict[str, float]:
     """The mean return of each kind of fixed data that these runs learned from, by a name for it."""
     returns = {run: run.fixed_data_return for run in runs if run.fixed_data_return is not None}
-    several = len({run.data_name for run in returns}) > 1
+    several = len({run.places.data for run in returns}) > 1
 
     def name(run: RunSummary) -> str:
         kind = run.data.subset if run.data and not several else run.data_kind

@@ -120,7 +120,7 @@ def _unlike_runs(comparison: Comparison) -> Iterator[str]:
             amounts = [run.data.steps for run in seeds if run.data and run.data.steps]
             if amounts and max(amounts) > 2 * min(amounts):
                 uneven.append(f"{experiment.label} on {game}")
-            origins = {run.data_name for run in seeds}, {run.places.first_policy for run in seeds}
+            origins = {run.places.data for run in seeds}, {run.places.first_policy for run in seeds}
             if any(len(names - {""}) > 1 for names in origins):
                 mixed.append(f"{experiment.label} on {game}")
     if spans:

@@ -13,8 +13,8 @@ from batch_rl.console.wording import counted, plain
 from batch_rl.report._charts import draw_dataset, draw_learning
 from batch_rl.report._comparison import Comparison
 from batch_rl.report._drawing import render
-from batch_rl.report._experiments import varying
 from batch_rl.report._figures import Plot
+from batch_rl.report._labels import varying
 from batch_rl.report._results import Result
 from batch_rl.report._runs import SAMPLED_SHARDS, RunSummary, read_play
 from batch_rl.report._tables import (

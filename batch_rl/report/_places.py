@@ -2,7 +2,7 @@
 
 import collections
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ class Places(NamedTuple):
     """Short names without a game or a seed, so that the runs of one experiment share them."""
 
     folder: str
-    data: tuple[str, ...]  # It is empty if the run has no fixed data.
+    data: str  # As in "expert and noisy". It is empty if the run has no fixed data.
     first_policy: str  # It is empty if the run began from fresh weights.
 
 
@@ -26,16 +26,17 @@ class _Place(NamedTuple):
 
     whole: str  # A game that is only a piece of a folder's name stays, as in `expert_pong`.
     family: str  # Here that is `expert_GAME`, which other games share.
+    content: Hashable  # The run's checksum or, if none is recorded, its path.
 
 
 def find_places(runs: Sequence[Run]) -> list[Places]:
-    folders = [[_place(str(folder.root), m.environment.game, m.seed)] for folder, m in runs]
-    data = [[_place(entry.path, m.environment.game, entry.seed) for entry in m.data_runs] for _, m in runs]
-    policies = [[_place(path, m.environment.game, m.seed) for path in _first_policies(m)] for _, m in runs]
-    return [
-        Places(folder[0], own_data, "".join(policy))
-        for folder, own_data, policy in zip(_named(folders), _named(data), _named(policies), strict=True)
-    ]
+    folders, data, policies = [], [], []
+    for folder, manifest in runs:
+        game, seed, weights = manifest.environment.game, manifest.seed, manifest.parent(FirstWeights)
+        folders.append([_place(str(folder.root), None, game, seed)])
+        data.append([_place(run.path, run.checksum, game, run.seed) for run in manifest.data_runs])
+        policies.append([_place(weights.path, weights.checksum, game, seed)] if weights else [])
+    return list(map(Places, _named(folders), _named(data), _named(policies)))
 
 
 def run_names(roots: Iterable[Path], named: Sequence[Path]) -> dict[Path, str]:
@@ -58,11 +59,7 @@ def public_settings(manifests: Sequence[Manifest]) -> list[dict[str, str]]:
     return [{name: with_short_paths(value, short) for name, value in m.settings.items()} for m in manifests]
 
 
-def _first_policies(manifest: Manifest) -> list[str]:
-    return [weights.path] if (weights := manifest.parent(FirstWeights)) else []
-
-
-def _place(path: str, game: str, seed: int | None) -> _Place:
+def _place(path: str, checksum: Hashable, game: str, seed: int | None) -> _Place:
     parts = list(Path(path).parts)
     if parts[-1].endswith(".npz"):  # A policy's file stands for its run.
         del parts[-2 if parts[-2:-1] in (["policies"], ["checkpoints"]) else -1 :]
@@ -71,17 +68,25 @@ def _place(path: str, game: str, seed: int | None) -> _Place:
     is_seed = last == str(seed) or (last.isdecimal() and any(map(name.fullmatch, above[-1:])))
     parts = [*above, "" if is_seed else _SEED.sub("", last)]
     whole = [part for part in parts if not name.fullmatch(part)]
-    return _Place(str(Path(*whole)), str(Path(*(name.sub("GAME", part) for part in whole))))
+    family = [name.sub("GAME", part) for part in whole]
+    return _Place(str(Path(*whole)), str(Path(*family)), path if checksum is None else checksum)
 
 
-def _named(runs: Sequence[Sequence[_Place]]) -> list[tuple[str, ...]]:
-    """Names each run's places. A family keeps its folder's whole name, unless it has several."""
-    wholes = collections.defaultdict(set)
-    for place in (place for places in runs for place in places):
-        wholes[place.family].add(place.whole)
-    shown = {family: min(own) if len(own) == 1 else family for family, own in wholes.items()}
+def _named(runs: Sequence[Sequence[_Place]]) -> list[str]:
+    """Names each run's places. A family keeps its folder's whole name, unless it has several.
+
+    Families with the same content are one folder that was moved or copied, and share the name of the first.
+    """
+    families = collections.defaultdict(list)
+    for place in sorted((place for places in runs for place in places), key=lambda place: place.family):
+        families[place.family].append(place)
+    by_content: dict[frozenset[Hashable], str] = {}
+    shown = {}
+    for family, places in families.items():
+        name = places[0].whole if len({place.whole for place in places}) == 1 else family
+        shown[family] = by_content.setdefault(frozenset(place.content for place in places), name)
     short = _distinct(short_paths(shown.values()))
-    return [tuple(sorted({short[shown[p.family]] for p in places})) for places in runs]
+    return [" and ".join(sorted({short[shown[place.family]] for place in places})) for places in runs]
 
 
 def _distinct(names: Mapping[str, str]) -> dict[str, str]:

@@ -33,9 +33,9 @@ class Result(NamedTuple):
     @property
     def is_later(self) -> bool:
         """Whether the score is from `batch-rl evaluate`."""
-        own = self.run.points("eval_return") if self.protocol == self.run.own_protocol else []
         if self.score is None or self.protocol.epsilon is None:
             return False
+        own = self.run.points("eval_return") if self.protocol == self.run.own_protocol else []
         return self.score.iteration not in {point.iteration for point in own}
 
     @property

@@ -116,14 +116,9 @@ class RunSummary:
         return self.iterations >= (self.manifest.planned_iterations or 0)
 
     @property
-    def data_name(self) -> str:
-        """The folders of its fixed data, without their game and seed. It is empty if there is none."""
-        return " and ".join(self.places.data)
-
-    @property
     def data_kind(self) -> str:
         """Its fixed data's folders and subset, as in "expert, last:10%"."""
-        return ", ".join(filter(None, (self.data_name, self.data.subset))) if self.data else ""
+        return ", ".join(filter(None, (self.places.data, self.data.subset))) if self.data else ""
 
     @property
     def changes_the_game(self) -> bool:
@@ -131,9 +126,8 @@ class RunSummary:
         settings = self.manifest.settings
         limit = settings.get("Runner.max_steps_per_episode", "None")
         capped = limit.isdecimal() and int(limit) < FULL_TIME_LIMIT
-        return self.offline and (
-            capped or "Environment.mode" in settings or "Environment.difficulty" in settings
-        )
+        varied = "Environment.mode" in settings or "Environment.difficulty" in settings
+        return self.offline and (capped or varied)
 
     def points(self, key: str) -> list[Point]:
         """A metric, in each iteration that has it."""
@@ -166,7 +160,7 @@ class RunSummary:
     def later(self) -> list[LaterEvaluation]:
         """What `batch-rl evaluate` has kept, from early to late. Evaluations that differ only in seed are pooled."""
         later = []
-        for (iteration, protocol), alike in sorted(group_by(self.kept, self._occasion).items()):
+        for (iteration, protocol), alike in sorted(group_by(self.kept, self._iteration_and_protocol).items()):
             # With one seed, a longer evaluation repeats the games of a shorter one.
             by_seed = {kept.seed: kept.returns for kept in sorted(alike, key=lambda kept: len(kept.returns))}
             returns = [score for _, scores in sorted(by_seed.items()) for score in scores]
@@ -181,9 +175,8 @@ class RunSummary:
         A later evaluation never replaces one that the run made itself.
         """
         spec = self.manifest.environment
-        training = (
-            [] if self.offline or self._is_clipped(self.manifest.agent) else self.points("train_return")
-        )
+        has_scores = not (self.offline or self._is_clipped(self.manifest.agent))
+        training = self.points("train_return") if has_scores else []
         found = [
             *((evaluation.protocol, evaluation.point) for evaluation in self.later),
             *((self.own_protocol, point) for point in self.points("eval_return")),
@@ -211,7 +204,7 @@ class RunSummary:
         """Whether the fixed data's returns are sums of clipped rewards, and so are no scores."""
         return any(self._is_clipped(run.agent) for run in self.manifest.data_runs)
 
-    def _occasion(self, kept: KeptEvaluation) -> tuple[int, Protocol]:
+    def _iteration_and_protocol(self, kept: KeptEvaluation) -> tuple[int, Protocol]:
         spec = self.manifest.environment
         played = with_sticky_actions(spec, kept.sticky_actions if spec.kind == "atari" else None)
         return kept.iteration, Protocol(kept.epsilon, played.sticky_probability, kept.noop_max)
@@ -222,9 +215,8 @@ class RunSummary:
         return next((line["steps"] for line in self.metrics if line["iteration"] == iteration), planned)
 
     def _is_clipped(self, agent: str) -> bool:
-        return (
-            agent == "imported" and self.manifest.environment.clip_rewards and self.game not in _NEVER_CLIPPED
-        )
+        clips = self.manifest.environment.clip_rewards and self.game not in _NEVER_CLIPPED
+        return clips and agent == "imported"
 
 
 def group_by(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
@@ -289,9 +281,9 @@ def read_play(run: RunSummary) -> Play:
         action_counts += np.bincount(shard.actions, minlength=spec.num_actions)
         action_counts[0] -= shard.info.rows - shard.info.steps  # Padding rows hold action 0.
     frames = []
-    is_picture = (
+    is_picture = spec.observation_dtype == "uint8" and (
         len(spec.observation_shape) == 2 or is_in_colour(spec)
-    ) and spec.observation_dtype == "uint8"
+    )
     for place in np.linspace(0, len(shards), 6, endpoint=False) if is_picture and shards else ():
         shard = shards[int(place)]
         if shard.frames_path.exists():  # A compact copy has none.

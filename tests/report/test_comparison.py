@@ -13,6 +13,7 @@ from batch_rl.envs.games import GAMES
 from batch_rl.report import Outputs, Report
 from batch_rl.report._charts import data_levels
 from batch_rl.report._scales import published_scores
+from batch_rl.storage.provenance import FirstWeights
 
 SMALL = atari_environment("Pong", screen_size=8)
 
@@ -121,10 +122,32 @@ def test_datasets_collected_from_early_and_late_policies(tmp_path):
     assert sizes(tmp_path) == {"cql, folder=early": 2, "cql, folder=late": 2}
 
 
+def test_data_that_has_moved_keeps_one_name_and_one_scale(tmp_path):
+    for agent, folder in (("bc", "/old/expert"), ("cql", "/scratch/job7")):
+        for seed in (1, 2):
+            logger = {"path": f"{folder}/Pong/{seed}", "checksum": seed}
+            write_scored(tmp_path / f"{agent}/Pong/{seed}", [0], seed=seed, agent=agent, logger=logger)
+    assert sizes(tmp_path) == {"bc": 2, "cql": 2}
+    assert report(tmp_path, "data").notes == []
+
+
+def test_runs_from_two_policies_of_one_run_are_named_by_their_iterations(tmp_path):
+    for iteration in (4, 49):
+        weights = FirstWeights(
+            path=f"/w/policies/policy.{iteration}.npz", checksum=str(iteration), iteration=iteration
+        )
+        write_scored(tmp_path / f"tuned{iteration}/Pong/1", [0], runs=[weights])
+    assert list(sizes(tmp_path)) == ["cql, policy of iteration 4", "cql, policy of iteration 49"]
+
+
 def test_a_repaired_run_stays_with_its_siblings(tmp_path):
     write_scored(tmp_path / "Pong/1", [0])
     write_scored(tmp_path / "Pong/2", [0], seed=2, runs=[])
     assert sizes(tmp_path) == {"cql": 2}
+    for seed, runs in ((1, {}), (2, {"runs": []})):
+        length = {"Runner.num_iterations": str(seed)}
+        write_scored(tmp_path / f"Pong/{seed}", [0] * seed, seed=seed, settings=length, **runs)
+    assert list(sizes(tmp_path)) == ["cql, num_iterations=1", "cql, num_iterations=2"]
 
 
 def test_a_run_that_was_stopped_in_its_last_evaluation_is_unfinished(tmp_path):
