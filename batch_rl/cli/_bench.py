@@ -4,9 +4,10 @@ import argparse
 
 from batch_rl.bench.figures import Figures, Measurement, read_measurement, save_figures
 from batch_rl.config.flags import add_data_flags, add_init_flag, add_run_flags, config_from_flags, positive
+from batch_rl.console.output import say
 from batch_rl.console.progress import ProgressBar
 from batch_rl.console.table import table_lines
-from batch_rl.console.wording import format_bytes, format_duration
+from batch_rl.console.wording import format_bytes, format_duration, format_range
 from batch_rl.errors import UserError
 from batch_rl.storage.discovery import full_path
 from batch_rl.storage.files import check_output
@@ -39,9 +40,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> None:
     earlier = read_measurement(full_path(flags.compare)) if flags.compare else None
-    if flags.json and not (folder := full_path(flags.json).parent).is_dir():
-        raise UserError(f"--json names a file in {folder}, which is not a folder.")
     if flags.json:
+        if not (folder := full_path(flags.json).parent).is_dir():
+            raise UserError(f"--json names a file in {folder}, which is not a folder.")
         check_output(full_path(flags.json), ".json")
     from batch_rl.bench.timing import bench
 
@@ -50,10 +51,10 @@ def run(flags: argparse.Namespace) -> None:
         figures = bench(
             config, flags.replay_dir, flags.init_checkpoint_dir, flags.seconds, flags.trust, bar.show
         )
-    print("\n".join(["", *_rate_lines(figures, earlier), "", *_verdict_lines(figures)]))
+    say("\n".join(["", *_rate_lines(figures, earlier), "", *_verdict_lines(figures)]))
     if flags.json:
         save_figures(full_path(flags.json), figures)
-        print(f"Saved the figures in {flags.json}")
+        say(f"Saved the figures in {flags.json}")
 
 
 def _rate_lines(figures: Figures, earlier: Measurement | None) -> list[str]:
@@ -86,13 +87,7 @@ def _verdict_lines(figures: Figures) -> list[str]:
         f"Estimates for {projection.steps:,} steps, from early play to skilled play:",
     ]
     for label, cost in (("One run", projection.one_run), ("Five seeds", projection.five_seeds)):
-        time, memory, disk = (
-            " to ".join(dict.fromkeys(map(form, pair)))
-            for pair, form in (
-                (cost.seconds, format_duration),
-                (cost.memory, format_bytes),
-                (cost.disk, format_bytes),
-            )
-        )
+        time = format_range(cost.seconds, format_duration)
+        memory, disk = format_range(cost.memory, format_bytes), format_range(cost.disk, format_bytes)
         lines.append(f"  {label:11} time {time}, memory {memory}, disk {disk}")
     return lines

@@ -44,10 +44,10 @@ def run(flags: argparse.Namespace) -> None:
     )
     with ProgressBar() as bar:
         for folder, manifest, new, widened in derive_runs(flags.source, flags.destination, wanted, bar.show):
-            shards = counted(len(manifest.shards), "shard") + f" ({new} new)" * (new < len(manifest.shards))
+            resumed = f" ({new} new)" if new < len(manifest.shards) else ""
+            whole = " Those that the subset cuts are whole here." if widened else ""
             say(
-                f"{folder.root}: {manifest.num_steps:,} steps in {shards}, with frames of shape "
-                f"{manifest.environment.observation_shape}. Each episode matched the source."
-                + " Those that the subset cuts are whole here."
-                * widened
+                f"{folder.root}: {manifest.num_steps:,} steps in {counted(len(manifest.shards), 'shard')}{resumed}, "
+                f"with frames of shape {manifest.environment.observation_shape}. "
+                f"Each episode matched the source.{whole}"
             )

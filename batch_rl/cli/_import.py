@@ -3,6 +3,7 @@
 import argparse
 
 from batch_rl.config.flags import add_sticky_flags
+from batch_rl.console.output import say
 from batch_rl.console.progress import ProgressBar
 from batch_rl.console.wording import on_or_off
 from batch_rl.envs.atari import rom_warning
@@ -24,7 +25,7 @@ def run(flags: argparse.Namespace) -> None:
         report = import_run(flags.source, flags.destination, flags.game, flags.sticky_actions, bar.show)
     manifest = report.manifest
     spec = manifest.environment
-    print(
+    say(
         f"Wrote {full_path(flags.destination)}: {spec.game}, sticky actions {on_or_off(spec.sticky_probability)}, "
         f"{manifest.num_steps:,} steps in {sum(shard.episodes for shard in manifest.shards):,} episodes"
     )
@@ -39,6 +40,6 @@ def run(flags: argparse.Namespace) -> None:
         "Rows of incomplete episodes dropped": f"{report.partial_rows:,}",
         "Marked as lacking": ", ".join(manifest.missing),
     }
-    print("\n".join(f"  {name}: {value}" for name, value in facts.items()))
+    say("\n".join(f"  {name}: {value}" for name, value in facts.items()))
     if warning := rom_warning(spec):
-        print(f"Warning: {warning}")
+        say(f"Warning: {warning}")

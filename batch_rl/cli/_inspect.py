@@ -10,6 +10,8 @@ from batch_rl.console.wording import format_bytes, numbered, on_or_off, plain
 from batch_rl.dataset.summary import describe_runs
 from batch_rl.storage.manifest import parse_spec, spec_options
 
+_DERIVED = "from the run {checksum}, subset {subset}, seed {seed}, ram {ram}"
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", help="a run, a game's folder, or a root of games")
@@ -30,6 +32,7 @@ def run(flags: argparse.Namespace) -> None:
 def _lines(run: dict[str, Any]) -> list[str]:
     spec, offline = parse_spec(run["environment"]), run["offline"]
     planned = f" of {run['planned_iterations']}" if run["planned_iterations"] else ""
+    size = f"{run['steps']:,} steps, {run['episodes']:,} episodes, {format_bytes(run['bytes'])}"
     options = [f"{name} {value}" for name, value in spec_options(spec).items()]
     if spec.sticky_probability not in (0, 0.25):
         options.append(f"sticky_probability {spec.sticky_probability}")
@@ -44,11 +47,11 @@ def _lines(run: dict[str, Any]) -> list[str]:
         "Actions": " ".join(spec.action_names),
         "Emulators": run["num_envs"] if run["num_envs"] > 1 else None,
         "Iterations": f"{run['iterations']}{planned}" if planned else None,
-        "Size": None
-        if offline
-        else f"{run['steps']:,} steps, {run['episodes']:,} episodes, {format_bytes(run['bytes'])}",
+        "Size": None if offline else size,
+        "Began from": ", ".join(parent["path"] for parent in _parents(run, "first_weights")),
         "Trained on" if offline else "Mixed with": run["fixed_data"] and _data(run),
-        "Began from": ", ".join(_paths(run, "first_weights")),
+        "Played by": ", ".join(f"the policy {parent['checksum']}" for parent in _parents(run, "player")),
+        "Derived": ", ".join(map(_DERIVED.format_map, _parents(run, "original"))),
         "Policies": " ".join(map(str, run["policies"])),
         "Lacks": ", ".join(run["missing"]),
         "Copies": ", ".join(run["copies"]),
@@ -67,12 +70,12 @@ def _shard_cells(shard: dict[str, Any]) -> list[str]:
     return ["", shard["index"], *figures, format_bytes(shard["bytes"]), missing]
 
 
-def _paths(run: dict[str, Any], role: str) -> list[str]:
-    return [parent["path"] for parent in run["parents"] if parent["role"] == role]
+def _parents(run: dict[str, Any], role: str) -> list[dict[str, Any]]:
+    return [parent for parent in run["parents"] if parent["role"] == role]
 
 
 def _data(run: dict[str, Any]) -> str:
-    data, paths = run["fixed_data"], _paths(run, "data")
+    data, paths = run["fixed_data"], [parent["path"] for parent in _parents(run, "data")]
     if not paths:
         return "data that its rebuilt manifest does not know"
     return f"{data['steps']:,} steps ({data['subset']}, mean return {data['mean_return']:,.1f}) of {', '.join(paths)}"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from batch_rl.config.flags import LastOne, add_config_flags, add_wandb_flag, natural, positive
 from batch_rl.console.output import say
 from batch_rl.console.progress import ProgressBar
-from batch_rl.console.wording import counted, format_bytes
+from batch_rl.console.wording import counted, format_bytes, format_range
 from batch_rl.errors import UserError
 from batch_rl.jobs.request import Request, parse_seeds
 from batch_rl.jobs.slurm.options import SlurmOptions
@@ -138,7 +138,7 @@ def run(flags: argparse.Namespace) -> int:
     elif launch.todo:
         arrays = launch.submit(slurm)
         say(
-            f"Submitted Slurm job{'s' * (len(arrays) > 1)} {', '.join(arrays)}. "
+            f"Submitted Slurm job{'s' if len(arrays) > 1 else ''} {', '.join(arrays)}. "
             f"To follow the runs: batch-rl status {shlex.quote(str(launch.root))}"
         )
     return 0
@@ -166,7 +166,7 @@ def _print_plan(launch: "Launch", slurm: SlurmOptions | None) -> None:
         print("sbatch accepts it." if submission.check() else "There is no sbatch here to check it.")
     with ProgressBar() as bar:
         needs = launch.needs(bar.show)
-    size = " to ".join(dict.fromkeys(map(format_bytes, (needs.least_bytes, needs.most_bytes))))
+    size = format_range((needs.least_bytes, needs.most_bytes), format_bytes)
     print(
         f"Estimate for {counted(needs.runs, 'run')} when finished: {size} of disk, in {needs.files:,} files"
     )

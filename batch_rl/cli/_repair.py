@@ -43,7 +43,7 @@ def _repair(folder: RunFolder, flags: argparse.Namespace, bar: ProgressBar) -> i
         say(f"Error: {plain(error)}", error=True)
         return 1
     if plan.steps:
-        aside = f" Files that were in the way are in {folder.set_aside}." * folder.set_aside.exists()
+        aside = f" Files that were in the way are in {folder.set_aside}." if folder.set_aside.exists() else ""
         say("This was a dry run, and changed nothing." if flags.dry_run else plain(f"Done.{aside}"))
     return int(bool(plan.lost))
 
@@ -51,7 +51,9 @@ def _repair(folder: RunFolder, flags: argparse.Namespace, bar: ProgressBar) -> i
 def _lines(folder: RunFolder, plan: Plan) -> list[str]:
     lines = []
     for step in plan.steps:
-        lines += [*[f"  Found:    {step.found}"] * bool(step.found), f"  To do:    {step.action}"]
+        if step.found:
+            lines.append(f"  Found:    {step.found}")
+        lines.append(f"  To do:    {step.action}")
     lines += [f"  Unknown:  {text[0].upper()}{text[1:]}." for text in plan.unknown]
     lines += [f"  Lost:     {text}" for text in plan.lost]
     lines += [f"  Note:     {text}" for text in reversed(dict.fromkeys(reversed(plan.notes)))]

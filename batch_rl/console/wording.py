@@ -1,7 +1,7 @@
 """Formats durations, sizes, counts, switches and untrusted text for printing."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 
 def format_duration(seconds: float | None) -> str:
@@ -23,6 +23,11 @@ def format_bytes(size: float) -> str:
     return f"{size:,.1f} TB"
 
 
+def format_range(ends: Iterable[float], form: Callable[[float], str]) -> str:
+    """Returns a phrase such as "2 GB to 9 GB", or only "2 GB" if both ends read the same."""
+    return " to ".join(dict.fromkeys(map(form, ends)))
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
@@ -38,7 +43,7 @@ def numbered(noun: str, numbers: Iterable[int]) -> str:
     spans = [[number for _, number in group] for _, group in groups]
     words = [f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans]
     rest = f" and {sum(map(len, spans[5:])):,} more" if spans[5:] else ""
-    return f"{noun}{'s' * (len(ordered) > 1)} {', '.join(words[:5])}{rest}"
+    return f"{noun}{'s' if len(ordered) > 1 else ''} {', '.join(words[:5])}{rest}"
 
 
 def plain(value: object) -> str:

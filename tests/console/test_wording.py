@@ -1,6 +1,6 @@
 import pytest
 
-from batch_rl.console.wording import counted, format_bytes, format_duration
+from batch_rl.console.wording import counted, format_bytes, format_duration, format_range
 
 
 @pytest.mark.parametrize(
@@ -16,6 +16,13 @@ def test_durations(seconds, text):
 )
 def test_sizes(size, text):
     assert format_bytes(size) == text
+
+
+def test_ranges():
+    assert [format_range(ends, format_bytes) for ends in ((1e3, 2e6), (1000, 1001))] == [
+        "1 kB to 2 MB",
+        "1 kB",
+    ]
 
 
 def test_counts():
