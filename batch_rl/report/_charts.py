@@ -14,40 +14,36 @@ from batch_rl.console.wording import plain
 from batch_rl.report._comparison import ScoredExperiment
 from batch_rl.report._curves import Series, colour_of, count_along_x, draw_curve, mean_curve
 from batch_rl.report._drawing import Picture
+from batch_rl.report._results import Result
 from batch_rl.report._runs import Play, RunSummary, axis_for, group_by
 
 _MOST_PANELS = 40
 _MOST_SEEDS = 8  # In a legend.
 
 
-def draw_learning(picture: Picture, experiments: Sequence[ScoredExperiment], game: str, brief: bool) -> None:
-    """Draws every experiment on one game: scores, speed, and each metric of the learners' unless it is `brief`."""
-    results = {
-        experiment: experiment.results[game] for experiment in experiments if game in experiment.results
-    }
+def draw_learning(
+    picture: Picture, results: Mapping[ScoredExperiment, Sequence[Result]], brief: bool
+) -> None:
+    """Draws the results on one game: scores, speed, and each metric of the learners' unless it is `brief`."""
     runs = [result.run for own in results.values() for result in own]
     axis = axis_for(runs)
-    names = sorted(dict.fromkeys(name for run in runs for name in run.learner_metrics), key="loss".__ne__)
-    metrics = {"updates_per_second": "Updates per second"}
-    metrics |= {name: plain(name) for name in names[: 1 if brief else _MOST_PANELS]}
-    scores, *panels = _add_panels(
-        picture, ["Score", *metrics.values(), *([] if brief else ["Where the time went"])]
-    )
+    names = dict.fromkeys(name for run in runs for name in run.learner_metrics)
+    metrics = sorted(names, key=lambda name: name != "loss")[: 1 if brief else _MOST_PANELS]
+    titles = ["Score", "Updates per second", *map(plain, metrics)]
+    panels = _add_panels(picture, titles if brief else [*titles, "Where the time went"])
     lines = {}
-    for experiment, own in results.items():
-        averaged = [result.run for result in own if result.averaged]
-        drawn = {scores: {result.run: result.points for result in own}}
-        for axes, name in zip(panels, metrics, strict=False):
-            drawn[axes] = {result.run: result.run.points(name) for result in own}
-        for axes, series in drawn.items():
-            if line := _draw_runs(axes, series, averaged, axis, experiment.number):
+    for axes, metric in zip(panels, [None, "updates_per_second", *metrics], strict=False):
+        for experiment, own in results.items():
+            series = {r.run: r.run.points(metric) if metric else r.points for r in own}
+            if line := _draw_runs(axes, series, [r.run for r in own if r.averaged], axis, experiment.number):
                 lines[experiment.label] = line
+        count_along_x(axes, axis)
     for experiment, own in results.items():
-        if marks := _mark_later(scores, [result.run for result in own], axis, experiment.number):
+        if marks := _mark_later(panels[0], [result.run for result in own], axis, experiment.number):
             lines.setdefault("later evaluation", marks)
     for (name, level), dashes in zip(data_levels(runs).items(), itertools.cycle(("--", ":", "-."))):
-        lines[f"data ({name})"] = scores.axhline(level, color="grey", linestyle=dashes)
-    _from_zero(panels[0])
+        lines[f"data ({name})"] = panels[0].axhline(level, color="grey", linestyle=dashes)
+    _from_zero(panels[1])
     if not brief:
         _draw_time_shares(panels[-1], runs)
     _mark_empty(picture)
@@ -99,7 +95,7 @@ def _add_panels(picture: Picture, titles: Sequence[str]) -> list[Axes]:
 
 
 def _draw_runs(
-    axes: Axes, series: Series, averaged: Sequence[RunSummary], axis: str, number: int | None
+    axes: Axes, series: Series, averaged: Sequence[RunSummary], axis: str, number: int
 ) -> Line2D | None:
     """Draws the mean of the `averaged` runs, or else of all, and returns its line, if they have any points.
 
@@ -111,11 +107,7 @@ def _draw_runs(
     for run, points in series.items():
         if run not in in_mean or len(points) > len(mean):
             line = draw_curve(axes, mean_curve({run: points}, axis), number, thin=True)
-    if mean:
-        line = draw_curve(axes, mean, number)
-    if line:
-        count_along_x(axes, axis)
-    return line
+    return draw_curve(axes, mean, number) if mean else line
 
 
 def _draw_seeds(axes: Axes, runs: Sequence[RunSummary], metric: str) -> dict[str, Line2D]:
@@ -128,8 +120,7 @@ def _draw_seeds(axes: Axes, runs: Sequence[RunSummary], metric: str) -> dict[str
     finished = {run: points for run, points in series.items() if run.finished} or series
     if len(series) > 1 and (mean := mean_curve(finished, "steps")):
         lines["mean"] = draw_curve(axes, mean, None)
-    if lines:
-        count_along_x(axes, "steps")
+    count_along_x(axes, "steps")
     return lines
 
 

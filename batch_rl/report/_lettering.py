@@ -39,9 +39,8 @@ def tex_text(text: str) -> str:
     """Returns TeX that prints `text`, and compiles with no package. Other scripts need `TEX_MACRO`."""
 
     def escaped(piece: str) -> str:
-        return "".join(_TEX.get(char, char) for char in re.sub("(?<=-)(?=-)", "\0", piece)).replace(
-            "\0", "{}"
-        )
+        parts = re.split("(?<=-)(?=-)", piece)  # Or TeX would join hyphens into a dash.
+        return "{}".join("".join(_TEX.get(char, char) for char in part) for part in parts)
 
     pieces = _BEYOND_TEX.split(unicodedata.normalize("NFC", text))
     return "".join(

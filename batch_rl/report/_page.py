@@ -1,35 +1,28 @@
 """Fills page.html.j2, which makes one HTML page with no scripts and nothing to fetch."""
 
 import base64
+import functools
 import io
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jinja2
+import numpy as np
 from markupsafe import Markup
 from PIL import Image
 
 from batch_rl.console.wording import counted, plain
-from batch_rl.report._charts import draw_dataset, draw_learning
+from batch_rl.report import _charts, _tables
 from batch_rl.report._comparison import Comparison
 from batch_rl.report._drawing import render
 from batch_rl.report._figures import Plot
 from batch_rl.report._labels import varying
 from batch_rl.report._results import Result
 from batch_rl.report._runs import SAMPLED_SHARDS, RunSummary, read_play
-from batch_rl.report._tables import (
-    Cell,
-    Table,
-    aggregate_table,
-    game_table,
-    later_table,
-    marks_caption,
-    run_row,
-)
 from batch_rl.runs.short_paths import with_short_paths
 from batch_rl.system.arrays import Array
 
-_INCHES = 11
+_svg = functools.partial(render, kind="svg", inches=11)
 _RUN_COLUMNS = (
     "experiment seed iterations data_steps train_return eval_return data_return score normalised_return path"
 )
@@ -45,14 +38,14 @@ class _Dataset(NamedTuple):
     label: str
     runs: list[RunSummary]
     chart: bytes  # SVG.
-    frames: list[bytes]  # PNG.
+    frames: list[Array]
 
 
 class _Game(NamedTuple):
     name: str
     learning: bytes | None  # SVG.
     datasets: list[_Dataset]
-    runs: Table
+    runs: _tables.Table
     made_by: dict[str, str | int | None]  # Of the first run.
 
 
@@ -61,12 +54,10 @@ def render_page(
 ) -> str:
     online = {(result.label, result.run.game) for result in comparison.results if not result.run.offline}
     brief, with_datasets = len(comparison.games) > _MOST_GAMES_IN_FULL, len(online) <= _MOST_DATASET_CHARTS
-
-    def games() -> Iterator[_Game]:
-        for number, game in enumerate(comparison.games):
-            on_progress(number / len(comparison.games))
-            yield _game(comparison, game, brief, with_datasets)
-
+    games = []
+    for number, game in enumerate(comparison.games):
+        on_progress(number / len(comparison.games))
+        games.append(_game(comparison, game, brief, with_datasets))
     facts = [experiment.facts for experiment in comparison.experiments]
     different = varying(facts)
     environment = jinja2.Environment(
@@ -80,19 +71,19 @@ def render_page(
     return environment.get_template("page.html.j2").render(
         comparison=comparison,
         notes=notes,
-        aggregates=aggregate_table(comparison),
-        marks=marks_caption(comparison),
+        aggregates=_tables.aggregate_table(comparison),
+        marks=_tables.marks_caption(comparison),
         plots=plots,
-        scores=game_table(comparison),
+        scores=_tables.game_table(comparison),
         scales=[
             (game, scale.random, scale.reference, scale.data or "published")
             for game, scale in comparison.scales.items()
             if not scale.problem
         ],
-        later=later_table(comparison),
+        later=_tables.later_table(comparison),
         different=[[name, *(one.get(name) for one in facts)] for name in different],
         shared=[(name, value) for name, value in facts[0].items() if name not in different],
-        games=games(),
+        games=games,
         has_datasets=online and with_datasets,
         is_abridged=brief or not with_datasets,
         sampled_shards=SAMPLED_SHARDS,
@@ -108,30 +99,28 @@ def _shown(value: object) -> str:
             return ""
         case bytes():
             return base64.b64encode(value).decode()
+        case np.ndarray():
+            Image.fromarray(value).save(png := io.BytesIO(), "png")
+            return _shown(png.getvalue())
         case float():
             return f"{value:,.2f}"
         case int() if not isinstance(value, bool):
             return f"{value:,}"
-        case Cell(text):
+        case _tables.Cell(text):
             return text
     return plain(value)
 
 
 def _game(comparison: Comparison, game: str, brief: bool, with_datasets: bool) -> _Game:
-    cells = [experiment.results[game] for experiment in comparison.experiments if game in experiment.results]
-    results = [result for own in cells for result in own]
-    datasets = [_dataset(own) for own in cells if with_datasets and not own[0].run.offline]
-    learning = None
+    by_experiment = {e: e.results[game] for e in comparison.experiments if game in e.results}
+    results = [result for own in by_experiment.values() for result in own]
+    datasets = [_dataset(own) for own in by_experiment.values() if with_datasets and not own[0].run.offline]
     # A dataset's own chart has all that there is to show of a run in which nothing learned.
-    if not datasets or any(result.run.points("loss") for result in results):
-        learning = render(
-            lambda picture: draw_learning(picture, comparison.experiments, game, brief), "svg", _INCHES
-        )
-    rows = [run_row(result)._asdict() for result in results]
+    learned = not datasets or any(result.run.points("loss") for result in results)
+    learning = _svg(lambda picture: _charts.draw_learning(picture, by_experiment, brief)) if learned else None
+    rows = [_tables.run_row(result)._asdict() for result in results]
     columns = [name for name in _RUN_COLUMNS.split() if any(row[name] is not None for row in rows)]
-    runs = Table(
-        [name.replace("_", " ") for name in columns], [[row[name] for name in columns] for row in rows]
-    )
+    runs = _tables.Table(columns, [[row[name] for name in columns] for row in rows])
     first = results[0].run.manifest
     made_by = {"ROM MD5": first.environment.rom_md5, **first.last_platform.facts()}
     if first.protocol:  # It quotes settings, which may hold paths.
@@ -142,11 +131,5 @@ def _game(comparison: Comparison, game: str, brief: bool, with_datasets: bool) -
 def _dataset(results: Sequence[Result]) -> _Dataset:
     runs = [result.run for result in results]
     plays = [read_play(run) for run in runs]
-    chart = render(lambda picture: draw_dataset(picture, runs, plays), "svg", _INCHES)
-    return _Dataset(results[0].label, runs, chart, [_png(frame) for frame in plays[0].frames])
-
-
-def _png(frame: Array) -> bytes:
-    out = io.BytesIO()
-    Image.fromarray(frame).save(out, "png")
-    return out.getvalue()
+    chart = _svg(lambda picture: _charts.draw_dataset(picture, runs, plays))
+    return _Dataset(results[0].label, runs, chart, plays[0].frames)

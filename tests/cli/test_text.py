@@ -7,23 +7,25 @@ import pytest
 from helpers import BRIEF, cli, digests, toy_episode, train_offline, write_toy
 
 from batch_rl import UserError, open_dataset
+from batch_rl.report import Outputs, Report
 
 
-@pytest.mark.parametrize("name", ["a\r=1+1", "\t=1+1", "two\nlines", "\x1b[2Jred"])
-def test_a_name_with_control_characters_is_one_cell_and_one_row(name, tmp_path, capsys):
-    write_toy(tmp_path / "plain/run", [toy_episode(0, 9)])
-    write_toy(tmp_path / "odd" / name, [toy_episode(0, 9)], name=name)
+def test_a_name_with_control_characters_is_one_cell_and_one_row(tmp_path, capsys):
+    names = ["a\r=1+1", "\t=1+1", "two\nlines", "\x1b[2Jred"]
+    for number, name in enumerate(names):
+        write_toy(tmp_path / f"plain/run{number}", [toy_episode(number, 9)])
+        write_toy(tmp_path / "odd" / name, [toy_episode(number, 9)], name=name)
     for command in ("status", "inspect", "verify", "repair"):
         outputs = []
         for root in ("plain", "odd"):
             assert cli(command, tmp_path / root) == 0
             outputs.append(capsys.readouterr().out.split("\n"))
         assert len(outputs[0]) == len(outputs[1]) and all(line.isprintable() for line in outputs[1])
-    cli("report", tmp_path / "odd", f"--output={tmp_path}/page.html", f"--csv={tmp_path}/table.csv")
-    with (tmp_path / "table.csv").open(newline="") as file:
-        header, row = csv.reader(file)
-    assert len(row) == len(header)
-    assert all(cell.isprintable() and not cell.lstrip().startswith("=") for cell in row)
+    report = Report([tmp_path / "odd"], None, "last", lambda share, text: None)
+    with next(report.write(Outputs("unwritten.html", tmp_path / "table.csv"))).open(newline="") as file:
+        header, *rows = csv.reader(file)
+    assert [len(row) for row in rows] == [len(header)] * len(names)
+    assert all(cell.isprintable() and not cell.lstrip().startswith("=") for row in rows for cell in row)
 
 
 def test_a_url_never_becomes_a_local_folder(tiny_run, tmp_path, monkeypatch):

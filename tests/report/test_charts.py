@@ -8,6 +8,7 @@ from batch_rl.report import Report
 from batch_rl.report._charts import draw_learning
 from batch_rl.report._drawing import Picture
 from batch_rl.report._figures import plots_of_games
+from batch_rl.report._page import render_page
 
 
 def compared(root, evaluation="last"):
@@ -16,7 +17,7 @@ def compared(root, evaluation="last"):
 
 def panels(comparison):
     picture = Picture()
-    draw_learning(picture, comparison.experiments, "Pong", brief=False)
+    draw_learning(picture, {e: e.results["Pong"] for e in comparison.experiments}, brief=False)
     return picture.axes
 
 
@@ -45,3 +46,12 @@ def test_a_users_own_metric_is_no_share_of_the_time(tmp_path):
     (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     *_, own, time = panels(compared(tmp_path))
     assert curves(own) == [[0.5]] and [bar.get_width() for bar in time.patches] == [1]
+
+
+def test_a_page_of_many_games_says_that_it_is_brief_and_marks_the_best(tmp_path, monkeypatch):
+    monkeypatch.setattr("batch_rl.report._page._MOST_GAMES_IN_FULL", 0)
+    for agent, score in (("<i>", 1234), ("bc", 0)):
+        write_scored(tmp_path / str(score), [score], agent=agent)
+    page = render_page(compared(tmp_path), [], ["a\nb <u>"], lambda share: None)
+    assert "A report on fewer games" in page and "<td><b>1,234</b></td><td>0</td>" in page
+    assert "<th>&lt;i&gt;</th>" in page and "<i>" not in page and r"<li>a\nb &lt;u&gt;" in page

@@ -229,7 +229,8 @@ def test_what_is_not_like_for_like_is_flagged(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_files_for_a_paper(tmp_path):
+def test_the_files_for_a_paper(tmp_path, monkeypatch):
+    monkeypatch.setattr("batch_rl.report.render_page", lambda *_: "")
     root, odd = tmp_path / "runs", "=a_b|$x$ 5%"
     for seed, (pong, breakout) in enumerate(
         [(-20.7, 30.5), (14.6, 30.5)], 1

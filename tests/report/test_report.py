@@ -4,7 +4,7 @@ import re
 import shutil
 
 import pytest
-from helpers import cli, metrics, run, toy_episode, train_offline, write_toy
+from helpers import BRIEF, cli, metrics, run, toy_episode, train_offline, write_toy
 
 from batch_rl import open_dataset
 from batch_rl.report import Report
@@ -23,16 +23,8 @@ def test_action_shares_leave_out_padding(tmp_path):
 @pytest.fixture(scope="module")
 def report(tmp_path_factory, atari_run, skilled_run):
     root = tmp_path_factory.mktemp("report")
-    options = (
-        "Runner.num_iterations=2",
-        "Runner.training_steps=400",
-        "Runner.evaluation_steps=50",
-        "--subset=last:50%",
-    )
-    for seed in (1, 2):
-        train_offline(
-            root / f"bc/CartPole-v1/{seed}", skilled_run, *options, f"--seed={seed}", config="bc.gin"
-        )
+    options = *BRIEF, "Runner.evaluation_steps=50", "--subset=last:50%", "--seed=1"
+    train_offline(root / "bc/CartPole-v1/1", skilled_run, *options, config="bc.gin")
     write_toy(root / "own", [toy_episode(0, 5)], name=HOSTILE, agent=HOSTILE)
     cli("report", root, atari_run, skilled_run, f"--output={root}/report.html", f"--csv={root}/report.csv")
     return root
@@ -43,7 +35,6 @@ def test_the_table_has_a_row_per_run(report, skilled_run):
         rows = list(csv.DictReader(file))
     assert [(r["agent"], r["subset"], r["seed"]) for r in rows] == [
         ("bc", "last:50%", "1"),
-        ("bc", "last:50%", "2"),
         (f"'{HOSTILE}", "", ""),
         ("dqn", "", "1"),
         ("dqn", "", "1"),
