@@ -9,11 +9,12 @@ import batch_rl._safe_path  # noqa: F401  (before anything else is imported)
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from batch_rl.dataset.batches import Batch, GameBatch, GameSequenceBatch, SequenceBatch
+from batch_rl.dataset.episode import Episode
 from batch_rl.dataset.games import Games, open_games
 from batch_rl.dataset.reader import Dataset, open_dataset
 from batch_rl.dataset.writer import DatasetWriter, custom_environment
 from batch_rl.errors import UserError
-from batch_rl.sampling.views import Batch, Episode, GameBatch, GameSequenceBatch, SequenceBatch
 from batch_rl.storage.manifest import EnvironmentSpec
 from batch_rl.training.api import train, train_offline
 

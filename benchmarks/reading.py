@@ -24,8 +24,9 @@ next(batches)
 first = time.perf_counter() - began
 for _ in range(4000):
     next(batches)
-for shard in batch_rl.dataset.reader.step_index(data).shards:
-    shard.final_frames  # Otherwise loaded by the first batch that ends an episode there.
+shards = batch_rl.dataset.reader.step_index(data).shards
+for number in range(len(shards)):
+    shards.open(number).final_frames  # Otherwise loaded by the first batch that ends an episode there.
 import psutil
 memory = psutil.Process().memory_full_info().uss / 1e6
 print(f"  {data.num_steps:>12,} steps: first batch after {first:.2f} s, {memory:.0f} MB of private memory")

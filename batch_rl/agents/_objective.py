@@ -15,7 +15,7 @@ from batch_rl.agents.losses import td_error
 from batch_rl.agents.settings import Agent
 from batch_rl.errors import UserError
 from batch_rl.kernels import torso
-from batch_rl.sampling.gather import Transitions
+from batch_rl.sampling.plan import Transitions
 from batch_rl.usercode.blame import blaming, defined_at, own_line
 
 # Folded into an update's key for our own draws, so that they differ from any that a loss splits off it.

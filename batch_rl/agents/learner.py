@@ -14,7 +14,7 @@ from batch_rl.agents.settings import Agent
 from batch_rl.agents.update import LearnerState, Lookup, Prepared, Update
 from batch_rl.errors import UserError
 from batch_rl.kernels.fused import IdleRows, catch_up
-from batch_rl.sampling.gather import Transitions
+from batch_rl.sampling.plan import Transitions
 from batch_rl.system.arrays import Array
 from batch_rl.usercode.blame import blaming, defined_at
 

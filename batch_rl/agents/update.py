@@ -13,7 +13,7 @@ from batch_rl.agents.policy import Policy, Weights
 from batch_rl.agents.settings import Agent
 from batch_rl.errors import UserError
 from batch_rl.kernels.fused import IdleRows
-from batch_rl.sampling.gather import Transitions
+from batch_rl.sampling.plan import Transitions
 from batch_rl.usercode.blame import blaming, defined_at
 
 # A call with at most this many updates is unrolled. XLA optimises less inside a loop: on its CPU back end, an

@@ -24,7 +24,7 @@ from batch_rl.play.randomness import Stream, random_stream
 from batch_rl.replay.source import BatchSource
 from batch_rl.replay.uniform import UniformReplay
 from batch_rl.runs.platform import describe_platform
-from batch_rl.sampling.gather import Transitions
+from batch_rl.sampling.plan import Transitions
 from batch_rl.storage.discovery import PathLike
 from batch_rl.storage.episode import EpisodeLog
 from batch_rl.system.signals import StopFlag

@@ -6,8 +6,8 @@ from typing import Any
 from batch_rl.agents.optimizer import Optimizer
 from batch_rl.agents.settings import Agent
 from batch_rl.config.settings import Config
+from batch_rl.dataset.subsets import parse_subset
 from batch_rl.errors import UserError
-from batch_rl.sampling.subsets import parse_subset
 
 _MAX_PRIORITIES = 100_000_000
 _MAX_ROLLOUT_STEPS = 1_000_000

@@ -9,7 +9,7 @@ from batch_rl.agents.optimizer import Optimizer
 from batch_rl.agents.settings import Agent
 from batch_rl.config.given import Given
 from batch_rl.config.text import gin_text
-from batch_rl.dataset.reader import Preload
+from batch_rl.sampling.index import Preload
 from batch_rl.usercode.modules import Source
 
 ATARI_OPTIONS = ("full_action_space", "mode", "difficulty", "sticky_probability", "noop_max")

@@ -11,14 +11,14 @@ from typing import Any, Literal
 import numpy as np
 
 from batch_rl.arguments import Seed, check_gamma, check_positive, seeded
-from batch_rl.dataset.reader import Dataset, check_runs, open_unchecked, read_runs, step_index
+from batch_rl.dataset.batches import GameBatch, GameSequenceBatch, read_game_batch, read_game_sequences
+from batch_rl.dataset.reader import Dataset, check_runs, open_unchecked, read_runs, selection_of
+from batch_rl.dataset.subsets import parse_subset
 from batch_rl.errors import UserError, suggest
-from batch_rl.sampling.game_index import GameIndex, GameSteps
-from batch_rl.sampling.index import Run
-from batch_rl.sampling.subsets import parse_subset
-from batch_rl.sampling.views import GameBatch, GameSequenceBatch
+from batch_rl.sampling.index import Ranges, StepIndex
+from batch_rl.sampling.shards import Shards
 from batch_rl.storage.discovery import PathLike, named_folder, subfolders
-from batch_rl.storage.manifest import NUM_ALE_ACTIONS, differences
+from batch_rl.storage.manifest import NUM_ALE_ACTIONS, Run, differences
 from batch_rl.system.arrays import Array
 
 Weights = Literal["size", "equal"] | Mapping[str, float] | Sequence[float]
@@ -65,7 +65,15 @@ def open_games(
         # Actions become ALE's ids, so a game's runs need not agree on theirs.
         check_runs([_without_actions(run) for run in by_game[name]], allow_mixed)
         _check_fits(by_game[names[0]][0], by_game[name][0])
-    return Games(GameIndex([GameSteps.of_all(by_game[name]) for name in names], cache_gb * 1e9))
+    shards = Shards([run for name in names for run in by_game[name]], cache_gb * 1e9)
+    index = StepIndex(shards, _whole_shards(shards, names), ale_actions=True)
+    return Games(index, {name: by_game[name] for name in names}, sum(info.episodes for info in shards.infos))
+
+
+def _whole_shards(shards: Shards, names: list[str]) -> Ranges:
+    games = np.array([names.index(manifest.environment.game) for _, manifest in shards.runs])
+    zeros, steps = np.zeros(len(shards), np.int32), np.array([info.steps for info in shards.infos])
+    return Ranges(games[shards.run_of], shard=np.arange(len(shards)), episode=zeros, start=zeros, stop=steps)
 
 
 def spelling(game: str) -> str:
@@ -110,8 +118,14 @@ class Games:
             print(name, games[name].returns.mean())
     """
 
-    def __init__(self, index: GameIndex, subsets: Sequence[tuple[str, int]] = ()):
-        self._index, self._subsets = index, tuple(subsets)
+    def __init__(
+        self,
+        index: StepIndex,
+        runs: Mapping[str, Sequence[Run]],
+        episodes: int,
+        subsets: Sequence[tuple[str, int]] = (),
+    ):
+        self._index, self._runs, self._episodes, self._subsets = index, runs, episodes, subsets
 
     def __repr__(self) -> str:
         return f"Games(games={len(self.names)}, steps={self.num_steps}, episodes={self.num_episodes})"
@@ -121,23 +135,23 @@ class Games:
 
         Its actions are indices into the game's own action set, and not ALE's 18 ids.
         """
-        game = self._index.games[self.names.index(find_game(str(name), self.names, "This dataset"))]
-        if len({manifest.environment.action_ids for _, manifest in game.runs}) > 1:
+        runs = self._runs[find_game(str(name), self.names, "This dataset")]
+        if len({manifest.environment.action_ids for _, manifest in runs}) > 1:
             raise UserError(
                 f"The runs of {name} have different action sets, so they are no one Dataset. Draw batches from the "
-                f"games themselves, or open one run, as in open_dataset({str(game.runs[0][0].root)!r})."
+                f"games themselves, or open one run, as in open_dataset({str(runs[0][0].root)!r})."
             )
-        return self._selected(game)
+        return self._selected(runs)
 
-    def _selected(self, game: GameSteps) -> Dataset:
-        data = open_unchecked(game.runs)
+    def _selected(self, runs: Sequence[Run]) -> Dataset:
+        data = open_unchecked(runs)
         for spec, seed in self._subsets:
             data = data.subset(spec, seed)
         return data
 
     def __len__(self) -> int:
         """Returns the number of games."""
-        return len(self._index.games)
+        return len(self._runs)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.names)
@@ -145,7 +159,7 @@ class Games:
     @property
     def names(self) -> list[str]:
         """The games' names, which `batch.game` indexes."""
-        return [game.runs[0][1].environment.game for game in self._index.games]
+        return list(self._runs)
 
     @property
     def num_actions(self) -> int:
@@ -153,11 +167,11 @@ class Games:
 
     @property
     def num_steps(self) -> int:
-        return int(self._index.sizes.sum())
+        return self._index.num_steps
 
     @property
     def num_episodes(self) -> int:
-        return sum(game.episodes for game in self._index.games)
+        return self._episodes
 
     def subset(self, spec: str, seed: int = 0) -> "Games":
         """Returns a view with the same subset taken of each game. It reads every shard's list of episodes once.
@@ -171,13 +185,17 @@ class Games:
         """
         if not parse_subset(spec):
             return self
-        games = []
-        for name, game in zip(self.names, self._index.games, strict=True):
+        parts, first_shard = [], 0
+        for game, (name, runs) in enumerate(self._runs.items()):
             try:
-                games.append(GameSteps.of_selection(step_index(self._selected(game).subset(spec, seed))))
+                parts.append(selection_of(self._selected(runs).subset(spec, seed)).ranges(game, first_shard))
             except UserError as error:
                 raise UserError(f"{name}: {error}") from None
-        return Games(GameIndex(games, self._index.cache_bytes), [*self._subsets, (spec, seed)])
+            first_shard += sum(len(manifest.shards) for _, manifest in runs)
+        ranges = Ranges(*map(np.concatenate, zip(*parts, strict=True)))
+        return Games(
+            self._index.narrowed(ranges), self._runs, len(ranges.game), [*self._subsets, (spec, seed)]
+        )
 
     def batches(
         self,
@@ -204,7 +222,9 @@ class Games:
         """
         check_positive(batch_size=batch_size, n_step=n_step)
         check_gamma(gamma)
-        return (self._index.transitions(at, n_step, gamma) for at in _draws(self, batch_size, seed, weights))
+        return (
+            read_game_batch(self._index, at, n_step, gamma) for at in _draws(self, batch_size, seed, weights)
+        )
 
     def sequences(
         self, length: int, batch_size: int = 32, seed: Seed = None, *, weights: Weights = "size"
@@ -222,10 +242,12 @@ class Games:
             weights: how often each game is drawn, as in `batches`.
         """
         check_positive(length=length, batch_size=batch_size)
-        return (self._index.sequences(at, length) for at in _draws(self, batch_size, seed, weights))
+        return (
+            read_game_sequences(self._index, at, length) for at in _draws(self, batch_size, seed, weights)
+        )
 
 
-def game_index(games: Games) -> GameIndex:
+def game_index(games: Games) -> StepIndex:
     """Returns the index behind `games`. This is a function so that the index is not a public part of `Games`."""
     return games._index
 
@@ -240,7 +262,7 @@ def game_shares(games: Games, weights: Any) -> Array:
     """Returns each game's chance of being drawn, given the `weights` of `Games.batches`."""
     names, given = games.names, weights
     if isinstance(weights, str):
-        given = {"size": game_index(games).sizes, "equal": [1] * len(names)}.get(weights.lower())
+        given = {"size": game_index(games).game_sizes, "equal": [1] * len(names)}.get(weights.lower())
     elif isinstance(weights, Mapping):
         named = {find_game(str(name), names, "This dataset"): weight for name, weight in weights.items()}
         if lacking := [name for name in names if name not in named]:

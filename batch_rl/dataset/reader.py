@@ -10,18 +10,18 @@ from typing import overload
 import numpy as np
 
 from batch_rl.arguments import Seed, as_switch, check_gamma, check_positive, seeded
+from batch_rl.dataset.batches import Batch, SequenceBatch, read_batch, read_sequences
+from batch_rl.dataset.episode import Episode
 from batch_rl.dataset.subset_names import check_millions, check_share, check_stretch
+from batch_rl.dataset.subsets import STRETCHES, Selection, all_episodes, parse_subset
 from batch_rl.errors import UserError
-from batch_rl.sampling.index import Preload as Preload
-from batch_rl.sampling.index import Run, StepIndex
-from batch_rl.sampling.subsets import STRETCHES, Selection, concatenate, parse_subset
-from batch_rl.sampling.views import Batch, Episode, SequenceBatch
+from batch_rl.sampling.index import Preload, StepIndex
+from batch_rl.sampling.shards import Shards
 from batch_rl.storage.copies import find_copies
 from batch_rl.storage.discovery import PathLike, Paths, find_data
 from batch_rl.storage.faults import by_cause, missing_errors
 from batch_rl.storage.layout import RunFolder
-from batch_rl.storage.manifest import EnvironmentSpec, Manifest, differences
-from batch_rl.storage.shard import Shard, StoredEpisode
+from batch_rl.storage.manifest import EnvironmentSpec, Manifest, Run, differences
 from batch_rl.system.arrays import Array
 
 _FRAME_FIELDS = ("observation_shape", "observation_dtype", "stack_size")
@@ -69,46 +69,30 @@ def open_runs(runs: Sequence[Run], *, allow_mixed: bool = False, need_frames: bo
 
 
 def open_unchecked(runs: Sequence[Run]) -> "Dataset":
-    shards = [Shard(folder, manifest, info) for folder, manifest in runs for info in manifest.shards]
-    return Dataset(StepIndex(runs, shards, _all_episodes(runs, shards)))
-
-
-def _all_episodes(runs: Sequence[Run], shards: Sequence[Shard]) -> Selection:
-    owners = [number for number, (_, manifest) in enumerate(runs) for _ in manifest.shards]
-    parts = []
-    for position, (owner, shard) in enumerate(zip(owners, shards, strict=True)):
-        info, table = shard.info, shard.table
-        zeros = np.zeros(info.episodes, np.int32)
-        parts.append(
-            Selection(
-                run=zeros + owner,
-                shard=zeros + position,
-                shard_index=zeros + info.index,
-                episode=np.arange(info.episodes),
-                start=zeros,
-                stop=table.length,
-                stream_row=info.first_row + table.first_row,
-                raw_return=table.raw_return,
-            )
-        )
-    return concatenate(parts)
+    shards = Shards(runs)
+    selection = all_episodes(shards)
+    return Dataset(StepIndex(shards, selection.ranges()), selection)
 
 
 def take_subset(data: "Dataset", spec: str, seed: int, *, check_names: bool = True) -> "Dataset":
     """Does the work of `Dataset.subset`. A run that has begun with a subset keeps it, so it skips `check_names`."""
-    rng, index = seeded(seed), data._index
-    selection = index.selection
+    rng, shards, selection = seeded(seed), data._index.shards, data._selection
     for rule in parse_subset(spec):
         before, selection = selection, rule.select(selection, rng)
         if check_names and rule.text.startswith("million:"):
-            check_millions(rule.text, index.runs, before)
+            check_millions(rule.text, shards.runs, before)
         elif check_names and rule.text.startswith("paper:"):
-            check_share(rule.text, index.runs, before, selection)
+            check_share(rule.text, shards.runs, before, selection)
         elif check_names and rule.text in STRETCHES:
-            check_stretch(rule.text, index.runs, _all_episodes(index.runs, index.shards), before, selection)
+            check_stretch(rule.text, shards.runs, all_episodes(shards), before, selection)
         if not len(selection.run):
             raise UserError(f"The subset '{spec}' selects none of these {data.num_steps:,} steps.")
-    return Dataset(index.narrowed(selection))
+    return narrowed(data, selection)
+
+
+def narrowed(data: "Dataset", selection: Selection) -> "Dataset":
+    """Returns a view of `data` with only these steps, which must be among its own."""
+    return Dataset(data._index.narrowed(selection.ranges()), selection)
 
 
 def check_runs(runs: Sequence[Run], allow_mixed: bool, need_frames: bool = True) -> None:
@@ -163,8 +147,8 @@ class Dataset:
         batch = next(data.subset("10%").batches(32, seed=0))
     """
 
-    def __init__(self, index: StepIndex):
-        self._index = index
+    def __init__(self, index: StepIndex, selection: Selection):
+        self._index, self._selection = index, selection
 
     def __repr__(self) -> str:
         size = f"runs={len(self.runs)}, steps={self.num_steps}, episodes={self.num_episodes}"
@@ -173,12 +157,12 @@ class Dataset:
     @property
     def environment(self) -> EnvironmentSpec:
         """The game and its settings. If the runs differ (see `allow_mixed`), these are the first run's."""
-        return self._index.runs[0][1].environment
+        return self._index.shards.spec
 
     @property
     def runs(self) -> list[Path]:
         """The run folders that hold the selected steps."""
-        return [self._index.runs[number][0].root for number in np.unique(self._index.selection.run)]
+        return [self._index.shards.runs[number][0].root for number in np.unique(self._selection.run)]
 
     @property
     def num_actions(self) -> int:
@@ -190,12 +174,12 @@ class Dataset:
 
     @property
     def num_episodes(self) -> int:
-        return len(self._index.selection.run)
+        return len(self._selection.run)
 
     @property
     def returns(self) -> Array:
         """Each episode's unclipped score, as (num_episodes,) float64."""
-        return self._index.selection.raw_return.copy()
+        return self._selection.raw_return.copy()
 
     @property
     def episodes(self) -> Sequence[Episode]:
@@ -236,7 +220,7 @@ class Dataset:
         rng, index = seeded(seed), self._index
         # Once glibc has seen a block of this size freed, it stops handing a batch's pages back to the system each time.
         np.empty(_LARGE_BLOCK, np.uint8)
-        return (index.transitions(index.draw(rng, batch_size), n_step, gamma) for _ in itertools.count())
+        return (read_batch(index, index.draw(rng, batch_size), n_step, gamma) for _ in itertools.count())
 
     def sequences(self, length: int, batch_size: int = 32, seed: Seed = None) -> Iterator[SequenceBatch]:
         """Returns an endless iterator of `SequenceBatch`. Each window of steps starts at a uniformly drawn step.
@@ -252,12 +236,17 @@ class Dataset:
         """
         check_positive(length=length, batch_size=batch_size)
         rng, index = seeded(seed), self._index
-        return (index.sequences(index.draw(rng, batch_size), length) for _ in itertools.count())
+        return (read_sequences(index, index.draw(rng, batch_size), length) for _ in itertools.count())
 
 
 def step_index(data: Dataset) -> StepIndex:
     """Returns the index behind `data`. This is a function so that the index is not a public part of `Dataset`."""
     return data._index
+
+
+def selection_of(data: Dataset) -> Selection:
+    """Returns the episodes of `data`, and which of their steps it has. Its runs and shards are those of the index."""
+    return data._selection
 
 
 class _Episodes(Sequence[Episode]):
@@ -276,6 +265,6 @@ class _Episodes(Sequence[Episode]):
             return [self[i] for i in range(len(self))[index]]
         if not -len(self) <= index < len(self):
             raise IndexError(f"There is no episode {index}: the dataset has {len(self)}.")
-        rows = self._data._index.selection
-        stored = StoredEpisode(self._data._index.shards[rows.shard[index]], int(rows.episode[index]))
-        return Episode(stored, int(rows.start[index]), int(rows.stop[index]))
+        rows = self._data._selection
+        columns = rows.shard, rows.episode, rows.start, rows.stop
+        return Episode(self._data._index, *(int(column[index]) for column in columns))

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from batch_rl.dataset.subsets import STRETCHES, Selection
 from batch_rl.errors import UserError
-from batch_rl.sampling.subsets import STRETCHES, Selection
 from batch_rl.storage.manifest import Run
 from batch_rl.storage.provenance import Original
 from batch_rl.system.arrays import Array

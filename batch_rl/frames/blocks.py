@@ -1,12 +1,12 @@
-"""Reads parts of many compressed blocks in one native call, and inflates each block only as far as is needed.
+"""Reads many frames out of compressed blocks in one native call.
 
-A block is up to 16 frames, compressed as one gzip member (a complete gzip stream, of which a file may hold many). The
-plain version of this module is `BlockEpisode.copy_rows`, which inflates whole blocks with libdeflate.
+A block is up to 16 consecutive frames of an episode, compressed as one gzip member (a complete gzip stream, of which a
+file may hold many). A call opens each file once, and inflates each block once and only as far as is needed. The plain
+version of this module is `BlockEpisode.take`, which inflates whole blocks with libdeflate.
 """
 
-import array
-import ctypes
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,58 +14,56 @@ import numpy as np
 from batch_rl.frames import native
 from batch_rl.system.arrays import Array
 
-_FIELDS = 9  # The number of fields in `struct Read` in csrc/blocks.h.
-
-# A part of an inflated block: how many bytes to skip, how many to take after those, and their offset in the output.
-Stretch = tuple[int, int, int]
+BLOCK_ROWS = 16  # As in csrc/blocks.cc.
 
 
-class BlockFile:
-    """A file of gzip members, as the native code reads it: from `contents` if given, and otherwise from `path`.
+class BlockFile(native.Struct):
+    """Tells the native code where the blocks of some episodes are. It trusts that they lie within the source.
 
-    `offsets` says where each member starts, and where the last one ends. `seals` has a uint16 per member, which is
-    zero until the native code has checked that member's CRC. Later reads of the member can then stop early.
+    Args:
+        source: the file's path, or its bytes as an array.
+        offsets: uint32 or int64: where each gzip member starts, and where the last one ends.
+        first_blocks: int64: the member at which each episode begins.
+        rows: int64: how many frames each episode has in its blocks.
+        fingerprints: a uint16 per member, or None if the members need no check. Each is 0 until its member has passed
+            its CRC, and then a hash of the compressed bytes. Later reads that find the same hash can stop early.
     """
 
-    def __init__(self, path: Path, offsets: Array, seals: Array, contents: Array | None):
-        name = np.frombuffer(os.fsencode(path) + b"\0", np.uint8)
-        self._alive = name, seals, contents
-        # The addresses of the file's name and of its contents. The one that is not used is 0.
-        self.place = (native.address(name), 0) if contents is None else (0, native.address(contents))
-        self._offsets, self._seals = offsets.data, native.address(seals)
+    def __init__(
+        self,
+        source: Path | Array,
+        offsets: Array,
+        first_blocks: Array,
+        rows: Array,
+        fingerprints: Array | None,
+    ):
+        path = np.frombuffer(os.fsencode(source) + b"\0", np.uint8) if isinstance(source, Path) else None
+        contents = None if isinstance(source, Path) else source
+        super().__init__(path, contents, fingerprints, offsets, offsets.itemsize, first_blocks, rows)
 
-    def locate(self, member: int) -> tuple[int, ...]:
-        """Returns the first five fields of a member's `struct Read`, which say where it and its seal are."""
-        return *self.place, self._offsets[member], self._offsets[member + 1], self._seals + 2 * member
 
+class BlockRead:
+    """A read of B windows, each of which is W frames of one episode. Threads may `run` different windows at once.
 
-class BlockReads:
-    """Collects reads, and then carries them out together."""
+    Args:
+        files: each window's file.
+        episodes: (B,) int64: each window's episode, among those of its file.
+        rows: (B, W) int64: which of that episode's frames to read.
+        out: (B, W, *frame): where they go.
+    """
 
-    def __init__(self, library: ctypes.CDLL):
-        self._library = library
-        self._table: list[int] = []
-        self._files: list[BlockFile] = []  # Kept alive, as the table has their addresses.
-        self._members = bytearray(1)  # Never empty, so that it has an address.
+    def __init__(self, files: Sequence[BlockFile], episodes: Array, rows: Array, out: Array):
+        self._files = files  # Kept alive, since the struct has only their addresses.
+        self._done = np.zeros(rows.shape, np.bool_)
+        sizes = out.nbytes // rows.size, rows.shape[1]
+        self._struct = native.Struct(*sizes, native.addresses(files), episodes, rows, out, self._done)
 
-    def from_file(self, file: BlockFile, member: int, raw_bytes: int, stretch: Stretch) -> None:
-        """Adds a member that must pass its CRC, and inflate to `raw_bytes`."""
-        self._files.append(file)
-        self._table += (*file.locate(member), raw_bytes, *stretch)
+    def run(self, start: int, stop: int) -> list[tuple[int, Array]]:
+        """Reads the windows from `start` up to `stop`. Returns each that is unfinished, with a mask of what it lacks.
 
-    def from_memory(self, member: bytes, stretch: Stretch) -> None:
-        """Adds a member that this process has compressed, and which therefore needs no check."""
-        start = len(self._members)
-        self._members += member
-        self._table += (0, 0, start, start + len(member), 0, stretch[0] + stretch[1], *stretch)
-
-    def run(self, out: Array) -> bool:
-        """Writes each stretch to its place in `out`. Returns False if a member could not be read, or is damaged."""
-        table, members = array.array("q", self._table), np.frombuffer(self._members, np.uint8)
-        arguments = (
-            table.buffer_info()[0],
-            len(table) // _FIELDS,
-            native.address(members),
-            native.address(out),
-        )
-        return bool(self._library.read_blocks(*arguments))
+        A frame is left out if no block holds it, if its block is unreadable or damaged, or if there is no native code.
+        """
+        if (library := native.library()) and library.read_frames(self._struct.address, start, stop):
+            return []
+        done = self._done[start:stop]
+        return [(start + i, ~done[i]) for i in np.flatnonzero(~done.all(axis=1)).tolist()]

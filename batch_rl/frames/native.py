@@ -1,10 +1,14 @@
 """Loads the compiled half of this package. It is a plain C library, which needs neither JAX nor Python's headers."""
 
+import array
 import ctypes
 import functools
 import importlib.machinery
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
+
+import numpy as np
 
 from batch_rl.system.arrays import Array
 
@@ -14,9 +18,9 @@ _ROOT = Path(__file__).parents[2]  # A clone, or site-packages.
 _FUNCTIONS = {
     "take_screen": 2,
     "shrink_screens": 1,
-    "read_blocks": 4,
-    "gather_stored": 3,
-    "stack_ends": 8,
+    "read_frames": 3,
+    "read_steps": 5,
+    "stack_windows": 7,
     "cut_tiles": 5,
     "join_tiles": 5,
 }
@@ -63,6 +67,23 @@ def slowness_note() -> str | None:
     )
 
 
-def address(array: Array) -> int:
+def address(values: Array) -> int:
     """Returns the address of an array's data. The caller must keep the array alive while native code uses it."""
-    return array.ctypes.data
+    try:  # This takes a quarter of the time that `ctypes.data` does.
+        return ctypes.addressof(ctypes.c_char.from_buffer(values))  # type: ignore[arg-type]
+    except (TypeError, ValueError):  # The array is read-only or empty.
+        return values.ctypes.data
+
+
+class Struct:
+    """A C struct whose fields are all 64 bits wide. An array stands for its address, and None for a null pointer."""
+
+    def __init__(self, *fields: int | Array | None):
+        self._fields = fields  # This keeps the arrays alive.
+        self.values = array.array("q", [address(f) if isinstance(f, np.ndarray) else f or 0 for f in fields])
+        self.address = self.values.buffer_info()[0]
+
+
+def addresses(structs: Sequence[Struct]) -> Array:
+    """Returns an array of pointers to these structs. The caller must keep them alive while native code uses it."""
+    return np.array([struct.address for struct in structs], np.int64)

@@ -63,38 +63,32 @@ class NativeScreens(PlainScreens):
         self._frame = np.zeros(shape, np.uint8)
         down, across = area_taps(height, shape[0]), area_taps(width, shape[1])
         # In the order of `struct Screens` in csrc/screens.cc, which says what each one is.
-        self._fields = (
-            *(height, width, *shape, len(down.source), *down, len(across.source), *across),
-            *(
-                self._palette,
-                self._shown,
-                np.zeros_like(self._greys),
-                self._greys,
-                self._stale,
-                self._changed,
-            ),
+        self._struct = native.Struct(
+            *(height, width, *shape),
+            *(len(down.source), down.source, down.weight),
+            *(len(across.source), across.source, across.weight),
+            *(self._palette, self._shown, np.zeros_like(self._greys), self._greys),
+            *(self._stale, self._changed),
             np.zeros(width, np.uint8),
             np.zeros((height, shape[1]), np.float32),
             np.zeros(shape[1], np.float32),
             self._frame,
         )
-        self._struct = np.array([native.address(f) if isinstance(f, np.ndarray) else f for f in self._fields])
-        self._address = native.address(self._struct)
 
     def take(self, which: int) -> None:
         self._display.getScreen(self._shown)
-        if not self._library.take_screen(self._address, which):
+        if not self._library.take_screen(self._struct.address, which):
             greys = np.empty_like(self._shown)
             self._display.getScreenGrayscale(greys)
             self._palette[self._shown] = greys
-            self._library.take_screen(self._address, which)
+            self._library.take_screen(self._struct.address, which)
 
     def blank(self, which: int) -> None:
         super().blank(which)
         self._stale[which] = self._changed[:] = True
 
     def frame(self) -> Array:
-        self._library.shrink_screens(self._address)
+        self._library.shrink_screens(self._struct.address)
         return self._frame.copy()
 
 

@@ -8,18 +8,31 @@ from batch_rl.frames import native
 from batch_rl.system.arrays import Array
 
 
-def stack_ends(windows: Array, stack: int, ends: int = 2) -> list[Array]:
-    """Makes states from windows of consecutive frames, given as an array (B, W, *frame).
+def stack_ends(windows: Array, stack: int) -> tuple[Array, Array]:
+    """Returns the first `stack` frames of each window, and the last, as (B, *frame, stack).
 
-    Returns a list of contiguous arrays (B, *frame, stack). The first holds each window's first `stack` frames. If
-    `ends` is 2, a second holds the last `stack` frames. `windows` may be a view with gaps or overlaps.
+    `windows` is (B, W, *frame).
     """
     count, width, *shape = windows.shape
-    outs = [np.empty((count, *shape, stack), windows.dtype) for _ in range(ends)]
-    if (library := native.library()) and windows.itemsize == 1 and count and windows[0].flags.c_contiguous:
-        layout = count, windows.strides[0], width, stack, math.prod(shape)
-        library.stack_ends(native.address(windows), *layout, *[*map(native.address, outs), 0][:2])
+    firsts, lasts = (np.empty((count, *shape, stack), windows.dtype) for _ in range(2))
+    if (library := native.library()) and windows.itemsize == 1 and windows.flags.c_contiguous:
+        layout = count, width, stack, math.prod(shape)
+        library.stack_windows(native.address(windows), *layout, native.address(firsts), native.address(lasts))
     else:
-        for out, first in zip(outs, (0, width - stack), strict=False):
-            out[:] = np.moveaxis(windows[:, first : first + stack], 1, -1)
-    return outs
+        firsts[:] = np.moveaxis(windows[:, :stack], 1, -1)
+        lasts[:] = np.moveaxis(windows[:, -stack:], 1, -1)
+    return firsts, lasts
+
+
+def stack_each(frames: Array, out: Array) -> None:
+    """Fills `out`, which is (N, *frame, stack), with the stack that begins at each of the first N frames.
+
+    Both arrays must be contiguous.
+    """
+    count, *shape, stack = out.shape
+    if (library := native.library()) and frames.itemsize == 1:
+        library.stack_windows(
+            native.address(frames), count, 1, stack, math.prod(shape), native.address(out), 0
+        )
+    else:
+        out[:] = np.lib.stride_tricks.sliding_window_view(frames, stack, axis=0)[:count]

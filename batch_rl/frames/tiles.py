@@ -70,16 +70,15 @@ class TiledFrames(NamedTuple):
     shape: tuple[int, ...]  # The shape of one frame.
     dtype: str
 
-    def take(self, ids: Array) -> Array:
-        """Returns the frames with these ids, as (*ids.shape, *shape)."""
-        tiling, numbers = Tiling.of(self.shape, self.dtype), self.numbers[ids.ravel()]
+    def take(self, ids: Array, out: Array) -> None:
+        """Fills the contiguous array `out`, which is (*ids.shape, *shape), with the frames that have these ids."""
+        tiling, numbers = Tiling.of(self.shape, self.dtype), self.numbers.take(ids.ravel(), axis=0)
         if library := native.library():
-            frames, fields = np.empty((ids.size, tiling.height, tiling.width), np.uint8), np.array(tiling)
-            inputs = map(native.address, (fields, self.tiles, numbers))
-            library.join_tiles(*inputs, ids.size, native.address(frames))
+            fields, inputs = native.Struct(*tiling), map(native.address, (self.tiles, numbers))
+            library.join_tiles(fields.address, *inputs, ids.size, native.address(out))
         else:
-            frames = np.ascontiguousarray(tiling.assemble(self.tiles[numbers]))
-        return frames.view(self.dtype).reshape(*ids.shape, *self.shape)
+            lines = out.view(np.uint8).reshape(-1, tiling.height, tiling.width)
+            lines[:] = tiling.assemble(self.tiles[numbers])
 
 
 class Cut(NamedTuple):
@@ -151,19 +150,17 @@ class _Table:
 
 class _NativeTable:
     def __init__(self, tiling: Tiling, room: int, library: ctypes.CDLL):
-        self._library, self._per_frame, self._shape = library, tiling.per_frame, np.array(tiling)
+        self._library, self._per_frame, self._shape = library, tiling.per_frame, native.Struct(*tiling)
         self._tiles = np.empty((room, tiling.tile_bytes), np.uint8)
         self._slots = np.zeros(2 << room.bit_length(), np.int32)
         # `struct Table` in csrc/tiles.cc. Its last field counts the tiles.
-        self._struct = np.array(
-            [native.address(self._tiles), native.address(self._slots), len(self._slots), 0]
-        )
+        self._table = native.Struct(self._tiles, self._slots, len(self._slots), 0)
 
     def clear(self) -> None:
-        self._slots[:] = self._struct[-1] = 0
+        self._slots[:] = self._table.values[-1] = 0
 
     def add(self, frames: Array) -> Cut:
-        before, numbers = self._struct.item(-1), np.empty((len(frames), self._per_frame), np.uint32)
-        inputs = map(native.address, (self._shape, self._struct, frames))
+        before, numbers = self._table.values[-1], np.empty((len(frames), self._per_frame), np.uint32)
+        inputs = self._shape.address, self._table.address, native.address(frames)
         self._library.cut_tiles(*inputs, len(frames), native.address(numbers))
-        return Cut(numbers, self._tiles[before : self._struct.item(-1)].copy())
+        return Cut(numbers, self._tiles[before : self._table.values[-1]].copy())

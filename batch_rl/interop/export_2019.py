@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from batch_rl.console.wording import numbered
-from batch_rl.dataset.reader import Dataset, open_runs, step_index
+from batch_rl.dataset.episode import stored_steps
+from batch_rl.dataset.reader import Dataset, narrowed, open_runs, selection_of, step_index
 from batch_rl.errors import UserError
 from batch_rl.interop._files_2019 import FIRST_SHARD_MARK
 from batch_rl.publish.export import OnShare, runs_to_export
-from batch_rl.sampling.views import stored_steps
 from batch_rl.storage.compression import compress
 from batch_rl.storage.discovery import EXPORT_FILE, PathLike, full_path, named_folder
 from batch_rl.storage.layout import ROW_FIELDS, shard_file_name
@@ -63,18 +63,18 @@ def export_2019(
 
 def _d4rl_parts(data: Dataset, subset: str) -> list[tuple[int, Dataset]]:
     """Splits the data into parts, each with the number of the folder in which d4rl-atari will look for it."""
-    index = step_index(data)
-    rows, rule = index.selection, "".join(subset.lower().split()).partition("+")[0]
+    shards = step_index(data).shards
+    rows, rule = selection_of(data), "".join(subset.lower().split()).partition("+")[0]
     if rule in _D4RL_FOLDERS:
         return [(_D4RL_FOLDERS[rule], data)]
-    if index.runs[0][1].agent != "imported":
+    if shards.runs[0][1].agent != "imported":
         stage = rule.startswith(("million:", "shards:"))
         return [(round((rows.stream_row[0] + rows.start[0]) / 1_000_000) if stage else 0, data)]
     # Imported shards have their 2019 numbers. Each unbroken series of them is a stream of its own.
-    infos = [shard.info for shard in index.shards]
+    infos = shards.infos
     left_out = np.cumsum([0, *(b.first_row - a.first_row - a.rows for a, b in itertools.pairwise(infos))])
     series = (rows.take(left_out[rows.shard] == gap) for gap in np.unique(left_out[rows.shard]))
-    return [(int(part.shard_index[0]), Dataset(index.narrowed(part))) for part in series]
+    return [(int(part.shard_index[0]), narrowed(data, part)) for part in series]
 
 
 class _Stream:
@@ -83,9 +83,7 @@ class _Stream:
     def __init__(self, data: Dataset, shard_rows: int, first: int, d4rl: bool):
         self._data, self._shard_rows, self._d4rl = data, shard_rows, d4rl
         self._padding = data.environment.stack_size - 1
-        self._ends = np.cumsum(
-            step_index(data).selection.steps + self._padding
-        )  # The row after each episode.
+        self._ends = np.cumsum(selection_of(data).steps + self._padding)  # The row after each episode.
         self._rows = rows = int(self._ends[-1])
         # d4rl-atari refuses a shard that is short by any amount, as an imported one is without its cut episodes.
         self.capacity = shard_rows if d4rl and rows >= _NEARLY_FULL * shard_rows else min(shard_rows, rows)

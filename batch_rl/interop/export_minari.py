@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from batch_rl.console.wording import format_bytes
+from batch_rl.dataset.episode import Episode
 from batch_rl.dataset.reader import Dataset, open_runs, step_index
 from batch_rl.errors import UserError, require
 from batch_rl.publish.anonymous import without_absolute_paths
 from batch_rl.publish.export import OnShare, runs_to_export
-from batch_rl.sampling.views import Episode
 from batch_rl.storage.discovery import PathLike, full_path
 from batch_rl.storage.records import to_fields
 from batch_rl.storage.staged_folder import staged_folder
@@ -63,7 +63,9 @@ def _write_dataset(data: Dataset, folder: Path, name: str, on_progress: OnShare)
 
     _check_room(data, folder)
     spec = data.environment
-    agents = dict.fromkeys(without_absolute_paths(manifest.agent) for _, manifest in step_index(data).runs)
+    agents = dict.fromkeys(
+        without_absolute_paths(manifest.agent) for _, manifest in step_index(data).shards.runs
+    )
     low, high = (0, 255) if spec.observation_dtype == "uint8" else (-np.inf, np.inf)
     kwargs = {"data": to_fields(spec), "stack": False}
     env_spec = EnvSpec(f"batch_rl/{name.rpartition('/')[2]}", "batch_rl:make_env", kwargs=kwargs)

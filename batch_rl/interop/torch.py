@@ -3,21 +3,18 @@
 Each dataset has one item per step. The `DataLoader` hands out the indices, so workers never repeat each other.
 """
 
-import contextlib
-from collections.abc import Iterator, Sequence
-from multiprocessing.context import get_spawning_popen
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from batch_rl.arguments import Seed, check_at_least, check_gamma, check_positive, seeded
+from batch_rl.dataset.batches import read_batch, read_game_batch, read_game_sequences, read_sequences
 from batch_rl.dataset.games import Games, Weights, game_index, game_shares
 from batch_rl.dataset.reader import Dataset, step_index
 from batch_rl.errors import UserError, require
-from batch_rl.sampling.game_index import GameIndex
 from batch_rl.sampling.index import StepIndex
-from batch_rl.storage.shard import Shard
-from batch_rl.storage.shared import reserve
 from batch_rl.system.arrays import Array
 
 __all__ = ["GameSampler", "SequenceDataset", "TransitionDataset"]
@@ -28,36 +25,17 @@ _DRAWN_AT_ONCE = 4096
 
 
 class _StepDataset(_Base):
-    def __init__(self, data: Dataset | Games):
-        self._data = data
-        self._share()
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Includes the shards' shared memory only for a worker being started, as no other copy can receive it."""
-        shelves = [shard.shelf for shard in self._shards] if get_spawning_popen() else []
-        return {**self.__dict__, "_shelves": shelves}
+    def __init__(self, data: Dataset | Games, read: Callable[[StepIndex, Array], tuple[Array, ...]]):
+        self._index = step_index(data) if isinstance(data, Dataset) else game_index(data)
+        self._index.shards.share()
+        self._read = read
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        shelves = state.pop("_shelves", [])
         self.__dict__.update(state)
-        for shard, shelf in zip(self._shards, shelves, strict=False):
-            shard.shelf = shelf
-        self._share()
-
-    @property
-    def _shards(self) -> Sequence[Shard]:
-        """The shards whose tables the workers share. With `Games` there are none: each worker has its own cache."""
-        return step_index(self._data).shards if isinstance(self._data, Dataset) else ()
-
-    def _share(self) -> None:
-        if shards := [shard for shard in self._shards if not shard.shelf]:
-            # Under a limit on address space, each worker keeps tables of its own.
-            with contextlib.suppress(OSError):
-                for shard, shelf in zip(shards, reserve([s.room_to_share() for s in shards]), strict=True):
-                    shard.shelf = shelf
+        self._index.shards.share()  # A copy that is not a worker has got no shared memory, and may start workers.
 
     def __len__(self) -> int:
-        return self._data.num_steps
+        return self._index.num_steps
 
     def __getitem__(self, index: int) -> Any:
         return self.__getitems__([index])[0]
@@ -66,12 +44,8 @@ class _StepDataset(_Base):
         positions = np.array(indices)
         if positions.min() < -len(self) or positions.max() >= len(self):
             raise IndexError(f"The dataset has only {len(self)} steps.")
-        index = step_index(self._data) if isinstance(self._data, Dataset) else game_index(self._data)
-        batch = self._read(index, positions % len(self))
+        batch = self._read(self._index, positions % len(self))
         return [type(batch)(*fields) for fields in zip(*batch, strict=True)]
-
-    def _read(self, index: StepIndex | GameIndex, positions: Array) -> tuple[Array, ...]:
-        raise NotImplementedError
 
 
 class TransitionDataset(_StepDataset):
@@ -93,11 +67,8 @@ class TransitionDataset(_StepDataset):
     def __init__(self, data: Dataset | Games, *, n_step: int = 1, gamma: float = 0.99):
         check_positive(n_step=n_step)
         check_gamma(gamma)
-        super().__init__(data)
-        self._n_step, self._gamma = n_step, gamma
-
-    def _read(self, index: StepIndex | GameIndex, positions: Array) -> tuple[Array, ...]:
-        return index.transitions(positions, self._n_step, self._gamma)
+        read = read_game_batch if isinstance(data, Games) else read_batch
+        super().__init__(data, functools.partial(read, n_step=n_step, gamma=gamma))
 
 
 class SequenceDataset(_StepDataset):
@@ -118,11 +89,8 @@ class SequenceDataset(_StepDataset):
 
     def __init__(self, data: Dataset | Games, length: int):
         check_positive(length=length)
-        super().__init__(data)
-        self._length = length
-
-    def _read(self, index: StepIndex | GameIndex, positions: Array) -> tuple[Array, ...]:
-        return index.sequences(positions, self._length)
+        read = read_game_sequences if isinstance(data, Games) else read_sequences
+        super().__init__(data, functools.partial(read, length=length))
 
 
 class GameSampler(_Sampler):

@@ -10,11 +10,11 @@ from batch_rl.errors import UserError
 from batch_rl.runs.experiment import fits
 from batch_rl.runs.policies import load_policy
 from batch_rl.runs.survey import is_kept_as_data, read_finished, survey
-from batch_rl.sampling.index import Run
 from batch_rl.storage.discovery import PathLike
 from batch_rl.storage.faults import by_cause, missing_errors, unlisted_error
 from batch_rl.storage.files import damaged
 from batch_rl.storage.layout import RunFolder, numbered_files
+from batch_rl.storage.manifest import Run
 from batch_rl.storage.metrics_file import read_metrics
 from batch_rl.storage.shard import Shard
 from batch_rl.storage.verify import collecting, verify_shard

@@ -1,4 +1,4 @@
-"""Keeps a copy of an online replay's window on the device. `window.py` defines windows and ticks.
+"""Keeps a copy of the frames of an online replay's window on the device. `window.py` defines windows and ticks.
 
 The copy is brought up to date only when a draw needs a step that it lacks. In a window of a million steps, that
 happens every few hundred steps. A resumed run fills it in the same way.
@@ -9,13 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batch_rl.agents.settings import Agent
 from batch_rl.frames.tiles import Cutter, Tiling
 from batch_rl.replay.device import DeviceRing, check_images
-from batch_rl.replay.source import Draw
 from batch_rl.replay.window import Window
-from batch_rl.sampling.gather import Gathered
-from batch_rl.sampling.step_table import StepTable
+from batch_rl.sampling.plan import FrameNumbers
 from batch_rl.storage.manifest import EnvironmentSpec
 from batch_rl.system.arrays import Array
 
@@ -34,52 +31,44 @@ class _Mark(NamedTuple):
 
 
 class DeviceWindow:
-    """A window whose frames are on the device. The host keeps each step's action, reward and frame ids."""
+    """The frame store that holds a window's frames in a ring on the device. The host keeps only their ids."""
 
-    def __init__(self, agent: Agent, spec: EnvironmentSpec, num_envs: int, steps: int, budget: float):
+    def __init__(self, window: Window, spec: EnvironmentSpec, steps: int, budget: float):
         """Makes room for `steps` steps, or raises NoRoom."""
         check_images(spec)
-        self._agent, self._num_envs, self._stack = agent, num_envs, spec.stack_size
-        self._ring = DeviceRing(spec.observation_shape, steps, budget)
+        self._num_envs, self._stack = window.num_envs, spec.stack_size
+        self.ring = DeviceRing(spec.observation_shape, steps, budget)
         self._cutter = Cutter(Tiling.of(spec.observation_shape, spec.observation_dtype))
-        # A step's row is (tick * num_envs + emulator) % rows.
-        rows = (agent.replay_capacity // num_envs + 1) * num_envs
-        self._steps = StepTable.empty(rows, stride=num_envs)
-        self._ids = np.zeros((rows, self._stack + 1), np.uint32)
+        # For each step, the ids of its state's frames and of the frame after them. See `_rows` for the order.
+        self._ids = np.zeros(((window.size + 1) * window.num_envs, self._stack + 1), np.uint32)
         self._copied = 0  # The first tick that the copy lacks.
         self._marks: collections.deque[_Mark] = collections.deque()
         # The oldest tick that the previous draw could hold. Its frames must stay, as it may not have been learned
         # from.
         self._needed = 0
 
-    def draw(self, emulators: Array, ticks: Array, horizon: int, span: range, window: Window) -> Draw:
-        """Returns the transitions that begin at these emulators and ticks, or raises NoRoom.
+    def catch_up(self, window: Window) -> None:
+        """Copies the frames of all the steps that the window has put in its table, or raises NoRoom."""
+        # Steps that left the window before any draw needed them are skipped.
+        oldest, end = window.ticks.start, window.tabled.stop
+        step = max(1, _STEPS_AT_ONCE // self._num_envs)
+        for tick in range(max(self._copied, oldest), end, step):
+            self._copy(range(tick, min(tick + step, end)), window)
+        self._needed = oldest
 
-        `span` is the range of ticks that the replay can sample.
-        """
-        if ticks.max() + horizon > self._copied:
-            # Steps that left the window before any draw needed them are skipped.
-            first, end = max(self._copied, span.start), window.ticks.stop
-            step = max(1, _STEPS_AT_ONCE // self._num_envs)
-            for tick in range(first, end, step):
-                self._copy(range(tick, min(tick + step, end)), window)
-        self._needed = span.start
-        found = self._steps.transitions(
-            self._rows(emulators, ticks), horizon, self._agent.gamma, self._ids.__getitem__
-        )
-        return Draw(Gathered(found), frames=self._ring)
+    def ids(self, emulators: Array, ticks: Array) -> FrameNumbers:
+        """Numbers frames by their ids in the ring, for transitions that begin at these emulators and ticks."""
+        return lambda later: self._ids.take(self._rows(emulators, ticks + later), axis=0)
 
     def _rows(self, emulators: Array | int, ticks: Array) -> Array:
         return (ticks * self._num_envs + emulators) % len(self._ids)
 
     def _copy(self, ticks: range, window: Window) -> None:
-        ring, stack, marks = self._ring, self._stack, self._marks
+        ring, stack, marks = self.ring, self._stack, self._marks
         marks.append(_Mark(ticks.start, ring.frames, self._cutter.oldest))
         frames, count = [], ring.frames
         for piece in window.pieces(ticks):
             episode, steps, rows = piece.episode, piece.steps, self._rows(piece.emulator, piece.ticks)
-            self._steps.put(rows, episode, steps.start)
-            self._steps.make_terminal(rows[piece.lost_life])
             # The first step's state is already on the device, if the step before it is.
             known = stack if steps.start and ticks.start == self._copied else 0
             frames.append(episode.rows(steps.start + known, len(steps) + stack - known))

@@ -8,12 +8,14 @@ import numpy as np
 from batch_rl.agents.settings import Agent
 from batch_rl.console.output import say
 from batch_rl.console.progress import ProgressBar
-from batch_rl.dataset.reader import Dataset, Preload, step_index
+from batch_rl.dataset.reader import Dataset, step_index
 from batch_rl.frames.tiles import NoRoom
 from batch_rl.replay.device import DeviceFrames, check_images, streaming_note
 from batch_rl.replay.source import Draw
-from batch_rl.sampling.decoded import Decoded, decode
 from batch_rl.sampling.gather import Gathered
+from batch_rl.sampling.index import Preload
+from batch_rl.sampling.plan import consecutive, plan_transitions
+from batch_rl.sampling.tile_store import FrameIds
 from batch_rl.system.arrays import Array
 from batch_rl.system.machine import spare_memory
 from batch_rl.system.signals import StopFlag
@@ -24,18 +26,19 @@ class FixedReplay:
 
     def __init__(self, agent: Agent, data: Dataset):
         self._agent = agent
-        self._spec = data.environment
         self._index = step_index(data)
-        self._device: tuple[Decoded, DeviceFrames] | None = None
+        self._device: tuple[FrameIds, DeviceFrames] | None = None
 
     def draw(self, rng: np.random.Generator, batches: int, horizon: int | None = None) -> Draw:
         agent, index, horizon = self._agent, self._index, horizon or self._agent.update_horizon
         positions = index.draw(rng, batches * agent.batch_size)
         if not self._device:
             return Draw(index.gather(positions, horizon, agent.gamma))
-        decoded, frames = self._device
-        rows = decoded.rows(*index.places(positions)[:3])
-        return Draw(Gathered(decoded.transitions(rows, horizon, agent.gamma)), frames=frames)
+        (ids, frames), found = self._device, index.find(positions, horizon)
+        numbers = consecutive(
+            ids.first(found.shard, found.episode) + found.step, index.shards.spec.stack_size
+        )
+        return Draw(Gathered(plan_transitions(found.steps, numbers, horizon, agent.gamma)), frames=frames)
 
     def take_losses(self, draw: Draw, losses: Sequence[jax.Array | Array]) -> None:
         """Does nothing, since uniform sampling does not depend on the losses."""
@@ -52,23 +55,17 @@ class FixedReplay:
             bar.show(share_done, "decoding the data")
 
         with ProgressBar() as bar:
-            self._load(preload, device_budget, on_progress)
-
-    def _load(self, preload: Preload, device_budget: float, on_progress: Callable[[float], None]) -> None:
-        if device_budget:
-            try:
-                self._device = self._upload(device_budget, on_progress)
+            if device_budget and self._upload(device_budget, on_progress):
                 return
-            except NoRoom as reason:
-                say(streaming_note(reason))
-        if note := self._index.load(preload, on_progress):
-            say(f"Note: {note}")
+            if note := self._index.load(preload, on_progress):
+                say(f"Note: {note}")
 
-    def _upload(self, budget: float, on_progress: Callable[[float], None]) -> tuple[Decoded, DeviceFrames]:
-        check_images(self._spec)
-        index = self._index
-        budget = min(budget, spare_memory())  # The frames pass through the host.
-        decoded = decode(index.shards, index.selection, budget, on_progress, must_repeat=True)
-        frames = decoded.frames
-        emptied = frames._replace(tiles=frames.tiles[:0].copy(), numbers=frames.numbers[:0].copy())
-        return decoded._replace(frames=emptied), DeviceFrames.upload(frames)
+    def _upload(self, budget: float, on_progress: Callable[[float], None]) -> bool:
+        try:
+            check_images(self._index.shards.spec)
+            budget = min(budget, spare_memory())  # The frames pass through the host.
+            store = self._index.decode(budget, on_progress, must_repeat=True)
+            self._device = store.ids, DeviceFrames.upload(store.frames)
+        except NoRoom as reason:
+            say(streaming_note(reason))
+        return self._device is not None

@@ -10,7 +10,8 @@ from batch_rl.agents.settings import Agent
 from batch_rl.replay.fixed import FixedReplay
 from batch_rl.replay.source import Draw
 from batch_rl.replay.uniform import UniformReplay
-from batch_rl.sampling.gather import Gathering, Transitions
+from batch_rl.sampling.gather import Gathering
+from batch_rl.sampling.plan import Transitions
 from batch_rl.system.arrays import Array
 
 

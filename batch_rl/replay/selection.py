@@ -8,13 +8,13 @@ import numpy as np
 
 from batch_rl.config.settings import Config
 from batch_rl.console.wording import counted
-from batch_rl.dataset.reader import Dataset, open_runs, step_index, take_subset
+from batch_rl.dataset.reader import Dataset, open_runs, selection_of, take_subset
 from batch_rl.errors import UserError
 from batch_rl.runs.identity import finished_so_far
-from batch_rl.sampling.index import Run
 from batch_rl.storage.copies import copy_note, find_copies
 from batch_rl.storage.discovery import PathLike, find_data, named_folder
 from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.manifest import Run
 from batch_rl.storage.provenance import DataRun, FixedData
 
 
@@ -64,7 +64,7 @@ def select_data(config: Config, replay_dirs: Sequence[PathLike], folder: RunFold
         )
     data = take_subset(whole, config.data.subset, config.runner.seed, check_names=not recorded)
     own = np.array([manifest.environment.game == data.environment.game for _, manifest in runs])
-    played = data.returns[own[step_index(data).selection.run]]
+    played = data.returns[own[selection_of(data).run]]
     record = FixedData(
         subset=config.data.subset,
         steps=data.num_steps,

@@ -12,7 +12,9 @@ from batch_rl.replay._device_window import DeviceWindow
 from batch_rl.replay.device import streaming_note
 from batch_rl.replay.source import Draw
 from batch_rl.replay.window import Window
-from batch_rl.sampling.gather import Gather
+from batch_rl.sampling.gather import Gather, Gathered
+from batch_rl.sampling.plan import consecutive, plan_transitions
+from batch_rl.sampling.stores import fetch_from_episodes
 from batch_rl.storage.manifest import EnvironmentSpec
 from batch_rl.system.arrays import Array
 
@@ -29,7 +31,7 @@ class UniformReplay(Window):
         """Makes later draws read their frames from a copy on the device, for as long as that fits in `budget` bytes."""
         steps = min(planned_steps, self._agent.replay_capacity)
         try:
-            self._device = DeviceWindow(self._agent, spec, self.num_envs, steps, budget)
+            self._device = DeviceWindow(self, spec, steps, budget)
         except NoRoom as reason:
             say(streaming_note(reason))
 
@@ -53,12 +55,16 @@ class UniformReplay(Window):
         """Does nothing, since uniform sampling does not depend on the losses."""
 
     def _draw_at(self, emulators: Array, ticks: Array) -> Draw:
-        horizon = self.horizon
-        if self._device:
+        horizon, gamma = self.horizon, self._agent.gamma
+        steps = self.read_steps(emulators, ticks, horizon)
+        if device := self._device:
             try:
-                return self._device.draw(emulators, ticks, horizon, self.span, self)
+                device.catch_up(self)
+                plan = plan_transitions(steps, device.ids(emulators, ticks), horizon, gamma)
+                return Draw(Gathered(plan), frames=device.ring)
             except NoRoom as reason:
                 self._device = None
                 say(streaming_note(reason))
-        picks, cuts = self.find(emulators, ticks, horizon)
-        return Draw(Gather(picks[0][0].spec, len(picks), picks.__getitem__, horizon, self._agent.gamma, cuts))
+        episodes, firsts = self.find(emulators, ticks)
+        plan = plan_transitions(steps, consecutive(firsts, episodes[0].spec.stack_size), horizon, gamma)
+        return Draw(Gather(plan, fetch_from_episodes(episodes, plan.frames)))

@@ -12,17 +12,19 @@ from typing import NamedTuple
 import numpy as np
 
 from batch_rl.runs.checkpoints import Checkpoint
-from batch_rl.sampling.gather import Pick
-from batch_rl.storage.episode import BlockEpisode, EpisodeLog
+from batch_rl.sampling.plan import STEP, TERMINAL, TRUNCATED
+from batch_rl.storage.episode import EpisodeLog
 from batch_rl.storage.shard import Shard, StoredEpisode
 from batch_rl.system.arrays import Array
+
+Played = EpisodeLog | StoredEpisode  # An episode of this process, or one from before the run resumed.
 
 
 class Piece(NamedTuple):
     """The part of one episode that lies within a range of ticks."""
 
     emulator: int
-    episode: BlockEpisode
+    episode: Played
     steps: range  # The steps' indices in the episode.
     ticks: Array  # The tick of each of those steps.
     lost_life: Array  # Per step: whether the learner's return ends with it, though the game may go on.
@@ -33,13 +35,15 @@ class Window:
 
     def __init__(self, num_envs: int, ticks: int):
         self.num_envs, self.size = num_envs, ticks
-        self._episodes: list[list[BlockEpisode]] = [[] for _ in range(num_envs)]
+        self._episodes: list[list[Played]] = [[] for _ in range(num_envs)]
         self._first_ticks: list[list[int]] = [[] for _ in range(num_envs)]
         # For each emulator, the ticks at which it lost a life.
         self._lost_lives: list[list[int]] = [[] for _ in range(num_envs)]
         self._oldest = 0  # The first tick that every emulator has.
+        # The steps of the ticks in `tabled`, as (ticks, num_envs) with rows to spare. Only `read_steps` needs them.
+        self._table, self.tabled = np.zeros((0, num_envs), STEP), range(0)
 
-    def add(self, emulator: int, episode: BlockEpisode, first_tick: int) -> None:
+    def add(self, emulator: int, episode: Played, first_tick: int) -> None:
         """Adds an emulator's next episode, and lets go of those that have left the window."""
         episodes, first_ticks = self._episodes[emulator], self._first_ticks[emulator]
         episodes.append(episode)
@@ -59,24 +63,42 @@ class Window:
         end = self._first_ticks[0][-1] + self._episodes[0][-1].length  # The emulators step together.
         return range(max(self._oldest, end - self.size), end)
 
-    def find(self, emulators: Array, ticks: Array, horizon: int) -> tuple[list[Pick], dict[int, int]]:
-        """Locates the steps at these emulators and ticks. Returns the `picks` and `cuts` that `Gather` needs.
-
-        A pick is an episode and the index of a step in it. `cuts` maps the index of each transition that loses
-        a life within `horizon` steps to its number of steps, up to and including that one.
-        """
-        picks, cuts = [], {}
-        for i, (emulator, tick) in enumerate(zip(emulators.tolist(), ticks.tolist(), strict=True)):
-            first_ticks, lost = self._first_ticks[emulator], self._lost_lives[emulator]
+    def find(self, emulators: Array, ticks: Array) -> tuple[list[Played], Array]:
+        """Returns the episode of the step at each of these emulators and ticks, and the step's index in it."""
+        episodes, steps = [], []
+        for emulator, tick in zip(emulators.tolist(), ticks.tolist(), strict=True):
+            first_ticks = self._first_ticks[emulator]
             number = bisect.bisect_right(first_ticks, tick) - 1
-            picks.append((self._episodes[emulator][number], tick - first_ticks[number]))
-            if (
-                lost
-                and tick <= lost[-1]
-                and (steps := lost[bisect.bisect_left(lost, tick)] - tick + 1) <= horizon
-            ):
-                cuts[i] = steps
-        return picks, cuts
+            episodes.append(self._episodes[emulator][number])
+            steps.append(tick - first_ticks[number])
+        return episodes, np.array(steps)
+
+    def read_steps(self, emulators: Array, ticks: Array, count: int) -> Array:
+        """Returns `count` steps from each of these emulators and ticks on, as (B, count) of STEP."""
+        if ticks.max() + count > self.tabled.stop:  # In a large window, few draws need the newest steps.
+            self._extend_table()
+        first, width = self.tabled.start, self.num_envs
+        later = np.arange(-first * width, (count - first) * width, width)
+        return self._table.take((ticks * width + emulators)[:, None] + later)
+
+    def _extend_table(self) -> None:
+        ticks, first, stop = self.ticks, self.tabled.start, self.tabled.stop
+        if ticks.stop - first > len(self._table):
+            kept = self._table[ticks.start - first : stop - first]
+            self._table, first = np.zeros((len(ticks) * 9 // 8 + 1, self.num_envs), STEP), ticks.start
+            self._table[: len(kept)] = kept
+        actions, rewards, endings = self._table["action"], self._table["reward"], self._table["ending"]
+        for emulator, episode, steps, own_ticks, lost_life in self.pieces(
+            range(max(stop, ticks.start), ticks.stop)
+        ):
+            row = own_ticks.item(0) - first
+            place = slice(row, row + len(steps)), emulator
+            actions[place] = episode.actions[steps.start : steps.stop]
+            rewards[place] = episode.rewards[steps.start : steps.stop]
+            if episode.ended and steps.stop == episode.length:
+                endings[place][-1] = TRUNCATED if episode.truncated else TERMINAL
+            endings[place][lost_life] = TERMINAL
+        self.tabled = range(first, ticks.stop)
 
     def pieces(self, ticks: range) -> Iterator[Piece]:
         """Yields pieces of episodes that cover these ticks, one emulator after another and oldest first."""
@@ -101,7 +123,7 @@ class Window:
 
     def restore(self, checkpoint: Checkpoint, playing: Sequence[EpisodeLog], tick: int) -> None:
         """Fills the window from the newest shards. `playing` has each emulator's episode as it is at `tick`."""
-        newest_first: list[list[tuple[BlockEpisode, int]]] = [[(e, tick - e.length)] for e in playing]
+        newest_first: list[list[tuple[Played, int]]] = [[(e, tick - e.length)] for e in playing]
 
         def lacks_steps(emulator: int) -> bool:
             return newest_first[emulator][-1][1] > tick - self.size

@@ -1,107 +1,136 @@
-"""The index behind a `Dataset`: which steps are selected, and where each one is stored."""
+"""The index behind a `Dataset` and behind `Games`: which steps are selected, and where each one is stored."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from batch_rl.frames.tiles import NoRoom, check_room
-from batch_rl.sampling.decoded import Decoded, decode
-from batch_rl.sampling.gather import Gathered, Gathering
-from batch_rl.sampling.stored_gather import ShardTable, StoredGather
-from batch_rl.sampling.subsets import Selection
-from batch_rl.sampling.views import Batch, SequenceBatch, make_batch, make_sequences
-from batch_rl.storage.manifest import Run as Run
-from batch_rl.storage.shard import Shard, StoredEpisode
+from batch_rl.sampling.gather import Gather
+from batch_rl.sampling.plan import consecutive, plan_transitions
+from batch_rl.sampling.shards import Shards
+from batch_rl.sampling.stores import FrameStore, ShardStore
+from batch_rl.sampling.tile_store import TileStore, decode
+from batch_rl.storage.manifest import NUM_ALE_ACTIONS
 from batch_rl.system.arrays import Array
 from batch_rl.system.machine import spare_memory
 
 Preload = bool | Literal["decoded"]
-# An episode, a step of it, and the step at which the selection stops.
-Window = tuple[StoredEpisode, int, int]
+
+
+class Ranges(NamedTuple):
+    """Ranges of consecutive steps of one shard each, sorted by game. Each array has an entry per range.
+
+    A range counts its steps from the start of `episode`, and may run on into later episodes. So a whole shard is one
+    range, which the manifest alone describes. That matters where all games together have millions of episodes.
+    """
+
+    game: Array
+    shard: Array
+    episode: Array  # Within the shard.
+    start: Array
+    stop: Array
+
+
+class Found(NamedTuple):
+    """Where B steps are stored, and what follows each."""
+
+    shard: Array
+    episode: Array  # Within the shard.
+    step: Array  # Within the episode.
+    left: Array  # How many steps its range has from this one on.
+    steps: Array  # (B, K) of STEP: this step and those after it.
 
 
 class StepIndex:
-    """Numbers the selected steps from 0, through all of their episodes, shards and runs."""
+    """Numbers the steps of some ranges from 0. A step's number is its *position*.
 
-    def __init__(
-        self,
-        runs: Sequence[Run],
-        shards: Sequence[Shard],
-        selection: Selection,
-        decoded: Decoded | None = None,
-    ):
-        self.runs = runs
-        self.shards = shards
-        self.selection = selection
-        self.decoded = decoded
-        self._table = ShardTable(shards)
-        self._ends = np.cumsum(selection.steps)
+    With `ale_actions`, actions are given as ALE's 18 ids, and not as indices into each run's own action set.
+    """
+
+    def __init__(self, shards: Shards, ranges: Ranges, ale_actions: bool = False):
+        self.shards, self.ranges, self._ale_actions = shards, ranges, ale_actions
+        self.store: FrameStore = ShardStore(shards)
+        self._steps = shards.steps
+        self._ends = np.cumsum(ranges.stop - ranges.start, dtype=np.int64)
         self.num_steps = int(self._ends[-1])
+        self._game_ends = self._ends[np.cumsum(np.bincount(ranges.game)) - 1]
+        self.game_sizes = np.diff(self._game_ends, prepend=0)
+        self._ale_ids = _ale_ids(shards) if ale_actions else None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return StepIndex, (self.runs, self.shards, self.selection)  # Decoded frames are not pickled.
+        return StepIndex, (self.shards, self.ranges, self._ale_actions)  # Frames in memory are not pickled.
 
-    def narrowed(self, selection: Selection) -> "StepIndex":
-        """Returns the index of a subset of these steps. It shares the shards and any decoded frames."""
-        return StepIndex(self.runs, self.shards, selection, self.decoded)
+    def narrowed(self, ranges: Ranges) -> "StepIndex":
+        """Returns the index of some of these steps. It shares all that this one has read."""
+        index = StepIndex(self.shards, ranges, self._ale_actions)
+        index.store, index._steps = self.store, self._steps
+        return index
 
-    def draw(self, rng: np.random.Generator, count: int) -> Array:
-        """Draws `count` step numbers uniformly, with replacement."""
-        return rng.integers(self.num_steps, size=count)
+    def draw(self, rng: np.random.Generator, count: int, shares: Array | None = None) -> Array:
+        """Draws `count` positions uniformly, with replacement. With `shares`, each draws its game by those first."""
+        if shares is None:
+            return rng.integers(self.num_steps, size=count)
+        games = rng.choice(len(shares), count, p=shares)
+        return self._game_ends[games] - self.game_sizes[games] + rng.integers(self.game_sizes[games])
 
-    def places(self, positions: Array) -> tuple[Array, Array, Array, Array]:
-        """Finds the steps with these numbers: each one's shard, episode and step, and where its selection stops."""
-        rows, selection = self._ends.searchsorted(positions, side="right"), self.selection
-        stops = selection.stop[rows]
-        return selection.shard[rows], selection.episode[rows], stops - (self._ends[rows] - positions), stops
+    def games_at(self, positions: Array) -> Array:
+        return self._game_ends.searchsorted(positions, side="right").astype(np.int32)
 
-    def locate(self, positions: Array) -> list[Window]:
-        columns = (column.tolist() for column in self.places(positions))
-        return [
-            (StoredEpisode(self.shards[shard], episode), step, stop)
-            for shard, episode, step, stop in zip(*columns, strict=True)
-        ]
+    def find(self, positions: Array, count: int) -> Found:
+        """Finds the steps at these positions, and reads up to `count` from each on, even past its range's end."""
+        ranges, rows = self.ranges, self._ends.searchsorted(positions, side="right")
+        shards, left = ranges.shard[rows], self._ends[rows] - positions
+        episodes, firsts, steps = self._steps.read(
+            shards, ranges.episode[rows], ranges.stop[rows] - left, count
+        )
+        if self._ale_ids is not None:
+            steps["action"] = self._ale_ids[self.shards.run_of[shards, None], steps["action"]]
+        return Found(shards, episodes, firsts, left, steps)
 
-    def gather(self, positions: Array, horizon: int, gamma: float) -> Gathering:
-        """Returns the transitions that begin at the steps with these numbers."""
-        if not (decoded := self.decoded):
-            picks = np.array(self.places(positions)[:3], np.int64).T.copy()
-            return StoredGather(self._table, picks, horizon, gamma)
-        found = decoded.transitions(decoded.rows(*self.places(positions)[:3]), horizon, gamma)
-        return Gathered(found._replace(frames=decoded.frames.take(found.frames)))
-
-    def transitions(self, positions: Array, horizon: int, gamma: float) -> Batch:
-        return make_batch(self.gather(positions, horizon, gamma).result(), self.shards[0].spec.stack_size)
-
-    def sequences(self, positions: Array, length: int) -> SequenceBatch:
-        return make_sequences(self.locate(positions), length)
-
-    def selected_shards(self) -> list[Shard]:
-        return [self.shards[number] for number in np.unique(self.selection.shard)]
+    def gather(self, positions: Array, horizon: int, gamma: float) -> Gather:
+        """Plans the transitions that begin at these positions, and asks the store for their frames."""
+        found = self.find(positions, horizon)
+        plan = plan_transitions(
+            found.steps, consecutive(found.step, self.shards.spec.stack_size), horizon, gamma
+        )
+        return Gather(plan, self.store.fetch(found.shard, found.episode, plan.frames))
 
     def load(self, preload: Preload, on_progress: Callable[[float], None]) -> str | None:
         """Keeps the frames in memory, as `preload` asks. If they do not fit, it returns a sentence that says so."""
         try:
             if preload == "decoded":
-                self._decode(on_progress)
+                self.store = self.decode(spare_memory(), on_progress)
             elif preload:
-                self._preload()
+                shards = [self.shards.open(number) for number in np.unique(self.ranges.shard).tolist()]
+                check_room(sum(shard.preloaded_bytes() for shard in shards), spare_memory())
+                for shard in shards:
+                    shard.preload()
         except NoRoom as reason:
             instead = "decoded" if preload == "decoded" else "preloaded"
             return f"The data is read from its files, and not {instead}, since {reason}."
         return None
 
-    def _preload(self) -> None:
-        """Reads the selected shards into memory, still compressed, or raises NoRoom."""
-        shards = self.selected_shards()
-        check_room(sum(shard.preloaded_bytes() for shard in shards), spare_memory())
-        for shard in shards:
-            shard.preload()
-        self._table = ShardTable(self.shards)
+    def decode(
+        self, budget: float, on_progress: Callable[[float], None], must_repeat: bool = False
+    ) -> TileStore:
+        """Returns the selected episodes' frames as tiles, and keeps their steps. See `decode` for the arguments."""
+        store, self._steps = decode(self.shards, self._episodes(), budget, on_progress, must_repeat)
+        return store
 
-    def _decode(self, on_progress: Callable[[float], None]) -> None:
-        """Reads the selected episodes into memory as tiles, or raises NoRoom."""
-        self.decoded = decoded = decode(self.shards, self.selection, spare_memory(), on_progress)
-        for shard, first in zip(self.shards, decoded.first_episodes, strict=True):
-            shard.tiled = decoded.frames, decoded.first_rows[first:]
+    def _episodes(self) -> Sequence[Array]:
+        """Returns, for each shard, a mask of the episodes that have a selected step."""
+        # For each shard, how many steps come before each episode, and how many there are in all.
+        bounds = [np.cumsum([0, *self.shards.open(n).table.length]) for n in range(len(self.shards))]
+        masks, ranges = [np.zeros(len(own) - 1, np.bool_) for own in bounds], self.ranges
+        for shard, first, stop in zip(ranges.shard, ranges.episode, ranges.stop, strict=True):
+            masks[shard][first : bounds[shard].searchsorted(bounds[shard][first] + stop)] = True
+        return masks
+
+
+def _ale_ids(shards: Shards) -> Array:
+    """Returns ALE's id for each action of each run, as (runs, 18)."""
+    ids = np.zeros((len(shards.runs), NUM_ALE_ACTIONS), np.int32)
+    for row, (_, manifest) in zip(ids, shards.runs, strict=True):
+        row[: manifest.environment.num_actions] = manifest.environment.action_ids
+    return ids

@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from batch_rl.frames.blocks import BlockReads, Stretch
+from batch_rl.frames.blocks import BLOCK_ROWS
 from batch_rl.storage.compression import Buffer, compress, inflate, inflate_unchecked
 from batch_rl.storage.manifest import EnvironmentSpec
 from batch_rl.system.arrays import Array
 
-BLOCK_ROWS = 16
 RAM_BYTES = 128
 
 
@@ -44,34 +43,27 @@ class BlockEpisode(abc.ABC):
     def last_frame(self) -> Buffer:
         """Returns the final frame of an ended episode, which no block holds."""
 
-    @abc.abstractmethod
-    def read_later(self, index: int, stretch: Stretch, reads: BlockReads) -> bool:
-        """Queues a part of a block in `reads`. Returns False, and queues nothing, if the block is not compressed."""
-
-    def copy_rows(
-        self, row: int, count: int, out: memoryview, at: int, later: BlockReads | None = None
-    ) -> None:
-        """Copies `count` rows from `row` on into the bytes `out`, starting at byte `at`.
-
-        If `later` is given, the rows of compressed blocks are only queued in it, and `later.run` copies them.
-        """
-        size = self.spec._frame_bytes
-        if self.ended and row + count == self.length + self.spec.stack_size:
-            count -= 1
-            out[at + count * size : at + (count + 1) * size] = self.last_frame()
-        index, first = divmod(row, BLOCK_ROWS)
-        while count:
-            take = min(count, BLOCK_ROWS - first)
-            if not (later and self.read_later(index, (first * size, take * size, at), later)):
-                out[at : at + take * size] = memoryview(self.block(index))[
-                    first * size : (first + take) * size
-                ]
-            index, first, count, at = index + 1, 0, count - take, at + take * size
-
     def rows(self, row: int, count: int) -> Array:
-        frames = np.empty((count, *self.spec.observation_shape), self.spec.observation_dtype)
-        self.copy_rows(row, count, frames.data.cast("B"), 0)
+        """Returns `count` frames from `row` on."""
+        spec, size = self.spec, self.spec._frame_bytes
+        frames = np.empty((count, *spec.observation_shape), spec.observation_dtype)
+        out = frames.data.cast("B")
+        if self.ended and row + count == self.length + spec.stack_size:
+            out[-size:], out = self.last_frame(), out[:-size]
+        index, skip = divmod(row, BLOCK_ROWS)
+        while out:
+            part = memoryview(self.block(index))[skip * size : skip * size + len(out)]
+            out[: len(part)] = part
+            index, skip, out = index + 1, 0, out[len(part) :]
         return frames
+
+    def take(self, rows: Array) -> Array:
+        """Returns the frames in these rows, which may repeat."""
+        listed = rows.tolist()
+        first, count = min(listed), max(listed) - min(listed) + 1
+        if count > len(rows) + BLOCK_ROWS:  # Some are far apart, and the blocks between them are not needed.
+            return np.concatenate([self.take(half) for half in np.array_split(rows, 2)])
+        return self.rows(first, count)[rows - first]
 
 
 class EpisodeLog(BlockEpisode):
@@ -95,6 +87,7 @@ class EpisodeLog(BlockEpisode):
         self.ram = bytearray()
         # Finished blocks are gzip members (bytes). The last may be a bytearray that is still filling.
         self.blocks: list[bytes | bytearray] = []
+        self.compressed_rows = 0  # Rows in the finished blocks.
         self._filled = 0  # Rows in that bytearray.
         self._final = b""
         for _ in range(spec.stack_size - 1):
@@ -120,7 +113,7 @@ class EpisodeLog(BlockEpisode):
         self.raw_return += raw_reward
         if ended:
             self._final = compress(next_frame.tobytes())
-            self._seal()
+            self._compress_block()
         else:
             self._add_row(next_frame.tobytes())
         # `length` must grow before `ended` is set. Otherwise another thread that is reading the step before could
@@ -138,11 +131,12 @@ class EpisodeLog(BlockEpisode):
         memoryview(self.blocks[-1])[self._filled * size : (self._filled + 1) * size] = frame
         self._filled += 1
         if self._filled == BLOCK_ROWS:
-            self._seal()
+            self._compress_block()
 
-    def _seal(self) -> None:
+    def _compress_block(self) -> None:
         if self._filled:
             self.blocks[-1] = compress(memoryview(self.blocks[-1])[: self._filled * self.spec._frame_bytes])
+            self.compressed_rows += self._filled
             self._filled = 0
 
     def block(self, index: int) -> Buffer:
@@ -153,9 +147,3 @@ class EpisodeLog(BlockEpisode):
 
     def last_frame(self) -> Buffer:
         return inflate(self._final)
-
-    def read_later(self, index: int, stretch: Stretch, reads: BlockReads) -> bool:
-        if isinstance(block := self.blocks[index], bytearray):
-            return False
-        reads.from_memory(block, stretch)
-        return True

@@ -6,22 +6,20 @@ import os
 from collections.abc import Callable, Iterable
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from batch_rl.console.wording import format_bytes
-from batch_rl.frames.blocks import BlockFile, BlockReads, Stretch
-from batch_rl.frames.tiles import TiledFrames
+from batch_rl.frames.blocks import BLOCK_ROWS, BlockFile
 from batch_rl.storage.compression import Buffer, CompressionError, compress, inflate
-from batch_rl.storage.episode import BLOCK_ROWS, RAM_BYTES, BlockEpisode, count_blocks
+from batch_rl.storage.episode import RAM_BYTES, BlockEpisode, count_blocks
 from batch_rl.storage.files import damaged, parsing
 from batch_rl.storage.layout import SHARD_FIELDS, RunFolder
 from batch_rl.storage.limits import check_inflated
 from batch_rl.storage.manifest import EnvironmentSpec, Manifest, ShardInfo
 from batch_rl.storage.npy import HEADER_BYTES, checksum, read_archive, read_npy_header
-from batch_rl.storage.provenance import PlatformChange
-from batch_rl.storage.shared import Shelf
+from batch_rl.storage.shared import SharedArrays
 from batch_rl.system.arrays import Array
 
 MAX_ROWS = 20_000_000  # The most rows that are accepted from a shard whose size no manifest gives.
@@ -69,7 +67,7 @@ class Shard:
     """Reads one shard. It loads each part on first use, checks it against the manifest, and keeps no file open."""
 
     def __init__(self, folder: RunFolder, manifest: Manifest, info: ShardInfo):
-        self.folder = folder
+        self.folder, self._manifest = folder, manifest
         self.spec = manifest.environment
         self.missing = manifest.missing
         self.info = info
@@ -77,14 +75,12 @@ class Shard:
         self.frames_path = folder.shard_file("observation", info.index)
         self._frames_name = os.fspath(self.frames_path)
         self._preloaded: Array | None = None
-        # Once the dataset is decoded, this holds its frames as tiles, and the id of each episode's first frame.
-        self.tiled: tuple[TiledFrames, Array] | None = None
-        self.shelf: Shelf | None = None  # Where the large tables go, if they are shared between processes.
+        self.shared: SharedArrays | None = None  # Where the large arrays go, if processes share them.
 
     def room_to_share(self) -> dict[str, int]:
-        """Returns the bytes of shared memory to reserve for each of the large tables.
+        """Returns the bytes of shared memory to reserve for each of the large arrays.
 
-        The sizes assume that an action fits in a byte and that final frames compress to half. A table that turns out
+        The sizes assume that an action fits in a byte and that final frames compress to half. An array that turns out
         larger is not shared.
         """
         info = self.info
@@ -94,12 +90,12 @@ class Shard:
             "action": info.rows,
             "reward": 4 * info.rows,
             "offsets": 8 * blocks,
-            "seals": 2 * blocks,
+            "fingerprints": 2 * blocks,
             "final": frames,
         }
 
     def _large(self, name: str, load: Callable[[], Array]) -> Array:
-        return self.shelf.table(name, load) if self.shelf else load()
+        return self.shared.get(name, load) if self.shared else load()
 
     def read_array(self, name: str) -> Array:
         """Reads and checks one of the shard's five small files in `replay_logs`, such as "action"."""
@@ -135,27 +131,42 @@ class Shard:
     @cached_property
     def table(self) -> EpisodeTable:
         names = ("episode_first_row", "episode_length", "episode_return", "episode_truncated")
-        table = EpisodeTable(*self.read_sidecar(*names))
+        table, info = EpisodeTable(*self.read_sidecar(*names)), self.info
+        # Native code relies on these checks, and on those of `_per_row` and `_read_offsets`.
         if (
-            any(column.shape != (self.info.episodes,) for column in table)
-            or table.length.sum() != self.info.steps
+            any(column.shape != (info.episodes,) for column in table)
+            or table.length.dtype != np.int64
+            or not ((table.length > 0) & (table.length <= info.steps)).all()
+            or table.length.sum() != info.steps
         ):
             raise damaged(
-                self.folder.sidecar(self.info.index), "its episodes are not those that the manifest counts"
+                self.folder.sidecar(info.index), "its episodes are not those that the manifest counts"
             )
         return table
 
     @cached_property
-    def actions(self) -> memoryview:
-        return self._large("action", lambda: _narrowed(self.read_array("action"))).data
+    def episode_rows(self) -> Array:
+        """How many rows each episode has, including its blank ones."""
+        return self.table.length + self.spec.stack_size - 1
 
     @cached_property
-    def rewards(self) -> memoryview:
-        return self._large("reward", lambda: _narrowed(self.read_array("reward"))).data
+    def actions(self) -> Array:
+        return self._large("action", lambda: _narrowed(self._per_row("action"), np.int32))
+
+    @cached_property
+    def rewards(self) -> Array:
+        return self._large("reward", lambda: _narrowed(self._per_row("reward"), np.float32))
+
+    def _per_row(self, name: str) -> Array:
+        if (values := self.read_array(name)).shape != (self.episode_rows.sum(),):
+            raise damaged(
+                self.folder.shard_file(name, self.info.index), "its rows are not those of the episodes"
+            )
+        return values
 
     @cached_property
     def raw_rewards(self) -> Array:
-        return _narrowed(*self.read_sidecar("raw_reward"))
+        return _narrowed(self.read_sidecar("raw_reward")[0], np.float32)
 
     @cached_property
     def probabilities(self) -> Array:
@@ -169,10 +180,10 @@ class Shard:
         )
 
     @cached_property
-    def first_blocks(self) -> memoryview:
+    def first_blocks(self) -> Array:
         """The index of each episode's first gzip member in the observation file. Member 0 is the `.npy` header."""
-        counts = count_blocks(self.table.length + self.spec.stack_size - 1)
-        return (1 + np.cumsum(counts) - counts).data
+        counts = count_blocks(self.episode_rows)
+        return 1 + np.cumsum(counts) - counts
 
     @cached_property
     def offsets(self) -> Array:
@@ -181,7 +192,7 @@ class Shard:
 
     def _read_offsets(self) -> Array:
         (sizes,) = self.read_sidecar("block_size")
-        if sizes.shape != (1 + count_blocks(self.table.length + self.spec.stack_size - 1).sum(),):
+        if sizes.shape != (1 + count_blocks(self.episode_rows).sum(),):
             raise damaged(self.folder.sidecar(self.info.index), "it lists the wrong number of blocks")
         offsets = np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
         with parsing(self.frames_path):
@@ -189,16 +200,13 @@ class Shard:
                 raise ValueError(f"it has {size} bytes, not {offsets[-1]}")
         if sizes.dtype.kind != "u":
             raise damaged(self.folder.sidecar(self.info.index), "its block sizes are not counts")
-        return offsets.astype(np.min_scalar_type(offsets[-1]))
-
-    @cached_property
-    def seals(self) -> Array:
-        """A mark for each gzip member that has passed its CRC (see `BlockFile`). Worker processes may share these."""
-        return self._large("seals", lambda: np.zeros(len(self.offsets), np.uint16))
+        return offsets.astype(np.uint32) if offsets[-1] < 2**32 else offsets
 
     @cached_property
     def block_file(self) -> BlockFile:
-        return BlockFile(self.frames_path, self.offsets, self.seals, self._preloaded)
+        source = self.frames_path if self._preloaded is None else self._preloaded
+        fingerprints = self._large("fingerprints", lambda: np.zeros(len(self.offsets), np.uint16))
+        return BlockFile(source, self.offsets, self.first_blocks, self.episode_rows, fingerprints)
 
     @cached_property
     def final_frames(self) -> Array:
@@ -253,13 +261,7 @@ class Shard:
 
     def unloaded(self) -> "Shard":
         """Returns another handle on the same shard, which has loaded nothing."""
-        return Shard(*self.__reduce__()[1])
-
-    def __reduce__(self) -> tuple[type["Shard"], tuple[RunFolder, Manifest, ShardInfo]]:
-        # Worker processes get the address of a shard, and load what they need.
-        platforms = (PlatformChange(self.info.index, self.platform),)
-        manifest = Manifest(environment=self.spec, agent="", missing=self.missing, platforms=platforms)
-        return Shard, (self.folder, manifest, self.info)
+        return Shard(self.folder, self._manifest, self.info)
 
 
 @lru_cache(maxsize=4)  # Only a few are cached, since one shard's "ram" array takes 32 MB.
@@ -267,11 +269,11 @@ def _recent_array(shard: Shard, name: str) -> Array:
     return shard.read_sidecar(name)[0]
 
 
-def _narrowed(values: Array) -> Array:
+def _narrowed(values: Array, otherwise: type[np.number[Any]]) -> Array:
     """Returns the values as int8 if that loses nothing. A 50M-step run's actions and rewards then take 100 MB."""
     with np.errstate(invalid="ignore"):
         narrow = values.astype(np.int8)
-    return narrow if np.array_equal(narrow, values) else values.astype(values.dtype.name)
+    return narrow if np.array_equal(narrow, values) else values.astype(otherwise)
 
 
 class StoredEpisode(BlockEpisode):
@@ -296,6 +298,11 @@ class StoredEpisode(BlockEpisode):
         """This episode's steps in the shard's per-row arrays."""
         return slice(self.first_row, self.first_row + self.length)
 
+    def returns_to_go(self, start: int) -> Array:
+        """Returns the sum of the unclipped rewards to the episode's end, for each step from `start` on."""
+        rewards = self.shard.raw_rewards[self.span][start:]
+        return np.cumsum(rewards[::-1], dtype=np.float64)[::-1].astype(np.float32)
+
     def per_frame(self, name: str) -> Array | None:
         """Returns this episode's part of the sidecar's "lives" or "ram", as (length + 1, ...), or None if absent."""
         if name not in self.shard.info.checksums:
@@ -303,23 +310,11 @@ class StoredEpisode(BlockEpisode):
         first = self.first_row - (self.number + 1) * (self.spec.stack_size - 1) + self.number
         return _recent_array(self.shard, name)[first : first + self.length + 1]
 
-    def rows(self, row: int, count: int) -> Array:
-        if not self.shard.tiled:
-            return super().rows(row, count)
-        frames, first_rows = self.shard.tiled
-        return frames.take(first_rows[self.number] + row + np.arange(count))
-
     def block(self, index: int) -> Buffer:
-        return self.shard.inflate(*self._member(index))
-
-    def read_later(self, index: int, stretch: Stretch, reads: BlockReads) -> bool:
-        reads.from_file(self.shard.block_file, *self._member(index), stretch)
-        return True
-
-    def _member(self, index: int) -> tuple[int, int]:
-        """Returns the index of a block's gzip member in the file, and its uncompressed size in bytes."""
         rows = min(BLOCK_ROWS, self.length + self.spec.stack_size - 1 - index * BLOCK_ROWS)
-        return self.shard.first_blocks[self.number] + index, rows * self.spec._frame_bytes
+        return self.shard.inflate(
+            self.shard.first_blocks.item(self.number) + index, rows * self.spec._frame_bytes
+        )
 
     def last_frame(self) -> Buffer:
         block, row = divmod(self.number, BLOCK_ROWS)

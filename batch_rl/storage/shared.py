@@ -1,7 +1,7 @@
 """Lets the worker processes of a data loader share what they load of each shard, which is about 2.5 bytes a step.
 
-A table is one array of a shard, such as its actions. Each has a place reserved in shared memory, and the first worker
-to need the table writes it there. A place takes no memory until it is written.
+Each large array of a shard, such as its actions, has a place reserved in shared memory. The first worker to need the
+array writes it there. A place takes no memory until it is written.
 """
 
 import contextlib
@@ -20,7 +20,9 @@ import numpy as np
 from batch_rl.system.arrays import Array
 from batch_rl.system.machine import nameless_file
 
-_HEADER = 16  # Bytes before a table: its length, and then its type's letter, which is 0 until it is complete.
+_HEADER = (
+    16  # Bytes before an array: its length, and then its type's letter, which is 0 until it is complete.
+)
 
 
 class _Memory:
@@ -47,16 +49,16 @@ class _Memory:
 
 
 @dataclass(frozen=True, eq=False)
-class Shelf:
-    """The places in shared memory that are reserved for one shard's tables."""
+class SharedArrays:
+    """The places in shared memory that are reserved for one shard's arrays."""
 
     memory: _Memory
-    places: Mapping[str, slice]  # Each table's range of bytes, including its header.
+    places: Mapping[str, slice]  # Each array's range of bytes, including its header.
 
-    def table(self, name: str, load: Callable[[], Array]) -> Array:
-        """Returns the shared copy of a one-dimensional table, and calls `load` if no process has done so yet.
+    def get(self, name: str, load: Callable[[], Array]) -> Array:
+        """Returns the shared copy of a one-dimensional array, and calls `load` if no process has done so yet.
 
-        A table that is too large for its place is returned as a private copy.
+        An array that is too large for its place is returned as a private copy.
         """
         place = self.memory.bytes[self.places[name]]
         header, data = place[:_HEADER].view(np.int64), place[_HEADER:]
@@ -70,10 +72,10 @@ class Shelf:
 
 
 class _Reserver:
-    """Hands out shelves in shared memory.
+    """Hands out places in shared memory.
 
     Each `_Memory` keeps two file descriptors open, so several datasets share one. A new one is at least as large as
-    all the shelves in use, which keeps their number small.
+    all the places in use, which keeps their number small.
     """
 
     def __init__(self) -> None:
@@ -81,13 +83,13 @@ class _Reserver:
 
     def forget(self) -> None:
         self._lock = threading.Lock()
-        self._sizes: weakref.WeakKeyDictionary[Shelf, int] = weakref.WeakKeyDictionary()
+        self._sizes: weakref.WeakKeyDictionary[SharedArrays, int] = weakref.WeakKeyDictionary()
         self._latest: Callable[[], _Memory | None] = lambda: None
 
-    def __call__(self, rooms: Sequence[Mapping[str, int]]) -> list[Shelf]:
-        """Returns a shelf for each entry of `rooms`, which gives the bytes that each table may take."""
+    def __call__(self, rooms: Sequence[Mapping[str, int]]) -> list[SharedArrays]:
+        """Returns the places for each entry of `rooms`, which gives the bytes that each array may take."""
         sizes = [{name: _HEADER + -(-n // _HEADER) * _HEADER for name, n in room.items()} for room in rooms]
-        needed, shelves = sum(sum(own.values()) for own in sizes), []
+        needed, reserved = sum(sum(own.values()) for own in sizes), []
         with self._lock:
             memory = self._latest()
             if not memory or memory.used + needed > len(memory.bytes):
@@ -98,9 +100,9 @@ class _Reserver:
                 for name, size in own.items():
                     places[name] = slice(memory.used, memory.used + size)
                     memory.used += size
-                shelves.append(Shelf(memory, places))
-                self._sizes[shelves[-1]] = sum(own.values())
-        return shelves
+                reserved.append(SharedArrays(memory, places))
+                self._sizes[reserved[-1]] = sum(own.values())
+        return reserved
 
 
 reserve = _Reserver()

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from batch_rl.errors import UserError
+from batch_rl.frames.blocks import BLOCK_ROWS
 from batch_rl.storage.compression import crc32
-from batch_rl.storage.episode import BLOCK_ROWS, count_blocks
+from batch_rl.storage.episode import count_blocks
 from batch_rl.storage.files import damaged, parsing
 from batch_rl.storage.layout import SHARD_FIELDS, RunFolder
 from batch_rl.storage.manifest import Manifest, ShardInfo

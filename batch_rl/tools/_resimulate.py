@@ -6,9 +6,9 @@ from typing import NamedTuple
 import ale_py
 import numpy as np
 
+from batch_rl.dataset.episode import Episode, stored_steps
 from batch_rl.envs.atari import AtariEmulator
 from batch_rl.errors import UserError
-from batch_rl.sampling.views import Episode, stored_steps
 from batch_rl.storage.manifest import EnvironmentSpec, read_manifest
 from batch_rl.storage.shard import Shard, StoredEpisode
 from batch_rl.system.arrays import Array

@@ -9,11 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from batch_rl.console.progress import OnProgress
-from batch_rl.dataset.reader import check_runs, open_runs, read_runs, step_index, take_subset
+from batch_rl.dataset.reader import check_runs, open_runs, read_runs, selection_of, step_index, take_subset
 from batch_rl.dataset.writer import require_empty
 from batch_rl.envs.emulator import check_playable
 from batch_rl.errors import UserError
-from batch_rl.sampling.index import Run
 from batch_rl.storage.appender import Appender
 from batch_rl.storage.compression import crc32
 from batch_rl.storage.discovery import PathLike, full_path, named_folder
@@ -22,6 +21,7 @@ from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.lock import RunLock
 from batch_rl.storage.manifest import (
     Manifest,
+    Run,
     differences,
     is_in_colour,
     json_checksum,
@@ -101,12 +101,12 @@ def _choose(runs: Sequence[Run], targets: Sequence[RunFolder], wanted: Wanted) -
     """Applies the subset to one game's runs together, as a reader of them would."""
     is_new = not any(target.manifest.exists() for target in targets)
     data = open_runs(runs, need_frames=False)
-    index = step_index(take_subset(data, wanted.subset, wanted.seed, check_names=is_new))
-    for number in np.unique(index.selection.run).tolist():
-        rows = index.selection.take(index.selection.run == number)
+    selection = selection_of(take_subset(data, wanted.subset, wanted.seed, check_names=is_new))
+    for number in np.unique(selection.run).tolist():
+        rows = selection.take(selection.run == number)
         episodes, steps = {}, {}
         for place in np.unique(rows.shard).tolist():
-            shard, own = index.shards[place], np.unique(rows.episode[rows.shard == place])
+            shard, own = step_index(data).shards.open(place), np.unique(rows.episode[rows.shard == place])
             episodes[shard.info.index], steps[shard.info.index] = (
                 own.tolist(),
                 int(shard.table.length[own].sum()),

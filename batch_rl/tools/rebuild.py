@@ -8,11 +8,11 @@ import numpy as np
 from batch_rl.console.progress import OnProgress
 from batch_rl.dataset.reader import open_runs
 from batch_rl.errors import UserError
-from batch_rl.sampling.index import Run
 from batch_rl.storage.discovery import PathLike, find_data
 from batch_rl.storage.files import atomic_write
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.lock import RunLock
+from batch_rl.storage.manifest import Run
 from batch_rl.storage.npy import write_archive
 from batch_rl.storage.set_aside import install
 from batch_rl.storage.shard import Shard, StoredEpisode

@@ -12,8 +12,8 @@ import numpy as np
 from batch_rl.envs.emulator import check_playable
 from batch_rl.envs.gym import gym_modules
 from batch_rl.errors import UserError
-from batch_rl.sampling.index import Run
 from batch_rl.storage.discovery import PathLike, named_folder
+from batch_rl.storage.manifest import Run
 from batch_rl.storage.shard import Shard, StoredEpisode
 from batch_rl.system.machine import usable_cores
 from batch_rl.system.workers import Workers

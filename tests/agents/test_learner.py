@@ -10,7 +10,7 @@ from batch_rl.agents.compute import Compute
 from batch_rl.agents.learner import Learner
 from batch_rl.agents.policy import Policy
 from batch_rl.config.load import load_config
-from batch_rl.sampling.gather import Transitions
+from batch_rl.sampling.plan import Transitions
 
 VECTORS = custom_environment("toy", (3,), 2, observation_dtype=np.float32)
 

@@ -29,7 +29,7 @@ from batch_rl.agents.learner import Learner
 from batch_rl.agents.policy import Policy
 from batch_rl.config.load import load_config
 from batch_rl.runs.metrics import is_run_metric
-from batch_rl.sampling.gather import Transitions
+from batch_rl.sampling.plan import Transitions
 
 FRAMES = custom_environment("toy", (12, 12), 3, stack_size=2)
 BATCH = Transitions(

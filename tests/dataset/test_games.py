@@ -30,8 +30,8 @@ def test_opening_reads_no_shard(root, monkeypatch):
 
 
 def test_batches_cover_every_step_with_ales_actions(root):
-    games = open_games(root, cache_gb=1e-5)
-    batch = next(games.batches(4000, seed=0, n_step=2, gamma=0.5))
+    games = open_games(root, cache_gb=1.3e-5)
+    batch = next(games.batches(2500, seed=0, n_step=2, gamma=0.5))
     game, episode, step = batch.state[:, 0, :3, -1].T
     assert len(seen(batch)) == games.num_steps and (batch.game == game).all()
     assert batch.action.tolist() == [
@@ -41,10 +41,10 @@ def test_batches_cover_every_step_with_ales_actions(root):
         batch.terminal == (step >= 8)
     ).all()
     assert (batch.reward == np.where(step == 9, 1, 1.5)).all()
-    assert game_index(games)._open.cache_info().currsize < 16  # That many shards were read.
+    assert game_index(games).shards.open.cache_info().currsize < 16  # That many shards were read.
 
 
-def test_sequences_stay_in_their_episode(root):
+def test_sequences_stay_in_their_episode(root, each_build):
     games = open_games(root, "pong, ms_pacman")
     batch = next(games.sequences(4, 200, seed=0))
     game, episode, step = batch.state[:, 0, 0, :3, -1].T

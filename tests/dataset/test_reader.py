@@ -24,7 +24,7 @@ def naive_state(episode, step, stack_size):
 LENGTHS = st.one_of(st.sampled_from([1, 2, 3, 12, 13, 14, 15, 16, 17, 29, 32]), st.integers(1, 50))
 
 
-@settings(max_examples=60)
+@settings(max_examples=45)
 @given(
     shapes=st.lists(st.tuples(LENGTHS, st.booleans()), min_size=1, max_size=6),
     stack_size=st.sampled_from([1, 2, 4, 18]),

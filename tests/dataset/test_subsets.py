@@ -9,7 +9,7 @@ from helpers import toy_episode, write_toy
 from batch_rl import UserError, open_dataset
 from batch_rl.dataset.reader import take_subset
 from batch_rl.dataset.subset_names import check_share
-from batch_rl.sampling.subsets import Selection, parse_subset
+from batch_rl.dataset.subsets import Selection, parse_subset
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import read_manifest, write_manifest
 from batch_rl.storage.provenance import Original, Player

@@ -10,8 +10,10 @@ from helpers import flip_byte
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from batch_rl.frames.blocks import BlockFile, BlockReads
+from batch_rl.frames.blocks import BlockFile, BlockRead
 from batch_rl.storage.compression import compress
+
+pytestmark = pytest.mark.usefixtures("library")
 
 STRATEGIES = (zlib.Z_DEFAULT_STRATEGY, zlib.Z_FIXED, zlib.Z_HUFFMAN_ONLY, zlib.Z_RLE)
 
@@ -44,39 +46,39 @@ def pack(rng, data):
     )
 
 
-def one_member(path, member, in_memory=True):
-    contents = np.frombuffer(member, np.uint8) if in_memory else None
-    return BlockFile(path, np.array([0, len(member)]), np.zeros(2, np.uint16), contents)
+def one_member(source, rows=1, checked=True):
+    """A file whose only member is a block of `rows` frames."""
+    size = len(source) if isinstance(source, bytes) else source.stat().st_size
+    source = np.frombuffer(source, np.uint8) if isinstance(source, bytes) else source
+    fingerprints = np.zeros(1, np.uint16) if checked else None
+    return BlockFile(source, np.array([0, size]), np.array([0]), np.array([rows]), fingerprints)
 
 
-def read(library, file, size, skip, take):
-    """Returns the stretch, or None if it was refused."""
-    reads, out = BlockReads(library), np.full(take + 2, 77, np.uint8)
-    reads.from_file(file, 0, size, (skip, take, 1))
-    worked = reads.run(out)
+def read(file, frame_bytes, rows=(0,)):
+    """Returns the bytes of those frames, or None if they were refused."""
+    out = np.full(len(rows) * frame_bytes + 2, 77, np.uint8)
+    unfinished = BlockRead([file], np.array([0]), np.array([rows]), out[1:-1]).run(0, 1)
     assert out[0] == out[-1] == 77
-    return out[1:-1].tobytes() if worked else None
+    return None if unfinished else out[1:-1].tobytes()
 
 
-@settings(max_examples=150)
-@given(size=st.integers(1, 400) | st.integers(1, 120_000), seed=st.integers(0, 10**6))
-def test_any_stretch_of_any_stream(library, size, seed):
+@settings(max_examples=100)
+@given(size=st.integers(1, 100) | st.integers(1, 10_000), rows=st.integers(1, 16), seed=st.integers(0, 10**6))
+def test_any_frames_of_any_stream(size, rows, seed):
     rng = np.random.default_rng(seed)
-    data = make_bytes(rng, size)
-    member = pack(rng, data)
-    file = one_member("unused", member)
-    assert read(library, file, size - 1, 0, 0) is read(library, file, size + 1, 0, 1) is None
-    for _ in range(4):  # The first read checks the whole member, and the others stop early.
-        start, stop = sorted(rng.integers(size + 1, size=2).tolist())
-        assert read(library, file, size, start, stop - start) == data[start:stop]
-    reads, out = BlockReads(library), np.zeros(size, np.uint8)
-    reads.from_memory(member, (0, size, 0))
-    assert reads.run(out) and out.tobytes() == data
+    data = make_bytes(rng, size * rows)
+    member, frames = pack(rng, data), np.frombuffer(data, np.uint8).reshape(rows, size)
+    assert read(one_member(member, rows), size - 1) is read(one_member(member, rows), size + 1) is None
+    for file in (one_member(member, rows), one_member(member, rows, checked=False)):
+        for _ in range(4):  # The first read checks the whole member, and the others stop early.
+            wanted = rng.integers(rows, size=rng.integers(1, 4))
+            assert read(file, size, wanted) == frames[wanted].tobytes()
+        assert read(file, size, [0, rows]) is None  # No block holds the second.
 
 
 @settings(max_examples=60)
 @given(seed=st.integers(0, 10**6))
-def test_a_damaged_member_is_refused_unless_zlib_finds_it_whole(library, seed):
+def test_a_damaged_member_is_refused_unless_zlib_finds_it_whole(seed):
     rng = np.random.default_rng(seed)
     data = make_bytes(rng, int(rng.integers(1, 6000)))
     member = pack(rng, data)
@@ -86,33 +88,30 @@ def test_a_damaged_member_is_refused_unless_zlib_finds_it_whole(library, seed):
             copy[at] ^= 1 << int(rng.integers(8))
         else:
             copy[at : at + int(rng.integers(len(member)))] = rng.bytes(int(rng.integers(40)))
-        found = read(library, one_member("unused", bytes(copy)), len(data), 0, len(data))
+        found = read(one_member(bytes(copy)), len(data))
         assert found in (None, data)
         with contextlib.suppress(OSError, EOFError, zlib.error):
             assert (gzip.decompress(copy) == data and not copy[3]) <= (found == data)
 
 
-def test_a_file_that_changes_after_it_has_passed_is_refused(library, tmp_path):
+def test_a_file_that_changes_after_it_has_passed_is_refused(tmp_path):
     data, path = make_bytes(np.random.default_rng(0), 5000), tmp_path / "ünï" / "block.gz"
     path.parent.mkdir()
     path.write_bytes(member := compress(data))
-    file = one_member(path, member, in_memory=False)
+    file = one_member(path, rows=10)
     for at in range(10, len(member), 7):
-        assert read(library, file, 5000, 0, 100) == data[:100]
+        assert read(file, 500) == data[:500]
         flip_byte(path, at)
-        assert read(library, file, 5000, 0, 100) is None
+        assert read(file, 500) is None
         flip_byte(path, at)
     path.write_bytes(member[:-1])
-    assert read(library, file, 5000, 0, 100) is None
+    assert read(file, 500) is None
     path.unlink()
-    assert read(library, file, 5000, 0, 100) is None
+    assert read(file, 500) is None
 
 
 @pytest.mark.parametrize("level", [0, 6])
-def test_the_crc_is_zlibs_at_every_length(library, level):
+def test_the_crc_is_zlibs_at_every_length(level):
     data = np.random.default_rng(0).bytes(700)
     for size in range(1, 700):
-        assert (
-            read(library, one_member("unused", gzip.compress(data[:size], level)), size, 0, size)
-            == data[:size]
-        )
+        assert read(one_member(gzip.compress(data[:size], level)), size) == data[:size]

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batch_rl.frames import tiles
-from batch_rl.frames.stacks import stack_ends
+from batch_rl.frames.stacks import stack_each, stack_ends
 from batch_rl.frames.tiles import Cutter, NoRoom, TiledFrames, Tiling
 
 pytestmark = pytest.mark.usefixtures("each_build")
@@ -38,9 +38,9 @@ def test_tiles_lose_nothing_while_tables_come_and_go(shape, dtype, seed):
             assert cuts[-1].numbers.min() >= oldest
     numbers, table = map(np.concatenate, zip(*cuts, strict=True))
     ids = rng.integers(30, size=(7, 5))
-    np.testing.assert_array_equal(
-        TiledFrames(table, numbers, shape, dtype).take(ids), frames[ids], strict=True
-    )
+    found = np.empty_like(frames[ids])
+    TiledFrames(table, numbers, shape, dtype).take(ids, found)
+    np.testing.assert_array_equal(found, frames[ids])
 
 
 def test_noise_is_found_not_to_repeat():
@@ -59,5 +59,7 @@ def test_stacks_go_last(shape, stack, dtype):
     frames = np.random.default_rng(0).integers(256, size=(3, stack + 1, *shape)).astype(dtype)
     for view in (frames, frames[::-1, :stack], frames[:, ::-1], frames[:0]):
         expected = np.moveaxis(np.stack([view[:, :stack], view[:, -stack:]]), 2, -1)
-        for ends in (1, 2):
-            np.testing.assert_array_equal(stack_ends(view, stack, ends), expected[:ends], strict=True)
+        np.testing.assert_array_equal(stack_ends(view, stack), expected, strict=True)
+    both = np.empty((2, *shape, stack), dtype)
+    stack_each(frames[0], both)
+    np.testing.assert_array_equal(both, np.concatenate(stack_ends(frames[:1], stack)))

@@ -16,7 +16,7 @@ from batch_rl.agents.compute import choose_compute
 from batch_rl.agents.learner import Learner
 from batch_rl.agents.policy import Policy
 from batch_rl.config.load import load_config
-from batch_rl.dataset.reader import step_index
+from batch_rl.dataset.reader import selection_of, step_index
 from batch_rl.envs.emulator import Emulator
 from batch_rl.frames.stacks import stack_ends
 
@@ -109,7 +109,7 @@ def test_ten_updates_match_dopamines(full_size_run, path, config_name, loss_type
     rng = np.random.default_rng(0)
     for update in range(1, 11):
         index = step_index(data)
-        last = np.cumsum(index.selection.steps)[update % 3] - 1
+        last = np.cumsum(selection_of(data).steps)[update % 3] - 1
         batch = index.gather(np.append(index.draw(rng, 31), last), 1, 0.99).result()
         batch = batch._replace(reward=rng.integers(-1, 2, 32).astype(np.float32))
         states, next_states = stack_ends(batch.frames, 4)

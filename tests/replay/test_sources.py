@@ -113,7 +113,7 @@ def test_a_restored_replay_gives_a_new_step_the_highest_priority_yet_seen():
         episode.add_step(tick, 1.0, np.int16([0, tick + 1]))
     for losses in ([4, 81], [4, 9]):
         give_losses(first, first.draw(np.random.default_rng(0), 1), losses)
-    checkpoint = Checkpoint(Saved(None, {}, first.arrays()), None, Manifest(environment=SPEC, agent="dqn"))
+    checkpoint = Checkpoint(None, Saved(None, first.arrays()), None, Manifest(environment=SPEC, agent="dqn"))
     restored.restore(checkpoint, [episode], 2)
     episode.add_step(2, 1.0, np.int16([0, 3]))
     assert_drawn_in_proportion(restored, [2, 3, 9])

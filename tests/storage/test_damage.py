@@ -91,7 +91,7 @@ def test_damaged_dataset_files(tmp_path, name):
 @pytest.mark.parametrize("field", ["terminal", "add_count", "invalid_range"])
 def test_damaged_files_that_only_verify_reads(tmp_path, field):
     write_toy(tmp_path, [toy_episode(i, 20 + i) for i in range(3)])
-    (shard,) = step_index(open_dataset(tmp_path)).shards
+    shard = step_index(open_dataset(tmp_path)).shards.open(0)
     survives(shard.folder.shard_file(field, 0), lambda: shard.read_array(field), seed=len(field))
 
 

@@ -31,36 +31,40 @@ inline uint32_t CrcByBytes(uint32_t crc, const uint8_t* data, size_t size) {
 }
 
 #if defined(__x86_64__)
-// Carry-less products fold kSpan bytes onto the kSpan that follow, which leaves the CRC as it was. What is
-// left at the end goes byte by byte.
-constexpr size_t kSpan = 128;
-constexpr int64_t kFoldLow = TimesX(1u << 31, 8 * kSpan + 31), kFoldHigh = TimesX(1u << 31, 8 * kSpan - 33);
+// Carry-less products fold `span` bytes onto the `span` that follow, which leaves the CRC as it was.
+constexpr int64_t FoldLow(int span) { return TimesX(1u << 31, 8 * span + 31); }
+constexpr int64_t FoldHigh(int span) { return TimesX(1u << 31, 8 * span - 33); }
 
-#define BATCH_RL_FOLD(name, features, Vec, multiply, ...)                                                  \
+#define BATCH_RL_FOLD(name, span, features, Vec, multiply, ...)                                            \
   __attribute__((target(features))) inline void name(uint8_t* folded, const uint8_t* data, size_t spans) { \
+    constexpr int64_t low = FoldLow(span), high = FoldHigh(span);                                          \
     const Vec factors = {__VA_ARGS__};                                                                     \
-    Vec sums[kSpan / sizeof(Vec)], next;                                                                   \
-    std::memcpy(sums, folded, kSpan);                                                                      \
+    Vec sums[span / sizeof(Vec)], next;                                                                    \
+    std::memcpy(sums, folded, span);                                                                       \
     while (spans--) {                                                                                      \
-      for (Vec & sum : sums) {                                                                             \
+      for (Vec& sum : sums) {                                                                              \
         std::memcpy(&next, data, sizeof next), data += sizeof next;                                        \
         sum = multiply(sum, factors, 0x00) ^ multiply(sum, factors, 0x11) ^ next;                          \
       }                                                                                                    \
     }                                                                                                      \
-    std::memcpy(folded, sums, kSpan);                                                                      \
+    std::memcpy(folded, sums, span);                                                                       \
   }
-BATCH_RL_FOLD(Fold16, "pclmul", __m128i, _mm_clmulepi64_si128, kFoldLow, kFoldHigh)
-BATCH_RL_FOLD(Fold32, "avx2,vpclmulqdq", __m256i, _mm256_clmulepi64_epi128, kFoldLow, kFoldHigh, kFoldLow,
-              kFoldHigh)
+constexpr size_t kLong = 128, kShort = 16;
+BATCH_RL_FOLD(FoldShort, kShort, "pclmul", __m128i, _mm_clmulepi64_si128, low, high)
+BATCH_RL_FOLD(FoldLong, kLong, "pclmul", __m128i, _mm_clmulepi64_si128, low, high)
+BATCH_RL_FOLD(FoldLongWide, kLong, "avx2,vpclmulqdq", __m256i, _mm256_clmulepi64_epi128, low, high, low, high)
 
+// Folds long spans, and then short ones. What is left at the end goes byte by byte.
 inline uint32_t Crc32(const uint8_t* data, size_t size) {
-  if (size < kSpan || !__builtin_cpu_supports("pclmul")) return ~CrcByBytes(~0u, data, size);
-  uint8_t folded[kSpan];
-  std::memcpy(folded, data, kSpan);
+  if (size < kLong || !__builtin_cpu_supports("pclmul")) return ~CrcByBytes(~0u, data, size);
+  uint8_t folded[kLong];
+  std::memcpy(folded, data, kLong);
   for (int i = 0; i < 4; ++i) folded[i] ^= 0xff;  // The CRC begins as all ones.
   const bool wide = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("vpclmulqdq");
-  (wide ? Fold32 : Fold16)(folded, data + kSpan, size / kSpan - 1);
-  return ~CrcByBytes(CrcByBytes(0, folded, kSpan), data + size - size % kSpan, size % kSpan);
+  (wide ? FoldLongWide : FoldLong)(folded, data + kLong, size / kLong - 1);
+  FoldShort(folded, folded + kShort, kLong / kShort - 1);
+  FoldShort(folded, data + size - size % kLong, size % kLong / kShort);
+  return ~CrcByBytes(CrcByBytes(0, folded, kShort), data + size - size % kShort, size % kShort);
 }
 #else
 inline uint32_t Crc32(const uint8_t* data, size_t size) {

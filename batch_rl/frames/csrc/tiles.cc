@@ -7,7 +7,8 @@
 
 namespace {
 
-constexpr int64_t kSide = 12;  // bytes across a tile, and its most lines
+constexpr int64_t kSide = 12;    // bytes across a tile, and its most lines
+constexpr int64_t kVector = 16;  // bytes that one move can copy
 
 struct Tiling {
   int64_t height, width;  // of a frame, in lines and bytes
@@ -16,12 +17,13 @@ struct Tiling {
   int64_t tile_bytes() const { return tile_height * kSide; }
   int64_t tiles() const { return (height + tile_height - 1) / tile_height * ((width + kSide - 1) / kSide); }
 
-  // Calls visit(offset in the frame, lines, bytes per line) for each tile. Those at the edges may be cut off.
+  // Calls visit(offset in the frame, lines, bytes up to the frame's right edge) for each tile. Those at the
+  // edges may be cut off.
   template <typename Visit>
   __attribute__((always_inline)) void ForEachTile(const Visit& visit) const {
     for (int64_t y = 0; y < height; y += tile_height) {
       for (int64_t x = 0; x < width; x += kSide) {
-        visit(y * width + x, std::min(tile_height, height - y), std::min(kSide, width - x));
+        visit(y * width + x, std::min(tile_height, height - y), width - x);
       }
     }
   }
@@ -69,7 +71,8 @@ BATCH_RL_EXPORT int64_t cut_tiles(const Tiling* shape, Table* table, const uint8
   const Tiling tiling = *shape;
   const int64_t tile_bytes = tiling.tile_bytes(), per_frame = tiling.tiles();
   for (int64_t n = 0; n < count; ++n, frames += tiling.height * tiling.width) {
-    tiling.ForEachTile([&](int64_t offset, int64_t lines, int64_t bytes) {
+    tiling.ForEachTile([&](int64_t offset, int64_t lines, int64_t to_edge) {
+      const int64_t bytes = std::min(kSide, to_edge);
       uint8_t* tile = table->tiles + table->count * tile_bytes;
       if (lines * bytes < tile_bytes) std::memset(tile, 0, tile_bytes);
       CopyLines(tile, kSide, frames + offset, tiling.width, lines, bytes);
@@ -88,11 +91,21 @@ BATCH_RL_EXPORT int64_t join_tiles(const Tiling* shape, const uint8_t* tiles, co
   const int64_t tile_bytes = tiling.tile_bytes(), per_frame = tiling.tiles();
   for (int64_t n = 0; n < count; ++n, frames += tiling.height * tiling.width) {
     const int64_t ahead = n + 1 < count ? per_frame : 0;
-    tiling.ForEachTile([&](int64_t offset, int64_t lines, int64_t bytes) {
-      // The tiles lie all over a large table, so those of the next frame are requested early.
-      const uint8_t* next = tiles + numbers[ahead] * tile_bytes;
-      for (const int64_t at : {int64_t{0}, tile_bytes / 2, tile_bytes - 1}) __builtin_prefetch(next + at);
-      CopyLines(frames + offset, tiling.width, tiles + *numbers++ * tile_bytes, kSide, lines, bytes);
+    const uint8_t* next_frame = frames + tiling.height * tiling.width;
+    tiling.ForEachTile([&](int64_t offset, int64_t lines, int64_t to_edge) {
+      // The tiles lie all over a large table, so the next frame's are requested early, as is its place.
+      const uint8_t *tile = tiles + *numbers * tile_bytes, *next = tiles + numbers[ahead] * tile_bytes;
+      for (const int64_t at : {int64_t{0}, tile_bytes / 2, tile_bytes - 1}) {
+        __builtin_prefetch(next + at), __builtin_prefetch(next_frame + at, 1);
+      }
+      ++numbers, next_frame += tile_bytes;
+      uint8_t* to = frames + offset;
+      if (lines < kSide || to_edge < kVector) {
+        return CopyLines(to, tiling.width, tile, kSide, lines, std::min(kSide, to_edge));
+      }
+      // The next tile overwrites the bytes that are too many. The last line has none to read after it.
+      for (int i = 1; i < kSide; ++i, to += tiling.width, tile += kSide) std::memcpy(to, tile, kVector);
+      std::memcpy(to, tile, kSide);
     });
   }
   return 0;

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from batch_rl.errors import UserError
+from batch_rl.sampling.index import Ranges
+from batch_rl.sampling.shards import Shards
 from batch_rl.system.arrays import Array
 
 _MILLION = 1_000_000
@@ -39,6 +41,11 @@ class Selection(NamedTuple):
     def take(self, rows: Array) -> "Selection":
         return Selection(*(column[rows] for column in self))
 
+    def ranges(self, game: int = 0, first_shard: int = 0) -> Ranges:
+        """Returns these steps for an index, in which they belong to `game` and their shards begin at `first_shard`."""
+        columns = np.full(len(self.run), game), self.shard + first_shard, self.episode, self.start, self.stop
+        return Ranges(*(column.astype(np.int32) for column in columns))
+
 
 Select = Callable[[Selection, np.random.Generator], Selection]
 
@@ -52,6 +59,25 @@ class Rule(NamedTuple):
 
 def concatenate(parts: Sequence[Selection]) -> Selection:
     return Selection(*(np.concatenate(columns) for columns in zip(*parts, strict=True)))
+
+
+def all_episodes(shards: Shards) -> Selection:
+    parts = []
+    for position, info in enumerate(shards.infos):
+        table, zeros = shards.open(position).table, np.zeros(info.episodes, np.int32)
+        parts.append(
+            Selection(
+                run=zeros + shards.run_of.item(position),
+                shard=zeros + position,
+                shard_index=zeros + info.index,
+                episode=np.arange(info.episodes, dtype=np.int32),
+                start=zeros,
+                stop=table.length,
+                stream_row=info.first_row + table.first_row,
+                raw_return=table.raw_return,
+            )
+        )
+    return concatenate(parts)
 
 
 def parse_subset(text: str) -> list[Rule]:
