@@ -136,7 +136,7 @@ def run(flags: argparse.Namespace) -> int:
     elif not slurm:
         return launch.run_here()
     elif launch.todo:
-        arrays = launch.submit(slurm)
+        arrays = launch.submission(slurm).submit()
         say(
             f"Submitted Slurm job{'s' if len(arrays) > 1 else ''} {', '.join(arrays)}. "
             f"To follow the runs: batch-rl status {shlex.quote(str(launch.root))}"

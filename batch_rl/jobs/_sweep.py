@@ -1,12 +1,14 @@
 """Expands `--sweep` flags into one request for each combination of values, each in a folder named for them."""
 
 import dataclasses
+import functools
 import itertools
 import math
 import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from batch_rl import agents
 from batch_rl.errors import UserError
@@ -23,8 +25,13 @@ _NUMBER = re.compile(r"-?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?")
 Setting = tuple[str, str]  # A name and one of its values, as typed.
 
 
-def combinations(request: Request) -> dict[str, Request]:
-    """Returns a request for each combination, keyed by its folder's name. With no sweep, the one key is ""."""
+class Combination(NamedTuple):
+    label: str  # The name of its folder. It is empty in a launch that has no sweep.
+    request: Request
+    stand_in: str  # The label of the combination whose agent is built and checked for this one.
+
+
+def combinations(request: Request) -> list[Combination]:
     axes = [_axis(text) for text in request.sweep]
     if len({axis[0][0] for axis in axes}) < len(axes):
         raise UserError("Two --sweep flags name the same setting. Put all of its values in one, with commas.")
@@ -37,45 +44,38 @@ def combinations(request: Request) -> dict[str, Request]:
             f"--subset and a sweep of subsets contradict each other. For subsets within {request.subset}, write "
             f"--sweep=subset={request.subset}+10%,{request.subset}+50%."
         )
-    requests: dict[str, Request] = {}
+    stand_ins = {setting: stand_in for axis in axes for setting, stand_in in _stand_ins(axis).items()}
+    found: dict[str, Combination] = {}
     for settings in itertools.product(*axes):
         label = _folder_name(settings)
-        if label in requests:
+        if label in found:
             raise UserError(f"Two values of the sweep would share the folder {label}. Rename or drop one.")
         if len(os.fsencode(label)) > _MAX_NAME_BYTES:
             raise UserError(
                 f"{label[:60]}... is too long for a folder's name. Sweep gin files of these settings."
             )
-        one = dataclasses.replace(request, root=str(full_path(request.root) / label), sweep=())
-        for name, value in settings:
-            if name == "subset":
-                one = dataclasses.replace(one, subset=value)
-            elif name == "gin_files":
-                place = len(one.gin_files) if one.sweep_after is None else one.sweep_after
-                one = dataclasses.replace(
-                    one, gin_files=[*one.gin_files[:place], value, *one.gin_files[place:]]
-                )
-            else:
-                one = dataclasses.replace(one, gin_bindings=[*one.gin_bindings, f"{name}={value}"])
-        requests[label] = one
-    return requests
+        own = dataclasses.replace(request, root=str(full_path(request.root) / label), sweep=())
+        stand_in = _folder_name(stand_ins.get(setting, setting) for setting in settings)
+        found[label] = Combination(label, functools.reduce(_with_setting, settings, own), stand_in)
+    return list(found.values())
 
 
-def stand_ins(request: Request) -> dict[str, str]:
-    """Maps each combination's folder name to that of the combination whose agent is built and checked for it.
+def _with_setting(request: Request, setting: Setting) -> Request:
+    (name, value), files = setting, request.gin_files
+    if name == "subset":
+        return dataclasses.replace(request, subset=value)
+    if name == "gin_files":
+        place = len(files) if request.sweep_after is None else request.sweep_after
+        return dataclasses.replace(request, gin_files=[*files[:place], value, *files[place:]])
+    return dataclasses.replace(request, gin_bindings=[*request.gin_bindings, f"{name}={value}"])
+
+
+def _stand_ins(axis: list[Setting]) -> dict[Setting, Setting]:
+    """Maps each value that needs no agent of its own to the one whose agent is checked for it.
 
     Building an agent takes about half a second. A number that shapes no weights can only be too small or too large,
     so it is enough to build the agents at both ends of its range. A subset changes no agent at all.
     """
-    axes = [_axis(text) for text in request.sweep]
-    checked = {setting: stand_in for axis in axes for setting, stand_in in _stand_ins(axis).items()}
-    return {
-        _folder_name(settings): _folder_name(checked.get(setting, setting) for setting in settings)
-        for settings in itertools.product(*axes)
-    }
-
-
-def _stand_ins(axis: list[Setting]) -> dict[Setting, Setting]:
     owner = axis[0][0].partition(".")[0]
     if axis[0][0] in _SUBSET:
         return dict.fromkeys(axis, axis[0])

@@ -26,12 +26,14 @@ class Request:
     max_retries: int
     trust: bool = False
     sweep: Sequence[str] = ()
-    sweep_after: int | None = (
-        None  # How many --gin_files were typed before a sweep of gin files. None is all.
-    )
+    sweep_after: int | None = None  # How many --gin_files were typed before a sweep of those. None is all.
     init_root: str | None = None
     online: bool = False
     wandb: bool | str = False
+
+    @property
+    def offline(self) -> bool:
+        return bool(self.replay_root) and not self.online
 
 
 def parse_seeds(text: str) -> list[int]:

@@ -2,14 +2,13 @@
 
 import dataclasses
 import re
-from typing import Any
 
+from batch_rl.runs.short_paths import GIN_STRING
 from batch_rl.storage.manifest import Manifest
 from batch_rl.storage.records import from_fields, to_fields
 
 REMOVED = "a path, left out"
 
-_QUOTED = re.compile(r"""(['"])(?:\\.|(?!\1).)*\1""")  # A string in a gin value.
 # A folder's name may have spaces, so a path is taken to reach to the end of its text or its quotes.
 _ABSOLUTE = re.compile(r"""(?<![\w.)\]])(?:~\w*/|/(?=[\w.]))[^'"\n]*""")
 
@@ -21,7 +20,7 @@ def without_absolute_paths(text: str) -> str:
 def anonymous_manifest(manifest: Manifest) -> Manifest:
     """Returns the manifest without paths. Checksums still identify any policy or data that the run used."""
     return dataclasses.replace(
-        from_fields(_record(to_fields(manifest)), Manifest),
+        from_fields(_without_paths(to_fields(manifest)), Manifest),
         environment=manifest.environment,
         settings={name: _setting(name, value) for name, value in manifest.settings.items()},
     )
@@ -30,16 +29,16 @@ def anonymous_manifest(manifest: Manifest) -> Manifest:
 def _setting(name: str, value: str) -> str:
     if name == "Runner.behaviour_policy" and value != "None":
         return repr(REMOVED)
-    return value if name == "Environment.gym_id" else _QUOTED.sub(_unless_path, value)
+    return value if name == "Environment.gym_id" else GIN_STRING.sub(_unless_path, value)
 
 
 def _unless_path(text: re.Match[str]) -> str:
     return repr(REMOVED) if re.search(r"[/\\~]", text[0]) else text[0]
 
 
-def _record(value: Any) -> Any:
+def _without_paths(value: object) -> object:
     if isinstance(value, dict):
-        return {key: REMOVED if key == "path" else _record(entry) for key, entry in value.items()}
+        return {key: REMOVED if key == "path" else _without_paths(entry) for key, entry in value.items()}
     if isinstance(value, tuple):
-        return [_record(entry) for entry in value]
+        return [_without_paths(entry) for entry in value]
     return without_absolute_paths(value) if isinstance(value, str) else value

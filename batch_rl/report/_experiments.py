@@ -9,9 +9,9 @@ import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from batch_rl.report._labels import Facts, labels_for, natural_order, varying
+from batch_rl.report._labels import labels_for, natural_order
 from batch_rl.report._runs import RunSummary, group_by, sticky_word
-from batch_rl.runs.experiment import experiment_settings
+from batch_rl.runs.experiment import Facts, experiment_settings, varying
 from batch_rl.storage.manifest import Manifest
 from batch_rl.storage.migrations import is_of_an_earlier_release
 from batch_rl.storage.provenance import FirstWeights, Original, Player

@@ -7,20 +7,13 @@ from anyascii import anyascii
 
 from batch_rl.console.wording import plain
 from batch_rl.report._runs import group_by
-
-Facts = dict[str, str]  # What the runs of an experiment have in common, by name.
+from batch_rl.runs.experiment import Facts, varying
 
 # An agent's name says nothing of these, so a label has them wherever they vary.
 _CONDITIONS = ("subset", "data", "played by", "sticky actions", "fine-tuned", "derived")
 # When many settings differ, these say the most.
 _TELLING = ("Agent.network", "Agent.loss", "Agent.torso", "Optimizer.name")
 _FEW = 3  # If no more settings than this differ, a label has them all.
-
-
-def varying(facts: Sequence[Facts]) -> list[str]:
-    """The names of the facts that are not the same in all."""
-    names = dict.fromkeys(name for one in facts for name in one)
-    return [name for name in names if len({one.get(name) for one in facts}) > 1]
 
 
 def labels_for(experiments: Sequence[Facts]) -> list[str]:

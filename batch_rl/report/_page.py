@@ -16,9 +16,9 @@ from batch_rl.report import _charts, _tables
 from batch_rl.report._comparison import Comparison
 from batch_rl.report._drawing import render
 from batch_rl.report._figures import Plot
-from batch_rl.report._labels import varying
 from batch_rl.report._results import Result
 from batch_rl.report._runs import SAMPLED_SHARDS, RunSummary, read_play
+from batch_rl.runs.experiment import varying
 from batch_rl.runs.short_paths import with_short_paths
 from batch_rl.system.arrays import Array
 

@@ -1,8 +1,10 @@
 """Decides which settings define a run's experiment, and so must not change when the run is resumed."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from batch_rl.storage.manifest import Manifest
+
+Facts = dict[str, str]  # What is known of a run or an experiment, by name.
 
 # These may change when a run is resumed, since they change nothing that is logged or learned. The compute
 # path, precision and determinism change rounding, and are reported with the other changes of platform. The
@@ -34,6 +36,12 @@ def experiment_settings(manifest: Manifest) -> dict[str, str]:
         for key, value in manifest.settings.items()
         if key == _LEARNED_FROM or not key.startswith(_FREE_SETTINGS)
     }
+
+
+def varying(facts: Sequence[Facts]) -> list[str]:
+    """Returns the names of the facts that are not the same in all."""
+    names = dict.fromkeys(name for one in facts for name in one)
+    return [name for name in names if len({one.get(name) for one in facts}) > 1]
 
 
 def fits(manifest: Manifest, settings: Mapping[str, str]) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import PurePath
 
 _HOMES = ("home", "homes", "Users", "users")  # The folders in these are named after people.
-_QUOTED = re.compile(r"""(['"])(?:\\.|(?!\1).)*\1""")  # A string in a gin value.
+GIN_STRING = re.compile(r"""(['"])(?:\\.|(?!\1).)*\1""")  # A string in a gin value.
 # A URL, or a path from the root, a home or a parent folder. It may hold spaces, so it runs to the string's end.
 _PATH = re.compile(r"(?<![\w./~-])(?:\w+://|~[\w.-]*/|\.\./|/(?=\S)).*(?=.$)")
 
@@ -53,7 +53,7 @@ def short_paths(paths: Iterable[str]) -> dict[str, str]:
 
 def paths_in(value: str) -> list[str]:
     """Returns the paths in the strings of a gin value, apart from those below the working directory."""
-    return [path for string in _QUOTED.finditer(value) for path in _PATH.findall(string[0])]
+    return [path for string in GIN_STRING.finditer(value) for path in _PATH.findall(string[0])]
 
 
 def with_short_paths(value: str, short: Mapping[str, str] | None = None) -> str:
@@ -62,4 +62,4 @@ def with_short_paths(value: str, short: Mapping[str, str] | None = None) -> str:
     `short` is the result of `short_paths` on the paths of several values, which then stay distinct.
     """
     names = short_paths(paths_in(value)) if short is None else short
-    return _QUOTED.sub(lambda string: _PATH.sub(lambda path: names[path[0]], string[0]), value)
+    return GIN_STRING.sub(lambda string: _PATH.sub(lambda path: names[path[0]], string[0]), value)

@@ -9,6 +9,7 @@ import pytest
 from helpers import as_flags, cli, digests, run, wait_for
 
 from batch_rl import UserError
+from batch_rl.jobs._frozen import FrozenFiles
 from batch_rl.jobs._job import Job, read_record
 from batch_rl.jobs.slurm.commands import clean_environment, queued_jobs
 from batch_rl.jobs.slurm.options import SlurmOptions, parse_minutes
@@ -67,12 +68,13 @@ def test_the_script_quotes_all_text_but_the_setup_lines(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", "/a b/$c")
     options = SlurmOptions(sbatch=["comment={{ 1 }}; $a", "export=NONE", "hold"], setup=["echo $A && ls"])
     jobs = [Job(name, name, (), 1, 1) for name in "ab"]
-    lines = Submission(tmp_path / "my $data", jobs, options, 1, 0).script.splitlines()
+    root = tmp_path / "my $data"
+    lines = Submission(root, jobs, FrozenFiles(root), options, 1, 0).script.splitlines()
     assert {"#SBATCH --comment='{{ 1 }}; $a'", "#SBATCH --hold", "#SBATCH --array=0-1%2", "echo $A && ls"} < {
         *lines
     }
     assert any(line.startswith("export PYTHONPATH='") and line.endswith("/a b/$c'") for line in lines)
-    assert shlex.split(lines[-1])[-1].startswith(f"{tmp_path}/my $data/.slurm/tasks.")
+    assert shlex.split(lines[-1])[-1].startswith(f"{root}/.launches/tasks.")
 
 
 def launch(root, *flags, steps=400, iterations=4):

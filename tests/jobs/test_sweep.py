@@ -6,7 +6,7 @@ import pytest
 from helpers import BRIEF, as_flags, cli, digests, manifest, wait_for
 
 from batch_rl import UserError
-from batch_rl.jobs import _plan
+from batch_rl.jobs import _draft, _plan
 from batch_rl.jobs._sweep import _split_values
 from batch_rl.jobs.status import RunState, format_table, read_states
 
@@ -35,9 +35,9 @@ def test_each_combination_has_a_folder(launch, capsys):
 
 def test_a_long_sweep_builds_the_agents_at_its_ends_and_plays_once(tmp_path, monkeypatch, capsys):
     built, played = [], []
-    build, play = _plan.build_trainer, _plan.random_play
+    build, play = _plan.build_trainer, _draft.random_play
     monkeypatch.setattr(_plan, "build_trainer", lambda c, *a: built.append(c.agent.gamma) or build(c, *a))
-    monkeypatch.setattr(_plan, "random_play", lambda spec: played.append(spec) or play(spec))
+    monkeypatch.setattr(_draft, "random_play", lambda spec: played.append(spec) or play(spec))
     values = [n / 1000 for n in (*range(950, 1000), *range(900, 950))]
     sweep = f"--sweep=Agent.gamma={','.join(map(str, values))}"
     cli("launch", f"--root={tmp_path}", "--gin_files=configs/cartpole.gin", "--seeds=1", sweep, "--dry_run")

@@ -10,12 +10,13 @@ from pathlib import Path
 
 from batch_rl.console.templates import fill_template
 from batch_rl.errors import UserError
+from batch_rl.jobs._frozen import FrozenFiles
 from batch_rl.jobs._job import Job, read_record, update_record
 from batch_rl.jobs.slurm._task import Task
 from batch_rl.jobs.slurm.commands import ask, max_array_size, queued_jobs
 from batch_rl.jobs.slurm.options import SlurmOptions
 from batch_rl.storage.records import to_fields
-from batch_rl.usercode.modules import same_batch_rl, short_checksum
+from batch_rl.usercode.modules import same_batch_rl
 
 
 def not_queued(jobs: Sequence[Job]) -> list[Job]:
@@ -29,28 +30,28 @@ class Submission:
     """Packs the jobs into as few arrays as the cluster allows. Building it checks them, and writes nothing."""
 
     def __init__(
-        self, root: Path, jobs: Sequence[Job], options: SlurmOptions, num_envs: int, max_retries: int
+        self,
+        root: Path,
+        jobs: Sequence[Job],
+        frozen: FrozenFiles,
+        options: SlurmOptions,
+        num_envs: int,
+        max_retries: int,
     ):
         if not str(root).isprintable() or re.search(r"[%\\'\"]", str(root)):
             raise UserError(
                 f"Slurm cannot log under {str(root)!r}. Choose a --root with no %, quote or backslash in it."
             )
-        self._folder, self._options = root / ".slurm", options
+        self._logs, self._frozen, self._options = root / ".slurm", frozen, options
         self._sbatch = options.for_sbatch(num_envs)
         size, usable = options.runs_per_task, 60 * options.minutes - options.warning_seconds
         tasks = [
             Task(jobs[i : i + size], options.gpus, max_retries, usable) for i in range(0, len(jobs), size)
         ]
         limit = max_array_size()
-        self.arrays: dict[
-            Path, list[Task]
-        ] = {}  # By the file from which each array's nodes read their tasks.
-        self.frozen: dict[Path, str] = {}  # The text of those files, which must be written before `submit`.
-        for first in range(0, len(tasks), limit):
-            array = tasks[first : first + limit]
-            text = json.dumps(to_fields(array))
-            path = self._folder / f"tasks.{short_checksum(text.encode())}.json"
-            self.arrays[path], self.frozen[path] = array, text
+        arrays = (tasks[i : i + limit] for i in range(0, len(tasks), limit))
+        # Each is keyed by the file from which the nodes read its tasks.
+        self.arrays = {frozen.add("tasks", ".json", json.dumps(to_fields(array))): array for array in arrays}
 
     @property
     def script(self) -> str:
@@ -59,14 +60,14 @@ class Submission:
 
     def _script(self, tasks_file: Path, after: str | None = None) -> str:
         count, options = len(self.arrays[tasks_file]), dict(self._sbatch)
-        options["output"] = str(self._folder / f"{'%A_%a' if count > 1 else '%j'}_0_log.out")
+        options["output"] = str(self._logs / f"{'%A_%a' if count > 1 else '%j'}_0_log.out")
         if count > 1:  # One task is an ordinary job, since a cluster may allow no arrays.
             options["array"] = f"0-{count - 1}%{min(count, self._options.max_parallel or count)}"
         if after and self._options.max_parallel:  # Each array has its own cap, so they take turns.
             options["dependency"] = f"afterany:{after}"
         return fill_template(
             "batch_rl.jobs.slurm",
-            "job.sh.j2",
+            "job.sh.jinja",
             shlex.quote,
             options=options,
             exports=same_batch_rl() if "export" in options else {},  # The job may then start without these.
@@ -83,6 +84,12 @@ class Submission:
 
     def submit(self) -> list[str]:
         """Submits the arrays, and returns their ids."""
+        if not shutil.which("sbatch"):
+            raise UserError(
+                "There is no sbatch here. Launch from a Slurm login node, or drop --executor=slurm."
+            )
+        self._frozen.write()
+        self._logs.mkdir(exist_ok=True)
         ids: list[str] = []
         for tasks_file, tasks in self.arrays.items():
             jobs = [job for task in tasks for job in task.jobs]
