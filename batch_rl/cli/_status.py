@@ -5,7 +5,8 @@ import json
 
 from batch_rl.console.output import say
 from batch_rl.console.wording import plain
-from batch_rl.jobs.status import format_table, read_states
+from batch_rl.jobs.status import read_states
+from batch_rl.jobs.status_table import format_table
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -12,7 +12,8 @@ from batch_rl.console.output import say
 from batch_rl.jobs._job import Job
 from batch_rl.jobs._supervisor import Supervisor
 from batch_rl.jobs.resources import Slots
-from batch_rl.jobs.status import format_table, read_state
+from batch_rl.jobs.status import read_state
+from batch_rl.jobs.status_table import format_table
 from batch_rl.system.gpus import Gpus
 from batch_rl.system.signals import stop_on_signals
 

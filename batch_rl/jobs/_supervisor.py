@@ -48,6 +48,8 @@ def _pinned(cores: Sequence[int]) -> Iterator[None]:
 
 
 class Supervisor:
+    """Runs each of `jobs`, as many at a time as `slots` allows."""
+
     def __init__(self, jobs: Sequence[Job], slots: Slots, gpus: Gpus, max_retries: int):
         self._waiting = collections.deque(jobs)
         self._slots, self._gpus, self._max_retries = slots, gpus, max_retries
@@ -108,12 +110,6 @@ class Supervisor:
         gpu_load = collections.Counter(entry.gpu for entry in self._running)
         room = dict(zip(self._gpus.ids, self._gpus.room, strict=False))
         gpu = min(self._gpus.ids, key=lambda name: gpu_load[name] / room.get(name, 1), default=None)
-        environment = {**os.environ, **same_batch_rl(), FROZEN_CODE: job.code, LAUNCHER_PIPE: str(pipe)}
-        environment |= {RUNS_PER_HOST: str(self._slots.parallel), CORES_PER_RUN: str(count)}
-        if gpu is not None:
-            environment.update(CUDA_VISIBLE_DEVICES=gpu, XLA_PYTHON_CLIENT_PREALLOCATE="false")
-        if self._gpus.usable:  # With this set, a job refuses to fall back to the CPU.
-            environment[RUNS_PER_DEVICE] = str(-(-self._slots.parallel // max(1, len(self._gpus.ids))))
         update_record(job.folder, cores=count, error=None)
         self.tries[job] += 1
         try:
@@ -127,13 +123,22 @@ class Supervisor:
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=subprocess.STDOUT,
-                    env=environment,
+                    env=self._environment(job, count, gpu) | {LAUNCHER_PIPE: str(pipe)},
                     pass_fds=(pipe,),
                     start_new_session=True,
                 )
         except OSError as error:
             raise write_failed(job.log, error) from error
         self._running.append(_Running(job, process, cores, gpu, start))
+
+    def _environment(self, job: Job, cores: int, gpu: str | None) -> dict[str, str]:
+        environment = {**os.environ, **same_batch_rl(), FROZEN_CODE: job.code}
+        environment |= {RUNS_PER_HOST: str(self._slots.parallel), CORES_PER_RUN: str(cores)}
+        if gpu is not None:
+            environment.update(CUDA_VISIBLE_DEVICES=gpu, XLA_PYTHON_CLIENT_PREALLOCATE="false")
+        if self._gpus.usable:  # With this set, a job refuses to fall back to the CPU.
+            environment[RUNS_PER_DEVICE] = str(-(-self._slots.parallel // max(1, len(self._gpus.ids))))
+        return environment
 
     def _ended(self, entry: _Running) -> None:
         job, status = entry.job, entry.process.returncode

@@ -30,11 +30,9 @@ def write_files(folder, gamma, mark):
     (folder / "marked.py").write_text(LOSS.format(mark=mark))
 
 
-@pytest.mark.parametrize("executor", ["local", "slurm"])
 @pytest.mark.slow
-def test_files_that_are_edited_while_jobs_wait(tmp_path, executor):
-    if executor == "slurm" and not os.environ.get("BATCH_RL_TEST_SLURM"):
-        pytest.skip("needs the Slurm of scripts/slurm.sh")
+def test_files_that_are_edited_while_jobs_wait(tmp_path):
+    executor = "slurm" if os.environ.get("BATCH_RL_TEST_SLURM") else "local"
     write_files(tmp_path, 0.5, 1.0)
     flags = [
         "--root=data",

@@ -8,7 +8,8 @@ from helpers import BRIEF, as_flags, cli, digests, manifest, wait_for
 from batch_rl import UserError
 from batch_rl.jobs import _draft, _plan
 from batch_rl.jobs._sweep import _split_values
-from batch_rl.jobs.status import RunState, format_table, read_states
+from batch_rl.jobs.status import RunState, read_states
+from batch_rl.jobs.status_table import format_table
 
 
 @pytest.fixture
@@ -88,11 +89,9 @@ def test_a_value_must_suit_every_game_and_dataset(tiny_run, cartpole_run, tmp_pa
     assert not (tmp_path / "runs").exists()
 
 
-@pytest.mark.parametrize("executor", ["local", "slurm"])
 @pytest.mark.slow
-def test_a_new_value_adds_only_its_jobs(launch, tmp_path, capsys, executor):
-    if executor == "slurm" and not os.environ.get("BATCH_RL_TEST_SLURM"):
-        pytest.skip("needs the Slurm of scripts/slurm.sh")
+def test_a_new_value_adds_only_its_jobs(launch, tmp_path, capsys):
+    executor = "slurm" if os.environ.get("BATCH_RL_TEST_SLURM") else "local"
     root = tmp_path / "runs"
 
     def sweep(values):
