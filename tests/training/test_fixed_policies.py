@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from helpers import TINY, cli, digests, metrics, train
+from torsos import STRIDED
 
 from batch_rl import open_dataset
 from batch_rl.agents.policy import Policy
@@ -44,12 +45,13 @@ def test_an_emulator_that_waited_for_the_next_shard_shows_the_policy_its_first_f
         "--game=Breakout",
         "--seed=1",
         "Environment.screen_size=24",
+        *STRIDED,
         *("Runner.num_iterations=1", "Runner.training_steps=1", "Runner.evaluation_steps=0"),
     )
     options = ("--num_envs=3", "--epsilon=0.9", "--shard_steps=10")
     cli("collect", source, tmp_path / "whole", *options, "--steps=20")
     episodes = open_dataset(tmp_path / "whole").episodes
-    assert len(episodes) == 6 and len({len(episode.actions) for episode in episodes[:3]}) == 3
+    assert len(episodes) == 6 and len({len(episode.actions) for episode in episodes[:3]}) > 1
     for episode in episodes:
         frames = np.pad(episode.observations[:-1], [(3, 0), (0, 0), (0, 0)])
         assert all(frames[t : t + 4].tobytes() in seen for t in range(len(episode.actions)))

@@ -14,6 +14,7 @@ from helpers import (
     train_offline,
     write_toy,
 )
+from torsos import STRIDED
 
 import batch_rl
 from batch_rl import UserError
@@ -39,6 +40,8 @@ def test_offline_agents_clearly_beat_random_play_on_cartpole(skilled_run, tmp_pa
         "Optimizer.name='adam'",
         "Optimizer.learning_rate=1e-3",
         "Agent.bootstrap_on_timeout=True",
+        # The accelerator path makes many updates in one call, and so takes a fraction of the time.
+        f"Runner.compute_path={'auto' if agent == 'dqn' else 'accelerator'}",
     )
     train_offline(
         tmp_path, skilled_run, *options, SMALL_HEADS.get(agent, "Runner.seed=0"), config=f"{agent}.gin"
@@ -52,7 +55,7 @@ def test_offline_agents_clearly_beat_random_play_on_cartpole(skilled_run, tmp_pa
 
 @pytest.mark.slow
 def test_resume_is_exact_even_if_the_data_has_moved_and_grown(atari_run, tmp_path, capsys):
-    options = (*BRIEF, "MultiHeadNetwork.num_heads=3", "--subset=50%")
+    options = (*BRIEF, *STRIDED, "MultiHeadNetwork.num_heads=3", "--subset=50%")
     whole = train_offline(tmp_path / "whole", atari_run, *options, config="rem.gin")
     assert "(subset 50%), 5 episodes" in capsys.readouterr().out
     train_offline(tmp_path / "parts", atari_run, *options, "Runner.num_iterations=1", config="rem.gin")
@@ -73,9 +76,15 @@ def test_resume_is_exact_even_if_the_data_has_moved_and_grown(atari_run, tmp_pat
 @pytest.mark.slow
 def test_evaluation_takes_its_settings_from_the_data(tmp_path, capsys):
     data = train(
-        tmp_path / "data", *SMALL_ATARI, "--game=Pong", "--nosticky_actions", "Runner.num_iterations=1"
+        tmp_path / "data",
+        *SMALL_ATARI,
+        *STRIDED,
+        "--game=Pong",
+        "--nosticky_actions",
+        "Runner.num_iterations=1",
     )
     options = (
+        *STRIDED,
         "Runner.num_iterations=1",
         "Runner.training_steps=0",
         "Runner.evaluation_steps=100",
@@ -130,7 +139,7 @@ def test_mixed_games_say_which_is_played_and_scale_by_it_alone(tmp_path, capsys)
                 observations=np.ones((6, 24, 24), np.uint8), actions=[0] * 5, rewards=[reward] * 5
             )
     options = (f"--replay_dir={tmp_path}/Seaquest", "OfflineData.allow_mixed=True", "Runner.num_iterations=1")
-    train_offline(tmp_path / "run", tmp_path / "Boxing", *BRIEF, *options)
+    train_offline(tmp_path / "run", tmp_path / "Boxing", *BRIEF, *STRIDED, *options)
     assert "The agent is evaluated in Boxing" in capsys.readouterr().out
     cli("report", tmp_path / "run", f"--output={tmp_path}/page.html", f"--csv={tmp_path}/table.csv")
     with (tmp_path / "table.csv").open(newline="") as file:

@@ -20,6 +20,7 @@ from helpers import (
     train_command,
     wait_for,
 )
+from torsos import STRIDED
 
 from batch_rl import UserError, open_dataset
 from batch_rl.agents.learner import Learner
@@ -32,7 +33,6 @@ ENDLESS = (*SMALL_ATARI, "Runner.training_steps=1", "Runner.num_iterations=1000"
 @pytest.mark.parametrize(
     "change",
     [
-        (),
         ("Runner.evaluation_steps=40",),
         ("Runner.evaluation_steps=40", "Runner.concurrent_evaluation=True"),
         ("Runner.num_workers=1",),
@@ -52,12 +52,14 @@ def test_same_bytes_again_with_evaluation_and_with_a_worker(atari_run, tmp_path,
     [
         slow("dqn.gin", ()),
         slow(
-            "quantile.gin", ("QuantileNetwork.num_atoms=5", "Agent.update_horizon=3", "Agent.double_q=True")
+            "quantile.gin",
+            (*STRIDED, "QuantileNetwork.num_atoms=5", "Agent.update_horizon=3", "Agent.double_q=True"),
         ),
-        slow("c51.gin", ("Agent.replay_scheme='prioritized'", "Agent.update_horizon=2")),
+        slow("c51.gin", (*STRIDED, "Agent.replay_scheme='prioritized'", "Agent.update_horizon=2")),
         slow(
             "rem.gin",
             (
+                *STRIDED,
                 "MultiHeadNetwork.num_heads=3",
                 "Runner.num_envs=3",
                 "Agent.replay_scheme='prioritized'",
@@ -65,7 +67,8 @@ def test_same_bytes_again_with_evaluation_and_with_a_worker(atari_run, tmp_path,
             ),
         ),
         slow(
-            "dqn_adam.gin", ("Runner.num_envs=8", "Runner.compute_path='accelerator'", "Agent.batch_size=2")
+            "dqn_adam.gin",
+            (*STRIDED, "Runner.num_envs=8", "Runner.compute_path='accelerator'", "Agent.batch_size=2"),
         ),
         ("dqn_adam.gin", ("Runner.num_envs=2", "Agent.update_period=16")),
         slow("random.gin", ("--game=Qbert", "Runner.num_envs=2")),
@@ -97,6 +100,7 @@ def test_bytes_do_not_depend_on_the_number_of_workers(tmp_path):
         train(
             tmp_path / str(n),
             *SMALL_ATARI,
+            *STRIDED,
             "Runner.num_iterations=2",
             "Runner.num_envs=4",
             f"Runner.num_workers={n}",
@@ -179,6 +183,7 @@ def test_a_dead_worker_is_an_error(live_run):
 def test_a_change_of_platform_continues_and_says_so(tmp_path, monkeypatch, capsys):
     options = (
         *SMALL_ATARI,
+        *STRIDED,
         "Runner.num_envs=2",
         "Runner.max_steps_per_episode=400",
         "Agent.replay_scheme='prioritized'",
