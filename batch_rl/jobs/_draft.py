@@ -56,7 +56,7 @@ class Findings:
 
 @dataclass
 class Draft:
-    """A job before it is checked. Each property reads the disk once, and may raise a UserError."""
+    """A job before it is checked. Its properties read the disk when first asked, and may raise a UserError."""
 
     request: Request
     game: Game
@@ -108,7 +108,7 @@ class Draft:
         return self.findings.runs(self.data)
 
     def describe_subset(self) -> str:
-        """Also checks the subset, since `shards:0-9`, say, may fit one game's data but not another's."""
+        """Returns the subset's size in words. That checks it too: `shards:0-9` may fit only some games' data."""
         wanted = self.config.data
         return self.findings.subset(self.data, wanted.subset, wanted.allow_mixed, self.config.runner.seed)
 
@@ -187,8 +187,9 @@ class Draft:
             *(f"--gin_bindings={binding}" for binding in request.gin_bindings),
             *_flags(agent_name=request.agent_name, subset=request.subset, game=self.game.typed),
         ]
-        sticky = {None: (), True: ("--sticky_actions",), False: ("--nosticky_actions",)}
-        return self._command(flags) + sticky[request.sticky_actions]
+        if request.sticky_actions is None:
+            return self._command(flags)
+        return (*self._command(flags), "--sticky_actions" if request.sticky_actions else "--nosticky_actions")
 
 
 def _flags(**values: object) -> list[str]:

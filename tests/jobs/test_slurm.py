@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import time
 
 import psutil
@@ -11,6 +12,7 @@ from helpers import as_flags, cli, digests, run, wait_for
 from batch_rl import UserError
 from batch_rl.jobs._frozen import FrozenFiles
 from batch_rl.jobs._job import Job, read_record
+from batch_rl.jobs.slurm._task import Task
 from batch_rl.jobs.slurm.commands import clean_environment, queued_jobs
 from batch_rl.jobs.slurm.options import SlurmOptions, parse_minutes
 from batch_rl.jobs.slurm.submission import Submission
@@ -75,6 +77,18 @@ def test_the_script_quotes_all_text_but_the_setup_lines(tmp_path, monkeypatch):
     }
     assert any(line.startswith("export PYTHONPATH='") and line.endswith("/a b/$c'") for line in lines)
     assert shlex.split(lines[-1])[-1].startswith(f"{root}/.launches/tasks.")
+
+
+@pytest.mark.parametrize(("restarts", "is_run"), [("", True), ("1", False)])
+def test_a_task_skips_a_run_that_looks_finished_only_once_it_is_requeued(
+    tiny_run, tmp_path, monkeypatch, restarts, is_run
+):
+    monkeypatch.setenv("SLURM_RESTART_COUNT", restarts)
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    job = Job("", str(shutil.copytree(tiny_run, tmp_path / "run")), ("true",), 5, 40)
+    assert read_state(job.folder, "").state == "finished"
+    Task([job], gpus=0, max_retries=0, usable_seconds=60)._supervise()
+    assert job.log.exists() == is_run
 
 
 def launch(root, *flags, steps=400, iterations=4):

@@ -51,7 +51,9 @@ class Task:
 
     def _supervise(self) -> None:
         slots = Slots(len(self.jobs), max(1, usable_cores() // len(self.jobs)))
-        gpus, jobs, failed = self._find_gpus(), self._unfinished(), False
+        # At first the launch knows better than a run's state, which is "finished" also with a checkpoint to redo.
+        jobs = self._unfinished() if os.environ.get("SLURM_RESTART_COUNT") else self.jobs
+        gpus, failed = self._find_gpus(), False
         while jobs:
             supervisor = Supervisor(jobs, slots, gpus, self.max_retries)
             supervisor.run()
