@@ -38,6 +38,6 @@ arm64() { qemu-aarch64 -L "$work/root" "$work/root/usr/bin/python3" "$@"; }
 # The tests would skip what was not built.
 arm64 -c 'from batch_rl import frames, kernels; import batch_rl.frames.native, batch_rl.kernels.native
 assert frames.native.library() and kernels.native.load().instruction_sets == ["portable"]'
-[ $# -gt 0 ] || set -- tests/frames tests/kernels/test_{acting,fused,torso}.py
+[ $# -gt 0 ] || set -- tests/frames tests/sampling/test_steps.py tests/kernels/test_{acting,fused,torso}.py
 # Under qemu a test cannot start another Python. The other two that are left out would take half an hour.
 arm64 -m pytest -k "not number_of_threads and not fuses_only_where and not idle_rows" "$@"

@@ -18,5 +18,5 @@ CC=$compiler CXX=$compiler "$python" setup.py --quiet egg_info build_ext --inpla
 others="xla_path or take_xla or initial_parameters or plain- or resizing"
 others+=" or (fuses_only and not (twice or sizes or stopped))"
 others+=" or (test_frames_are_those and not (Riverraid or Breakout or Pong or Qbert or Seaquest))"
-[ $# -gt 0 ] || set -- tests/kernels tests/frames -k "not ($others)"
+[ $# -gt 0 ] || set -- tests/kernels tests/frames tests/sampling/test_steps.py -k "not ($others)"
 "$python" -m pytest "$@"

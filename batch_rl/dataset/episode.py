@@ -33,10 +33,8 @@ class Episode:
     @cached_property
     def observations(self) -> Array:
         """The unstacked frames, from the first to the one after the last action, as (T + 1, *frame)."""
-        numbers = self._steps.start + self._stored.spec.stack_size - 1 + np.arange(len(self) + 1)
-        return self._store.fetch(
-            np.array([self._shard]), np.array([self._stored.number]), numbers[None]
-        ).result()[0]
+        first = self._steps.start + self._stored.spec.stack_size - 1
+        return self._store.rows(self._shard, self._stored, first, len(self) + 1)
 
     @property
     def actions(self) -> Array:

@@ -6,7 +6,7 @@ import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -258,9 +258,10 @@ def _draws(games: Games, count: int, seed: Seed, weights: Weights) -> Iterator[A
     return (index.draw(rng, count, shares) for _ in itertools.count())
 
 
-def game_shares(games: Games, weights: Any) -> Array:
+def game_shares(games: Games, weights: Weights) -> Array:
     """Returns each game's chance of being drawn, given the `weights` of `Games.batches`."""
-    names, given = games.names, weights
+    names = games.names
+    given: object = weights
     if isinstance(weights, str):
         given = {"size": game_index(games).game_sizes, "equal": [1] * len(names)}.get(weights.lower())
     elif isinstance(weights, Mapping):

@@ -6,7 +6,7 @@ version of this module is `BlockEpisode.take`, which inflates whole blocks with 
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -54,16 +54,16 @@ class BlockRead:
 
     def __init__(self, files: Sequence[BlockFile], episodes: Array, rows: Array, out: Array):
         self._files = files  # Kept alive, since the struct has only their addresses.
-        self._done = np.zeros(rows.shape, np.bool_)
+        self._unread = np.zeros(len(rows), np.bool_)
         sizes = out.nbytes // rows.size, rows.shape[1]
-        self._struct = native.Struct(*sizes, native.addresses(files), episodes, rows, out, self._done)
+        self._struct = native.Struct(*sizes, native.addresses(files), episodes, rows, out, self._unread)
 
-    def run(self, start: int, stop: int) -> list[tuple[int, Array]]:
-        """Reads the windows from `start` up to `stop`. Returns each that is unfinished, with a mask of what it lacks.
+    def run(self, start: int, stop: int) -> Iterable[int]:
+        """Reads the windows from `start` up to `stop`, and returns those that it could not read.
 
-        A frame is left out if no block holds it, if its block is unreadable or damaged, or if there is no native code.
+        Those have a frame that no block holds, or a block that is unreadable or damaged.
         """
-        if (library := native.library()) and library.read_frames(self._struct.address, start, stop):
-            return []
-        done = self._done[start:stop]
-        return [(start + i, ~done[i]) for i in np.flatnonzero(~done.all(axis=1)).tolist()]
+        library = native.library()
+        if not library or (unread := library.read_windows(self._struct.address, start, stop)) < 0:
+            return range(start, stop)
+        return (start + np.flatnonzero(self._unread[start:stop])).tolist() if unread else ()

@@ -18,7 +18,7 @@ _ROOT = Path(__file__).parents[2]  # A clone, or site-packages.
 _FUNCTIONS = {
     "take_screen": 2,
     "shrink_screens": 1,
-    "read_frames": 3,
+    "read_windows": 3,
     "read_steps": 5,
     "stack_windows": 7,
     "cut_tiles": 5,

@@ -19,8 +19,8 @@ def stack_ends(windows: Array, stack: int) -> tuple[Array, Array]:
         layout = count, width, stack, math.prod(shape)
         library.stack_windows(native.address(windows), *layout, native.address(firsts), native.address(lasts))
     else:
-        firsts[:] = np.moveaxis(windows[:, :stack], 1, -1)
-        lasts[:] = np.moveaxis(windows[:, -stack:], 1, -1)
+        for plane in range(stack):  # Numpy takes twice as long to copy all the planes at once.
+            firsts[..., plane], lasts[..., plane] = windows[:, plane], windows[:, plane - stack]
     return firsts, lasts
 
 
@@ -35,4 +35,5 @@ def stack_each(frames: Array, out: Array) -> None:
             native.address(frames), count, 1, stack, math.prod(shape), native.address(out), 0
         )
     else:
-        out[:] = np.lib.stride_tricks.sliding_window_view(frames, stack, axis=0)[:count]
+        for plane in range(stack):
+            out[..., plane] = frames[plane : plane + count]

@@ -6,7 +6,8 @@ row of `numbers`, which are the indices of its tiles.
 
 import functools
 import os
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,8 @@ from batch_rl.storage.manifest import EnvironmentSpec
 from batch_rl.system.arrays import Array
 from batch_rl.system.gpus import RUNS_PER_DEVICE
 from batch_rl.system.machine import spare_memory
+
+_Arrays = TypeVar("_Arrays")
 
 _FIRST_TILES = 1 << 18  # The ring of tiles starts with this many, and doubles as needed.
 # Every write has this size, so that one compiled call makes them all.
@@ -107,7 +110,7 @@ class DeviceRing(DeviceFrames):
         return _allocated(lambda: jnp.concatenate([ring, ring]))
 
 
-def _allocated(allocate: Any) -> Any:
+def _allocated(allocate: Callable[[], _Arrays]) -> _Arrays:
     """Calls `allocate`. Raises NoRoom if memory runs out, as it can if another process has taken some."""
     try:
         return jax.block_until_ready(allocate())
@@ -118,7 +121,7 @@ def _allocated(allocate: Any) -> Any:
 
 
 @functools.cache  # Returning the same function object for a shape lets JAX reuse its compiled code.
-def _taker(shape: tuple[int, ...]) -> Any:
+def _taker(shape: tuple[int, ...]) -> Callable[[jax.Array, jax.Array, jax.Array], jax.Array]:
     def take(tiles: jax.Array, numbers: jax.Array, ids: jax.Array) -> jax.Array:
         found = tiles[numbers[ids.ravel() % np.uint32(len(numbers))] % np.uint32(len(tiles))]
         return Tiling.of(shape, np.uint8).assemble(found).reshape(*ids.shape, *shape)

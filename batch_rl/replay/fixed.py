@@ -12,7 +12,7 @@ from batch_rl.dataset.reader import Dataset, step_index
 from batch_rl.frames.tiles import NoRoom
 from batch_rl.replay.device import DeviceFrames, check_images, streaming_note
 from batch_rl.replay.source import Draw
-from batch_rl.sampling.gather import Gathered
+from batch_rl.sampling.gather import Gather
 from batch_rl.sampling.index import Preload
 from batch_rl.sampling.plan import consecutive, plan_transitions
 from batch_rl.sampling.tile_store import FrameIds
@@ -38,7 +38,7 @@ class FixedReplay:
         numbers = consecutive(
             ids.first(found.shard, found.episode) + found.step, index.shards.spec.stack_size
         )
-        return Draw(Gathered(plan_transitions(found.steps, numbers, horizon, agent.gamma)), frames=frames)
+        return Draw(Gather(plan_transitions(found.steps, numbers, horizon, agent.gamma)), frames=frames)
 
     def take_losses(self, draw: Draw, losses: Sequence[jax.Array | Array]) -> None:
         """Does nothing, since uniform sampling does not depend on the losses."""

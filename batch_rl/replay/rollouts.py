@@ -16,7 +16,7 @@ from batch_rl.agents.update import Lookup
 from batch_rl.replay.source import Draw
 from batch_rl.replay.window import Window, dropped_steps
 from batch_rl.runs.checkpoints import Checkpoint
-from batch_rl.sampling.gather import Gathered
+from batch_rl.sampling.gather import Gather
 from batch_rl.sampling.plan import Transitions
 from batch_rl.storage.episode import EpisodeLog
 from batch_rl.storage.manifest import EnvironmentSpec
@@ -78,7 +78,7 @@ class Rollouts(Window):
         table, steps = self._read()
         count, wanted = len(steps.action), batches * self._agent.batch_size
         order = np.concatenate([rng.permutation(count) for _ in range(-(-wanted // count))])[:wanted]
-        return Draw(Gathered(Transitions(*(column[order] for column in steps))), frames=table)
+        return Draw(Gather(Transitions(*(column[order] for column in steps))), frames=table)
 
     def take_losses(self, draw: Draw, losses: Sequence[jax.Array | Array]) -> None:
         """Does nothing, since the order of a rollout's steps does not depend on the losses."""

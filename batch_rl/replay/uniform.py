@@ -12,7 +12,7 @@ from batch_rl.replay._device_window import DeviceWindow
 from batch_rl.replay.device import streaming_note
 from batch_rl.replay.source import Draw
 from batch_rl.replay.window import Window
-from batch_rl.sampling.gather import Gather, Gathered
+from batch_rl.sampling.gather import Gather
 from batch_rl.sampling.plan import consecutive, plan_transitions
 from batch_rl.sampling.stores import fetch_from_episodes
 from batch_rl.storage.manifest import EnvironmentSpec
@@ -61,7 +61,7 @@ class UniformReplay(Window):
             try:
                 device.catch_up(self)
                 plan = plan_transitions(steps, device.ids(emulators, ticks), horizon, gamma)
-                return Draw(Gathered(plan), frames=device.ring)
+                return Draw(Gather(plan), frames=device.ring)
             except NoRoom as reason:
                 self._device = None
                 say(streaming_note(reason))

@@ -2,7 +2,7 @@
 
 import threading
 from concurrent.futures import Executor, Future
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from batch_rl.sampling.plan import Transitions
 from batch_rl.sampling.stores import Fetch
@@ -18,27 +18,15 @@ class Gathering(Protocol):
     def result(self) -> Transitions: ...
 
 
-class Gathered(NamedTuple):
-    """A `Gathering` that has nothing left to read."""
-
-    transitions: Transitions
-
-    def fill(self, count: int | None = None) -> None:
-        pass
-
-    def start(self, executor: Executor, threads: int) -> None:
-        pass
-
-    def result(self) -> Transitions:
-        return self.transitions
-
-
 class Gather:
-    """Completes a plan with its frames: piece by piece with `fill`, on other threads with `start`, or with `result`."""
+    """Completes a plan with its frames: piece by piece with `fill`, on other threads with `start`, or with `result`.
 
-    def __init__(self, plan: Transitions, fetch: Fetch):
-        self._out, self._read = Transitions(fetch.frames, *plan[1:]), fetch.fill
-        self._size = self._claim = len(fetch.frames)
+    Without `fetch`, the plan keeps its frame numbers, for a learner that looks the frames up on its device.
+    """
+
+    def __init__(self, plan: Transitions, fetch: Fetch | None = None):
+        self._out, self._fetch = Transitions(fetch.frames, *plan[1:]) if fetch else plan, fetch
+        self._size = self._claim = len(plan.frames)
         self._claimed = 0  # The transitions before this one have been read, or some thread is reading them.
         self._lock = threading.Lock()
         self._helpers: list[Future[None]] = []
@@ -46,17 +34,18 @@ class Gather:
     def fill(self, count: int | None = None) -> None:
         """Reads the next `count` transitions, or all that are left."""
         left = self._size if count is None else count
-        while left and self._claimed < self._size:
+        while self._fetch and left and self._claimed < self._size:
             with self._lock:
                 start = self._claimed
                 stop = self._claimed = min(self._size, start + min(left, self._claim))
-            self._read(start, stop)
+            self._fetch.fill(start, stop)
             left -= stop - start
 
     def start(self, executor: Executor, threads: int) -> None:
         """Lets `threads` threads of the executor read transitions in the background."""
-        self._claim = _SHARED_CLAIM
-        self._helpers = [executor.submit(self.fill) for _ in range(threads)]
+        if self._fetch:
+            self._claim = _SHARED_CLAIM
+            self._helpers = [executor.submit(self.fill) for _ in range(threads)]
 
     def result(self) -> Transitions:
         """Reads whatever is left, waits for any background threads, and returns the transitions."""

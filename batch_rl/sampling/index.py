@@ -81,19 +81,16 @@ class StepIndex:
         """Finds the steps at these positions, and reads up to `count` from each on, even past its range's end."""
         ranges, rows = self.ranges, self._ends.searchsorted(positions, side="right")
         shards, left = ranges.shard[rows], self._ends[rows] - positions
-        episodes, firsts, steps = self._steps.read(
-            shards, ranges.episode[rows], ranges.stop[rows] - left, count
-        )
+        offsets = ranges.stop[rows] - left  # From the start of each range's first episode.
+        episodes, firsts, steps = self._steps.read(shards, ranges.episode[rows], offsets, count)
         if self._ale_ids is not None:
             steps["action"] = self._ale_ids[self.shards.run_of[shards, None], steps["action"]]
         return Found(shards, episodes, firsts, left, steps)
 
     def gather(self, positions: Array, horizon: int, gamma: float) -> Gather:
         """Plans the transitions that begin at these positions, and asks the store for their frames."""
-        found = self.find(positions, horizon)
-        plan = plan_transitions(
-            found.steps, consecutive(found.step, self.shards.spec.stack_size), horizon, gamma
-        )
+        found, stack = self.find(positions, horizon), self.shards.spec.stack_size
+        plan = plan_transitions(found.steps, consecutive(found.step, stack), horizon, gamma)
         return Gather(plan, self.store.fetch(found.shard, found.episode, plan.frames))
 
     def load(self, preload: Preload, on_progress: Callable[[float], None]) -> str | None:

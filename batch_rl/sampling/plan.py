@@ -3,7 +3,6 @@
 A plan is a whole batch with frame numbers in place of its frames.
 """
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -68,7 +67,8 @@ def plan_transitions(steps: Array, numbers: FrameNumbers, horizon: int, gamma: f
         reward, ending = steps["reward"][:, 0].copy(), steps["ending"][:, 0]
         discount = np.full(len(steps), gamma, np.float32)
     else:
-        counts, powers = _counts(steps), _powers(gamma, steps.shape[1])
+        # Numpy's own powers round differently on some CPUs.
+        counts, powers = _counts(steps), np.array([gamma**k for k in range(steps.shape[1] + 1)], np.float64)
         frames = np.concatenate([numbers(0)[:, :-1], numbers(counts - 1)[:, 1:]], axis=1)
         last = np.arange(len(steps)), counts - 1
         # A cumulative sum adds in order, so it rounds alike everywhere. Adding 0 turns -0 into 0.
@@ -100,9 +100,3 @@ def _counts(steps: Array) -> Array:
     ends = steps["ending"] != GOES_ON
     ends[:, -1] = True
     return ends.argmax(axis=1) + 1
-
-
-@functools.lru_cache(maxsize=16, typed=True)
-def _powers(gamma: float, highest: int) -> Array:
-    """Returns gamma ** k for k from 0 to `highest`. Numpy's own powers round differently on some CPUs."""
-    return np.array([gamma**k for k in range(highest + 1)], np.float64)

@@ -27,14 +27,14 @@ class Shards:
     def __init__(self, runs: Sequence[Run], cache_bytes: float | None = None):
         self.runs, self._cache_bytes = runs, cache_bytes
         self.spec = runs[0][1].environment  # All the runs have frames of this kind.
-        self.infos = [info for _, manifest in runs for info in manifest.shards]
+        places = [(folder, manifest, info) for folder, manifest in runs for info in manifest.shards]
+        self.infos = [info for _, _, info in places]
         # The position in `runs` of each shard's run.
         self.run_of = np.repeat(np.arange(len(runs)), [len(manifest.shards) for _, manifest in runs])
         self._shared: list[SharedArrays] = []
         costs = [info.rows * _BYTES_PER_ROW + info.episodes * _BYTES_PER_EPISODE for info in self.infos]
         cache = functools.lru_cache(max(1, int(cache_bytes / np.mean(costs))) if cache_bytes else None)
         # These do not refer to `self`. In a cycle, a dropped dataset would keep its memory until the next collection.
-        places = [(folder, manifest, info) for folder, manifest in runs for info in manifest.shards]
         self.open = open_shard = cache(lambda number: Shard(*places[number]))
         table_of = cache(lambda number: StepTable(open_shard(number)))
         self.steps = StepReader(table_of, len(places), keep=not cache_bytes)

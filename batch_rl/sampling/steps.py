@@ -1,5 +1,6 @@
 """Reads the actions, rewards and endings of drawn steps, from many shards in one native call."""
 
+import bisect
 from collections.abc import Callable
 
 import numpy as np
@@ -11,7 +12,10 @@ from batch_rl.system.arrays import Array
 
 
 class StepTable(native.Struct):
-    """The steps of one shard. With `wanted`, which has a bool per episode, it keeps only those episodes' steps."""
+    """The steps of one shard, as `struct StepTable` in frames/csrc/steps.cc reads them.
+
+    With `wanted`, which has a bool per episode, it keeps only those episodes' steps.
+    """
 
     def __init__(self, shard: Shard, wanted: Array | None = None):
         lengths, rows = shard.table.length, shard.episode_rows
@@ -32,10 +36,11 @@ class StepTable(native.Struct):
 
         Those differ from the arguments if `step` counts on past the end of `episode`, into later episodes.
         """
-        in_shard = self._first_steps[episode] + step
-        episode = int(self._first_steps.searchsorted(in_shard, side="right")) - 1
-        step, left = in_shard - self._first_steps[episode], self._first_steps[episode + 1] - in_shard
-        row, count = self._first_rows[episode] + step, min(len(out), left)
+        firsts = self._first_steps.data
+        in_shard = firsts[episode] + step
+        episode = bisect.bisect_right(firsts, in_shard) - 1
+        step, left = in_shard - firsts[episode], firsts[episode + 1] - in_shard
+        row, count = self._first_rows.item(episode) + step, min(len(out), left)
         out["action"][:count] = self._actions[row : row + count]
         out["reward"][:count] = self._rewards[row : row + count]
         if count == left:
@@ -53,7 +58,7 @@ class StepReader:
         self._table_of, self._keep = table_of, keep
         self._kept: set[StepTable] = set()
         self._pointers = np.zeros(shards, np.int64)  # To each kept table, and otherwise 0.
-        self._longest = np.zeros(shards, np.int64)
+        self._longest = np.zeros(shards, np.int64)  # The longest episode of each table that has been read.
 
     def read(self, shards: Array, episodes: Array, steps: Array, count: int) -> tuple[Array, Array, Array]:
         """Does what `StepTable.read` does for B places, and reads up to `count` steps from each.
@@ -72,10 +77,8 @@ class StepReader:
         width = 1 if count == 1 else min(count, self._longest[shards].max())
         places, out = np.array([episodes, steps], np.int64), np.zeros((len(shards), width), STEP)
         if library:
-            library.read_steps(
-                native.address(pointers), native.address(places), *out.shape, native.address(out)
-            )
+            library.read_steps(*map(native.address, (pointers, places)), *out.shape, native.address(out))
         else:
             for i, table in enumerate(tables):
-                places[:, i] = table.read(episodes[i], steps[i], out[i])
+                places[:, i] = table.read(episodes.item(i), steps.item(i), out[i])
         return places[0], places[1], out

@@ -17,9 +17,8 @@ class Fetch(NamedTuple):
     """B windows of W frames, which have been asked for and not yet read."""
 
     frames: Array  # (B, W, *frame)
-    fill: Callable[
-        [int, int], None
-    ]  # Reads the windows from a start up to a stop. Threads may call it at once.
+    # Reads the windows from a start up to a stop. Several threads may call it at once.
+    fill: Callable[[int, int], None]
 
     def result(self) -> Array:
         self.fill(0, len(self.frames))
@@ -31,6 +30,9 @@ class FrameStore(Protocol):
 
     def fetch(self, shards: Array, episodes: Array, numbers: Array) -> Fetch:
         """Asks for the frames with these `numbers` (B, W), from each of B episodes of these shards."""
+
+    def rows(self, shard: int, episode: StoredEpisode, first: int, count: int) -> Array:
+        """Returns `count` consecutive frames of one episode of this shard, from number `first` on."""
 
 
 class ShardStore(NamedTuple):
@@ -45,16 +47,17 @@ class ShardStore(NamedTuple):
             self.shards.spec, files, episodes, numbers, lambda i: StoredEpisode(opened[i], episodes.item(i))
         )
 
+    def rows(self, shard: int, episode: StoredEpisode, first: int, count: int) -> Array:
+        return episode.rows(first, count)
+
 
 def fetch_from_episodes(episodes: Sequence[EpisodeLog | StoredEpisode], numbers: Array) -> Fetch:
     """Asks for the frames with these `numbers` (B, W), from each of B episodes. They may still be growing."""
     # The logs' blocks are separate objects, so those that are needed are joined into one file in memory.
     members: list[bytes | bytearray] = []
     first_blocks, rows, stored = [], [], {}
-    blocks = numbers // BLOCK_ROWS
-    for i, (episode, low, high) in enumerate(
-        zip(episodes, blocks[:, 0].tolist(), blocks[:, -1].tolist(), strict=True)
-    ):
+    lows, highs = (numbers[:, 0] // BLOCK_ROWS).tolist(), (numbers[:, -1] // BLOCK_ROWS).tolist()
+    for i, (episode, low, high) in enumerate(zip(episodes, lows, highs, strict=True)):
         first_blocks.append(len(members) - low)
         if isinstance(episode, EpisodeLog):
             rows.append(episode.compressed_rows)
@@ -62,10 +65,8 @@ def fetch_from_episodes(episodes: Sequence[EpisodeLog | StoredEpisode], numbers:
         else:
             rows.append(0)
             stored[i] = episode
-    contents, offsets = (
-        np.frombuffer(bytearray().join(members), np.uint8),
-        np.array([0, *map(len, members)]).cumsum(),
-    )
+    contents = np.frombuffer(bytearray().join(members), np.uint8)
+    offsets = np.array([0, *map(len, members)]).cumsum()
     files = [BlockFile(contents, offsets, np.array(first_blocks), np.array(rows), None)] * len(episodes)
     in_file = np.arange(len(episodes))
     for i, episode in stored.items():
@@ -84,8 +85,8 @@ def _fetch(
     read = BlockRead(files, episodes, numbers, frames)
 
     def fill(start: int, stop: int) -> None:
-        # Plain code reads what is left: final frames, blocks that are still filling, and damage, which it names.
-        for window, lacking in read.run(start, stop):
-            frames[window, lacking] = episode_of(window).take(numbers[window, lacking])
+        # Plain code reads the windows with a final frame, a block that is still filling, or damage, which it names.
+        for window in read.run(start, stop):
+            episode_of(window).take(numbers[window].tolist(), frames[window])
 
     return Fetch(frames, fill)

@@ -37,6 +37,10 @@ class TileStore(NamedTuple):
         out = aligned_empty((*ids.shape, *self.frames.shape), self.frames.dtype)
         return Fetch(out, lambda start, stop: self.frames.take(ids[start:stop], out[start:stop]))
 
+    def rows(self, shard: int, episode: StoredEpisode, first: int, count: int) -> Array:
+        numbers = np.arange(first, first + count)
+        return self.fetch(np.array([shard]), np.array([episode.number]), numbers[None]).result()[0]
+
 
 def decode(
     shards: Shards,

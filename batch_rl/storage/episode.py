@@ -2,7 +2,7 @@
 
 import abc
 import array
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,9 +13,11 @@ from batch_rl.system.arrays import Array
 
 RAM_BYTES = 128
 
+_Count = TypeVar("_Count", int, Array)
 
-def count_blocks(rows: Any) -> Any:
-    """Returns how many blocks hold `rows` rows (a number or an array)."""
+
+def count_blocks(rows: _Count) -> _Count:
+    """Returns how many blocks hold `rows` rows."""
     return -(-rows // BLOCK_ROWS)
 
 
@@ -31,9 +33,6 @@ class BlockEpisode(abc.ABC):
     spec: EnvironmentSpec
     length: int  # Steps.
     ended: bool
-    truncated: bool
-    actions: Any  # Indexed by step.
-    rewards: Any
 
     @abc.abstractmethod
     def block(self, index: int) -> Buffer:
@@ -45,25 +44,33 @@ class BlockEpisode(abc.ABC):
 
     def rows(self, row: int, count: int) -> Array:
         """Returns `count` frames from `row` on."""
-        spec, size = self.spec, self.spec._frame_bytes
-        frames = np.empty((count, *spec.observation_shape), spec.observation_dtype)
-        out = frames.data.cast("B")
-        if self.ended and row + count == self.length + spec.stack_size:
-            out[-size:], out = self.last_frame(), out[:-size]
+        frames = np.empty((count, *self.spec.observation_shape), self.spec.observation_dtype)
+        self._copy(row, frames)
+        return frames
+
+    def take(self, rows: list[int], out: Array) -> None:
+        """Fills the contiguous array `out` with the frames in these rows, which may repeat."""
+        first, stop, half = min(rows), max(rows) + 1, len(rows) // 2
+        if (
+            stop - first > len(rows) + BLOCK_ROWS
+        ):  # Some are far apart, and the blocks between are not needed.
+            self.take(rows[:half], out[:half])
+            self.take(rows[half:], out[half:])
+        elif rows == list(range(first, stop)):
+            self._copy(first, out)
+        else:
+            out[:] = self.rows(first, stop - first).take([row - first for row in rows], axis=0)
+
+    def _copy(self, row: int, frames: Array) -> None:
+        size, out = self.spec._frame_bytes, frames.data.cast("B")
+        if self.ended and row + len(frames) == self.length + self.spec.stack_size:
+            out[-size:] = self.last_frame()
+            out = out[:-size]
         index, skip = divmod(row, BLOCK_ROWS)
         while out:
             part = memoryview(self.block(index))[skip * size : skip * size + len(out)]
             out[: len(part)] = part
             index, skip, out = index + 1, 0, out[len(part) :]
-        return frames
-
-    def take(self, rows: Array) -> Array:
-        """Returns the frames in these rows, which may repeat."""
-        listed = rows.tolist()
-        first, count = min(listed), max(listed) - min(listed) + 1
-        if count > len(rows) + BLOCK_ROWS:  # Some are far apart, and the blocks between them are not needed.
-            return np.concatenate([self.take(half) for half in np.array_split(rows, 2)])
-        return self.rows(first, count)[rows - first]
 
 
 class EpisodeLog(BlockEpisode):

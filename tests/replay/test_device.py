@@ -136,7 +136,9 @@ def test_offline_batches_are_the_hosts(full_size_run, subset, horizon):
     np.testing.assert_equal(*map(with_frames, draws))
 
 
-@pytest.mark.parametrize(("run", "reason"), [("atari_run", "there is room for"), ("tiny_run", "not images")])
+@pytest.mark.parametrize(
+    ("run", "reason"), [("full_size_run", "there is room for"), ("tiny_run", "not images")]
+)
 def test_offline_data_that_cannot_go_to_the_device_is_streamed_with_a_note(run, reason, request, capsys):
     replay = FixedReplay(Agent(), open_dataset(request.getfixturevalue(run)))
     replay.load(False, 1000, StopFlag())

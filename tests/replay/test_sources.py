@@ -56,6 +56,7 @@ def test_exactly_the_window_is_sampled_unfinished_episodes_included(kind, period
         steps = min(horizon, periods[e] - tick % periods[e])
         assert (later, action, reward) == ([e, tick + steps], tick, steps)
     assert all(len(own) <= window / period + 2 for own, period in zip(replay._episodes, periods, strict=True))
+    assert len(replay._table) <= 1.125 * window + 1
 
 
 def test_the_horizon_halves_in_equal_times_until_it_is_the_last_one():

@@ -31,7 +31,7 @@ struct BlockRead {
   const BlockFile* const* files;
   const int64_t *episodes, *rows;
   uint8_t* frames;
-  bool* done;
+  bool* unread;
 };
 
 // Inflates members one after another. It keeps its last file open, since the next member is often in it too.
@@ -97,16 +97,18 @@ struct Frame {
   }
 };
 
-// Lists the frames of these windows that blocks hold, in the order of their files and members.
+// Lists the frames of these windows, in the order of their files and members. A window with a frame that no
+// block holds is marked as unread instead.
 std::vector<Frame> Wanted(const BlockRead& read, int64_t start, int64_t stop) {
   std::vector<Frame> frames;
   frames.reserve((stop - start) * read.width);
   for (int64_t i = start; i < stop; ++i) {
     const BlockFile* file = read.files[i];
     const int64_t first_block = file->first_blocks[read.episodes[i]], rows = file->rows[read.episodes[i]];
-    for (int64_t place = i * read.width; place < (i + 1) * read.width; ++place) {
+    const int64_t begin = i * read.width, end = begin + read.width;
+    read.unread[i] = *std::max_element(read.rows + begin, read.rows + end) >= rows;
+    for (int64_t place = begin; place < end && !read.unread[i]; ++place) {
       const int64_t block = read.rows[place] / kBlockRows, first = block * kBlockRows;
-      if (read.rows[place] >= rows) continue;
       const int64_t member_rows = std::min(kBlockRows, rows - first);
       frames.push_back({file, first_block + block, member_rows, read.rows[place] - first, place});
     }
@@ -117,24 +119,27 @@ std::vector<Frame> Wanted(const BlockRead& read, int64_t start, int64_t stop) {
 
 }  // namespace
 
-// Reads the windows from `start` up to `stop`. Marks each frame that is done, and returns 1 if all are.
-BATCH_RL_EXPORT int64_t read_frames(const BlockRead* read, int64_t start, int64_t stop) try {
+// Reads the windows from `start` up to `stop`. Returns how many it has marked as unread, or -1 if memory ran
+// out.
+BATCH_RL_EXPORT int64_t read_windows(const BlockRead* read, int64_t start, int64_t stop) try {
   const std::vector<Frame> frames = Wanted(*read, start, stop);
   const int64_t size = read->frame_bytes;
   Reader reader;
-  int64_t count = 0;
   for (auto first = frames.begin(), end = first; first != frames.end(); first = end) {
     int64_t rows = 0;
     for (; end != frames.end() && !(*first < *end); ++end) rows = std::max(rows, end->row + 1);
     const uint8_t* raw = reader.Read(*first->file, first->member, first->member_rows * size, rows * size);
-    for (auto frame = first; raw && frame != end; ++frame, ++count) {
-      std::memcpy(read->frames + frame->place * size, raw + frame->row * size, size);
-      read->done[frame->place] = true;
+    for (auto frame = first; frame != end; ++frame) {
+      if (raw) {
+        std::memcpy(read->frames + frame->place * size, raw + frame->row * size, size);
+      } else {
+        read->unread[frame->place / read->width] = true;
+      }
     }
   }
-  return count == (stop - start) * read->width;
-} catch (const std::exception&) {  // Memory ran out.
-  return 0;
+  return std::count(read->unread + start, read->unread + stop, true);
+} catch (const std::exception&) {
+  return -1;
 }
 
 }  // namespace batch_rl
