@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import re
 import sys
 
 import pytest
@@ -158,32 +159,31 @@ def test_what_must_start_quickly_loads_no_heavy_library(modules, unwanted):
     assert not set(unwanted.split()) & set(result.stdout.split())
 
 
-PUBLIC = {
-    "batch_rl": "Batch Dataset DatasetWriter EnvironmentSpec Episode GameBatch GameSequenceBatch Games "
-    "SequenceBatch UserError atari_environment collect custom_environment make_env open_dataset open_games "
-    "train train_offline",
-    "batch_rl.agents": "BCNetwork BCQNetwork CategoricalNetwork DQNNetwork DuelingNetwork FullRainbowNetwork "
-    "IQNNetwork ImpalaTorso LossInputs MultiHeadNetwork NatureTorso Network NetworkOutput PQNNetwork "
-    "QuantileNetwork advantage_loss bc_loss bcq_loss categorical_cql_loss categorical_loss cql_loss "
-    "cql_penalty dqn_loss dr3_loss iqn_loss multi_head_loss munchausen_loss pqn_loss quantile_loss "
-    "random_shift select td_error ",
-    "batch_rl.tools": "NativeFrame executed_actions resimulate",
-}
+def documented_names():
+    """The manual's table of what is public: each module, and the names in its row."""
+    rows = re.findall(
+        r"^\| `(batch_rl[\w.]*)` \| (.*) \|$", (REPOSITORY / "docs/architecture.md").read_text(), re.M
+    )
+    return {module: re.findall(r"`(\w+)`", names) for module, names in rows}
 
 
-@pytest.mark.parametrize("name", PUBLIC)
+@pytest.mark.parametrize(
+    "name", sorted({"batch_rl", "batch_rl.agents", "batch_rl.tools", *documented_names()})
+)
 def test_the_public_names(name):
+    """The manual's row, the module's `__all__` and what the module offers are the same names."""
     module = importlib.import_module(name)
-    assert sorted(module.__all__) == PUBLIC[name].split()
+    assert sorted(documented_names().get(name, ())) == sorted(module.__all__)
     assert all(callable(getattr(module, attribute)) for attribute in module.__all__)
-    documented = (REPOSITORY / "docs/architecture.md").read_text()
-    assert [attribute for attribute in module.__all__ if f"`{attribute}`" not in documented] == []
+    ours = {
+        key for key, value in vars(module).items() if getattr(value, "__module__", "").startswith("batch_rl")
+    }
+    assert {key for key in ours if not key.startswith("_")} <= set(module.__all__)
 
 
 def test_the_shipped_methods_use_only_the_public_names():
     methods = {module: code for module, code in SOURCES.items() if ".agents.methods." in module}
-    used = {name.rpartition(".")[2] for _, name in imports(methods) if name.startswith("batch_rl.")}
-    assert used - {*PUBLIC["batch_rl.agents"].split()} == {
-        "Logged",
-        "bindable",
-    }  # A type alias, and gin's decorator.
+    used = {name for _, name in imports(methods) if name.startswith("batch_rl.")}
+    # Annotations are free, and `bindable` stands for gin's decorator.
+    names = {name.rpartition(".")[2] for name in used if not name.startswith("batch_rl.agents.ranges.")}
+    assert names - set(documented_names()["batch_rl.agents"]) == {"Logged", "bindable"}

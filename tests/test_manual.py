@@ -9,8 +9,9 @@ import shlex
 import pytest
 from helpers import REPOSITORY, run
 
+from batch_rl.agents.parts import PARTS
 from batch_rl.cli import load_command
-from batch_rl.config._catalog import PARTS, SETTINGS, parameters
+from batch_rl.config._catalog import SETTINGS, parameters
 from batch_rl.config.flags import Parser
 
 PAGES = {

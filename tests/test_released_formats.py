@@ -9,6 +9,8 @@ from helpers import FIXTURES, cli, digests, last_weights, manifest, metrics
 
 import batch_rl
 from batch_rl import open_dataset
+from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.manifest import read_manifest
 
 V1 = FIXTURES / "v1"
 RELEASED = FIXTURES / "0.2.0"  # Written by commit 2af693c.
@@ -125,7 +127,9 @@ def test_a_run_of_version_0_2_0_resumes_as_it_began(released, name, by_its_confi
     cli(command, f"--base_dir={name}", *flags, longer)
     after = manifest(Path(name))
     assert after["iterations"] == before["iterations"] + 1 and after["agent"] == before["agent"]
-    changed = {key for key, _ in before["settings"].items() ^ after["settings"].items()}
+    settings = read_manifest(RunFolder(RELEASED / name)).settings  # With those that 0.2.0 did not record.
+    assert before["settings"].items() < settings.items()
+    changed = {key for key, _ in settings.items() ^ after["settings"].items()}
     assert changed <= {"Runner.num_iterations", "Runner.eval_noop_max"}
     kept = ("replay_logs/*", "meta/*", "policies/*")
     assert digests(RELEASED / name, *kept).items() < digests(Path(name), *kept).items()

@@ -19,10 +19,6 @@ from batch_rl.usercode.blame import blaming, defined_at, own_line
 STREAMS = ("dropout", "noise")  # The names that a network can pass to `make_rng`.
 
 
-class _UpdatesStatistics(UserError):
-    """The network tried to change a variable as it ran."""
-
-
 class Model:
     """An agent's Flax network, built for one environment. It holds no weights.
 
@@ -45,14 +41,7 @@ class Model:
             self.notes.append(
                 f"Only the network's params are trained. Its {', '.join(fixed)} keep their first values."
             )
-        self._can_train = True
-        try:
-            self.is_random = self._draws_numbers()
-        except _UpdatesStatistics:
-            # Such a network can still run with fixed statistics, and configs for version 0.1 rely on that.
-            self._can_train = False
-            self.is_random = self._draws_numbers()
-            self.notes.append("The network always gets training=False, or it would update its statistics.")
+        self.is_random = self._draws_numbers()
 
     def states(self, frames: Any) -> jax.Array:
         """Turns frames (B, stack_size, *frame), as the host keeps them, into states (B, *frame, stack_size).
@@ -64,7 +53,7 @@ class Model:
 
     def init(self, key: jax.Array) -> Any:
         states = jnp.zeros(self._states.shape, self._states.dtype)
-        with _calling(), logged_as(self._spec.observation_dtype), self._agent.part_bindings.applied():
+        with self._calling():
             weights = self._network.init(key, states, **training_argument(self._network.__call__, False))
         if not all(jnp.issubdtype(jnp.result_type(leaf), jnp.inexact) for leaf in jax.tree.leaves(weights)):
             raise UserError("The network has a variable that is not a float. Make it a field of the module.")
@@ -80,8 +69,8 @@ class Model:
         weights = {
             name: part if name == "params" else jax.lax.stop_gradient(part) for name, part in weights.items()
         }
-        options = training_argument(self._network.__call__, training and self._can_train)
-        with _calling(), logged_as(self._spec.observation_dtype), self._agent.part_bindings.applied():
+        options = training_argument(self._network.__call__, training)
+        with self._calling():
             output = self._network.apply(weights, states, rngs=keys, **options)
         output = output if isinstance(output, NetworkOutput) else NetworkOutput(q_values=output)
         shape = (len(states), self._spec.num_actions)
@@ -102,6 +91,27 @@ class Model:
         jaxpr = jax.make_jaxpr(forward)(keys, self.weight_shapes, self._states).jaxpr
         inputs = {id(var) for equation in jaxpr.eqns for var in equation.invars}
         return any(id(key) in inputs for key in jaxpr.invars[: len(STREAMS)])
+
+    @contextlib.contextmanager
+    def _calling(self) -> Iterator[None]:
+        """The context in which the network runs. It explains the errors that are raised there."""
+        with (
+            blaming("The network"),
+            logged_as(self._spec.observation_dtype),
+            self._agent.part_bindings.applied(),
+        ):
+            try:
+                yield
+            except flax.errors.ModifyScopeVariableError as error:
+                raise UserError(
+                    "A network cannot update batch statistics as it runs. Use LayerNorm or GroupNorm in place of "
+                    f"BatchNorm, or always give it use_running_average=True. {_flax_says(error)}"
+                ) from error
+            except flax.errors.InvalidRngError as error:
+                raise UserError(
+                    f"A network's random streams are {' and '.join(map(repr, STREAMS))}, and one that draws from them "
+                    f"must do so in training too. {_flax_says(error)}"
+                ) from error
 
 
 def _build_network(agent: Agent, num_actions: int) -> Any:
@@ -130,24 +140,6 @@ def _check_torso(torso: Callable[[], Any]) -> None:
         raise UserError(f"{rule} ({str(error).splitlines()[0]}).") from error
     if not isinstance(module, nn.Module):
         raise UserError(f"{rule}. It gave {type(module).__name__}.")
-
-
-@contextlib.contextmanager
-def _calling() -> Iterator[None]:
-    """Turns errors that are raised inside a network into a `UserError` that explains them."""
-    with blaming("The network"):
-        try:
-            yield
-        except flax.errors.ModifyScopeVariableError as error:
-            raise _UpdatesStatistics(
-                "A network cannot update batch statistics as it runs. Use LayerNorm or GroupNorm in place of "
-                f"BatchNorm. {_flax_says(error)}"
-            ) from error
-        except flax.errors.InvalidRngError as error:
-            raise UserError(
-                f"A network's random streams are {' and '.join(map(repr, STREAMS))}, and one that draws from them "
-                f"must do so in training too. {_flax_says(error)}"
-            ) from error
 
 
 def _flax_says(error: Exception) -> str:

@@ -42,13 +42,8 @@ class Objective:
 
         `importance` is (B,) and weighs each example's loss, or is None for equal weights.
         """
-        self._agent, self._model, self._batch, self._importance, self._key = (
-            agent,
-            model,
-            batch,
-            importance,
-            key,
-        )
+        self._agent, self._model, self._key = agent, model, key
+        self._batch, self._importance = batch, importance
         online, target = weights
         self._target = online if target is None else target
         keys = jax.random.split(jax.random.fold_in(key, _OUR_KEYS), 5)
@@ -152,11 +147,10 @@ class Objective:
 def _lacking_output(inputs: LossInputs, error: Exception) -> UserError:
     filled = [name for name, value in inputs.online._asdict().items() if value is not None]
     place = f", at {line}" if (line := own_line(error)) else ""
+    hint = " With rollouts there is no next_state either." if inputs.next_state is None else ""
     return UserError(
         f"Agent.loss reads an output that Agent.network does not give ({str(error).splitlines()[0]}){place}. The "
-        f"network gives only {', '.join(filled)}: bind a network and a loss that belong together."
-        + " With rollouts there is no next_state either."
-        * (inputs.next_state is None)
+        f"network gives only {', '.join(filled)}: bind a network and a loss that belong together.{hint}"
     )
 
 

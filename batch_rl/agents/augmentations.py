@@ -1,15 +1,20 @@
 """Augmentations for `Agent.augment`: functions from a batch of states and a random key to other states."""
 
+from typing import Annotated
+
 import jax
 import jax.numpy as jnp
 
 from batch_rl.agents.images import image_axis
 from batch_rl.agents.parts import bindable
+from batch_rl.agents.ranges import Range
 from batch_rl.errors import UserError
 
 
 @bindable
-def random_shift(states: jax.Array, key: jax.Array, max_shift: int = 4) -> jax.Array:
+def random_shift(
+    states: jax.Array, key: jax.Array, max_shift: Annotated[int, Range(0, 512)] = 4
+) -> jax.Array:
     """Moves each state by up to `max_shift` pixels along both axes, and fills the gap with its edge's pixels.
 
     All the frames of a state move together. From Kostrikov et al. 2021, "Image Augmentation Is All You Need".

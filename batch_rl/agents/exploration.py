@@ -10,6 +10,7 @@ import itertools
 
 import numpy as np
 
+from batch_rl.agents.parts import bindable
 from batch_rl.errors import UserError
 from batch_rl.system.arrays import Array
 
@@ -20,6 +21,7 @@ def linear_epsilon(step: int, warmup_steps: int, decay_steps: int, final: float)
     return 1.0 if left >= 1 else final + (1 - final) * max(left, 0.0)
 
 
+@bindable
 def epsilon_greedy(preferences: Array, epsilon: float) -> Array:
     """Returns probabilities (N, A) that choose the best action, or with probability `epsilon` a uniform one."""
     return _epsilon_table(preferences.shape[1], epsilon)[preferences.argmax(axis=1)]

@@ -1,11 +1,14 @@
 """The residual torso of Espeholt et al. 2018, "IMPALA: Scalable Distributed Deep-RL"."""
 
+from typing import Annotated
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 from batch_rl.agents.images import as_planes
 from batch_rl.agents.parts import bindable
+from batch_rl.agents.ranges import Range
 from batch_rl.errors import UserError
 
 _CHANNELS = (16, 32, 32)
@@ -24,8 +27,8 @@ class ImpalaTorso(nn.Module):
         hidden_size: the units of the dense layer. With 0 there is none, and the features are the last stage's.
     """
 
-    width: int = 1
-    hidden_size: int = 512
+    width: Annotated[int, Range(1, 64)] = 1
+    hidden_size: Annotated[int, Range(0, 65_536)] = 512
 
     @nn.compact
     def __call__(self, states: jax.Array) -> jax.Array:

@@ -3,12 +3,14 @@
 In shapes, B is the batch size, A the number of actions, and N the number of states that are acted in at once.
 """
 
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from batch_rl.errors import UserError
 from batch_rl.system.arrays import Array
 
 
@@ -50,11 +52,32 @@ class LossInputs(NamedTuple):
     reward: jax.Array  # (B,): the discounted sum over the transition's steps.
     discount: jax.Array  # (B,): gamma ** steps, or 0 where nothing is bootstrapped.
     key: jax.Array  # A new random key at each update.
-    state: Any = None  # (B, *frame, stack), as the networks saw it, and so after any augmentation.
-    next_state: Any = None  # Shaped and augmented like `state`. It is None with rollouts.
-    target: Any = None  # A NetworkOutput: the target network at the state.
-    apply: Any = None  # A function that runs the online network on any batch of states.
-    apply_target: Any = None  # A function that runs the target network on any batch of states.
+    state: jax.Array  # (B, *frame, stack), as the networks saw it, and so after any augmentation.
+    next_state: Any  # Shaped and augmented like `state`. It is None with rollouts.
+    target: NetworkOutput  # The target network at the state.
+    apply: Callable[[jax.Array], NetworkOutput]  # Runs the online network on any batch of states.
+    apply_target: Callable[[jax.Array], NetworkOutput]  # Runs the target network on any batch of states.
+
+    def check_shapes(self, shapes: Mapping[str, str]) -> None:
+        """Raises UserError unless these fields have these shapes. It runs only while the loss is traced.
+
+        A shape has a letter per axis, and axes with the same letter must be equally long. B is the batch. The
+        reward and the discount are always checked, since a column of either would broadcast without an error.
+
+        Example:
+            inputs.check_shapes({"online.heads": "BAK", "next_target.heads": "BAK"})
+        """
+        columns = {name: "B" for name in ("reward", "discount") if jnp.ndim(getattr(self, name))}
+        sizes: dict[str, int] = {}
+        for name, axes in {"action": "B", **columns, **shapes}.items():
+            found = operator.attrgetter(name)(self).shape
+            sizes = dict(zip(axes, found, strict=False)) | sizes
+            if found != tuple(map(sizes.get, axes)):
+                known = ", ".join(f"{axis} = {size}" for axis, size in sizes.items())
+                raise UserError(
+                    f"The loss needs {name} of shape ({', '.join(axes)}), where {known}, and it has the shape "
+                    f"{found}. Bind a network and a loss that belong together."
+                )
 
 
 # Each example's loss, and named arrays whose means are logged.

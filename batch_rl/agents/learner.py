@@ -28,6 +28,7 @@ class Learner:
     """
 
     def __init__(self, agent: Agent, optimizer: Optimizer, policy: Policy, seed: int):
+        self.threads: int | None = None  # The most that a gradient's forward passes may use. None means all.
         self._agent = agent
         self._policy = policy
         with agent.part_bindings.applied():
@@ -92,7 +93,7 @@ class Learner:
         frames = np.zeros((size, spec.stack_size + 1, *spec.observation_shape), spec.observation_dtype)
         batch = Transitions(frames, *(np.zeros(size, kind) for kind in ("i4", "f4", "f4", "?", "?")))
         shapes = self.state_shapes()
-        traced = self._prepare.trace(shapes._replace(optimizer=None), batch, None, None)
+        traced = self._prepare.trace(shapes._replace(optimizer=None), batch, None, self.threads)
         if self._own_optimizer:
             self._check_optimizer(shapes)
         notes = list(self._policy.model.notes)
@@ -151,9 +152,9 @@ class Learner:
                 losses.append(self.apply(self.prepare(piece, weights), steps[first]))
         return losses
 
-    def prepare(self, batch: Transitions, importance: Array | None, threads: int | None = None) -> Prepared:
+    def prepare(self, batch: Transitions, importance: Array | None) -> Prepared:
         """Computes one batch's gradient. It changes nothing, so it can run on a thread while the agent acts."""
-        return self._prepare(self._state._replace(optimizer=None), batch, importance, threads)
+        return self._prepare(self._state._replace(optimizer=None), batch, importance, self.threads)
 
     def apply(self, prepared: Prepared, step: int) -> jax.Array:
         """Applies the result of `prepare` as the update that is due at `step`. Returns each example's loss."""

@@ -16,6 +16,7 @@ import optax
 
 from batch_rl.agents.interfaces import Logged, LossInputs, select
 from batch_rl.agents.parts import bindable
+from batch_rl.agents.ranges import Positive, Share
 from batch_rl.errors import UserError
 
 Pair = tuple[jax.Array, jax.Array]
@@ -26,6 +27,7 @@ def td_error(inputs: LossInputs) -> jax.Array:
 
     The next action a' is the greedy one of `inputs.next_chooser`, so this follows `Agent.double_q`.
     """
+    inputs.check_shapes({"online.q_values": "BA", "next_target.q_values": "BA"})
     next_value = select(inputs.next_target.q_values, inputs.next_chooser.preferences.argmax(axis=1))
     return inputs.reward + inputs.discount * next_value - select(inputs.online.q_values, inputs.action)
 
@@ -44,7 +46,7 @@ def dqn_loss(inputs: LossInputs, loss_type: Literal["huber", "mse"] = "huber") -
 
 
 @bindable
-def advantage_loss(inputs: LossInputs, gap_weight: float = 0.5) -> jax.Array:
+def advantage_loss(inputs: LossInputs, gap_weight: Share = 0.5) -> jax.Array:
     """Returns the squared error of advantage learning, (B,). It works with any network that gives `q_values`.
 
     From Bellemare et al. 2016, "Increasing the Action Gap: New Operators for Reinforcement Learning". An
@@ -55,11 +57,12 @@ def advantage_loss(inputs: LossInputs, gap_weight: float = 0.5) -> jax.Array:
     Args:
         gap_weight: the share of the gap that is subtracted from the target.
     """
-    q_values = jax.lax.stop_gradient(inputs.online.q_values)
+    error, q_values = td_error(inputs), jax.lax.stop_gradient(inputs.online.q_values)
     gap = jnp.minimum(q_values.max(axis=1) - select(q_values, inputs.action), 1)
-    return jnp.square(td_error(inputs) - gap_weight * gap)
+    return jnp.square(error - gap_weight * gap)
 
 
+@bindable
 def pqn_loss(inputs: LossInputs) -> jax.Array:
     """Returns half the squared TD error, (B,). It works with any network that gives `q_values`.
 
@@ -83,6 +86,7 @@ def multi_head_loss(
             losses are averaged. "STOCHASTIC" is REM, which trains one random convex mixture of the heads per
             batch.
     """
+    inputs.check_shapes({"online.heads": "BAK", "next_target.heads": "BAK", "next_chooser.heads": "BAK"})
     heads = [inputs.online.heads, inputs.next_target.heads, inputs.next_chooser.heads]
     if transform_strategy == "STOCHASTIC":
         weights = jax.random.uniform(inputs.key, (heads[0].shape[-1], 1))
@@ -94,7 +98,7 @@ def multi_head_loss(
 
 
 @bindable
-def quantile_loss(inputs: LossInputs, kappa: float = 1.0) -> jax.Array:
+def quantile_loss(inputs: LossInputs, kappa: Positive = 1.0) -> jax.Array:
     """Returns QR-DQN's quantile Huber loss, (B,). It needs the `heads` of `QuantileNetwork`.
 
     From Dabney et al. 2018, "Distributional Reinforcement Learning with Quantile Regression". The loss is
@@ -108,6 +112,7 @@ def quantile_loss(inputs: LossInputs, kappa: float = 1.0) -> jax.Array:
             "quantile_loss and cql_loss need quantiles at fixed levels, and IQNNetwork draws its own. Use iqn_loss, "
             "and for CQL add cql_penalty to it."
         )
+    inputs.check_shapes({"online.heads": "BAK", "next_target.heads": "BAL"})
     next_quantiles = select(inputs.next_target.heads, inputs.next_chooser.preferences.argmax(axis=1))
     targets = inputs.reward[:, None] + inputs.discount[:, None] * next_quantiles
     return _quantile_huber(select(inputs.online.heads, inputs.action), targets, kappa)
@@ -161,6 +166,7 @@ def _quantile_huber_jvp(kappa: float, primals: Pair, tangents: Pair) -> Pair:
     return loss, -(slope * tangents[0]).sum(axis=1)
 
 
+@bindable
 def categorical_loss(inputs: LossInputs) -> jax.Array:
     """Returns C51's loss, (B,): the cross-entropy between the projected target distribution and the prediction.
 
@@ -168,6 +174,7 @@ def categorical_loss(inputs: LossInputs) -> jax.Array:
     atoms) in `heads` and the atoms' returns in `extras`, as `CategoricalNetwork` and `FullRainbowNetwork` give
     them.
     """
+    inputs.check_shapes({"online.heads": "BAK", "next_target.heads": "BAK", "online.extras": "K"})
     support = inputs.online.extras
     masses = jax.nn.softmax(select(inputs.next_target.heads, inputs.next_chooser.preferences.argmax(axis=1)))
     moved = jnp.clip(inputs.reward[:, None] + inputs.discount[:, None] * support, support[0], support[-1])
@@ -195,6 +202,7 @@ def cql_penalty(inputs: LossInputs) -> jax.Array:
 
     Add it to any loss to make that loss conservative, as in `dqn_loss(inputs) + 0.1 * cql_penalty(inputs)`.
     """
+    inputs.check_shapes({"online.q_values": "BA"})
     return _cross_entropy(inputs.online.q_values, inputs.action)
 
 
@@ -214,12 +222,14 @@ def bcq_loss(inputs: LossInputs, logit_penalty: float = 0.01) -> Logged:
     return values + imitation + logit_penalty * jnp.square(inputs.online.logits).mean(axis=1), logged
 
 
+@bindable
 def bc_loss(inputs: LossInputs) -> Logged:
     """Returns behaviour cloning's loss, (B,), which is the cross-entropy of the logged action.
 
     It needs the `logits` of `BCNetwork` or `BCQNetwork`. It also returns the metric "accuracy", which says
     whether the likeliest action is the logged one.
     """
+    inputs.check_shapes({"online.logits": "BA"})
     logits = inputs.online.logits
     return _cross_entropy(logits, inputs.action), {"accuracy": logits.argmax(axis=1) == inputs.action}
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from batch_rl.agents.images import as_planes
 from batch_rl.agents.parts import bindable
+from batch_rl.agents.ranges import Positive
 from batch_rl.errors import UserError
 from batch_rl.kernels.calls import CONVOLUTIONS, FEATURES, Layout, Weights
 from batch_rl.kernels.torso import fast_features
@@ -49,7 +50,7 @@ class NatureTorso(nn.Module):
     kernel_init: jax.nn.initializers.Initializer = nn.initializers.xavier_uniform()
     padding: Literal["SAME", "VALID"] = dataclasses.field(default="SAME", kw_only=True)
     layer_norm: bool = dataclasses.field(default=False, kw_only=True)
-    motion_gain: float | None = dataclasses.field(default=None, kw_only=True)
+    motion_gain: Positive | None = dataclasses.field(default=None, kw_only=True)
     dense: bool = dataclasses.field(default=True, kw_only=True)
 
     @nn.compact

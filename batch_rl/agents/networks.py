@@ -22,6 +22,7 @@ import jax.numpy as jnp
 from batch_rl.agents.interfaces import NetworkOutput
 from batch_rl.agents.nature import NatureTorso
 from batch_rl.agents.parts import bindable
+from batch_rl.agents.ranges import Atoms, HeadSize, Positive, Share, Width
 from batch_rl.errors import UserError
 from batch_rl.usercode.blame import defined_at
 
@@ -70,7 +71,7 @@ class Network(nn.Module):
     """
 
     num_actions: int
-    hidden_sizes: Sequence[int] = (128, 128)
+    hidden_sizes: Sequence[Width] = (128, 128)
     torso: Callable[[], nn.Module] | None = dataclasses.field(default=None, kw_only=True)
 
     # True starts the layers from Xavier weights, as in DQN. False starts them from `_FAN_IN`, as in C51.
@@ -173,7 +174,7 @@ class MultiHeadNetwork(Network):
     `heads` is (B, A, num_heads). `q_values` is their mean, on which the agent acts.
     """
 
-    num_heads: int = 200
+    num_heads: HeadSize = 200
 
     def head(self, features: jax.Array) -> NetworkOutput:
         heads = self.per_action(features, self.num_heads)
@@ -188,7 +189,7 @@ class QuantileNetwork(Network):
     `q_values` is their mean.
     """
 
-    num_atoms: int = 200
+    num_atoms: Atoms = 200
 
     def head(self, features: jax.Array) -> NetworkOutput:
         quantiles = self.per_action(features, self.num_atoms)
@@ -203,8 +204,8 @@ class CategoricalNetwork(Network):
     logits, (B, A, num_atoms), and `q_values` the expected return.
     """
 
-    num_atoms: int = 51
-    vmax: float = 10.0
+    num_atoms: Atoms = 51
+    vmax: Positive = 10.0
 
     def head(self, features: jax.Array) -> NetworkOutput:
         logits = self.per_action(features, self.num_atoms)
@@ -220,7 +221,7 @@ class BCQNetwork(Network):
     Q-values of the allowed actions, and minus infinity for the others.
     """
 
-    threshold: float = 0.3  # An action is allowed if its probability exceeds this share of the largest.
+    threshold: Share = 0.3  # An action is allowed if its probability exceeds this share of the largest.
 
     dqn_init: ClassVar[bool] = True
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from batch_rl.agents.ranges import BelowOne, Positive, Share
 from batch_rl.errors import UserError
 from batch_rl.kernels.optimizers import adam, rmsprop
 from batch_rl.usercode.blame import blaming, defined_at
@@ -18,11 +19,11 @@ _ADAMW_DECAY = 1e-4  # optax's default.
 @dataclass(frozen=True, kw_only=True)
 class Optimizer:
     name: Literal["adam", "adamw", "radam", "rmsprop"] = "rmsprop"
-    learning_rate: float | Callable[[Any], Any] = 2.5e-4  # Or a function of the number of updates so far.
-    eps: float = 1e-5
-    beta1: float = 0.9  # This and beta2 belong to the three Adams, and the next four to RMSProp.
-    beta2: float = 0.999
-    decay: float = 0.95
+    learning_rate: Positive | Callable[[Any], Any] = 2.5e-4  # Or a function of the number of updates so far.
+    eps: Positive = 1e-5
+    beta1: BelowOne = 0.9  # This and beta2 belong to the three Adams, and the next four to RMSProp.
+    beta2: BelowOne = 0.999
+    decay: Share = 0.95
     momentum: float = 0.0
     centered: bool = True
     # The mean square's starting value: 1 in TensorFlow, and 0 in Dopamine's JAX agents.
@@ -30,7 +31,7 @@ class Optimizer:
     # Each update also shrinks every parameter by this times the rate. None is 1e-4 for AdamW, and otherwise 0.
     weight_decay: float | None = None
     # If the norm of the whole gradient exceeds this, the gradient is scaled down to this norm.
-    max_grad_norm: float | None = None
+    max_grad_norm: Positive | None = None
     # A function that returns an optax transformation. It replaces all the settings above but `max_grad_norm`.
     factory: Callable[[], Any] | None = None
 

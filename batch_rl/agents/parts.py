@@ -1,7 +1,7 @@
-"""Lets a run's gin bindings reach a shipped loss or network wherever it is called, also from the user's own code.
+"""The *parts*: the shipped networks, torsos, losses and other functions that a config can name with `@`.
 
-Gin keeps its bindings in one table for the whole process. These belong to one run, so runs on other threads and the
-calling program's own gin config do not disturb them.
+A run's bindings reach a part wherever it is called, also from the user's own code. Gin keeps its bindings in one table
+for the whole process. These belong to one run, so other threads' runs and the caller's gin config do not disturb them.
 """
 
 import contextlib
@@ -13,6 +13,8 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
 Part = TypeVar("Part", bound=Callable[..., Any])
+
+PARTS: dict[str, Callable[..., Any]] = {}  # By name. `bindable` fills it.
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,21 +38,26 @@ _current: contextvars.ContextVar[PartBindings | None] = contextvars.ContextVar("
 
 
 def bindable(part: Part) -> Part:
-    """Marks a function or a class as a part, whose arguments `PartBindings` can fill in."""
-    function = part.__init__ if inspect.isclass(part) else part
+    """Makes a function or a class a part. A config can then name it, and bind each parameter that has a default."""
+    if inspect.isclass(part):
+        part.__init__ = _taking_bindings(part.__init__, part.__name__)  # type: ignore[method-assign]
+    elif part.__defaults__ or part.__kwdefaults__:
+        part = _taking_bindings(part, part.__name__)
+    PARTS[part.__name__] = part
+    return part
+
+
+def _taking_bindings(function: Part, owner: str) -> Part:
     signature = inspect.signature(function)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         if bindings := _current.get():
             for name in list(signature.parameters)[len(args) :]:
-                if name not in kwargs and (key := f"{part.__name__}.{name}") in bindings.values:
+                if name not in kwargs and (key := f"{owner}.{name}") in bindings.values:
                     kwargs[name] = bindings.values[key]
                     bindings.read.add(key)
         return function(*args, **kwargs)
 
     call.__signature__ = signature  # type: ignore[attr-defined]  # Gin does not look behind `wraps`.
-    if inspect.isclass(part):
-        part.__init__ = call  # type: ignore[method-assign]
-        return part
     return cast(Part, call)

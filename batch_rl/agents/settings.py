@@ -5,11 +5,12 @@ The defaults are the 2019 protocol's. All periods are in steps, and a step is on
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from batch_rl.agents.exploration import epsilon_greedy
 from batch_rl.agents.interfaces import Augmentation, Exploration, Loss
 from batch_rl.agents.parts import PartBindings
+from batch_rl.agents.ranges import Count, Range, Share
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,30 +22,30 @@ class Agent:
     exploration: Exploration = epsilon_greedy
     # Changes the states of each training batch, but never the states that the agent acts in.
     augment: Augmentation | None = None
-    gamma: float = 0.99
-    update_horizon: int = 1  # The n of the n-step returns.
+    gamma: Share = 0.99
+    update_horizon: Annotated[int, Range(1, 1000)] = 1  # The n of the n-step returns.
     # If set, the horizon starts here, and moves geometrically to `update_horizon` over the decay period.
-    first_update_horizon: int | None = None
-    horizon_decay_period: int = 250_000
+    first_update_horizon: Annotated[int, Range(1, 1000)] | None = None
+    horizon_decay_period: Count = 250_000
     double_q: bool = False
     # If False, the time limit ends a return as a game over does. None: False for Atari, as in 2019, and else True.
     bootstrap_on_timeout: bool | None = None
     min_replay_history: int = 20_000  # The steps that are played before the first update.
-    update_period: int = 4
-    target_update_period: int = 8_000
-    epsilon_train: float = 0.01
-    epsilon_eval: float = 0.001
+    update_period: Count = 4
+    target_update_period: Count = 8_000
+    epsilon_train: Share = 0.01
+    epsilon_eval: Share = 0.001
     epsilon_decay_period: int = 250_000
     # "linear" falls from 1 to epsilon_train. None: "constant" in a run that begins from a policy, and else "linear".
     epsilon_schedule: Literal["linear", "constant"] | None = None
     replay_scheme: Literal["uniform", "prioritized", "rollout"] = "uniform"
-    replay_capacity: int = 1_000_000
-    batch_size: int = 32
-    offline_share: float = 0.0  # In an online run, the share of each batch that is drawn from fixed data.
+    replay_capacity: Annotated[int, Range(1, 10**9)] = 1_000_000
+    batch_size: Annotated[int, Range(1, 65_536)] = 32
+    offline_share: Share = 0.0  # In an online run, the share of each batch that is drawn from fixed data.
     # The next three belong to the "rollout" scheme (PQN), which has no replay buffer and no target network.
-    rollout_length: int = 32  # The steps that each emulator plays in one rollout.
-    rollout_epochs: int = 2  # The passes that the learner makes over each rollout.
-    q_lambda: float = 0.65
+    rollout_length: Annotated[int, Range(1, 10_000)] = 32  # The steps of each emulator in one rollout.
+    rollout_epochs: Annotated[int, Range(1, 100)] = 2  # The passes that the learner makes over each rollout.
+    q_lambda: Share = 0.65
     # Not a setting: the config's bindings of losses and networks, for the calls that the parts above make.
     part_bindings: PartBindings = field(default_factory=PartBindings, compare=False)
 

@@ -9,69 +9,45 @@ from typing import Any
 import gin
 
 from batch_rl.agents.networks import PQN_TORSO
-from batch_rl.agents.parts import PartBindings
-from batch_rl.config._catalog import PARTS, SETTINGS, our_name, parameters, selector_of
+from batch_rl.agents.parts import PARTS, PartBindings
+from batch_rl.config._catalog import SETTINGS, defaults_of, our_name, own_configurables, selector_of
 from batch_rl.config._checks import check_offline, check_online, idle_settings, one_head_note
 from batch_rl.config._own_code import (
     bound_in_gin,
     code_checksums,
     own_code_importable,
-    own_configurables,
     own_defaults,
     read_so_far,
 )
 from batch_rl.config._statements import Binding, Reference
-from batch_rl.config.given import Given
-from batch_rl.config.settings import ATARI_OPTIONS, Config
+from batch_rl.config.settings import Config, Given
 from batch_rl.envs.gym import id_modules
 from batch_rl.usercode.blame import blaming
 from batch_rl.usercode.modules import own_sources
 
-_HORIZON_SCHEDULE = ("Agent.first_update_horizon", "Agent.horizon_decay_period")
-_ONLINE_ONLY = {
-    *_HORIZON_SCHEDULE,
+_ONLINE_REPLAY = {"Agent.replay_capacity", "Agent.first_update_horizon", "Agent.horizon_decay_period"}
+_ONLINE_ONLY = _ONLINE_REPLAY | {
     "Runner.num_envs",
     "Runner.behaviour_policy",
     "Agent.min_replay_history",
     "Agent.epsilon_train",
     "Agent.epsilon_decay_period",
     "Agent.epsilon_schedule",
-    "Agent.replay_capacity",
     "Agent.offline_share",
     "Environment.terminal_on_life_loss",
 }
 _ROLLOUTS_ONLY = {"Agent.rollout_length", "Agent.rollout_epochs", "Agent.q_lambda"}
-_REPLAY_ONLY = {
-    *_HORIZON_SCHEDULE,
+_REPLAY_ONLY = _ONLINE_REPLAY | {
     "Agent.update_horizon",
     "Agent.double_q",
     "Agent.update_period",
     "Agent.target_update_period",
-    "Agent.replay_capacity",
 }
-# Format version 1 does not list these settings, so they are recorded only if they differ from the default. A run
-# that leaves them alone then records the same settings, and writes the same bytes, in every release.
-_RECORDED_IF_SET = {
-    *_HORIZON_SCHEDULE,
-    "Agent.torso",
-    "Agent.epsilon_schedule",
-    "Runner.precision",
-    "Runner.deterministic",
-    "Runner.device_replay_gb",
-    "Environment.terminal_on_life_loss",
-    "Optimizer.max_grad_norm",
-    "Optimizer.weight_decay",
-    "Optimizer.factory",
-    "Agent.augment",
-    "Agent.offline_share",
-    *(f"Environment.{name}" for name in ATARI_OPTIONS),
-}
-NONE_IS_A_CHOICE = ("Agent.torso", "Optimizer.max_grad_norm")  # Left unbound, these may get another value.
 
 
-def build_config(given: Given) -> Config:
-    """Returns the checked config. The defaults that depend on the game or the run's folder are left to `settle`."""
-    chosen, users = _chosen(given), list(given.users)
+def build_config(given: Given, settled: Mapping[str, Any] | None = None) -> Config:
+    """Returns the checked config. `settled` has the values that `settle` has decided, which win over all others."""
+    chosen, users = {**_chosen(given), **(settled or {})}, list(given.users)
     referenced = [r.name for r in _references([*chosen.values(), *(b.value for b in users)])]
     effective = _effective(chosen, set(map(our_name, referenced)), given.offline)
     of_parts = {key: value for key, value in chosen.items() if key.partition(".")[0] in PARTS}
@@ -96,11 +72,13 @@ def build_config(given: Given) -> Config:
     named = [configurables[name] for name in referenced if name in configurables]
     uncalled = {b.name for b in given.users if configurables.get(b.selector) not in named} - read
 
-    recorded = {
-        **{selector_of(k): v for k, v in (effective | indirect).items() if _is_recorded(k, v, given)},
-        **{b.name: b.value for b in sorted(users, key=lambda b: b.name)},
-    }
-    not_used = f"the {'offline' if given.offline else 'online'} {given.name} agent has no such setting"
+    recorded = {selector_of(key): value for key, value in (effective | indirect).items()}
+    recorded |= {binding.name: binding.value for binding in sorted(users, key=lambda binding: binding.name)}
+    if "Agent.torso" not in chosen:
+        del recorded["Agent.torso"]  # The frames decide, which None would not say: it can mean the MLP.
+    not_used = (
+        f"the {'offline' if given.offline else 'online'} {chosen['Agent.name']} agent has no such setting"
+    )
     unread = {key: not_used for key in given.values if key not in effective and key not in indirect}
     config = Config(
         offline=given.offline,
@@ -126,19 +104,25 @@ def build_config(given: Given) -> Config:
 
 def _chosen(given: Given) -> dict[str, Any]:
     """Returns the values that are bound, and else those of the agent's preset."""
-    preset = {"Agent.exploration": Reference("epsilon_greedy"), **given.preset}
-    chosen = {k: Reference(selector_of(v.name)) if isinstance(v, Reference) else v for k, v in preset.items()}
-    chosen |= {**given.values, "Agent.name": given.name}
-    network = chosen.get("Agent.network")
-    if any(key.startswith("NatureTorso.") for key in given.values) and takes_torso(network):
-        chosen.setdefault("Agent.torso", Reference(selector_of("NatureTorso")))
-        # Binding one NatureTorso setting must not undo PQN's other ones.
-        if network and our_name(network.name) == "PQNNetwork":
-            chosen = {f"NatureTorso.{key}": value for key, value in PQN_TORSO.items()} | chosen
+    preset = {
+        k: Reference(selector_of(v.name)) if isinstance(v, Reference) else v for k, v in given.preset.items()
+    }
+    chosen = {**preset, **given.values, "Agent.name": given.name}
+    if any(key.startswith("NatureTorso.") for key in given.values):
+        return nature_torso_for(chosen.get("Agent.network")) | chosen
     return chosen
 
 
-def takes_torso(network: Reference | None) -> bool:
+def nature_torso_for(network: Reference | None) -> dict[str, Any]:
+    """Returns the bindings that give a network its `NatureTorso` by name, or none if it takes no torso."""
+    if not _takes_torso(network):
+        return {}
+    own = PQN_TORSO if network and our_name(network.name) == "PQNNetwork" else {}
+    arguments = {f"NatureTorso.{key}": value for key, value in own.items()}
+    return {"Agent.torso": Reference(selector_of("NatureTorso")), **arguments}
+
+
+def _takes_torso(network: Reference | None) -> bool:
     """Whether `Agent.torso` can be passed to this network. A user's own may build its torso by itself."""
     if not network or our_name(network.name):
         return True
@@ -151,31 +135,16 @@ def _effective(chosen: Mapping[str, Any], named: set[str | None], offline: bool)
     idle = _REPLAY_ONLY if chosen.get("Agent.replay_scheme") == "rollout" else _ROLLOUTS_ONLY
     idle = idle | _ONLINE_ONLY if offline else idle
     has_data = offline or chosen.get("Agent.offline_share")
-    selectors = [s for s in SETTINGS if has_data or s != "OfflineData"] + [s for s in PARTS if s in named]
-    return {
-        key: chosen.get(key, parameter.default)
-        for selector in selectors
-        for parameter in parameters(selector).values()
-        if (key := f"{selector}.{parameter.name}") not in idle
-    }
-
-
-def _is_recorded(key: str, value: Any, given: Given) -> bool:
-    if key not in _RECORDED_IF_SET or (key in NONE_IS_A_CHOICE and key in given.values):
-        return True
-    selector, _, parameter = key.partition(".")
-    return value != parameters(selector)[parameter].default
+    owners = [s for s in SETTINGS if has_data or s != "OfflineData"] + sorted(PARTS.keys() & named)
+    return {key: chosen.get(key, default) for key, default in defaults_of(*owners).items() if key not in idle}
 
 
 def _unbound(defaults: Mapping[str, Any], users: Sequence[Binding]) -> list[Binding]:
     """Returns a binding for each of the `defaults` that the user has not bound, with or without a module prefix."""
-    bound = {(b.selector.rpartition(".")[2], b.parameter) for b in users if "/" not in b.selector}
-    found = {}
-    for key, value in defaults.items():
-        selector, _, parameter = key.rpartition(".")
-        if (short := (selector.rpartition(".")[2], parameter)) not in bound:
-            found[short] = Binding(selector, parameter, value, f"The default of {key}")
-    return list(found.values())
+    bound = {(b.owner, b.parameter) for b in users if "/" not in b.selector}
+    bindings = [Binding(key, value, f"The default of {key}") for key, value in defaults.items()]
+    by_short_name = {(binding.owner, binding.parameter): binding for binding in bindings}
+    return [binding for short, binding in by_short_name.items() if short not in bound]
 
 
 def _references(value: Any) -> Iterator[Reference]:

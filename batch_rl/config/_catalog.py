@@ -1,75 +1,48 @@
-"""What gin can name: the settings classes, and the shipped networks, losses and other parts."""
+"""What gin can name: the settings classes, the shipped parts, and the user's own configurables."""
 
+import contextlib
+import functools
+import importlib
 import inspect
+import pkgutil
+from collections.abc import Iterable
 from typing import Any
 
 import gin
 
-from batch_rl.agents import losses, networks
-from batch_rl.agents.augmentations import random_shift
-from batch_rl.agents.exploration import epsilon_greedy
-from batch_rl.agents.impala import ImpalaTorso
-from batch_rl.agents.methods import dr3, iqn, munchausen, rainbow
-from batch_rl.agents.nature import NatureTorso
+from batch_rl.agents import methods, schedules  # noqa: F401  (their parts enter PARTS as they are imported)
 from batch_rl.agents.optimizer import Optimizer
-from batch_rl.agents.schedules import cosine_rate, falling_rate
+from batch_rl.agents.parts import PARTS
 from batch_rl.agents.settings import Agent
 from batch_rl.config.settings import Environment, OfflineData, Runner
 
-SETTINGS: dict[str, Any] = {cls.__name__: cls for cls in (Runner, Environment, OfflineData, Agent, Optimizer)}
-# A *part* is a shipped network, torso, loss or other function that a config can name with `@`.
-PARTS: dict[str, Any] = {
-    part.__name__: part
-    for part in (
-        networks.DQNNetwork,
-        networks.MultiHeadNetwork,
-        networks.QuantileNetwork,
-        networks.CategoricalNetwork,
-        networks.BCQNetwork,
-        networks.BCNetwork,
-        losses.dqn_loss,
-        losses.multi_head_loss,
-        losses.quantile_loss,
-        losses.categorical_loss,
-        losses.cql_loss,
-        losses.bcq_loss,
-        losses.bc_loss,
-        epsilon_greedy,
-        NatureTorso,
-        networks.DuelingNetwork,
-        networks.PQNNetwork,
-        losses.advantage_loss,
-        losses.pqn_loss,
-        falling_rate,
-        cosine_rate,
-        ImpalaTorso,
-        random_shift,
-        iqn.IQNNetwork,
-        iqn.iqn_loss,
-        rainbow.FullRainbowNetwork,
-        rainbow.categorical_cql_loss,
-        munchausen.munchausen_loss,
-        dr3.dr3_loss,
-    )
-}
-# The parts are registered with gin, so that users' own configurables can take them as arguments. Registering does
-# not wrap the originals.
-with gin.unlock_config():  # The program that calls `batch_rl.train` may have finalised a config of its own.
-    for _name, _part in PARTS.items():
-        gin.register(_name, module="batch_rl")(_part)
+for _module in pkgutil.iter_modules(methods.__path__, f"{methods.__name__}."):
+    importlib.import_module(_module.name)
 
+SETTINGS: dict[str, Any] = {cls.__name__: cls for cls in (Runner, Environment, OfflineData, Agent, Optimizer)}
 # Fields of Flax modules that batch_rl fills in.
 _NOT_BINDABLE = ("name", "parent", "torso", "kernel_init", "dense")
 
 
-def parameters(name: str) -> dict[str, inspect.Parameter]:
+@functools.cache
+def parameters(owner: str) -> dict[str, inspect.Parameter]:
     """Returns the parameters of a settings class or a shipped part that a config can bind."""
-    hidden = _NOT_BINDABLE if name in PARTS else ("part_bindings",)
+    hidden = _NOT_BINDABLE if owner in PARTS else ("part_bindings",)
     return {
         parameter.name: parameter
-        for parameter in inspect.signature({**SETTINGS, **PARTS}[name]).parameters.values()
+        for parameter in inspect.signature({**SETTINGS, **PARTS}[owner]).parameters.values()
         if parameter.default is not parameter.empty and parameter.name not in hidden
     }
+
+
+def defaults_of(*owners: str) -> dict[str, Any]:
+    """Returns the default of each of these owners' parameters, by names such as "Agent.gamma"."""
+    return {f"{owner}.{name}": p.default for owner in owners for name, p in parameters(owner).items()}
+
+
+def all_names() -> list[str]:
+    """Returns the name of every parameter that a config can bind, with the settings first."""
+    return list(defaults_of(*SETTINGS, *PARTS))
 
 
 def our_name(selector: str) -> str | None:
@@ -93,6 +66,27 @@ def _is_hidden(name: str) -> bool:
     # Dopamine has a QuantileNetwork too, which could not run here and so cannot be what is meant.
     matches = gin.config._REGISTRY.matching_selectors(name)
     return any(not selector.startswith(("batch_rl.", "dopamine.")) for selector in matches)
+
+
+def own_configurables(names: Iterable[str]) -> dict[str, Any]:
+    """Returns the user's functions and classes behind these gin names. Unknown names are refused elsewhere."""
+    found = {}
+    for name in names:
+        with contextlib.suppress(ValueError, KeyError):
+            found[name] = inspect.unwrap(gin.get_configurable(name))
+    return found
+
+
+def configurable_names() -> list[str]:
+    """Returns the short name of every part and every configurable that gin knows, to suggest one."""
+    return [*PARTS, *(selector.rpartition(".")[2] for selector, _ in gin.config._REGISTRY.items())]
+
+
+def register_parts() -> None:
+    """Tells gin of the parts, so that users' configurables can take them as arguments. It does not wrap them."""
+    for name, part in PARTS.items():
+        if f"batch_rl.{name}" not in gin.config._REGISTRY and not _is_hidden(name):
+            gin.register(name, module="batch_rl")(part)
 
 
 def unregister_hidden_parts() -> None:

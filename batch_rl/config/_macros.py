@@ -2,26 +2,24 @@
 
 import ast
 import contextlib
-import dataclasses
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import gin
 
-from batch_rl.config._catalog import PARTS, SETTINGS, parameters
+from batch_rl.config._catalog import all_names
 from batch_rl.config._statements import FLAG, Binding, Macro
 from batch_rl.errors import closest
 
 _MAX_DEPTH = 100  # Of macros and brackets inside each other.
-_MAX_VALUES = (
-    200_000  # In all the bindings, once macros are expanded. Macros that use each other twice multiply.
-)
+# In all the bindings, once macros are expanded. Macros that use each other twice multiply.
+_MAX_VALUES = 200_000
 
 
 def expand_macros(bindings: Sequence[Binding]) -> tuple[list[Binding], list[Binding]]:
     """Replaces each `%name` that is defined, and leaves any other to gin. Also returns the unused macros."""
-    macros = {binding.name: binding.value for binding in bindings if not binding.parameter}
+    macros = {binding.name: binding.value for binding in bindings if not binding.selector}
     used, count = set(), itertools.count(1)
 
     def expand(value: Any, binding: Binding, inside: tuple[str | None, ...] = ()) -> Any:
@@ -47,24 +45,18 @@ def expand_macros(bindings: Sequence[Binding]) -> tuple[list[Binding], list[Bind
             return type(value)(expand(entry, binding, (*inside, None)) for entry in value)
         return value
 
-    expanded = [dataclasses.replace(b, value=expand(b.value, b)) for b in bindings if b.parameter]
-    return expanded, [b for b in bindings if not b.parameter and b.name not in used]
+    expanded = [b.rewritten(b.name, expand(b.value, b)) for b in bindings if b.selector]
+    return expanded, [b for b in bindings if not b.selector and b.name not in used]
 
 
 def with_constant(binding: Binding) -> Binding:
     """Replaces a `%name` that an imported module has defined with `gin.constant`, if its value is a plain one."""
     if isinstance(binding.value, Macro):
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(ValueError, SyntaxError):
             value = gin.query_parameter(binding.value.name)
-            if _is_literal(value):
-                return dataclasses.replace(binding, value=value)
+            if ast.literal_eval(repr(value)) == value:
+                return binding.rewritten(binding.name, value)
     return binding
-
-
-def _is_literal(value: Any) -> bool:
-    with contextlib.suppress(ValueError, SyntaxError):
-        return ast.literal_eval(repr(value)) == value
-    return False
 
 
 def unused_macro_note(macro: Binding) -> str:
@@ -73,9 +65,9 @@ def unused_macro_note(macro: Binding) -> str:
     Raises UserError if it looks like a binding that lacks its class, such as `gamma = 0.9` for `Agent.gamma =
     0.9`.
     """
-    owners = {name: owner for owner in (*PARTS, *SETTINGS) for name in parameters(owner)}
-    close = f"{macro.name}_name" if f"{macro.name}_name" in owners else closest(macro.name, owners)
-    if macro.name in owners or macro.where == FLAG:
-        form = f"{owners[close]}.{close}" if close else "it as Class.parameter"
+    names = {name.partition(".")[2]: name for name in reversed(all_names())}
+    close = f"{macro.name}_name" if f"{macro.name}_name" in names else closest(macro.name, names)
+    if macro.name in names or macro.where == FLAG:
+        form = names[close] if close else "it as Class.parameter"
         raise macro.error(f"{macro.name} alone sets nothing. Write {form}.")
     return f"The macro {macro.name} is never used."

@@ -13,14 +13,16 @@ from typing import Any
 
 import gin
 
-from batch_rl.config._catalog import PARTS, SETTINGS, our_name
-from batch_rl.config._statements import Binding, Import
+from batch_rl.agents.parts import PARTS
+from batch_rl.config._catalog import SETTINGS, configurable_names, our_name, own_configurables, register_parts
+from batch_rl.config._statements import Binding
 from batch_rl.config.dopamine import COMMON_SELECTORS
 from batch_rl.errors import suggest
 from batch_rl.usercode.blame import defined_at
 from batch_rl.usercode.modules import Source, checksums, is_library, short_checksum
 from batch_rl.usercode.trust import ImportGuard, import_module, importable
 
+_FLAX_FIELDS = ("name", "parent")  # Every Flax module has these.
 _TURN = threading.RLock()  # Runs on different threads take turns. A run inside another's callback nests.
 
 
@@ -50,28 +52,12 @@ def own_code_importable(
     return guard.guarded(modules) if guard else importable([Path.cwd()] if modules else [])
 
 
-def run_imports(imports: Sequence[Import], guard: ImportGuard | None) -> tuple[str, ...]:
-    """Imports the modules that a config names. Returns their names, each once."""
-    wanted = {statement.module: statement for statement in imports}
-    if wanted:
-        with _empty_gin(), guard.importing(wanted) if guard else importable([Path.cwd()]):
-            for module, statement in wanted.items():
-                import_module(module, statement.where)
-    return tuple(wanted)
-
-
-def own_configurables(names: Iterable[str]) -> dict[str, Any]:
-    """Returns the user's functions and classes behind these gin names. Unknown names are refused elsewhere."""
-    found = {}
-    for name in names:
-        with contextlib.suppress(ValueError, KeyError):
-            found[name] = inspect.unwrap(gin.get_configurable(name))
-    return found
-
-
-def own_names() -> list[str]:
-    """Returns the short name of every configurable that gin knows. Most of them are the user's."""
-    return [selector.rpartition(".")[2] for selector, _ in gin.config._REGISTRY.items()]
+def run_imports(imports: Mapping[str, str], guard: ImportGuard | None) -> None:
+    """Imports the modules that a config names. `imports` says where each is named."""
+    if imports:
+        with _empty_gin(), guard.importing(imports) if guard else importable([Path.cwd()]):
+            for module, where in imports.items():
+                import_module(module, where)
 
 
 def read_so_far(bindings: Iterable[Binding]) -> set[str]:
@@ -96,10 +82,9 @@ def own_defaults(configurables: Mapping[str, Any]) -> dict[str, Any]:
     for selector, configurable in configurables.items():
         with contextlib.suppress(ValueError, TypeError):  # A built-in may have no signature.
             for name, parameter in inspect.signature(configurable).parameters.items():
-                flax_own = name in ("name", "parent") and hasattr(configurable, "apply")
-                if not flax_own and _can_bind(
-                    key := f"{selector.rpartition('/')[2]}.{name}", parameter.default
-                ):
+                key = f"{selector.rpartition('/')[2]}.{name}"
+                flax_own = name in _FLAX_FIELDS and hasattr(configurable, "apply")
+                if not flax_own and _can_bind(key, parameter.default):
                     defaults[key] = parameter.default
     return defaults
 
@@ -129,6 +114,7 @@ def bound_in_gin(
 ) -> Iterator[None]:
     """Inside the block, gin holds the user's bindings and those of the shipped parts, and no others."""
     with _empty_gin(), own_code_importable(imports, guard):
+        register_parts()
         for key, value in ours.items():
             if (owner := key.partition(".")[0]) in PARTS and our_name(owner):
                 gin.bind_parameter(f"batch_rl.{key}", value)
@@ -138,26 +124,17 @@ def bound_in_gin(
 
 
 def _bind(binding: Binding) -> None:
-    try:
-        configurable = inspect.unwrap(gin.get_configurable(binding.selector))
-    except (ValueError, KeyError):
-        hint = suggest(
-            binding.selector.rpartition(".")[2], [*SETTINGS, *PARTS, *COMMON_SELECTORS, *own_names()]
-        )
-        raise binding.error(
-            f"{binding.name} is not supported: nothing is called {binding.selector}."
-            + (hint or " If it is yours, import its module in the gin file.")
-        ) from None
+    selector = binding.selector
+    if not (configurable := own_configurables([selector]).get(selector)):
+        hint = suggest(binding.owner, [*SETTINGS, *COMMON_SELECTORS, *configurable_names()])
+        fix = hint or " If it is yours, import its module in the gin file."
+        raise binding.error(f"{binding.name} is not supported: nothing is called {selector}.{fix}")
     try:
         gin.parse_config(f"{binding.name} = {binding.value!r}")
     except (ValueError, KeyError, SyntaxError) as error:
         problem = str(error).splitlines()[0]
         if "doesn't have a parameter" in problem:
-            known = [
-                name for name in inspect.signature(configurable).parameters if name not in ("name", "parent")
-            ]
-            problem = (
-                f"{binding.selector}{defined_at(configurable)} has no parameter '{binding.parameter}'."
-                + (suggest(binding.parameter, known) or f" It has: {', '.join(known) or 'none'}.")
-            )
+            known = [name for name in inspect.signature(configurable).parameters if name not in _FLAX_FIELDS]
+            hint = suggest(binding.parameter, known) or f" It has: {', '.join(known) or 'none'}."
+            problem = f"{selector}{defined_at(configurable)} has no parameter '{binding.parameter}'.{hint}"
         raise binding.error(problem) from None

@@ -1,41 +1,20 @@
 """From gin files, bindings and flags to a checked `Config`."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import gin
-
-from batch_rl.config import dopamine as legacy
+from batch_rl.config import dopamine
 from batch_rl.config._build import build_config
-from batch_rl.config._catalog import (
-    PARTS,
-    SETTINGS,
-    our_name,
-    parameters,
-    selector_of,
-    unregister_hidden_parts,
-)
+from batch_rl.config._catalog import our_name, unregister_hidden_parts
 from batch_rl.config._macros import expand_macros, unused_macro_note, with_constant
-from batch_rl.config._own_code import own_names, run_imports
-from batch_rl.config._presets import CUSTOM, PRESETS, agent_spelling, check_agent_flag, check_name
-from batch_rl.config._statements import (
-    ARGUMENTS,
-    SAVED,
-    SHIPPED,
-    Binding,
-    Import,
-    Reference,
-    file_of,
-    read_statements,
-)
-from batch_rl.config._values import checked_value, read_bare_word
-from batch_rl.config.given import Given
-from batch_rl.config.settings import Config
+from batch_rl.config._own_code import run_imports
+from batch_rl.config._presets import agent_spelling, bound_agent, check_agent_flag, check_name, preset_of
+from batch_rl.config._statements import ARGUMENTS, SAVED, SHIPPED, Binding, last_value, read_statements
+from batch_rl.config._values import checked_value
+from batch_rl.config.settings import Config, Given
 from batch_rl.envs.games import parse_game, settle_frame_skip, settle_sticky
 from batch_rl.envs.gym import id_modules
-from batch_rl.errors import suggest
 from batch_rl.storage.layout import RunFolder
 from batch_rl.usercode.trust import ImportGuard, remember_as_own
 
@@ -72,65 +51,49 @@ def load_config(
         config = load_config(["configs/dqn.gin"], overrides=shorthands(game="Pong", seed=1))
     """
     statements = read_statements(files, bindings, text)
-    imports = [s for s in statements if isinstance(s, Import)]
-    written, unused_macros = expand_macros([s for s in statements if isinstance(s, Binding)])
-    folders = {file.parent for file in map(file_of, statements) if file}
+    written, unused_macros = expand_macros(statements.bindings)
+    folders = {file.parent for file in statements.files}
     if runs := [folder for folder in folders if RunFolder(folder).looks_like_a_run()]:
         guard = ImportGuard(runs, trust)
-    is_old = legacy.has_old_names(imports, written, agent_name)
-    modules = run_imports(legacy.own_imports(imports) if is_old else imports, guard)
+    imports = dopamine.without_old_imports(statements.imports)
+    run_imports(imports, guard)
     unregister_hidden_parts()
     written = list(map(with_constant, written))
-    notes: list[str] = []
-    if is_old:
-        bound, preset, name, notes = legacy.translate(written, agent_name, offline)
+
+    if imports != statements.imports or dopamine.has_old_names(written, agent_name):
+        bound, name, preset, notes = dopamine.translate(written, agent_name, offline)
     else:
-        bound, name = written, _choose_agent(written, agent_name)
-        preset = name
-    if any(legacy.is_old(binding) and file_of(binding) for binding in written):
-        bound.insert(0, Binding("Runner", "eval_noop_max", 0, SAVED))  # The old code had no no-op starts.
-    notes += map(unused_macro_note, unused_macros)
-    arguments = _override_bindings(overrides or {}, bound, notes)
-    values, users, places = _sort_bindings([*bound, *arguments])
-    _settle_game(values)
+        name = _choose_agent(written, agent_name)
+        bound, preset, notes = written, preset_of(name), []
+    arguments = [Binding(key, v, ARGUMENTS) for key, v in (overrides or {}).items() if v is not None]
+    notes += [*map(unused_macro_note, unused_macros), *_replaced_subset_note(bound, arguments)]
+
+    bound = [*bound, *arguments]
+    ours = [b.rewritten(_short_name(b), b.value) for b in bound if our_name(b.selector)]
+    values = {binding.name: checked_value(binding) for binding in ours}
+    users = {b.name: b.rewritten(b.name, b.plain_value) for b in bound if not our_name(b.selector)}
+    values |= _implied_by_game(values)
     notes += check_name(name, values)
-    gym_modules = id_modules(values.get("Environment.gym_id"))
     if guard and not offline:
-        run_imports([Import(module, "Environment.gym_id") for module in gym_modules], guard)
-    config = build_config(
-        Given(
-            name=name,
-            offline=offline,
-            preset=PRESETS.get(preset, CUSTOM).bindings,
-            values=values,
-            users=users,
-            places=places,
-            deliberate=_deliberate([*written, *arguments], runs),
-            imports=modules,
-            guard=guard,
-            notes=tuple(notes),
-        )
+        gym_modules = id_modules(values.get("Environment.gym_id"))
+        run_imports(dict.fromkeys(gym_modules, "Environment.gym_id"), guard)
+
+    given = Given(
+        name=name,
+        offline=offline,
+        preset=preset,
+        values=values,
+        users=list(users.values()),
+        places={_short_name(binding): binding.where for binding in bound},
+        deliberate=_deliberate([*written, *arguments], runs),
+        imports=tuple(imports),
+        guard=guard,
+        notes=tuple(notes),
     )
+    config = build_config(given)
     if not guard:
         remember_as_own(source.path for source in config.sources.values())
     return config
-
-
-def _deliberate(bindings: Sequence[Binding], runs: Sequence[Path]) -> frozenset[str]:
-    """Returns the names that the user has bound, and not only a file that batch_rl ships or wrote."""
-
-    def by_the_user(binding: Binding) -> bool:
-        if not (file := file_of(binding)):
-            return binding.where != SAVED
-        saved = file.parent.name == LAUNCHES or file in (RunFolder(run).config for run in runs)
-        return not (saved or file.is_relative_to(SHIPPED))
-
-    last = {_short_name(binding): binding for binding in bindings}
-    return frozenset(name for name, binding in last.items() if by_the_user(binding))
-
-
-def _short_name(binding: Binding) -> str:
-    return f"{our_name(binding.selector) or binding.selector}.{binding.parameter}"
 
 
 def shorthands(
@@ -151,71 +114,42 @@ def shorthands(
 
 def _choose_agent(bindings: Sequence[Binding], flag: str | None) -> str:
     flag = flag and agent_spelling(flag)
-    bound = [agent_spelling(binding.value) for binding in bindings if binding.name == "Agent.name"]
-    name = bound[-1] if bound else flag or "dqn"
+    name = bound_agent(bindings) or flag or "dqn"
     check_agent_flag(flag, name)
     return name
 
 
-def _override_bindings(
-    overrides: Mapping[str, Any], earlier: Sequence[Binding], notes: list[str]
-) -> list[Binding]:
-    bound = [binding.value for binding in earlier if binding.name == "OfflineData.subset"]
-    if bound and (flag := overrides.get("OfflineData.subset")) and bound[-1] not in ("all", flag):
-        notes.append(
-            f"--subset replaces the config's subset, {bound[-1]}. For both, pass --subset={bound[-1]}+{flag}."
-        )
-    bindings = []
-    for key, value in overrides.items():
-        selector, _, parameter = key.partition(".")
-        if value is not None:
-            bindings.append(Binding(selector, parameter, value, ARGUMENTS))
-    return bindings
+def _replaced_subset_note(bindings: Sequence[Binding], arguments: Sequence[Binding]) -> list[str]:
+    bound, flag = (last_value(side, "OfflineData.subset") for side in (bindings, arguments))
+    if not flag or bound in (None, "all", flag):
+        return []
+    return [f"--subset replaces the config's subset, {bound}. For both, pass --subset={bound}+{flag}."]
 
 
-def _sort_bindings(bindings: Sequence[Binding]) -> tuple[dict[str, Any], list[Binding], dict[str, str]]:
-    """Splits bindings into the checked values of batch_rl's parameters, and the bindings of the user's own code.
-
-    If a parameter is bound twice, the last binding wins. The third result says where each of those is.
-    """
-    values: dict[str, Any] = {}
-    users: dict[str, Binding] = {}
-    for binding in bindings:
-        if (ours := our_name(binding.selector)) is None:
-            users[binding.name] = dataclasses.replace(binding, value=read_bare_word(binding.value))
-        else:
-            key, value = _check_binding(dataclasses.replace(binding, selector=ours))
-            values[key] = value
-    return values, list(users.values()), {_short_name(binding): binding.where for binding in bindings}
+def _implied_by_game(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the game's own spelling, and the settings that a Gym id such as PongNoFrameskip-v4 stands for."""
+    if (typed := values.get("Environment.game_name")) is None:
+        return {}
+    implied = {
+        "Environment.game_name": parse_game(typed).name,
+        "Environment.sticky_actions": settle_sticky(typed, values.get("Environment.sticky_actions")),
+        "Environment.frame_skip": settle_frame_skip(typed, values.get("Environment.frame_skip")),
+    }
+    return {key: value for key, value in implied.items() if value is not None}
 
 
-def _check_binding(binding: Binding) -> tuple[str, Any]:
-    known = parameters(binding.selector)
-    if binding.parameter not in known:
-        everything = [f"{owner}.{name}" for owner in (*SETTINGS, *PARTS) for name in parameters(owner)]
-        elsewhere = [name for name in everything if name.endswith(f".{binding.parameter}")]
-        hint = f" Did you mean {' or '.join(elsewhere)}?" if elsewhere else suggest(binding.name, everything)
-        hint = hint or f" It has: {', '.join(known) or 'none'}."
-        raise binding.error(f"{binding.selector} has no parameter '{binding.parameter}'.{hint}")
-    value = checked_value(binding, known[binding.parameter].annotation)
-    if isinstance(value, Reference):
-        if ours := our_name(value.name):
-            return binding.name, Reference(selector_of(ours))  # `@dqn_loss()` can only mean `@dqn_loss`.
-        try:
-            gin.get_configurable(value.name)
-        except (ValueError, KeyError):
-            hint = suggest(value.name, [*PARTS, *own_names()])
-            fix = hint or " Mark it with @gin.configurable, and import its module."
-            raise binding.error(f"gin does not know {value!r}.{fix}") from None
-    return binding.name, value
+def _deliberate(bindings: Sequence[Binding], runs: Sequence[Path]) -> frozenset[str]:
+    """Returns the names that the user has bound, and not only a file that batch_rl ships or wrote."""
+
+    def by_the_user(binding: Binding) -> bool:
+        if not (file := binding.file):
+            return binding.where != SAVED
+        saved = file.parent.name == LAUNCHES or file in (RunFolder(run).config for run in runs)
+        return not (saved or file.is_relative_to(SHIPPED))
+
+    last = {_short_name(binding): binding for binding in bindings}
+    return frozenset(name for name, binding in last.items() if by_the_user(binding))
 
 
-def _settle_game(values: dict[str, Any]) -> None:
-    typed = values.get("Environment.game_name")
-    if typed is None:
-        return
-    values["Environment.game_name"] = parse_game(typed).name
-    if (sticky := settle_sticky(typed, values.get("Environment.sticky_actions"))) is not None:
-        values["Environment.sticky_actions"] = sticky
-    if (skip := settle_frame_skip(typed, values.get("Environment.frame_skip"))) is not None:
-        values["Environment.frame_skip"] = skip
+def _short_name(binding: Binding) -> str:
+    return f"{our_name(binding.selector) or binding.selector}.{binding.parameter}"

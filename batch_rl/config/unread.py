@@ -3,10 +3,9 @@
 import dataclasses
 
 from batch_rl.agents.exploration import epsilon_greedy
-from batch_rl.config._catalog import SETTINGS
+from batch_rl.config._catalog import SETTINGS, selector_of
 from batch_rl.config._own_code import read_so_far
 from batch_rl.config.settings import Config
-from batch_rl.config.settle import without
 from batch_rl.envs.gym import is_users_own
 from batch_rl.errors import UserError
 from batch_rl.storage.manifest import EnvironmentSpec
@@ -33,6 +32,19 @@ def check_reads(config: Config, spec: EnvironmentSpec) -> Config:
     notes = [f"Ignoring {', '.join(keys)}: {reason}." for reason, keys in by_reason.items()]
     config = without(config, set(uncalled - users))
     return dataclasses.replace(config, unread=unread, notes=(*config.notes, *notes))
+
+
+def without(config: Config, keys: set[str]) -> Config:
+    """Returns a config that neither applies nor records these bindings of parts."""
+    parts = config.agent.part_bindings
+    parts = dataclasses.replace(parts, values={k: v for k, v in parts.values.items() if k not in keys})
+    gone = set(map(selector_of, keys))
+    return dataclasses.replace(
+        config,
+        agent=dataclasses.replace(config.agent, part_bindings=parts),
+        bindings={key: value for key, value in config.bindings.items() if key not in gone},
+        indirect=config.indirect - keys,
+    )
 
 
 def refuse_unread(*configs: Config) -> None:

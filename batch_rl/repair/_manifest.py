@@ -17,6 +17,7 @@ from batch_rl.storage.faults import by_cause
 from batch_rl.storage.files import command_for
 from batch_rl.storage.layout import RunFolder, numbered_files
 from batch_rl.storage.manifest import EnvironmentSpec, Manifest, read_manifest
+from batch_rl.storage.migrations import with_later_settings
 from batch_rl.storage.provenance import UNKNOWN_PLATFORM, FixedData, Platform
 from batch_rl.storage.shard import Shard
 from batch_rl.storage.verify import describe_shard
@@ -79,7 +80,7 @@ def from_settings(folder: RunFolder, unknown: list[str]) -> Manifest:
             seed=value("Runner.seed"),
             num_envs=1 if offline else value("Runner.num_envs"),
             offline=offline,
-            settings=settings,
+            settings=with_later_settings(settings),
             planned_iterations=value("Runner.num_iterations"),
         )
     except (KeyError, ValueError, SyntaxError, TypeError) as error:
@@ -105,7 +106,7 @@ def _environment(settings: dict[str, str]) -> EnvironmentSpec:
     from batch_rl.config.settings import Environment
     from batch_rl.envs.gym import id_modules
 
-    prefix = "Environment."  # Newer settings are recorded only where they are not the default.
+    prefix = "Environment."
     fields = {
         key.removeprefix(prefix): ast.literal_eval(v) for key, v in settings.items() if key.startswith(prefix)
     }

@@ -84,11 +84,12 @@ def _facts(run: RunSummary) -> Facts:
         facts["sticky actions"] = sticky_word(spec.sticky_probability)
         facts |= {f"Environment.{name}": str(getattr(spec, name)) for name in (*_ATARI_FIELDS, "noop_max")}
         name = "Environment.full_action_space"
-        facts[name] = manifest.settings.get(name, "False")
+        facts[name] = str(manifest.settings.get(name) == "True")
     settings = experiment_settings(manifest)
     settings |= {name: manifest.settings[name] for name in _EVALUATION_SETTINGS if name in manifest.settings}
-    if settings.get("Runner.eval_noop_max") in ("0", "None"):
+    if settings.get("Runner.eval_noop_max") == "0":
         del settings["Runner.eval_noop_max"]  # It changes nothing, and need not lengthen a label.
+    settings = {name: value for name, value in settings.items() if value != "None"}  # Nor need what is unset.
     if _is_frozen(run):
         settings[_PLAYER] = "frozen"  # Each game and seed has a file of its own.
     return facts | {name: value for name, value in settings.items() if name not in _NOT_FACTS}

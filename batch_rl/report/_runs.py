@@ -126,7 +126,7 @@ class RunSummary:
         settings = self.manifest.settings
         limit = settings.get("Runner.max_steps_per_episode", "None")
         capped = limit.isdecimal() and int(limit) < FULL_TIME_LIMIT
-        varied = "Environment.mode" in settings or "Environment.difficulty" in settings
+        varied = any(settings.get(f"Environment.{name}", "None") != "None" for name in ("mode", "difficulty"))
         return self.offline and (capped or varied)
 
     def points(self, key: str) -> list[Point]:

@@ -11,9 +11,12 @@ Format 1 is version 0.1's. Format 2, of version 0.2, has the same layout with mo
 import itertools
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from batch_rl.errors import UserError
+
+if TYPE_CHECKING:
+    from batch_rl.storage.manifest import Manifest
 
 FORMAT = 3
 
@@ -21,10 +24,45 @@ Fields = dict[str, Any]
 
 _MACHINE = ("cpu", "cores", "device", "compute_path", "precision", "deterministic")
 _NOT_OF_THE_PLATFORM = ("protocol", "parents", "derived", "behaviour_policy", "policy")
+# The settings that a run's record may lack, with the values that such a run had. Each group belongs to the runs that
+# record its key: all that train, the online ones, and those with a replay buffer. A new setting gets an entry here.
+_LATER_SETTINGS = {
+    "Optimizer.name": {
+        "Runner.precision": "None",
+        "Runner.deterministic": "None",
+        "Runner.device_replay_gb": "None",
+        "Environment.full_action_space": "None",
+        "Environment.mode": "None",
+        "Environment.difficulty": "None",
+        "Environment.sticky_probability": "None",
+        "Environment.noop_max": "None",
+        "Agent.augment": "None",
+        "Optimizer.weight_decay": "None",
+        "Optimizer.max_grad_norm": "None",
+        "Optimizer.factory": "None",
+    },
+    "Runner.num_envs": {
+        "Environment.terminal_on_life_loss": "False",
+        "Agent.epsilon_schedule": "None",
+        "Agent.offline_share": "0.0",
+    },
+    "Agent.replay_capacity": {"Agent.first_update_horizon": "None", "Agent.horizon_decay_period": "250000"},
+}
+_OPTIMIZER = ("Optimizer.name", "Optimizer.learning_rate", "Optimizer.eps", "Optimizer.max_grad_norm")
+_ROLLOUTS = ("Agent.replay_scheme", "Agent.batch_size", "Agent.min_replay_history")
+# The defaults that have changed since version 0.1 or 0.2, by what a run called its agent and what its config does now.
+_CHANGED_DEFAULTS = {
+    ("bcq", "bcq"): ("Agent.target_update_period",),  # It was DQN's in version 0.1.
+    ("dqn", "expert"): ("Agent.name", *_OPTIMIZER),
+    ("c51", "rainbow"): ("Agent.name", "Agent.update_horizon", "Agent.replay_scheme", *_OPTIMIZER),
+    # A config that bound one of its parts was a user's own agent, and so had DQN's defaults.
+    ("pqn", "pqn"): ("Agent.network", "Agent.loss", *_ROLLOUTS, *_OPTIMIZER),
+}
 
 
 def upgrade_manifest(fields: Fields) -> Fields:
     """Returns a manifest's fields in the current format."""
+    fields = {**fields, "settings": with_later_settings(fields["settings"])}
     if fields["format_version"] == FORMAT:
         return fields
     source = fields["source"]
@@ -76,6 +114,33 @@ def check_version(version: object, path: Path) -> None:
 def is_of_an_earlier_release(versions: Mapping[str, str]) -> bool:
     """Whether version 0.1 or 0.2 may have run with these library versions. A rebuilt manifest knows none."""
     return versions.get("batch_rl", "unknown").startswith(("0.1.", "0.2.", "unknown"))
+
+
+def with_later_settings(settings: Mapping[str, str]) -> dict[str, str]:
+    """Adds the settings that a run's release did not record. Each goes first in its class, so the last stays last."""
+    groups = [group for key, group in _LATER_SETTINGS.items() if key in settings]
+    missing = {name: value for group in groups for name, value in group.items() if name not in settings}
+    if not missing:
+        return dict(settings)
+    places = {name.rpartition(".")[0]: place for place, name in enumerate(settings)}
+    return dict(
+        sorted({**missing, **settings}.items(), key=lambda item: places.get(item[0].rpartition(".")[0], -1))
+    )
+
+
+def changed_defaults(begun: "Manifest", agent: str) -> list[str]:
+    """Returns the recorded settings whose default for this agent is not the one that the run began with."""
+    changed = _CHANGED_DEFAULTS.get((begun.agent, agent), ()) if _began_in_an_earlier_release(begun) else ()
+    return [name for name in changed if name in begun.settings]
+
+
+def applied_indirect_bindings(begun: "Manifest") -> bool:
+    """Whether a binding of a shipped part reached the calls that the user's own code made, when the run began."""
+    return not _began_in_an_earlier_release(begun)
+
+
+def _began_in_an_earlier_release(begun: "Manifest") -> bool:
+    return is_of_an_earlier_release(begun.platform_of(0).versions)
 
 
 def _environment(old: Fields) -> Fields:

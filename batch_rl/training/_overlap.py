@@ -33,7 +33,7 @@ class Overlap:
         self._done = ctypes.c_bool()
         cores = usable_cores()
         self.acting_threads = cores // 2
-        self._threads = cores - self.acting_threads
+        learner.threads = cores - self.acting_threads
 
     def gather(self, draw: Draw) -> None:
         """Gathers the frames of a draw's batches on both threads, so that `start` has only the network to run."""
@@ -56,7 +56,7 @@ class Overlap:
         self._executor.shutdown()
 
     def _prepare(self, draw: Draw) -> Prepared:
-        prepared = self._learner.prepare(draw.gather.result(), draw.importance, self._threads)
+        prepared = self._learner.prepare(draw.gather.result(), draw.importance)
         prepared.metrics.block_until_ready()
         self._done.value = True
         return prepared

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from batch_rl import UserError
 from batch_rl.agents import LossInputs, NetworkOutput, categorical_cql_loss, dr3_loss, losses, munchausen_loss
 from batch_rl.agents.exploration import draw_actions, epsilon_greedy, linear_epsilon
 from batch_rl.agents.networks import constrain
@@ -21,16 +22,9 @@ def output(q_values=None, heads=None, **more):
 
 def inputs(online, target, *, chooser=None, reward=1.0, discount=0.5):
     chooser = chooser or target
-    return LossInputs(
-        online,
-        target,
-        chooser,
-        chooser,
-        jnp.array([0]),
-        jnp.array([reward]),
-        jnp.array([discount]),
-        jax.random.key(0),
-    )
+    transition = jnp.array([0]), jnp.array([reward]), jnp.array([discount])
+    unread = dict.fromkeys(("state", "next_state", "target", "apply", "apply_target"))
+    return LossInputs(online, target, chooser, chooser, *transition, jax.random.key(0), **unread)
 
 
 def test_dqn():
@@ -163,6 +157,24 @@ def test_bc():
         inputs(NetworkOutput(logits=jnp.log(jnp.array([[1.0, 3]]))), NetworkOutput())
     )
     assert (loss.item(), logged["accuracy"].item()) == (pytest.approx(math.log(4)), False)
+
+
+@pytest.mark.parametrize(
+    ("loss", "changes", "message"),
+    [
+        (losses.dqn_loss, {"reward": jnp.ones((1, 1))}, r"reward of shape \(B\).* the shape \(1, 1\)"),
+        (losses.dqn_loss, {"next_target": output([1, 2, 3])}, r"next_target.q_values .* A = 2, .* \(1, 3\)"),
+        (losses.quantile_loss, {"online": output([0, 0], [1, 2])}, r"online.heads of shape \(B, A, K\)"),
+        (losses.multi_head_loss, {"next_target": output(heads=[[1], [2]])}, "next_target.heads .* K = 2"),
+    ],
+)
+def test_shapes_that_would_broadcast_are_refused(loss, changes, message):
+    with pytest.raises(UserError, match=message):
+        loss(quantile_case()._replace(**changes))
+
+
+def test_a_plain_number_may_stand_for_every_discount():
+    assert losses.dqn_loss(inputs(output([0.5, 9]), output([2, 4]))._replace(discount=0.5)).item() == 2.0
 
 
 def test_exploration():

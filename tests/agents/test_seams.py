@@ -170,14 +170,17 @@ def test_a_run_with_dropout_and_augmentation_resumes_exactly(tmp_path):
 
 @gin.configurable
 class Normalising(nn.Module):
+    frozen: bool = True
+
     @nn.compact
     def __call__(self, states, training=False):
-        return nn.BatchNorm(use_running_average=not training)(states[..., 0])
+        return nn.BatchNorm(use_running_average=self.frozen or not training)(states[..., 0])
 
 
-def test_statistics_stay_fixed_under_a_training_flag_and_weight_decay(tiny_run, tmp_path, capsys):
+def test_statistics_stay_fixed_under_weight_decay_and_may_not_follow_training(tiny_run, tmp_path):
+    with pytest.raises(UserError, match=r"cannot update batch statistics.* use_running_average=True"):
+        train_offline(tmp_path, tiny_run, *BRIEF, "Agent.torso=@Normalising", "Normalising.frozen=False")
     train_offline(tmp_path, tiny_run, *BRIEF, "Agent.torso=@Normalising", "Optimizer.weight_decay=10")
-    assert "always gets training=False" in capsys.readouterr().out
     (variance,) = (values for name, values in last_weights(tmp_path).items() if name.endswith("/var"))
     assert variance.tolist() == [1] * 4
 

@@ -1,13 +1,24 @@
 """A binding applies wherever its part is called, and one that nothing reads is refused."""
 
+import sys
+
 import gin
 import jax.numpy as jnp
 import pytest
-from helpers import BRIEF, assert_same_weights, cli, manifest, metrics, train_offline, train_tiny
+from helpers import (
+    BRIEF,
+    assert_same_weights,
+    cli,
+    manifest,
+    metrics,
+    run,
+    train_offline,
+    train_tiny,
+)
 
 from batch_rl import UserError
 from batch_rl.agents import cql_loss, dqn_loss
-from batch_rl.config._catalog import PARTS
+from batch_rl.agents.parts import PARTS
 from batch_rl.config.load import load_config
 
 SMALL = (*BRIEF, "QuantileNetwork.hidden_sizes=(4,)", "QuantileNetwork.num_atoms=3", "--seed=1")
@@ -136,3 +147,29 @@ def test_cql_has_its_published_length(name):
 def test_a_resume_may_repeat_a_binding_that_has_no_effect(tmp_path):
     train_tiny(tmp_path, "Runner.num_iterations=1")
     assert len(metrics(train_tiny(tmp_path, "Runner.num_iterations=2", "iqn_loss.kappa=2"))) == 2
+
+
+NEW_METHOD = """
+from batch_rl.agents.losses import dqn_loss
+from batch_rl.agents.parts import bindable
+from batch_rl.agents.ranges import Share
+
+@bindable
+def scaled_loss(inputs, scale: Share = 0.5):
+    return scale * dqn_loss(inputs)
+"""
+TRY_IT = """
+import sys
+import batch_rl.agents.methods
+batch_rl.agents.methods.__path__.append(sys.argv[1])
+from batch_rl.config.load import load_config
+print(load_config(["configs/dqn.gin"], ["Agent.loss = @scaled_loss"]).text)
+load_config(["configs/dqn.gin"], ["scaled_loss.scale = 2"])
+"""
+
+
+@pytest.mark.slow
+def test_a_module_among_the_methods_needs_no_listing(tmp_path):
+    (tmp_path / "scaled.py").write_text(NEW_METHOD)
+    result = run([sys.executable, "-c", TRY_IT, tmp_path])
+    assert "scaled_loss.scale = 0.5" in result.stdout and "must be between 0 and 1" in result.stderr

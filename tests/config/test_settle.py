@@ -1,12 +1,17 @@
 """The defaults that depend on the game, the data or the run's parents."""
 
+import dataclasses
 import json
 
 import numpy as np
 import pytest
 from helpers import BRIEF, SMALL_ATARI, cli, last_weights, manifest, metrics, train, train_offline, train_tiny
 
-from batch_rl import DatasetWriter, UserError, custom_environment, open_dataset
+from batch_rl import DatasetWriter, UserError, atari_environment, custom_environment, open_dataset
+from batch_rl.config.load import load_config
+from batch_rl.config.settle import settle
+from batch_rl.storage.manifest import Manifest
+from batch_rl.storage.provenance import UNKNOWN_PLATFORM
 
 NOT_STICKY = (*SMALL_ATARI, "--nosticky_actions", "Runner.num_iterations=1", "Runner.training_steps=1")
 GREEDY = ("Agent.epsilon_eval=0", "Runner.evaluation_steps=1", "Runner.num_eval_envs=2")
@@ -121,3 +126,33 @@ def test_a_files_decay_period_is_said_to_be_idle_in_a_run_that_begins_from_a_pol
     flags = (f"--gin_files={tmp_path}/mine.gin", f"--init_checkpoint_dir={tiny_run}", "--dry_run")
     train("", *flags, config="cartpole.gin")
     assert "Ignoring Agent.epsilon_decay_period" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("config", "then"),
+    [
+        ("offline/bcq", "Agent.target_update_period = 8000"),
+        ("expert", "Agent.name = 'dqn'"),
+        ("rainbow", "Agent.name = 'c51'"),
+    ],
+)
+@pytest.mark.parametrize("version", ["0.1.2", "0.3.0"])
+def test_only_a_run_of_an_earlier_release_keeps_a_default_that_has_changed(config, then, version):
+    def settled(*bindings, begun=None):
+        return settle(load_config([f"configs/{config}.gin"], bindings, offline="/" in config), pong, begun)
+
+    pong = atari_environment("Pong")
+    first, platform = settled(then), dataclasses.replace(UNKNOWN_PLATFORM, versions={"batch_rl": version})
+    begun = Manifest(environment=pong, agent=first.agent.name, settings=first.bindings).with_iteration(
+        platform
+    )
+    resumed, is_kept = settled(begun=begun), version == "0.1.2"
+    assert (resumed.bindings == first.bindings) == is_kept
+    assert any(f"began with {then}, and keeps it" in note for note in resumed.notes) == is_kept
+
+
+def test_a_saved_config_leaves_the_torso_to_the_frames():
+    """The launcher gives its jobs the text of a config that has not met its data."""
+    text = load_config(["configs/offline/dqn.gin"], offline=True).text
+    config = settle(load_config(text=text, offline=True), custom_environment("mine", (4, 24, 24), 2), None)
+    assert config.bindings["Agent.torso"] == "@NatureTorso"

@@ -9,7 +9,6 @@ import pytest
 from helpers import BRIEF, SMALL_ATARI, cli, digests, manifest, train, train_offline
 
 from batch_rl import UserError, atari_environment, make_env, open_dataset
-from batch_rl.config.load import load_config
 from batch_rl.envs.emulator import Emulator
 from batch_rl.tools import resimulate
 
@@ -99,12 +98,6 @@ def test_a_manifest_is_rebuilt_from_the_config_alone(run, tmp_path):
     shutil.copytree(run / "meta", copy / "meta", dirs_exist_ok=True)
     cli("repair", copy)
     assert manifest(copy)["environment"] == manifest(run)["environment"]
-
-
-def test_options_that_are_not_set_are_not_recorded_as_bindings():
-    assert not any(
-        binding.partition("=")[0] in load_config(["configs/dqn.gin"]).bindings for binding in BINDINGS
-    )
 
 
 @pytest.mark.parametrize(

@@ -162,7 +162,7 @@ def test_distributional_losses_and_gradients_match_dopamines(kind):
             NetworkOutput(Table().apply(h, rows, support).q_values, h, extras=support)
             for h in (heads, target)
         )
-        inputs = LossInputs(now, after, after, after, action, reward, 0.9 * (1 - terminal), None)
+        inputs = LossInputs(now, after, after, after, action, reward, 0.9 * (1 - terminal), *[None] * 6)
         return (losses.quantile_loss if kind == "quantile" else losses.categorical_loss)(inputs)
 
     np.testing.assert_allclose(ours(online), expected, rtol=1e-5)

@@ -155,6 +155,8 @@ def test_a_run_that_was_stopped_in_its_last_evaluation_is_unfinished(tmp_path):
     (tmp_path / "metrics.jsonl").write_text(json.dumps(metrics(tmp_path)[0]) + "\n")
     text = report(tmp_path, "data").text
     assert "(1 of 2 iterations)" in text and "may not be their data's" in text
+    write_scored(tmp_path, [1, 2], settings={"Environment.mode": "None"})
+    assert "may not be their data's" not in report(tmp_path, "data").text
 
 
 @pytest.mark.parametrize(

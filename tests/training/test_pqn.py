@@ -180,6 +180,6 @@ def test_lost_lives_change_what_is_learned_and_not_what_is_logged(tmp_path, more
         assert saved["replay/lost_lives"][:, 1].tolist() == lost and len(lost) >= 10
 
     parts = train(tmp_path / "parts", *options, LIVES, "Runner.num_iterations=1")
-    with pytest.raises(UserError, match="terminal_on_life_loss: True, not unset"):
+    with pytest.raises(UserError, match="terminal_on_life_loss: True, not False"):
         train(parts, *options)
     assert_same_weights(train(parts, *options, LIVES), whole)

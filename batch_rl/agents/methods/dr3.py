@@ -17,6 +17,7 @@ def dr3_loss(inputs: LossInputs, dr3_weight: float = 0.1, minq_weight: float = 0
         dr3_weight: the weight of that penalty.
         minq_weight: the weight of CQL's penalty, which can be added too.
     """
+    inputs.check_shapes({"online.features": "BF"})
     next_features = inputs.apply(inputs.next_state).features
     # Dopamine's labs take the product's absolute value. After a ReLU it is never negative anyway.
     product, penalty = jnp.abs((inputs.online.features * next_features).sum(axis=1)), cql_penalty(inputs)

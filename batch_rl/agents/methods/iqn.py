@@ -11,6 +11,7 @@ import optax
 from batch_rl.agents.interfaces import LossInputs, NetworkOutput, select
 from batch_rl.agents.networks import Network
 from batch_rl.agents.parts import bindable
+from batch_rl.agents.ranges import HeadSize, Positive, Width
 
 
 @bindable
@@ -22,11 +23,11 @@ class IQNNetwork(Network):
     the `target_heads` that are bootstrapped from, (B, A, num_target_levels).
     """
 
-    num_levels: int = 64
-    num_target_levels: int = 64
-    num_acting_levels: int = 32
-    embedding_size: int = 64  # The cosines that describe a level.
-    hidden_size: int = 512
+    num_levels: HeadSize = 64
+    num_target_levels: HeadSize = 64
+    num_acting_levels: HeadSize = 32
+    embedding_size: HeadSize = 64  # The cosines that describe a level.
+    hidden_size: Width = 512
 
     def nature_torso(self, build: Callable[..., nn.Module]) -> nn.Module:
         return super().nature_torso(functools.partial(build, dense=False))
@@ -46,7 +47,7 @@ class IQNNetwork(Network):
 
 
 @bindable
-def iqn_loss(inputs: LossInputs, kappa: float = 1.0) -> jax.Array:
+def iqn_loss(inputs: LossInputs, kappa: Positive = 1.0) -> jax.Array:
     """Returns the quantile Huber loss, (B,), summed over the predicted quantiles and averaged over the target's.
 
     It needs `IQNNetwork`.
@@ -54,6 +55,7 @@ def iqn_loss(inputs: LossInputs, kappa: float = 1.0) -> jax.Array:
     Args:
         kappa: the error at which the Huber loss turns from squared to linear.
     """
+    inputs.check_shapes({"online.heads": "BAK"})
     best = inputs.next_chooser.preferences.argmax(axis=1)
     next_quantiles = select(inputs.next_target.extras["target_heads"], best)
     targets = inputs.reward[:, None] + inputs.discount[:, None] * next_quantiles

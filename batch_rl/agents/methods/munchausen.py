@@ -6,11 +6,12 @@ import optax
 
 from batch_rl.agents.interfaces import Logged, LossInputs, select
 from batch_rl.agents.parts import bindable
+from batch_rl.agents.ranges import Positive
 
 
 @bindable
 def munchausen_loss(
-    inputs: LossInputs, temperature: float = 0.03, bonus_weight: float = 0.9, bonus_clip: float = 1.0
+    inputs: LossInputs, temperature: Positive = 0.03, bonus_weight: float = 0.9, bonus_clip: float = 1.0
 ) -> Logged:
     """Returns the loss of soft Q-learning with a bonus added to the reward, (B,), and the metric "bonus".
 
@@ -22,6 +23,7 @@ def munchausen_loss(
         bonus_weight: the weight of the bonus, which the paper calls alpha.
         bonus_clip: the bonus lies between -bonus_weight * bonus_clip and 0.
     """
+    inputs.check_shapes({"online.q_values": "BA", "target.q_values": "BA", "next_target.q_values": "BA"})
     log_policy = jax.nn.log_softmax(inputs.target.q_values / temperature)
     bonus = bonus_weight * jnp.clip(temperature * select(log_policy, inputs.action), -bonus_clip, 0)
     # The policy's mean of Q - temperature * log(policy) is this soft maximum.

@@ -15,6 +15,7 @@ from batch_rl.agents.interfaces import Logged, LossInputs, NetworkOutput
 from batch_rl.agents.losses import categorical_loss, cql_penalty
 from batch_rl.agents.networks import Network
 from batch_rl.agents.parts import bindable
+from batch_rl.agents.ranges import Atoms, Positive, Width
 
 
 class NoisyDense(nn.Module):
@@ -47,11 +48,11 @@ class NoisyDense(nn.Module):
 class FullRainbowNetwork(Network):
     """Predicts C51's logits, (B, A, num_atoms), with duelling heads and noisy layers. Evaluation has no noise."""
 
-    num_atoms: int = 51
-    vmax: float = 10.0
+    num_atoms: Atoms = 51
+    vmax: Positive = 10.0
     noisy: bool = True
     dueling: bool = True
-    hidden_size: int = 512  # Of the noisy layer that takes the place of the torso's dense one.
+    hidden_size: Width = 512  # Of the noisy layer that takes the place of the torso's dense one.
 
     dqn_init: ClassVar[bool] = True
 

@@ -1,9 +1,9 @@
-"""The gin names of google-research/batch_rl and Dopamine, rewritten as ours before a config is checked.
+"""Reads gin files of google-research/batch_rl and Dopamine, by rewriting their names as ours.
 
-A config is translated only if `has_old_names` finds one in it.
+Here *old* means of those two code bases. A config that has no old name and no old import is not translated.
 """
 
-from batch_rl.config.dopamine._names import COMMON_SELECTORS, has_old_names, is_old, own_imports
+from batch_rl.config.dopamine._names import COMMON_SELECTORS, has_old_names, without_old_imports
 from batch_rl.config.dopamine._translation import translate
 
-__all__ = ["COMMON_SELECTORS", "has_old_names", "is_old", "own_imports", "translate"]
+__all__ = ["COMMON_SELECTORS", "has_old_names", "translate", "without_old_imports"]

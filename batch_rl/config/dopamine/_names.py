@@ -1,18 +1,13 @@
-"""The gin names of google-research/batch_rl and Dopamine, and the defaults that they imply."""
+"""Tells the old gin names from ours and the user's, and lists those that need no agent to be understood."""
 
 import re
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
 
 from batch_rl.config._presets import PRESETS
-from batch_rl.config._statements import Binding, Import
+from batch_rl.config._statements import Binding
 
 # Old files import these only to register configurables, which need no import here.
-OLD_IMPORTS = re.compile(r"(dopamine|batch_rl|gin\.tf)(\.|$)")
-AGENT_CLASS = re.compile(
-    r"(?P<prefix>Logged|FixedReplay|OfflineJax|Jax|)"
-    r"(?P<kind>DQN|Quantile|Rainbow|MultiHeadDQN|Random|ImplicitQuantile|FullRainbow|DR3)Agent"
-)
+_IMPORTS = re.compile(r"(dopamine|batch_rl|gin\.tf)(\.|$)")
 FAMILIES = {
     "DQN": "dqn",
     "Quantile": "quantile",
@@ -24,37 +19,13 @@ FAMILIES = {
     "DR3": "dr3",
 }
 AGENT_NAMES = {"rainbow": "c51", "jax_dqn": "dqn", "jax_quantile": "quantile", "jax_rainbow": "c51"}
-# Per family, the old agent parameters that belong to a network or a loss here.
-PART_OF = {
-    "dqn": {"loss_type": "dqn_loss"},
-    "quantile": {"num_atoms": "QuantileNetwork", "kappa": "quantile_loss", "minq_weight": "cql_loss"},
-    "c51": {"num_atoms": "CategoricalNetwork", "vmax": "CategoricalNetwork"},
-    "multi_head_dqn": {"num_heads": "MultiHeadNetwork", "transform_strategy": "multi_head_loss"},
-}
-# Where the old classes' defaults differ from ours.
-CLASS_DEFAULTS: dict[str, dict[str, Any]] = {
-    "quantile": {"Agent.target_update_period": 10_000, "Agent.epsilon_eval": 0.05},
-    "multi_head_dqn": {
-        "MultiHeadNetwork.num_heads": 1,
-        "Optimizer.name": "rmsprop",
-        "Optimizer.learning_rate": 2.5e-4,
-        "Optimizer.eps": 1e-5,
-    },
-}
-ONLINE_CLASS_DEFAULTS: dict[str, dict[str, Any]] = {
-    "quantile": {
-        "Agent.replay_scheme": "prioritized",
-        "Agent.min_replay_history": 50_000,
-        "Agent.epsilon_train": 0.1,
-        "Agent.epsilon_decay_period": 1_000_000,
-    },
-    "c51": {"Agent.replay_scheme": "prioritized"},
-}
+AGENT_CLASS = re.compile(rf"(Logged|FixedReplay|OfflineJax|Jax|)(?P<kind>{'|'.join(FAMILIES)})Agent")
 BUFFER = re.compile(r"(Wrapped|OutOfGraph|Jax|)(Logged|Fixed|)(Prioritized|)ReplayBuffer")
 RUNNER = re.compile(r"(Logged|FixedReplay|Train|)Runner")
 RUNNER_ENVIRONMENT = ("game_name", "sticky_actions")  # Dopamine 1 had these in its Runner.
-SAMPLER = "PrioritizedSamplingDistribution"
-_FUNCTIONS = ("create_runner", "create_agent", "create_atari_environment", "AtariPreprocessing", SAMPLER)
+OPTIMIZERS = ("AdamOptimizer", "RMSPropOptimizer", "create_optimizer")
+_SAMPLER = "PrioritizedSamplingDistribution"
+_FUNCTIONS = ("create_runner", "create_agent", "create_atari_environment", "AtariPreprocessing", _SAMPLER)
 # Suggested when a selector is misspelt.
 COMMON_SELECTORS = ("LoggedDQNAgent", "LoggedRunner", "FixedReplayRunner", "create_atari_environment")
 RENAMED = {
@@ -64,7 +35,14 @@ RENAMED = {
     "AtariPreprocessing.screen_size": "Environment.screen_size",
     "AtariPreprocessing.terminal_on_life_loss": "Environment.terminal_on_life_loss",
 }
-# Parameters that change nothing about the experiment.
+_SAVING = (
+    "checkpoint_file_prefix",
+    "sentinel_file_identifier",
+    "checkpoint_frequency",
+    "checkpoint_duration",
+)
+# Parameters that change nothing about the experiment, and why. Those that are listed with their class tell a class
+# of Dopamine's that only saves or logs from a user's class of the same name.
 IGNORED = {
     "tf_device": "JAX picks the device",
     "debug_mode": "metrics are always logged",
@@ -85,30 +63,16 @@ IGNORED = {
     "max_sample_attempts": "no draw ever has to be repeated",
     "compress": "frames are always compressed",
     "continuous_action_threshold": "actions are discrete",
-}
-
-
-class Bookkeeper(NamedTuple):
-    """A class of Dopamine's that only saves or logs. Its parameters tell it from a user's class of the same name."""
-
-    parameters: tuple[str, ...]
-    why_ignored: str
-
-
-_SAVING = (
-    "checkpoint_file_prefix",
-    "sentinel_file_identifier",
-    "checkpoint_frequency",
-    "checkpoint_duration",
-)
-BOOKKEEPERS = {
-    "Checkpointer": Bookkeeper(
-        (*_SAVING, "keep_every"), "each iteration saves a checkpoint, and two are kept"
-    ),
-    "Logger": Bookkeeper(("logs_duration",), "metrics.jsonl keeps every iteration"),
-    "CollectorDispatcher": Bookkeeper(("collectors",), "metrics go to metrics.jsonl and TensorBoard"),
-    "ConsoleCollector": Bookkeeper(("save_to_file",), "metrics go to metrics.jsonl and TensorBoard"),
-    "get_latest_checkpoint_number": Bookkeeper(("sentinel_file_identifier",), "a run always resumes whole"),
+    f"{_SAMPLER}.seed": "all random numbers follow from Runner.seed",
+    f"{_SAMPLER}.max_capacity": "the priorities follow the replay's capacity",
+    **{
+        f"Checkpointer.{name}": "each iteration saves a checkpoint, and two are kept"
+        for name in (*_SAVING, "keep_every")
+    },
+    "Logger.logs_duration": "metrics.jsonl keeps every iteration",
+    "CollectorDispatcher.collectors": "metrics go to metrics.jsonl and TensorBoard",
+    "ConsoleCollector.save_to_file": "metrics go to metrics.jsonl and TensorBoard",
+    "get_latest_checkpoint_number.sentinel_file_identifier": "a run always resumes whole",
 }
 # Parameters of which only one value is supported.
 FIXED = {
@@ -136,17 +100,7 @@ FIXED = {
     "num_epochs": None,
 }
 # Parameters whose old default is a reference. A file may restate it. Each value is the last part of its name.
-DEFAULT_REFERENCES = {
-    "create_environment_fn": ("create_atari_environment",),
-    "observation_dtype": ("uint8",),
-}
-# Per family, the old names of the network that it has here.
-OWN_NETWORKS = {
-    "dqn": ("NatureDQNNetwork", "nature_dqn_network", "JAXDQNNetworkWithRepresentations"),
-    "quantile": ("QuantileNetwork",),
-    "c51": ("RainbowNetwork", "rainbow_network"),
-    "multi_head_dqn": ("MultiHeadQNetwork",),
-}
+DEFAULT_REFERENCES = {"create_environment_fn": "create_atari_environment", "observation_dtype": "uint8"}
 # Selectors of old files that cannot run here: why not, and our nearest config.
 NOT_HERE = {
     r"(FixedReplay)?MultiNetworkDQNAgent": (
@@ -163,64 +117,33 @@ NOT_HERE = {
 }
 
 
-class Flavour(NamedTuple):
-    """One way to name an optimiser: the selector of its parameters, their names here, and its defaults."""
-
-    selector: str
-    names: dict[str, str]
-    defaults: dict[str, Any]
-
-
-_JAX_NAMES = {name: name for name in ("learning_rate", "eps", "beta1", "beta2", "centered")}
-_JAX_DEFAULTS = {"learning_rate": 6.25e-5, "eps": 1.5e-4}
-FLAVOURS = {
-    "AdamOptimizer": Flavour(
-        "AdamOptimizer",
-        {"learning_rate": "learning_rate", "epsilon": "eps", "beta1": "beta1", "beta2": "beta2"},
-        {"name": "adam", "learning_rate": 1e-3, "eps": 1e-8},
-    ),
-    "RMSPropOptimizer": Flavour(
-        "RMSPropOptimizer",
-        {"epsilon": "eps", **{name: name for name in ("learning_rate", "decay", "momentum", "centered")}},
-        {"name": "rmsprop", "learning_rate": 1e-3, "eps": 1e-10, "decay": 0.9, "centered": False},
-    ),
-    "adam": Flavour("create_optimizer", _JAX_NAMES, {"name": "adam", **_JAX_DEFAULTS}),
-    "rmsprop": Flavour(
-        "create_optimizer",
-        {**_JAX_NAMES, "beta2": "decay"},
-        {"name": "rmsprop", **_JAX_DEFAULTS, "decay": 0.999, "centered": False, "initial_scale": 0.0},
-    ),
-}
-OPTIMIZER_SELECTORS = {flavour.selector for flavour in FLAVOURS.values()}
-
-
-def short_selector(binding: Binding) -> str:
-    """Returns the selector without the modules that old files put before it."""
-    return binding.selector.rpartition(".")[2]
+def short_name(binding: Binding) -> str:
+    """Returns the name without the modules that old files put before it."""
+    return f"{binding.owner}.{binding.parameter}"
 
 
 def is_old(binding: Binding) -> bool:
     """Whether the binding names a class or function of the old code."""
     if binding.selector in ("Runner", "batch_rl.Runner"):  # We have a Runner too, without these parameters.
         return binding.parameter in (*IGNORED, *FIXED, *DEFAULT_REFERENCES, *RUNNER_ENVIRONMENT)
-    short = short_selector(binding)
-    if short in BOOKKEEPERS:
-        return binding.parameter in BOOKKEEPERS[short].parameters
-    is_class = any(
-        pattern.fullmatch(short) for pattern in (AGENT_CLASS, BUFFER, RUNNER, *map(re.compile, NOT_HERE))
-    )
-    return is_class or short in _FUNCTIONS or short in OPTIMIZER_SELECTORS
+    patterns = (AGENT_CLASS.pattern, BUFFER.pattern, RUNNER.pattern, *NOT_HERE, *_FUNCTIONS, *OPTIMIZERS)
+    return short_name(binding) in IGNORED or any(re.fullmatch(pattern, binding.owner) for pattern in patterns)
 
 
-def has_old_names(imports: Sequence[Import], bindings: Sequence[Binding], agent_flag: str | None) -> bool:
-    agents = [binding.value for binding in bindings if binding.name == "Agent.name"]
-    return (
-        any(OLD_IMPORTS.match(statement.module) for statement in imports)
-        or any(map(is_old, bindings))
-        or any(str(name).lower() in AGENT_NAMES.keys() - PRESETS for name in agents)
-        or str(agent_flag).lower() in AGENT_NAMES
-    )
+def suits_run(binding: Binding, offline: bool) -> bool:
+    """Whether the old code used the binding's class in this kind of run."""
+    return not re.search("Logged" if offline else "Fixed|Offline", binding.owner)
 
 
-def own_imports(imports: Sequence[Import]) -> list[Import]:
-    return [statement for statement in imports if not OLD_IMPORTS.match(statement.module)]
+def ignored(binding: Binding, reason: str) -> str:
+    return f"{binding.name} is ignored: {reason}."
+
+
+def has_old_names(bindings: Sequence[Binding], agent_flag: str | None) -> bool:
+    labels = {str(binding.value).lower() for binding in bindings if binding.name == "Agent.name"}
+    old_agents = (labels - PRESETS.keys() | {str(agent_flag).lower()}) & AGENT_NAMES.keys()
+    return bool(old_agents) or any(map(is_old, bindings))
+
+
+def without_old_imports(imports: Mapping[str, str]) -> dict[str, str]:
+    return {module: where for module, where in imports.items() if not _IMPORTS.match(module)}
