@@ -15,9 +15,11 @@ DATA_COMMAND = [
     ),
 ]
 
-# Settings that a release had wrong: the gin name, and the right value.
+# Settings that version 0.2.0 had wrong: the gin name, and the right value. The changelog has the upgrade steps.
 _CORRECTIONS = {
-    ("Agent.target_update_period", "32000"),
+    ("Agent.name", "'expert'"),
+    ("Agent.name", "'rainbow'"),
+    ("Agent.bootstrap_on_timeout", "True"),
     ("Runner.num_iterations", "1000"),
     ("Runner.eval_noop_max", "None"),
     ("Runner.eval_noop_max", "30"),

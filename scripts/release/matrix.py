@@ -25,8 +25,9 @@ _PRIORITISED = "Agent.replay_scheme=prioritized"
 _XLA = "Runner.compute_path=xla"  # Also for runs in which other rounding would soon change the data.
 _ACCELERATOR = "Runner.compute_path=accelerator"
 _EVALUATED = "Runner.evaluation_steps=50"
-_OUTSIDE = """--gin_bindings=import\trelease.outside_agent Agent.name=mine Agent.network=@Narrow Narrow.width=9
-    Agent.loss=@small_values_loss small_values_loss.weight=0.5 Agent.exploration=@boltzmann"""
+_OUTSIDE = """--gin_bindings=import\trelease.outside_agent Agent.name=mine Agent.network=@OwnHead
+    Agent.torso=@SmallTorso SmallTorso.width=9 Agent.loss=@consistent_loss consistent_loss.weight=0.5
+    Optimizer.factory=@nesterov_adam Agent.exploration=@boltzmann"""
 _DATA = "--replay_dir=release/many-emulators"
 
 # A name, a shipped config, and flags or bindings.

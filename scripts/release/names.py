@@ -4,11 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 _POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
+# What has changed on purpose since version 0.2.0.
 _ALLOWED = {
-    # This corrects a wrong result.
-    "batch_rl.atari_environment: the default of sticky_actions was True, and is None",
-    # None is the data's own, which is 0 in all that a release could write.
-    "batch_rl.make_env: the default of noop_max was 0, and is None",
     # None means the same, unless the game's id or the folder's name says otherwise.
     "batch_rl.atari_environment: the default of frame_skip was 4, and is None",
     "batch_rl.collect: the default of seed was 0, and is None",
@@ -18,6 +15,10 @@ _ALLOWED = {
     *(
         f"batch_rl.{batch}: raw_reward is new and has no default"
         for batch in ("SequenceBatch", "GameSequenceBatch")
+    ),
+    *(
+        f"batch_rl.agents.LossInputs: {field} no longer has a default"
+        for field in ("state", "next_state", "target", "apply", "apply_target")
     ),
 }
 
@@ -39,7 +40,9 @@ def _broken_parameters(old: list[list[Any]], new: list[list[Any]]) -> Iterator[s
         new_place, new_kind, new_default = now.pop(name)
         if kind in _POSITIONAL and (new_kind not in _POSITIONAL or new_place != place):
             yield f"{name} is no longer argument {place + 1}"
-        if default is not None and new_default != default:
+        if default is not None and new_default is None:
+            yield f"{name} no longer has a default"
+        elif default is not None and new_default != default:
             yield f"the default of {name} was {default}, and is {new_default}"
     for name, (_, kind, default) in now.items():
         if default is None and not kind.startswith("VAR_"):

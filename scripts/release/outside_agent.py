@@ -1,27 +1,41 @@
-"""A user's own network, loss and exploration, written against version 0.1.2."""
+"""An agent of a user's own, with each kind of part written as the manual of version 0.2.0 shows it."""
 
 import flax.linen as nn
 import gin
-import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 
-from batch_rl.agents import LossInputs, NatureTorso, dqn_loss, select
+from batch_rl.agents import LossInputs, Network, dqn_loss, random_shift
 
 
 @gin.configurable
-class Narrow(nn.Module):
-    num_actions: int
-    width: int = 1
+class SmallTorso(nn.Module):
+    width: int = 256
 
     @nn.compact
-    def __call__(self, states: jax.Array) -> jax.Array:
-        return nn.Dense(self.num_actions)(nn.relu(nn.Dense(self.width)(NatureTorso()(states))))
+    def __call__(self, states, training):
+        x = nn.relu(nn.Conv(4, (8, 8), 4)(states / 255))
+        x = nn.relu(nn.Dense(self.width)(x.reshape(len(x), -1)))
+        return nn.Dropout(0.1, deterministic=not training)(x)
 
 
 @gin.configurable
-def small_values_loss(inputs: LossInputs, weight: float = 0.0) -> tuple[jax.Array, dict[str, jax.Array]]:
-    size = select(inputs.online.q_values, inputs.action) ** 2
-    return dqn_loss(inputs, loss_type="huber") + weight * size, {"size": size}
+class OwnHead(Network):
+    def head(self, features):
+        return nn.Dense(self.num_actions)(features)
+
+
+@gin.configurable
+def consistent_loss(inputs: LossInputs, weight: float = 0.1):
+    shifted = inputs.apply(random_shift(inputs.state, inputs.key))
+    gap = jnp.square(shifted.q_values - inputs.online.q_values).mean(axis=1)
+    return dqn_loss(inputs, loss_type="huber") + weight * gap, {"gap": gap}
+
+
+@gin.configurable
+def nesterov_adam(rate: float = 3e-4):
+    return optax.nadam(rate, eps=1.5e-4)
 
 
 @gin.configurable
