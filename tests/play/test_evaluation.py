@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -15,9 +16,11 @@ from batch_rl import atari_environment
 from batch_rl.agents.compute import choose_compute
 from batch_rl.agents.exploration import epsilon_greedy
 from batch_rl.agents.policy import Policy
+from batch_rl.agents.settings import Agent
 from batch_rl.config.load import load_config
 from batch_rl.envs.emulator import Emulator
 from batch_rl.envs.gym import gym_environment
+from batch_rl.envs.pool import Pool
 from batch_rl.play.driver import Quota
 from batch_rl.play.evaluation import Evaluation, SharedQuota
 
@@ -89,3 +92,22 @@ def test_halves_score_as_one_group_does_and_users_code_stays_on_the_calling_thre
     assert threads == {threading.get_ident()}
     assert evaluate(spec) == whole and len(set(whole.lengths)) > 1
     assert len(threads) == 3
+
+
+@pytest.mark.parametrize("failing", ["the caller", "one half"])
+def test_an_error_ends_both_halves_of_an_endless_evaluation(failing, monkeypatch):
+    spec = atari_environment("Breakout", screen_size=8, max_episode_steps=3)
+    policy, send = Policy(Agent(), spec, choose_compute("auto")), Pool.send
+
+    def fail_if(condition):
+        if condition:
+            raise InterruptedError
+
+    def send_or_fail(pool, *arguments):
+        fail_if(failing == "one half" and pool.size == 1)  # The other half would wait for this one's ticks.
+        send(pool, *arguments)
+
+    monkeypatch.setattr(Pool, "send", send_or_fail)
+    evaluation = Evaluation(spec=spec, epsilon=1, num_envs=3, steps=10**15, num_workers=0)
+    with pytest.raises(InterruptedError):
+        evaluation.play(policy, None, np.random.default_rng(0), lambda _, episodes: fail_if(episodes > 2))
