@@ -1,11 +1,13 @@
 """What every entry point shares: short errors, exit codes, and stopping on a signal."""
 
+import contextlib
+import gc
 import os
 import signal
 import sys
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import NoReturn
 
@@ -47,6 +49,25 @@ class _Interrupter:
             threading.Timer(_REPEAT_SECONDS, os.kill, (os.getpid(), self.signal_number)).start()
         else:
             sys.__unraisablehook__(lost)
+
+
+@contextlib.contextmanager
+def loading_libraries() -> Iterator[None]:
+    """Speeds up a command's import of JAX, whose objects last as long as the process.
+
+    The garbage collector would otherwise look through them again and again: as they load, later on, and at the exit.
+    """
+    if (
+        "jax" in sys.modules
+    ):  # Then a program has called the command, and its own objects must stay collectable.
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def run_program(body: Callable[[], int | None]) -> NoReturn:

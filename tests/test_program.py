@@ -88,3 +88,22 @@ def test_what_the_output_cannot_encode_is_escaped(tmp_path):
     for command, folder, status in (("status", "café", 0), ("verify", "café", 0), ("status", "café/no", 1)):
         result = run([sys.executable, "-m", "batch_rl", command, tmp_path / folder], env=environment)
         assert result.returncode == status and r"caf\xe9" in (result.stderr if status else result.stdout)
+
+
+def test_the_garbage_collector_skips_only_what_a_command_loads_first():
+    script = """
+import gc, sys
+from batch_rl.program import loading_libraries
+for _ in range(2):
+    with loading_libraries():
+        print(gc.isenabled())
+        sys.modules["jax"] = sys
+    print(gc.isenabled(), gc.get_freeze_count() > 0)
+    gc.unfreeze()
+"""
+    assert run([sys.executable, "-c", script]).stdout.splitlines() == [
+        "False",
+        "True True",
+        "True",
+        "True False",
+    ]

@@ -10,6 +10,7 @@ from batch_rl.config.flags import (
     add_wandb_flag,
     config_from_flags,
 )
+from batch_rl.program import loading_libraries
 
 
 def add_training_flags(parser: argparse.ArgumentParser, *, offline: bool) -> None:
@@ -21,7 +22,8 @@ def add_training_flags(parser: argparse.ArgumentParser, *, offline: bool) -> Non
 
 
 def train_from_flags(flags: argparse.Namespace, *, offline: bool) -> None:
-    from batch_rl.training.run import run_experiment  # Loads JAX, which --help should not wait for.
+    with loading_libraries():  # Here, since --help should not wait for JAX.
+        from batch_rl.training.run import run_experiment
 
     run_experiment(
         config_from_flags(flags, offline=offline),
