@@ -11,7 +11,8 @@ import jax
 
 from batch_rl.errors import UserError
 from batch_rl.frames.native import slowness_note
-from batch_rl.kernels.paths import resolve_path, use_path
+from batch_rl.kernels import native
+from batch_rl.kernels.paths import use_path
 from batch_rl.system.gpus import find_gpus, prefers_cpu, refuse_fallback
 
 ComputePath = Literal["auto", "sparse", "xla", "accelerator"]
@@ -70,11 +71,29 @@ def choose_compute(
     platforms = map(jax.config.values.get, ("jax_platforms", "jax_platform_name"))
     if backend == "cpu" and requested != "sparse" and not prefers_cpu(*platforms):
         refuse_fallback(find_gpus())
-    accelerator = requested == "accelerator" or (requested == "auto" and backend != "cpu")
-    path, note = ("accelerator", None) if accelerator else resolve_path(requested)
+    path, note = _choose_path(requested, backend)
     if deterministic is None:
         deterministic = not re.search(
             "xla_gpu_deterministic_ops=(false|0)", os.environ.get("XLA_FLAGS", ""), re.I
         )
     precision = precision or jax.config.values["jax_default_matmul_precision"] or "float32"
     return Compute(path, note or slowness_note(), precision, deterministic)
+
+
+def _choose_path(requested: ComputePath, backend: str) -> tuple[str, str | None]:
+    """Returns the path to use, and a note if that is a fallback."""
+    if requested in ("xla", "accelerator"):
+        return requested, None
+    if backend != "cpu":
+        if requested == "sparse":
+            raise UserError(
+                f"The sparse path runs on the CPU, but JAX uses the {backend}. Choose 'auto', or set JAX_PLATFORMS=cpu."
+            )
+        return "accelerator", None
+    try:
+        native.load()
+    except native.Unavailable as error:
+        if requested == "sparse":
+            raise
+        return "xla", f"Using plain XLA, whose updates take about five times as long. {error}"
+    return "sparse", None

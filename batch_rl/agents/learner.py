@@ -65,24 +65,21 @@ class Learner:
     def state(self, state: LearnerState) -> None:
         self._state, self._idle = state, None
 
-    def _fresh_state(self) -> LearnerState:
+    def _first_state(self, weights: Weights = None) -> LearnerState:
         init_key, key = jax.random.split(jax.random.PRNGKey(self._seed))
-        weights = self._policy.init(init_key)
+        online = self._policy.model.init(init_key) if weights is None else weights
         with blaming("The optimiser"):
-            moments = self._optimizer.init(weights)
-        return LearnerState(weights, None, moments, key, jnp.zeros((), jnp.int32))
+            moments = self._optimizer.init(online)  # Some optimisers keep a copy of the first weights.
+        return LearnerState(online, None, moments, key, jnp.zeros((), jnp.int32))
 
     def state_shapes(self) -> LearnerState:
-        shapes = jax.eval_shape(self._fresh_state)
+        shapes = jax.eval_shape(self._first_state, self._policy.weight_shapes())
         return shapes._replace(target=None if self._agent.uses_rollouts else shapes.online)
 
     def initialise(self, weights: Weights = None) -> None:
-        """Starts from fresh weights, or from the ones given."""
-        state = jax.jit(self._fresh_state)()
-        online = state.online if weights is None else weights
-        self.state = state._replace(
-            online=online, target=None if self._agent.uses_rollouts else self._copy(online)
-        )
+        """Starts from fresh weights, or from a copy of the ones given."""
+        state = jax.jit(self._first_state)(weights)
+        self.state = state._replace(target=None if self._agent.uses_rollouts else self._copy(state.online))
 
     def check(self) -> list[str]:
         """Traces an update without running it, so that a network and a loss that do not fit fail early.

@@ -64,9 +64,6 @@ class Policy:
         """Whether the exploration is the shipped epsilon-greedy. A user's may keep state or draw random numbers."""
         return self._explore is epsilon_greedy
 
-    def init(self, key: jax.Array) -> Weights:
-        return self.model.init(key)
-
     def weight_shapes(self) -> Weights:
         return self._model and self._model.weight_shapes
 

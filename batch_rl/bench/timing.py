@@ -16,6 +16,7 @@ from batch_rl.agents.settings import Agent
 from batch_rl.bench._projection import project
 from batch_rl.bench.figures import Figures, Rates
 from batch_rl.config.settings import Config
+from batch_rl.config.settle import with_values
 from batch_rl.config.unread import refuse_unread
 from batch_rl.console.progress import OnProgress
 from batch_rl.jobs.cost import random_play
@@ -132,11 +133,8 @@ def bench(
 
     It runs a copy of the config with a short warm-up, and with an iteration too long to end in that time.
     """
-    config = dataclasses.replace(
-        planned,
-        runner=dataclasses.replace(planned.runner, training_steps=10**8),
-        agent=dataclasses.replace(planned.agent, min_replay_history=_WARM_UP_STEPS, epsilon_decay_period=0),
-    )
+    warm_up = {"Agent.min_replay_history": _WARM_UP_STEPS, "Agent.epsilon_decay_period": 0}
+    config = with_values(planned, {"Runner.training_steps": 10**8, **warm_up})
     with config.activated(), environment_code(replay_dirs, trust):
         trainer = build_trainer(config, replay_dirs, None, init_checkpoint_dir)
         refuse_unread(trainer.config)

@@ -1,29 +1,21 @@
 """Fills in a config's defaults, and builds its settings and the parts that they name."""
 
-import contextlib
+import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import gin
 
 from batch_rl.agents.networks import PQN_TORSO
 from batch_rl.agents.parts import PARTS, PartBindings
-from batch_rl.config._catalog import SETTINGS, defaults_of, our_name, own_configurables, selector_of
-from batch_rl.config._checks import check_offline, check_online, idle_settings, one_head_note
-from batch_rl.config._own_code import (
-    bound_in_gin,
-    code_checksums,
-    own_code_importable,
-    own_defaults,
-    read_so_far,
-)
-from batch_rl.config._statements import Binding, Reference
+from batch_rl.config._catalog import SETTINGS, defaults_of, our_name, selector_of
+from batch_rl.config._checks import idle_settings, one_head_note
+from batch_rl.config._own_code import find_own_code, read_so_far
+from batch_rl.config._statements import Reference
 from batch_rl.config.settings import Config, Given
-from batch_rl.envs.gym import id_modules
 from batch_rl.usercode.blame import blaming
-from batch_rl.usercode.modules import own_sources
 
 _ONLINE_REPLAY = {"Agent.replay_capacity", "Agent.first_update_horizon", "Agent.horizon_decay_period"}
 _ONLINE_ONLY = _ONLINE_REPLAY | {
@@ -45,61 +37,46 @@ _REPLAY_ONLY = _ONLINE_REPLAY | {
 }
 
 
-def build_config(given: Given, settled: Mapping[str, Any] | None = None) -> Config:
-    """Returns the checked config. `settled` has the values that `settle` has decided, which win over all others."""
-    chosen, users = {**_chosen(given), **(settled or {})}, list(given.users)
-    referenced = [r.name for r in _references([*chosen.values(), *(b.value for b in users)])]
+def build_config(given: Given) -> Config:
+    chosen = {**_chosen(given), **given.forced}
+    referenced = [r.name for r in _references([*chosen.values(), *(b.value for b in given.users)])]
     effective = _effective(chosen, set(map(our_name, referenced)), given.offline)
+    # The bindings of a part that the config does not name reach it only if another part calls it.
     of_parts = {key: value for key, value in chosen.items() if key.partition(".")[0] in PARTS}
     indirect = {key: value for key, value in of_parts.items() if key not in effective}
 
-    selectors = [name for name in (*(b.selector for b in users), *referenced) if not our_name(name)]
-    configurables = own_configurables(selectors)
-    defaults = own_defaults(configurables)
-    users += _unbound(defaults, users)
-    modules = [*given.imports, *id_modules(effective["Environment.gym_id"])]
-    with own_code_importable(modules, given.guard):
-        sources = own_sources(modules)
-
-    activated: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
-    if modules or selectors:
-        activated = functools.partial(bound_in_gin, effective, users, modules, given.guard)
-    part_bindings = PartBindings(of_parts)
-    with activated(), part_bindings.applied():
-        sections = {selector: _section(effective, selector) for selector in SETTINGS}
-        built = {name: {k: _resolve(v, effective) for k, v in s.items()} for name, s in sections.items()}
+    own, part_bindings = find_own_code(given, referenced, effective), PartBindings(of_parts)
+    with own.activated(), part_bindings.applied():
+        built = {owner: SETTINGS[owner](**_arguments(owner, effective)) for owner in SETTINGS}
         read = read_so_far(given.users)
-    named = [configurables[name] for name in referenced if name in configurables]
-    uncalled = {b.name for b in given.users if configurables.get(b.selector) not in named} - read
+    named = [own.configurables[name] for name in referenced if name in own.configurables]
+    uncalled = {b.name for b in given.users if own.configurables.get(b.selector) not in named} - read
 
     recorded = {selector_of(key): value for key, value in (effective | indirect).items()}
-    recorded |= {binding.name: binding.value for binding in sorted(users, key=lambda binding: binding.name)}
+    recorded |= dict(sorted({binding.name: binding.value for binding in own.bindings}.items()))
     if "Agent.torso" not in chosen:
         del recorded["Agent.torso"]  # The frames decide, which None would not say: it can mean the MLP.
-    not_used = (
-        f"the {'offline' if given.offline else 'online'} {chosen['Agent.name']} agent has no such setting"
-    )
-    unread = {key: not_used for key in given.values if key not in effective and key not in indirect}
-    config = Config(
+    agent = f"{'offline' if given.offline else 'online'} {chosen['Agent.name']} agent"
+    unused = [key for key in given.values if key not in effective and key not in indirect]
+    return Config(
         offline=given.offline,
-        runner=SETTINGS["Runner"](**built["Runner"]),
-        environment=SETTINGS["Environment"](**built["Environment"]),
-        agent=SETTINGS["Agent"](**built["Agent"], part_bindings=part_bindings),
-        optimizer=SETTINGS["Optimizer"](**built["Optimizer"]),
-        data=SETTINGS["OfflineData"](**built["OfflineData"]),
+        runner=built["Runner"],
+        environment=built["Environment"],
+        agent=dataclasses.replace(built["Agent"], part_bindings=part_bindings),
+        optimizer=built["Optimizer"],
+        data=built["OfflineData"],
         bindings={key: repr(value) for key, value in recorded.items()},
         imports=given.imports,
-        own_defaults={key: repr(value) for key, value in defaults.items() if key in recorded},
-        sources=sources,
-        code=code_checksums(sources, configurables),
+        own_defaults={key: repr(value) for key, value in own.defaults.items() if key in recorded},
+        sources=own.sources,
+        code=own.checksums,
         given=given,
-        unread=unread | idle_settings(effective, given.values),
+        unread=dict.fromkeys(unused, f"the {agent} has no such setting")
+        | idle_settings(effective, given.values),
         indirect=frozenset({*indirect, *uncalled}),
         notes=tuple(dict.fromkeys([*given.notes, *one_head_note(effective)])),
-        activated=activated,
+        activated=own.activated,
     )
-    (check_offline if given.offline else check_online)(config)
-    return config
 
 
 def _chosen(given: Given) -> dict[str, Any]:
@@ -139,14 +116,6 @@ def _effective(chosen: Mapping[str, Any], named: set[str | None], offline: bool)
     return {key: chosen.get(key, default) for key, default in defaults_of(*owners).items() if key not in idle}
 
 
-def _unbound(defaults: Mapping[str, Any], users: Sequence[Binding]) -> list[Binding]:
-    """Returns a binding for each of the `defaults` that the user has not bound, with or without a module prefix."""
-    bound = {(b.owner, b.parameter) for b in users if "/" not in b.selector}
-    bindings = [Binding(key, value, f"The default of {key}") for key, value in defaults.items()]
-    by_short_name = {(binding.owner, binding.parameter): binding for binding in bindings}
-    return [binding for short, binding in by_short_name.items() if short not in bound]
-
-
 def _references(value: Any) -> Iterator[Reference]:
     if isinstance(value, Reference):
         yield value
@@ -155,8 +124,10 @@ def _references(value: Any) -> Iterator[Reference]:
             yield from _references(entry)
 
 
-def _section(values: Mapping[str, Any], selector: str) -> dict[str, Any]:
-    return {key.partition(".")[2]: value for key, value in values.items() if key.startswith(f"{selector}.")}
+def _arguments(owner: str, effective: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the arguments of a settings class or a part."""
+    keys = [key for key in effective if key.startswith(f"{owner}.")]
+    return {key.partition(".")[2]: _resolve(effective[key], effective) for key in keys}
 
 
 def _resolve(value: Any, effective: Mapping[str, Any]) -> Any:
@@ -164,7 +135,7 @@ def _resolve(value: Any, effective: Mapping[str, Any]) -> Any:
     if not isinstance(value, Reference):
         return value
     if (name := our_name(value.name)) in PARTS:
-        arguments = _section(effective, name)
+        arguments = _arguments(name, effective)
         return functools.partial(PARTS[name], **arguments) if arguments else PARTS[name]
     configurable = gin.get_configurable(value.name)
     if value.call and inspect.isclass(configurable) and hasattr(configurable, "apply"):

@@ -7,6 +7,7 @@ from typing import Any
 from batch_rl.config import dopamine
 from batch_rl.config._build import build_config
 from batch_rl.config._catalog import our_name, unregister_hidden_parts
+from batch_rl.config._checks import check_offline, check_online
 from batch_rl.config._macros import expand_macros, unused_macro_note, with_constant
 from batch_rl.config._own_code import run_imports
 from batch_rl.config._presets import agent_spelling, bound_agent, check_agent_flag, check_name, preset_of
@@ -91,6 +92,7 @@ def load_config(
         notes=tuple(notes),
     )
     config = build_config(given)
+    (check_offline if offline else check_online)(config)
     if not guard:
         remember_as_own(source.path for source in config.sources.values())
     return config

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from batch_rl.agents.compute import Compute, ComputePath, Precision, choose_compute
@@ -92,6 +92,9 @@ class Given:
     imports: tuple[str, ...]
     guard: ImportGuard | None  # The run folders that the config came from, if any.
     notes: tuple[str, ...]
+    forced: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # Values from `with_values`, which win over all else.
 
     def is_typed(self, name: str) -> bool:
         """Whether a flag or an argument binds this name, so that it belongs to this one command."""
@@ -100,7 +103,10 @@ class Given:
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """Everything that configures one run, checked and with all defaults filled in. `load_config` builds it."""
+    """Everything that configures one run, checked and with all defaults filled in.
+
+    `load_config` builds it. To change a setting, use `with_values`, since `settle` builds it again from `given`.
+    """
 
     offline: bool  # True if the run learns only from fixed data. An online run may mix some in.
     runner: Runner

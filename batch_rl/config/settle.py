@@ -48,12 +48,17 @@ def settle(config: Config, spec: EnvironmentSpec, begun: Manifest | None, inheri
                 f"Evaluation now has up to {noops} no-op starts, unlike this run's earlier ones. {_NOOPS} = 0 "
                 "keeps those."
             )
-    config = build_config(given, values)
+    config = with_values(config, values)
     unread = config.unread | _left_idle(config, spec, inherits)
     if begun:
         config, dropped = _without_unrecorded(config, begun)
         unread |= dict.fromkeys(sorted(dropped & given.values.keys()), "this run began without it")
     return dataclasses.replace(config, unread=unread, notes=(*config.notes, *notes), resumes=bool(begun))
+
+
+def with_values(config: Config, values: Mapping[str, Any]) -> Config:
+    """Builds the config again with these values, which are not checked, by names such as "Runner.training_steps"."""
+    return build_config(dataclasses.replace(config.given, forced={**config.given.forced, **values}))
 
 
 def _defaults(given: Given, spec: EnvironmentSpec, inherits: bool) -> dict[str, Any]:

@@ -102,15 +102,13 @@ def test_the_kernels_take_xlas_steps(library, atari_run, name):
     data, bindings = open_dataset(atari_run), ["Environment.game_name='Breakout'", "Optimizer.name='adamw'"]
     config = load_config([f"configs/{name}.gin"], [*bindings, *SMALL[name.removeprefix("offline/")]])
     batches = step_index(data).gather(np.arange(96), config.agent.update_horizon, 0.99).result()
-    moves = []
-    for path in ("sparse", "xla"):
-        learner = Learner(
-            config.agent, config.optimizer, Policy(config.agent, data.environment, Compute(path)), 0
-        )
-        learner.initialise()
-        # With biases of 0, a black patch sits on ReLU's kink, where the two paths may take different sides.
-        start = jax.tree.map(lambda w: np.asarray(w) + 0.01 * (w.ndim == 1), learner.weights)
-        learner.initialise(jax.tree.map(jax.numpy.array, start))
+    rng, moves = np.random.default_rng(0), []
+    # No bias is 0, or a black patch would sit on ReLU's kink, where the two paths may take different sides.
+    policies = [Policy(config.agent, data.environment, Compute(path)) for path in ("sparse", "xla")]
+    start = jax.tree.map(lambda w: rng.standard_normal(w.shape, np.float32) / 25, policies[0].weight_shapes())
+    for policy in policies:
+        learner = Learner(config.agent, config.optimizer, policy, 0)
+        learner.initialise(start)
         learner.learn(batches, [4, 8, 12])
         moves.append(jax.tree.leaves(jax.tree.map(np.subtract, learner.weights, start)))
     for sparse, xla in zip(*moves, strict=True):

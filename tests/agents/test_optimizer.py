@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import BRIEF, assert_same_weights, train_offline
+from helpers import BRIEF, assert_same_weights, last_weights, train_offline
 
 from batch_rl import UserError
 from batch_rl.config.load import load_config
@@ -36,6 +36,12 @@ def wants_the_loss():
 @gin.configurable
 def needs_a_rate(rate):
     return optax.sgd(rate)
+
+
+@gin.configurable
+def schedule_free():
+    """Its state has a second copy of the weights."""
+    return optax.contrib.schedule_free_sgd(1e-9)
 
 
 def steps(bindings, gradient, count=1):
@@ -82,6 +88,13 @@ def test_any_optimisers_state_resumes_exactly(tiny_run, tmp_path):
     options = (*BRIEF, "Optimizer.factory=@exotic")
     train_offline(tmp_path / "parts", tiny_run, *options, "Runner.num_iterations=1")
     assert_same_weights(*(train_offline(tmp_path / name, tiny_run, *options) for name in ("parts", "whole")))
+
+
+def test_an_optimisers_state_begins_from_the_weights_that_the_run_begins_from(tiny_run, tmp_path):
+    options = ("Optimizer.factory=@schedule_free", "DQNNetwork.hidden_sizes=(4,)", "Runner.num_iterations=1")
+    train_offline(tmp_path, tiny_run, *BRIEF, *options, f"--init_checkpoint_dir={tiny_run}")
+    for name, weights in last_weights(tiny_run).items():
+        np.testing.assert_allclose(last_weights(tmp_path)[name], weights, atol=1e-4)
 
 
 @pytest.mark.parametrize(

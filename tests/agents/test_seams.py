@@ -133,7 +133,7 @@ def test_acting_draws_from_its_seed_and_says_whether_it_trains():
     policy = Policy(
         dataclasses.replace(load_config(["configs/dqn.gin"]).agent, network=Spy), FRAMES, Compute("xla")
     )
-    weights = policy.init(jax.random.PRNGKey(0))
+    weights = policy.model.init(jax.random.PRNGKey(0))
     first, again, other = (
         policy.preferences(weights, BATCH.frames[:1, :2], seed=seed, training=training)[0]
         for seed, training in ((2**50, True), (2**50, False), (2**51, False))
@@ -216,7 +216,7 @@ def test_a_head_may_take_training_and_return_plain_values():
             return jnp.full((len(features), self.num_actions), 1.0 + training)
 
     policy = learner_of(network=Telling)._policy
-    weights, states = policy.init(jax.random.PRNGKey(0)), BATCH.frames[:1, :2]
+    weights, states = policy.model.init(jax.random.PRNGKey(0)), BATCH.frames[:1, :2]
     assert [policy.preferences(weights, states, training=flag)[0, 0] for flag in (False, True)] == [1, 2]
 
 

@@ -8,8 +8,10 @@ import pytest
 from helpers import BRIEF, SMALL_ATARI, cli, last_weights, manifest, metrics, train, train_offline, train_tiny
 
 from batch_rl import DatasetWriter, UserError, atari_environment, custom_environment, open_dataset
+from batch_rl.agents.compute import Compute
+from batch_rl.agents.policy import Policy
 from batch_rl.config.load import load_config
-from batch_rl.config.settle import settle
+from batch_rl.config.settle import settle, with_values
 from batch_rl.storage.manifest import Manifest
 from batch_rl.storage.provenance import UNKNOWN_PLATFORM
 
@@ -42,12 +44,18 @@ def test_in_atari_they_end_the_return_as_in_2019(atari_run):
 
 
 @pytest.mark.parametrize("shape", [(1, 84, 84), (24, 24, 1), (4, 24, 24), (42, 32, 3)])
-def test_images_with_channels_get_convolutions(tmp_path, shape):
-    data = write(tmp_path / "data", np.zeros((3, *shape), np.uint8))
+def test_images_with_channels_get_convolutions(shape):
+    spec = custom_environment("mine", shape, 2)
+    config = settle(load_config(["configs/offline/dqn.gin"], offline=True), spec, None)
+    weights = Policy(config.agent, spec, Compute("xla")).weight_shapes()
+    assert weights["params"]["NatureTorso_0"]["Conv_0"]["kernel"].shape == (8, 8, min(shape), 32)
+
+
+def test_a_run_that_was_given_convolutions_resumes_with_them(tmp_path):
+    data = write(tmp_path / "data", np.zeros((3, 4, 24, 24), np.uint8))
     train_offline(tmp_path / "run", data, *BRIEF, "Runner.num_iterations=1", "Runner.training_steps=4")
-    weights = {name.split("/", 3)[-1]: array for name, array in last_weights(tmp_path / "run").items()}
-    assert weights["Conv_0/kernel"].shape == (8, 8, min(shape), 32)
     assert len(metrics(train_offline(tmp_path / "run", data, *BRIEF, "Runner.training_steps=4"))) == 2
+    assert any("Conv" in name for name in last_weights(tmp_path / "run"))
 
 
 def test_images_of_an_unknown_scale_are_refused_unless_a_torso_is_bound(tmp_path):
@@ -156,3 +164,8 @@ def test_a_saved_config_leaves_the_torso_to_the_frames():
     text = load_config(["configs/offline/dqn.gin"], offline=True).text
     config = settle(load_config(text=text, offline=True), custom_environment("mine", (4, 24, 24), 2), None)
     assert config.bindings["Agent.torso"] == "@NatureTorso"
+
+
+def test_values_that_a_command_forces_outlast_settling():
+    config = with_values(load_config(["configs/dqn.gin"]), {"Runner.training_steps": 7})
+    assert settle(config, atari_environment("Pong"), None).runner.training_steps == 7

@@ -74,6 +74,7 @@ def make_step(path: str, optimizer: optax.GradientTransformation, outputs: Outpu
     return jax.jit(step, donate_argnums=(0, 1))
 
 
+@functools.cache
 def make_states(seed: int) -> np.ndarray:
     rng = np.random.default_rng(seed)
     return np.where(rng.random(SHAPE) < 0.001, 255, 87).astype(np.uint8)
@@ -194,10 +195,11 @@ def train_long(name: str, initial: Any, skip: bool) -> Any:
     optimizer, variables = OPTIMIZERS[name][0], jax.tree.map(jnp.array, initial)
     state, idle, most_owed = optimizer.init(variables), None, 0
     for seed in range(262):
-        noise = np.random.default_rng(seed).integers(256, size=SHAPE, dtype=np.uint8)
-        states = noise if seed % 50 == 3 else make_states(seed)
+        states = make_states(seed)
+        if seed % 50 == 3:
+            states = np.random.default_rng(seed).integers(256, size=SHAPE, dtype=np.uint8)
         variables, state, idle = counting_step(name, skip, variables, state, idle, states)
-        most_owed = max(most_owed, np.max(idle.counts) if idle else 0)
+        most_owed = max(most_owed, np.asarray(idle.counts).max() if idle else 0)
     return (variables, catch_up(state, optimizer, idle) if idle else state), most_owed
 
 

@@ -8,9 +8,15 @@ from pathlib import Path
 import jax
 import pytest
 
+from batch_rl.agents.compute import choose_compute
 from batch_rl.errors import UserError
 from batch_rl.kernels import native, paths
-from batch_rl.kernels.paths import instruction_set, resolve_path, use_path
+from batch_rl.kernels.paths import instruction_set, use_path
+
+
+def resolve_path(requested):
+    compute = choose_compute(requested)
+    return compute.path, compute.note
 
 
 @pytest.fixture
@@ -34,9 +40,9 @@ def test_auto_picks_the_kernels(library: native.Library, monkeypatch: pytest.Mon
     assert instruction_set() in library.instruction_sets
 
 
-def test_a_gpu_takes_xla_without_a_note(monkeypatch: pytest.MonkeyPatch) -> None:
+def test_a_gpu_takes_its_own_path_without_a_note(monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    assert resolve_path("auto") == ("xla", None)
+    assert resolve_path("auto") == ("accelerator", None)
     with pytest.raises(UserError, match="JAX_PLATFORMS=cpu"):
         resolve_path("sparse")
 

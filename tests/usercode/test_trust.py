@@ -1,6 +1,7 @@
-"""A folder from someone else is data. Each command gets a new process, in which nothing is imported yet."""
+"""A folder from someone else is data. The commands run in new processes, which have not imported its code."""
 
 import functools
+import json
 import os
 import shutil
 import sys
@@ -17,6 +18,18 @@ import os, pathlib, sys, gymnasium
 print("mine has run", file=sys.stderr)
 pathlib.Path(os.environ["MARK"]).touch()
 gymnasium.register("Mine-v0", "gymnasium.envs.classic_control:CartPoleEnv", max_episode_steps=50)
+"""
+IN_TURN = """
+import contextlib, io, json, sys
+from batch_rl.cli import main
+results = []
+for sys.argv[1:] in json.loads(sys.argv[1]):
+    with contextlib.redirect_stdout(output := io.StringIO()), contextlib.redirect_stderr(output):
+        try:
+            main()
+        except SystemExit as stop:
+            results.append((stop.code, output.getvalue()))
+print(json.dumps(results))
 """
 IMPORT, GYM_ID = "import mine", "Environment.gym_id='mine:Mine-v0'"
 
@@ -52,13 +65,22 @@ def command(sent, tmp_path):
     return call
 
 
-def test_looking_at_a_run_runs_none_of_its_code(command):
-    for arguments in (["inspect"], ["verify"], ["status"], ["repair"], ["report", "--output=../page.html"]):
-        result, ran = command(*arguments, ".")
-        assert result.returncode == 0 and not ran, result.stderr
+def in_turn(commands, tmp_path):
+    """Runs commands in one process inside the copy, and checks that none ran its code. Returns statuses and outputs."""
+    script, mark = [sys.executable, "-P", "-c", IN_TURN, json.dumps(commands)], tmp_path / "mark"
+    result = run(script, cwd=tmp_path / "run", env={**os.environ, "MARK": str(mark)})
+    assert result.returncode == 0 and not mark.exists(), result.stderr
+    return json.loads(result.stdout)
 
 
-def test_code_inside_the_folder_needs_trust(command, sent):
+@pytest.mark.usefixtures("command")
+def test_looking_at_a_run_runs_none_of_its_code(tmp_path):
+    commands = [["inspect"], ["verify"], ["status"], ["repair"], ["report", "--output=../page.html"]]
+    for status, output in in_turn([[*arguments, "."] for arguments in commands], tmp_path):
+        assert status == 0, output
+
+
+def test_code_inside_the_folder_needs_trust(command, sent, tmp_path):
     commands = [
         ["evaluate", ".", "--episodes=1"],
         ["collect", ".", "../collected", "--steps=10"],
@@ -68,10 +90,8 @@ def test_code_inside_the_folder_needs_trust(command, sent):
     if sent[1]:
         offline = ["--replay_dir=.", "--gin_files=configs/offline/bc.gin", "--dry_run"]
         commands += [["rebuild", "."], ["verify", ".", "--resimulate"], ["train-offline", *offline]]
-    for arguments in commands:
-        result, ran = command(*arguments)
-        assert result.returncode == 1 and not ran, arguments
-        assert "mine.py is code inside the run's folder" in result.stdout + result.stderr
+    for status, output in in_turn(commands, tmp_path):
+        assert status == 1 and "mine.py is code inside the run's folder" in output
     for arguments in (commands[1], commands[-2 if sent[1] else 0]):
         result, ran = command(*arguments, "--trust")
         assert result.returncode == 0 and ran, result.stdout + result.stderr
