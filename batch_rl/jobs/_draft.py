@@ -141,7 +141,10 @@ class Draft:
             else self.environment
         )
         config = settle(self.config, spec, begun)
-        settings = {**config.bindings, "Runner.seed": str(self.seed)}
+        # A sweep may bind a part that only some of its agents call. The others' runs do not record that.
+        unread = config.indirect - model.settings.keys() - begun.settings.keys()
+        settings = {key: value for key, value in config.bindings.items() if key not in unread}
+        settings["Runner.seed"] = str(self.seed)
         existing_run(
             self.folder, dataclasses.replace(model, environment=spec, settings=settings), config.own_defaults
         )

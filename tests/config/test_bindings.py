@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import pytest
 from helpers import (
     BRIEF,
+    as_flags,
     assert_same_weights,
     cli,
     manifest,
@@ -108,10 +109,13 @@ def test_a_sweep_may_bind_what_only_some_of_its_agents_read(tiny_run, tmp_path, 
         "--dry_run",
     )
     launch += ("--gin_bindings=cql_loss.minq_weight=4",)
-    cli(*launch, "--sweep=gin_files=configs/offline/bc.gin,configs/offline/cql.gin")
+    sweep = "--sweep=gin_files=configs/offline/bc.gin,configs/offline/cql.gin"
+    cli(*launch, sweep)
     assert "Ignoring cql_loss.minq_weight" in capsys.readouterr().out
+    train_offline(tmp_path / "gin_files=bc/CartPole-v1/1", tiny_run, "--seed=1", *BRIEF, config="bc.gin")
+    assert cli(*launch, sweep, *as_flags(BRIEF)) == 0  # It can be launched again once that job has begun.
     with pytest.raises(UserError, match=r"cql_loss.minq_weight would have no effect"):
-        cli(*launch, "--sweep=gin_files=configs/offline/bc.gin,configs/offline/dqn.gin")
+        cli(*launch, "--sweep=gin_files=configs/offline/rem.gin,configs/offline/dqn.gin")
 
 
 def test_a_shipped_files_binding_of_a_replaced_loss_is_not_refused(tiny_run, tmp_path):
