@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from batch_rl.cli import COMMANDS, load_command
+from batch_rl.console.parser import Parser
 
 PAGE = Path(__file__).parents[1] / "docs/flags.md"
 INTRODUCTION = """\
@@ -35,7 +36,7 @@ def page() -> str:
     lines = [INTRODUCTION, "| Command | Use it to |", "|---|---|"]
     lines += [f"| [`{name}`](#{name}) | {summary} |" for name, summary in COMMANDS.items()]
     for name in COMMANDS:
-        command, parser = load_command(name), argparse.ArgumentParser(add_help=False)
+        command, parser = load_command(name), Parser(add_help=False, inherited_absl_flags=None)
         command.add_flags(parser)
         lines += ["", f"## {name}", "", command.__doc__, "", "| Argument | Meaning |", "|---|---|"]
         lines += map(row, parser._actions)

@@ -12,7 +12,7 @@ from helpers import REPOSITORY, run
 from batch_rl.agents.parts import PARTS
 from batch_rl.cli import load_command
 from batch_rl.config._catalog import SETTINGS, parameters
-from batch_rl.config.flags import Parser
+from batch_rl.console.parser import Parser
 
 PAGES = {
     path.relative_to(REPOSITORY).as_posix(): path.read_text()

@@ -3,14 +3,14 @@
 import argparse
 from collections.abc import Sequence
 
-from batch_rl.config.flags import Parser
+from batch_rl.console.parser import Parser
 from batch_rl.program import run_program
 from batch_rl.training.command import add_training_flags, train_from_flags
 
 __all__: list[str] = []
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: Parser) -> None:
     add_training_flags(parser, offline=False)
 
 

@@ -18,7 +18,7 @@ from batch_rl.bench.figures import Figures, Rates
 from batch_rl.config.settings import Config
 from batch_rl.config.settle import with_values
 from batch_rl.config.unread import refuse_unread
-from batch_rl.console.progress import OnProgress
+from batch_rl.console.progress import progress
 from batch_rl.jobs.cost import random_play
 from batch_rl.play.evaluation import Evaluation
 from batch_rl.play.randomness import Stream, random_stream
@@ -127,7 +127,6 @@ def bench(
     init_checkpoint_dir: PathLike | None,
     seconds: float,
     trust: bool,
-    on_progress: OnProgress,
 ) -> Figures:
     """Measures a config's speed for about `seconds`.
 
@@ -139,24 +138,24 @@ def bench(
         trainer = build_trainer(config, replay_dirs, None, init_checkpoint_dir)
         refuse_unread(trainer.config)
         print_header(trainer, [])
-        return _measure(trainer, planned, seconds, on_progress)
+        return _measure(trainer, planned, seconds)
 
 
-def _measure(trainer: Trainer, planned: Config, seconds: float, on_progress: OnProgress) -> Figures:
+def _measure(trainer: Trainer, planned: Config, seconds: float) -> Figures:
     agent, policy, spec = planned.agent, trainer.policy, trainer.policy.spec
     online = not isinstance(trainer, OfflineTrainer)
     rates, frame_bytes = Rates(), 0.0
     playable = spec.kind != "custom"
     if playable:
-        on_progress(0.0, "timing the emulator")
+        progress(0.0, "timing the emulator")
         steps = 300 + agent.longest_horizon
         rates.emulator, frame_bytes, logs = random_play(spec, steps=steps, seconds=seconds * 0.08)
     if agent.network:
-        on_progress(0.1, "timing sampling, updates and acting")
+        progress(0.1, "timing sampling, updates and acting")
         source = trainer.replay if isinstance(trainer, OfflineTrainer) else _replay_of(agent, logs)
         rates.sampling, rates.update, rates.acting = _network_rates(policy, planned, source, seconds * 0.2)
 
-    on_progress(0.4, "timing the real loop")
+    progress(0.4, "timing the real loop")
     watch = Stopwatch(trainer.parts)
     skip = _WARM_UP_STEPS + 200 if online else 100
     timer = _LoopTimer(seconds * 0.35, skip, lambda: watch.seconds.update(dict.fromkeys(watch.seconds, 0.0)))
@@ -168,7 +167,7 @@ def _measure(trainer: Trainer, planned: Config, seconds: float, on_progress: OnP
         memory = sum(p.memory_info().rss for p in (psutil.Process(), *psutil.Process().children()))
         weights = trainer.weights()
     if playable and planned.runner.evaluation_steps:
-        on_progress(0.85, "timing evaluation")
+        progress(0.85, "timing evaluation")
         rates.evaluation = _evaluation_rate(policy, weights, planned, seconds * 0.1)
 
     total = sum(watch.seconds.values())

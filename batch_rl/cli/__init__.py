@@ -5,7 +5,8 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
-from batch_rl.config.flags import Parser
+from batch_rl.console.parser import Parser
+from batch_rl.console.progress import ProgressBar
 from batch_rl.errors import UserError, suggest
 from batch_rl.program import run_program
 from batch_rl.system.machine import library_versions
@@ -59,7 +60,8 @@ def _dispatch(argv: Sequence[str]) -> int | None:
     command = load_command(name)
     parser = Parser(prog=f"batch-rl {name}", description=command.__doc__)
     command.add_flags(parser)
-    return command.run(parser.parse_args(argv[1:]))
+    with ProgressBar():
+        return command.run(parser.parse_args(argv[1:]))
 
 
 def main() -> None:

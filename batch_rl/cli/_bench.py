@@ -3,9 +3,9 @@
 import argparse
 
 from batch_rl.bench.figures import Figures, Measurement, read_measurement, save_figures
-from batch_rl.config.flags import add_data_flags, add_init_flag, add_run_flags, config_from_flags, positive
+from batch_rl.config.flags import add_data_flags, add_init_flag, add_run_flags, config_from_flags
 from batch_rl.console.output import say
-from batch_rl.console.progress import ProgressBar
+from batch_rl.console.parser import Parser
 from batch_rl.console.table import table_lines
 from batch_rl.console.wording import format_bytes, format_duration, format_range
 from batch_rl.errors import UserError
@@ -23,19 +23,15 @@ _RATES = {
 _SLOWER = 0.85  # Run-to-run noise is smaller than this on an idle machine.
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: Parser) -> None:
     add_run_flags(parser)
     add_data_flags(parser, required=False)
-    parser.add_argument("--base_dir", help="ignored, so that a training command's flags can be pasted")
+    parser.option("--base_dir", "ignored, so that a training command's flags can be pasted")
     add_init_flag(parser)
-    parser.add_argument(
-        "--online", action="store_true", help="with --replay_dir: measure `train`, not `train-offline`"
-    )
-    parser.add_argument("--seconds", type=positive, default=60, help="about how long to take; default: 60")
-    parser.add_argument(
-        "--json", nargs="?", const="bench.json", metavar="FILE", help="save the figures; default: bench.json"
-    )
-    parser.add_argument("--compare", metavar="FILE", help="show the figures beside those saved by --json")
+    parser.switch("--online", "with --replay_dir: measure `train`, not `train-offline`")
+    parser.count("--seconds", "about how long to take", default=60)
+    parser.option("--json=FILE", "save the figures; default: bench.json", nargs="?", const="bench.json")
+    parser.option("--compare=FILE", "show the figures beside those saved by --json")
 
 
 def run(flags: argparse.Namespace) -> None:
@@ -47,10 +43,7 @@ def run(flags: argparse.Namespace) -> None:
     from batch_rl.bench.timing import bench
 
     config = config_from_flags(flags, offline=bool(flags.replay_dir) and not flags.online)
-    with ProgressBar() as bar:
-        figures = bench(
-            config, flags.replay_dir, flags.init_checkpoint_dir, flags.seconds, flags.trust, bar.show
-        )
+    figures = bench(config, flags.replay_dir, flags.init_checkpoint_dir, flags.seconds, flags.trust)
     say("\n".join(["", *_rate_lines(figures, earlier), "", *_verdict_lines(figures)]))
     if flags.json:
         save_figures(full_path(flags.json), figures)

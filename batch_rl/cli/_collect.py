@@ -3,28 +3,17 @@
 import argparse
 import os
 
-from batch_rl.config.flags import add_policy_flags, positive
+from batch_rl.config.flags import add_policy_flags
+from batch_rl.console.parser import Parser
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: Parser) -> None:
     add_policy_flags(parser)
-    parser.add_argument("destination", metavar="DEST", help="the new run folder")
-    parser.add_argument(
-        "--steps",
-        type=positive,
-        required=True,
-        metavar="N",
-        help="log at least this many steps, in whole episodes",
-    )
-    parser.add_argument(
-        "--epsilon", type=float, default=0.01, help="the chance of a random action; default: 0.01"
-    )
-    parser.add_argument(
-        "--shard_steps", type=positive, default=250_000, metavar="N", help="steps per shard; default: 250,000"
-    )
-    parser.add_argument(
-        "--num_envs", type=positive, default=1, metavar="N", help="emulators that play at once; default: 1"
-    )
+    parser.argument("destination", "DEST", "the new run folder")
+    parser.count("--steps=N", "log at least this many steps, in whole episodes", required=True)
+    parser.option("--epsilon", "the chance of a random action", type=float, default=0.01)
+    parser.count("--shard_steps=N", "steps per shard", default=250_000)
+    parser.count("--num_envs=N", "emulators that play at once", default=1)
 
 
 def run(flags: argparse.Namespace) -> None:

@@ -5,30 +5,25 @@ import dataclasses
 import json
 import statistics
 
-from batch_rl.config.flags import add_policy_flags, positive
+from batch_rl.config.flags import add_policy_flags
 from batch_rl.console.output import say
-from batch_rl.console.progress import ProgressBar
+from batch_rl.console.parser import Parser
 from batch_rl.console.wording import on_or_off
 from batch_rl.errors import UserError
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: Parser) -> None:
     add_policy_flags(parser)
-    parser.add_argument(
-        "--episodes", type=positive, default=30, metavar="N", help="how many games to play; default: 30"
+    parser.count("--episodes=N", "how many games to play", default=30)
+    parser.option(
+        "--epsilon", "the chance of a random action; default: the run's Agent.epsilon_eval", type=float
     )
-    parser.add_argument(
-        "--epsilon", type=float, help="the chance of a random action; default: the run's Agent.epsilon_eval"
-    )
-    parser.add_argument(
-        "--noop_max",
+    parser.option(
+        "--noop_max=N",
+        "start each game with 0 to N frames of no action; default: the run's Runner.eval_noop_max",
         type=int,
-        metavar="N",
-        help="start each game with 0 to N frames of no action; default: the run's Runner.eval_noop_max",
     )
-    parser.add_argument(
-        "--json", action="store_true", help="print the result as JSON, with each game's return"
-    )
+    parser.switch("--json", "print the result as JSON, with each game's return")
 
 
 def run(flags: argparse.Namespace) -> None:
@@ -36,17 +31,15 @@ def run(flags: argparse.Namespace) -> None:
     from batch_rl.runs.evaluations import keep_evaluation
 
     policy, guard = open_policy(flags.path, flags.iteration, flags.trust)
-    with ProgressBar() as bar:
-        result, warnings = evaluate(
-            policy,
-            guard,
-            episodes=flags.episodes,
-            epsilon=flags.epsilon,
-            sticky_actions=flags.sticky_actions,
-            noop_max=flags.noop_max,
-            seed=flags.seed or 0,
-            on_step=lambda steps, episodes: bar.show(episodes / flags.episodes, f"{steps:,} steps"),
-        )
+    result, warnings = evaluate(
+        policy,
+        guard,
+        episodes=flags.episodes,
+        epsilon=flags.epsilon,
+        sticky_actions=flags.sticky_actions,
+        noop_max=flags.noop_max,
+        seed=flags.seed or 0,
+    )
     try:  # Before printing, since the reader of a pipe may have gone.
         keep_evaluation(
             policy,

@@ -4,25 +4,22 @@ import argparse
 
 from batch_rl.config.flags import add_sticky_flags
 from batch_rl.console.output import say
-from batch_rl.console.progress import ProgressBar
+from batch_rl.console.parser import Parser
 from batch_rl.console.wording import on_or_off
 from batch_rl.envs.atari import rom_warning
 from batch_rl.interop.import_2019 import import_run
 from batch_rl.storage.discovery import full_path
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "source", metavar="SRC", help="a folder with replay_logs, or in d4rl-atari's or SGI's layout"
-    )
-    parser.add_argument("destination", metavar="DEST", help="a new folder")
-    parser.add_argument("--game", help="the data's game; default: the one that its path names")
+def add_flags(parser: Parser) -> None:
+    parser.argument("source", "SRC", "a folder with replay_logs, or in d4rl-atari's or SGI's layout")
+    parser.argument("destination", "DEST", "a new folder")
+    parser.option("--game", "the data's game; default: the one that its path names")
     add_sticky_flags(parser)
 
 
 def run(flags: argparse.Namespace) -> None:
-    with ProgressBar() as bar:
-        report = import_run(flags.source, flags.destination, flags.game, flags.sticky_actions, bar.show)
+    report = import_run(flags.source, flags.destination, flags.game, flags.sticky_actions)
     manifest = report.manifest
     spec = manifest.environment
     say(

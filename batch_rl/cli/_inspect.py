@@ -3,36 +3,100 @@
 import argparse
 import json
 import textwrap
-from typing import Any
+from typing import NamedTuple
 
+from batch_rl.console.output import say
+from batch_rl.console.parser import Parser
 from batch_rl.console.table import table_lines
 from batch_rl.console.wording import format_bytes, numbered, on_or_off, plain
-from batch_rl.dataset.summary import describe_runs
-from batch_rl.storage.manifest import parse_spec, spec_options
+from batch_rl.storage.discovery import find_runs_and_copies
+from batch_rl.storage.layout import RunFolder, numbered_files
+from batch_rl.storage.manifest import Manifest, ShardInfo, spec_options
+from batch_rl.storage.provenance import FirstWeights, Original, Player
+from batch_rl.storage.records import to_fields
 
-_DERIVED = "from the run {checksum}, subset {subset}, seed {seed}, ram {ram}"
+
+class _ShardRow(NamedTuple):
+    number: int
+    steps: int
+    episodes: int
+    mean_return: float
+    bytes: int
+    missing_files: int
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", metavar="PATH", help="a run, a game's folder, or a root of games")
-    parser.add_argument("--json", action="store_true", help="print totals and a record per run")
+class _Run(NamedTuple):
+    folder: RunFolder
+    manifest: Manifest
+    copies: list[str]  # They add nothing to the totals.
+    policies: list[int]
+    shards: list[_ShardRow]
+
+
+def add_flags(parser: Parser) -> None:
+    parser.argument("path", "PATH", "a run, a game's folder, or a root of games")
+    parser.switch("--json", "print totals and a record per run")
 
 
 def run(flags: argparse.Namespace) -> None:
-    facts = describe_runs(flags.path)
+    found, copies = find_runs_and_copies(flags.path)
+    runs = [
+        _Run(
+            folder,
+            manifest,
+            [str(copy.root) for copy, original in copies.items() if original == folder],
+            [number for number, _ in numbered_files(folder.policies)],
+            [_shard_row(folder, info) for info in manifest.shards],
+        )
+        for folder, manifest in found
+    ]
+    totals = _totals([shard for run in runs for shard in run.shards])
     if flags.json:
-        print(json.dumps(facts, indent=1))
+        print(json.dumps({**totals, "runs": list(map(_fields, runs))}, indent=1))
         return
-    runs = facts["runs"]
-    print("\n\n".join("\n".join(map(plain, _lines(run))) for run in runs))
+    say("\n\n".join("\n".join(map(plain, _lines(run))) for run in runs))
     if len(runs) > 1:
-        print(f"\nIn all: {len(runs)} runs, {facts['steps']:,} steps, {format_bytes(facts['bytes'])}")
+        say(f"\nIn all: {len(runs)} runs, {totals['steps']:,} steps, {format_bytes(totals['bytes'])}")
 
 
-def _lines(run: dict[str, Any]) -> list[str]:
-    spec, offline = parse_spec(run["environment"]), run["offline"]
-    planned = f" of {run['planned_iterations']}" if run["planned_iterations"] else ""
-    size = f"{run['steps']:,} steps, {run['episodes']:,} episodes, {format_bytes(run['bytes'])}"
+def _shard_row(folder: RunFolder, info: ShardInfo) -> _ShardRow:
+    paths = folder.shard_files(info.index)
+    sizes = [path.stat().st_size for path in paths if path.exists()]
+    return _ShardRow(
+        info.index, info.steps, info.episodes, info.mean_return, sum(sizes), len(paths) - len(sizes)
+    )
+
+
+def _totals(shards: list[_ShardRow]) -> dict[str, int]:
+    return {key: sum(getattr(shard, key) for shard in shards) for key in ("steps", "episodes", "bytes")}
+
+
+def _fields(run: _Run) -> dict[str, object]:
+    """Returns a run's entry in the JSON."""
+    manifest = to_fields(run.manifest)
+    del manifest["platforms"]
+    return {
+        "path": str(run.folder.root),
+        "copies": run.copies,
+        **manifest,
+        **_totals(run.shards),
+        "policies": run.policies,
+        "made_by": [
+            {"first": iterations[0], "last": iterations[-1], "platform": platform.facts()}
+            for iterations, platform in run.manifest.stretches()
+        ],
+        "shards": [dict(zip(("index", *shard._fields[1:]), shard, strict=True)) for shard in run.shards],
+    }
+
+
+def _lines(run: _Run) -> list[str]:
+    manifest, spec, totals = run.manifest, run.manifest.environment, _totals(run.shards)
+    weights, player, original = (
+        manifest.parent(FirstWeights),
+        manifest.parent(Player),
+        manifest.parent(Original),
+    )
+    size = f"{totals['steps']:,} steps, {totals['episodes']:,} episodes, {format_bytes(totals['bytes'])}"
     options = [f"{name} {value}" for name, value in spec_options(spec).items()]
     if spec.sticky_probability not in (0, 0.25):
         options.append(f"sticky_probability {spec.sticky_probability}")
@@ -40,62 +104,59 @@ def _lines(run: dict[str, Any]) -> list[str]:
         "Game": f"{spec.game}, sticky actions {on_or_off(spec.sticky_probability)}",
         "Options": ", ".join(options),
         "ROM MD5": spec.rom_md5,
-        "Agent": run["agent"] + ("" if run["seed"] is None else f", seed {run['seed']}"),
-        "Protocol": run["protocol"],
+        "Agent": manifest.agent + ("" if manifest.seed is None else f", seed {manifest.seed}"),
+        "Protocol": manifest.protocol,
         "Frames": f"{spec.observation_dtype} {spec.observation_shape}, stack {spec.stack_size}, "
         f"skip {spec.frame_skip or 'unknown'}",
         "Actions": " ".join(spec.action_names),
-        "Emulators": run["num_envs"] if run["num_envs"] > 1 else None,
-        "Iterations": f"{run['iterations']}{planned}" if planned else None,
-        "Size": None if offline else size,
-        "Began from": ", ".join(parent["path"] for parent in _parents(run, "first_weights")),
-        "Trained on" if offline else "Mixed with": run["fixed_data"] and _data(run),
-        "Played by": ", ".join(f"the policy {parent['checksum']}" for parent in _parents(run, "player")),
-        "Derived": ", ".join(map(_DERIVED.format_map, _parents(run, "original"))),
-        "Policies": " ".join(map(str, run["policies"])),
-        "Lacks": ", ".join(run["missing"]),
-        "Copies": ", ".join(run["copies"]),
+        "Emulators": manifest.num_envs if manifest.num_envs > 1 else None,
+        "Iterations": manifest.planned_iterations
+        and f"{manifest.iterations} of {manifest.planned_iterations}",
+        "Size": None if manifest.offline else size,
+        "Began from": weights and weights.path,
+        "Trained on" if manifest.offline else "Mixed with": _data(manifest),
+        "Played by": player and f"the policy {player.checksum}",
+        "Derived": original
+        and f"from the run {original.checksum}, subset {original.subset}, seed {original.seed}, ram {original.ram}",
+        "Policies": " ".join(map(str, run.policies)),
+        "Lacks": ", ".join(manifest.missing),
+        "Copies": ", ".join(run.copies),
     }
-    lines = [run["path"], *(f"  {name:12}{value}" for name, value in facts.items() if value)]
-    lines += _made_by(run["made_by"])
-    if run["shards"]:
+    lines = [str(run.folder.root), *(f"  {name:12}{value}" for name, value in facts.items() if value)]
+    lines += _made_by(manifest)
+    if run.shards:
         header = ["", "shard", "steps", "episodes", "mean return", "size", ""]
-        lines += ["", *table_lines([header, *map(_shard_cells, run["shards"])], right=range(6))]
+        lines += ["", *table_lines([header, *map(_cells, run.shards)], right=range(6))]
     return lines
 
 
-def _shard_cells(shard: dict[str, Any]) -> list[str]:
-    figures = f"{shard['steps']:,}", f"{shard['episodes']:,}", f"{shard['mean_return']:,.1f}"
-    missing = "(files are missing)" if shard["missing_files"] else ""
-    return ["", shard["index"], *figures, format_bytes(shard["bytes"]), missing]
+def _cells(shard: _ShardRow) -> list[str]:
+    figures = str(shard.number), f"{shard.steps:,}", f"{shard.episodes:,}", f"{shard.mean_return:,.1f}"
+    return ["", *figures, format_bytes(shard.bytes), "(files are missing)" if shard.missing_files else ""]
 
 
-def _parents(run: dict[str, Any], role: str) -> list[dict[str, Any]]:
-    return [parent for parent in run["parents"] if parent["role"] == role]
-
-
-def _data(run: dict[str, Any]) -> str:
-    data, paths = run["fixed_data"], [parent["path"] for parent in _parents(run, "data")]
-    if not paths:
+def _data(manifest: Manifest) -> str | None:
+    if not (data := manifest.fixed_data):
+        return None
+    if not (paths := ", ".join(run.path for run in manifest.data_runs)):
         return "data that its rebuilt manifest does not know"
-    return f"{data['steps']:,} steps ({data['subset']}, mean return {data['mean_return']:,.1f}) of {', '.join(paths)}"
+    return f"{data.steps:,} steps ({data.subset}, mean return {data.mean_return:,.1f}) of {paths}"
 
 
-def _made_by(stretches: list[dict[str, Any]]) -> list[str]:
-    """The first platform in full, and then only what changed."""
+def _made_by(manifest: Manifest) -> list[str]:
+    """Describes the first platform in full, and then only what changed."""
     lines: list[str] = []
-    before: dict[str, Any] = {}
-    for stretch in stretches if any(stretch["platform"] for stretch in stretches) else ():
-        now = stretch["platform"]
+    before: dict[str, str | int] = {}
+    for iterations, platform in manifest.stretches() if manifest.platforms else ():
+        now = platform.facts()
         words = [
             f"{key} {now.get(key, 'none')}" + (f" (was {before[key]})" if key in before else "")
             for key in {**before, **now}
             if now and before.get(key) != now.get(key)
         ]
-        span = numbered("iteration", range(stretch["first"], stretch["last"] + 1))
         text = ", ".join(words) or ("as before" if now else "not recorded")
         lines += textwrap.wrap(
-            f"{span}: {text}",
+            f"{numbered('iteration', iterations)}: {text}",
             110,
             initial_indent=f"  {'Changed' if lines else 'Made by':12}",
             subsequent_indent=" " * 16,

@@ -5,8 +5,9 @@ import dataclasses
 import shlex
 from typing import TYPE_CHECKING, Any
 
-from batch_rl.config.flags import LastOne, add_config_flags, add_wandb_flag, natural, positive
+from batch_rl.config.flags import add_config_flags, add_wandb_flag
 from batch_rl.console.output import say
+from batch_rl.console.parser import Parser, natural
 from batch_rl.console.progress import ProgressBar
 from batch_rl.console.wording import counted, format_bytes, format_range
 from batch_rl.errors import UserError
@@ -26,90 +27,43 @@ class _Sweep(argparse.Action):
             namespace.sweep_after = len(namespace.gin_files)
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--root", required=True, metavar="FOLDER", help="the folder that all the runs go in")
-    parser.add_argument(
-        "--games",
-        action=LastOne,
-        help="such as Breakout,Pong, or all; default: the config's game, or all that the data has",
+def add_flags(parser: Parser) -> None:
+    parser.option("--root=FOLDER", "the folder that all the runs go in", required=True)
+    parser.selection(
+        "--games", "such as Breakout,Pong, or all; default: the config's game, or all that the data has"
     )
-    parser.add_argument(
-        "--seeds", action=LastOne, default="1-5", help="a range or a list, such as 0,3,7; default: 1-5"
-    )
+    parser.selection("--seeds", "a range or a list, such as 0,3,7", default="1-5")
     add_config_flags(parser)
-    parser.add_argument(
-        "--replay_root",
-        metavar="FOLDER",
-        help="train offline: each job learns from the data in FOLDER/GAME/SEED",
-    )
-    parser.add_argument(
-        "--online",
-        action="store_true",
-        help="with --replay_root: train online, and mix that data into each batch",
-    )
-    parser.add_argument(
-        "--init_root", metavar="FOLDER", help="start each job from the last policy of FOLDER/GAME/SEED"
-    )
-    parser.add_argument(
-        "--subset", action=LastOne, help="the part of each dataset to learn from, such as 10%%; default: all"
-    )
-    parser.add_argument(
-        "--sweep",
+    parser.option("--replay_root=FOLDER", "train offline: each job learns from the data in FOLDER/GAME/SEED")
+    parser.switch("--online", "with --replay_root: train online, and mix that data into each batch")
+    parser.option("--init_root=FOLDER", "start each job from the last policy of FOLDER/GAME/SEED")
+    parser.selection("--subset", "the part of each dataset to learn from, such as 10%; default: all")
+    parser.option(
+        "--sweep=NAME=A,B",
+        "run each value of a gin name, of subset or of gin_files, in a folder of its own; repeatable",
         action=_Sweep,
         default=[],
-        metavar="NAME=A,B",
-        help="run each value of a gin name, of subset or of gin_files, in a folder of its own; repeatable",
     )
     parser.set_defaults(sweep_after=None)
     add_wandb_flag(parser)
-    parser.add_argument(
-        "--executor",
-        choices=("local", "slurm"),
-        default="local",
-        help="where the jobs run; default: local, which is this machine",
+    parser.option(
+        "--executor", "where the jobs run: local is this machine", choices=("local", "slurm"), default="local"
     )
-    parser.add_argument(
-        "--max_parallel",
-        type=positive,
-        metavar="N",
-        help="the most jobs to run at once; default: as many as fit",
+    parser.count("--max_parallel=N", "the most jobs to run at once; default: as many as fit")
+    parser.option("--max_retries=N", "how often a job that crashes is resumed", type=natural, default=2)
+    parser.switch("--dry_run", "print the jobs and what they need, and start none")
+    parser.heading("with --executor=slurm")
+    parser.option("--partition", "the Slurm partition; default: the cluster's")
+    parser.option("--account", "the account to charge; default: the cluster's")
+    parser.option("--time", "the limit after which a job is requeued, such as 12:00:00; default: 24 hours")
+    parser.count("--cpus=N", "cores per Slurm job; default: what its runs need")
+    parser.option("--gpus=N", "GPUs per Slurm job; default: 0", type=natural)
+    parser.option("--mem", "memory per Slurm job, such as 8G; default: what its runs need")
+    parser.count("--runs_per_gpu=N", "runs that share a GPU or, with none, a Slurm job; default: 1")
+    parser.repeatable(
+        "--setup=LINE", "a shell line to run first, such as 'module load cuda'; repeatable", default=None
     )
-    parser.add_argument(
-        "--max_retries",
-        type=natural,
-        default=2,
-        metavar="N",
-        help="how often a job that crashes is resumed; default: 2",
-    )
-    parser.add_argument(
-        "--dry_run", action="store_true", help="print the jobs and what they need, and start none"
-    )
-    slurm = parser.add_argument_group("with --executor=slurm")
-    slurm.add_argument("--partition", help="the Slurm partition; default: the cluster's")
-    slurm.add_argument("--account", help="the account to charge; default: the cluster's")
-    slurm.add_argument(
-        "--time", help="the limit after which a job is requeued, such as 12:00:00; default: 24 hours"
-    )
-    slurm.add_argument(
-        "--cpus", type=positive, metavar="N", help="cores per Slurm job; default: what its runs need"
-    )
-    slurm.add_argument("--gpus", type=natural, metavar="N", help="GPUs per Slurm job; default: 0")
-    slurm.add_argument("--mem", help="memory per Slurm job, such as 8G; default: what its runs need")
-    slurm.add_argument(
-        "--runs_per_gpu",
-        type=positive,
-        metavar="N",
-        help="runs that share a GPU or, with none, a Slurm job; default: 1",
-    )
-    slurm.add_argument(
-        "--setup",
-        action="append",
-        metavar="LINE",
-        help="a shell line to run first, such as 'module load cuda'; repeatable",
-    )
-    slurm.add_argument(
-        "--sbatch", action="append", metavar="NAME=VALUE", help="any other sbatch option; repeatable"
-    )
+    parser.repeatable("--sbatch=NAME=VALUE", "any other sbatch option; repeatable", default=None)
 
 
 def _slurm_options(flags: argparse.Namespace) -> SlurmOptions | None:
@@ -128,8 +82,8 @@ def run(flags: argparse.Namespace) -> int:
     from batch_rl.jobs.launch import Launch  # Loads JAX, which --help should not wait for.
 
     request = Request(**{field.name: getattr(flags, field.name) for field in dataclasses.fields(Request)})
-    with ProgressBar() as bar:
-        launch = Launch(request, slurm, bar.show)
+    with ProgressBar():  # It must be gone before the table of jobs appears.
+        launch = Launch(request, slurm)
     say("\n".join([_summary(launch, slurm), *(f"Note: {note}" for note in launch.notes)]))
     if flags.dry_run:
         _print_plan(launch, slurm)
@@ -164,8 +118,7 @@ def _print_plan(launch: "Launch", slurm: SlurmOptions | None) -> None:
         submission = launch.submission(slurm)
         print(f"\nThe script, for {counted(len(submission.arrays), 'job array')}:\n{submission.script}")
         print("sbatch accepts it." if submission.check() else "There is no sbatch here to check it.")
-    with ProgressBar() as bar:
-        needs = launch.needs(bar.show)
+    needs = launch.needs()
     size = format_range((needs.least_bytes, needs.most_bytes), format_bytes)
     print(
         f"Estimate for {counted(needs.runs, 'run')} when finished: {size} of disk, in {needs.files:,} files"

@@ -2,9 +2,9 @@
 
 import argparse
 
-from batch_rl.config.flags import LastOne, add_storage_flag, add_trust_flag, positive
+from batch_rl.config.flags import add_storage_flag, add_trust_flag
 from batch_rl.console.output import say
-from batch_rl.console.progress import ProgressBar
+from batch_rl.console.parser import Parser
 from batch_rl.console.wording import counted, format_bytes
 from batch_rl.errors import UserError
 from batch_rl.jobs.request import parse_seeds
@@ -13,35 +13,18 @@ from batch_rl.publish.stores import open_store
 from batch_rl.tools.rebuild import rebuild_runs
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+def add_flags(parser: Parser) -> None:
+    parser.argument(
         "url",
-        metavar="URL",
-        help="an export: its page on the Hugging Face Hub, https://, s3://, gs://, hf://, or a folder",
+        "URL",
+        "an export: its page on the Hugging Face Hub, https://, s3://, gs://, hf://, or a folder",
     )
-    parser.add_argument("destination", metavar="DEST", help="a folder, which may hold earlier pulls")
-    parser.add_argument(
-        "--games",
-        action=LastOne,
-        default="all",
-        help="the games to fetch, such as Breakout,Pong; default: all",
-    )
-    parser.add_argument(
-        "--seeds", action=LastOne, help="the seeds to fetch, such as 1-3 or 1,5; default: all"
-    )
-    parser.add_argument(
-        "--no_frames", action="store_true", help="only download, and leave the frames for rebuild or derive"
-    )
-    parser.add_argument(
-        "--dry_run", action="store_true", help="print the sizes, and fetch nothing but the index"
-    )
-    parser.add_argument(
-        "--timeout",
-        type=positive,
-        default=30,
-        metavar="SECONDS",
-        help="give up on a web server that is silent for this long; default: 30",
-    )
+    parser.argument("destination", "DEST", "a folder, which may hold earlier pulls")
+    parser.selection("--games", "the games to fetch, such as Breakout,Pong", default="all")
+    parser.selection("--seeds", "the seeds to fetch, such as 1-3 or 1,5; default: all")
+    parser.switch("--no_frames", "only download, and leave the frames for rebuild or derive")
+    parser.switch("--dry_run", "print the sizes, and fetch nothing but the index")
+    parser.count("--timeout=SECONDS", "give up on a web server that is silent for this long", default=30)
     add_storage_flag(parser)
     add_trust_flag(parser)
 
@@ -65,10 +48,9 @@ def run(flags: argparse.Namespace) -> None:
         raise UserError(
             f"{pull.root} has too little room. Free some, take fewer --games or --seeds, or pass --no_frames."
         )
-    with ProgressBar() as bar:
-        folders = pull.fetch(bar.show)
-        if flags.no_frames:
-            say(f"{pull.root} has them all, without frames. `batch-rl rebuild` restores those.")
-            return
-        for folder, _ in rebuild_runs(pull.root, flags.trust, bar.show, folders):
-            say(f"{folder.root}: all frames match the manifest.")
+    folders = pull.fetch()
+    if flags.no_frames:
+        say(f"{pull.root} has them all, without frames. `batch-rl rebuild` restores those.")
+        return
+    for folder, _ in rebuild_runs(pull.root, flags.trust, folders):
+        say(f"{folder.root}: all frames match the manifest.")

@@ -4,7 +4,7 @@ import argparse
 
 from batch_rl.config.flags import add_trust_flag
 from batch_rl.console.output import say
-from batch_rl.console.progress import ProgressBar
+from batch_rl.console.parser import Parser
 from batch_rl.console.wording import plain
 from batch_rl.errors import UserError
 from batch_rl.repair import Plan, repair_run
@@ -12,23 +12,21 @@ from batch_rl.storage.discovery import survey_runs
 from batch_rl.storage.layout import RunFolder
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", metavar="PATH", help="a run, a game's folder, or a root of games")
-    parser.add_argument("--dry_run", action="store_true", help="say what would be done, and change nothing")
-    parser.add_argument(
+def add_flags(parser: Parser) -> None:
+    parser.argument("path", "PATH", "a run, a game's folder, or a root of games")
+    parser.switch("--dry_run", "say what would be done, and change nothing")
+    parser.switch(
         "--drop_lost",
-        action="store_true",
-        help="go on without broken shards, and from the newest checkpoint, instead of making what was lost again",
+        "go on without broken shards, and from the newest checkpoint, instead of making what was lost again",
     )
     add_trust_flag(parser)
 
 
 def run(flags: argparse.Namespace) -> int:
-    with ProgressBar() as bar:
-        return max(_repair(folder, flags, bar) for folder in survey_runs(flags.path))
+    return max(_repair(folder, flags) for folder in survey_runs(flags.path))
 
 
-def _repair(folder: RunFolder, flags: argparse.Namespace, bar: ProgressBar) -> int:
+def _repair(folder: RunFolder, flags: argparse.Namespace) -> int:
     try:
         plan = repair_run(
             folder,
@@ -37,7 +35,6 @@ def _repair(folder: RunFolder, flags: argparse.Namespace, bar: ProgressBar) -> i
             drop_lost=flags.drop_lost,
             trust=flags.trust,
             on_plan=lambda plan: say("\n".join(map(plain, _lines(folder, plan)))),
-            on_progress=bar.show,
         )
     except UserError as error:  # One run that cannot be mended should not hold up the others.
         say(f"Error: {plain(error)}", error=True)

@@ -3,45 +3,26 @@
 import argparse
 
 from batch_rl.console.output import say
-from batch_rl.console.progress import ProgressBar
+from batch_rl.console.parser import Parser
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "paths", nargs="+", metavar="PATH", help="a run, or a folder up to six levels above runs"
+def add_flags(parser: Parser) -> None:
+    parser.argument("paths", "PATH", "a run, or a folder up to six levels above runs", nargs="+")
+    parser.option(
+        "--normalize=REFERENCE",
+        "the score that counts as 1: human, dqn, behaviour or data; default: data if any run is offline, else human",
     )
-    parser.add_argument(
-        "--normalize",
-        metavar="REFERENCE",
-        help="the score that counts as 1: human, dqn, behaviour or data; default: data if any run is offline, "
-        "else human",
-    )
-    parser.add_argument(
-        "--evaluation",
+    parser.option(
+        "--evaluation=WHICH",
+        "each run's score: last, best, last:N for the mean of the last N, or an iteration",
         default="last",
-        metavar="WHICH",
-        help="each run's score: last, best, last:N for the mean of the last N, or an iteration; default: last",
     )
-    parser.add_argument(
-        "--output", default="report.html", metavar="FILE", help="the page; default: report.html"
+    parser.option("--output=FILE", "the page", default="report.html")
+    parser.repeatable(
+        "--summary=FILE", "a .csv with a row per experiment, or a .tex or .md with a row per game; repeatable"
     )
-    parser.add_argument(
-        "--summary",
-        action="append",
-        default=[],
-        metavar="FILE",
-        help="a .csv with a row per experiment, or a .tex or .md with a row per game; repeatable",
-    )
-    parser.add_argument(
-        "--figures", metavar="FOLDER", help="write each plot as a PDF, with its data as a CSV"
-    )
-    parser.add_argument(
-        "--csv",
-        nargs="?",
-        const="report.csv",
-        metavar="FILE",
-        help="write a row per run; default: report.csv",
-    )
+    parser.option("--figures=FOLDER", "write each plot as a PDF, with its data as a CSV")
+    parser.option("--csv=FILE", "write a row per run; default: report.csv", nargs="?", const="report.csv")
 
 
 def run(flags: argparse.Namespace) -> None:
@@ -49,8 +30,7 @@ def run(flags: argparse.Namespace) -> None:
 
     outputs = Outputs(flags.output, flags.csv, flags.summary, flags.figures)
     outputs.check()
-    with ProgressBar() as bar:
-        report = Report(flags.paths, flags.normalize, flags.evaluation, bar.show)
-        say(report.text)
-        for path in report.write(outputs):
-            say(f"Wrote {path}")
+    report = Report(flags.paths, flags.normalize, flags.evaluation)
+    say(report.text)
+    for path in report.write(outputs):
+        say(f"Wrote {path}")

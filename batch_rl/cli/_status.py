@@ -4,14 +4,15 @@ import argparse
 import json
 
 from batch_rl.console.output import say
+from batch_rl.console.parser import Parser
 from batch_rl.console.wording import plain
 from batch_rl.jobs.status import read_states
 from batch_rl.jobs.status_table import format_table
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("root", metavar="ROOT", help="a run, or any folder up to six levels above runs")
-    parser.add_argument("--json", action="store_true", help="print a list with a record per run")
+def add_flags(parser: Parser) -> None:
+    parser.argument("root", "ROOT", "a run, or any folder up to six levels above runs")
+    parser.switch("--json", "print a list with a record per run")
 
 
 def run(flags: argparse.Namespace) -> int:

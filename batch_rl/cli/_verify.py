@@ -2,9 +2,9 @@
 
 import argparse
 
-from batch_rl.config.flags import add_trust_flag, positive
+from batch_rl.config.flags import add_trust_flag
 from batch_rl.console.output import say
-from batch_rl.console.progress import ProgressBar
+from batch_rl.console.parser import Parser, positive
 from batch_rl.console.wording import plain
 from batch_rl.repair.verify import verify_run
 from batch_rl.storage.discovery import survey_runs
@@ -12,24 +12,22 @@ from batch_rl.storage.discovery import survey_runs
 _SAMPLE = 10
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", metavar="PATH", help="a run, a game's folder, or a root of games")
-    parser.add_argument(
-        "--resimulate",
+def add_flags(parser: Parser) -> None:
+    parser.argument("path", "PATH", "a run, a game's folder, or a root of games")
+    parser.option(
+        "--resimulate=N|all",
+        f"also play episodes again, and compare frames and rewards: {_SAMPLE} per run, N, or all",
         nargs="?",
         const=_SAMPLE,
         type=lambda text: text if text == "all" else positive(text),
-        metavar="N|all",
-        help=f"also play episodes again, and compare frames and rewards: {_SAMPLE} per run, N, or all",
     )
     add_trust_flag(parser)
 
 
 def run(flags: argparse.Namespace) -> int:
     failed = False
-    with ProgressBar() as bar:
-        for folder in survey_runs(flags.path):
-            summary, problems = verify_run(folder, flags.resimulate, flags.path, flags.trust, bar.show)
-            say("\n".join(map(plain, problems or [f"{folder.root}: OK, {summary}"])))
-            failed |= bool(problems)
+    for folder in survey_runs(flags.path):
+        summary, problems = verify_run(folder, flags.resimulate, flags.path, flags.trust)
+        say("\n".join(map(plain, problems or [f"{folder.root}: OK, {summary}"])))
+        failed |= bool(problems)
     return int(failed)

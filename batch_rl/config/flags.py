@@ -1,79 +1,18 @@
 """The training flags, for both `train.py` programs and the commands that take the same ones."""
 
 import argparse
-import os
-from typing import TYPE_CHECKING, Any, NoReturn
-
-from absl.flags import argparse_flags
+from typing import TYPE_CHECKING, Any
 
 from batch_rl.arguments import as_switch
-from batch_rl.console.address import without_secrets
-from batch_rl.console.output import say
+from batch_rl.console.parser import Parser, boolean, natural
 from batch_rl.errors import UserError
 
 if TYPE_CHECKING:
     from batch_rl.config.settings import Config
 
 
-class Parser(argparse_flags.ArgumentParser):
-    """Takes absl's own flags too, such as --flagfile and the --alsologtostderr of old scripts."""
-
-    def __init__(self, **options: Any):
-        from absl import logging  # noqa: F401  (defines its flags)
-
-        super().__init__(allow_abbrev=False, **options)
-
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{without_secrets(message)}. See {self.prog} --help.")
-
-
-def _rejection(text: str, reason: str) -> argparse.ArgumentTypeError:
-    # A flag whose value is optional takes the path that follows it.
-    if os.path.exists(text) and not text.isdecimal():
-        reason += ". Put the path before the flag"
-    return argparse.ArgumentTypeError(f"'{text}' is {reason}")
-
-
-def boolean(text: str) -> bool:
-    try:
-        return as_switch("The flag", text)
-    except UserError:
-        raise _rejection(text, "neither true nor false") from None
-
-
-def natural(text: str, least: int = 0) -> int:
-    """A whole number, also as 1e6 or 1_000_000."""
-    try:
-        number = float(text)
-    except ValueError:
-        number = -1
-    if not least <= number < 2**53 or number != int(number):
-        raise _rejection(text, f"not a whole number of at least {least}")
-    return int(number)
-
-
-def positive(text: str) -> int:
-    return natural(text, 1)
-
-
-class LastOne(argparse._StoreAction):
-    """For a flag that users take to be repeatable. The last value wins, and a note says how to have both."""
-
-    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
-        earlier = getattr(namespace, self.dest)
-        if earlier is not self.default and earlier != values:
-            both = f"For both, write --{self.dest}={earlier},{values}."
-            if self.dest == "subset":
-                both = (
-                    f"For the second within the first, write --subset={earlier}+{values}. For a run on each, "
-                    f"use batch-rl launch --sweep=subset={earlier},{values}."
-                )
-            say(f"Note: --{self.dest} is given twice, and only the last, {values}, counts. {both}")
-        setattr(namespace, self.dest, values)
-
-
-def add_trust_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--trust", action="store_true", help="allow Python code that came with a run to run")
+def add_trust_flag(parser: Parser) -> None:
+    parser.switch("--trust", "allow Python code that came with a run to run")
 
 
 def _storage_option(text: str) -> tuple[str, Any]:
@@ -83,25 +22,21 @@ def _storage_option(text: str) -> tuple[str, Any]:
     return name, {"true": True, "false": False}.get(value.lower(), value)
 
 
-def add_storage_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--storage_option",
-        action="append",
-        default=[],
+def add_storage_flag(parser: Parser) -> None:
+    parser.repeatable(
+        "--storage_option=NAME=VALUE",
+        "for the store's fsspec library, such as anon=true or endpoint_url=URL; repeatable",
         type=_storage_option,
-        metavar="NAME=VALUE",
-        help="for the store's fsspec library, such as anon=true or endpoint_url=URL; repeatable",
     )
 
 
-def add_sticky_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--sticky_actions",
+def add_sticky_flags(parser: Parser) -> None:
+    parser.option(
+        "--sticky_actions=BOOL",
+        "the game repeats its last action with probability 0.25 on each frame",
         nargs="?",
         const=True,
         type=boolean,
-        metavar="BOOL",
-        help="the game repeats its last action with probability 0.25 on each frame",
     )
     parser.add_argument(
         "--nosticky_actions",
@@ -112,58 +47,39 @@ def add_sticky_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_config_flags(parser: argparse.ArgumentParser) -> None:
+def add_config_flags(parser: Parser) -> None:
     """The flags that choose an experiment, but for its game and seed."""
-    parser.add_argument(
-        "--gin_files",
-        action="append",
-        default=[],
-        metavar="FILE",
-        help="a config file, such as configs/dqn.gin; repeatable, and a later file wins",
+    parser.repeatable(
+        "--gin_files=FILE", "a config file, such as configs/dqn.gin; repeatable, and a later file wins"
     )
-    parser.add_argument(
-        "--gin_bindings",
-        action="append",
-        default=[],
-        metavar="BINDING",
-        help="one setting, such as Agent.gamma=0.9; repeatable, and wins over the files",
+    parser.repeatable(
+        "--gin_bindings=BINDING", "one setting, such as Agent.gamma=0.9; repeatable, and wins over the files"
     )
-    parser.add_argument(
-        "--agent_name", help="for older scripts: the agent's name, which must agree with the config's"
-    )
+    parser.option("--agent_name", "for older scripts: the agent's name, which must agree with the config's")
     add_trust_flag(parser)
     add_sticky_flags(parser)
 
 
-def add_run_flags(parser: argparse.ArgumentParser) -> None:
+def add_run_flags(parser: Parser) -> None:
     add_config_flags(parser)
-    parser.add_argument("--game", help="an Atari game, such as Pong; short for Environment.game_name")
-    parser.add_argument(
-        "--seed", type=int, help="the seed of all the run's random numbers; short for Runner.seed"
-    )
+    parser.option("--game", "an Atari game, such as Pong; short for Environment.game_name")
+    parser.option("--seed", "the seed of all the run's random numbers; short for Runner.seed", type=int)
 
 
-def add_data_flags(parser: argparse.ArgumentParser, *, required: bool) -> None:
-    parser.add_argument(
-        "--replay_dir",
-        action="append",
+def add_data_flags(parser: Parser, *, required: bool) -> None:
+    parser.repeatable(
+        "--replay_dir=FOLDER",
+        "the data to learn from: a run, or a game's folder of runs; repeatable",
         required=required,
-        metavar="FOLDER",
-        help="the data to learn from: a run, or a game's folder of runs; repeatable",
+        default=None,
     )
-    parser.add_argument(
-        "--subset",
-        action=LastOne,
-        help="the part of that data to use, such as 10%%, expert or shards:0-9; default: all",
+    parser.selection(
+        "--subset", "the part of that data to use, such as 10%, expert or shards:0-9; default: all"
     )
 
 
-def add_init_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--init_checkpoint_dir",
-        metavar="PATH",
-        help="start from this run's newest policy, or this policy file",
-    )
+def add_init_flag(parser: Parser) -> None:
+    parser.option("--init_checkpoint_dir=PATH", "start from this run's newest policy, or this policy file")
 
 
 def _project(text: str) -> bool | str:
@@ -174,37 +90,29 @@ def _project(text: str) -> bool | str:
         return text
 
 
-def add_wandb_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--wandb",
+def add_wandb_flag(parser: Parser) -> None:
+    parser.option(
+        "--wandb=PROJECT",
+        "also log to Weights & Biases; default project: $WANDB_PROJECT, or batch_rl",
         nargs="?",
         const=True,
         default=False,
         type=_project,
-        metavar="PROJECT",
-        help="also log to Weights & Biases; default project: $WANDB_PROJECT, or batch_rl",
     )
 
 
-def add_policy_flags(parser: argparse.ArgumentParser) -> None:
+def add_policy_flags(parser: Parser) -> None:
     """The flags of the commands that play a saved policy."""
-    parser.add_argument("path", metavar="RUN", help="a run folder, online or offline, or a policy file")
-    parser.add_argument(
-        "--iteration",
-        type=int,
-        metavar="K",
-        help="use the policy of this iteration; default: the newest",
-    )
-    parser.add_argument("--seed", type=natural, help="the seed of the games that it plays; default: 0")
+    parser.argument("path", "RUN", "a run folder, online or offline, or a policy file")
+    parser.option("--iteration=K", "use the policy of this iteration; default: the newest", type=int)
+    parser.option("--seed", "the seed of the games that it plays; default: 0", type=natural)
     add_trust_flag(parser)
     add_sticky_flags(parser)
 
 
-def add_output_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--base_dir", metavar="FOLDER", help="the run folder; an existing run is resumed")
-    parser.add_argument(
-        "--dry_run", action="store_true", help="check and print the config, and write nothing"
-    )
+def add_output_flags(parser: Parser) -> None:
+    parser.option("--base_dir=FOLDER", "the run folder; an existing run is resumed")
+    parser.switch("--dry_run", "check and print the config, and write nothing")
 
 
 def config_from_flags(flags: argparse.Namespace, *, offline: bool) -> "Config":

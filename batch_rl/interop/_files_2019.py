@@ -4,12 +4,13 @@ import collections
 import gzip
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from batch_rl.console.progress import progress
 from batch_rl.errors import UserError
 from batch_rl.storage.discovery import subfolders
 from batch_rl.storage.files import damaged, parsing
@@ -149,7 +150,7 @@ class Scan:
         return _read_numbers(self.files[field])
 
 
-def scan_shard(number: int, files: Files, spec: EnvironmentSpec, on_rows: Callable[[float], None]) -> Scan:
+def scan_shard(number: int, files: Files, spec: EnvironmentSpec) -> Scan:
     rows = count_frames(files["observation"], spec.observation_shape, spec.observation_dtype)
     action, reward, terminal = (_read_numbers(files[field]) for field in ROW_FIELDS[1:])
     if not 0 < rows == len(action) == len(reward) == len(terminal):
@@ -164,7 +165,7 @@ def scan_shard(number: int, files: Files, spec: EnvironmentSpec, on_rows: Callab
             first_frame = chunk[0].copy()  # A view would keep the whole chunk.
         blanks.append(np.logical_not(chunk.reshape(len(chunk), -1).any(axis=1)))
         last_frames.extend(chunk[-2:])
-        on_rows(sum(map(len, blanks)) / rows)
+        progress(sum(map(len, blanks)) / rows, f"reading shard {number}")
     blank, padding = np.concatenate(blanks), spec.stack_size - 1
     # A game's own black frames would hardly be just as many as the padding, or all come with action 0.
     is_padding = not blank[padding : padding + 1].all() or not action[:padding].any()

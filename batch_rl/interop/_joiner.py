@@ -2,11 +2,12 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
+from batch_rl.console.progress import progress
 from batch_rl.errors import UserError
 from batch_rl.interop._files_2019 import OTHER_DATA
 from batch_rl.interop._order_2019 import OrderedShard
@@ -44,7 +45,7 @@ class Joiner:
         self._report.partial_rows += self._seen
         self._seen, self._episode = 0, None
 
-    def write(self, appender: Appender, shard: OrderedShard, on_rows: Callable[[float], None]) -> None:
+    def write(self, appender: Appender, shard: OrderedShard) -> None:
         report, number = self._report, shard.scan.number
         if not shard.continues:
             self.drop_unfinished()
@@ -55,7 +56,7 @@ class Joiner:
         report.stale_rows += shard.scan.rows - len(shard)
         ends = np.flatnonzero(shard.scan.terminal[shard.file_rows()]) + 1
         start = -self._seen if self._aligned else int(ends[0]) if len(ends) else 0
-        episodes = self._episodes(shard, on_rows)
+        episodes = self._episodes(shard)
         if len(ends) and ends[-1] > start:
             report.joined_episodes += start < 0
             rows, first_row = int(ends[-1] - start), shard.first_row + start
@@ -64,7 +65,7 @@ class Joiner:
         else:
             list(episodes)
 
-    def _episodes(self, shard: OrderedShard, on_rows: Callable[[float], None]) -> Iterator[EpisodeLog]:
+    def _episodes(self, shard: OrderedShard) -> Iterator[EpisodeLog]:
         scan, order = shard.scan, shard.file_rows()
         columns = (scan.column("action"), scan.column("reward"), scan.terminal, scan.blank)
         rows = zip(
@@ -72,7 +73,7 @@ class Joiner:
         )
         for row, frame, action, reward, terminal, blank in rows:
             if row % 4096 == 0:
-                on_rows(row / len(order))
+                progress(row / len(order), f"writing shard {scan.number}")
             self._seen += 1
             if not self._aligned:
                 if terminal:

@@ -7,12 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
+from batch_rl.console.progress import progress, tracked
 from batch_rl.console.wording import numbered
 from batch_rl.dataset.episode import stored_steps
 from batch_rl.dataset.reader import Dataset, narrowed, open_runs, selection_of, step_index
 from batch_rl.errors import UserError
 from batch_rl.interop._files_2019 import FIRST_SHARD_MARK
-from batch_rl.publish.export import OnShare, runs_to_export
+from batch_rl.publish.export import runs_to_export
 from batch_rl.storage.compression import compress
 from batch_rl.storage.discovery import EXPORT_FILE, PathLike, full_path, named_folder
 from batch_rl.storage.layout import ROW_FIELDS, shard_file_name
@@ -30,14 +31,7 @@ _DECISION_TRANSFORMER_ROWS = 100_000
 
 
 def export_2019(
-    source: PathLike,
-    destination: PathLike,
-    *,
-    d4rl: bool,
-    subset: str,
-    seed: int,
-    shard_rows: int,
-    on_progress: OnShare,
+    source: PathLike, destination: PathLike, *, d4rl: bool, subset: str, seed: int, shard_rows: int
 ) -> list[str]:
     """Exports a subset of each run, under Dopamine's file names or in d4rl-atari's folders. Returns lines to print."""
     if shard_rows > MAX_ROWS:
@@ -45,13 +39,13 @@ def export_2019(
     final, smallest = full_path(destination), shard_rows
     runs, lines = runs_to_export(source)
     with staged_folder(final, [folder.root for folder, _ in runs]) as staging:
-        for done, run in enumerate(runs):
+        for run in tracked(runs, "exporting"):
             place = run[0].root.relative_to(named_folder(source))
             data, free = open_runs([run]).subset(subset, seed), 0
             for first, part in _d4rl_parts(data, subset) if d4rl else [(0, data)]:
                 stream = _Stream(part, shard_rows, max(first, free), d4rl)
                 for share in stream.write(staging / place):
-                    on_progress((done + share) / len(runs))
+                    progress(share, "exporting")
                 free, smallest = stream.numbers.stop, min(smallest, stream.capacity)
                 lines.append(f"Wrote {final / place}: {stream.describe()}")
     if not d4rl and smallest < _DECISION_TRANSFORMER_ROWS:

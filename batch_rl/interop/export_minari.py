@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from batch_rl.console.progress import progress
 from batch_rl.console.wording import format_bytes
 from batch_rl.dataset.episode import Episode
 from batch_rl.dataset.reader import Dataset, open_runs, step_index
 from batch_rl.errors import UserError, require
 from batch_rl.publish.anonymous import without_absolute_paths
-from batch_rl.publish.export import OnShare, runs_to_export
+from batch_rl.publish.export import runs_to_export
 from batch_rl.storage.discovery import PathLike, full_path
 from batch_rl.storage.records import to_fields
 from batch_rl.storage.staged_folder import staged_folder
@@ -28,15 +29,13 @@ if TYPE_CHECKING:
 _PROBE_BYTES = 4 * 2**20  # More than HDF5 writes at once.
 
 
-def export_minari(
-    source: PathLike, destination: PathLike, *, subset: str, seed: int, on_progress: OnShare
-) -> list[str]:
+def export_minari(source: PathLike, destination: PathLike, *, subset: str, seed: int) -> list[str]:
     """Exports a subset of the runs under `source` as one Minari dataset. Returns lines to print."""
     final = full_path(destination)
     runs, notes = runs_to_export(source)
     name, data = _dataset_id(final), open_runs(runs).subset(subset, seed)
     with staged_folder(final, [folder.root for folder, _ in runs]) as staging:
-        _write_dataset(data, staging, name, on_progress)
+        _write_dataset(data, staging, name)
     size = f"{data.num_steps:,} steps with a mean return of {data.returns.mean():,.1f}"
     return [*notes, f"Wrote {final}: {size}, in {data.num_episodes:,} episodes"]
 
@@ -54,7 +53,7 @@ def _dataset_id(destination: Path) -> str:
     )
 
 
-def _write_dataset(data: Dataset, folder: Path, name: str, on_progress: OnShare) -> None:
+def _write_dataset(data: Dataset, folder: Path, name: str) -> None:
     minari = require("minari", "minari")
     require("h5py", "minari")
     from gymnasium import spaces
@@ -99,7 +98,7 @@ def _write_dataset(data: Dataset, folder: Path, name: str, on_progress: OnShare)
                 died = "its process died. If the system killed it, free some memory and retry"
                 reason = died if isinstance(error, BrokenProcessPool) else " ".join(repr(error).split())[:200]
                 raise UserError(f"Minari could not write an episode: {reason}.") from error
-            on_progress((number + 1) / data.num_episodes)
+            progress((number + 1) / data.num_episodes, "exporting")
 
 
 def _silence() -> None:

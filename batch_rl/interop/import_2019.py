@@ -2,9 +2,9 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable
 from pathlib import Path
 
+from batch_rl.console.progress import tracked
 from batch_rl.console.wording import on_or_off
 from batch_rl.envs.atari import atari_environment
 from batch_rl.envs.games import parse_game
@@ -29,15 +29,9 @@ _MISSING = (
     "start_state",
 )
 
-OnProgress = Callable[[float, str], None]
-
 
 def import_run(
-    source: PathLike,
-    destination: PathLike,
-    game: str | None,
-    sticky_actions: bool | None,
-    on_progress: OnProgress,
+    source: PathLike, destination: PathLike, game: str | None, sticky_actions: bool | None
 ) -> ImportReport:
     root = named_folder(source)
     if RunFolder(root).manifest.exists():
@@ -53,21 +47,15 @@ def import_run(
     spec = exported or _2019_environment(root, game, path_game, sticky_actions)
     seed = int(numbered[-1].name) if numbered and path_game else None
 
-    def progress(done: int, label: str) -> Callable[[float], None]:
-        """Each shard is read twice: to find out what the folder holds, and then to write it."""
-        return lambda share: on_progress((done + share) / (2 * len(shards)), label)
-
     with staged_folder(destination, [root]) as staging:
-        scans = [
-            scan_shard(number, files, spec, progress(done, f"reading shard {number}"))
-            for done, (number, files) in enumerate(shards.items())
-        ]
+        # Each shard is read twice: to find out what the folder holds, and then to write it.
+        scans = [scan_shard(number, files, spec) for number, files in tracked(shards.items(), "reading")]
         found = put_in_order(scans, exported=bool(exported))
         empty = Manifest(environment=spec, agent="imported", seed=seed, missing=_MISSING)
         folder, report = RunFolder(staging), ImportReport(empty, found.description)
         joiner, appender = Joiner(spec, report), Appender(folder, None, empty)
-        for done, shard in enumerate(found.shards, len(shards)):
-            joiner.write(appender, shard, progress(done, f"writing shard {shard.scan.number}"))
+        for shard in tracked(found.shards, "writing"):
+            joiner.write(appender, shard)
         joiner.drop_unfinished()
         if not report.manifest.shards:
             raise UserError(f"{root} holds no whole episode. Copy the neighbouring shards too.")

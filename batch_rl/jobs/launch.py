@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Mapping
 
 from batch_rl.config.unread import refuse_unread
-from batch_rl.console.progress import OnProgress
+from batch_rl.console.progress import progress
 from batch_rl.console.wording import counted
 from batch_rl.errors import UserError
 from batch_rl.frames.native import slowness_note
@@ -28,13 +28,13 @@ from batch_rl.system.gpus import Gpus, find_gpus, refuse_fallback
 class Launch:
     """Checks everything as it is built, and writes nothing until its jobs are started."""
 
-    def __init__(self, request: Request, slurm: SlurmOptions | None, on_progress: OnProgress):
+    def __init__(self, request: Request, slurm: SlurmOptions | None):
         self._request = request
         self.root = run_folder(request.root).root
         if request.wandb:
             import_wandb(request.wandb)
         self._frozen = FrozenFiles(self.root)
-        labelled = self._plan(on_progress)
+        labelled = self._plan()
         self._plans = list(labelled.values())
         self.jobs = [job for plan in self._plans for job in plan.jobs]
         self.num_envs = max(plan.config.runner.num_envs for plan in self._plans)
@@ -50,12 +50,12 @@ class Launch:
         self.notes = self._notes(labelled, on_gpu=bool(slurm.gpus) if slurm else gpus.usable)
         refuse_unread(*(plan.trainer.config for plan in self._plans))
 
-    def _plan(self, on_progress: OnProgress) -> dict[str, Plan]:
+    def _plan(self) -> dict[str, Plan]:
         """Returns a checked plan for each combination of the sweep, keyed by its folder's name."""
         sweep, findings = combinations(self._request), Findings()
         plans: dict[str, Plan] = {}
         for one in sorted(sweep, key=lambda one: one.stand_in != one.label):  # The stand-ins come first.
-            on_progress(len(plans) / len(sweep), f"Checking {one.label or 'the jobs'}")
+            progress(len(plans) / len(sweep), f"Checking {one.label or 'the jobs'}")
             try:
                 plans[one.label] = make_plan(one, findings, self._frozen, plans.get(one.stand_in), len(sweep))
             except UserError as error:
@@ -76,12 +76,12 @@ class Launch:
             )
         return [note for note in dict.fromkeys([*notes, self._gpus.note]) if note]
 
-    def needs(self, on_progress: OnProgress) -> Needs:
+    def needs(self) -> Needs:
         """Estimates what all the runs will take when finished."""
         total = Needs(0, 0, 0, 0)
         for part in (part for plan in self._plans for part in plan.needs()):
             total = Needs(*map(operator.add, total, part))
-            on_progress(total.runs / len(self.jobs), "Estimating the disk space")
+            progress(total.runs / len(self.jobs), "Estimating the disk space")
         return total
 
     def run_here(self) -> int:

@@ -10,13 +10,13 @@ from batch_rl.errors import UserError
 from batch_rl.jobs._job import JobRecord, read_record
 from batch_rl.jobs.request import MAX_JOBS
 from batch_rl.jobs.slurm.commands import queued_jobs
-from batch_rl.runs.metrics import read_metrics
 from batch_rl.storage.discovery import SURVEY_DEPTH, PathLike, full_path, run_folders
 from batch_rl.storage.faults import by_cause, missing_errors, unlisted_error
 from batch_rl.storage.files import FileError, damaged
 from batch_rl.storage.layout import RunFolder, numbered_files
 from batch_rl.storage.lock import is_alive, read_status
 from batch_rl.storage.manifest import read_manifest
+from batch_rl.storage.metrics_file import Metrics, read_metrics
 
 _SILENT_SECONDS = 900  # A live run that takes no step for this long is stalled.
 _TAIL_BYTES = 8192
@@ -76,6 +76,7 @@ class _Progress(NamedTuple):
     planned: int | None = None
     shards: Sequence[int] = ()  # Their numbers.
     written: float = 0  # When the manifest last changed.
+    has_metrics: bool = True  # Derived data has planned iterations, but nothing trains or evaluates.
 
 
 def _read_progress(folder: RunFolder) -> _Progress:
@@ -92,8 +93,9 @@ def _read_progress(folder: RunFolder) -> _Progress:
 def _read_once(folder: RunFolder, written: float, _version: object) -> _Progress:
     """Reads a manifest only when it has changed, since the launcher's live table asks every second."""
     manifest = read_manifest(folder)
+    shards = [shard.index for shard in manifest.shards]
     return _Progress(
-        manifest.iterations, manifest.planned_iterations, [shard.index for shard in manifest.shards], written
+        manifest.iterations, manifest.planned_iterations, shards, written, bool(manifest.settings)
     )
 
 
@@ -123,14 +125,15 @@ def read_state(folder: RunFolder, name: str, queue: Queue = lambda: None) -> Run
 
 def _read_state(folder: RunFolder, name: str, record: JobRecord, queue: Queue) -> RunState:
     status = read_status(folder)
-    done, planned, shards, written = _read_progress(folder)
-    last = (read_metrics(folder, _TAIL_BYTES) or [{}])[-1]
+    done, planned, shards, written, has_metrics = _read_progress(folder)
+    last = (read_metrics(folder, _TAIL_BYTES) or [Metrics()])[-1]
     rate, left = last.get("train_steps_per_second"), None
     score = last.get("train_return", last.get("eval_return"))
     launched = record.launch_time
     if launched > (written if planned else 0):  # The launch has the newer plan.
         planned = record.iterations or planned
-    complete = done > 0 and (planned is None or (done >= planned and last.get("iteration") == done - 1))
+    reported = not has_metrics or last.get("iteration") == done - 1
+    complete = done > 0 and (planned is None or (done >= planned and reported))
     state: State
     if status and is_alive(status):
         silent = time.time() - (status.progress_time or status.heartbeat)

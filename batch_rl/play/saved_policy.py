@@ -1,6 +1,5 @@
 """Opens a saved policy and scores it, for `batch-rl evaluate`."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +7,7 @@ import numpy as np
 from batch_rl.agents.compute import choose_compute
 from batch_rl.agents.policy import Policy
 from batch_rl.config.load import load_config
+from batch_rl.console.progress import progress
 from batch_rl.envs.atari import rom_warning
 from batch_rl.envs.emulator import check_playable
 from batch_rl.envs.gym import gym_modules
@@ -54,7 +54,6 @@ def evaluate(
     sticky_actions: bool | None,
     noop_max: int | None,
     seed: int,
-    on_step: Callable[[int, int], None],
 ) -> tuple[PolicyScores, list[str]]:
     """Evaluates a saved policy. Returns a record of the scores, and any warnings about them.
 
@@ -81,7 +80,10 @@ def evaluate(
             config.agent, spec, choose_compute("auto", config.runner.precision, config.runner.deterministic)
         )
         scores = evaluation.play(
-            policy, saved.weights(policy), random_stream(seed, Stream.EVALUATION), on_step
+            policy,
+            saved.weights(policy),
+            random_stream(seed, Stream.EVALUATION),
+            lambda steps, done: progress(done / episodes, f"{steps:,} steps"),
         )
     record = PolicyScores(
         policy=str(saved.path),

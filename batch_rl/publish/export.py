@@ -1,9 +1,10 @@
 """Publishes runs without their frames, with an index and a dataset card, to a folder or to a store."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from batch_rl.config.text import gin_text, split_gin_text
+from batch_rl.console.progress import tracked
 from batch_rl.console.wording import counted, format_bytes
 from batch_rl.errors import UserError
 from batch_rl.publish import _archive
@@ -18,8 +19,6 @@ from batch_rl.storage.manifest import Run, manifest_text
 from batch_rl.storage.shard import Shard
 from batch_rl.storage.staged_folder import staged_folder
 
-OnShare = Callable[[float], None]  # Receives the share of an export that is done.
-
 
 def runs_to_export(source: PathLike) -> tuple[list[Run], list[str]]:
     """Returns the runs to export in any format, and a note on each copy or backup that is left out."""
@@ -29,7 +28,7 @@ def runs_to_export(source: PathLike) -> tuple[list[Run], list[str]]:
 
 
 def export_compact(
-    source: PathLike, destination: str, *, pack: bool, options: Mapping[str, object], on_progress: OnShare
+    source: PathLike, destination: str, *, pack: bool, options: Mapping[str, object]
 ) -> list[str]:
     """Writes a compact export, which is one without frames. Returns lines that say what was written.
 
@@ -40,7 +39,7 @@ def export_compact(
     places, store = _places(runs, named_folder(source)), open_store(destination, options)
     if isinstance(store, FolderStore):
         with staged_folder(store.root, [folder.root for folder, _ in runs]) as staging:
-            return lines + _write_export(places, FolderStore(staging), store.name, pack, on_progress)
+            return lines + _write_export(places, FolderStore(staging), store.name, pack)
     if not isinstance(store, WritableStore):
         raise UserError(
             f"{store.name} cannot be written to. Export to a folder, and let the web server serve that."
@@ -48,7 +47,7 @@ def export_compact(
     if store.beginning(INDEX, 1) is not None:
         raise UserError(f"{store.name} already holds an export, which is never replaced. Name a new place.")
     try:
-        return lines + _write_export(places, store, store.name, True, on_progress)
+        return lines + _write_export(places, store, store.name, True)
     except TransientError as error:
         raise UserError(f"{error} Run the same command to go on.") from error
 
@@ -68,16 +67,13 @@ def _places(runs: Sequence[Run], root: Path) -> dict[str, Run]:
     return places
 
 
-def _write_export(
-    places: Mapping[str, Run], store: WritableStore, name: str, pack: bool, on_progress: OnShare
-) -> list[str]:
+def _write_export(places: Mapping[str, Run], store: WritableStore, name: str, pack: bool) -> list[str]:
     """Writes the index last, so that nobody can pull half an export. Returns lines about it, by its `name`."""
     published = []
-    for number, (place, (folder, manifest)) in enumerate(places.items()):
-        frame_bytes = 0
-        for done, info in enumerate(manifest.shards, 1):  # So that damage is not published.
-            frame_bytes += int(Shard(folder, manifest, info).read_all_but_frames().sum())
-            on_progress((number + done / len(manifest.shards)) / len(places))
+    for place, (folder, manifest) in tracked(places.items(), "exporting"):
+        # Reading each shard also makes sure that no damage is published.
+        shards = (Shard(folder, manifest, info) for info in tracked(manifest.shards, "exporting"))
+        frame_bytes = sum(int(shard.read_all_but_frames().sum()) for shard in shards)
         published.append(_write_run(store, place, (folder, anonymous_manifest(manifest)), frame_bytes, pack))
     manifests = {place: manifest for place, (_, manifest) in places.items()}
     card = card_text(manifests, published, store.public_url).encode()

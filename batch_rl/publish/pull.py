@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from multiprocessing.pool import IMapIterator, ThreadPool
 from pathlib import Path
 
-from batch_rl.console.progress import OnProgress
+from batch_rl.console.progress import progress
 from batch_rl.console.wording import format_bytes, plain
 from batch_rl.dataset.games import find_game
 from batch_rl.dataset.writer import require_empty
@@ -59,25 +59,25 @@ class Pull:
     def free_bytes(self) -> int:
         return shutil.disk_usage(next(path for path in (self.root, *self.root.parents) if path.exists())).free
 
-    def fetch(self, on_progress: OnProgress) -> list[Path]:
+    def fetch(self) -> list[Path]:
         """Downloads each run in turn. Returns their folders, which then have everything but the frames."""
         try:
             for run, files in self._todo.items():
                 with RunLock(self._folder(run)):
-                    self._fetch_run(run, files, on_progress)
+                    self._fetch_run(run, files)
         except TransientError as error:
             raise UserError(f"{error} What has arrived is kept: run the same command to go on.") from error
         return [self._folder(run).root for run in self.runs]
 
-    def _fetch_run(self, run: PublishedRun, files: Sequence[File], on_progress: OnProgress) -> None:
+    def _fetch_run(self, run: PublishedRun, files: Sequence[File]) -> None:
         folder = self._folder(run)
         # The manifest is first, so that a later pull knows the folder for its own.
         first = [file for file in files if run.is_packed or file.name == folder.manifest.name]
-        self._download_all(run, first, on_progress)
+        self._download_all(run, first)
         if first and run.is_packed:
             unpack(self._partial(run, first[0]), folder, run.manifest_sha256, self._store.where(run.place))
         manifest = self._checked_manifest(run)
-        self._download_all(run, [file for file in files if file not in first], on_progress)
+        self._download_all(run, [file for file in files if file not in first])
         missing = folder.missing_files(info.index for info in manifest.shards)
         if lacking := [path.name for path in missing if "observation" not in path.name]:
             raise UserError(f"The export of {run.place} lacks {lacking[0]}. Tell its publisher.")
@@ -120,7 +120,7 @@ class Pull:
         """Returns where a file is downloaded. The name has its checksum, so no other version is ever continued."""
         return self._folder(run).downloads / f"{file.sha256[:16]}.{Path(file.name).name}"
 
-    def _download_all(self, run: PublishedRun, files: Sequence[File], on_progress: OnProgress) -> None:
+    def _download_all(self, run: PublishedRun, files: Sequence[File]) -> None:
         """Downloads on several threads. Only this one installs files, so the others can be abandoned.
 
         A ThreadPoolExecutor would not do: Python waits for its threads at exit, however long a server is silent.
@@ -131,7 +131,7 @@ class Pull:
             with ThreadPool(_THREADS) as pool:
                 finished = pool.imap_unordered(functools.partial(self._download, run), files)
                 for _ in files:
-                    file = self._next(finished, on_progress)
+                    file = self._next(finished)
                     if not run.is_packed:  # A damaged file is set aside.
                         install(folder, self._partial(run, file), folder.root / file.name)
         except BaseException as error:
@@ -141,10 +141,10 @@ class Pull:
             shutil.rmtree(folder.downloads, ignore_errors=True)  # So that a disk does not stay full.
             raise write_failed(folder.root, error) from error
 
-    def _next(self, finished: "IMapIterator[File]", on_progress: OnProgress) -> File:
+    def _next(self, finished: "IMapIterator[File]") -> File:
         while True:
             done, total = min(self._downloader.received, self.download_bytes), self.download_bytes
-            on_progress(done / max(1, total), f"{format_bytes(done)} of {format_bytes(total)}")
+            progress(done / max(1, total), f"{format_bytes(done)} of {format_bytes(total)}")
             with contextlib.suppress(multiprocessing.TimeoutError):
                 return finished.next(0.2)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from batch_rl.console.progress import OnProgress
 from batch_rl.errors import UserError
 from batch_rl.repair import _records, _shards
 from batch_rl.repair._plan import Plan
@@ -22,7 +21,6 @@ def repair_run(
     drop_lost: bool,
     trust: bool,
     on_plan: Callable[[Plan], None],
-    on_progress: OnProgress,
 ) -> Plan:
     """Plans a run's repair, shows the plan to `on_plan`, and carries it out unless this is a dry run.
 
@@ -39,7 +37,7 @@ def repair_run(
         )
     # A sound run is left exactly as it is, so the lock is taken only once there is something to do. Taking it
     # removes what a killed command left staged.
-    plan = Plan(folder, named, drop_lost=drop_lost, trust=trust, on_progress=on_progress)
+    plan = Plan(folder, named, drop_lost=drop_lost, trust=trust)
     _fill(plan)
     on_plan(plan)
     if (plan.steps or any(folder.staging.glob("*"))) and not dry_run:

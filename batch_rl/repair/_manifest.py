@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from batch_rl.config.text import split_gin_text
-from batch_rl.console.progress import OnProgress
+from batch_rl.console.progress import tracked
 from batch_rl.console.wording import numbered
 from batch_rl.errors import UserError
 from batch_rl.runs.checkpoints import load_checkpoint, manifest_in_checkpoint
@@ -117,16 +117,13 @@ def _environment(settings: dict[str, str]) -> EnvironmentSpec:
     )
 
 
-def with_unlisted(
-    folder: RunFolder, manifest: Manifest, drop_lost: bool, unknown: list[str], on_progress: OnProgress
-) -> Manifest:
+def with_unlisted(folder: RunFolder, manifest: Manifest, drop_lost: bool, unknown: list[str]) -> Manifest:
     """Adds the finished iterations whose files the manifest does not list."""
     first = manifest.iterations
     newest = max((iteration for iteration, _ in folder.iteration_files()), default=-1)
     # A policy is written before its checkpoint, so alone it does not show that an offline iteration finished.
     end = newest + folder.checkpoint(newest).exists() if manifest.offline else newest + 1
-    for index in range(first, end):
-        on_progress((index - first) / (end - first), f"reading iteration {index}")
+    for index in tracked(range(first, end), "reading unlisted iterations"):
         try:
             shard = None if manifest.offline else describe_shard(folder, manifest, index)
             platform = _platform_in_checkpoint(folder, manifest.with_iteration(UNKNOWN_PLATFORM, shard))

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from batch_rl.console.progress import OnProgress
 from batch_rl.errors import UserError
 from batch_rl.repair._files import AsRenamed, replace_file
 from batch_rl.storage.discovery import PathLike
@@ -32,11 +31,9 @@ class Plan:
     manifest: Manifest  # As it will be after the steps so far.
     trained: bool  # Whether the run is meant to be able to resume.
 
-    def __init__(
-        self, folder: RunFolder, named: PathLike, *, drop_lost: bool, trust: bool, on_progress: OnProgress
-    ):
+    def __init__(self, folder: RunFolder, named: PathLike, *, drop_lost: bool, trust: bool):
         self.folder, self.view = folder, AsRenamed.of(folder)
-        self.named, self.drop_lost, self.trust, self.on_progress = named, drop_lost, trust, on_progress
+        self.named, self.drop_lost, self.trust = named, drop_lost, trust
         self.steps: list[Step] = []
         self.unknown: list[str] = []
         self.lost: list[str] = []  # If there is any, the run is not whole until the user acts.

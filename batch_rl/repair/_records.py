@@ -13,12 +13,13 @@ from batch_rl.repair._manifest import (
 )
 from batch_rl.repair._plan import RESUME, Plan
 from batch_rl.repair.verify import policy_faults
-from batch_rl.runs.metrics import read_metrics, write_metrics
+from batch_rl.runs.metrics import write_metrics
 from batch_rl.runs.survey import continues, newest_checkpoint
 from batch_rl.storage.faults import unlisted_error
 from batch_rl.storage.files import FileError, command_for
 from batch_rl.storage.layout import iteration_of
 from batch_rl.storage.manifest import Manifest, read_manifest
+from batch_rl.storage.metrics_file import read_metrics
 
 
 def find_manifest(plan: Plan) -> Manifest | None:
@@ -45,7 +46,7 @@ def find_manifest(plan: Plan) -> Manifest | None:
             return None
     copied = manifest.iterations
     if manifest is not listed or unlisted_error(folder, copied):
-        manifest = with_unlisted(plan.view, manifest, plan.drop_lost, plan.unknown, plan.on_progress)
+        manifest = with_unlisted(plan.view, manifest, plan.drop_lost, plan.unknown)
     if manifest.shards and manifest.shards[-1].index >= copied:
         span = numbered("shard", range(copied, manifest.iterations))
         plan.unknown.append(f"the checksums that {span} first had. The files are whole, and fit each other")

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from batch_rl.console.progress import expect_steps
 from batch_rl.console.wording import counted, numbered
 from batch_rl.errors import UserError
 from batch_rl.repair._files import derived, field_of, replace_file
@@ -32,7 +33,7 @@ def _for_each(entries: Mapping[Path, Any], action: Callable[[Path, Any], None]) 
 def mend_shards(plan: Plan) -> list[UserError]:
     """Plans to rename, recompute or rebuild shard files. Returns the faults that none of these can mend."""
     folder, view, manifest = plan.folder, plan.view, plan.manifest
-    faults = shard_faults((view, manifest), plan.on_progress)
+    faults = shard_faults((view, manifest))
     plan.lost += by_cause(folder, [error for error in faults if not isinstance(error, FileError)])
     bad = {error.path: error for error in faults if isinstance(error, FileError)}
     listed = {info.index: Shard(view, manifest, info) for info in manifest.shards}
@@ -93,9 +94,10 @@ def _rebuild(plan: Plan, indices: set[int]) -> None:
 
     run = plan.folder, plan.manifest
     with playing(run, plan.named, plan.trust), Replayer(run) as replayer:
-        for done, shard in enumerate(shard for shard in replayer.shards if shard.info.index in indices):
-            plan.on_progress(done / len(indices), f"rebuilding shard {shard.info.index}")
-            rebuild_shard(shard, replayer, lambda _: None)
+        shards = [shard for shard in replayer.shards if shard.info.index in indices]
+        expect_steps(sum(shard.info.steps for shard in shards))
+        for shard in shards:
+            rebuild_shard(shard, replayer)
 
 
 def redo(plan: Plan, faults: list[UserError]) -> None:

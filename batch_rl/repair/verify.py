@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
-from batch_rl.console.progress import OnProgress
+from batch_rl.console.progress import progress
 from batch_rl.console.wording import counted
 from batch_rl.errors import UserError
 from batch_rl.runs.experiment import fits
@@ -22,7 +22,7 @@ from batch_rl.system.machine import usable_cores
 
 
 def verify_run(
-    folder: RunFolder, resimulate: int | str | None, named: PathLike, trust: bool, on_progress: OnProgress
+    folder: RunFolder, resimulate: int | str | None, named: PathLike, trust: bool
 ) -> tuple[str, list[str]]:
     """Returns a summary of what was checked, and a line for each cause of trouble.
 
@@ -38,7 +38,7 @@ def verify_run(
         summary = f"{counted(len(manifest.shards), 'shard')}, {manifest.num_steps:,} steps"
         if manifest.offline:
             summary = f"an offline run of {counted(manifest.iterations, 'iteration')}"
-        problems += shard_faults(run, on_progress)
+        problems += shard_faults(run)
         if manifest.settings and manifest.iterations and is_kept_as_data(folder, manifest):
             summary += "; it is kept as data alone, and cannot resume"
             problems += policy_faults(run) if folder.policies.exists() else ()
@@ -47,11 +47,11 @@ def verify_run(
         problems += filter(None, [unlisted_error(folder, manifest.iterations)])
         read_metrics(folder)  # A file past its limits would stop a resume.
         if resimulate is not None and not problems and manifest.shards:
-            summary += _check_episodes(run, resimulate, named, trust, on_progress, problems)
+            summary += _check_episodes(run, resimulate, named, trust, problems)
     return summary, by_cause(folder, problems)
 
 
-def shard_faults(run: Run, on_progress: OnProgress) -> list[UserError]:
+def shard_faults(run: Run) -> list[UserError]:
     """Reads every byte of every shard, and returns the problems that it finds."""
     folder, manifest = run
     faults: list[UserError] = []
@@ -60,7 +60,7 @@ def shard_faults(run: Run, on_progress: OnProgress) -> list[UserError]:
         results = pool.map(lambda info: verify_shard(Shard(folder, manifest, info)), manifest.shards)
         for done, found in enumerate(results, 1):
             faults += found
-            on_progress(done / len(manifest.shards), f"checking {folder.root}")
+            progress(done / len(manifest.shards), f"checking {folder.root}")
     finally:
         pool.shutdown(cancel_futures=True)
     return faults
@@ -93,21 +93,12 @@ def policy_faults(run: Run) -> list[UserError]:
 
 
 def _check_episodes(
-    run: Run,
-    wanted: int | str,
-    named: PathLike,
-    trust: bool,
-    on_progress: OnProgress,
-    problems: list[UserError],
+    run: Run, wanted: int | str, named: PathLike, trust: bool, problems: list[UserError]
 ) -> str:
     from batch_rl.tools.replayer import check_against_emulator, playing  # Loads ALE.
 
     episodes = sum(info.episodes for info in run[1].shards)
     count = min(episodes, wanted) if isinstance(wanted, int) else episodes
-    played = itertools.count(1)
     with playing(run, named, trust):
-        lines = check_against_emulator(
-            run, count, lambda _: on_progress(next(played) / count, "playing episodes again")
-        )
-    problems += map(UserError, lines)
+        problems += map(UserError, check_against_emulator(run, count))
     return f"; {count:,} episodes match the emulator"

@@ -1,12 +1,12 @@
 """The report on a set of runs: one self-contained HTML page, and tables and figures for a paper."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from batch_rl.console.output import say
-from batch_rl.console.progress import OnProgress
+from batch_rl.console.progress import tracked
 from batch_rl.console.table import table_lines
 from batch_rl.console.wording import counted
 from batch_rl.errors import UserError
@@ -22,7 +22,6 @@ from batch_rl.report._statistics import AGGREGATES
 from batch_rl.storage.discovery import PathLike, full_path
 from batch_rl.storage.files import check_output, output_file
 
-_STAGES = ("reading runs", "scoring runs", "drawing figures", "drawing the page")
 _MOST_LATER_ROWS = 12  # In the terminal. The page has them all.
 
 
@@ -58,13 +57,10 @@ class Outputs(NamedTuple):
 class Report:
     """Reads and compares the runs under `paths` as it is built. `normalize` and `evaluation` are the flags' text."""
 
-    def __init__(
-        self, paths: Sequence[PathLike], normalize: str | None, evaluation: str, on_progress: OnProgress
-    ):
+    def __init__(self, paths: Sequence[PathLike], normalize: str | None, evaluation: str):
         choices = None if normalize is None else parse_normalize(normalize), Evaluation(evaluation)
-        self._on_progress = on_progress
-        runs, unstarted = read_runs(paths, self._stage("reading runs"))
-        self.comparison = Comparison(runs, *choices, self._stage("scoring runs"))
+        runs, unstarted = read_runs(paths)
+        self.comparison = Comparison(runs, *choices)
         self.notes = notes_on(self.comparison, unstarted)
 
     @property
@@ -97,20 +93,13 @@ class Report:
         plots = list(plots_across_games(comparison))
         if outputs.figures:
             yield self._write_figures(full_path(outputs.figures), [*plots, *plots_of_games(comparison)])
-        yield _write(
-            outputs.output, render_page(comparison, plots, self.notes, self._stage("drawing the page"))
-        )
-
-    def _stage(self, name: str) -> Callable[[float], None]:
-        """Returns what takes the share of one of `_STAGES` that is done."""
-        return lambda share: self._on_progress((_STAGES.index(name) + share) / len(_STAGES), name)
+        yield _write(outputs.output, render_page(comparison, plots, self.notes))
 
     def _write_figures(self, folder: Path, plots: Sequence[Plot]) -> Path:
         if not plots:
             raise UserError("There is nothing to draw for --figures, since no run has been evaluated yet.")
         written = set()
-        for number, plot in enumerate(plots):
-            self._stage("drawing figures")(number / len(plots))
+        for plot in tracked(plots, "drawing figures"):
             written.add(_write(folder / f"{plot.name}.pdf", plot.render("pdf")))
             _write(folder / f"{plot.name}.csv", to_csv(plot.table))
         bands = (

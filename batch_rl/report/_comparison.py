@@ -2,8 +2,9 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
+from batch_rl.console.progress import tracked
 from batch_rl.report._experiments import Experiment, find_experiments
 from batch_rl.report._options import REFERENCES, Evaluation
 from batch_rl.report._results import Result, score_experiment
@@ -40,13 +41,7 @@ def _by_game(results: Sequence[Result]) -> dict[str, list[Result]]:
 class Comparison:
     """Without `normalize`, offline runs are measured against their data, and online runs against humans."""
 
-    def __init__(
-        self,
-        runs: Sequence[RunSummary],
-        normalize: str | None,
-        evaluation: Evaluation,
-        on_progress: Callable[[float], None],
-    ):
+    def __init__(self, runs: Sequence[RunSummary], normalize: str | None, evaluation: Evaluation):
         self.normalize = normalize or ("data" if any(run.offline for run in runs) else "human")
         self.evaluation = evaluation
         self.games = sorted({run.game for run in runs})
@@ -55,8 +50,7 @@ class Comparison:
         results = {r.run: r for experiment in experiments for r in score_experiment(experiment, evaluation)}
         self.scales: dict[str, Scale] = {}  # By game.
         played = sorted({run.game for run in runs if results[run].score})
-        for game in played:
-            on_progress(len(self.scales) / len(played))  # A scale may need a game to be played.
+        for game in tracked(played, "scoring runs"):  # A scale may need a game to be played.
             # Runs with no score yet count too, so that the scale holds still while they train.
             self.scales[game] = scale_for([run for run in runs if run.game == game], self.normalize)
         for run in runs:

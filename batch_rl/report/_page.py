@@ -3,7 +3,7 @@
 import base64
 import functools
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jinja2
@@ -11,6 +11,7 @@ import numpy as np
 from markupsafe import Markup
 from PIL import Image
 
+from batch_rl.console.progress import tracked
 from batch_rl.console.wording import counted, plain
 from batch_rl.report import _charts, _tables
 from batch_rl.report._comparison import Comparison
@@ -49,15 +50,13 @@ class _Game(NamedTuple):
     made_by: dict[str, str | int | None]  # Of the first run.
 
 
-def render_page(
-    comparison: Comparison, plots: Sequence[Plot], notes: Sequence[str], on_progress: Callable[[float], None]
-) -> str:
+def render_page(comparison: Comparison, plots: Sequence[Plot], notes: Sequence[str]) -> str:
     online = {(result.label, result.run.game) for result in comparison.results if not result.run.offline}
     brief, with_datasets = len(comparison.games) > _MOST_GAMES_IN_FULL, len(online) <= _MOST_DATASET_CHARTS
-    games = []
-    for number, game in enumerate(comparison.games):
-        on_progress(number / len(comparison.games))
-        games.append(_game(comparison, game, brief, with_datasets))
+    games = [
+        _game(comparison, game, brief, with_datasets)
+        for game in tracked(comparison.games, "drawing the page")
+    ]
     facts = [experiment.facts for experiment in comparison.experiments]
     different = varying(facts)
     environment = jinja2.Environment(

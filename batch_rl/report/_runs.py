@@ -9,15 +9,17 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from batch_rl.agents.settings import Agent
+from batch_rl.console.progress import progress
 from batch_rl.console.wording import on_or_off
 from batch_rl.envs.atari import STICKY_PROBABILITY
 from batch_rl.envs.make_env import with_sticky_actions
 from batch_rl.report._places import Places, find_places, public_settings, run_names
 from batch_rl.runs.evaluations import KeptEvaluation, read_evaluations
-from batch_rl.runs.metrics import Record, is_run_metric, read_metrics
+from batch_rl.runs.metrics import is_run_metric
 from batch_rl.storage.discovery import SURVEY_DEPTH, PathLike, find_runs_and_copies, named_folder, run_folders
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import Manifest, is_in_colour, read_manifest
+from batch_rl.storage.metrics_file import Metrics, metric, read_metrics
 from batch_rl.storage.provenance import FixedData
 from batch_rl.storage.shard import Shard, StoredEpisode
 from batch_rl.system.arrays import Array
@@ -67,7 +69,7 @@ class LaterEvaluation(NamedTuple):
 class RunSummary:
     folder: RunFolder
     manifest: Manifest  # The paths in its settings are short.
-    metrics: list[Record]
+    metrics: list[Metrics]
     name: str  # Its folder's short path.
     copies: list[str]  # Their names.
     places: Places
@@ -101,7 +103,7 @@ class RunSummary:
         for record in self.metrics:
             for key in (key for key in record if key.startswith("share_") and is_run_metric(key)):
                 part = key.removeprefix("share_")
-                seconds[part] = seconds.get(part, 0) + record[key] * record["seconds"]
+                seconds[part] = seconds.get(part, 0) + (metric(record, key) or 0) * record["seconds"]
         return seconds
 
     @property
@@ -131,7 +133,11 @@ class RunSummary:
 
     def points(self, key: str) -> list[Point]:
         """A metric, in each iteration that has it."""
-        points = [Point(r["iteration"], r["steps"], r[key]) for r in self.metrics if r.get(key) is not None]
+        points = [
+            Point(r["iteration"], r["steps"], value)
+            for r in self.metrics
+            if (value := metric(r, key)) is not None
+        ]
         if key == "train_return" and not points:  # Imported data, or a user's own, has no metrics.
             shards = self.manifest.shards
             ends = np.cumsum([shard.steps for shard in shards]).tolist()
@@ -235,9 +241,7 @@ def axis_for(runs: Iterable[RunSummary]) -> str:
     return "updates" if all(run.offline for run in runs) else "steps"
 
 
-def read_runs(
-    paths: Sequence[PathLike], on_progress: Callable[[float], None]
-) -> tuple[list[RunSummary], list[str]]:
+def read_runs(paths: Sequence[PathLike]) -> tuple[list[RunSummary], list[str]]:
     """Returns the runs under `paths`, and the names of the folders that the launcher made and no run has begun in.
 
     A run counts once however many copies it has, and gains the evaluations that were made in them.
@@ -250,7 +254,7 @@ def read_runs(
     summaries: list[RunSummary] = []
     all_settings = public_settings([manifest for _, manifest in runs])
     for (folder, manifest), places, settings in zip(runs, find_places(runs), all_settings, strict=True):
-        on_progress(len(summaries) / len(runs))
+        progress(len(summaries) / len(runs), "reading runs")
         records = [record for record in read_metrics(folder) if record["iteration"] < manifest.iterations]
         kept, refused = read_evaluations(folder, manifest, records)
         own_copies = [copy for copy, original in copies.items() if original == folder]

@@ -7,11 +7,10 @@ import contextlib
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from batch_rl.errors import UserError
 from batch_rl.runs.experiment import same_run
-from batch_rl.runs.metrics import Record
 from batch_rl.runs.saved import Saved, load, save
 from batch_rl.storage.files import damaged
 from batch_rl.storage.layout import RunFolder
@@ -19,14 +18,19 @@ from batch_rl.storage.manifest import Manifest, manifest_text, parse_manifest
 from batch_rl.storage.provenance import Platform
 from batch_rl.system.arrays import Array
 
+if TYPE_CHECKING:
+    from batch_rl.storage.metrics_file import Metrics
+else:
+    Metrics = dict  # Read as a `Metrics`, a line would lose the learner's own names.
+
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointRecord:
     """All that a checkpoint holds besides its arrays."""
 
     platform: Platform
-    metrics: Record  # The iteration's own so far. Its evaluation comes after the checkpoint.
-    earlier_metrics: list[Record] = field(default_factory=list)
+    metrics: Metrics  # The iteration's own so far. Its evaluation comes after the checkpoint.
+    earlier_metrics: list[Metrics] = field(default_factory=list)
     tick: int = 0  # How many steps each emulator of a learning run has taken.
     eval_noop_max: int | None = None  # The run's `Runner.eval_noop_max`.
     # `save_checkpoint` fills these in.

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from batch_rl.errors import UserError
-from batch_rl.runs.metrics import Record, read_metrics
 from batch_rl.runs.policies import SavedPolicy, load_policy
 from batch_rl.storage.files import output_file, parsing
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import Manifest, read_manifest
+from batch_rl.storage.metrics_file import Metrics, read_metrics
 from batch_rl.storage.records import parse_record, to_fields
 from batch_rl.usercode.modules import short_checksum
 
@@ -61,7 +61,7 @@ def keep_evaluation(
 
 
 def read_evaluations(
-    folder: RunFolder, manifest: Manifest, metrics: Sequence[Record]
+    folder: RunFolder, manifest: Manifest, metrics: Sequence[Metrics]
 ) -> tuple[list[KeptEvaluation], list[Path]]:
     """Returns the evaluations of this run's weights, and the files that are damaged or that scored other weights."""
     kept, refused = [], []
@@ -103,7 +103,7 @@ def _weights_of(folder: RunFolder, iteration: int) -> str | None:
         return None
 
 
-def _history(manifest: Manifest, metrics: Sequence[Record], iteration: int) -> str:
+def _history(manifest: Manifest, metrics: Sequence[Metrics], iteration: int) -> str:
     """Identifies the training up to an iteration by its agent, its steps, its data and its earlier losses."""
     shards = [shard.checksums for shard in manifest.shards if shard.index <= iteration]
     # The iteration's own line is written after its weights, and so may not be there yet.

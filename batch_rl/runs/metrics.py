@@ -3,46 +3,36 @@
 import contextlib
 import json
 import math
-import re
 import uuid
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from batch_rl.storage.files import atomic_write, write_failed
 from batch_rl.storage.layout import RunFolder
-from batch_rl.storage.metrics_file import Record as Record
-from batch_rl.storage.metrics_file import read_metrics as read_metrics
-
-_RUN_METRICS = re.compile(
-    r"iteration|steps|epsilon|updates(_per_second)?|seconds(_by_part)?|train_(steps|episodes|return|steps_per_second)"
-    r"|eval_(return|return_std|episodes|steps|seconds|steps_per_second)"
-    r"|share_(emulating|acting|sampling|learning|logging|evaluating|waiting_for_data)"
-)
+from batch_rl.storage.metrics_file import Metrics, read_metrics
 
 
 def is_run_metric(name: str) -> bool:
     """Whether the run itself reports a metric of this name. All others come from the learner and its loss."""
-    return bool(_RUN_METRICS.fullmatch(name))
+    return name in Metrics.__annotations__
 
 
-def learning_metrics(means: Mapping[str, float]) -> Record:
+def learning_metrics(means: Mapping[str, float]) -> Metrics:
     """Prepares the learner's metrics for the log.
 
     A name that the run itself reports gets the prefix `own_`. NaN and infinity become None, since JSON lacks them.
     """
-    return {
-        f"own_{name}" if is_run_metric(name) else name: value if math.isfinite(value) else None
-        for name, value in means.items()
-    }
+    finite = {name: value if math.isfinite(value) else None for name, value in means.items()}
+    return cast(Metrics, {f"own_{name}" if is_run_metric(name) else name: v for name, v in finite.items()})
 
 
-def write_metrics(folder: RunFolder, records: Sequence[Record]) -> None:
+def write_metrics(folder: RunFolder, records: Sequence[Metrics]) -> None:
     with atomic_write(folder, folder.metrics) as file:
         file.writelines(map(_line, records))
 
 
 class MetricsLog:
-    def __init__(self, folder: RunFolder, finished_iterations: int, copies: Sequence[Record] = ()):
+    def __init__(self, folder: RunFolder, finished_iterations: int, copies: Sequence[Metrics] = ()):
         """Rewrites the file without the lines of unfinished iterations, and restores lost lines from `copies`."""
         self._folder = folder
         self._events: Any = None
@@ -54,13 +44,13 @@ class MetricsLog:
         write_metrics(folder, self.records)
 
     @property
-    def records(self) -> list[Record]:
+    def records(self) -> list[Metrics]:
         return [self._lines[iteration] for iteration in sorted(self._lines)]
 
     def has(self, iteration: int) -> bool:
         return iteration in self._lines
 
-    def add(self, record: Record) -> None:
+    def add(self, record: Metrics) -> None:
         fills_a_gap = record["iteration"] < max(self._lines, default=0)
         self._lines[record["iteration"]] = record
         try:
@@ -73,7 +63,7 @@ class MetricsLog:
         except OSError as error:
             raise write_failed(self._folder.metrics, error) from error
 
-    def _write_event(self, record: Record) -> None:
+    def _write_event(self, record: Metrics) -> None:
         if self._events is None:
             from tensorboardX import SummaryWriter  # Imported late, as `batch-rl status` only reads.
 
@@ -93,5 +83,5 @@ class MetricsLog:
                 self._events.close()
 
 
-def _line(record: Record) -> bytes:
+def _line(record: Metrics) -> bytes:
     return json.dumps(record).encode() + b"\n"

@@ -13,7 +13,6 @@ from batch_rl.console.output import say
 from batch_rl.console.wording import numbered
 from batch_rl.errors import UserError
 from batch_rl.runs.checkpoints import Checkpoint, CheckpointRecord, load_checkpoint, save_checkpoint
-from batch_rl.runs.metrics import Record
 from batch_rl.runs.platform import changes
 from batch_rl.runs.policies import load_policy
 from batch_rl.runs.survey import Survey, has_results, is_kept_as_data, survey
@@ -24,6 +23,7 @@ from batch_rl.storage.files import atomic_write, command_for
 from batch_rl.storage.layout import RunFolder, numbered_files
 from batch_rl.storage.lock import RunLock
 from batch_rl.storage.manifest import Manifest
+from batch_rl.storage.metrics_file import Metrics
 from batch_rl.storage.provenance import Platform
 from batch_rl.storage.set_aside import install_and_tell, set_aside
 from batch_rl.system.arrays import Array
@@ -98,7 +98,7 @@ class Store:
         if listed and not self._appender.repeat(listed, episodes, mend=listed.index in self._broken):
             raise self._came_out_differently(platform)
 
-    def check_loss(self, record: Record, metrics: Sequence[Record], platform: Platform) -> None:
+    def check_loss(self, record: Metrics, metrics: Sequence[Metrics], platform: Platform) -> None:
         """Raises if an iteration that is played again has a different loss, which its shard alone might not show."""
         before = next((line for line in metrics if line["iteration"] == record["iteration"]), record)
         if before.get("loss") != record.get("loss"):

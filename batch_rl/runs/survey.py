@@ -7,10 +7,10 @@ from typing import NamedTuple
 from batch_rl.errors import UserError
 from batch_rl.runs.checkpoints import Checkpoint, load_checkpoint, manifest_in_checkpoint
 from batch_rl.runs.experiment import same_run
-from batch_rl.runs.metrics import read_metrics
 from batch_rl.storage.files import FileError
 from batch_rl.storage.layout import RunFolder, iteration_of, numbered_files
 from batch_rl.storage.manifest import Manifest, read_manifest
+from batch_rl.storage.metrics_file import read_metrics
 from batch_rl.storage.shard import Shard
 from batch_rl.storage.verify import collecting, verify_shard
 

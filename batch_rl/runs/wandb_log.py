@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from batch_rl.console.output import say
 from batch_rl.errors import UserError, require
-from batch_rl.runs.metrics import read_metrics
 from batch_rl.runs.short_paths import public_parts, with_short_paths
 from batch_rl.storage.files import output_file, parsing
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import Manifest
+from batch_rl.storage.metrics_file import read_metrics
 
 _FINISH_SECONDS = 60  # How long a run waits for its last upload. The next resume sends what is missing.
 _WAYS_OUT = "Run `wandb login`, or set WANDB_MODE=offline, or drop --wandb."

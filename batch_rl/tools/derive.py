@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batch_rl.console.progress import OnProgress
+from batch_rl.console.progress import advance, expect_steps
 from batch_rl.dataset.reader import check_runs, open_runs, read_runs, selection_of, step_index, take_subset
 from batch_rl.dataset.writer import require_empty
 from batch_rl.envs.emulator import check_playable
@@ -32,7 +32,7 @@ from batch_rl.storage.records import to_fields
 from batch_rl.storage.shard import Shard, StoredEpisode
 from batch_rl.system.machine import library_versions
 from batch_rl.tools._player import Replayed, View
-from batch_rl.tools.replayer import OnSteps, Replayer, difference
+from batch_rl.tools.replayer import Replayer, difference
 
 _SCREEN_SIZES = range(8, 513)
 
@@ -63,9 +63,7 @@ class _Job(NamedTuple):
     widened: bool
 
 
-def derive_runs(
-    source: PathLike, destination: PathLike, wanted: Wanted, on_progress: OnProgress
-) -> Iterator[Derived]:
+def derive_runs(source: PathLike, destination: PathLike, wanted: Wanted) -> Iterator[Derived]:
     """Derives each run under `source` into the matching folder under `destination`. Call it again to resume."""
     if wanted.screen_size not in (None, *_SCREEN_SIZES):
         raise UserError(f"--screen_size must be from {_SCREEN_SIZES[0]} to {_SCREEN_SIZES[-1]}.")
@@ -84,16 +82,10 @@ def derive_runs(
         )
     for job in jobs:  # Before anything is written.
         _begun(job, wanted)
-    total, done = sum(sum(job.steps.values()) for job in jobs), 0
-
-    def on_steps(steps: int) -> None:
-        nonlocal done
-        done += steps
-        on_progress(done / total, f"{done:,} of {total:,} steps")
-
+    expect_steps(sum(sum(job.steps.values()) for job in jobs))
     for job in jobs:
         with RunLock(job.target) as lock:
-            derived = _derive(job, wanted, lock, on_steps)
+            derived = _derive(job, wanted, lock)
         yield derived
 
 
@@ -172,12 +164,12 @@ def _begun(job: _Job, wanted: Wanted) -> Manifest:
     return fresh.with_progress_of(found)
 
 
-def _derive(job: _Job, wanted: Wanted, lock: RunLock, on_steps: OnSteps) -> Derived:
+def _derive(job: _Job, wanted: Wanted, lock: RunLock) -> Derived:
     manifest = _begun(job, wanted)
     spec, before = manifest.environment, len(manifest.shards)
     appender = Appender(job.target, lock, manifest)
     appender.commit(manifest)
-    on_steps(manifest.num_steps)
+    advance(manifest.num_steps)
     with Replayer(job.run, View(spec, wanted.ram)) as replayer:
         for shard in replayer.shards:
             index = shard.info.index
@@ -185,12 +177,12 @@ def _derive(job: _Job, wanted: Wanted, lock: RunLock, on_steps: OnSteps) -> Deri
                 continue
             rows = job.steps[index] + len(chosen) * (spec.stack_size - 1)
             platform = dataclasses.replace(shard.platform, versions=library_versions())
-            episodes = _checked(shard.unloaded(), replayer.episodes(shard, set(chosen)), on_steps)
+            episodes = _checked(shard.unloaded(), replayer.episodes(shard, set(chosen)))
             appender.commit(appender.write(episodes, platform, rows=rows, index=index))
     return Derived(job.target, appender.manifest, len(appender.manifest.shards) - before, job.widened)
 
 
-def _checked(shard: Shard, played: Iterator[tuple[int, Replayed]], on_steps: OnSteps) -> Iterator[EpisodeLog]:
+def _checked(shard: Shard, played: Iterator[tuple[int, Replayed]]) -> Iterator[EpisodeLog]:
     """Yields each episode with its new observations, after checking that the emulator reproduced the stored ones.
 
     A compact export stores only each episode's last frame. If all of such a shard is played, its frames are also
@@ -205,7 +197,7 @@ def _checked(shard: Shard, played: Iterator[tuple[int, Replayed]], on_steps: OnS
             crc = crc32(log.block(block), crc)
         count += 1
         log.view.probabilities = array.array("f", shard.probabilities[stored.span].tolist())
-        on_steps(log.length)
+        advance(log.length)
         yield log.view
     if not has_frames and count == shard.info.episodes and crc != shard.info.checksums["observation"]:
         raise _not_repeated(shard, "the frames")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from batch_rl.console.progress import OnProgress
+from batch_rl.console.progress import advance, expect_steps
 from batch_rl.dataset.reader import open_runs
 from batch_rl.errors import UserError
 from batch_rl.storage.discovery import PathLike, find_data
@@ -18,30 +18,24 @@ from batch_rl.storage.set_aside import install
 from batch_rl.storage.shard import Shard, StoredEpisode
 from batch_rl.storage.shard_writer import FramesWriter, frames_header
 from batch_rl.storage.verify import collecting, verify_frames
-from batch_rl.tools.replayer import OnSteps, Replayer, difference, playing
+from batch_rl.tools.replayer import Replayer, difference, playing
 
 
 def rebuild_runs(
-    path: PathLike, trust: bool, on_progress: OnProgress, only: Sequence[Path] = ()
+    path: PathLike, trust: bool, only: Sequence[Path] = ()
 ) -> Iterator[tuple[RunFolder, list[int]]]:
     """Rebuilds the runs under `path`, or `only` some. Yields each run with the numbers of its rebuilt shards."""
     runs = find_data(only or path)  # A copy of a run needs its frames too.
     for run in runs:
         open_runs([run], need_frames=False)  # This raises if any other file is missing or renamed.
-    total, done = sum(manifest.num_steps for _, manifest in runs), 0
-
-    def on_steps(steps: int) -> None:
-        nonlocal done
-        done += steps
-        on_progress(done / total, f"{done:,} of {total:,} steps")
-
+    expect_steps(sum(manifest.num_steps for _, manifest in runs))
     for run in runs:
         with playing(run, path, trust), RunLock(run[0]):
-            rebuilt = _rebuild_run(run, on_steps)
+            rebuilt = _rebuild_run(run)
         yield run[0], rebuilt
 
 
-def _rebuild_run(run: Run, on_steps: OnSteps) -> list[int]:
+def _rebuild_run(run: Run) -> list[int]:
     rebuilt = []
     with Replayer(run) as replayer:
         for shard in replayer.shards:
@@ -49,14 +43,14 @@ def _rebuild_run(run: Run, on_steps: OnSteps) -> list[int]:
             with collecting(problems):
                 verify_frames(shard)
             if problems:
-                rebuild_shard(shard, replayer, on_steps)
+                rebuild_shard(shard, replayer)
                 rebuilt.append(shard.info.index)
             else:
-                on_steps(shard.info.steps)
+                advance(shard.info.steps)
     return rebuilt
 
 
-def rebuild_shard(shard: Shard, replayer: Replayer, on_steps: OnSteps) -> None:
+def rebuild_shard(shard: Shard, replayer: Replayer) -> None:
     failure = UserError(
         f"The emulator does not reproduce shard {shard.info.index} of {shard.folder.root}, so it was not "
         f"rebuilt. Install the ale-py version that made it, {shard.platform.versions.get('ale-py')}."
@@ -68,7 +62,7 @@ def rebuild_shard(shard: Shard, replayer: Replayer, on_steps: OnSteps) -> None:
             if difference(log, StoredEpisode(shard, number), frames=False):
                 raise failure
             frames.add(log)
-            on_steps(log.length)
+            advance(log.length)
         if frames.checksum != shard.info.checksums["observation"]:
             raise failure
     install(shard.folder, scratch, shard.frames_path)  # A damaged file is set aside.

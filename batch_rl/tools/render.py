@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from batch_rl.console.progress import OnProgress
+from batch_rl.console.progress import progress
 from batch_rl.dataset.reader import open_runs, read_runs
 from batch_rl.errors import UserError
 from batch_rl.storage.discovery import PathLike, full_path
@@ -22,12 +22,7 @@ class Rendered(NamedTuple):
 
 
 def render_episode(
-    path: PathLike,
-    number: int,
-    subset: str,
-    max_steps: int | None,
-    output: PathLike | None,
-    on_progress: OnProgress,
+    path: PathLike, number: int, subset: str, max_steps: int | None, output: PathLike | None
 ) -> Rendered:
     """Renders an episode of a subset. The video has its first `max_steps` steps, or all of them."""
     data = open_runs(read_runs(path), need_frames=False).subset(subset)
@@ -44,7 +39,7 @@ def render_episode(
 
     def screens() -> Iterator[Array]:
         for done, frame in enumerate(frames):
-            on_progress(done / limit, "rendering")
+            progress(done / limit, "rendering")
             yield frame.rgb
 
     write_video(screens(), video)

@@ -1,7 +1,7 @@
 """Plays a run's episodes again on all cores, to check its frames or to rebuild them."""
 
 import collections
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import AbstractContextManager
@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from batch_rl.console.progress import progress
 from batch_rl.envs.emulator import check_playable
 from batch_rl.envs.gym import gym_modules
 from batch_rl.errors import UserError
@@ -21,8 +22,6 @@ from batch_rl.tools._player import Replayed, Script, View, play_all, read_script
 from batch_rl.usercode.trust import ImportGuard
 
 _STEPS_PER_TASK = 10_000  # Loading a ROM costs about as much as 300 steps.
-
-OnSteps = Callable[[int], None]
 
 
 class _Task(NamedTuple):
@@ -127,7 +126,7 @@ def difference(log: Replayed, stored: StoredEpisode, *, frames: bool) -> str | N
     return None
 
 
-def check_against_emulator(run: Run, count: int, on_steps: OnSteps) -> list[str]:
+def check_against_emulator(run: Run, count: int) -> list[str]:
     """Plays `count` episodes spread evenly over the run. Returns a line per problem."""
     total = sum(info.episodes for info in run[1].shards)
     chosen = np.unique(np.linspace(0, total - 1, count).round().astype(int))
@@ -137,7 +136,7 @@ def check_against_emulator(run: Run, count: int, on_steps: OnSteps) -> list[str]
         for shard in replayer.shards:
             wanted = set((chosen - first).tolist()) & set(range(shard.info.episodes))
             for number, log in replayer.episodes(shard, wanted) if wanted else ():
-                on_steps(log.length)
+                progress((first + number) / total, "playing episodes again")
                 if what := difference(log, StoredEpisode(shard, number), frames=True):
                     problems.append(
                         f"Episode {first + number} of {run[0].root}: the stored {what} are not the emulator's."

@@ -12,7 +12,7 @@ from batch_rl.console.output import say
 from batch_rl.envs.pool import count_workers
 from batch_rl.play.evaluation import SAME_TRAJECTORY, Evaluation
 from batch_rl.play.randomness import Stream, random_stream
-from batch_rl.runs.metrics import Record
+from batch_rl.storage.metrics_file import Metrics
 from batch_rl.system.machine import usable_cores
 from batch_rl.system.signals import StopFlag
 from batch_rl.training._meter import Meter
@@ -37,7 +37,7 @@ class Evaluator:
         weights: Callable[[], Weights],
         meter: Meter,
         stop: StopFlag,
-        report: Callable[[Record, Record], None],
+        report: Callable[[Metrics, Metrics], None],
     ):
         self._policy, self._weights, self._meter, self._stop, self._report = (
             policy,
@@ -50,10 +50,10 @@ class Evaluator:
         if (concurrent := config.runner.concurrent_evaluation) is None:
             concurrent = _has_cores_to_spare(config.runner, policy)
         self._background = ThreadPoolExecutor(1) if concurrent else None
-        self._pending: tuple[Record, Future[Record]] | None = None
+        self._pending: tuple[Metrics, Future[Metrics]] | None = None
         self._warned = self._closed = False
 
-    def submit(self, record: Record) -> None:
+    def submit(self, record: Metrics) -> None:
         """Evaluates the weights as they are now."""
         if not self._runner.evaluation_steps:
             self._report(record, {})
@@ -85,7 +85,7 @@ class Evaluator:
         if self._closed:
             raise _Abandoned
 
-    def _play(self, iteration: int, weights: Weights, on_step: Callable[[int, int], None]) -> Record:
+    def _play(self, iteration: int, weights: Weights, on_step: Callable[[int, int], None]) -> Metrics:
         rng = random_stream(self._runner.seed, Stream.EVALUATION, iteration)
         began = time.perf_counter()
         scores = self._evaluation.play(self._policy, weights, rng, on_step)

@@ -7,8 +7,8 @@ from batch_rl.config.settings import Runner
 from batch_rl.console.output import say
 from batch_rl.console.progress import ProgressBar
 from batch_rl.console.wording import format_duration
-from batch_rl.runs.metrics import Record
 from batch_rl.storage.lock import RunLock
+from batch_rl.storage.metrics_file import Metrics
 from batch_rl.system.signals import StopFlag
 
 _REFRESH_SECONDS = 0.5
@@ -77,7 +77,7 @@ class Meter:
             progress_time=time.time(),
         )
 
-    def finished(self, record: Record) -> None:
+    def finished(self, record: Metrics) -> None:
         self._evaluation_seconds = record["seconds"] * record["share_evaluating"]
         online = "train_return" in record
         if not online and record["eval_return"] is not None:

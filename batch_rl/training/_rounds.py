@@ -14,7 +14,8 @@ import numpy as np
 from batch_rl.agents.compute import Compute
 from batch_rl.agents.learner import Learner
 from batch_rl.replay.source import BatchSource, Draw
-from batch_rl.runs.metrics import Record, learning_metrics
+from batch_rl.runs.metrics import learning_metrics
+from batch_rl.storage.metrics_file import Metrics
 from batch_rl.system.machine import usable_cores
 from batch_rl.training._overlap import Overlap
 
@@ -66,7 +67,7 @@ class Rounds:
         if self._overlap and self._upcoming:
             self._overlap.start(self._upcoming)
 
-    def finish(self) -> Record:
+    def finish(self) -> Metrics:
         """Returns the iteration's number of updates and mean metrics.
 
         It reports the last losses and discards the next round, so that a checkpoint need not store either.

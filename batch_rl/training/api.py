@@ -8,9 +8,8 @@ import numpy as np
 
 from batch_rl.errors import UserError
 from batch_rl.storage.discovery import PathLike
+from batch_rl.storage.metrics_file import Metrics
 from batch_rl.system.gpus import jax_environment
-
-Metrics = dict[str, Any]
 
 
 def train(

@@ -10,10 +10,11 @@ from batch_rl.config.flags import (
     add_wandb_flag,
     config_from_flags,
 )
+from batch_rl.console.parser import Parser
 from batch_rl.program import loading_libraries
 
 
-def add_training_flags(parser: argparse.ArgumentParser, *, offline: bool) -> None:
+def add_training_flags(parser: Parser, *, offline: bool) -> None:
     add_output_flags(parser)
     add_data_flags(parser, required=offline)
     add_run_flags(parser)

@@ -14,13 +14,13 @@ from batch_rl.play.driver import Quota
 from batch_rl.play.recorder import in_order_of_start
 from batch_rl.runs.checkpoints import Checkpoint
 from batch_rl.runs.identity import existing_run, finished_so_far
-from batch_rl.runs.metrics import Record
 from batch_rl.runs.policies import SavedPolicy, load_policy
 from batch_rl.runs.saved import Saved, named_arrays
 from batch_rl.runs.survey import newest_checkpoint
 from batch_rl.storage.discovery import full_path
 from batch_rl.storage.layout import RunFolder, numbered_files
 from batch_rl.storage.manifest import Manifest
+from batch_rl.storage.metrics_file import Metrics
 from batch_rl.storage.provenance import Player
 from batch_rl.system.arrays import Array
 from batch_rl.system.signals import StopFlag
@@ -61,7 +61,7 @@ class FrozenTrainer(PlayingTrainer):
             self._steps = checkpoint.record.metrics["steps"]
         super().start(checkpoint, stop)
 
-    def train(self, iteration: int, watch: Stopwatch, on_step: OnStep) -> Record:
+    def train(self, iteration: int, watch: Stopwatch, on_step: OnStep) -> Metrics:
         runner, recorder, is_cut_short = self.config.runner, self._recorder, iteration in self._cut_short
         quota = Quota(runner.num_envs, sys.maxsize if is_cut_short else runner.training_steps)
         for steps in self._driver.play(self._randomness(iteration), quota.must_rest, watch.lap):

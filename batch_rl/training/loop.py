@@ -3,14 +3,14 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Protocol
+from typing import Protocol, cast
 
 from batch_rl.agents.policy import Policy, Weights
 from batch_rl.config.settings import Config
 from batch_rl.console.output import say
 from batch_rl.console.progress import ProgressBar
 from batch_rl.runs.checkpoints import Checkpoint, CheckpointRecord
-from batch_rl.runs.metrics import MetricsLog, Record
+from batch_rl.runs.metrics import MetricsLog
 from batch_rl.runs.placing import check_not_a_copy
 from batch_rl.runs.platform import changes, describe_platform
 from batch_rl.runs.policies import save_policy
@@ -18,12 +18,13 @@ from batch_rl.runs.store import Store
 from batch_rl.storage.episode import EpisodeLog
 from batch_rl.storage.lock import RunLock
 from batch_rl.storage.manifest import Manifest
+from batch_rl.storage.metrics_file import Metrics
 from batch_rl.system.arrays import Array
 from batch_rl.system.signals import StopFlag
 from batch_rl.training._evaluator import Evaluator
 from batch_rl.training._meter import Meter
 
-OnIteration = Callable[[Record], object]
+OnIteration = Callable[[Metrics], object]
 # Receives the steps taken in this iteration, and a recent return if there is one. It may raise to stop the run.
 OnStep = Callable[[int, float | None], None]
 
@@ -58,7 +59,7 @@ class Trainer(Protocol):
     def start(self, checkpoint: Checkpoint | None, stop: StopFlag) -> None:
         """Gets ready for the iteration after the checkpoint's, or for the first if there is none."""
 
-    def train(self, iteration: int, watch: Stopwatch, on_step: OnStep) -> Record:
+    def train(self, iteration: int, watch: Stopwatch, on_step: OnStep) -> Metrics:
         """Trains one iteration. Its metrics include `train_steps`, `updates`, and the run's `steps` so far."""
 
     def take_episodes(self) -> list[EpisodeLog]:
@@ -83,7 +84,7 @@ class Loop:
         self._runner = trainer.config.runner
         self._platform = describe_platform(trainer.policy.compute, trainer.config.code)
 
-    def run(self) -> list[Record]:
+    def run(self) -> list[Metrics]:
         """Trains the iterations in `store.todo`. Returns the metrics of the whole run, earlier iterations too."""
         trainer, store = self._trainer, self._store
         checkpoint = store.take_checkpoint()
@@ -108,7 +109,7 @@ class Loop:
             for iteration in store.todo:
                 watch = Stopwatch(trainer.parts)
                 self._meter.begin(iteration)
-                record = {"iteration": iteration, **trainer.train(iteration, watch, self._on_step)}
+                record: Metrics = {"iteration": iteration, **trainer.train(iteration, watch, self._on_step)}
                 # A resume can repeat only the last evaluation, so the previous one must end before this commit.
                 self._evaluator.wait()
                 watch.lap("evaluating")
@@ -141,13 +142,13 @@ class Loop:
         if not store.todo or self._keeps_policy(last):
             self._save_policy(last)
         if not self._metrics.has(last):
-            self._evaluator.submit(dict(checkpoint.record.metrics))
+            self._evaluator.submit(checkpoint.record.metrics.copy())
 
     def _on_step(self, steps: int, latest_return: float | None) -> None:
         self._evaluator.poll()
         self._meter.training(steps, latest_return)
 
-    def _commit(self, record: Record, watch: Stopwatch) -> None:
+    def _commit(self, record: Metrics, watch: Stopwatch) -> None:
         """Writes the shard, the policy, the checkpoint, and last the manifest, which marks them as finished."""
         iteration = record["iteration"]
         self._lock.check()
@@ -181,7 +182,7 @@ class Loop:
             iteration, lambda folder: save_policy(folder, iteration, trainer.weights(), *facts)
         )
 
-    def _report(self, record: Record, scores: Record) -> None:
+    def _report(self, record: Metrics, scores: Metrics) -> None:
         parts = record.pop("seconds_by_part")
         total = sum(parts.values())
         training = total - parts["evaluating"]
@@ -192,9 +193,9 @@ class Loop:
             "train_steps_per_second": record["train_steps"] / training,
             "updates_per_second": record["updates"] / training,
             "seconds": total,
-            **{f"share_{part}": seconds / total for part, seconds in parts.items()},
+            **cast(Metrics, {f"share_{part}": seconds / total for part, seconds in parts.items()}),
         }
         self._metrics.add(record)
         self._meter.finished(record)
         if self._on_iteration:
-            self._on_iteration(dict(record))
+            self._on_iteration(record.copy())

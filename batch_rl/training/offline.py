@@ -23,12 +23,12 @@ from batch_rl.replay.fixed import FixedReplay
 from batch_rl.replay.selection import select_data
 from batch_rl.runs.checkpoints import Checkpoint
 from batch_rl.runs.identity import finished_so_far
-from batch_rl.runs.metrics import Record
 from batch_rl.runs.saved import named_arrays
 from batch_rl.storage.discovery import PathLike
 from batch_rl.storage.episode import EpisodeLog
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import Manifest
+from batch_rl.storage.metrics_file import Metrics
 from batch_rl.system.arrays import Array
 from batch_rl.system.signals import StopFlag
 from batch_rl.training._rounds import Rounds
@@ -103,7 +103,7 @@ class OfflineTrainer:
         budget = device_budget(self.config.runner.device_replay_gb) if on_device else 0
         self.replay.load(self.config.data.preload, budget, stop)
 
-    def train(self, iteration: int, watch: Stopwatch, on_step: OnStep) -> Record:
+    def train(self, iteration: int, watch: Stopwatch, on_step: OnStep) -> Metrics:
         """Makes an iteration's updates. One pass of the loop is one round, whose batches are drawn together."""
         rounds, period = self._rounds, self.config.agent.update_period
         rng = random_stream(self.config.runner.seed, Stream.SAMPLING, iteration)

@@ -26,12 +26,12 @@ from batch_rl.play.recorder import Recorder, can_restore
 from batch_rl.replay.online import online_replay
 from batch_rl.runs.checkpoints import Checkpoint
 from batch_rl.runs.identity import finished_so_far
-from batch_rl.runs.metrics import Record
 from batch_rl.runs.saved import named_arrays
 from batch_rl.storage.discovery import PathLike
 from batch_rl.storage.episode import EpisodeLog
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import Manifest
+from batch_rl.storage.metrics_file import Metrics
 from batch_rl.system.arrays import Array
 from batch_rl.system.signals import StopFlag
 from batch_rl.training._overlap import can_overlap
@@ -87,7 +87,7 @@ class PlayingTrainer:
         rng = random_stream(runner.seed, Stream.ACTING, iteration)
         return random_numbers(self.policy.spec, runner.num_envs, rng)
 
-    def _playing_metrics(self, steps: int) -> Record:
+    def _playing_metrics(self, steps: int) -> Metrics:
         returns = [episode.raw_return for episode in self._recorder.finished]
         return {"train_steps": steps, "train_episodes": len(returns), "train_return": float(np.mean(returns))}
 
@@ -150,7 +150,7 @@ class OnlineTrainer(PlayingTrainer):
         self._replay.start(checkpoint, list(self._recorder.playing.values()))
         self._replay.load(self.config, self.policy, stop)
 
-    def train(self, iteration: int, watch: Stopwatch, on_step: OnStep) -> Record:
+    def train(self, iteration: int, watch: Stopwatch, on_step: OnStep) -> Metrics:
         """Plays and learns until enough episodes have ended to fill a shard. The others go into a later one.
 
         One pass of the loop is one tick, in which every emulator takes one step.

@@ -14,7 +14,6 @@ from batch_rl.envs.gym import atari_note, gym_modules
 from batch_rl.errors import UserError
 from batch_rl.play.collect import remark_on_time_outs
 from batch_rl.runs.identity import existing_run, run_folder
-from batch_rl.runs.metrics import Record
 from batch_rl.runs.placing import check_placing
 from batch_rl.runs.platform import describe_platform
 from batch_rl.runs.policies import SavedPolicy
@@ -24,6 +23,7 @@ from batch_rl.storage.discovery import PathLike, named_folder
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.lock import RunLock
 from batch_rl.storage.manifest import Manifest
+from batch_rl.storage.metrics_file import Metrics
 from batch_rl.system.gpus import find_gpus
 from batch_rl.system.signals import StopFlag, stop_on_signals
 from batch_rl.training.frozen import FrozenTrainer
@@ -64,7 +64,7 @@ def run_experiment(
     handle_signals: bool = True,
     on_iteration: OnIteration | None = None,
     wandb: bool | str = False,
-) -> list[Record]:
+) -> list[Metrics]:
     """Runs the iterations that `base_dir` lacks. Returns the metrics of the whole run, earlier iterations too.
 
     A dry run only checks and prints the experiment. If `handle_signals` is False, no signal handlers are installed.
@@ -113,7 +113,7 @@ def _also_to_wandb(
     """Yields a callback that sends the new metrics to W&B, and then calls `on_iteration`."""
     log, finished = WandbLog(folder, manifest, project), False
 
-    def send_and_call(record: Record) -> None:
+    def send_and_call(record: Metrics) -> None:
         log.send()
         if on_iteration:
             on_iteration(record)

@@ -21,7 +21,7 @@ def test_a_name_with_control_characters_is_one_cell_and_one_row(tmp_path, capsys
             assert cli(command, tmp_path / root) == 0
             outputs.append(capsys.readouterr().out.split("\n"))
         assert len(outputs[0]) == len(outputs[1]) and all(line.isprintable() for line in outputs[1])
-    report = Report([tmp_path / "odd"], None, "last", lambda share, text: None)
+    report = Report([tmp_path / "odd"], None, "last")
     with next(report.write(Outputs("unwritten.html", tmp_path / "table.csv"))).open(newline="") as file:
         header, *rows = csv.reader(file)
     assert [len(row) for row in rows] == [len(header)] * len(names)

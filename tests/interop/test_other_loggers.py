@@ -52,7 +52,7 @@ def imported(tmp_path, shards, counts=None, names="dopamine", first=0):
             path.parent.mkdir(parents=True, exist_ok=True)
             with gzip.open(path, "wb", compresslevel=1) as file:
                 np.save(file, values)
-    import_run(tmp_path / "Breakout/1", tmp_path / "new", None, None, lambda *_: None)
+    import_run(tmp_path / "Breakout/1", tmp_path / "new", None, None)
     found = {}
     for episode in open_dataset(tmp_path / "new").episodes:
         number, steps = int(episode.observations[0, 0, 0]), np.arange(len(episode))

@@ -12,7 +12,7 @@ from batch_rl.report._page import render_page
 
 
 def compared(root, evaluation="last"):
-    return Report([root], "human", evaluation, lambda share, text: None).comparison
+    return Report([root], "human", evaluation).comparison
 
 
 def panels(comparison):
@@ -52,6 +52,6 @@ def test_a_page_of_many_games_says_that_it_is_brief_and_marks_the_best(tmp_path,
     monkeypatch.setattr("batch_rl.report._page._MOST_GAMES_IN_FULL", 0)
     for agent, score in (("<i>", 1234), ("bc", 0)):
         write_scored(tmp_path / str(score), [score], agent=agent)
-    page = render_page(compared(tmp_path), [], ["a\nb <u>"], lambda share: None)
+    page = render_page(compared(tmp_path), [], ["a\nb <u>"])
     assert "A report on fewer games" in page and "<td><b>1,234</b></td><td>0</td>" in page
     assert "<th>&lt;i&gt;</th>" in page and "<i>" not in page and r"<li>a\nb &lt;u&gt;" in page

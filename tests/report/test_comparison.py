@@ -25,7 +25,7 @@ def random_play(monkeypatch):
 
 
 def report(root, normalize="human", evaluation="last"):
-    return Report([root], normalize, evaluation, lambda share, text: None)
+    return Report([root], normalize, evaluation)
 
 
 def sizes(root):

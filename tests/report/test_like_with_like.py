@@ -27,7 +27,7 @@ def random_play(monkeypatch):
 
 
 def report(root, normalize="data", evaluation="last"):
-    return Report([root], normalize, evaluation, lambda share, text: None)
+    return Report([root], normalize, evaluation)
 
 
 def table(root, **choices):

@@ -16,7 +16,7 @@ HOSTILE = "=<script>document.title='run'</script> $x^$"
 
 def test_action_shares_leave_out_padding(tmp_path):
     write_toy(tmp_path, [toy_episode(0, 4)])
-    (result,) = Report([tmp_path], None, "last", lambda share, text: None).comparison.results
+    (result,) = Report([tmp_path], None, "last").comparison.results
     assert read_play(result.run).action_counts.tolist() == [2, 1, 1, 0, 0]
 
 

@@ -18,7 +18,7 @@ CHINESE = "专家"
 
 
 def report(*roots):
-    return Report(roots, "human", "last", lambda share, text: None)
+    return Report(roots, "human", "last")
 
 
 def drawn(plot):

@@ -5,9 +5,9 @@ import pytest
 from helpers import cli, digests, train_tiny
 
 from batch_rl.runs.evaluations import read_evaluations
-from batch_rl.runs.metrics import read_metrics
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import read_manifest
+from batch_rl.storage.metrics_file import read_metrics
 
 
 def kept(root):

@@ -1,6 +1,7 @@
 """`batch-rl derive` writes the same play with other observations."""
 
 import dataclasses
+import json
 import shutil
 
 import cv2
@@ -177,3 +178,8 @@ def test_mistakes_are_refused_before_anything_is_written(atari_run, tiny_run, tm
         with pytest.raises(UserError, match=message):
             cli("derive", *arguments)
     assert list(tmp_path.iterdir()) == [toy]
+
+
+def test_status_calls_a_whole_derived_run_finished(derived, capsys):
+    assert cli("status", derived, "--json") == 0
+    assert [run["state"] for run in json.loads(capsys.readouterr().out)] == ["finished"]

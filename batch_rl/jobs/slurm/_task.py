@@ -17,8 +17,8 @@ from batch_rl.jobs._supervisor import Supervisor
 from batch_rl.jobs.resources import Slots
 from batch_rl.jobs.slurm.commands import ask
 from batch_rl.jobs.status import read_state
-from batch_rl.runs.metrics import read_metrics
 from batch_rl.storage.lock import read_status
+from batch_rl.storage.metrics_file import read_metrics
 from batch_rl.storage.records import parse_record
 from batch_rl.system.gpus import Gpus, find_gpus, slurm_gave_gpus, why_unusable
 from batch_rl.system.machine import usable_cores
