@@ -14,9 +14,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 from common import HERE, NEAR_FREE, bindings, compare, finish, learning_flags, start, train
-from reading import linked_run
-
-from batch_rl.storage.layout import RunFolder
 
 READER = """
 import sys, time, batch_rl
@@ -32,6 +29,12 @@ list(zip(range(300), (batch.action for batch in data.batches(seed=99))))  # Load
 with ThreadPoolExecutor(threads) as pool:
     print(sum(pool.map(read, range(threads))))
 """
+LINKER = """
+import pathlib, sys
+sys.path.insert(0, sys.argv[1])
+from reading import RunFolder, linked_run
+linked_run(*(RunFolder(pathlib.Path(folder)) for folder in sys.argv[2:]), 10**7)
+"""
 GAMES = ("Pong", "Breakout", "Riverraid")
 OPTIMISERS = {"RMSProp": "dqn.gin", "Adam": "dqn_adam.gin"}
 
@@ -42,8 +45,9 @@ Case = tuple[
 
 
 @functools.cache
-def random_play(root: Path, game: str) -> Path:
-    train(root / game, *learning_flags(game, 10_000, "random.gin"))
+def random_play(root: Path, release: Path, game: str) -> Path:
+    """The release makes all the data, since only its format is known to both sides."""
+    train(root / game, *learning_flags(game, 10_000, "random.gin"), source=release)
     return root / game
 
 
@@ -59,7 +63,8 @@ def start_up(source: Path) -> float:
     return 60 / (time.perf_counter() - began)
 
 
-def cases(root: Path) -> dict[str, Case]:
+def cases(root: Path, release: Path) -> dict[str, Case]:
+    data = functools.partial(random_play, root, release)
     folders = (root / str(number) for number in itertools.count())
 
     def rate(metric: str, *flags: str, offline: bool = False) -> Measure:
@@ -74,17 +79,18 @@ def cases(root: Path) -> dict[str, Case]:
         )
 
         def prepare() -> Measure:
-            files = f"--gin_files=configs/offline/{config}", f"--replay_dir={random_play(root, 'Breakout')}"
+            files = f"--gin_files=configs/offline/{config}", f"--replay_dir={data('Breakout')}"
             return rate("updates_per_second", *files, *plan, *flags, offline=True)
 
         return "updates/s", prepare
 
     def reader(game: str, preload: str = "no") -> Case:
-        return "batches/s", lambda: functools.partial(read, random_play(root, game), preload=preload)
+        return "batches/s", lambda: functools.partial(read, data(game), preload=preload)
 
     def first_reader() -> Measure:
         """In so large a dataset, nine reads in ten are the first of their block, which checks its CRC."""
-        large = linked_run(RunFolder(random_play(root, "Breakout")), RunFolder(next(folders)), 10**7)
+        large = next(folders)
+        finish(start(["-c", LINKER, release / "benchmarks", data("Breakout"), large], source=release))
         return functools.partial(read, large)
 
     prioritised = bindings("Agent.replay_scheme='prioritized'")
@@ -117,20 +123,19 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     flags = parser.parse_args()
     command = [HERE.parent / "scripts/checkout.sh", flags.commit]
-    release = subprocess.check_output(
-        command, env={**os.environ, "PYTHON": sys.executable}, text=True
-    ).strip()
-    sources = {flags.commit: Path(release), "the working tree": HERE.parent}
+    built = subprocess.check_output(command, env={**os.environ, "PYTHON": sys.executable}, text=True)
+    release = Path(built.strip())
+    sources = {flags.commit: release, "the working tree": HERE.parent}
     # Outside any checkout, each side reads its own configs/.
     with tempfile.TemporaryDirectory() as root, contextlib.chdir(root):
-        for title, (unit, prepare) in cases(Path(root)).items():
+        for title, (unit, prepare) in cases(Path(root), release).items():
             if re.search(flags.only, title, re.IGNORECASE):
                 measure = prepare()
                 sides = {name: functools.partial(measure, source) for name, source in sources.items()}
                 compare(title, unit, sides, flags.repeats, in_turns=True)
         for game in GAMES:
             if re.search(flags.only, title := f"Reading on threads, {game}", re.IGNORECASE):
-                measure = functools.partial(read, random_play(Path(root), game), HERE.parent)
+                measure = functools.partial(read, random_play(Path(root), release, game), HERE.parent)
                 sides = {f"the working tree on {n}": functools.partial(measure, threads=n) for n in (1, 2)}
                 compare(title, "batches/s", sides, flags.repeats, in_turns=True)
 
