@@ -61,8 +61,8 @@ def names(_: None) -> dict[str, list[list[Any]] | None]:
     for module in (importlib.import_module(f"batch_rl{suffix}") for suffix in PUBLIC_MODULES):
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}.{name}"
-            # Users get these two from the reader, and never build them.
-            found[path] = None if name in ("Dataset", "Episode") else _parameters(value)
+            # Users get these from the reader, and never build them.
+            found[path] = None if name in ("Dataset", "Episode", "Games") else _parameters(value)
             if inspect.isclass(value):
                 ours = (base for base in value.__mro__ if base.__module__.startswith("batch_rl"))
                 members = {member for base in ours for member in vars(base) if not member.startswith("_")}
