@@ -77,6 +77,8 @@ class Handler(http.server.SimpleHTTPRequestHandler):
 def web(exports, tmp_path, monkeypatch):
     """Serves a copy of the exports, which a test may change."""
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    # The default of 5 would drop some of pull's connections, which are then tried again only after a second.
+    monkeypatch.setattr(http.server.ThreadingHTTPServer, "request_queue_size", 64)
     folder = shutil.copytree(exports, tmp_path / "served")
     with http.server.ThreadingHTTPServer(
         ("127.0.0.1", 0), functools.partial(Handler, directory=folder)
@@ -128,10 +130,10 @@ def test_a_pull_fetches_only_what_was_asked_and_gives_the_original_bytes(root, w
     ],
 )
 def test_a_bad_reply_is_named_and_what_was_complete_is_kept(root, web, tmp_path, fault, message):
-    command = ("pull", f"{web.url}/plain", tmp_path / "copy", "--no_frames", "--timeout=1")
+    command = ("pull", f"{web.url}/plain", tmp_path / "copy", "--no_frames")
     web.faults[VICTIM] = [fault] * 3
     with pytest.raises(UserError, match=f"{VICTIM}.*{message}"):
-        cli(*command)
+        cli(*command, f"--timeout={1 if fault == 'stall' else 30}")
     assert not (tmp_path / "copy" / VICTIM).exists()
     kept = {path.name for path in (tmp_path / "copy/Breakout/2").rglob("*")}
     web.asked.clear()
