@@ -12,8 +12,7 @@ from typing import NamedTuple
 from batch_rl.report._labels import labels_for, natural_order
 from batch_rl.report._runs import RunSummary, group_by, sticky_word
 from batch_rl.runs.experiment import Facts, experiment_settings, varying
-from batch_rl.storage.manifest import Manifest
-from batch_rl.storage.migrations import is_of_an_earlier_release
+from batch_rl.storage.migrations import agent_name
 from batch_rl.storage.provenance import FirstWeights, Original, Player
 
 _ATARI_FIELDS = ("frame_skip", "observation_shape", "stack_size", "max_episode_steps", "mode", "difficulty")
@@ -28,11 +27,6 @@ _NOT_FACTS = (
 _PARENTS = ("data", "from")  # The circumstances that name a run's fixed data and its first weights.
 _LENGTH = "Runner.num_iterations"
 _PLAYER = "Runner.behaviour_policy"
-# Up to version 0.2, the runs of these configs took the name of the agent that they build on. These settings mark them.
-_RENAMED = {
-    "expert": {"Agent.name": "'dqn'", "Agent.network": "@DuelingNetwork", "Agent.loss": "@advantage_loss"},
-    "rainbow": {"Agent.name": "'c51'", "Agent.update_horizon": "3", "Agent.replay_scheme": "'prioritized'"},
-}
 
 _Circumstances = Mapping[RunSummary, Facts]
 
@@ -72,7 +66,7 @@ def _setup(run: RunSummary) -> Hashable:
 
 def _facts(run: RunSummary) -> Facts:
     manifest, spec = run.manifest, run.manifest.environment
-    facts = {"agent": _agent_name(manifest), "training": "offline" if run.offline else "online"}
+    facts = {"agent": agent_name(manifest), "training": "offline" if run.offline else "online"}
     if run.data:
         facts["subset"] = run.data.subset
         facts["played by"] = " and ".join(sorted({parent.agent for parent in manifest.data_runs}))
@@ -93,14 +87,6 @@ def _facts(run: RunSummary) -> Facts:
     if _is_frozen(run):
         settings[_PLAYER] = "frozen"  # Each game and seed has a file of its own.
     return facts | {name: value for name, value in settings.items() if name not in _NOT_FACTS}
-
-
-def _agent_name(manifest: Manifest) -> str:
-    if manifest.shards and manifest.platforms and is_of_an_earlier_release(manifest.platform_of(0).versions):
-        for name, marks in _RENAMED.items():
-            if marks.items() <= manifest.settings.items():
-                return name
-    return manifest.agent
 
 
 def _is_frozen(run: RunSummary) -> bool:

@@ -58,6 +58,11 @@ _CHANGED_DEFAULTS = {
     # A config that bound one of its parts was a user's own agent, and so had DQN's defaults.
     ("pqn", "pqn"): ("Agent.network", "Agent.loss", *_ROLLOUTS, *_OPTIMIZER),
 }
+# Up to version 0.2, the runs of these configs took the name of the agent that they build on. These settings mark them.
+_RENAMED = {
+    "expert": {"Agent.name": "'dqn'", "Agent.network": "@DuelingNetwork", "Agent.loss": "@advantage_loss"},
+    "rainbow": {"Agent.name": "'c51'", "Agent.update_horizon": "3", "Agent.replay_scheme": "'prioritized'"},
+}
 
 
 def upgrade_manifest(fields: Fields) -> Fields:
@@ -111,11 +116,6 @@ def check_version(version: object, path: Path) -> None:
         )
 
 
-def is_of_an_earlier_release(versions: Mapping[str, str]) -> bool:
-    """Whether version 0.1 or 0.2 may have run with these library versions. A rebuilt manifest knows none."""
-    return versions.get("batch_rl", "unknown").startswith(("0.1.", "0.2.", "unknown"))
-
-
 def with_later_settings(settings: Mapping[str, str]) -> dict[str, str]:
     """Adds the settings that a run's release did not record. Each goes first in its class, so the last stays last."""
     groups = [group for key, group in _LATER_SETTINGS.items() if key in settings]
@@ -134,13 +134,27 @@ def changed_defaults(begun: "Manifest", agent: str) -> list[str]:
     return [name for name in changed if name in begun.settings]
 
 
+def agent_name(manifest: "Manifest") -> str:
+    """Returns the name that a new run of this run's config would give its agent."""
+    is_old = manifest.shards and manifest.platforms and _began_in_an_earlier_release(manifest)
+    names = (
+        name for name, marks in _RENAMED.items() if is_old and marks.items() <= manifest.settings.items()
+    )
+    return next(names, manifest.agent)
+
+
 def applied_indirect_bindings(begun: "Manifest") -> bool:
     """Whether a binding of a shipped part reached the calls that the user's own code made, when the run began."""
     return not _began_in_an_earlier_release(begun)
 
 
+def _is_of_an_earlier_release(versions: Mapping[str, str]) -> bool:
+    """Whether version 0.1 or 0.2 may have run with these library versions. A rebuilt manifest knows none."""
+    return versions.get("batch_rl", "unknown").startswith(("0.1.", "0.2.", "unknown"))
+
+
 def _began_in_an_earlier_release(begun: "Manifest") -> bool:
-    return is_of_an_earlier_release(begun.platform_of(0).versions)
+    return _is_of_an_earlier_release(begun.platform_of(0).versions)
 
 
 def _environment(old: Fields) -> Fields:
@@ -172,7 +186,7 @@ def _shards_cut_short(fields: Fields) -> int:
     settings = fields["settings"]
     if settings.get("Runner.behaviour_policy", "None") == "None" and settings.get("Agent.network") != "None":
         return 0
-    earlier = (shard["index"] for shard in fields["shards"] if is_of_an_earlier_release(shard["platform"]))
+    earlier = (shard["index"] for shard in fields["shards"] if _is_of_an_earlier_release(shard["platform"]))
     return max(earlier, default=-1) + 1
 
 

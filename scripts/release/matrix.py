@@ -75,8 +75,7 @@ def _arrays(path: Path) -> dict[str, Any]:
 
 def _contents(run: Path) -> dict[str, Any]:
     """All that a run wrote, but for timings and the version that wrote it. Its manifest is in today's format."""
-    patterns = ("replay_logs/*", "config.gin")
-    found: dict[str, Any] = {path.name: path.read_bytes() for p in patterns for path in run.glob(p)}
+    found: dict[str, Any] = {path.name: path.read_bytes() for path in run.glob("replay_logs/*")}
     found |= {f"arrays of {path.name}": _arrays(path) for path in run.glob("[cmp]*/*.npz")}
     manifest = to_fields(read_manifest(RunFolder(run)))
     del manifest["cut_short"]  # With one emulator, as in these runs of fixed policies, it changes nothing.

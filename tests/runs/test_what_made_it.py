@@ -1,5 +1,6 @@
 """A run says what made it, and never goes on as another experiment."""
 
+import dataclasses
 import json
 import shutil
 import sys
@@ -8,6 +9,8 @@ import pytest
 from helpers import BRIEF, TINY, cli, digests, manifest, run, train_command, train_offline, train_tiny
 
 from batch_rl import UserError
+from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.manifest import read_manifest, write_manifest
 
 LOSS = """
 import gin, importlib
@@ -88,5 +91,7 @@ def test_bcq_has_the_papers_target_period_and_older_runs_keep_theirs(tiny_run, t
 
     assert period(tmp_path / "new") == str(4 * 8000)
     period(tmp_path / "old", "Agent.target_update_period=8000")
+    old = RunFolder(tmp_path / "old")  # Version 0.1 recorded no platform of an offline run.
+    write_manifest(old, dataclasses.replace(read_manifest(old), platforms=()))
     assert period(tmp_path / "old", "Runner.num_iterations=3") == "8000"
     assert "began with Agent.target_update_period = 8000, and keeps it" in capsys.readouterr().out
