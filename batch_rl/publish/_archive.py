@@ -8,9 +8,8 @@ from pathlib import Path
 
 from batch_rl.errors import UserError
 from batch_rl.publish._index import RUN_FILE, sha256_of
-from batch_rl.storage.files import atomic_write
+from batch_rl.storage.files import atomic_write, install
 from batch_rl.storage.layout import RunFolder
-from batch_rl.storage.set_aside import install
 
 
 def pack(contents: Iterable[tuple[str, bytes]]) -> tuple[str, bytes]:

@@ -20,11 +20,10 @@ from batch_rl.publish._download import Downloader
 from batch_rl.publish._index import INDEX, File, PublishedRun, parse_index, sha256_of
 from batch_rl.publish.stores import Store, TransientError
 from batch_rl.storage.discovery import PathLike, full_path
-from batch_rl.storage.files import atomic_write, write_failed
+from batch_rl.storage.files import atomic_write, install, write_failed
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.lock import RunLock
 from batch_rl.storage.manifest import Manifest, read_manifest
-from batch_rl.storage.set_aside import install
 from batch_rl.storage.shard import Shard
 
 _THREADS = 8

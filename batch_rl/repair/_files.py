@@ -8,12 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from batch_rl.errors import UserError
-from batch_rl.storage.compression import compress
+from batch_rl.storage.episode import compress
 from batch_rl.storage.faults import lookalikes
-from batch_rl.storage.files import atomic_write
+from batch_rl.storage.files import atomic_write, install
 from batch_rl.storage.layout import SHARD_FIELDS, RunFolder
 from batch_rl.storage.npy import checksum, npy_bytes
-from batch_rl.storage.set_aside import install
 from batch_rl.storage.shard import Shard
 from batch_rl.storage.shard_writer import invalid_range
 from batch_rl.system.arrays import Array

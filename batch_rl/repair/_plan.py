@@ -8,9 +8,9 @@ from batch_rl.errors import UserError
 from batch_rl.repair._files import AsRenamed, replace_file
 from batch_rl.storage.discovery import PathLike
 from batch_rl.storage.faults import by_cause
+from batch_rl.storage.files import set_aside
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import Manifest, manifest_text
-from batch_rl.storage.set_aside import set_aside
 
 RESUME = "To finish the repair, run the command that made the run again, on the same kind of machine."
 

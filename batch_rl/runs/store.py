@@ -19,13 +19,12 @@ from batch_rl.runs.survey import Survey, has_results, is_kept_as_data, survey
 from batch_rl.storage.appender import Appender
 from batch_rl.storage.episode import EpisodeLog
 from batch_rl.storage.faults import by_cause
-from batch_rl.storage.files import atomic_write, command_for
+from batch_rl.storage.files import atomic_write, command_for, install_and_tell, set_aside
 from batch_rl.storage.layout import RunFolder, numbered_files
 from batch_rl.storage.lock import RunLock
 from batch_rl.storage.manifest import Manifest
 from batch_rl.storage.metrics_file import Metrics
 from batch_rl.storage.provenance import Platform
-from batch_rl.storage.set_aside import install_and_tell, set_aside
 from batch_rl.system.arrays import Array
 
 

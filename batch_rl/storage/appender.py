@@ -4,11 +4,11 @@ import shutil
 from collections.abc import Iterable, Sequence
 
 from batch_rl.storage.episode import EpisodeLog
+from batch_rl.storage.files import install_and_tell
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.lock import RunLock
 from batch_rl.storage.manifest import Manifest, ShardInfo, write_manifest
 from batch_rl.storage.provenance import UNKNOWN_PLATFORM, Platform
-from batch_rl.storage.set_aside import install_and_tell
 from batch_rl.storage.shard_writer import count_rows, write_shard
 
 

@@ -1,7 +1,9 @@
-"""Writing files durably, and wording the errors for those that cannot be read or written."""
+"""Writes files durably and without deleting any, and words the errors for those that cannot be read or written."""
 
 import contextlib
 import errno
+import filecmp
+import itertools
 import mimetypes
 import os
 import shlex
@@ -13,10 +15,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+import deflate
 import psutil
 
+from batch_rl.console.output import say
 from batch_rl.errors import UserError
-from batch_rl.storage.compression import CompressionError
 from batch_rl.storage.layout import RunFolder, run_of
 
 # Everything that the zip, gzip, JSON and .npy parsers raise on bad bytes.
@@ -31,7 +34,7 @@ _PARSE_ERRORS = (
     tokenize.TokenError,
     zipfile.BadZipFile,
     zlib.error,
-    CompressionError,
+    deflate.DeflateError,
 )
 _WRITE_FIXES: dict[int | None, str] = {
     errno.ENOSPC: "Free some space",
@@ -110,17 +113,41 @@ def move_file(source: Path, target: Path) -> None:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         os.replace(source, target)
-        _sync_folder(target.parent)
+        descriptor = os.open(target.parent, os.O_RDONLY)
+        with contextlib.suppress(OSError):  # Some network file systems cannot sync a folder.
+            os.fsync(descriptor)
+        os.close(descriptor)
     except OSError as error:
         raise write_failed(target, error) from error
+
+
+def set_aside(folder: RunFolder, path: Path) -> Path:
+    """Moves a file to `set_aside/N/`, under its path in the run. N counts up until that place is free."""
+    places = (folder.set_aside / str(number) / path.relative_to(folder.root) for number in itertools.count(1))
+    target = next(place for place in places if not place.exists())
+    move_file(path, target)
+    return target
+
+
+def install(folder: RunFolder, new: Path, path: Path) -> Path | None:
+    """Moves `new` to `path`. If a different file was there, sets that file aside and returns its new path."""
+    if path.exists() and filecmp.cmp(new, path, shallow=False):
+        new.unlink()
+        return None
+    old = set_aside(folder, path) if path.exists() else None
+    move_file(new, path)
+    return old
+
+
+def install_and_tell(folder: RunFolder, new: Path, path: Path) -> None:
+    if old := install(folder, new, path):
+        say(f"Note: A damaged or unfinished file was in the way. It is now {old}")
 
 
 def check_output(path: Path, suffix: str | None = None) -> None:
     """Raises UserError if `path` is one of a run's own files, or if its name implies another type than `suffix`."""
     if (run := run_of(path.resolve())) and path.exists():
-        raise UserError(
-            f"{path} belongs to the run {run.root}, and is never overwritten. Choose another name."
-        )
+        raise UserError(f"{path} belongs to the run {run.root}, and is never overwritten. Use another name.")
     promised = mimetypes.guess_type(path.name)
     if suffix and promised not in (mimetypes.guess_type(f"x{suffix}"), (None, None), ("text/plain", None)):
         raise UserError(
@@ -165,12 +192,3 @@ def write_failed(path: Path, error: OSError) -> WriteError:
 def write_advice(error: OSError) -> str:
     fix = _WRITE_FIXES.get(error.errno, "Check that the folder can be written to")
     return f"{fix}, then run the same command again."
-
-
-def _sync_folder(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        with contextlib.suppress(OSError):  # Some network file systems cannot sync a folder.
-            os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

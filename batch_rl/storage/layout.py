@@ -25,87 +25,39 @@ def numbered_files(folder: Path) -> list[tuple[int, Path]]:
 
 
 @dataclass(frozen=True)
+class _Inside:
+    """An attribute of a `RunFolder` whose value is the path of this name in it."""
+
+    name: str
+
+    def __get__(self, folder: "RunFolder", owner: type) -> Path:
+        return folder.root / self.name
+
+
+@dataclass(frozen=True)
 class RunFolder:
     """The paths of one run."""
 
     root: Path
 
-    @property
-    def manifest(self) -> Path:
-        return self.root / "manifest.json"
+    manifest = _Inside("manifest.json")
+    config = _Inside("config.gin")
+    metrics = _Inside("metrics.jsonl")
+    replay_logs = _Inside("replay_logs")
+    meta = _Inside("meta")
+    policies = _Inside("policies")
+    checkpoints = _Inside("checkpoints")
+    evaluations = _Inside("evaluations")  # `batch-rl evaluate` keeps its results here, for reports.
+    set_aside = _Inside("set_aside")  # Files that were in the way go here, and are never deleted.
+    redo_permit = _Inside("redo.txt")  # `repair` writes it to let a resume play many iterations again.
+    given_up = _Inside("lost.txt")  # `repair --drop_lost` lists policies here, and `verify` then skips them.
 
-    @property
-    def spare_manifest(self) -> Path:
-        """A second copy of the manifest, kept by datasets that have no checkpoints to hold one."""
-        return self.root / ".manifest.spare"
-
-    @property
-    def config(self) -> Path:
-        return self.root / "config.gin"
-
-    @property
-    def metrics(self) -> Path:
-        return self.root / "metrics.jsonl"
-
-    @property
-    def replay_logs(self) -> Path:
-        return self.root / "replay_logs"
-
-    @property
-    def meta(self) -> Path:
-        return self.root / "meta"
-
-    @property
-    def policies(self) -> Path:
-        return self.root / "policies"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.root / "checkpoints"
-
-    @property
-    def evaluations(self) -> Path:
-        """`batch-rl evaluate` keeps its results here. Only reports read them."""
-        return self.root / "evaluations"
-
-    @property
-    def unfinished(self) -> Path:
-        """An interrupted `batch_rl.collect` keeps the episodes under way here, for the next call to finish."""
-        return self.root / ".unfinished.npz"
-
-    @property
-    def job_record(self) -> Path:
-        """The launcher's record of this run's job. It may exist before the run starts."""
-        return self.root / ".job.json"
-
-    @property
-    def redo_permit(self) -> Path:
-        """`batch-rl repair` writes this to let a resume play many finished iterations again."""
-        return self.root / "redo.txt"
-
-    @property
-    def given_up(self) -> Path:
-        """`batch-rl repair --drop_lost` lists lost policies here, so that `verify` stops asking for them."""
-        return self.root / "lost.txt"
-
-    @property
-    def set_aside(self) -> Path:
-        """Files that were in the way go here, and are never deleted."""
-        return self.root / "set_aside"
-
-    @property
-    def lock(self) -> Path:
-        return self.root / ".lock"
-
-    @property
-    def staging(self) -> Path:
-        """Files are written here and renamed into place, so the other folders hold only whole files."""
-        return self.root / ".staging"
-
-    @property
-    def downloads(self) -> Path:
-        """`batch-rl pull` keeps unfinished downloads here, so that the next pull can go on with them."""
-        return self.root / ".downloads"
+    lock = _Inside(".lock")
+    staging = _Inside(".staging")  # Files are written here and renamed, so all that are in place are whole.
+    spare_manifest = _Inside(".manifest.spare")  # A second copy, where there is no checkpoint to hold one.
+    job_record = _Inside(".job.json")  # The launcher's record of the job. It may exist before the run starts.
+    unfinished = _Inside(".unfinished.npz")  # The episodes that an interrupted `collect` had under way.
+    downloads = _Inside(".downloads")  # The downloads that an interrupted `pull` had under way.
 
     def shard_file(self, field: str, index: int) -> Path:
         return self.replay_logs / shard_file_name(field, index)
@@ -139,9 +91,8 @@ class RunFolder:
         logs, meta = (set(os.listdir(p)) if p.is_dir() else set() for p in (self.replay_logs, self.meta))
         missing = []
         for index in shards:
-            missing += [
-                self.shard_file(f, index) for f in SHARD_FIELDS if shard_file_name(f, index) not in logs
-            ]
+            names = (shard_file_name(field, index) for field in SHARD_FIELDS)
+            missing += [self.replay_logs / name for name in names if name not in logs]
             if f"meta.{index}.npz" not in meta:
                 missing.append(self.sidecar(index))
         return missing

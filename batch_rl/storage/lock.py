@@ -6,27 +6,104 @@ A writer that was wrongly given up for dead finds the newer generation before it
 """
 
 import contextlib
+import errno
+import json
 import os
 import shutil
 import socket
+import stat
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
-from types import TracebackType
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import psutil
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from batch_rl.console.output import say
 from batch_rl.errors import UserError
-from batch_rl.storage.claims import Claim, create_claim, list_claims, patiently, read_claim, replace_claim
 from batch_rl.storage.files import write_failed
 from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.records import parse_record, to_fields
 
 HEARTBEAT_SECONDS = 2.0
 STALE_SECONDS = 90.0  # Longer than NFS caches a file's attributes by default.
 _MOST_ERROR_CHARACTERS = 10_000  # A much larger claim would be taken for a damaged one.
+_MOST_BYTES = 2**20
+_PAUSES = (0.01, 0.05, 0.2, 0.5, 1.0)  # Seconds before each further try.
+# NFS gives a stale handle for a file that another machine has replaced, as each heartbeat does.
+_PASSING = (errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.EAGAIN)
+
+Result = TypeVar("Result")
+
+
+class Claim(Struct, frozen=True, kw_only=True):
+    """What the writer of a run folder last said about itself."""
+
+    # "stopped" is by a signal. A writer that was killed stays "running", so ask `is_alive`.
+    state: Literal["running", "finished", "stopped", "failed"] = "running"
+    error: str | None = None  # Why it failed.
+
+    host: str | None = None
+    machine: str | None = None  # The host, and the namespace of its process ids.
+    pid: Annotated[int, Meta(gt=0, lt=2**31)] | None = None
+    process_start: str | None = None
+    slurm_job: str | None = None
+    slurm_restarts: str | None = None
+    place: tuple[str, int] | None = None  # The folder's path and inode, which tell it from a copy.
+
+    # Only a training run reports these.
+    phase: str | None = None  # "training" or "evaluating".
+    iteration: int | None = None
+    steps_in_iteration: int = 0
+    steps_per_second: float | None = None
+    latest_return: float | None = None
+    seconds_left: float | None = None
+    progress_time: float = 0.0  # The Unix time of its latest step.
+
+    # The reader fills these in.
+    heartbeat: float = 0.0  # The Unix time at which the file was written.
+    unsigned: bool = False  # The file is damaged, or is being created just now.
+    unreadable: str | None = None  # Why the file system fails to read it.
+
+    def __post_init__(self) -> None:
+        if (self.state == "failed" and self.error is None) or (self.machine and not (self.pid and self.host)):
+            raise ValueError("the claim is incomplete")
+
+
+def _patiently(operation: Callable[[], Result]) -> Result:
+    """Runs a file operation, and tries it again if it fails in a way that passes on a network file system."""
+    for pause in _PAUSES:
+        try:
+            return operation()
+        except OSError as error:
+            if error.errno not in _PASSING:
+                raise
+        time.sleep(pause)
+    return operation()
+
+
+def _list_claims(lock: Path) -> list[Path]:
+    """Returns the claims in a lock's folder, oldest first. Unlike `glob`, it raises if it cannot look."""
+    try:
+        paths = [lock / name for name in _patiently(lambda: os.listdir(lock))]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    claims = (path for path in paths if path.suffix == ".json" and path.stem.isdecimal())
+    return sorted(claims, key=lambda path: int(path.stem))
+
+
+def _read_claim(path: Path) -> Claim:
+    """Returns a claim with its `heartbeat`."""
+    found = _patiently(path.stat)
+    is_small_file = stat.S_ISREG(found.st_mode) and found.st_size <= _MOST_BYTES
+    try:
+        claim = parse_record(_patiently(path.read_bytes) if is_small_file else b"", Claim)
+    except ValueError:
+        claim = Claim(unsigned=True)
+    return replace(claim, heartbeat=found.st_mtime)
 
 
 class Busy(UserError):
@@ -39,7 +116,7 @@ def read_status(folder: RunFolder) -> Claim | None:
     A claim that the file system keeps failing to read counts as "running".
     """
     try:
-        claims = list_claims(folder.lock)
+        claims = _list_claims(folder.lock)
     except OSError as error:
         return _unreadable(error, folder.lock)
     return _status_in(claims[-1]) if claims else None
@@ -47,11 +124,9 @@ def read_status(folder: RunFolder) -> Claim | None:
 
 def _status_in(path: Path) -> Claim:
     try:
-        claim = read_claim(path)
-        if claim.state == "running" and patiently(lambda: is_copy(path.parents[1], claim.place)):
-            return replace(
-                claim, state="stopped"
-            )  # It was copied with the folder, and holds only the original.
+        claim = _read_claim(path)
+        if claim.state == "running" and _patiently(lambda: is_copy(path.parents[1], claim.place)):
+            return replace(claim, state="stopped")  # It came with the copy, and holds only the original.
     except FileNotFoundError:
         return Claim(state="stopped")
     except OSError as error:
@@ -65,7 +140,7 @@ def _unreadable(error: OSError, path: Path) -> Claim:
     if isinstance(error, PermissionError):
         with contextlib.suppress(OSError):
             heartbeat = path.stat().st_mtime
-    return Claim(state="running", heartbeat=heartbeat, unreadable=error.strerror or str(error))
+    return Claim(heartbeat=heartbeat, unreadable=error.strerror or str(error))
 
 
 def is_alive(status: Claim) -> bool:
@@ -101,7 +176,7 @@ def is_copy(path: Path, place: tuple[str, int] | None) -> bool:
 def was_trained_in_place(folder: RunFolder) -> bool:
     """Returns whether some claim reports an iteration, and names both the path and the inode of this folder."""
     with contextlib.suppress(OSError):
-        claims, place = map(read_claim, list_claims(folder.lock)), place_of(folder.root)
+        claims, place = map(_read_claim, _list_claims(folder.lock)), place_of(folder.root)
         return any(claim.place == place and claim.iteration is not None for claim in claims)
     return False
 
@@ -144,7 +219,6 @@ class RunLock:
     def __init__(self, folder: RunFolder, *, disposable: bool = False):
         self._folder, self._disposable = folder, disposable
         self._status = Claim(
-            state="running",
             host=socket.gethostname(),
             machine=_machine(),
             pid=os.getpid(),
@@ -157,15 +231,15 @@ class RunLock:
 
     def __enter__(self) -> Self:
         try:
-            patiently(lambda: self._folder.lock.mkdir(parents=True, exist_ok=True))
-            self.report(place=patiently(lambda: place_of(self._folder.root)))
-            claims = list_claims(self._folder.lock)
+            _patiently(lambda: self._folder.lock.mkdir(parents=True, exist_ok=True))
+            self.report(place=_patiently(lambda: place_of(self._folder.root)))
+            claims = _list_claims(self._folder.lock)
             if claims:
                 self._outwait(claims[-1])
             self._path = self._folder.lock / f"{int(claims[-1].stem) + 1 if claims else 0}.json"
-            create_claim(self._path, self._status)
+            self._create()
         except FileExistsError:
-            raise self._busy(Claim(state="running")) from None
+            raise self._busy(Claim()) from None
         except OSError as error:
             raise write_failed(self._folder.lock, error) from error
         self.check()
@@ -175,6 +249,16 @@ class RunLock:
         self._heart.start()
         shutil.rmtree(self._folder.staging, ignore_errors=True)
         return self
+
+    def _create(self) -> None:
+        """Raises FileExistsError if another process was first. A full disk leaves no empty claim to be waited for."""
+        file = _patiently(lambda: self._path.open("x"))
+        try:
+            with file:
+                json.dump(to_fields(self._status), file)
+        except OSError:
+            self._path.unlink(missing_ok=True)
+            raise
 
     def _outwait(self, path: Path) -> None:
         """Returns once the claim's writer is known to be gone, and raises if it is known to be there."""
@@ -192,9 +276,7 @@ class RunLock:
             if is_here or status.unreadable or status.heartbeat != first.heartbeat:
                 raise self._busy(status)
             if not waiting:
-                say(
-                    f"Waiting up to {patience:.0f} s to see if another machine still writes here.", error=True
-                )
+                say(f"Waiting up to {patience:.0f} s to see if another machine writes here.", error=True)
             waiting = True
             time.sleep(HEARTBEAT_SECONDS / 4)
 
@@ -210,7 +292,7 @@ class RunLock:
     def check(self) -> None:
         """Raises if another process has taken the folder over."""
         try:
-            claims = list_claims(self._folder.lock)
+            claims = _list_claims(self._folder.lock)
         except OSError as error:
             raise self._busy(_unreadable(error, self._folder.lock)) from error
         if not claims or claims[-1] != self._path:
@@ -229,13 +311,13 @@ class RunLock:
         # A full disk is reported by the commit that it breaks, not by a heartbeat.
         with contextlib.suppress(OSError, UserError):
             self.check()
-            replace_claim(self._path, self._status)
+            temporary = self._path.with_suffix(".new")
+            _patiently(lambda: temporary.write_text(json.dumps(to_fields(self._status))))
+            _patiently(lambda: temporary.rename(self._path))
             return True
         return False
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self._released.set()
         self._heart.join()
         if isinstance(error, Exception):

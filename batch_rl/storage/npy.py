@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+from deflate import crc32
 from numpy.typing import DTypeLike
 
-from batch_rl.storage.compression import crc32
 from batch_rl.storage.files import parsing
 from batch_rl.storage.limits import check_inflated
 from batch_rl.system.arrays import Array

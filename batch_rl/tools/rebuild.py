@@ -9,12 +9,11 @@ from batch_rl.console.progress import advance, expect_steps
 from batch_rl.dataset.reader import open_runs
 from batch_rl.errors import UserError
 from batch_rl.storage.discovery import PathLike, find_data
-from batch_rl.storage.files import atomic_write
+from batch_rl.storage.files import atomic_write, install
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.lock import RunLock
 from batch_rl.storage.manifest import Run
 from batch_rl.storage.npy import write_archive
-from batch_rl.storage.set_aside import install
 from batch_rl.storage.shard import Shard, StoredEpisode
 from batch_rl.storage.shard_writer import FramesWriter, frames_header
 from batch_rl.storage.verify import collecting, verify_frames

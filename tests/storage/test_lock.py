@@ -87,7 +87,7 @@ def fail_with_stale_handles(monkeypatch, owner, name, times):
         return real(path, *arguments, **options)
 
     monkeypatch.setattr(owner, name, stale)
-    monkeypatch.setattr(claims, "_PAUSES", (0,) * len(claims._PAUSES))
+    monkeypatch.setattr(lock, "_PAUSES", (0,) * len(lock._PAUSES))
     return left
 
 

@@ -9,7 +9,6 @@ from PIL import Image, ImageSequence
 
 from batch_rl import UserError, open_dataset
 from batch_rl.frames.screens import NativeScreens
-from batch_rl.storage import compression
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import read_manifest, write_manifest
 from batch_rl.storage.provenance import Platform, PlatformChange
@@ -142,7 +141,7 @@ def test_with_another_ale_version_each_emulator_plays_from_the_start(tmp_path):
 
 
 def test_rebuild_with_another_compressor_and_a_gym_environment(tmp_path, monkeypatch):
-    monkeypatch.setattr(compression, "_LEVEL", 0)
+    monkeypatch.setattr("batch_rl.storage.episode._LEVEL", 0)
     options = ("Runner.num_iterations=1", "Runner.training_steps=100", "Runner.evaluation_steps=0")
     original = train(tmp_path / "original", *options, config="cartpole.gin")
     monkeypatch.undo()
