@@ -9,7 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from batch_rl import UserError
-from batch_rl.storage import claims, lock
+from batch_rl.storage import lock
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.lock import RunLock, is_alive, read_status
 
@@ -128,7 +128,7 @@ def test_a_holder_outlives_a_stale_handle(folder, monkeypatch):
 )
 def test_a_damaged_claim_tells_nothing_and_holds_nothing(folder, text):
     claim_from_another_node(folder).write_text(text)
-    assert replace(read_status(folder), heartbeat=0.0) == claims.Claim(state="running", unsigned=True)
+    assert replace(read_status(folder), heartbeat=0.0) == lock.Claim(state="running", unsigned=True)
     with RunLock(folder):
         assert read_status(folder).pid == os.getpid()
 
