@@ -4,6 +4,7 @@ import ast
 import importlib
 import re
 import sys
+import tomllib
 
 import pytest
 from helpers import REPOSITORY, run
@@ -187,3 +188,14 @@ def test_the_shipped_methods_use_only_the_public_names():
     # Annotations are free, and `bindable` stands for gin's decorator.
     names = {name.rpartition(".")[2] for name in used if not name.startswith("batch_rl.agents.ranges.")}
     assert names - set(documented_names()["batch_rl.agents"]) == {"Logged", "bindable"}
+
+
+def test_every_file_that_the_code_reads_is_installed():
+    patterns = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["tool"]["setuptools"][
+        "package-data"
+    ]
+    package = REPOSITORY / "batch_rl"
+    installed = {path for pattern in patterns["*"] for path in package.rglob(pattern)}
+    installed |= {package / name for name in patterns["batch_rl"]}
+    others = {path for path in package.rglob("*.*") if path.suffix not in (".py", ".pyc", ".so", ".cc", ".h")}
+    assert others == installed

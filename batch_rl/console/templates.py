@@ -3,13 +3,15 @@
 from collections.abc import Callable
 
 import jinja2
+from markupsafe import Markup
 
 
-def fill_template(package: str, name: str, escape: Callable[[str], str], /, **values: object) -> str:
-    """Returns the template's text. Each value passes through `escape`, unless the template marks it `| safe`."""
+def fill_template(package: str, name: str, show: Callable[[object], str], /, **values: object) -> str:
+    """Returns the template's text. `show` formats and escapes each value that is not a macro's, or marked `| safe`."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(package, "."),
-        finalize=lambda value: value if hasattr(value, "__html__") else escape(str(value)),
+        autoescape=True,
+        finalize=lambda value: value if isinstance(value, Markup) else Markup(show(value)),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         keep_trailing_newline=True,

@@ -98,5 +98,5 @@ def _protocols(experiment: Experiment) -> Iterator[Row]:
     return ((", ".join(sorted(names)), experiment.label, *row) for row, names in games.items())
 
 
-def _escape_markdown(text: str) -> str:
-    return re.sub(r"([\\|`*<>\[\]&$~]|\b_|_\b)", r"\\\1", plain(text))
+def _escape_markdown(value: object) -> str:
+    return re.sub(r"([\\|`*<>\[\]&$~]|\b_|_\b)", r"\\\1", plain(value))

@@ -1,4 +1,4 @@
-"""Fills page.html.j2, which makes one HTML page with no scripts and nothing to fetch."""
+"""Fills page.html.jinja, which makes one HTML page with no scripts and nothing to fetch."""
 
 import base64
 import functools
@@ -6,12 +6,12 @@ import io
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jinja2
 import numpy as np
-from markupsafe import Markup
+from markupsafe import escape
 from PIL import Image
 
 from batch_rl.console.progress import tracked
+from batch_rl.console.templates import fill_template
 from batch_rl.console.wording import counted, plain
 from batch_rl.report import _charts, _tables
 from batch_rl.report._comparison import Comparison
@@ -59,15 +59,11 @@ def render_page(comparison: Comparison, plots: Sequence[Plot], notes: Sequence[s
     ]
     facts = [experiment.facts for experiment in comparison.experiments]
     different = varying(facts)
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        finalize=_shown,
-        trim_blocks=True,
-    )
-    environment.filters["count"] = lambda items, noun: counted(len(items), noun)
-    return environment.get_template("page.html.j2").render(
+    return fill_template(
+        "batch_rl.report",
+        "page.html.jinja",
+        _shown,
+        counted=counted,
         comparison=comparison,
         notes=notes,
         aggregates=_tables.aggregate_table(comparison),
@@ -90,10 +86,8 @@ def render_page(comparison: Comparison, plots: Sequence[Plot], notes: Sequence[s
 
 
 def _shown(value: object) -> str:
-    """Returns the text of a value in the template, which Jinja then escapes unless a macro made it."""
+    """Returns the HTML of a value in the template. A picture becomes its file's bytes, in Base64."""
     match value:
-        case Markup():
-            return value
         case None:
             return ""
         case bytes():
@@ -106,8 +100,8 @@ def _shown(value: object) -> str:
         case int() if not isinstance(value, bool):
             return f"{value:,}"
         case _tables.Cell(text):
-            return text
-    return plain(value)
+            return escape(text)
+    return escape(plain(value))
 
 
 def _game(comparison: Comparison, game: str, brief: bool, with_datasets: bool) -> _Game:

@@ -68,7 +68,7 @@ class Submission:
         return fill_template(
             "batch_rl.jobs.slurm",
             "job.sh.jinja",
-            shlex.quote,
+            lambda value: shlex.quote(str(value)),
             options=options,
             exports=same_batch_rl() if "export" in options else {},  # The job may then start without these.
             setup=self._options.setup,
