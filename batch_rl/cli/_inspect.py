@@ -9,7 +9,8 @@ from batch_rl.console.output import say
 from batch_rl.console.parser import Parser
 from batch_rl.console.table import table_lines
 from batch_rl.console.wording import format_bytes, numbered, on_or_off, plain
-from batch_rl.storage.discovery import find_runs_and_copies
+from batch_rl.storage.copies import split_copies
+from batch_rl.storage.discovery import find_runs
 from batch_rl.storage.layout import RunFolder, numbered_files
 from batch_rl.storage.manifest import Manifest, ShardInfo, spec_options
 from batch_rl.storage.provenance import FirstWeights, Original, Player
@@ -39,7 +40,7 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    found, copies = find_runs_and_copies(flags.path)
+    found, copies = split_copies(find_runs(flags.path), same_scores=True)
     runs = [
         _Run(
             folder,

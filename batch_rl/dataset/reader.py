@@ -17,8 +17,8 @@ from batch_rl.dataset.subsets import STRETCHES, Selection, all_episodes, parse_s
 from batch_rl.errors import UserError
 from batch_rl.sampling.index import Preload, StepIndex
 from batch_rl.sampling.shards import Shards
-from batch_rl.storage.copies import find_copies
-from batch_rl.storage.discovery import PathLike, Paths, find_data
+from batch_rl.storage.copies import split_copies
+from batch_rl.storage.discovery import PathLike, Paths, find_runs
 from batch_rl.storage.faults import by_cause, missing_errors
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import EnvironmentSpec, Manifest, Run, differences
@@ -58,9 +58,7 @@ def open_dataset(
 
 def read_runs(paths: Paths) -> list[Run]:
     """Returns the runs under `paths` that have a finished shard, without their copies and backups."""
-    runs = find_data(paths)
-    copies = find_copies(runs, same_scores=False)
-    return [run for run in runs if run[0] not in copies]
+    return split_copies(find_runs(paths, with_data=True), same_scores=False)[0]
 
 
 def open_runs(runs: Sequence[Run], *, allow_mixed: bool = False, need_frames: bool = True) -> "Dataset":

@@ -16,8 +16,8 @@ from batch_rl.storage.appender import Appender
 from batch_rl.storage.discovery import EXPORT_FILE, PathLike, named_folder
 from batch_rl.storage.files import damaged, parsing
 from batch_rl.storage.layout import RunFolder
-from batch_rl.storage.limits import parse_json, read_json_bytes
-from batch_rl.storage.manifest import EnvironmentSpec, Manifest, check_counts, parse_spec
+from batch_rl.storage.manifest import EnvironmentSpec, Manifest, parse_spec
+from batch_rl.storage.records import from_fields, parse_json, read_json_bytes, to_fields
 from batch_rl.storage.staged_folder import staged_folder
 
 _MISSING = (
@@ -60,7 +60,7 @@ def import_run(
         if not report.manifest.shards:
             raise UserError(f"{root} holds no whole episode. Copy the neighbouring shards too.")
         try:
-            check_counts(report.manifest)
+            from_fields(to_fields(report.manifest), Manifest)
         except ValueError as error:
             raise UserError(
                 f"{root} would make a run that cannot be read: {error}. Number its shards from 0."

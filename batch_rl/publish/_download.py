@@ -14,7 +14,7 @@ from batch_rl.console.wording import format_duration
 from batch_rl.errors import UserError
 from batch_rl.publish._index import INDEX, File, is_web_page
 from batch_rl.publish.stores import RestartError, Store, TransientError
-from batch_rl.storage.limits import MAX_JSON_BYTES
+from batch_rl.storage.records import MAX_JSON_BYTES
 
 _PAUSES = (0.5, 2.0)  # Seconds before each further try that has got no further than those before it.
 _MOST_WAITS = 8  # How often in a row a server may ask for a wait.

@@ -12,8 +12,8 @@ from batch_rl.publish._card import SUBSET_WARNING, card_text, subset_of
 from batch_rl.publish._index import CARD, INDEX, PLACE, RUN_FILE, File, PublishedRun, index_text, sha256_of
 from batch_rl.publish.anonymous import anonymous_manifest
 from batch_rl.publish.stores import FolderStore, TransientError, WritableStore, open_store
-from batch_rl.storage.copies import copy_note, find_copies
-from batch_rl.storage.discovery import PathLike, find_data, named_folder
+from batch_rl.storage.copies import copy_note, split_copies
+from batch_rl.storage.discovery import PathLike, find_runs, named_folder
 from batch_rl.storage.files import parsing
 from batch_rl.storage.manifest import Run, manifest_text
 from batch_rl.storage.shard import Shard
@@ -22,9 +22,8 @@ from batch_rl.storage.staged_folder import staged_folder
 
 def runs_to_export(source: PathLike) -> tuple[list[Run], list[str]]:
     """Returns the runs to export in any format, and a note on each copy or backup that is left out."""
-    runs = find_data(source)
-    copies = find_copies(runs, same_scores=False)
-    return [run for run in runs if run[0] not in copies], [f"Note: {copy_note(*c)}" for c in copies.items()]
+    runs, copies = split_copies(find_runs(source, with_data=True), same_scores=False)
+    return runs, [f"Note: {copy_note(*c)}" for c in copies.items()]
 
 
 def export_compact(

@@ -11,8 +11,8 @@ from batch_rl.console.wording import counted
 from batch_rl.dataset.reader import Dataset, open_runs, selection_of, take_subset
 from batch_rl.errors import UserError
 from batch_rl.runs.identity import finished_so_far
-from batch_rl.storage.copies import copy_note, find_copies
-from batch_rl.storage.discovery import PathLike, find_data, named_folder
+from batch_rl.storage.copies import copy_note, split_copies
+from batch_rl.storage.discovery import PathLike, find_runs, named_folder
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import Run
 from batch_rl.storage.provenance import DataRun, FixedData
@@ -30,9 +30,8 @@ def select_data(config: Config, replay_dirs: Sequence[PathLike], folder: RunFold
 
     If `folder` holds a run that has already begun, only the shards that it began with are used.
     """
-    found = find_data(replay_dirs)
-    copies = find_copies(found, same_scores=False)
-    runs = [run for run in found if run[0] not in copies]
+    found = find_runs(replay_dirs, with_data=True)
+    runs, copies = split_copies(found, same_scores=False)
     lines = []
     earlier = finished_so_far(folder) if folder else None
     recorded = earlier.fixed_data if earlier else None

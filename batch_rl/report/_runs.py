@@ -16,7 +16,8 @@ from batch_rl.envs.make_env import with_sticky_actions
 from batch_rl.report._places import Places, find_places, public_settings, run_names
 from batch_rl.runs.evaluations import KeptEvaluation, read_evaluations
 from batch_rl.runs.metrics import is_run_metric
-from batch_rl.storage.discovery import SURVEY_DEPTH, PathLike, find_runs_and_copies, named_folder, run_folders
+from batch_rl.storage.copies import split_copies
+from batch_rl.storage.discovery import SURVEY_DEPTH, PathLike, find_runs, named_folder, run_folders
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import Manifest, is_in_colour, read_manifest
 from batch_rl.storage.metrics_file import Metrics, metric, read_metrics
@@ -247,7 +248,7 @@ def read_runs(paths: Sequence[PathLike]) -> tuple[list[RunSummary], list[str]]:
     A run counts once however many copies it has, and gains the evaluations that were made in them.
     """
     named = [named_folder(path) for path in paths]
-    runs, copies = find_runs_and_copies(named, SURVEY_DEPTH)
+    runs, copies = split_copies(find_runs(named, SURVEY_DEPTH), same_scores=True)
     launched = dict.fromkeys(run for folder in named for run in run_folders(folder, SURVEY_DEPTH))
     unstarted = [run for run in launched if not run.manifest.exists()]
     names = run_names((run.root for run in (*dict(runs), *copies, *unstarted)), named)

@@ -8,12 +8,11 @@ from pathlib import Path
 from batch_rl.config.settings import Config
 from batch_rl.envs.games import rom_ids
 from batch_rl.errors import UserError
-from batch_rl.runs.experiment import same_run
 from batch_rl.runs.policies import SavedPolicy, load_policy
+from batch_rl.storage.copies import origin
 from batch_rl.storage.discovery import subfolders
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import Manifest, read_manifest
-from batch_rl.storage.provenance import FirstWeights
 
 _NAMES_READ = 3  # Of the path's last names, as in GAME/AGENT/SEED.
 _LONGEST_GAME = 3  # Words, as in name_this_game.
@@ -78,21 +77,16 @@ def check_placing(
             f"--game={spec.game} if you mean that."
         )
     if not given.is_typed("Runner.seed"):
+        seeds = [run.seed for run in parents]
+        if path := config.runner.behaviour_policy:
+            seeds = [int((policy or load_policy(path)).settings["Runner.seed"])]
         try:
-            check_seed(
-                folder, config.runner.seed, _policys_seed(config, policy) or [run.seed for run in parents]
-            )
+            check_seed(folder, config.runner.seed, seeds)
         except UserError as error:
             problems.append(str(error))
     if problems:
         raise UserError("\n".join(problems))
     check_not_a_copy(folder, config, manifest)
-
-
-def _policys_seed(config: Config, loaded: SavedPolicy | None) -> list[int | None]:
-    if not (path := config.runner.behaviour_policy):
-        return []
-    return [int((loaded or load_policy(path)).settings["Runner.seed"])]
 
 
 def check_not_a_copy(folder: RunFolder, config: Config, manifest: Manifest) -> str | None:
@@ -106,28 +100,22 @@ def check_not_a_copy(folder: RunFolder, config: Config, manifest: Manifest) -> s
     root, warning = folder.root, None
     beside = [*subfolders(root.parent), *(other / root.name for other in subfolders(root.parent.parent))]
     for other in (RunFolder(path) for path in beside if path != root):
-        with contextlib.suppress(OSError):
-            if _is_twin(other, manifest) and (not folder.config.exists() or _began(other) < _began(folder)):
-                warning = (
-                    f"{other.root} has these settings and the same seed, so this run would be a copy of it. "
-                    f"Give each run a seed of its own, such as --seed=1, or pass --seed={manifest.seed} for a copy."
-                )
-                if _SERIES.sub(r"\g<word>", str(root)) == _SERIES.sub(r"\g<word>", str(other.root)):
-                    raise UserError(warning)
+        if _is_earlier_twin(other, folder, manifest):
+            warning = (
+                f"{other.root} has these settings and the same seed, so this run would be a copy of it. "
+                f"Give each run a seed of its own, such as --seed=1, or pass --seed={manifest.seed} for a copy."
+            )
+            if _SERIES.sub(r"\g<word>", str(root)) == _SERIES.sub(r"\g<word>", str(other.root)):
+                raise UserError(warning)
     return warning
 
 
-def _is_twin(other: RunFolder, manifest: Manifest) -> bool:
-    with contextlib.suppress(UserError):
+def _is_earlier_twin(other: RunFolder, folder: RunFolder, manifest: Manifest) -> bool:
+    with contextlib.suppress(OSError, UserError):
         found = read_manifest(other) if other.manifest.exists() else None
-        if found and (found.environment, found.settings) == (manifest.environment, manifest.settings):
-            return same_run(found, manifest) and _start(found) == _start(manifest)
+        if found and found.settings == manifest.settings and origin(found) == origin(manifest):
+            return not folder.config.exists() or _began(other) < _began(folder)
     return False
-
-
-def _start(manifest: Manifest) -> object:
-    weights = manifest.parent(FirstWeights)
-    return weights and weights.checksum
 
 
 def _began(folder: RunFolder) -> tuple[int, Path]:

@@ -9,7 +9,8 @@ from batch_rl.config.text import gin_text, split_gin_text
 from batch_rl.errors import UserError
 from batch_rl.runs.checkpoints import load_checkpoint
 from batch_rl.runs.saved import Saved, load, named_arrays, save
-from batch_rl.storage.discovery import PathLike, find_run, full_path
+from batch_rl.storage.copies import split_copies
+from batch_rl.storage.discovery import PathLike, find_runs, full_path
 from batch_rl.storage.files import parsing
 from batch_rl.storage.layout import RunFolder, iteration_of, numbered_files, run_of
 from batch_rl.storage.manifest import EnvironmentSpec, check_spec, read_manifest
@@ -93,13 +94,16 @@ def load_policy(path: PathLike, iteration: int | None = None) -> SavedPolicy:
 def _find_policy(path: Path, iteration: int | None) -> Path:
     folder = RunFolder(path.parent if path.name in ("policies", "checkpoints") else path)
     if not folder.policies.is_dir():
-        folder = find_run(folder.root)
+        runs, _ = split_copies(find_runs(folder.root), same_scores=True)
+        folder = runs[0][0]
+        if len(runs) > 1:
+            raise UserError(f"{path} holds {len(runs)} runs. Name one, such as {folder.root}.")
     files = dict(numbered_files(folder.policies))
     newest = max(files, default=0)
     if folder.manifest.exists():  # A file newer than the manifest belongs to an unfinished commit.
         newest = read_manifest(folder).iterations - 1
         files = dict(numbered_files(folder.checkpoints)) | files
-        files = {number: files[number] for number in sorted(files) if number <= newest}
+        files = {number: file for number, file in files.items() if number <= newest}
     if not files:
         raise UserError(f"{folder.root} has no saved policy. A run has one once it has trained an iteration.")
     if iteration is None and newest not in files:
@@ -108,9 +112,8 @@ def _find_policy(path: Path, iteration: int | None) -> Path:
             f"checkpoints, or name an older policy, such as {files[max(files)]}"
         )
     if iteration is not None and iteration not in files:
-        raise UserError(
-            f"{folder.root} has policies of iterations {', '.join(map(str, files))}, not {iteration}."
-        )
+        listed = ", ".join(map(str, sorted(files)))
+        raise UserError(f"{folder.root} has policies of iterations {listed}, not {iteration}.")
     return files[newest if iteration is None else iteration]
 
 

@@ -13,10 +13,9 @@ import numpy as np
 from batch_rl.errors import UserError
 from batch_rl.storage.files import atomic_write, parsing
 from batch_rl.storage.layout import RunFolder
-from batch_rl.storage.limits import parse_json
 from batch_rl.storage.migrations import FORMAT, check_version, upgrade_record
 from batch_rl.storage.npy import read_archive, write_archive
-from batch_rl.storage.records import Record, from_fields, to_fields
+from batch_rl.storage.records import Record, from_fields, parse_json, to_fields
 from batch_rl.system.arrays import Array
 from batch_rl.usercode.modules import short_checksum
 

@@ -22,8 +22,8 @@ _RESULTS = ("steps", "loss", "eval_return")
 _HOLDS_A_PATH = re.compile(r"""['"].*[/\\~]""")  # An export leaves such values out.
 
 
-def find_copies(runs: Sequence[Run], *, same_scores: bool = True) -> dict[RunFolder, RunFolder]:
-    """Maps each copy among `runs` to the run that counts in its place.
+def split_copies(runs: Sequence[Run], *, same_scores: bool) -> tuple[list[Run], dict[RunFolder, RunFolder]]:
+    """Returns the runs that are not copies, and for each copy the run that counts in its place.
 
     That is the one that has got furthest, then the one with the most of its files, and then the first. With
     `same_scores`, runs that logged the same steps but were evaluated differently are not copies. Offline runs
@@ -32,7 +32,7 @@ def find_copies(runs: Sequence[Run], *, same_scores: bool = True) -> dict[RunFol
     groups: dict[Hashable, list[Run]] = {}
     for folder, manifest in runs:
         if manifest.iterations:
-            groups.setdefault(_origin(manifest), []).append((folder, manifest))
+            groups.setdefault(origin(manifest), []).append((folder, manifest))
     copies = {}
     for group in (group for group in groups.values() if len(group) > 1):
         kept: list[Run] = []
@@ -41,26 +41,18 @@ def find_copies(runs: Sequence[Run], *, same_scores: bool = True) -> dict[RunFol
                 copies[run[0]] = original[0]
             else:
                 kept.append(run)
-    return copies
+    return [run for run in runs if run[0] not in copies], copies
 
 
 def copy_note(copy: RunFolder, original: RunFolder) -> str:
     return f"{copy.root} is a copy of {original.root}, so it is not counted again."
 
 
-def _origin(manifest: Manifest) -> Hashable:
+def origin(manifest: Manifest) -> Hashable:
     """Returns what a run began with, apart from its settings. It leaves out paths, since folders move."""
     data, weights = manifest.fixed_data, manifest.parent(FirstWeights)
-    return (
-        manifest.environment,
-        manifest.agent,
-        manifest.seed,
-        manifest.num_envs,
-        manifest.offline,
-        weights and weights.checksum,
-        data and data.subset,
-        manifest.data_checksums,
-    )
+    own = manifest.environment, manifest.agent, manifest.seed, manifest.num_envs, manifest.offline
+    return own, weights and weights.checksum, data and data.subset, manifest.data_checksums
 
 
 def _fullness(run: Run) -> tuple[int, int, int, bool]:

@@ -1,4 +1,4 @@
-"""Finds the runs behind the paths that users give, and counts each once however many copies it has."""
+"""Finds the runs behind the paths that users give."""
 
 import itertools
 import os
@@ -9,10 +9,9 @@ from pathlib import Path
 
 from batch_rl.console.address import shown_url
 from batch_rl.errors import UserError
-from batch_rl.storage.copies import find_copies
 from batch_rl.storage.files import damaged
 from batch_rl.storage.layout import RunFolder
-from batch_rl.storage.manifest import Manifest, Run, read_manifest
+from batch_rl.storage.manifest import Run, read_manifest
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]
@@ -86,11 +85,8 @@ def _in_2019_layout(path: Path) -> bool:
 
 def _is_export(path: Path) -> bool:
     """Returns whether `batch-rl export` wrote this folder in the 2019 layout, as a copy of some run's steps."""
-    return (
-        os.path.isfile(path / EXPORT_FILE)
-        and _in_2019_layout(path)
-        and not RunFolder(path).looks_like_a_run()
-    )
+    is_marked = os.path.isfile(path / EXPORT_FILE)
+    return is_marked and _in_2019_layout(path) and not RunFolder(path).looks_like_a_run()
 
 
 def named_folder(path: PathLike) -> Path:
@@ -101,71 +97,32 @@ def named_folder(path: PathLike) -> Path:
     return root.parent if root.name == "replay_logs" else root
 
 
-def find_runs(paths: Paths, depth: int = SEARCH_DEPTH) -> list[RunFolder]:
-    """Returns the runs under one or more paths, without their copies and backups.
+def find_runs(paths: Paths, depth: int = SEARCH_DEPTH, *, with_data: bool = False) -> list[Run]:
+    """Returns the runs under one or more paths, each once. `split_copies` tells their copies and backups apart.
 
     A path is a run folder, its `replay_logs`, a game's folder or a folder of games. One that holds no run raises
-    UserError.
+    UserError. `with_data` counts only the runs that have a finished shard.
     """
-    return [folder for folder, _ in find_runs_and_copies(paths, depth)[0]]
-
-
-def find_runs_and_copies(
-    paths: Paths, depth: int = SEARCH_DEPTH
-) -> tuple[list[Run], dict[RunFolder, RunFolder]]:
-    """Returns the runs that `find_runs` gives, with their manifests, and the run that each copy is a copy of."""
-    folders = _each_once(folder for path in _each_path(paths) for folder in _runs_at(path, depth))
-    runs = [(folder, read_manifest(folder)) for folder in folders]
-    copies = find_copies(runs)
-    return [run for run in runs if run[0] not in copies], copies
-
-
-def find_data(paths: Paths) -> list[Run]:
-    """Returns the runs under `paths` that have a finished shard, copies included. Each path must hold one."""
-    runs: dict[RunFolder, Manifest] = {}
-    for path in _each_path(paths):
-        found = {folder: read_manifest(folder) for folder in _runs_at(path, SEARCH_DEPTH)}
-        if not any(manifest.shards for manifest in found.values()):
-            folder, manifest = next(iter(found.items()))
+    runs: dict[Path, Run] = {}
+    for root in map(named_folder, [paths] if isinstance(paths, str | os.PathLike) else paths):
+        found = [(folder, read_manifest(folder)) for folder in runs_under(root, depth)]
+        if not found:
+            raise UserError(
+                f"{root} holds no run: no manifest.json is in it, or up to {depth} folders below."
+            )
+        if not (wanted := [run for run in found if run[1].shards or not with_data]):
+            folder, manifest = found[0]
             why = "it is an offline training run" if manifest.offline else "no iteration has finished yet"
             raise UserError(f"{folder.root} holds no data: {why}.")
-        runs |= found
+        for run in wanted:
+            runs.setdefault(run[0].root.resolve(), run)  # Two paths, or a link, may lead to one run.
     if not runs:
         raise UserError("No dataset was named. Give at least one run folder.")
-    return [(folder, runs[folder]) for folder in _each_once(runs) if runs[folder].shards]
-
-
-def _each_path(paths: Paths) -> list[PathLike]:
-    return [paths] if isinstance(paths, str | os.PathLike) else list(paths)
-
-
-def _runs_at(path: PathLike, depth: int) -> list[RunFolder]:
-    root = named_folder(path)
-    if runs := runs_under(root, depth):
-        return runs
-    raise UserError(f"{root} holds no run: there is no manifest.json in it, or up to {depth} folders below.")
-
-
-def _each_once(folders: Iterable[RunFolder]) -> list[RunFolder]:
-    """Drops the folders that were already reached, by the same path or through a link."""
-    by_place: dict[Path, RunFolder] = {}
-    for folder in folders:
-        by_place.setdefault(folder.root.resolve(), folder)
-    return list(by_place.values())
+    return list(runs.values())
 
 
 def survey_runs(path: PathLike) -> list[RunFolder]:
     """Returns every run under `path`, including broken runs and runs inside others, for commands that check runs."""
-    root = named_folder(path)
-    found = run_folders(root, SURVEY_DEPTH, nested=True)
-    if runs := [run for run in found if run.looks_like_a_run() or run.job_record.exists()]:
-        return runs
-    return find_runs(root)  # This raises an error that says what is wrong with the folder.
-
-
-def find_run(path: PathLike) -> RunFolder:
-    """Returns the run at `path`, and raises UserError unless there is exactly one."""
-    runs = find_runs(path)
-    if len(runs) > 1:
-        raise UserError(f"{full_path(path)} holds {len(runs)} runs. Name one, such as {runs[0].root}.")
-    return runs[0]
+    found = run_folders(named_folder(path), SURVEY_DEPTH, nested=True)
+    runs = [run for run in found if run.looks_like_a_run() or run.job_record.exists()]
+    return runs or [folder for folder, _ in find_runs(path)]  # That raises an error which says what is wrong.

@@ -11,7 +11,6 @@ import json
 import os
 import shutil
 import socket
-import stat
 import threading
 import time
 from collections.abc import Callable
@@ -26,7 +25,7 @@ from batch_rl.console.output import say
 from batch_rl.errors import UserError
 from batch_rl.storage.files import write_failed
 from batch_rl.storage.layout import RunFolder
-from batch_rl.storage.records import parse_record, to_fields
+from batch_rl.storage.records import parse_record, read_json_bytes, to_fields
 
 HEARTBEAT_SECONDS = 2.0
 STALE_SECONDS = 90.0  # Longer than NFS caches a file's attributes by default.
@@ -97,13 +96,12 @@ def _list_claims(lock: Path) -> list[Path]:
 
 def _read_claim(path: Path) -> Claim:
     """Returns a claim with its `heartbeat`."""
-    found = _patiently(path.stat)
-    is_small_file = stat.S_ISREG(found.st_mode) and found.st_size <= _MOST_BYTES
+    heartbeat = _patiently(path.stat).st_mtime
     try:
-        claim = parse_record(_patiently(path.read_bytes) if is_small_file else b"", Claim)
+        claim = parse_record(_patiently(lambda: read_json_bytes(path, _MOST_BYTES)), Claim)
     except ValueError:
         claim = Claim(unsigned=True)
-    return replace(claim, heartbeat=found.st_mtime)
+    return replace(claim, heartbeat=heartbeat)
 
 
 class Busy(UserError):

@@ -9,11 +9,11 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import numpy as np
+from msgspec import Meta
 
-from batch_rl.storage import limits
 from batch_rl.storage.files import atomic_write, parsing
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.migrations import FORMAT, check_version, upgrade_manifest
@@ -21,14 +21,21 @@ from batch_rl.storage.provenance import (
     UNKNOWN_PLATFORM,
     DataRun,
     FixedData,
+    Iterations,
     Parent,
     Platform,
     PlatformChange,
     Player,
 )
-from batch_rl.storage.records import from_fields, to_fields
+from batch_rl.storage.records import from_fields, parse_json, read_json_bytes, to_fields
 
 NUM_ALE_ACTIONS = 18
+_MAX_FRAME_BYTES = 64 * 2**20
+
+# Readers loop over these numbers, or allocate by them. So a manifest with one past its limit is refused.
+_Count = Annotated[int, Meta(ge=1, le=10**9)]
+_Row = Annotated[int, Meta(ge=0, le=10**11)]
+_StackSize = Annotated[int, Meta(ge=1, le=10_000)]
 
 Role = TypeVar("Role", bound=Parent)
 
@@ -47,9 +54,9 @@ class EnvironmentSpec:
 
     game: str
     kind: str  # "atari", "gym", or "custom" for one that batch_rl cannot build.
-    observation_shape: tuple[int, ...]  # The shape of one frame, before stacking.
+    observation_shape: tuple[_Count, ...]  # The shape of one frame, before stacking.
     observation_dtype: str
-    stack_size: int  # The number of consecutive frames in a state.
+    stack_size: _StackSize  # The number of consecutive frames in a state.
     action_names: tuple[str, ...]
     action_ids: tuple[int, ...]  # What the environment receives for each action index.
     clip_rewards: bool  # Whether agents learn from rewards that are clipped to [-1, 1].
@@ -89,10 +96,8 @@ def parse_spec(fields: object) -> EnvironmentSpec:
 
 
 def check_spec(spec: EnvironmentSpec) -> None:
-    limits.check_count("stack_size", spec.stack_size, limits.MAX_STACK, least=1)
-    for size in spec.observation_shape:
-        limits.check_count("frame's side", size, limits.MAX_FRAME_BYTES, least=1)
-    limits.check_count("frame's size in bytes", spec._frame_bytes, limits.MAX_FRAME_BYTES, least=1)
+    if spec._frame_bytes > _MAX_FRAME_BYTES:
+        raise ValueError(f"a frame is larger than the limit of {_MAX_FRAME_BYTES >> 20} MB")
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
@@ -108,11 +113,11 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
 class ShardInfo:
     """The manifest's entry for one shard."""
 
-    index: int
-    first_row: int  # The row at which this shard would begin if the run's shards were joined end to end.
-    rows: int
-    steps: int
-    episodes: int
+    index: Iterations
+    first_row: _Row  # The row at which this shard would begin if the run's shards were joined end to end.
+    rows: _Count
+    steps: _Count
+    episodes: _Count
     mean_return: float
     checksums: dict[str, int]
 
@@ -139,8 +144,8 @@ class Manifest:
     parents: tuple[Parent, ...] = ()
     fixed_data: FixedData | None = None
     python_policy: dict[str, str] | None = None  # What `batch_rl.collect` knows its policy by.
-    planned_iterations: int | None = None
-    iterations: int = 0  # How many iterations have finished.
+    planned_iterations: Iterations | None = None
+    iterations: Iterations = 0  # How many iterations have finished.
     cut_short: int = 0  # This many of a fixed policy's first shards ended with episodes under way.
     platforms: tuple[PlatformChange, ...] = ()
     shards: tuple[ShardInfo, ...] = ()
@@ -187,12 +192,9 @@ class Manifest:
     def stretches(self) -> list[Stretch]:
         """Splits the finished iterations into stretches, with a new one wherever the platform changed."""
         first = self.shards[0].index if self.shards else 0
-        edges = [
-            first,
-            *(c.first_iteration for c in self.platforms if c.first_iteration > first),
-            self.iterations,
-        ]
-        return [Stretch(range(a, b), self.platform_of(a)) for a, b in itertools.pairwise(edges) if a < b]
+        later = [change.first_iteration for change in self.platforms if change.first_iteration > first]
+        spans = itertools.pairwise([first, *later, self.iterations])
+        return [Stretch(range(start, stop), self.platform_of(start)) for start, stop in spans if start < stop]
 
     def with_iteration(self, platform: Platform, shard: ShardInfo | None = None) -> "Manifest":
         """Returns the manifest with one more finished iteration. That of an offline run has no shard."""
@@ -244,7 +246,7 @@ def manifest_text(manifest: Manifest) -> str:
 
 def write_manifest(folder: RunFolder, manifest: Manifest, *, spare: bool = False) -> None:
     """Writes the manifest atomically. `spare` adds a second copy, from which `batch-rl repair` can restore it."""
-    for path in (folder.manifest, folder.spare_manifest)[: 1 + spare]:
+    for path in (folder.manifest, folder.spare_manifest) if spare else (folder.manifest,):
         with atomic_write(folder, path) as file:
             file.write(manifest_text(manifest).encode())
 
@@ -252,34 +254,16 @@ def write_manifest(folder: RunFolder, manifest: Manifest, *, spare: bool = False
 def read_manifest(folder: RunFolder, *, spare: bool = False) -> Manifest:
     path = folder.spare_manifest if spare else folder.manifest
     with parsing(path):
-        return parse_manifest(limits.read_json_bytes(path), path)
+        return parse_manifest(read_json_bytes(path), path)
 
 
 def parse_manifest(text: str | bytes, path: Path) -> Manifest:
     """Parses a manifest and checks its version and checksum. Errors name `path` as the file that it came from."""
     with parsing(path):
-        fields = dict(limits.parse_json(text))
+        fields = dict(parse_json(text))
         check_version(fields["format_version"], path)
         if fields.pop("checksum") != json_checksum(fields):
             raise ValueError("its checksum does not match; a manifest must not be edited")
         manifest = from_fields(upgrade_manifest(fields), Manifest)
-        check_counts(manifest)
+        check_spec(manifest.environment)
         return manifest
-
-
-def check_counts(manifest: Manifest) -> None:
-    """Raises ValueError if a number that readers loop over, or allocate by, is past its limit."""
-    check_spec(manifest.environment)
-    limits.check_count("number of iterations", manifest.iterations, limits.MAX_ITERATIONS)
-    limits.check_count(
-        "number of planned iterations", manifest.planned_iterations or 0, limits.MAX_ITERATIONS
-    )
-    for change in manifest.platforms:
-        limits.check_count("platform's first iteration", change.first_iteration, limits.MAX_ITERATIONS)
-    for shard in manifest.shards:
-        limits.check_count("shard's index", shard.index, limits.MAX_ITERATIONS - 1)
-        limits.check_count("shard's first row", shard.first_row, limits.MAX_RUN_ROWS)
-        for name in ("rows", "steps", "episodes"):
-            limits.check_count(
-                f"shard's number of {name}", getattr(shard, name), limits.MAX_SHARD_ROWS, least=1
-            )

@@ -6,7 +6,8 @@ from typing import TypedDict, cast
 from batch_rl.errors import UserError
 from batch_rl.storage.files import command_for
 from batch_rl.storage.layout import RunFolder
-from batch_rl.storage.limits import MAX_ITERATIONS, MAX_JSON_BYTES, MAX_JSON_DEPTH, TooDeep, parse_json
+from batch_rl.storage.provenance import MAX_ITERATIONS
+from batch_rl.storage.records import PastLimit, check_json_size, parse_json
 
 
 class Metrics(TypedDict, total=False):
@@ -31,9 +32,7 @@ class Metrics(TypedDict, total=False):
     train_steps_per_second: float
     updates_per_second: float
     seconds: float
-    seconds_by_part: dict[
-        str, float
-    ]  # Only until the line is written, which has each as a share of `seconds`.
+    seconds_by_part: dict[str, float]  # The line that is written has shares of `seconds` instead.
     share_emulating: float
     share_acting: float
     share_sampling: float
@@ -55,34 +54,30 @@ def read_metrics(folder: RunFolder, tail_bytes: int | None = None) -> list[Metri
     """
     try:
         with folder.metrics.open("rb") as file:
-            size = file.seek(0, os.SEEK_END)
-            if size > MAX_JSON_BYTES:
-                raise _past_limit(folder, f"is larger than the limit of {MAX_JSON_BYTES >> 20} MB")
+            check_json_size(size := file.seek(0, os.SEEK_END))
             file.seek(max(0, size - (tail_bytes or size)))
             text = file.read(size)
+        if text.count(b"\n") > MAX_ITERATIONS:
+            raise PastLimit(f"it has more than the limit of {MAX_ITERATIONS:,} lines")
+        records = [record for line in text.split(b"\n")[:-1] if (record := _parse_line(line))]
     except FileNotFoundError:
         return []
-    if text.count(b"\n") > MAX_ITERATIONS:
-        raise _past_limit(folder, f"has more than the limit of {MAX_ITERATIONS:,} lines")
-    records = []
-    for line in text.split(b"\n")[:-1]:
-        try:
-            record = parse_json(line)
-        except TooDeep:
-            raise _past_limit(
-                folder, f"has a line nested deeper than the limit of {MAX_JSON_DEPTH} levels"
-            ) from None
-        except ValueError:
-            continue
-        if isinstance(record, dict) and isinstance(record.get("iteration"), int):
-            records.append(cast(Metrics, record))
+    except PastLimit as reason:
+        raise UserError(
+            f"{folder.metrics} cannot be read: {reason}. Move it away, and to restore its lines from the checkpoint, "
+            f"run: {command_for('repair', folder)}"
+        ) from None
     if tail_bytes and size > tail_bytes and not records:  # One line fills the tail.
         return read_metrics(folder)
     return records
 
 
-def _past_limit(folder: RunFolder, problem: str) -> UserError:
-    return UserError(
-        f"{folder.metrics} {problem}. Move it away, and to restore its lines from the checkpoint, run: "
-        f"{command_for('repair', folder)}"
-    )
+def _parse_line(line: bytes) -> Metrics | None:
+    try:
+        record = parse_json(line)
+    except PastLimit:
+        raise
+    except ValueError:
+        return None
+    is_whole = isinstance(record, dict) and isinstance(record.get("iteration"), int)
+    return cast(Metrics, record) if is_whole else None

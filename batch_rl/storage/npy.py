@@ -1,5 +1,6 @@
 """Arrays as `.npy` and `.npz` bytes, which are read without pickles or trust in their headers."""
 
+import functools
 import io
 import math
 import os
@@ -13,8 +14,8 @@ import numpy as np
 from deflate import crc32
 from numpy.typing import DTypeLike
 
+from batch_rl.console.wording import format_bytes
 from batch_rl.storage.files import parsing
-from batch_rl.storage.limits import check_inflated
 from batch_rl.system.arrays import Array
 
 HEADER_BYTES = 4096  # More than any `.npy` header of ours takes.
@@ -25,6 +26,11 @@ _HEADER_LOCK = threading.Lock()
 os.register_at_fork(
     before=_HEADER_LOCK.acquire, after_in_parent=_HEADER_LOCK.release, after_in_child=_HEADER_LOCK.release
 )
+
+
+def check_inflated(name: str, size: int, most: int) -> None:
+    if size > most:
+        raise ValueError(f"{name} inflates to {format_bytes(size)}, above its limit of {format_bytes(most)}")
 
 
 def checksum(array: Array) -> int:
@@ -47,20 +53,17 @@ def read_npy_header(file: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
     """Reads the shape and type at the start of a `.npy` stream. Raises ValueError unless it is numbers in C order."""
     if np.lib.format.read_magic(file) != (1, 0):
         raise ValueError("unknown .npy version")
+    length = file.read(2)
+    return _parse_header(length + file.read(int.from_bytes(length, "little")))
+
+
+@functools.lru_cache(1024)  # Parsing takes a quarter of the time to open a shard, and many headers are alike.
+def _parse_header(header: bytes) -> tuple[tuple[int, ...], np.dtype[Any]]:
     with _HEADER_LOCK:
-        shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(file)
+        shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(io.BytesIO(header))
     if fortran_order or dtype.kind not in "biuf" or any(size < 0 for size in shape):
         raise ValueError("not a plain numeric array")
     return shape, dtype
-
-
-def parse_npy(data: bytes) -> Array:
-    """Returns a read-only view of the `.npy` array in `data`. It allocates nothing, whatever the header claims."""
-    stream = io.BytesIO(data)
-    shape, dtype = read_npy_header(stream)
-    if math.prod(shape) * dtype.itemsize != len(data) - stream.tell():
-        raise ValueError("its size contradicts its header")
-    return np.frombuffer(data, dtype, offset=stream.tell()).reshape(shape)
 
 
 def write_archive(file: BinaryIO, arrays: Mapping[str, Array], *, compress: bool) -> None:
@@ -83,9 +86,7 @@ def read_archive(path: Path, most_bytes: Mapping[str, int] | None = None) -> dic
             members = [archive.getinfo(f"{name}.npy") for name in most_bytes]
             for member, (name, most) in zip(members, most_bytes.items(), strict=True):
                 check_inflated(name, member.file_size, most + HEADER_BYTES)
-        return {
-            info.filename.removesuffix(".npy"): parse_npy(_read_member(archive, info)) for info in members
-        }
+        return {info.filename.removesuffix(".npy"): _read_member(archive, info) for info in members}
 
 
 def archive_names(path: Path) -> list[str]:
@@ -93,9 +94,13 @@ def archive_names(path: Path) -> list[str]:
         return [member.removesuffix(".npy") for member in archive.namelist()]
 
 
-def _read_member(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> bytes:
+def _read_member(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Array:
     if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise ValueError("unknown compression")
     with archive.open(info) as stream:
         # In pieces, so that memory follows the bytes that are there and not the size that is claimed.
-        return b"".join(iter(lambda: stream.read(2**24), b""))
+        data = b"".join(iter(lambda: stream.read(2**24), b""))
+    shape, dtype = read_npy_header(header := io.BytesIO(data))
+    if math.prod(shape) * dtype.itemsize != len(data) - header.tell():
+        raise ValueError("its size contradicts its header")
+    return np.frombuffer(data, dtype, offset=header.tell()).reshape(shape)

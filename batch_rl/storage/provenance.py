@@ -1,8 +1,12 @@
 """Where a run came from: the other runs that it took something from, and the platforms that it ran on."""
 
 from dataclasses import dataclass, field
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
+
+MAX_ITERATIONS = 1_000_000
+Iterations = Annotated[int, Meta(ge=0, le=MAX_ITERATIONS)]
 
 
 class _Parent(Struct, frozen=True, kw_only=True, tag_field="role"):
@@ -90,5 +94,5 @@ UNKNOWN_PLATFORM = Platform()
 
 @dataclass(frozen=True)
 class PlatformChange:
-    first_iteration: int
+    first_iteration: Iterations
     platform: Platform

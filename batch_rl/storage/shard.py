@@ -16,9 +16,8 @@ from batch_rl.frames.blocks import BLOCK_ROWS, BlockFile
 from batch_rl.storage.episode import RAM_BYTES, BlockEpisode, Buffer, compress, count_blocks
 from batch_rl.storage.files import damaged, parsing
 from batch_rl.storage.layout import SHARD_FIELDS, RunFolder
-from batch_rl.storage.limits import check_inflated
 from batch_rl.storage.manifest import EnvironmentSpec, Manifest, ShardInfo
-from batch_rl.storage.npy import HEADER_BYTES, checksum, read_archive, read_npy_header
+from batch_rl.storage.npy import HEADER_BYTES, check_inflated, checksum, read_archive, read_npy_header
 from batch_rl.storage.shared import SharedArrays
 from batch_rl.system.arrays import Array
 

@@ -20,9 +20,7 @@ import numpy as np
 from batch_rl.system.arrays import Array
 from batch_rl.system.machine import nameless_file
 
-_HEADER = (
-    16  # Bytes before an array: its length, and then its type's letter, which is 0 until it is complete.
-)
+_HEADER = 16  # Bytes before an array: its length, and its type's letter, which is 0 until it is complete.
 
 
 class _Memory:

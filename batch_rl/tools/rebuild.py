@@ -8,7 +8,7 @@ import numpy as np
 from batch_rl.console.progress import advance, expect_steps
 from batch_rl.dataset.reader import open_runs
 from batch_rl.errors import UserError
-from batch_rl.storage.discovery import PathLike, find_data
+from batch_rl.storage.discovery import PathLike, find_runs
 from batch_rl.storage.files import atomic_write, install
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.lock import RunLock
@@ -24,7 +24,7 @@ def rebuild_runs(
     path: PathLike, trust: bool, only: Sequence[Path] = ()
 ) -> Iterator[tuple[RunFolder, list[int]]]:
     """Rebuilds the runs under `path`, or `only` some. Yields each run with the numbers of its rebuilt shards."""
-    runs = find_data(only or path)  # A copy of a run needs its frames too.
+    runs = find_runs(only or path, with_data=True)  # A copy of a run needs its frames too.
     for run in runs:
         open_runs([run], need_frames=False)  # This raises if any other file is missing or renamed.
     expect_steps(sum(manifest.num_steps for _, manifest in runs))

@@ -9,6 +9,7 @@ from helpers import cli, toy_episode, write_games, write_scored, write_toy
 
 from batch_rl import open_dataset, open_games
 from batch_rl.runs.metrics import write_metrics
+from batch_rl.storage.copies import split_copies
 from batch_rl.storage.discovery import find_runs
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import read_manifest, write_manifest
@@ -25,7 +26,7 @@ def write_run(folder, episodes=(0, 1, 2), settings=(), **fields):
 
 
 def found(*paths):
-    return [run.root.name for run in find_runs(paths)]
+    return [run.root.name for run, _ in split_copies(find_runs(paths), same_scores=True)[0]]
 
 
 def test_a_copy_counts_once_however_it_is_named(tmp_path, capsys):

@@ -13,10 +13,10 @@ from helpers import cli, toy_episode, write_toy
 
 from batch_rl import UserError, open_dataset
 from batch_rl.storage.layout import RunFolder
-from batch_rl.storage.limits import TooDeep, parse_json
 from batch_rl.storage.manifest import read_manifest, write_manifest
 from batch_rl.storage.metrics_file import read_metrics
 from batch_rl.storage.npy import npy_header, read_archive, write_archive
+from batch_rl.storage.records import PastLimit, parse_json
 from batch_rl.storage.verify import describe_shard
 
 
@@ -40,7 +40,7 @@ def claim_a_gigabyte(path, name):
 
 def test_json_may_have_32_levels():
     assert parse_json(nested(32)) and parse_json(f'"{nested(99)}"') == nested(99)
-    with pytest.raises(TooDeep):
+    with pytest.raises(PastLimit):
         parse_json(nested(33))
 
 
@@ -74,12 +74,12 @@ def test_metrics_of_too_many_lines(run):
 @pytest.mark.parametrize(
     ("part", "field", "limit"),
     [
-        (None, "iterations", "1,000,000"),
-        (None, "planned_iterations", "1,000,000"),
-        ("shard", "index", "999,999"),
-        ("shard", "first_row", "100,000,000,000"),
-        *(("shard", field, "1,000,000,000") for field in ("rows", "steps", "episodes")),
-        ("environment", "stack_size", "10,000"),
+        (None, "iterations", 10**6),
+        (None, "planned_iterations", 10**6),
+        ("shard", "index", 10**6),
+        ("shard", "first_row", 10**11),
+        *(("shard", field, 10**9) for field in ("rows", "steps", "episodes")),
+        ("environment", "stack_size", 10_000),
     ],
 )
 def test_a_manifest_with_a_trillion(run, part, field, limit):
@@ -89,7 +89,7 @@ def test_a_manifest_with_a_trillion(run, part, field, limit):
     elif part:
         change = {"environment": dataclasses.replace(manifest.environment, **change)}
     write_manifest(run, dataclasses.replace(manifest, **change))
-    with pytest.raises(UserError, match=rf"manifest\.json.*above the limit of {limit}\)"):
+    with pytest.raises(UserError, match=rf"manifest\.json.*<= {limit} .*\.{field}`"):
         open_dataset(run.root)
     assert cli("repair", run.root) == 0 and open_dataset(run.root).num_steps == 5
 

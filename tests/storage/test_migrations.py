@@ -42,8 +42,10 @@ def test_what_is_read_can_be_written_and_keeps_every_shard_and_setting(name):
     text = manifest_text(read)
     new = json.loads(text)
     assert parse_manifest(text, FIXTURES) == read and (old["format_version"] < 3 == new["format_version"])
-    for key in ("agent", "seed", "num_envs", "missing", "settings", "planned_iterations", "iterations"):
+    for key in ("agent", "seed", "num_envs", "missing", "planned_iterations", "iterations"):
         assert new[key] == old[key]
+    assert old["settings"].items() <= new["settings"].items()  # Those that its release lacked are added.
+    assert list(new["settings"])[-1:] == list(old["settings"])[-1:]  # By which `repair` tells a whole config.
     assert new["environment"] == {"mode": None, "difficulty": None, "noop_max": 0, **old["environment"]}
     for before, after in zip(old["shards"], new["shards"], strict=True):
         platform = before.pop("platform")
