@@ -17,8 +17,8 @@ from batch_rl.config.load import load_config
 from batch_rl.runs.platform import describe_platform
 from batch_rl.system.gpus import jax_environment
 from batch_rl.system.signals import StopFlag
-from batch_rl.training.loop import Stopwatch
 from batch_rl.training.run import build_trainer
+from batch_rl.training.trainer import RunPaths
 
 SECONDS = 15
 
@@ -92,13 +92,13 @@ def main():
         plan += [f"Agent.min_replay_history={WARM_UP_STEPS}", "Agent.epsilon_decay_period=0"]
     config = load_config([flags.config], [*plan, *flags.gin_bindings], offline=bool(flags.replay_dir))
     with jax_environment(), config.activated():
-        trainer = build_trainer(config, flags.replay_dir, None, None)
+        trainer = build_trainer(config, RunPaths(replay_dirs=flags.replay_dir or ()))
         timer = trainer._learner.learn = Timer(trainer._learner)
         with contextlib.closing(trainer):
             trainer.start(None, StopFlag())
             try:
                 with contextlib.suppress(TimeUp):
-                    trainer.train(0, Stopwatch(trainer.parts), lambda *_: None)
+                    trainer.train(0, lambda *_: None)
             finally:
                 used = utilisation(timer.monitor)
             figures = {

@@ -11,6 +11,7 @@ import numpy as np
 from batch_rl.config.load import load_config
 from batch_rl.system.gpus import jax_environment
 from batch_rl.training.offline import OfflineTrainer
+from batch_rl.training.trainer import RunPaths
 
 CASES = {
     "DQN with Adam": ("dqn_adam",),
@@ -34,12 +35,13 @@ class Timed:
     def __init__(self, data: str, config: str, *bindings: str):
         offline = ["Agent.replay_scheme='uniform'", "Environment.game_name=None", "Runner.evaluation_steps=0"]
         trainer = OfflineTrainer(
-            load_config([f"configs/{config}.gin"], [*bindings, *offline], offline=True), [data]
+            load_config([f"configs/{config}.gin"], [*bindings, *offline], offline=True),
+            RunPaths(replay_dirs=[data]),
         )
         self.estimate = "".join(re.findall(r"estimated (\S+) times", " ".join(trainer.notes)))
         rng = np.random.default_rng(0)
         with contextlib.closing(trainer):
-            self._batches = [trainer.replay.draw(rng, 1).gather.result() for _ in range(64)]
+            self._batches = [trainer.source.draw(rng, 1).gather.result() for _ in range(64)]
         self._learner = trainer._learner
         self._learner.initialise()
         self._updates = 0

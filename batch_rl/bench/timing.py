@@ -1,37 +1,34 @@
-"""Times the parts of a training loop and then the real loop."""
+"""Times the parts of a training loop and then the real loop, and projects a whole run from them."""
 
 import contextlib
 import dataclasses
 import itertools
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import jax
 import numpy as np
 import psutil
 
 from batch_rl.agents.learner import Learner
-from batch_rl.agents.policy import Policy, Weights
+from batch_rl.agents.policy import Policy
 from batch_rl.agents.settings import Agent
-from batch_rl.bench._projection import project
-from batch_rl.bench.figures import Figures, Rates
+from batch_rl.bench.figures import Cost, Figures, Projection, Rates
 from batch_rl.config.settings import Config
 from batch_rl.config.settle import with_values
 from batch_rl.config.unread import refuse_unread
 from batch_rl.console.progress import progress
-from batch_rl.jobs.cost import random_play
-from batch_rl.play.evaluation import Evaluation
-from batch_rl.play.randomness import Stream, random_stream
+from batch_rl.jobs.cost import SKILLED_GROWTH, SKILLED_SLOWDOWN, disk_range, random_play
+from batch_rl.jobs.resources import plan_slots
 from batch_rl.replay.source import BatchSource
 from batch_rl.replay.uniform import UniformReplay
 from batch_rl.runs.platform import describe_platform
 from batch_rl.sampling.plan import Transitions
-from batch_rl.storage.discovery import PathLike
 from batch_rl.storage.episode import EpisodeLog
 from batch_rl.system.signals import StopFlag
-from batch_rl.training.loop import Stopwatch, Trainer
-from batch_rl.training.offline import OfflineTrainer
-from batch_rl.training.run import build_trainer, environment_code, print_header
+from batch_rl.training.run import build_trainer, print_header
+from batch_rl.training.trainer import RunPaths, Trainer
 
 _WARM_UP_STEPS = 2_000
 
@@ -50,42 +47,51 @@ _LEARNING_ADVICE = {
 
 
 class _TimeUp(Exception):
-    pass
+    """Ends a loop that is being timed."""
+
+
+def _loop_rate(
+    loop: Callable[[Callable[[int, object], None]], object],
+    seconds: float,
+    skip: int,
+    on_start: Callable[[], None] = lambda: None,
+) -> float:
+    """Returns the steps a second of an endless `loop`, which calls its argument with the steps that it has taken.
+
+    The first `skip` steps are not timed, since they may compile.
+    """
+    began, before, rate = None, 0, 0.0
+
+    def on_step(steps: int, _: object) -> None:
+        nonlocal began, before, rate
+        now = time.perf_counter()
+        if began is None and steps >= skip:
+            began, before = now, steps
+            on_start()
+        elif began is not None and now - began >= seconds:
+            rate = (steps - before) / (now - began)
+            raise _TimeUp
+
+    with contextlib.suppress(_TimeUp):
+        loop(on_step)
+    return rate
 
 
 def _rate(work: Callable[[], object], seconds: float) -> float:
-    """Returns how many times a second `work` runs. The first call is not timed, since it may compile."""
-    work()
-    began, calls = time.perf_counter(), 0
-    while (elapsed := time.perf_counter() - began) < seconds or not calls:
-        work()
-        calls += 1
-    return calls / elapsed
+    """Returns how many times a second `work` runs."""
 
+    def loop(on_step: Callable[[int, object], None]) -> None:
+        for calls in itertools.count(1):
+            on_step(calls, work())
 
-class _LoopTimer:
-    """A step callback that times a loop for `seconds` after its first `skip` steps, and then raises `_TimeUp`."""
-
-    def __init__(self, seconds: float, skip: int, on_start: Callable[[], None] = lambda: None):
-        self._seconds, self._skip, self._on_start = seconds, skip, on_start
-        self._began: tuple[float, int] | None = None
-        self.rate = 0.0
-
-    def __call__(self, steps: int, _: object) -> None:
-        now = time.perf_counter()
-        if self._began is None and steps >= self._skip:
-            self._began = now, steps
-            self._on_start()
-        elif self._began and now - self._began[0] >= self._seconds:
-            self.rate = (steps - self._began[1]) / (now - self._began[0])
-            raise _TimeUp
+    return _loop_rate(loop, seconds, skip=1)
 
 
 def _replay_of(agent: Agent, episodes: Sequence[EpisodeLog]) -> BatchSource:
-    replay, tick = UniformReplay(dataclasses.replace(agent, replay_capacity=10**9), 1), 0
+    replay = UniformReplay(dataclasses.replace(agent, replay_capacity=10**9, offline_share=0.0), 1)
     for episode in episodes:
-        replay.add(0, episode, tick)
-        tick += episode.length
+        replay.begin([episode])
+        replay.tick += episode.length
     return replay
 
 
@@ -113,29 +119,15 @@ def _network_rates(
     return _rate(sample, seconds * 0.2), _rate(update, seconds * 0.6), _rate(act, seconds * 0.2) * len(states)
 
 
-def _evaluation_rate(policy: Policy, weights: Weights, planned: Config, seconds: float) -> float:
-    timer = _LoopTimer(seconds, 100)
-    evaluation = dataclasses.replace(Evaluation.of_run(planned, policy.spec), steps=10**15)
-    with contextlib.suppress(_TimeUp):
-        evaluation.play(policy, weights, random_stream(0, Stream.EVALUATION), timer)
-    return timer.rate
-
-
-def bench(
-    planned: Config,
-    replay_dirs: Sequence[PathLike] | None,
-    init_checkpoint_dir: PathLike | None,
-    seconds: float,
-    trust: bool,
-) -> Figures:
+def bench(planned: Config, paths: RunPaths, seconds: float) -> Figures:
     """Measures a config's speed for about `seconds`.
 
     It runs a copy of the config with a short warm-up, and with an iteration too long to end in that time.
     """
     warm_up = {"Agent.min_replay_history": _WARM_UP_STEPS, "Agent.epsilon_decay_period": 0}
     config = with_values(planned, {"Runner.training_steps": 10**8, **warm_up})
-    with config.activated(), environment_code(replay_dirs, trust):
-        trainer = build_trainer(config, replay_dirs, None, init_checkpoint_dir)
+    with config.activated(), paths.environment_code():
+        trainer = build_trainer(config, paths)
         refuse_unread(trainer.config)
         print_header(trainer, [])
         return _measure(trainer, planned, seconds)
@@ -143,43 +135,36 @@ def bench(
 
 def _measure(trainer: Trainer, planned: Config, seconds: float) -> Figures:
     agent, policy, spec = planned.agent, trainer.policy, trainer.policy.spec
-    online = not isinstance(trainer, OfflineTrainer)
-    rates, frame_bytes = Rates(), 0.0
-    playable = spec.kind != "custom"
-    if playable:
+    online, rates, frame_bytes = not planned.offline, Rates(), 0.0
+    if spec.kind != "custom":
         progress(0.0, "timing the emulator")
         steps = 300 + agent.longest_horizon
         rates.emulator, frame_bytes, logs = random_play(spec, steps=steps, seconds=seconds * 0.08)
     if agent.network:
         progress(0.1, "timing sampling, updates and acting")
-        source = trainer.replay if isinstance(trainer, OfflineTrainer) else _replay_of(agent, logs)
+        source = _replay_of(agent, logs) if online else trainer.source
         rates.sampling, rates.update, rates.acting = _network_rates(policy, planned, source, seconds * 0.2)
 
     progress(0.4, "timing the real loop")
-    watch = Stopwatch(trainer.parts)
-    skip = _WARM_UP_STEPS + 200 if online else 100
-    timer = _LoopTimer(seconds * 0.35, skip, lambda: watch.seconds.update(dict.fromkeys(watch.seconds, 0.0)))
     with contextlib.closing(trainer):
         trainer.start(None, StopFlag())
-        with contextlib.suppress(_TimeUp):
-            trainer.train(0, watch, timer)
-        rates.end_to_end = timer.rate
+        skip = _WARM_UP_STEPS + 200 if online else 100
+        rates.end_to_end = _loop_rate(partial(trainer.train, 0), seconds * 0.35, skip, trainer.watch.restart)
         memory = sum(p.memory_info().rss for p in (psutil.Process(), *psutil.Process().children()))
         weights = trainer.weights()
-    if playable and planned.runner.evaluation_steps:
+    if planned.runner.evaluation_steps:
         progress(0.85, "timing evaluation")
-        rates.evaluation = _evaluation_rate(policy, weights, planned, seconds * 0.1)
+        endless = dataclasses.replace(trainer.evaluation, steps=10**15)
+        play = partial(endless.play, policy, weights, np.random.default_rng(0))
+        rates.evaluation = _loop_rate(play, seconds * 0.1, skip=100)
 
-    total = sum(watch.seconds.values())
-    shares = {part: spent / total for part, spent in watch.seconds.items() if part != "evaluating"}
+    spent = trainer.watch.seconds
+    shares = {part: spent[part] / sum(spent.values()) for part in spent if part != "evaluating"}
     limit = max(shares, key=lambda part: shares[part])
     # An accelerator computes in the background, so the host meets that time wherever it next waits.
-    if (
-        policy.compute.accelerator
-        and rates.end_to_end > 0.7 * (rates.update or np.inf) * agent.steps_per_update
-    ):
+    device_is_busy = rates.end_to_end > 0.7 * (rates.update or np.inf) * agent.steps_per_update
+    if policy.compute.accelerator and device_is_busy:
         limit = "learning"
-    weight_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(weights))
     return Figures(
         game=spec.game,
         agent=agent.name,
@@ -189,7 +174,30 @@ def _measure(trainer: Trainer, planned: Config, seconds: float) -> Figures:
         shares=shares,
         limit=limit,
         advice=_ADVICE.get(limit) or _LEARNING_ADVICE[policy.compute.path],
-        projection=project(
-            planned, rates, shares, frame_bytes * online, weight_bytes, memory, policy.compute.path
-        ),
+        projection=_project(planned, policy, rates, shares["learning"], frame_bytes if online else 0, memory),
+    )
+
+
+def _project(
+    config: Config, policy: Policy, rates: Rates, learning: float, frame_bytes: float, memory: int
+) -> Projection:
+    """Projects the cost of one run and of five. `learning` is the share of the loop's time that updates took.
+
+    Skilled play changes more of the screen, so its frames are larger and its sparse updates slower.
+    """
+    runner = config.runner
+    steps = runner.num_iterations * runner.training_steps
+    evaluating = runner.num_iterations * runner.evaluation_steps / (rates.evaluation or np.inf)
+    slowdown = 1 + (SKILLED_SLOWDOWN - 1) * learning if policy.compute.path == "sparse" else 1
+    seconds = steps / rates.end_to_end * np.array([1, slowdown]) + evaluating
+    kept = runner.training_steps if config.agent.uses_rollouts else config.agent.replay_capacity
+    ram = memory + min(steps, kept) * frame_bytes * np.array([1, SKILLED_GROWTH])
+    weight_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(policy.weight_shapes()))
+    disk = np.array(disk_range(config, frame_bytes, weight_bytes))
+    at_once = plan_slots(5, runner.num_envs, None, gpu=policy.compute.accelerator).parallel
+    return Projection(
+        steps=steps,
+        one_run=Cost(seconds.tolist(), ram.tolist(), disk.tolist()),
+        # Five in a row. Launched together they share the same cores, and take no longer.
+        five_seeds=Cost((5 * seconds).tolist(), (at_once * ram).tolist(), (5 * disk).tolist()),
     )

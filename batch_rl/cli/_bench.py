@@ -41,9 +41,11 @@ def run(flags: argparse.Namespace) -> None:
             raise UserError(f"--json names a file in {folder}, which is not a folder.")
         check_output(full_path(flags.json), ".json")
     from batch_rl.bench.timing import bench
+    from batch_rl.training.trainer import RunPaths
 
     config = config_from_flags(flags, offline=bool(flags.replay_dir) and not flags.online)
-    figures = bench(config, flags.replay_dir, flags.init_checkpoint_dir, flags.seconds, flags.trust)
+    paths = RunPaths(None, flags.replay_dir or (), flags.init_checkpoint_dir, flags.trust)
+    figures = bench(config, paths, flags.seconds)
     say("\n".join(["", *_rate_lines(figures, earlier), "", *_verdict_lines(figures)]))
     if flags.json:
         save_figures(full_path(flags.json), figures)

@@ -20,8 +20,8 @@ from batch_rl.jobs.request import MAX_JOBS, Request, parse_seeds
 from batch_rl.storage.discovery import full_path, runs_under, subfolders
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import read_manifest
-from batch_rl.training.loop import Trainer
 from batch_rl.training.run import build_trainer
+from batch_rl.training.trainer import RunPaths, Trainer
 
 
 class Plan(NamedTuple):
@@ -79,7 +79,7 @@ def make_plan(
 
 def _build_trainer(draft: Draft) -> Trainer:
     trainer = build_trainer(
-        draft.config, [draft.data] if draft.data else None, draft.folder, draft.first_policy
+        draft.config, RunPaths(draft.folder, [draft.data] if draft.data else (), draft.first_policy)
     )
     trainer.close()
     return trainer

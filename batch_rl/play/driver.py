@@ -113,22 +113,19 @@ class Quota:
 
 
 StopRule = Callable[[int, list[int]], list[int]]  # `Quota.must_rest`, or a wrapper of it.
-Lap = Callable[[str], None]  # Is told what the time since its last call was spent on.
-
-
-def _untimed(part: str) -> None:
-    pass
 
 
 class Driver:
     """Call `reset`, and then `play`. To work while the emulators run, call `act` and `receive` for each tick instead.
 
     The listener hears of a tick during the next one, so that it never delays an action. It hears at once of a tick
-    that ends an episode.
+    that ends an episode. `lap` is told what the time since its last call was spent on.
     """
 
-    def __init__(self, pool: Pool, player: Player, listener: Listener):
-        self.pool, self._player, self._listener = pool, player, listener
+    def __init__(
+        self, pool: Pool, player: Player, listener: Listener, lap: Callable[[str], None] = lambda _: None
+    ):
+        self.pool, self._player, self._listener, self._lap = pool, player, listener, lap
         self.observation = Observation(pool)
         self._sent: tuple[Choice, Array]
         self._untold: Tick | None = None
@@ -137,16 +134,14 @@ class Driver:
         """Begins an episode on every emulator: a new one, or the one that once began at its entry of `states`."""
         self._begin(self.pool.reset(seeds, states))
 
-    def play(
-        self, randomness: Iterator[RandomNumbers], must_rest: StopRule, lap: Lap = _untimed
-    ) -> Iterator[int]:
+    def play(self, randomness: Iterator[RandomNumbers], must_rest: StopRule) -> Iterator[int]:
         """Wakes every emulator, and plays until all rest. After each tick it yields the steps played so far."""
         self.rest_only(())
         resting, steps = self.observation.resting, 0
         for ticks in itertools.count(1):
             steps += self.pool.size - len(resting)
-            self.act(next(randomness), lap)
-            resting.update(must_rest(ticks, self.receive(lap)))
+            self.act(next(randomness))
+            resting.update(must_rest(ticks, self.receive()))
             yield steps
             if self.all_rest:
                 return
@@ -161,28 +156,28 @@ class Driver:
             self.observation.show_first_frame(emulator)
         self.observation.resting = set(emulators)
 
-    def act(self, numbers: RandomNumbers, lap: Lap = _untimed) -> None:
+    def act(self, numbers: RandomNumbers) -> None:
         """Asks the player for its actions, and starts a tick with them."""
         choice = self._player(self.observation, numbers)
-        lap("acting")
-        self.send(choice, numbers.stuck, numbers.seeds, lap)
+        self._lap("acting")
+        self.send(choice, numbers.stuck, numbers.seeds)
 
-    def send(self, choice: Choice, stuck: Array, seeds: Array, lap: Lap = _untimed) -> None:
+    def send(self, choice: Choice, stuck: Array, seeds: Array) -> None:
         """Starts a tick with these actions, and tells the listener of the last one while the emulators run."""
         actions = choice[0]
         for emulator in self.observation.resting:
             actions[emulator] = IDLE
         self.pool.send(actions, stuck, seeds)
         self._sent = choice, stuck
-        lap("emulating")
+        self._lap("emulating")
         self.tell_listener()
-        lap("logging")
+        self._lap("logging")
 
-    def receive(self, lap: Lap = _untimed) -> list[int]:
+    def receive(self) -> list[int]:
         """Waits for the emulators. Returns those whose episode has ended, each of which has begun another."""
         pool, (choice, stuck) = self.pool, self._sent
         states = pool.receive()
-        lap("emulating")
+        self._lap("emulating")
         self.observation.push_frames()
         self._untold = Tick(
             *choice,

@@ -4,17 +4,20 @@ Frames are stored as *tiles*: squares of 12 x 12 bytes that frames share (see `f
 row of `numbers`, which are the indices of its tiles.
 """
 
+import collections
 import functools
 import os
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from batch_rl.agents.update import Lookup
-from batch_rl.frames.tiles import Cut, NoRoom, TiledFrames, Tiling, check_room
+from batch_rl.frames.tiles import Cut, Cutter, NoRoom, TiledFrames, Tiling, check_room
+from batch_rl.replay.window import Window
+from batch_rl.sampling.plan import FrameNumbers
 from batch_rl.storage.manifest import EnvironmentSpec
 from batch_rl.system.arrays import Array
 from batch_rl.system.gpus import RUNS_PER_DEVICE
@@ -25,6 +28,7 @@ _Arrays = TypeVar("_Arrays")
 _FIRST_TILES = 1 << 18  # The ring of tiles starts with this many, and doubles as needed.
 # Every write has this size, so that one compiled call makes them all.
 _WRITE_TILES, _WRITE_FRAMES = 512, 256
+_STEPS_AT_ONCE = 1024  # How many of a window's steps are cut into tiles at a time.
 
 
 def device_budget(gigabytes: float | None) -> float:
@@ -108,6 +112,73 @@ class DeviceRing(DeviceFrames):
         """
         check_room(self._tiles.nbytes + self._numbers.nbytes + 2 * ring.nbytes, self._budget)
         return _allocated(lambda: jnp.concatenate([ring, ring]))
+
+
+class _Mark(NamedTuple):
+    """Records that the frames added from `tick` on have ids of at least `frame`, and use no tile before `tile`.
+
+    The oldest mark that is still needed says how much of the device's rings may be overwritten.
+    """
+
+    tick: int
+    frame: int
+    tile: int
+
+
+class DeviceWindow:
+    """The frame store that holds a copy of a window's frames in a ring on the device. The host keeps only their ids.
+
+    The copy is brought up to date only when a draw needs a step that it lacks. In a window of a million steps, that
+    happens every few hundred steps. A resumed run fills it in the same way.
+    """
+
+    def __init__(self, window: Window, spec: EnvironmentSpec, steps: int, budget: float):
+        """Makes room for `steps` steps, or raises NoRoom."""
+        check_images(spec)
+        self._num_envs, self._stack = window.num_envs, spec.stack_size
+        self.ring = DeviceRing(spec.observation_shape, steps, budget)
+        self._cutter = Cutter(Tiling.of(spec.observation_shape, spec.observation_dtype))
+        # The ids of each step's state and of the frame after it. A step's row is its number, wrapped around.
+        self._ids = np.zeros(((window.size + 1) * window.num_envs, self._stack + 1), np.uint32)
+        self._copied = 0  # The first tick that the copy lacks.
+        self._marks: collections.deque[_Mark] = collections.deque()
+        # The oldest tick that the previous draw could hold. Its frames must stay, as it may not have been learned
+        # from.
+        self._needed = 0
+
+    def catch_up(self, window: Window, end: int) -> None:
+        """Copies the frames of the ticks before `end`, or raises NoRoom. Call it for each draw."""
+        oldest = window.ticks.start  # Steps that left the window before any draw needed them are skipped.
+        step = max(1, _STEPS_AT_ONCE // self._num_envs)
+        for tick in range(max(self._copied, oldest), end, step):
+            self._copy(range(tick, min(tick + step, end)), window)
+        self._needed = oldest
+
+    def ids(self, numbers: Array) -> FrameNumbers:
+        """Gives frames their ids in the ring, for transitions that begin at the steps with these numbers."""
+        return lambda later: self._ids.take((numbers + later * self._num_envs) % len(self._ids), axis=0)
+
+    def _copy(self, ticks: range, window: Window) -> None:
+        ring, stack, marks = self.ring, self._stack, self._marks
+        marks.append(_Mark(ticks.start, ring.frames, self._cutter.oldest))
+        frames, count = [], ring.frames
+        for emulator, episode, steps, place in window.pieces(ticks):
+            own_ticks = ticks.start + np.arange(place.start, place.stop)
+            rows = (own_ticks * self._num_envs + emulator) % len(self._ids)
+            # The first step's state is already on the device, if the step before it is.
+            known = stack if steps.start and ticks.start == self._copied else 0
+            frames.append(episode.rows(steps.start + known, len(steps) + stack - known))
+            before = self._ids[rows[0] - self._num_envs, 1 : 1 + known]
+            ids = np.concatenate([before, count + np.arange(len(frames[-1]))]) % 2**32
+            self._ids[rows] = ids[np.arange(len(steps))[:, None] + np.arange(stack + 1)]
+            count += len(frames[-1])
+        cut = self._cutter.cut(np.concatenate(frames))
+        self._cutter.check_repeats()
+        # Keep `stack` more ticks than are needed, since a state includes the frames of earlier steps.
+        while len(marks) > 1 and marks[1].tick <= self._needed - stack:
+            marks.popleft()
+        ring.append(cut, marks[0].frame, marks[0].tile)
+        self._copied = ticks.stop
 
 
 def _allocated(allocate: Callable[[], _Arrays]) -> _Arrays:

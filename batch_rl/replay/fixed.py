@@ -1,8 +1,7 @@
 """Fixed replay: batches from a dataset that no longer changes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-import jax
 import numpy as np
 
 from batch_rl.agents.settings import Agent
@@ -11,21 +10,24 @@ from batch_rl.console.progress import ProgressBar
 from batch_rl.dataset.reader import Dataset, step_index
 from batch_rl.frames.tiles import NoRoom
 from batch_rl.replay.device import DeviceFrames, check_images, streaming_note
-from batch_rl.replay.source import Draw
+from batch_rl.replay.source import BatchSource, Draw
 from batch_rl.sampling.gather import Gather
 from batch_rl.sampling.index import Preload
 from batch_rl.sampling.plan import consecutive, plan_transitions
 from batch_rl.sampling.tile_store import FrameIds
-from batch_rl.system.arrays import Array
 from batch_rl.system.machine import spare_memory
 from batch_rl.system.signals import StopFlag
 
 
-class FixedReplay:
-    """A batch source that samples uniformly from all of a dataset's steps."""
+class FixedReplay(BatchSource):
+    """A batch source that samples uniformly from all of a dataset's steps.
 
-    def __init__(self, agent: Agent, data: Dataset):
-        self._agent = agent
+    Unless the frames are on the device, `preload` says where they are: "decoded" keeps them in memory as tiles, True
+    keeps the compressed shards in memory, and False reads the files. So do the others if memory is too small.
+    """
+
+    def __init__(self, agent: Agent, data: Dataset, preload: Preload = False):
+        self._agent, self._preload = agent, preload
         self._index = step_index(data)
         self._device: tuple[FrameIds, DeviceFrames] | None = None
 
@@ -35,29 +37,21 @@ class FixedReplay:
         if not self._device:
             return Draw(index.gather(positions, horizon, agent.gamma))
         (ids, frames), found = self._device, index.find(positions, horizon)
-        numbers = consecutive(
-            ids.first(found.shard, found.episode) + found.step, index.shards.spec.stack_size
+        first = ids.first(found.shard, found.episode) + found.step
+        plan = plan_transitions(
+            found.steps, consecutive(first, index.shards.spec.stack_size), horizon, agent.gamma
         )
-        return Draw(Gather(plan_transitions(found.steps, numbers, horizon, agent.gamma)), frames=frames)
+        return Draw(Gather(plan), frames.lookup)
 
-    def take_losses(self, draw: Draw, losses: Sequence[jax.Array | Array]) -> None:
-        """Does nothing, since uniform sampling does not depend on the losses."""
-
-    def load(self, preload: Preload, device_budget: float, stop: StopFlag) -> None:
-        """Puts the frames on the device if they fit in `device_budget` bytes.
-
-        Otherwise `preload` decides: "decoded" keeps them in memory as tiles, True keeps the compressed shards
-        in memory, and False reads from the files. So do the others, with a note, if memory is too small.
-        """
-
+    def load(self, device_bytes: float, stop: StopFlag) -> None:
         def on_progress(share_done: float) -> None:
             stop.check()
             bar.show(share_done, "decoding the data")
 
         with ProgressBar() as bar:
-            if device_budget and self._upload(device_budget, on_progress):
+            if device_bytes and self._upload(device_bytes, on_progress):
                 return
-            if note := self._index.load(preload, on_progress):
+            if note := self._index.load(self._preload, on_progress):
                 say(f"Note: {note}")
 
     def _upload(self, budget: float, on_progress: Callable[[float], None]) -> bool:

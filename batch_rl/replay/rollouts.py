@@ -5,19 +5,18 @@ In a *rollout*, each emulator plays `rollout_length` steps with the same weights
 the first pass. A batch holds that return as its reward, and has no next state.
 """
 
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from batch_rl.agents.settings import Agent
-from batch_rl.agents.update import Lookup
 from batch_rl.replay.source import Draw
 from batch_rl.replay.window import Window, dropped_steps
 from batch_rl.runs.checkpoints import Checkpoint
 from batch_rl.sampling.gather import Gather
-from batch_rl.sampling.plan import Transitions
+from batch_rl.sampling.plan import GOES_ON, STEP, TRUNCATED, Transitions
 from batch_rl.storage.episode import EpisodeLog
 from batch_rl.storage.manifest import EnvironmentSpec
 from batch_rl.system.arrays import Array
@@ -37,19 +36,6 @@ def lambda_returns(rewards: Array, next_values: Array, ends: Array, gamma: float
     return returns.astype(np.float32)
 
 
-def _take(table: Any, ids: Any) -> Any:
-    return table[ids]
-
-
-class _Table(NamedTuple):
-    """A rollout's frames, each stored once. Batches hold indices into it, so that less is sent to an accelerator."""
-
-    frames: Array
-
-    def lookup(self) -> Lookup:
-        return jax.tree_util.Partial(_take, self.frames)
-
-
 class Rollouts(Window):
     """A batch source for the newest rollout.
 
@@ -61,68 +47,78 @@ class Rollouts(Window):
     ):
         super().__init__(num_envs, agent.rollout_length)
         self._agent, self._spec, self._value_of = agent, spec, value_of
+        self.ticks_per_round = agent.rollout_length
         # Row t has the values of the states that followed the rollout's tick t.
         self._next_values = np.zeros((self.size, num_envs), np.float32)
 
-    @property
-    def span(self) -> range:
-        """The rollout's ticks, or an empty range if the window does not hold a whole rollout."""
-        return self.ticks if len(self.ticks) == self.size else range(0)
+    def see_values(self, values: Array) -> None:
+        """Records the largest Q-value of each emulator's state in the tick under way, as computed for acting."""
+        self._next_values[(self.tick - 1) % self.size] = values
 
-    def see_values(self, tick: int, values: Array) -> None:
-        """Records the largest Q-value of each emulator's state at `tick`, as computed when the agent acted."""
-        self._next_values[(tick - 1) % self.size] = values
+    def updates_due(self) -> Sequence[int]:
+        """All of a rollout's updates fall due in the tick after it, when the values of its last states are known."""
+        agent = self._agent
+        if self.tick % self.size or self.steps <= agent.min_replay_history or len(self.ticks) < self.size:
+            return ()
+        return [self.steps] * (agent.rollout_epochs * self.size * self.num_envs // agent.batch_size)
+
+    def updates_after(self, due: Sequence[int]) -> int:
+        """Returns 0, since batches cannot be drawn from a rollout that has not been played yet."""
+        return 0
 
     def draw(self, rng: np.random.Generator, batches: int) -> Draw:
         """Returns batches that pass over all of the rollout's steps once per epoch, each time in a new order."""
-        table, steps = self._read()
-        count, wanted = len(steps.action), batches * self._agent.batch_size
+        steps = np.zeros((self.size, self.num_envs), STEP)
+        self.read_steps(self.ticks.start, steps)
+        frames, ids = self._frames()
+        count, wanted = steps.size, batches * self._agent.batch_size
         order = np.concatenate([rng.permutation(count) for _ in range(-(-wanted // count))])[:wanted]
-        return Draw(Gather(Transitions(*(column[order] for column in steps))), frames=table)
+        plan = Transitions(
+            frames=ids.reshape(count, -1)[order],
+            action=steps["action"].ravel()[order],
+            reward=self._returns(steps).ravel()[order],
+            discount=np.zeros(wanted, np.float32),
+            terminal=np.ones(wanted, np.bool_),
+            truncated=np.zeros(wanted, np.bool_),
+        )
+        return Draw(Gather(plan), lambda: jax.tree_util.Partial(operator.getitem, frames))
 
-    def take_losses(self, draw: Draw, losses: Sequence[jax.Array | Array]) -> None:
-        """Does nothing, since the order of a rollout's steps does not depend on the losses."""
+    def _frames(self) -> tuple[Array, Array]:
+        """Returns each of the rollout's frames once, so that less is sent to an accelerator.
 
-    def _read(self) -> tuple[_Table, Transitions]:
-        agent, spec, ticks, stack = self._agent, self._spec, self.ticks, self._spec.stack_size
-        shape = (self.size, self.num_envs)
+        It also returns the indices of each state's frames among them, as (ticks, emulators, stack_size).
+        """
+        spec, stack = self._spec, self._spec.stack_size
         # Frame 0 stands for the blank ones before an episode, so the table's size does not depend on the episodes.
-        frames = np.zeros(
-            (1 + self.num_envs * (self.size + stack - 1), *spec.observation_shape), spec.observation_dtype
-        )
-        ids, used = np.empty((*shape, stack), np.uint32), 1
-        actions, rewards, ends = (
-            np.empty(shape, np.int32),
-            np.empty(shape, np.float32),
-            np.empty(shape, np.bool_),
-        )
-        values = self._next_values.copy()
-        for emulator, episode, steps, its_ticks, lost_life in self.pieces(ticks):
-            place = its_ticks - ticks.start, emulator
+        room = 1 + self.num_envs * (self.size + stack - 1)
+        frames = np.zeros((room, *spec.observation_shape), spec.observation_dtype)
+        ids, used = np.empty((self.size, self.num_envs, stack), np.uint32), 1
+        for emulator, episode, steps, rows in self.pieces(self.ticks):
             blank = max(0, stack - 1 - steps.start)
             count = len(steps) + stack - 1 - blank
             frames[used : used + count] = episode.rows(steps.start + blank, count)
-            rows = np.concatenate([np.zeros(blank, np.int64), used + np.arange(count)])
-            ids[place], used = np.lib.stride_tricks.sliding_window_view(rows, stack), used + count
-            actions[place] = episode.actions[steps.start : steps.stop]
-            rewards[place] = episode.rewards[steps.start : steps.stop]
-            ends[place] = lost_life
-            if episode.ended and steps.stop == episode.length:
-                last = place[0][-1], emulator
-                # The agent never acted in an episode's final state, so its value is not known yet.
-                goes_on = episode.truncated and agent.bootstrap_on_timeout
-                values[last] = self._value_of(episode.rows(episode.length, stack)[None])[0] if goes_on else 0
-                ends[last] = True
-            values[place[0][lost_life], emulator] = 0
-        returns = lambda_returns(rewards, values, ends, agent.gamma, agent.q_lambda).ravel()
-        unused = np.zeros_like(returns), np.ones(len(returns), np.bool_), np.zeros(len(returns), np.bool_)
-        return _Table(frames), Transitions(ids.reshape(-1, stack), actions.ravel(), returns, *unused)
+            own = np.concatenate([np.zeros(blank, np.int64), used + np.arange(count)])
+            ids[rows, emulator] = np.lib.stride_tricks.sliding_window_view(own, stack)
+            used += count
+        return frames, ids
+
+    def _returns(self, steps: Array) -> Array:
+        agent, ends = self._agent, steps["ending"] != GOES_ON
+        values = np.where(ends, 0, self._next_values)
+        if agent.bootstrap_on_timeout:
+            # The agent never acted in an episode's final state, so its value is not known yet.
+            cut_off = np.flatnonzero(steps["ending"] == TRUNCATED)
+            episodes, _ = self.find(self.ticks.start * self.num_envs + cut_off)
+            for place, episode in zip(cut_off, episodes, strict=True):
+                final_state = episode.rows(episode.length, self._spec.stack_size)
+                values.flat[place] = self._value_of(final_state[None])[0]
+        return lambda_returns(steps["reward"], values, ends, agent.gamma, agent.q_lambda)
 
     def arrays(self) -> dict[str, Array]:
         return {**super().arrays(), "replay/next_values": self._next_values}
 
-    def restore(self, checkpoint: Checkpoint, playing: Sequence[EpisodeLog], tick: int) -> None:
-        super().restore(checkpoint, playing, tick)
+    def restore(self, checkpoint: Checkpoint, playing: Sequence[EpisodeLog]) -> None:
+        super().restore(checkpoint, playing)
         self._next_values[:] = checkpoint.saved.arrays["replay/next_values"]
         if any(dropped_steps(checkpoint, playing)):
-            self._oldest = tick  # The saved values belong to steps that were dropped, so skip this rollout.
+            self._oldest = self.tick  # The saved values are of steps that were dropped, so skip this rollout.

@@ -2,69 +2,102 @@
 
 from collections.abc import Sequence
 
-import jax
 import numpy as np
 
 from batch_rl.agents.settings import Agent
 from batch_rl.console.output import say
 from batch_rl.frames.tiles import NoRoom
-from batch_rl.replay._device_window import DeviceWindow
-from batch_rl.replay.device import streaming_note
+from batch_rl.replay.device import DeviceWindow, streaming_note
 from batch_rl.replay.source import Draw
 from batch_rl.replay.window import Window
 from batch_rl.sampling.gather import Gather
-from batch_rl.sampling.plan import consecutive, plan_transitions
+from batch_rl.sampling.plan import STEP, consecutive, plan_transitions
 from batch_rl.sampling.stores import fetch_from_episodes
-from batch_rl.storage.manifest import EnvironmentSpec
 from batch_rl.system.arrays import Array
+from batch_rl.system.signals import StopFlag
 
 
 class UniformReplay(Window):
-    """A batch source that samples uniformly from the newest `replay_capacity` steps."""
+    """A batch source that samples uniformly from the newest `replay_capacity` steps.
 
-    def __init__(self, agent: Agent, num_envs: int):
+    Its batches leave room for `Agent.offline_rows`. `planned_steps` says how much room to make on the device at first.
+    """
+
+    def __init__(self, agent: Agent, num_envs: int, planned_steps: int = 0):
         super().__init__(num_envs, agent.replay_capacity // num_envs)
-        self._agent = agent
+        self._agent, self._batch_size = agent, agent.batch_size - agent.offline_rows
+        self._planned_steps = min(planned_steps, agent.replay_capacity)
+        self.ticks_per_round = agent.update_period / num_envs
         self._device: DeviceWindow | None = None
+        # The steps of the ticks in `_tabled`, as (ticks, num_envs) with rows to spare.
+        self._table, self._tabled = np.zeros((0, num_envs), STEP), range(0)
 
-    def keep_on_device(self, spec: EnvironmentSpec, planned_steps: int, budget: float) -> None:
-        """Makes later draws read their frames from a copy on the device, for as long as that fits in `budget` bytes."""
-        steps = min(planned_steps, self._agent.replay_capacity)
-        try:
-            self._device = DeviceWindow(self, spec, steps, budget)
-        except NoRoom as reason:
-            say(streaming_note(reason))
+    def load(self, device_bytes: float, stop: StopFlag) -> None:
+        """Makes later draws read their frames from a copy on the device, for as long as that fits."""
+        if device_bytes:
+            try:
+                self._device = DeviceWindow(
+                    self, self._episodes[0][0].spec, self._planned_steps, device_bytes
+                )
+            except NoRoom as reason:
+                say(streaming_note(reason))
+
+    def updates_due(self) -> Sequence[int]:
+        """After the warm-up, an update falls due every `update_period` steps."""
+        due = self._due_in(self.tick)
+        return due if due and self.span else ()
+
+    def updates_after(self, due: Sequence[int]) -> int:
+        return len(self._due_in((due[-1] + self._agent.update_period - 1) // self.num_envs))
+
+    def _due_in(self, tick: int) -> range:
+        period = self._agent.update_period
+        before = max(tick * self.num_envs, self._agent.min_replay_history)
+        return range((before // period + 1) * period, (tick + 1) * self.num_envs + 1, period)
 
     @property
     def span(self) -> range:
         """The ticks that can be sampled: those in the window whose n-step transitions have been played in full."""
-        ticks = self.ticks
-        return range(ticks.start, ticks.stop - self._agent.longest_horizon + 1)
+        return range(self.ticks.start, self.tick - self._agent.longest_horizon + 1)
 
     @property
     def horizon(self) -> int:
         """The n of the n-step returns that are drawn now."""
-        return self._agent.horizon_at(self.ticks.stop * self.num_envs)
+        return self._agent.horizon_at(self.steps)
 
     def draw(self, rng: np.random.Generator, batches: int) -> Draw:
-        span = self.span
-        flat = rng.integers(len(span) * self.num_envs, size=batches * self._agent.batch_size)
-        return self._draw_at(flat % self.num_envs, span.start + flat // self.num_envs)
+        span, width = self.span, self.num_envs
+        return self._draw_at(rng.integers(span.start * width, span.stop * width, batches * self._batch_size))
 
-    def take_losses(self, draw: Draw, losses: Sequence[jax.Array | Array]) -> None:
-        """Does nothing, since uniform sampling does not depend on the losses."""
-
-    def _draw_at(self, emulators: Array, ticks: Array) -> Draw:
-        horizon, gamma = self.horizon, self._agent.gamma
-        steps = self.read_steps(emulators, ticks, horizon)
+    def _draw_at(self, numbers: Array) -> Draw:
+        """Plans the transitions that begin at the steps with these numbers."""
+        horizon, gamma, width = self.horizon, self._agent.gamma, self.num_envs
+        if (
+            numbers.max() // width + horizon > self._tabled.stop
+        ):  # In a large window, few draws need new steps.
+            self._extend_table()
+        first = self._tabled.start
+        steps = self._table.take(
+            numbers[:, None] + np.arange(-first * width, (horizon - first) * width, width)
+        )
         if device := self._device:
             try:
-                device.catch_up(self)
-                plan = plan_transitions(steps, device.ids(emulators, ticks), horizon, gamma)
-                return Draw(Gather(plan), frames=device.ring)
+                device.catch_up(self, self._tabled.stop)
+                plan = plan_transitions(steps, device.ids(numbers), horizon, gamma)
+                return Draw(Gather(plan), device.ring.lookup)
             except NoRoom as reason:
                 self._device = None
                 say(streaming_note(reason))
-        episodes, firsts = self.find(emulators, ticks)
+        episodes, firsts = self.find(numbers)
         plan = plan_transitions(steps, consecutive(firsts, episodes[0].spec.stack_size), horizon, gamma)
         return Draw(Gather(plan, fetch_from_episodes(episodes, plan.frames)))
+
+    def _extend_table(self) -> None:
+        ticks, first, stop = self.ticks, self._tabled.start, self._tabled.stop
+        if ticks.stop - first > len(self._table):
+            kept = self._table[ticks.start - first : stop - first]
+            self._table, first = np.zeros((len(ticks) * 9 // 8 + 1, self.num_envs), STEP), ticks.start
+            self._table[: len(kept)] = kept
+        new = max(stop, ticks.start)
+        self.read_steps(new, self._table[new - first :])
+        self._tabled = range(first, ticks.stop)

@@ -1,18 +1,20 @@
-"""The *window*: the newest steps of each emulator, from which the online batch sources draw.
+"""The *window*: the newest steps of an online run, from which its batches are drawn.
 
-A window copies no frames. It points to the same compressed episodes that become shards, and sees them grow as
-they are played. A step is addressed by its emulator and its *tick*, which counts that emulator's steps from the
-start of the run. A window that is rebuilt from shards therefore samples exactly as the live one did.
+A window copies no frames. It points to the same compressed episodes that become shards, and sees them grow as they
+are played. A *tick* is one step of every emulator, and a step's *number* is `tick * num_envs + emulator`. Both count
+from the start of the run, so a window that is rebuilt from shards samples exactly as the live one did.
 """
 
+import abc
 import bisect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from batch_rl.replay.source import BatchSource
 from batch_rl.runs.checkpoints import Checkpoint
-from batch_rl.sampling.plan import STEP, TERMINAL, TRUNCATED
+from batch_rl.sampling.plan import TERMINAL, TRUNCATED
 from batch_rl.storage.episode import EpisodeLog
 from batch_rl.storage.shard import Shard, StoredEpisode
 from batch_rl.system.arrays import Array
@@ -26,24 +28,55 @@ class Piece(NamedTuple):
     emulator: int
     episode: Played
     steps: range  # The steps' indices in the episode.
-    ticks: Array  # The tick of each of those steps.
-    lost_life: Array  # Per step: whether the learner's return ends with it, though the game may go on.
+    rows: slice  # Their ticks, counted from the start of the range.
 
 
-class Window:
-    """The episodes that cover the last `size` ticks of each of `num_envs` emulators."""
+class Window(BatchSource, abc.ABC):
+    """Follows the play, and keeps the episodes that cover its last `size` ticks.
 
-    def __init__(self, num_envs: int, ticks: int):
-        self.num_envs, self.size = num_envs, ticks
+    Call `begin` or `restore`, and then `end_tick` after each tick. A subclass says when updates fall due, and draws.
+    """
+
+    ticks_per_round: float  # For how long the weights stay the same.
+
+    def __init__(self, num_envs: int, size: int):
+        self.num_envs, self.size = num_envs, size
+        self.tick = 0  # How many ticks have finished.
         self._episodes: list[list[Played]] = [[] for _ in range(num_envs)]
         self._first_ticks: list[list[int]] = [[] for _ in range(num_envs)]
-        # For each emulator, the ticks at which it lost a life.
-        self._lost_lives: list[list[int]] = [[] for _ in range(num_envs)]
+        self._lost_lives: list[int] = []  # The sorted numbers of the steps that end a return but not a game.
         self._oldest = 0  # The first tick that every emulator has.
-        # The steps of the ticks in `tabled`, as (ticks, num_envs) with rows to spare. Only `read_steps` needs them.
-        self._table, self.tabled = np.zeros((0, num_envs), STEP), range(0)
 
-    def add(self, emulator: int, episode: Played, first_tick: int) -> None:
+    @abc.abstractmethod
+    def updates_due(self) -> Sequence[int]:
+        """Returns, for each update that falls due in the tick under way, how many steps the run then has."""
+
+    @abc.abstractmethod
+    def updates_after(self, due: Sequence[int]) -> int:
+        """Returns how many batches of the round after `due` can be drawn ahead."""
+
+    @property
+    def steps(self) -> int:
+        return self.tick * self.num_envs
+
+    @property
+    def ticks(self) -> range:
+        return range(max(self._oldest, self.tick - self.size), self.tick)
+
+    def begin(self, episodes: Iterable[EpisodeLog]) -> None:
+        """Adds episodes that have yet to take a step."""
+        for episode in episodes:
+            self._add(episode.emulator, episode, self.tick)
+
+    def end_tick(self, lost_lives: Sequence[int] = (), begun: Iterable[EpisodeLog] = ()) -> None:
+        """Counts a tick, given the emulators whose return it ends with a lost life, in order, and the new episodes."""
+        if lost_lives:
+            self._lost_lives += [self.steps + emulator for emulator in lost_lives]
+            del self._lost_lives[: bisect.bisect_left(self._lost_lives, self.ticks.start * self.num_envs)]
+        self.tick += 1
+        self.begin(begun)
+
+    def _add(self, emulator: int, episode: Played, first_tick: int) -> None:
         """Adds an emulator's next episode, and lets go of those that have left the window."""
         episodes, first_ticks = self._episodes[emulator], self._first_ticks[emulator]
         episodes.append(episode)
@@ -52,77 +85,47 @@ class Window:
         del episodes[:expired], first_ticks[:expired]
         self._oldest = max(self._oldest, first_ticks[0])
 
-    def lose_life(self, emulator: int, tick: int) -> None:
-        """Marks the step at `tick` as terminal for the learner, though its episode goes on."""
-        ticks = self._lost_lives[emulator]
-        ticks.append(tick)
-        del ticks[: bisect.bisect_right(ticks, tick - self.size)]
-
-    @property
-    def ticks(self) -> range:
-        end = self._first_ticks[0][-1] + self._episodes[0][-1].length  # The emulators step together.
-        return range(max(self._oldest, end - self.size), end)
-
-    def find(self, emulators: Array, ticks: Array) -> tuple[list[Played], Array]:
-        """Returns the episode of the step at each of these emulators and ticks, and the step's index in it."""
+    def find(self, numbers: Array) -> tuple[list[Played], Array]:
+        """Returns the episode of each of these steps, and the step's index in it."""
         episodes, steps = [], []
-        for emulator, tick in zip(emulators.tolist(), ticks.tolist(), strict=True):
+        for number in numbers.tolist():
+            tick, emulator = divmod(number, self.num_envs)
             first_ticks = self._first_ticks[emulator]
-            number = bisect.bisect_right(first_ticks, tick) - 1
-            episodes.append(self._episodes[emulator][number])
-            steps.append(tick - first_ticks[number])
+            place = bisect.bisect_right(first_ticks, tick) - 1
+            episodes.append(self._episodes[emulator][place])
+            steps.append(tick - first_ticks[place])
         return episodes, np.array(steps)
-
-    def read_steps(self, emulators: Array, ticks: Array, count: int) -> Array:
-        """Returns `count` steps from each of these emulators and ticks on, as (B, count) of STEP."""
-        if ticks.max() + count > self.tabled.stop:  # In a large window, few draws need the newest steps.
-            self._extend_table()
-        first, width = self.tabled.start, self.num_envs
-        later = np.arange(-first * width, (count - first) * width, width)
-        return self._table.take((ticks * width + emulators)[:, None] + later)
-
-    def _extend_table(self) -> None:
-        ticks, first, stop = self.ticks, self.tabled.start, self.tabled.stop
-        if ticks.stop - first > len(self._table):
-            kept = self._table[ticks.start - first : stop - first]
-            self._table, first = np.zeros((len(ticks) * 9 // 8 + 1, self.num_envs), STEP), ticks.start
-            self._table[: len(kept)] = kept
-        actions, rewards, endings = self._table["action"], self._table["reward"], self._table["ending"]
-        for emulator, episode, steps, own_ticks, lost_life in self.pieces(
-            range(max(stop, ticks.start), ticks.stop)
-        ):
-            row = own_ticks.item(0) - first
-            place = slice(row, row + len(steps)), emulator
-            actions[place] = episode.actions[steps.start : steps.stop]
-            rewards[place] = episode.rewards[steps.start : steps.stop]
-            if episode.ended and steps.stop == episode.length:
-                endings[place][-1] = TRUNCATED if episode.truncated else TERMINAL
-            endings[place][lost_life] = TERMINAL
-        self.tabled = range(first, ticks.stop)
 
     def pieces(self, ticks: range) -> Iterator[Piece]:
         """Yields pieces of episodes that cover these ticks, one emulator after another and oldest first."""
-        for emulator, (episodes, first_ticks, lost) in enumerate(
-            zip(self._episodes, self._first_ticks, self._lost_lives, strict=True)
-        ):
+        for emulator, first_ticks in enumerate(self._first_ticks):
             first = bisect.bisect_right(first_ticks, ticks.start) - 1
-            for number in range(first, bisect.bisect_left(first_ticks, ticks.stop)):
-                episode, began = episodes[number], first_ticks[number]
+            for place in range(first, bisect.bisect_left(first_ticks, ticks.stop)):
+                episode, began = self._episodes[emulator][place], first_ticks[place]
                 start, stop = max(began, ticks.start), min(began + episode.length, ticks.stop)
-                lost_life = np.zeros(stop - start, np.bool_)
-                for tick in lost[bisect.bisect_left(lost, start) : bisect.bisect_left(lost, stop)]:
-                    lost_life[tick - start] = True
-                yield Piece(
-                    emulator, episode, range(start - began, stop - began), np.arange(start, stop), lost_life
-                )
+                rows = slice(start - ticks.start, stop - ticks.start)
+                yield Piece(emulator, episode, range(start - began, stop - began), rows)
+
+    def read_steps(self, first_tick: int, out: Array) -> None:
+        """Puts the steps from `first_tick` on in `out`, which is zeros of STEP, as (ticks, emulators)."""
+        actions, rewards, endings = out["action"], out["reward"], out["ending"]
+        for emulator, episode, steps, rows in self.pieces(range(first_tick, self.tick)):
+            actions[rows, emulator] = episode.actions[steps.start : steps.stop]
+            rewards[rows, emulator] = episode.rewards[steps.start : steps.stop]
+            if episode.ended and steps.stop == episode.length:
+                endings[rows.stop - 1, emulator] = TRUNCATED if episode.truncated else TERMINAL
+        first = first_tick * self.num_envs
+        for number in self._lost_lives[bisect.bisect_left(self._lost_lives, first) :]:
+            endings[divmod(number - first, self.num_envs)] = TERMINAL
 
     def arrays(self) -> dict[str, Array]:
         """Returns the arrays that a checkpoint must hold to restore this source. The steps are in the shards."""
-        lost = [(emulator, tick) for emulator, ticks in enumerate(self._lost_lives) for tick in ticks]
-        return {"replay/lost_lives": np.array(lost, np.int64)} if lost else {}
+        ticks, emulators = np.divmod(self._lost_lives, self.num_envs)
+        return {"replay/lost_lives": np.stack([emulators, ticks], axis=1)} if self._lost_lives else {}
 
-    def restore(self, checkpoint: Checkpoint, playing: Sequence[EpisodeLog], tick: int) -> None:
-        """Fills the window from the newest shards. `playing` has each emulator's episode as it is at `tick`."""
+    def restore(self, checkpoint: Checkpoint, playing: Sequence[EpisodeLog]) -> None:
+        """Fills the window from the newest shards. `playing` has each emulator's episode as the run resumes it."""
+        self.tick = tick = checkpoint.record.tick
         newest_first: list[list[tuple[Played, int]]] = [[(e, tick - e.length)] for e in playing]
 
         def lacks_steps(emulator: int) -> bool:
@@ -140,11 +143,11 @@ class Window:
                     found.append((stored, found[-1][1] - stored.length))
         for emulator, found in enumerate(newest_first):
             for episode, first_tick in reversed(found):
-                self.add(emulator, episode, first_tick)
+                self._add(emulator, episode, first_tick)
         dropped = dropped_steps(checkpoint, playing)
         for emulator, lost in checkpoint.saved.arrays.get("replay/lost_lives", ()):
-            if (moved := int(lost + dropped[emulator])) < tick:
-                self.lose_life(int(emulator), moved)
+            if (moved := lost + dropped[emulator]) < tick:
+                bisect.insort(self._lost_lives, int(moved * self.num_envs + emulator))
 
 
 def dropped_steps(checkpoint: Checkpoint, playing: Sequence[EpisodeLog]) -> list[int]:

@@ -6,19 +6,20 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
-from batch_rl.agents.policy import Policy, Weights
-from batch_rl.config.settings import Config, Runner
+from batch_rl.agents.policy import Weights
 from batch_rl.console.output import say
 from batch_rl.envs.pool import count_workers
-from batch_rl.play.evaluation import SAME_TRAJECTORY, Evaluation
+from batch_rl.play.evaluation import SAME_TRAJECTORY
 from batch_rl.play.randomness import Stream, random_stream
 from batch_rl.storage.metrics_file import Metrics
 from batch_rl.system.machine import usable_cores
 from batch_rl.system.signals import StopFlag
 from batch_rl.training._meter import Meter
+from batch_rl.training.trainer import Trainer
 
 
-def _has_cores_to_spare(runner: Runner, policy: Policy) -> bool:
+def _has_cores_to_spare(trainer: Trainer) -> bool:
+    runner, policy = trainer.config.runner, trainer.policy
     busy = 2 + count_workers(runner.num_workers, policy.spec, runner.num_envs, policy.compute.accelerator)
     return policy.compute.accelerator and usable_cores() >= busy + 2  # On a CPU, updates use every core.
 
@@ -31,24 +32,12 @@ class Evaluator:
     """Calls `report` with each iteration's record and its scores, in order and on the caller's thread."""
 
     def __init__(
-        self,
-        config: Config,
-        policy: Policy,
-        weights: Callable[[], Weights],
-        meter: Meter,
-        stop: StopFlag,
-        report: Callable[[Metrics, Metrics], None],
+        self, trainer: Trainer, meter: Meter, stop: StopFlag, report: Callable[[Metrics, Metrics], None]
     ):
-        self._policy, self._weights, self._meter, self._stop, self._report = (
-            policy,
-            weights,
-            meter,
-            stop,
-            report,
-        )
-        self._runner, self._evaluation = config.runner, Evaluation.of_run(config, policy.spec)
-        if (concurrent := config.runner.concurrent_evaluation) is None:
-            concurrent = _has_cores_to_spare(config.runner, policy)
+        self._trainer, self._meter, self._stop, self._report = trainer, meter, stop, report
+        self._runner = trainer.config.runner
+        if (concurrent := self._runner.concurrent_evaluation) is None:
+            concurrent = _has_cores_to_spare(trainer)
         self._background = ThreadPoolExecutor(1) if concurrent else None
         self._pending: tuple[Metrics, Future[Metrics]] | None = None
         self._warned = self._closed = False
@@ -58,10 +47,10 @@ class Evaluator:
         if not self._runner.evaluation_steps:
             self._report(record, {})
         elif self._background:
-            arguments = (record["iteration"], self._weights(), self._check_still_wanted)
+            arguments = (record["iteration"], self._trainer.weights(), self._check_still_wanted)
             self._pending = record, self._background.submit(self._play, *arguments)
         else:
-            scores = self._play(record["iteration"], self._weights(), self._meter.evaluating)
+            scores = self._play(record["iteration"], self._trainer.weights(), self._meter.evaluating)
             record["seconds_by_part"]["evaluating"] += scores["eval_seconds"]
             self._report(record, scores)
 
@@ -88,7 +77,7 @@ class Evaluator:
     def _play(self, iteration: int, weights: Weights, on_step: Callable[[int, int], None]) -> Metrics:
         rng = random_stream(self._runner.seed, Stream.EVALUATION, iteration)
         began = time.perf_counter()
-        scores = self._evaluation.play(self._policy, weights, rng, on_step)
+        scores = self._trainer.evaluation.play(self._trainer.policy, weights, rng, on_step)
         seconds = time.perf_counter() - began
         if scores.all_alike and not self._warned:
             self._warned = True

@@ -8,12 +8,11 @@ priorities take effect one round late. That lag is fixed, so results never depen
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-import jax
 import numpy as np
 
 from batch_rl.agents.compute import Compute
 from batch_rl.agents.learner import Learner
-from batch_rl.replay.source import BatchSource, Draw
+from batch_rl.replay.source import BatchSource, Draw, Losses
 from batch_rl.runs.metrics import learning_metrics
 from batch_rl.storage.metrics_file import Metrics
 from batch_rl.system.machine import usable_cores
@@ -35,7 +34,7 @@ class Rounds:
         self._overlap = Overlap(learner) if overlap else None
         self.acting_threads = self._overlap.acting_threads if self._overlap else None  # None means all cores.
         self._upcoming: Draw | None = None
-        self._unreported: tuple[Draw, Sequence[jax.Array]] | None = None
+        self._unreported: tuple[Draw, Losses] | None = None
         self._updates = 0
 
     def sample(self, rng: np.random.Generator, updates: int, next_updates: int) -> Draw:
@@ -58,7 +57,7 @@ class Rounds:
         if self._overlap and (prepared := self._overlap.take()):
             losses = [self._learner.apply(prepared, due[0])]
         else:
-            lookup = draw.frames.lookup() if draw.frames else None
+            lookup = draw.lookup() if draw.lookup else None
             losses = self._learner.learn(draw.gather.result(), due, draw.importance, lookup)
         self._unreported = draw, losses  # By the next round, the device has had time to compute them.
         self._updates += len(due)

@@ -118,18 +118,13 @@ def _run(
     with jax_environment():
         # Imported here, because `import batch_rl` must not load JAX.
         from batch_rl.config.load import load_config, shorthands
+        from batch_rl.runs.identity import run_folder
         from batch_rl.training.run import run_experiment
+        from batch_rl.training.trainer import RunPaths
 
         config = load_config(files, bindings, offline=offline, overrides=shorthands(**short))
-        return run_experiment(
-            config,
-            base_dir,
-            replay_dirs=replay_dirs,
-            init_checkpoint_dir=init_checkpoint_dir,
-            handle_signals=False,
-            on_iteration=on_iteration,
-            wandb=wandb,
-        )
+        paths = RunPaths(run_folder(base_dir), replay_dirs, init_checkpoint_dir)
+        return run_experiment(config, paths, handle_signals=False, on_iteration=on_iteration, wandb=wandb)
 
 
 def _texts(name: str, given: Any, example: str) -> list[str]:

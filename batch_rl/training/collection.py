@@ -14,6 +14,7 @@ from batch_rl.storage.discovery import PathLike
 from batch_rl.storage.layout import run_of
 from batch_rl.storage.manifest import is_in_colour
 from batch_rl.training.run import run_experiment
+from batch_rl.training.trainer import RunPaths
 from batch_rl.usercode.trust import ImportGuard
 
 
@@ -77,4 +78,4 @@ def collect(
     stale = ("OfflineData.", "Runner.seed ", "Environment.sticky_probability")
     lines = (line for line in saved.config_text.splitlines() if not line.startswith(stale))
     config = load_config(text="\n".join(lines), overrides=overrides, guard=guard)
-    run_experiment(config, destination, behaviour_policy=saved if path == saved.path else None)
+    run_experiment(config, RunPaths(folder, behaviour_policy=saved if path == saved.path else None))

@@ -24,14 +24,11 @@ def add_training_flags(parser: Parser, *, offline: bool) -> None:
 
 def train_from_flags(flags: argparse.Namespace, *, offline: bool) -> None:
     with loading_libraries():  # Here, since --help should not wait for JAX.
+        from batch_rl.runs.identity import run_folder
         from batch_rl.training.run import run_experiment
+        from batch_rl.training.trainer import RunPaths
 
-    run_experiment(
-        config_from_flags(flags, offline=offline),
-        flags.base_dir,
-        replay_dirs=flags.replay_dir,
-        init_checkpoint_dir=flags.init_checkpoint_dir,
-        dry_run=flags.dry_run,
-        trust=flags.trust,
-        wandb=flags.wandb,
-    )
+    config = config_from_flags(flags, offline=offline)
+    folder = run_folder(flags.base_dir) if flags.base_dir or not flags.dry_run else None
+    paths = RunPaths(folder, flags.replay_dir or (), flags.init_checkpoint_dir, flags.trust)
+    run_experiment(config, paths, dry_run=flags.dry_run, wandb=flags.wandb)

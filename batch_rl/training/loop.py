@@ -1,12 +1,9 @@
 """The outer loop of every run: resume, and then train, commit and evaluate each iteration."""
 
 import contextlib
-import time
-from collections.abc import Callable, Iterable, Sequence
-from typing import Protocol, cast
+from collections.abc import Callable
+from typing import cast
 
-from batch_rl.agents.policy import Policy, Weights
-from batch_rl.config.settings import Config
 from batch_rl.console.output import say
 from batch_rl.console.progress import ProgressBar
 from batch_rl.runs.checkpoints import Checkpoint, CheckpointRecord
@@ -15,64 +12,14 @@ from batch_rl.runs.placing import check_not_a_copy
 from batch_rl.runs.platform import changes, describe_platform
 from batch_rl.runs.policies import save_policy
 from batch_rl.runs.store import Store
-from batch_rl.storage.episode import EpisodeLog
 from batch_rl.storage.lock import RunLock
-from batch_rl.storage.manifest import Manifest
 from batch_rl.storage.metrics_file import Metrics
-from batch_rl.system.arrays import Array
 from batch_rl.system.signals import StopFlag
 from batch_rl.training._evaluator import Evaluator
 from batch_rl.training._meter import Meter
+from batch_rl.training.trainer import Trainer
 
 OnIteration = Callable[[Metrics], object]
-# Receives the steps taken in this iteration, and a recent return if there is one. It may raise to stop the run.
-OnStep = Callable[[int, float | None], None]
-
-
-class Stopwatch:
-    """Charges every moment of a loop to one of its parts, such as "acting"."""
-
-    def __init__(self, parts: Iterable[str]):
-        self.seconds = dict.fromkeys(parts, 0.0)
-        self._last = time.perf_counter()
-
-    def lap(self, part: str) -> None:
-        """Charges the time since the last lap to `part`."""
-        now = time.perf_counter()
-        self.seconds[part] += now - self._last
-        self._last = now
-
-
-class Trainer(Protocol):
-    """The part of a run that differs between online and offline training."""
-
-    config: Config
-    policy: Policy  # Evaluation plays in the environment of its `spec`.
-    manifest: Manifest  # The run's manifest before any iteration has finished.
-    plan: list[str]  # Lines that tell the user what the run will do.
-    notes: list[str]  # Anything else that the user should know before it starts.
-
-    @property
-    def parts(self) -> Sequence[str]:
-        """The names under which an iteration's time is reported. They include "logging" and "evaluating"."""
-
-    def start(self, checkpoint: Checkpoint | None, stop: StopFlag) -> None:
-        """Gets ready for the iteration after the checkpoint's, or for the first if there is none."""
-
-    def train(self, iteration: int, watch: Stopwatch, on_step: OnStep) -> Metrics:
-        """Trains one iteration. Its metrics include `train_steps`, `updates`, and the run's `steps` so far."""
-
-    def take_episodes(self) -> list[EpisodeLog]:
-        """Hands over the episodes that are the iteration's shard, or none if the run logs no steps."""
-
-    def checkpoint(self) -> tuple[int, dict[str, Array]]:
-        """Returns all that `start` needs to carry on from here: the tick that it has reached, and named arrays."""
-
-    def weights(self) -> Weights:
-        """Returns the acting weights, as a copy that later updates leave alone."""
-
-    def close(self) -> None:
-        """Ends the trainer's threads and processes."""
 
 
 class Loop:
@@ -99,21 +46,19 @@ class Loop:
             self._metrics = MetricsLog(store.folder, store.manifest.iterations, copies)
             stack.callback(self._metrics.close)
             self._meter = Meter(self._runner, stack.enter_context(ProgressBar()), self._lock, self._stop)
-            self._evaluator = Evaluator(
-                trainer.config, trainer.policy, trainer.weights, self._meter, self._stop, self._report
-            )
+            self._evaluator = Evaluator(trainer, self._meter, self._stop, self._report)
             stack.callback(self._evaluator.close)
             if store.manifest.iterations:
                 self._resume(checkpoint)
             del checkpoint  # It is a second copy of the weights.
             for iteration in store.todo:
-                watch = Stopwatch(trainer.parts)
+                trainer.watch.restart()
                 self._meter.begin(iteration)
-                record: Metrics = {"iteration": iteration, **trainer.train(iteration, watch, self._on_step)}
+                record: Metrics = {"iteration": iteration, **trainer.train(iteration, self._on_step)}
                 # A resume can repeat only the last evaluation, so the previous one must end before this commit.
                 self._evaluator.wait()
-                watch.lap("evaluating")
-                self._commit(record, watch)
+                trainer.watch.lap("evaluating")
+                self._commit(record)
                 if not self._metrics.has(iteration):  # An iteration that is played again has its line.
                     self._evaluator.submit(record)
             self._evaluator.wait()
@@ -148,9 +93,9 @@ class Loop:
         self._evaluator.poll()
         self._meter.training(steps, latest_return)
 
-    def _commit(self, record: Metrics, watch: Stopwatch) -> None:
+    def _commit(self, record: Metrics) -> None:
         """Writes the shard, the policy, the checkpoint, and last the manifest, which marks them as finished."""
-        iteration = record["iteration"]
+        iteration, watch = record["iteration"], self._trainer.watch
         self._lock.check()
         self._store.check_loss(record, self._metrics.records, self._platform)
         if episodes := self._trainer.take_episodes():

@@ -1,21 +1,17 @@
 """An online run: the agent plays, every step is logged, and the agent learns from its own log.
 
-A run is a series of iterations. `loop.py` calls `start` once. For each iteration it then calls `train`, saves what
-`take_episodes` and `checkpoint` give it, and evaluates `weights`. `offline.py` is this file without the playing.
+`loop.py` calls `train` for each iteration of the run. `offline.py` is this file without the playing.
 """
 
-from collections.abc import Iterator, Sequence
+import dataclasses
+from collections.abc import Iterator
 
 import numpy as np
 
 from batch_rl.agents.exploration import linear_epsilon
-from batch_rl.agents.learner import Learner
-from batch_rl.agents.policy import Policy, Weights
 from batch_rl.config.environment import online_environment
 from batch_rl.config.protocol import describe_protocol
 from batch_rl.config.settings import Config
-from batch_rl.config.settle import settle
-from batch_rl.config.unread import check_reads
 from batch_rl.console.output import say
 from batch_rl.console.wording import counted
 from batch_rl.envs.pool import Pool, count_workers
@@ -23,64 +19,58 @@ from batch_rl.play.driver import Driver
 from batch_rl.play.network_player import NetworkPlayer
 from batch_rl.play.randomness import RandomNumbers, Stream, random_numbers, random_stream, reset_seeds
 from batch_rl.play.recorder import Recorder, can_restore
-from batch_rl.replay.online import online_replay
+from batch_rl.replay.mixed import MixedReplay
+from batch_rl.replay.prioritized import PrioritizedReplay
+from batch_rl.replay.rollouts import Rollouts
+from batch_rl.replay.selection import SelectedData
+from batch_rl.replay.uniform import UniformReplay
+from batch_rl.replay.window import Window
 from batch_rl.runs.checkpoints import Checkpoint
-from batch_rl.runs.identity import finished_so_far
-from batch_rl.runs.saved import named_arrays
-from batch_rl.storage.discovery import PathLike
 from batch_rl.storage.episode import EpisodeLog
-from batch_rl.storage.layout import RunFolder
-from batch_rl.storage.manifest import Manifest
+from batch_rl.storage.manifest import EnvironmentSpec
 from batch_rl.storage.metrics_file import Metrics
 from batch_rl.system.arrays import Array
 from batch_rl.system.signals import StopFlag
 from batch_rl.training._overlap import can_overlap
 from batch_rl.training._rounds import Rounds
-from batch_rl.training.loop import OnStep, Stopwatch
-from batch_rl.training.parents import Parents
+from batch_rl.training.parents import data_to_mix_in
+from batch_rl.training.trainer import OnStep, RunPaths, Trainer
 
 
-class PlayingTrainer:
+class PlayingTrainer(Trainer):
     """The half of an online run that plays the game and writes the data, whether or not anything learns."""
 
     parts = ("emulating", "acting", "sampling", "learning", "logging", "evaluating")
 
-    def __init__(self, config: Config, policy: Policy, inherits_weights: bool = False):
-        self.config, self.policy = config, policy
-        runner, spec = config.runner, policy.spec
-        self._workers = count_workers(runner.num_workers, spec, runner.num_envs, policy.compute.accelerator)
-        self._player, self._recorder = NetworkPlayer(policy), Recorder(spec)
-        self._pool: Pool | None = None
-        self.manifest = Manifest(
-            environment=policy.spec,
-            agent=config.agent.name,
-            seed=runner.seed,
-            num_envs=runner.num_envs,
-            protocol=describe_protocol(config, spec, inherits_weights),
-            settings=config.bindings,
-            planned_iterations=runner.num_iterations,
+    def __init__(
+        self, config: Config, paths: RunPaths, spec: EnvironmentSpec, data: SelectedData | None = None
+    ):
+        super().__init__(config, paths, spec, data)
+        runner = self.config.runner
+        self._workers = count_workers(
+            runner.num_workers, spec, runner.num_envs, self.policy.compute.accelerator
         )
-        self.plan = [
-            f"Plan: {counted(runner.num_iterations, 'iteration')} of {runner.training_steps:,} steps, "
-            f"on {counted(runner.num_envs, 'emulator')}"
-        ]
+        self._player, self._recorder = NetworkPlayer(self.policy), Recorder(spec)
+        protocol = describe_protocol(self.config, spec, self._first is not None)
+        self.manifest = dataclasses.replace(self.manifest, num_envs=runner.num_envs, protocol=protocol)
         if spec.kind == "atari":
-            self.plan.append(f"This is {self.manifest.protocol}")
+            self.plan.insert(0, f"This is {protocol}")
+        length = f"{counted(runner.num_iterations, 'iteration')} of {runner.training_steps:,} steps"
+        self.plan.insert(0, f"Plan: {length}, on {counted(runner.num_envs, 'emulator')}")
 
-    def start(self, checkpoint: Checkpoint | None, stop: StopFlag) -> None:
+    def _start_emulators(self, checkpoint: Checkpoint | None, stop: StopFlag) -> None:
         """Starts the emulators, where the checkpoint left them if there is one."""
         runner, spec = self.config.runner, self.policy.spec
-        self._pool = Pool(spec, runner.num_envs, self._workers)
-        self._driver = Driver(self._pool, self._player, self._recorder)
+        pool = self._resources.enter_context(Pool(spec, runner.num_envs, self._workers))
+        self._driver = Driver(pool, self._player, self._recorder, self.watch.lap)
         if checkpoint:
             saved_ale = checkpoint.record.platform.versions["ale-py"]
             if can_restore(spec, saved_ale):
                 self._recorder.restore(self._driver, checkpoint.saved.arrays, stop)
                 return
             say(f"Note: The unfinished episodes were begun by ale-py {saved_ale}, and are dropped.")
-        self._driver.reset(
-            reset_seeds(random_stream(runner.seed, Stream.FIRST_EPISODES).random(runner.num_envs))
-        )
+        rng = random_stream(runner.seed, Stream.FIRST_EPISODES)
+        self._driver.reset(reset_seeds(rng.random(runner.num_envs)))
 
     def _randomness(self, iteration: int) -> Iterator[RandomNumbers]:
         runner = self.config.runner
@@ -94,68 +84,60 @@ class PlayingTrainer:
     def take_episodes(self) -> list[EpisodeLog]:
         return self._recorder.take_finished()
 
-    def close(self) -> None:
-        if self._pool:
-            self._pool.close()
-
 
 class OnlineTrainer(PlayingTrainer):
-    def __init__(
-        self,
-        config: Config,
-        replay_dirs: Sequence[PathLike] | None = None,
-        folder: RunFolder | None = None,
-        init_checkpoint_dir: PathLike | None = None,
-    ):
-        """Builds and checks the agent. Starts no emulator and writes nothing."""
-        spec, begun = online_environment(config), finished_so_far(folder) if folder else None
-        config = settle(config, spec, begun, inherits=bool(init_checkpoint_dir))
-        runner, agent = config.runner, config.agent
-        compute = runner.compute()
-        self.policy = Policy(agent, spec, compute)
-        self._learner = Learner(agent, config.optimizer, self.policy, runner.seed)
-        notes = self._learner.check()
-        config = check_reads(config, spec)
-        self._parents = parents = Parents(config, self.policy, begun, init_checkpoint_dir)
-        selected = parents.take_data(replay_dirs, folder)
-        data = selected.data if selected else None
-        self.notes = [*notes, *parents.notes]
-        greedy = (
-            agent.epsilon_schedule == "constant" and not agent.epsilon_train and self.policy.explores_plainly
-        )
-        if greedy and not self.policy.is_random:
+    def __init__(self, config: Config, paths: RunPaths):
+        spec = online_environment(config)
+        data = data_to_mix_in(config, spec, paths.replay_dirs, paths.folder)
+        super().__init__(config, paths, spec, data)
+        agent, policy, num_envs = self.config.agent, self.policy, self.config.runner.num_envs
+        self.plan += data.lines if data else []
+        greedy = agent.epsilon_schedule == "constant" and not agent.epsilon_train
+        if greedy and policy.explores_plainly and not policy.is_random:
             self.notes.append(
                 "Epsilon is 0 from the first step and the network has no noise, so nothing explores."
             )
-        super().__init__(config, self.policy, parents.first_weights is not None)
-        self.manifest = parents.recorded_in(self.manifest, selected)
-        self.plan += parents.plan
-        self._replay = replay = online_replay(agent, runner.num_envs, spec, data, self._value_of)
-        overlap = can_overlap(agent, runner.num_envs, compute)
-        self._rounds = Rounds(self._learner, replay.source, compute, 1 + self._workers, overlap)
-        self._player.threads, self._player.see_values = self._rounds.acting_threads, replay.see_values
-        self._player.training = True
+        self._build_replay(data)
+        overlap = can_overlap(agent, num_envs, policy.compute)
+        self._rounds = Rounds(self._learner, self.source, policy.compute, 1 + self._workers, overlap)
+        self._resources.callback(self._rounds.close)
+        self._player.training, self._player.threads = True, self._rounds.acting_threads
         # A memo lets the CPU kernels reuse work from the last tick. It pays only if the weights stay the same for
         # several ticks, and with many emulators it needs at least four.
-        if not (replay.ticks_per_round >= 4 or (replay.ticks_per_round > 1 and runner.num_envs < 4)):
+        ticks = self._replay.ticks_per_round
+        if not (ticks >= 4 or (ticks > 1 and num_envs < 4)):
             self._player.memo = None
 
-    def start(self, checkpoint: Checkpoint | None, stop: StopFlag) -> None:
-        """Starts afresh, or exactly where the checkpoint's iteration ended."""
-        super().start(checkpoint, stop)
-        if checkpoint:
-            self._learner.state = checkpoint.saved.tree("learner", self._learner.state_shapes())
-        else:
-            self._learner.initialise(self._parents.weights())
-        self._replay.start(checkpoint, list(self._recorder.playing.values()))
-        self._replay.load(self.config, self.policy, stop)
+    def _build_replay(self, data: SelectedData | None) -> None:
+        """Builds the replay that `Agent.replay_scheme` names, and the source that mixes it with any fixed data."""
+        runner, agent, spec = self.config.runner, self.config.agent, self.policy.spec
+        self._replay: Window
+        if agent.uses_rollouts:
+            self.source = self._replay = rollouts = Rollouts(agent, spec, runner.num_envs, self._value_of)
+            self._player.see_values = rollouts.see_values
+            return
+        scheme = PrioritizedReplay if agent.replay_scheme == "prioritized" else UniformReplay
+        unfinished = runner.num_envs * (spec.max_episode_steps or 0)
+        self._replay = own = scheme(
+            agent, runner.num_envs, runner.num_iterations * runner.training_steps + unfinished
+        )
+        self.source = MixedReplay(agent, data.data, self.config.data.preload, own) if data else own
 
-    def train(self, iteration: int, watch: Stopwatch, on_step: OnStep) -> Metrics:
+    def start(self, checkpoint: Checkpoint | None, stop: StopFlag) -> None:
+        self._start_emulators(checkpoint, stop)
+        playing = list(self._recorder.playing.values())
+        if checkpoint:
+            self._replay.restore(checkpoint, playing)
+        else:
+            self._replay.begin(playing)
+        super().start(checkpoint, stop)
+
+    def train(self, iteration: int, on_step: OnStep) -> Metrics:
         """Plays and learns until enough episodes have ended to fill a shard. The others go into a later one.
 
         One pass of the loop is one tick, in which every emulator takes one step.
         """
-        runner, agent = self.config.runner, self.config.agent
+        runner, agent, watch = self.config.runner, self.config.agent, self.watch
         driver, recorder, replay, rounds = self._driver, self._recorder, self._replay, self._rounds
         randomness, rng = self._randomness(iteration), random_stream(runner.seed, Stream.SAMPLING, iteration)
         # Each tick without an update gathers this many transitions, so the next batch is ready when it is due.
@@ -164,7 +146,7 @@ class OnlineTrainer(PlayingTrainer):
         while recorder.finished_steps < runner.training_steps:
             # Act: the network chooses an action for each emulator, and the emulators begin their step.
             self._player.weights, self._player.epsilon = self._learner.weights, self._epsilon()
-            driver.act(next(randomness), watch.lap)
+            driver.act(next(randomness))
 
             # Learn meanwhile, if any updates fall due.
             if due := replay.updates_due():
@@ -177,7 +159,7 @@ class OnlineTrainer(PlayingTrainer):
                 watch.lap("sampling")
 
             # Log: the recorder adds the step to its episode, which both the replay and the next shard read.
-            ended = driver.receive(watch.lap)
+            ended = driver.receive()
             replay.end_tick(self._lost_lives(), [recorder.playing[emulator] for emulator in ended])
             on_step(replay.steps - steps_before, recorder.recent_return)
             watch.lap("logging")
@@ -203,16 +185,5 @@ class OnlineTrainer(PlayingTrainer):
         return self.policy.preferences(self._learner.weights, states).max(axis=1)
 
     def checkpoint(self) -> tuple[int, dict[str, Array]]:
-        arrays = {
-            **named_arrays("learner", self._learner.state),
-            **self._replay.window.arrays(),
-            **self._recorder.arrays(),
-        }
-        return self._replay.tick, arrays
-
-    def weights(self) -> Weights:
-        return self._learner.snapshot()
-
-    def close(self) -> None:
-        self._rounds.close()
-        super().close()
+        _, arrays = super().checkpoint()
+        return self._replay.tick, arrays | self._replay.arrays() | self._recorder.arrays()

@@ -9,17 +9,13 @@ from batch_rl.config.settings import ATARI_OPTIONS, Config
 from batch_rl.config.unread import refuse_unread
 from batch_rl.console.output import say
 from batch_rl.console.wording import counted, on_or_off
-from batch_rl.dataset.reader import read_runs
-from batch_rl.envs.gym import atari_note, gym_modules
-from batch_rl.errors import UserError
+from batch_rl.envs.gym import atari_note
 from batch_rl.play.collect import remark_on_time_outs
-from batch_rl.runs.identity import existing_run, run_folder
+from batch_rl.runs.identity import existing_run
 from batch_rl.runs.placing import check_placing
 from batch_rl.runs.platform import describe_platform
-from batch_rl.runs.policies import SavedPolicy
 from batch_rl.runs.store import Store, plan_resume
 from batch_rl.runs.wandb_log import WandbLog, import_wandb
-from batch_rl.storage.discovery import PathLike, named_folder
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.lock import RunLock
 from batch_rl.storage.manifest import Manifest
@@ -27,61 +23,46 @@ from batch_rl.storage.metrics_file import Metrics
 from batch_rl.system.gpus import find_gpus
 from batch_rl.system.signals import StopFlag, stop_on_signals
 from batch_rl.training.frozen import FrozenTrainer
-from batch_rl.training.loop import Loop, OnIteration, Trainer
+from batch_rl.training.loop import Loop, OnIteration
 from batch_rl.training.offline import OfflineTrainer
 from batch_rl.training.online import OnlineTrainer
-from batch_rl.usercode.trust import ImportGuard
+from batch_rl.training.trainer import RunPaths, Trainer
 
 
-def build_trainer(
-    config: Config,
-    replay_dirs: Sequence[PathLike] | None = None,
-    folder: RunFolder | None = None,
-    init_checkpoint_dir: PathLike | None = None,
-    behaviour_policy: SavedPolicy | None = None,
-) -> Trainer:
+def build_trainer(config: Config, paths: RunPaths) -> Trainer:
     """Builds the trainer that a config asks for: offline, online, or one that plays without learning."""
     if config.offline:
-        return OfflineTrainer(config, replay_dirs or (), folder, init_checkpoint_dir)
-    if config.agent.network and not config.runner.behaviour_policy:
-        return OnlineTrainer(config, replay_dirs, folder, init_checkpoint_dir)
-    if replay_dirs or init_checkpoint_dir:
-        raise UserError(
-            "Nothing learns in this run, so it has no use for --replay_dir or --init_checkpoint_dir."
-        )
-    return FrozenTrainer(config, folder, behaviour_policy)
+        return OfflineTrainer(config, paths)
+    learns = config.agent.network and not config.runner.behaviour_policy
+    return OnlineTrainer(config, paths) if learns else FrozenTrainer(config, paths)
 
 
 def run_experiment(
     config: Config,
-    base_dir: PathLike | None,
+    paths: RunPaths,
     *,
-    replay_dirs: Sequence[PathLike] | None = None,
-    init_checkpoint_dir: PathLike | None = None,
-    behaviour_policy: SavedPolicy | None = None,
     dry_run: bool = False,
-    trust: bool = False,
     handle_signals: bool = True,
     on_iteration: OnIteration | None = None,
     wandb: bool | str = False,
 ) -> list[Metrics]:
-    """Runs the iterations that `base_dir` lacks. Returns the metrics of the whole run, earlier iterations too.
+    """Runs the iterations that the run's folder lacks. Returns the metrics of the whole run, earlier iterations too.
 
     A dry run only checks and prints the experiment. If `handle_signals` is False, no signal handlers are installed.
     `wandb` is the Weights & Biases project to copy the metrics to, or True for the default one.
-    `behaviour_policy` is the one that the config names, if the caller has already loaded it.
     """
     if wandb:
         import_wandb(wandb)
-    folder = run_folder(base_dir) if base_dir or not dry_run else None
-    played = replay_dirs if config.offline and config.runner.evaluation_steps else None
-    with config.activated(), environment_code(played, trust), contextlib.ExitStack() as stack:
-        trainer = build_trainer(config, replay_dirs, folder, init_checkpoint_dir, behaviour_policy)
+    folder = paths.folder
+    with config.activated(), contextlib.ExitStack() as stack:
+        if config.offline and config.runner.evaluation_steps:
+            stack.enter_context(paths.environment_code())
+        trainer = build_trainer(config, paths)
         refuse_unread(trainer.config)
         # Before the lock, so that a refusal writes nothing.
         found = existing_run(folder, trainer.manifest, config.own_defaults) if folder else None
         if folder and not found:
-            check_placing(folder, trainer.config, trainer.manifest, behaviour_policy)
+            check_placing(folder, trainer.config, trainer.manifest, paths.behaviour_policy)
         print_header(trainer, [f"Output folder: {folder.root if folder else 'none yet'}", *trainer.plan])
         if dry_run or not folder:
             if folder and found:
@@ -99,9 +80,9 @@ def run_experiment(
                 records = Loop(trainer, store, lock, stop, on_iteration).run()
             if not store.fills_a_gap:
                 break
-            trainer = build_trainer(config, replay_dirs, folder, init_checkpoint_dir, behaviour_policy)
+            trainer = build_trainer(config, paths)
     say(f"Finished {counted(store.manifest.iterations, 'iteration')} in {folder.root}")
-    if isinstance(trainer, FrozenTrainer):
+    if not trainer.learns:
         remark_on_time_outs(folder, store.manifest, "A larger epsilon lets it make that move by chance.")
     return records
 
@@ -126,21 +107,6 @@ def _also_to_wandb(
         log.close(finished=finished)
 
 
-def environment_code(
-    replay_dirs: Sequence[PathLike] | None, trust: bool
-) -> contextlib.AbstractContextManager[None]:
-    """Returns a context that imports the modules which the data's Gymnasium environment needs.
-
-    An offline run needs them because it is evaluated in that environment. Code that lies inside the data's own
-    folders runs only with `trust`.
-    """
-    runs = read_runs(replay_dirs) if replay_dirs else []
-    folders = [*map(named_folder, replay_dirs or ()), *(folder.root for folder, _ in runs)]
-    return ImportGuard(folders, trust).importing(
-        name for _, m in runs[:1] for name in gym_modules(m.environment)
-    )
-
-
 def print_header(trainer: Trainer, details: Sequence[str]) -> None:
     config, spec, compute = trainer.config, trainer.policy.spec, trainer.policy.compute
     platform = describe_platform(compute, {})
@@ -148,6 +114,7 @@ def print_header(trainer: Trainer, details: Sequence[str]) -> None:
     unused_gpu = find_gpus().note if jax.default_backend() == "cpu" else None
     values = {name: getattr(config.environment, name) for name in ATARI_OPTIONS}
     options = [f"{name} {value}" for name, value in values.items() if value is not None]
+    notes = [*trainer.notes, atari_note(spec), unused_gpu, compute.note, *config.notes]
     lines = [
         f"Game: {spec.game}   Sticky actions: {on_or_off(spec.sticky_probability)}   "
         f"Agent: {config.agent.name}   Seed: {config.runner.seed}"
@@ -155,10 +122,6 @@ def print_header(trainer: Trainer, details: Sequence[str]) -> None:
         f"Options: {', '.join(options)}" if options else "",
         f"Device: {platform.device} ({cores})   Compute path: {platform.compute_path}",
         *details,
-        *(
-            f"Note: {note}"
-            for note in (*trainer.notes, atari_note(spec), unused_gpu, compute.note, *config.notes)
-            if note
-        ),
+        *(f"Note: {note}" for note in notes if note),
     ]
     say("\n".join(filter(None, lines)))

@@ -28,11 +28,7 @@ look_up = jax.jit(lambda lookup, ids: lookup(ids))
 
 def with_frames(draw):
     batch = draw.gather.result()
-    return (
-        batch._replace(frames=np.asarray(look_up(draw.frames.lookup(), batch.frames)))
-        if draw.frames
-        else batch
-    )
+    return batch._replace(frames=np.asarray(look_up(draw.lookup(), batch.frames))) if draw.lookup else batch
 
 
 def sprite(rng):
@@ -48,17 +44,18 @@ def noise(rng):
 def compare(kind, agent, emulators, ticks, *, budget=1e9, frame=sprite, draw_chance=0.3):
     """Plays into two replays, one of them on the device. Returns, per draw, whether it was made there."""
     rng, replays, playing = np.random.default_rng(0), [kind(agent, emulators) for _ in range(2)], {}
-    replays[1].keep_on_device(SPEC, 1, budget)
     where, waiting = [], None
     for tick in range(ticks):
         for e in range(emulators):
             if e not in playing or playing[e].ended:
-                playing[e] = EpisodeLog(SPEC, frame(rng))
+                playing[e] = EpisodeLog(SPEC, frame(rng), emulator=e)
                 for replay in replays:
-                    replay.add(e, playing[e], tick)
+                    replay.begin([playing[e]])
+        if not tick:
+            replays[1].load(budget, StopFlag())
         if tick and replays[0].span and rng.random() < draw_chance:
             draws = [replay.draw(np.random.default_rng(tick), 2) for replay in replays]
-            where.append(bool(draws[1].frames))
+            where.append(bool(draws[1].lookup))
             # As in training, a draw is used only after the next one has been made.
             if waiting:
                 np.testing.assert_equal(*map(with_frames, waiting))
@@ -72,9 +69,9 @@ def compare(kind, agent, emulators, ticks, *, budget=1e9, frame=sprite, draw_cha
             episode.add_step(
                 int(rng.integers(9)), rng.normal(), frame(rng), ended=end < 0.06, truncated=end < 0.02
             )
-        if rng.random() < 0.2:
-            for replay in replays:
-                replay.lose_life(tick % emulators, tick)
+        lost_lives = [tick % emulators] if rng.random() < 0.2 else []
+        for replay in replays:
+            replay.end_tick(lost_lives)
     return where
 
 
@@ -130,9 +127,9 @@ def test_offline_batches_are_the_hosts(full_size_run, subset, horizon):
     agent = Agent(update_horizon=horizon, batch_size=500)
     data = take_subset(open_dataset(full_size_run), subset, 0, check_names=False)
     replays = [FixedReplay(agent, data) for _ in range(2)]
-    replays[1].load(False, 1e9, StopFlag())
+    replays[1].load(1e9, StopFlag())
     draws = [replay.draw(np.random.default_rng(0), 2) for replay in replays]
-    assert draws[1].frames and draws[1].gather.result().frames.ndim == 2
+    assert draws[1].lookup and draws[1].gather.result().frames.ndim == 2
     np.testing.assert_equal(*map(with_frames, draws))
 
 
@@ -141,8 +138,8 @@ def test_offline_batches_are_the_hosts(full_size_run, subset, horizon):
 )
 def test_offline_data_that_cannot_go_to_the_device_is_streamed_with_a_note(run, reason, request, capsys):
     replay = FixedReplay(Agent(), open_dataset(request.getfixturevalue(run)))
-    replay.load(False, 1000, StopFlag())
-    assert reason in capsys.readouterr().out and not replay.draw(np.random.default_rng(0), 1).frames
+    replay.load(1000, StopFlag())
+    assert reason in capsys.readouterr().out and not replay.draw(np.random.default_rng(0), 1).lookup
 
 
 @pytest.mark.parametrize(

@@ -13,25 +13,25 @@ def play(source, ticks, endings):
     """Emulator e's frame at tick t is [e + 1, t + 1]. In each six ticks, rewards run 1 to 6 and values 0 to 50."""
     playing = {}
     for tick in range(ticks + 1):
-        source.see_values(tick, np.full(source.num_envs, 10.0 * ((tick - 1) % 6 + 1)))
+        source.see_values(np.full(source.num_envs, 10.0 * ((tick - 1) % 6 + 1)))
         for e in range(source.num_envs):
             if e not in playing or playing[e].ended:
-                playing[e] = EpisodeLog(SPEC, np.int16([e + 1, tick + 1]))
-                source.add(e, playing[e], tick)
+                playing[e] = EpisodeLog(SPEC, np.int16([e + 1, tick + 1]), emulator=e)
+                source.begin([playing[e]])
             if tick < ticks:
                 ending = endings.get((e, tick), "")
                 ended, frame = "over" in ending or "limit" in ending, np.int16([e + 1, tick + 2])
                 playing[e].add_step(
                     100 * e + tick, tick % 6 + 1, frame, ended=ended, truncated="limit" in ending
                 )
-                if "life" in ending:
-                    source.lose_life(e, tick)
+        if tick < ticks:
+            source.end_tick([e for e in playing if "life" in endings.get((e, tick), "")])
 
 
 def drawn(source, batches):
     draw = source.draw(np.random.default_rng(0), batches)
     batch = draw.gather.result()
-    return batch._replace(frames=draw.frames.lookup()(batch.frames))
+    return batch._replace(frames=draw.lookup()(batch.frames))
 
 
 @pytest.mark.parametrize("first", [0, 12])

@@ -9,11 +9,10 @@ from scipy.stats import chisquare
 
 from batch_rl import custom_environment, open_dataset
 from batch_rl.agents.settings import Agent
-from batch_rl.replay._sum_tree import SumTree
 from batch_rl.replay.fixed import FixedReplay
-from batch_rl.replay.prioritized import PrioritizedReplay
+from batch_rl.replay.prioritized import PrioritizedReplay, SumTree
 from batch_rl.replay.uniform import UniformReplay
-from batch_rl.runs.checkpoints import Checkpoint
+from batch_rl.runs.checkpoints import Checkpoint, CheckpointRecord
 from batch_rl.runs.saved import Saved
 from batch_rl.storage.episode import EpisodeLog
 from batch_rl.storage.manifest import Manifest
@@ -21,15 +20,16 @@ from batch_rl.storage.manifest import Manifest
 SPEC = custom_environment("toy", (2,), 1000, observation_dtype=np.int16, stack_size=2)
 
 
-def fill(replay, periods, ticks):
+def fill(replay, periods, ticks, loses_a_life_at=None):
     """Emulator e ends an episode every periods[e] ticks. Its frame at tick t is [e, t], and its action t."""
     playing = {}
     for tick in range(ticks):
         for e, period in enumerate(periods):
             if tick % period == 0:
-                playing[e] = EpisodeLog(SPEC, np.int16([e, tick]))
-                replay.add(e, playing[e], tick)
+                playing[e] = EpisodeLog(SPEC, np.int16([e, tick]), emulator=e)
+                replay.begin([playing[e]])
             playing[e].add_step(tick, 1.0, np.int16([e, tick + 1]), ended=(tick + 1) % period == 0)
+        replay.end_tick([0] if tick == loses_a_life_at else [])
         yield tick
 
 
@@ -70,9 +70,7 @@ def test_the_horizon_halves_in_equal_times_until_it_is_the_last_one():
 
 def test_a_lost_life_ends_the_return_and_not_the_frames():
     replay = UniformReplay(Agent(update_horizon=3, gamma=0.5, batch_size=200), 1)
-    for tick in fill(replay, [100], 9):
-        if tick == 4:
-            replay.lose_life(0, tick)
+    list(fill(replay, [100], 9, loses_a_life_at=4))
     batch = replay.draw(np.random.default_rng(0), 1).gather.result()
     ticks, rows = np.unique(batch.action, return_index=True)
     assert ticks.tolist() == list(range(7))
@@ -109,14 +107,19 @@ def test_priorities_are_roots_of_losses_and_a_new_step_gets_the_highest():
 def test_a_restored_replay_gives_a_new_step_the_highest_priority_yet_seen():
     agent, episode = Agent(replay_capacity=8, batch_size=32), EpisodeLog(SPEC, np.int16([0, 0]))
     first, restored = PrioritizedReplay(agent, 1), PrioritizedReplay(agent, 1)
-    first.add(0, episode, 0)
+    first.begin([episode])
     for tick in range(2):
         episode.add_step(tick, 1.0, np.int16([0, tick + 1]))
+        first.end_tick()
     for losses in ([4, 81], [4, 9]):
         give_losses(first, first.draw(np.random.default_rng(0), 1), losses)
-    checkpoint = Checkpoint(None, Saved(None, first.arrays()), None, Manifest(environment=SPEC, agent="dqn"))
-    restored.restore(checkpoint, [episode], 2)
+    record = CheckpointRecord(platform=None, metrics={}, tick=2)
+    checkpoint = Checkpoint(
+        record, Saved(None, first.arrays()), None, Manifest(environment=SPEC, agent="dqn")
+    )
+    restored.restore(checkpoint, [episode])
     episode.add_step(2, 1.0, np.int16([0, 3]))
+    restored.end_tick()
     assert_drawn_in_proportion(restored, [2, 3, 9])
 
 
