@@ -72,8 +72,9 @@ def could_hold(given: PathLike, parent: FirstWeights | Player, first_path: PathL
     newest = _policy_at(named, None)
     run = (newest and named.is_dir() and newest.run) or RunFolder(named)
     kept = dict(numbered_files(run.checkpoints) + numbered_files(run.policies))
-    if kept and parent.iteration not in (None, *kept) and first.is_relative_to(named):
-        return True  # That run has gone on, and replaced the checkpoint.
+    replaced = parent.iteration in range(max(kept, default=0)) and parent.iteration not in kept
+    if replaced and first.is_relative_to(named):
+        return True  # They were in a checkpoint of that run, which has gone on.
     candidates = (_policy_at(named, iteration) for iteration in (parent.iteration, None, *kept))
     return any(saved and saved.checksum == parent.checksum for saved in candidates)
 

@@ -7,6 +7,7 @@ from helpers import (
     cli,
     metrics,
     train,
+    train_tiny,
 )
 
 from batch_rl import UserError, open_dataset
@@ -65,6 +66,13 @@ def test_an_environment_that_cannot_be_played_is_refused(tmp_path):
         train(tmp_path, "Environment.gym_id='Pendulum-v1'", config="cartpole.gin")
     with pytest.raises(UserError, match="only to Atari"):
         train(tmp_path, "--sticky_actions", config="cartpole.gin")
+
+
+@pytest.mark.parametrize("flags", [["--dry_run"], []])
+def test_too_many_no_ops_for_evaluation_are_refused_before_anything_is_written(tmp_path, flags):
+    with pytest.raises(UserError, match="at most 10,000"):
+        train_tiny(tmp_path, "Runner.eval_noop_max=20000", *flags)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_behaviour_policy_needs_a_network(cartpole_run, tmp_path):

@@ -3,7 +3,7 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import cli, digests, manifest, train_offline
+from helpers import cli, digests, manifest, metrics, train_offline, train_tiny
 
 from batch_rl import UserError, open_dataset
 from batch_rl.runs import policies
@@ -45,6 +45,21 @@ def test_collect_is_an_ordinary_resumable_run(atari_run, tmp_path):
         np.testing.assert_array_equal(
             source["weights/params/Dense_0/kernel"], copy["weights/params/Dense_0/kernel"]
         )
+
+
+@pytest.mark.parametrize("naming", ["Runner.behaviour_policy='{}'", "--init_checkpoint_dir={}"])
+def test_a_run_resumes_after_its_parent_has_trained_on_and_replaced_the_checkpoint(
+    tiny_run, tmp_path, naming
+):
+    parent = shutil.copytree(tiny_run, tmp_path / "parent")
+    (parent / "policies/policy.4.npz").unlink()  # As in a run that was stopped, only the checkpoint has them.
+    train_tiny(tmp_path / "child", naming.format(parent), "Runner.num_iterations=1")
+    train_tiny(parent, "Runner.num_iterations=7", "Runner.policy_period=10")
+    (parent / "policies/policy.4.npz").unlink(missing_ok=True)
+    for other in (parent / "policies/policy.6.npz", shutil.copytree(parent, tmp_path / "other")):
+        with pytest.raises(UserError, match=r"begun with another policy|began from the weights then in"):
+            train_tiny(tmp_path / "child", naming.format(other), "Runner.num_iterations=2")
+    assert len(metrics(train_tiny(tmp_path / "child", naming.format(parent), "Runner.num_iterations=2"))) == 2
 
 
 def test_collect_reads_the_policy_once(tiny_run, tmp_path, monkeypatch):
