@@ -13,25 +13,20 @@ from batch_rl.play.randomness import RandomNumbers
 from batch_rl.storage.manifest import EnvironmentSpec, differences
 from batch_rl.system.arrays import Array
 
+Function = Callable[[Array], Any]
+
 _SUM_TOLERANCE = 0.01  # Wide enough for a softmax in half precision.
 
 
 class PythonPlayer:
     """Wraps the function given to `batch_rl.collect`, and turns each form of its answer into the driver's `Choice`."""
 
-    def __init__(
-        self,
-        function: Callable[[Array], Any],
-        spec: EnvironmentSpec,
-        channels_first: bool,
-        fire_on_reset: bool,
-    ):
+    def __init__(self, function: Function, spec: EnvironmentSpec, channels_first: bool, fire_on_reset: bool):
         self._function, self._num_actions, self._channels_first = function, spec.num_actions, channels_first
         self.gives_probabilities: bool | None = None  # Its first answer decides.
         # The wrappers that `fire_on_reset` stands for also leave a game without FIRE alone.
-        self._fire = (
-            spec.action_names.index("FIRE") if fire_on_reset and "FIRE" in spec.action_names else None
-        )
+        fires = fire_on_reset and "FIRE" in spec.action_names
+        self._fire = spec.action_names.index("FIRE") if fires else None
         self._frame_skip = spec.frame_skip
         self._swallowed: Array | bool = False  # For each emulator: whether the game missed its last FIRE.
         self._fingerprint = fingerprint(function)
@@ -61,24 +56,21 @@ class PythonPlayer:
     def _ask(self, stacks: Array, uniform: Array) -> Choice:
         """Gives the policy a copy of `stacks`, (N, stack_size, *frame), which it may keep or change."""
         size = len(stacks)
-        answer = self._function(
-            stacks.copy() if self._channels_first else np.stack(list(stacks.swapaxes(0, 1)), axis=-1)
-        )
+        states = stacks.copy() if self._channels_first else np.stack(list(stacks.swapaxes(0, 1)), axis=-1)
+        answer = self._function(states)
         # A tuple of two numbers is two emulators' actions.
         is_pair = isinstance(answer, tuple) and len(answer) == 2 and _numbers(answer[0]).ndim > 0
         first, given = (_numbers(answer[0]), answer[1]) if is_pair else (_numbers(answer), None)
         draws_its_own = is_pair or first.ndim != 2 or first.dtype.kind != "f"
-        self._settle(given is not None or not draws_its_own)
+        gives_probabilities = given is not None or not draws_its_own
+        if self.gives_probabilities not in (None, gives_probabilities):
+            raise UserError("The policy must return probabilities at every step of a dataset, or at none.")
+        self.gives_probabilities = gives_probabilities
         if not draws_its_own:
             return draw_actions(self._distributions(first, size), uniform)
         actions = self._actions(first, size)
         chances = np.full(size, np.nan) if given is None else self._chances(_numbers(given), actions)
         return actions.tolist(), chances.tolist()
-
-    def _settle(self, gives_probabilities: bool) -> None:
-        if self.gives_probabilities not in (None, gives_probabilities):
-            raise UserError("The policy must return probabilities at every step of a dataset, or at none.")
-        self.gives_probabilities = gives_probabilities
 
     def _actions(self, actions: Array, size: int) -> Array:
         if actions.shape not in ((size,), (size, 1)) or actions.dtype.kind not in "iu":
@@ -107,10 +99,9 @@ class PythonPlayer:
 
     def _chances(self, given: Array, actions: Array) -> Array:
         size = len(actions)
-        is_per_state = given.shape in ((size,), (size, 1))
-        chances = (
-            given.ravel() if is_per_state else self._distributions(given, size)[np.arange(size), actions]
-        )
+        if given.shape not in ((size,), (size, 1)):
+            given = self._distributions(given, size)[np.arange(size), actions]
+        chances = given.ravel()
         if not ((chances > 0) & (chances <= 1)).all():
             raise UserError(
                 "The probability of each chosen action must be above 0 and at most 1. For log-probabilities, "

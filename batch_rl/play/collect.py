@@ -111,18 +111,10 @@ def collect(
     if not _begun(folder, wanted, player).shards and seed is None:
         check_seed(folder, 0, [], flag="seed")
     with RunLock(folder) as lock:
-        manifest = _begun(folder, wanted, player)
-        collector = _Collector(folder, lock, manifest, player)
-        if manifest.shards:
-            player.gives_probabilities = "action_probability" not in manifest.missing
-            verb = "Nothing more is needed" if collector.has_all(steps) else "Carrying on"
-            say(f"{folder.root} has {manifest.num_steps:,} steps of {manifest.agent} already. {verb}.")
-        if not collector.has_all(steps):
-            collector.run(steps, shard_steps)
-    fix = (
-        "" if fire_on_reset else "If its wrappers pressed FIRE for it, collect again with fire_on_reset=True."
-    )
-    remark_on_time_outs(folder, collector.manifest, fix)
+        appender = Appender(folder, lock, _begun(folder, wanted, player))
+        _Collector(appender, player).run(steps, shard_steps)
+    fix = "If its wrappers pressed FIRE for it, collect again with fire_on_reset=True."
+    remark_on_time_outs(folder, appender.manifest, "" if fire_on_reset else fix)
     return open_dataset(folder.root)
 
 
@@ -182,35 +174,41 @@ class _Unfinished:
 
 
 class _Collector:
-    """Adds shards to a dataset. The caller must hold the folder's lock.
+    """Adds shards to a dataset.
 
     An interruption saves the episodes that have ended, which are the short ones. So it also saves how far the others
     have come, and the next call finishes them.
     """
 
-    def __init__(self, folder: RunFolder, lock: RunLock, manifest: Manifest, player: PythonPlayer):
-        self._folder, self._player, self._appender = folder, player, Appender(folder, lock, manifest)
-        self._unfinished = self._load_unfinished()
+    def __init__(self, appender: Appender, player: PythonPlayer):
+        self._appender, self._player, manifest = appender, player, appender.manifest
+        self._unfinished: tuple[_Unfinished, Saved] | None = None
+        with contextlib.suppress(UserError):
+            record, saved = load(appender.folder.unfinished, _Unfinished)
+            if record.shards == manifest.iterations:
+                self._unfinished = record, saved
         # Re-simulation assumes that the episodes of one emulator number follow each other from a freshly loaded
         # ROM. So new emulators get numbers that no earlier call used.
         self._first_emulator = manifest.iterations * manifest.num_envs
 
-    @property
-    def manifest(self) -> Manifest:
-        return self._appender.manifest
-
-    def has_all(self, steps: int) -> bool:
-        return self.manifest.num_steps >= steps and not self._unfinished
+    def _has_all(self, steps: int) -> bool:
+        return self._appender.manifest.num_steps >= steps and not self._unfinished
 
     def run(self, steps: int, shard_steps: int) -> None:
-        manifest = self.manifest
+        folder, manifest = self._appender.folder, self._appender.manifest
+        if manifest.shards:
+            self._player.gives_probabilities = "action_probability" not in manifest.missing
+            verb = "Nothing more is needed" if self._has_all(steps) else "Carrying on"
+            say(f"{folder.root} has {manifest.num_steps:,} steps of {manifest.agent} already. {verb}.")
+        if self._has_all(steps):
+            return
         self._appender.commit(manifest)
         rng = random_stream(manifest.seed or 0, Stream.ACTING, manifest.iterations)
         seeds = reset_seeds(rng.random(manifest.num_envs))
         randomness = random_numbers(manifest.environment, manifest.num_envs, rng)
         with self._emulators(seeds) as (driver, recorder), ProgressBar() as bar:
-            while not self.has_all(steps):
-                before = self.manifest.num_steps + sum(e.length for e in recorder.playing.values())
+            while not self._has_all(steps):
+                before = self._appender.manifest.num_steps + sum(e.length for e in recorder.playing.values())
                 quota = Quota(manifest.num_envs, min(shard_steps, steps - before))
                 try:
                     for more in driver.play(randomness, quota.must_rest):
@@ -224,7 +222,7 @@ class _Collector:
     @contextlib.contextmanager
     def _emulators(self, seeds: Array) -> Iterator[tuple[Driver, Recorder]]:
         """Starts the emulators, in the middle of the last call's unfinished episodes if it left any."""
-        spec, size = self.manifest.environment, self.manifest.num_envs
+        spec, size = self._appender.manifest.environment, self._appender.manifest.num_envs
         workers = count_workers(None, spec, size, accelerator=False)
         if self._unfinished and can_restore(spec, self._unfinished[0].ale_py):
             record, saved = self._unfinished
@@ -239,24 +237,15 @@ class _Collector:
                     yield driver, recorder
                     return
         if self._unfinished:
-            say(
-                "Note: The last call's unfinished episodes could not be played again, so new ones take their place."
-            )
+            say("Note: The last call's unfinished episodes could not be played again, so new ones begin.")
         with Pool(spec, size, workers) as pool:
             driver = Driver(pool, self._player, recorder := Recorder(spec))
             driver.reset(seeds)
             yield driver, recorder
 
-    def _load_unfinished(self) -> tuple[_Unfinished, Saved] | None:
-        with contextlib.suppress(UserError):
-            record, saved = load(self._folder.unfinished, _Unfinished)
-            if record.shards == self.manifest.iterations:
-                return record, saved
-        return None
-
     def _commit(self, episodes: list[EpisodeLog], unfinished: dict[str, Array] | None) -> None:
         """Saves a shard. After an interruption, `unfinished` has the arrays that restore the other episodes."""
-        folder, versions = self._folder, library_versions()
+        folder, versions = self._appender.folder, library_versions()
         for episode in episodes:
             episode.emulator += self._first_emulator
         manifest = self._appender.write(episodes, Platform(versions=versions))
@@ -265,18 +254,15 @@ class _Collector:
             record = _Unfinished(manifest.iterations, self._first_emulator, versions["ale-py"])
             save(folder, folder.unfinished, record, unfinished)
         missing = () if self._player.gives_probabilities else ("action_probability",)
-        self._appender.commit(
-            dataclasses.replace(manifest, missing=missing, python_policy=self._player.record())
-        )
+        manifest = dataclasses.replace(manifest, missing=missing, python_policy=self._player.record())
+        self._appender.commit(manifest)
         self._unfinished = None
         if not unfinished:
             folder.unfinished.unlink(missing_ok=True)
         size = f"{shard.steps:,} steps, {counted(shard.episodes, 'episode')}"
         say(f"Shard {shard.index}: {size}, mean return {shard.mean_return:,.1f}")
         if unfinished:
-            say(
-                "These episodes ended first, so they are the short ones. Call collect again to finish the others."
-            )
+            say("These are the short episodes, which ended first. Call collect again to finish the others.")
 
 
 def remark_on_time_outs(folder: RunFolder, manifest: Manifest, fix: str) -> None:
@@ -286,9 +272,8 @@ def remark_on_time_outs(folder: RunFolder, manifest: Manifest, fix: str) -> None
     """
     spec = manifest.environment
     with contextlib.suppress(UserError):  # Damage is for `verify` to report.
-        if spec.kind == "atari" and all(
-            Shard(folder, manifest, s).table.truncated.all() for s in manifest.shards
-        ):
+        shards = (Shard(folder, manifest, info) for info in manifest.shards)
+        if spec.kind == "atari" and all(shard.table.truncated.all() for shard in shards):
             say(
                 f"Warning: Every episode in {folder.root} ran into the time limit of {spec.max_episode_steps:,} "
                 f"steps. The game may be waiting for a move that the policy never makes, such as FIRE. {fix}".rstrip(),

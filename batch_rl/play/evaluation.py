@@ -1,11 +1,10 @@
 """Evaluates a policy, on emulators and a random stream that are separate from those of training."""
 
-import contextlib
 import copy
 import functools
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -17,7 +16,7 @@ from batch_rl.agents.policy import Policy, Weights
 from batch_rl.config.settings import Config
 from batch_rl.envs.make_env import with_noops
 from batch_rl.envs.pool import Pool, count_workers
-from batch_rl.play.driver import Choice, Driver, Observation, Quota, StopRule
+from batch_rl.play.driver import Choice, Driver, Observation, Quota
 from batch_rl.play.network_player import NetworkPlayer
 from batch_rl.play.randomness import RandomNumbers, random_numbers, reset_seeds
 from batch_rl.play.scores import Tally
@@ -90,15 +89,19 @@ class Evaluation:
             own = slice(math.ceil(size * group / groups), math.ceil(size * (group + 1) / groups))
             randomness = random_numbers(self.spec, size, copy.deepcopy(rng), own)
             own_workers = math.ceil((workers - group) / groups)
-            with quota.turns(group) as must_rest, Pool(self.spec, len(seeds[own]), own_workers) as pool:
-                driver = Driver(pool, _ThriftyPlayer(policy, weights, self.epsilon, threads), tallies[group])
-                driver.reset(seeds[own])
-                for played in driver.play(randomness, must_rest):
-                    steps[group] = played
-                    if groups == 1:
-                        report()
-                    elif abandoned.is_set():
-                        break
+            player = _ThriftyPlayer(policy, weights, self.epsilon, threads)
+            try:
+                with Pool(self.spec, len(seeds[own]), own_workers) as pool:
+                    driver = Driver(pool, player, tallies[group])
+                    driver.reset(seeds[own])
+                    for played in driver.play(randomness, functools.partial(quota.must_rest, group)):
+                        steps[group] = played
+                        if groups == 1:
+                            report()
+                        elif abandoned.is_set():
+                            break
+            finally:
+                quota.move_on(group, math.inf)
 
         if groups == 1:
             play_group(0)
@@ -128,29 +131,20 @@ class SharedQuota:
 
     def __init__(self, quota: Quota, groups: int):
         self._quota = quota
-        self._next_ticks = [
-            1.0
-        ] * groups  # The tick that each group is playing, or infinity once it has left.
+        self._next_ticks = [1.0] * groups  # The tick that each group is playing.
         self._changed = threading.Condition()
 
-    @contextlib.contextmanager
-    def turns(self, group: int) -> Iterator[StopRule]:
-        """Yields a group's rule for when to stop. After the block, no other group waits for this one."""
-        try:
-            yield functools.partial(self._must_rest, group)
-        finally:
-            self._move_on(group, math.inf)
-
-    def _must_rest(self, group: int, ticks: int, ended: list[int]) -> list[int]:
+    def must_rest(self, group: int, ticks: int, ended: list[int]) -> list[int]:
         resting = []
         if ended:
             with self._changed:
                 self._changed.wait_for(lambda: self._next_ticks.index(min(self._next_ticks)) == group)
                 resting = self._quota.must_rest(ticks, ended)
-        self._move_on(group, ticks + 1)
+        self.move_on(group, ticks + 1)
         return resting
 
-    def _move_on(self, group: int, tick: float) -> None:
+    def move_on(self, group: int, tick: float) -> None:
+        """A group that stops playing must move on to infinity, so that no other waits for it."""
         with self._changed:
             self._next_ticks[group] = tick
             self._changed.notify_all()

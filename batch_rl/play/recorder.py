@@ -83,13 +83,11 @@ class Recorder:
 
         def by_tick(name: str, filler: int) -> Array:
             columns = [arrays[f"playing/{i}/{name}"] for i in emulators]
-            return np.stack(
-                [np.pad(c, (longest - len(c), 0), constant_values=filler) for c in columns], axis=1
-            )
+            padded = [np.pad(c, (longest - len(c), 0), constant_values=filler) for c in columns]
+            return np.stack(padded, axis=1)
 
-        for actions, probabilities, stuck in zip(
-            by_tick("actions", IDLE), by_tick("probabilities", 0), by_tick("stuck_frames", 0), strict=True
-        ):
+        logged = by_tick("actions", IDLE), by_tick("probabilities", 0), by_tick("stuck_frames", 0)
+        for actions, probabilities, stuck in zip(*logged, strict=True):
             stop.check()
             driver.rest_only(np.flatnonzero(actions == IDLE).tolist())
             driver.send((actions.tolist(), probabilities.tolist()), stuck, seeds)

@@ -69,28 +69,22 @@ def evaluate(
         noop_max = (evaluation_noops(spec) if is_default else own) or None
     spec = with_noops(spec, noop_max)
     check_playable(spec)
-    evaluation = Evaluation(
-        spec=spec,
-        epsilon=config.agent.epsilon_eval,
-        num_envs=config.runner.num_eval_envs,
-        episodes=episodes,
-    )
+    runner, epsilon = config.runner, config.agent.epsilon_eval
+    evaluation = Evaluation(spec=spec, epsilon=epsilon, num_envs=runner.num_eval_envs, episodes=episodes)
+
+    def show_progress(steps: int, done: int) -> None:
+        progress(done / episodes, f"{steps:,} steps")
+
     with config.activated(), guard.importing(gym_modules(spec)):
-        policy = Policy(
-            config.agent, spec, choose_compute("auto", config.runner.precision, config.runner.deterministic)
-        )
-        scores = evaluation.play(
-            policy,
-            saved.weights(policy),
-            random_stream(seed, Stream.EVALUATION),
-            lambda steps, done: progress(done / episodes, f"{steps:,} steps"),
-        )
+        policy = Policy(config.agent, spec, choose_compute("auto", runner.precision, runner.deterministic))
+        rng = random_stream(seed, Stream.EVALUATION)
+        scores = evaluation.play(policy, saved.weights(policy), rng, show_progress)
     record = PolicyScores(
         policy=str(saved.path),
         iteration=saved.iteration,
         game=spec.game,
         sticky_actions=spec.sticky_probability > 0,
-        epsilon=evaluation.epsilon,
+        epsilon=epsilon,
         noop_max=spec.noop_max,
         episodes=len(scores.returns),
         mean_return=float(np.mean(scores.returns)),

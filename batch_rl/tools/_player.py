@@ -1,7 +1,7 @@
 """Plays logged episodes again, from their start states and their executed actions."""
 
 import importlib.metadata
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -91,8 +91,8 @@ class Player:
 
 
 def play_all(
-    spec: EnvironmentSpec, scripts: Sequence[Script], view: View | None = None
-) -> tuple[list[Replayed], bytes]:
-    """Plays scripts in turn on a fresh emulator. Also returns the start of the episode that would follow."""
+    spec: EnvironmentSpec, scripts: Mapping[int, Script], view: View | None = None
+) -> tuple[dict[int, Replayed], bytes]:
+    """Plays numbered scripts in turn on a fresh emulator. Also returns the start of the episode that would follow."""
     player = Player(spec, view)
-    return [player.play(script) for script in scripts], player.emulator.reset(0)[1]
+    return {number: player.play(script) for number, script in scripts.items()}, player.emulator.reset(0)[1]

@@ -19,20 +19,13 @@ from batch_rl.storage.discovery import PathLike, full_path, named_folder
 from batch_rl.storage.episode import EpisodeLog
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.lock import RunLock
-from batch_rl.storage.manifest import (
-    Manifest,
-    Run,
-    differences,
-    is_in_colour,
-    json_checksum,
-    read_manifest,
-)
+from batch_rl.storage.manifest import Manifest, Run, differences, is_in_colour, json_checksum, read_manifest
 from batch_rl.storage.provenance import Original
 from batch_rl.storage.records import to_fields
 from batch_rl.storage.shard import Shard, StoredEpisode
 from batch_rl.system.machine import library_versions
 from batch_rl.tools._player import Replayed, View
-from batch_rl.tools.replayer import Replayer, difference
+from batch_rl.tools.replayer import Replayer, difference, not_reproduced
 
 _SCREEN_SIZES = range(8, 513)
 
@@ -77,9 +70,8 @@ def derive_runs(source: PathLike, destination: PathLike, wanted: Wanted) -> Iter
     jobs: list[_Job] = []
     for game in dict.fromkeys(manifest.environment for _, manifest in runs):
         alike = [run for run in runs if run[1].environment == game]
-        jobs += _choose(
-            alike, [RunFolder(final / folder.root.relative_to(root)) for folder, _ in alike], wanted
-        )
+        targets = [RunFolder(final / folder.root.relative_to(root)) for folder, _ in alike]
+        jobs += _choose(alike, targets, wanted)
     for job in jobs:  # Before anything is written.
         _begun(job, wanted)
     expect_steps(sum(sum(job.steps.values()) for job in jobs))
@@ -99,13 +91,10 @@ def _choose(runs: Sequence[Run], targets: Sequence[RunFolder], wanted: Wanted) -
         episodes, steps = {}, {}
         for place in np.unique(rows.shard).tolist():
             shard, own = step_index(data).shards.open(place), np.unique(rows.episode[rows.shard == place])
-            episodes[shard.info.index], steps[shard.info.index] = (
-                own.tolist(),
-                int(shard.table.length[own].sum()),
-            )
-        yield _Job(
-            runs[number], targets[number], episodes, steps, sum(steps.values()) > int(rows.steps.sum())
-        )
+            episodes[shard.info.index] = own.tolist()
+            steps[shard.info.index] = int(shard.table.length[own].sum())
+        widened = sum(steps.values()) > int(rows.steps.sum())
+        yield _Job(runs[number], targets[number], episodes, steps, widened)
 
 
 def _begun(job: _Job, wanted: Wanted) -> Manifest:
@@ -113,18 +102,12 @@ def _begun(job: _Job, wanted: Wanted) -> Manifest:
     source = job.run[1]
     sides = (wanted.screen_size,) * 2 if wanted.screen_size else source.environment.observation_shape[:2]
     colours = [3] if wanted.color or is_in_colour(source.environment) else []
-    spec, protocol = (
-        dataclasses.replace(source.environment, observation_shape=(*sides, *colours)),
-        source.protocol,
-    )
+    spec = dataclasses.replace(source.environment, observation_shape=(*sides, *colours))
+    protocol = source.protocol
     if spec != source.environment and not (protocol or "").startswith("not"):
         protocol = f"not the 2019 protocol: frames of shape {spec.observation_shape} were derived"
-    original = Original(
-        checksum=json_checksum(source.shards[0].checksums),
-        subset=wanted.subset,
-        seed=wanted.seed,
-        ram=wanted.ram,
-    )
+    checksum = json_checksum(source.shards[0].checksums)
+    original = Original(checksum=checksum, subset=wanted.subset, seed=wanted.seed, ram=wanted.ram)
     fresh = Manifest(
         environment=spec,
         agent=source.agent,
@@ -146,16 +129,10 @@ def _begun(job: _Job, wanted: Wanted) -> Manifest:
         changed += differences(to_fields(found.parent(Original) or {}), to_fields(original))
     # A subset of a source that has grown since may be other episodes.
     done = {index: steps for index, steps in job.steps.items() if index < found.iterations}
-    if (
-        changed
-        or found.settings
-        or found.offline
-        or done != {info.index: info.steps for info in found.shards}
-    ):
-        reason = next(
-            (phrase for phrase in changed if not phrase.startswith(("role", "checksum"))),
-            "it has other episodes",
-        )
+    is_trained = found.settings or found.offline
+    if changed or is_trained or done != {info.index: info.steps for info in found.shards}:
+        reasons = [phrase for phrase in changed if not phrase.startswith(("role", "checksum"))]
+        reason = reasons[0] if reasons else "it has other episodes"
         raise UserError(
             f"{job.target.root} holds other data ({reason}). To go on with it, use the source and flags that began "
             "it. Otherwise name a new folder."
@@ -192,7 +169,7 @@ def _checked(shard: Shard, played: Iterator[tuple[int, Replayed]]) -> Iterator[E
     for number, log in played:
         stored = StoredEpisode(shard, number)
         if what := difference(log, stored, frames=has_frames):
-            raise _not_repeated(shard, f"the {what} of episode {number}")
+            raise not_reproduced(shard, f"the {what} of episode {number}")
         for block in range(0 if has_frames else len(log.blocks)):
             crc = crc32(log.block(block), crc)
         count += 1
@@ -200,11 +177,4 @@ def _checked(shard: Shard, played: Iterator[tuple[int, Replayed]]) -> Iterator[E
         advance(log.length)
         yield log.view
     if not has_frames and count == shard.info.episodes and crc != shard.info.checksums["observation"]:
-        raise _not_repeated(shard, "the frames")
-
-
-def _not_repeated(shard: Shard, what: str) -> UserError:
-    return UserError(
-        f"The emulator does not reproduce {what} in shard {shard.info.index} of {shard.folder.root}. The shards "
-        f"before it are kept. Install the ale-py version that made it, {shard.platform.versions.get('ale-py')}."
-    )
+        raise not_reproduced(shard, "the frames")

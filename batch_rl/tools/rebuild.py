@@ -17,7 +17,7 @@ from batch_rl.storage.npy import write_archive
 from batch_rl.storage.shard import Shard, StoredEpisode
 from batch_rl.storage.shard_writer import FramesWriter, frames_header
 from batch_rl.storage.verify import collecting, verify_frames
-from batch_rl.tools.replayer import Replayer, difference, playing
+from batch_rl.tools.replayer import Replayer, difference, not_reproduced, playing
 
 
 def rebuild_runs(
@@ -50,20 +50,16 @@ def _rebuild_run(run: Run) -> list[int]:
 
 
 def rebuild_shard(shard: Shard, replayer: Replayer) -> None:
-    failure = UserError(
-        f"The emulator does not reproduce shard {shard.info.index} of {shard.folder.root}, so it was not "
-        f"rebuilt. Install the ale-py version that made it, {shard.platform.versions.get('ale-py')}."
-    )
     scratch = shard.folder.staging / shard.frames_path.name
     with atomic_write(shard.folder, scratch) as file:
         frames = FramesWriter(file, frames_header(shard.spec, shard.info.rows))
         for number, log in replayer.episodes(shard, range(shard.info.episodes)):
-            if difference(log, StoredEpisode(shard, number), frames=False):
-                raise failure
+            if what := difference(log, StoredEpisode(shard, number), frames=False):
+                raise not_reproduced(shard, f"the {what} of episode {number}")
             frames.add(log)
             advance(log.length)
         if frames.checksum != shard.info.checksums["observation"]:
-            raise failure
+            raise not_reproduced(shard, "the frames")
     install(shard.folder, scratch, shard.frames_path)  # A damaged file is set aside.
     path = shard.folder.sidecar(shard.info.index)
     sidecar = shard.read_whole_sidecar()

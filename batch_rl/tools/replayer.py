@@ -5,7 +5,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import AbstractContextManager
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 
@@ -22,14 +22,6 @@ from batch_rl.tools._player import Replayed, Script, View, play_all, read_script
 from batch_rl.usercode.trust import ImportGuard
 
 _STEPS_PER_TASK = 10_000  # Loading a ROM costs about as much as 300 steps.
-
-
-class _Task(NamedTuple):
-    numbers: list[int]  # Of its episodes in their shard.
-    future: Future[tuple[list[Replayed], bytes]]
-
-    def logs(self) -> Iterator[tuple[int, Replayed]]:
-        return zip(self.numbers, self.future.result()[0], strict=True)
 
 
 def playing(run: Run, named: PathLike, trust: bool) -> AbstractContextManager[None]:
@@ -80,25 +72,21 @@ class Replayer:
                 "An emulator process died. If the system killed it, free some memory and retry."
             ) from None
 
-    def _submit(self, scripts: Mapping[int, Script]) -> _Task:
-        return _Task(
-            list(scripts), self._workers.submit(play_all, self._spec, list(scripts.values()), self._view)
-        )
+    def _submit(self, scripts: Mapping[int, Script]) -> Future[tuple[dict[int, Replayed], bytes]]:
+        return self._workers.submit(play_all, self._spec, scripts, self._view)
 
     def _from_states(self, scripts: Mapping[int, Script]) -> Iterator[tuple[int, Replayed]]:
         """Plays episodes from their own start states, in tasks of about equal length, a few ahead of the caller."""
-        numbers, steps = (
-            np.array(list(scripts)),
-            np.cumsum([len(script.actions) for script in scripts.values()]),
-        )
+        numbers = np.array(list(scripts))
+        steps = np.cumsum([len(script.actions) for script in scripts.values()])
         tasks = steps // min(_STEPS_PER_TASK, steps.max(initial=0) // self._cores + 1)
-        running: collections.deque[_Task] = collections.deque()
+        running = []
         for task in np.unique(tasks):
             running.append(self._submit({i: scripts[i] for i in numbers[tasks == task].tolist()}))
             if len(running) > 2 * self._cores:
-                yield from running.popleft().logs()
+                yield from running.pop(0).result()[0].items()
         for waiting in running:
-            yield from waiting.logs()
+            yield from waiting.result()[0].items()
 
     def _in_order(self, scripts: Sequence[Script]) -> dict[int, Replayed]:
         """Plays a whole shard, with each emulator going on from where the shard before left it."""
@@ -108,8 +96,8 @@ class Replayer:
             start = script.start or (None if chain else self._next_starts.get(script.emulator))
             chain[number] = script._replace(start=start)
         tasks = {emulator: self._submit(chain) for emulator, chain in chains.items()}
-        self._next_starts |= {emulator: task.future.result()[1] for emulator, task in tasks.items()}
-        return dict(pair for task in tasks.values() for pair in task.logs())
+        self._next_starts |= {emulator: task.result()[1] for emulator, task in tasks.items()}
+        return {number: log for task in tasks.values() for number, log in task.result()[0].items()}
 
 
 def difference(log: Replayed, stored: StoredEpisode, *, frames: bool) -> str | None:
@@ -124,6 +112,14 @@ def difference(log: Replayed, stored: StoredEpisode, *, frames: bool) -> str | N
     if log.last_frame() != stored.last_frame() or any(log.block(i) != stored.block(i) for i in blocks):
         return "frames"
     return None
+
+
+def not_reproduced(shard: Shard, what: str) -> UserError:
+    version = shard.platform.versions.get("ale-py")
+    return UserError(
+        f"The emulator does not reproduce shard {shard.info.index} of {shard.folder.root}: {what} differ. It was not "
+        f"written, and those before it are kept. Install the ale-py version that made it, {version}."
+    )
 
 
 def check_against_emulator(run: Run, count: int) -> list[str]:

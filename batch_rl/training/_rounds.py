@@ -5,34 +5,48 @@ while the learner is busy. In return, the source receives each round's losses af
 priorities take effect one round late. That lag is fixed, so results never depend on timing.
 """
 
+import ctypes
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
 from batch_rl.agents.compute import Compute
 from batch_rl.agents.learner import Learner
+from batch_rl.agents.update import Prepared
+from batch_rl.kernels import native
 from batch_rl.replay.source import BatchSource, Draw, Losses
 from batch_rl.runs.metrics import learning_metrics
 from batch_rl.storage.metrics_file import Metrics
 from batch_rl.system.machine import usable_cores
-from batch_rl.training._overlap import Overlap
 
 _MAX_THREADS = 4  # More threads would only wait for the GIL.
 
 
 class Rounds:
-    """Call `sample` and then `learn` for each round, and `finish` at the end of an iteration."""
+    """Call `sample` and then `learn` for each round, and `finish` at the end of an iteration.
+
+    `has_gaps` says that a round is one update, and that the agent acts several times between two. With the sparse
+    kernels, whose thread count can be set, the two then *overlap*: half of the cores act, while the others run
+    `Learner.prepare` for the next update. The weights stand still meanwhile, so the result is exactly the same.
+    """
 
     def __init__(
-        self, learner: Learner, source: BatchSource, compute: Compute, busy_cores: int, overlap: bool = False
+        self, learner: Learner, source: BatchSource, compute: Compute, busy_cores: int, has_gaps: bool = False
     ):
         self._learner, self._source, self._compute = learner, source, compute
+        cores = usable_cores()
         # Spare cores gather the next round's frames. On a CPU an update needs every core, so the caller does.
-        self._threads = min(_MAX_THREADS, max(0, usable_cores() - busy_cores)) if compute.accelerator else 0
-        self._executor = ThreadPoolExecutor(self._threads) if self._threads else None
-        self._overlap = Overlap(learner) if overlap else None
-        self.acting_threads = self._overlap.acting_threads if self._overlap else None  # None means all cores.
+        self._threads = min(_MAX_THREADS, max(0, cores - busy_cores)) if compute.accelerator else 0
+        self.acting_threads: int | None = None  # None means all cores.
+        self._overlaps = has_gaps and cores > 1 and compute.path == "sparse"
+        if self._overlaps:
+            self._threads = 1
+            self.acting_threads = cores // 2
+            learner.threads = cores - self.acting_threads
+        self._executor = ThreadPoolExecutor(max(1, self._threads))  # It starts no thread until it has work.
+        self._preparing: Future[Prepared] | None = None
+        self._is_prepared = ctypes.c_bool()
         self._upcoming: Draw | None = None
         self._unreported: tuple[Draw, Losses] | None = None
         self._updates = 0
@@ -43,8 +57,8 @@ class Rounds:
         draw.gather.result()
         self._report_losses()
         self._upcoming = self._draw(rng, next_updates) if next_updates else None
-        if self._overlap and self._upcoming:
-            self._overlap.gather(self._upcoming)
+        if self._overlaps and self._upcoming:
+            self._upcoming.gather.result()  # On both threads, so that `_prepare` has only the network to run.
         return draw
 
     def gather_ahead(self, transitions: int) -> None:
@@ -54,7 +68,7 @@ class Rounds:
 
     def learn(self, draw: Draw, due: Sequence[int]) -> None:
         """Makes one update for each entry of `due`, which lists the steps of the run at which they fall due."""
-        if self._overlap and (prepared := self._overlap.take()):
+        if prepared := self._take_prepared():
             losses = [self._learner.apply(prepared, due[0])]
         else:
             lookup = draw.lookup() if draw.lookup else None
@@ -63,30 +77,27 @@ class Rounds:
         self._updates += len(due)
         if not self._compute.accelerator:
             self._learner.wait()  # Otherwise the stopwatch would charge the update to the next part.
-        if self._overlap and self._upcoming:
-            self._overlap.start(self._upcoming)
+        if self._overlaps and self._upcoming:
+            self._is_prepared.value = False
+            self._preparing = self._executor.submit(self._prepare, self._upcoming)
 
     def finish(self) -> Metrics:
         """Returns the iteration's number of updates and mean metrics.
 
         It reports the last losses and discards the next round, so that a checkpoint need not store either.
         """
-        if self._overlap:
-            self._overlap.take()
+        self._take_prepared()
         self._report_losses()
         self._upcoming = None
         updates, self._updates = self._updates, 0
         return {"updates": updates, **learning_metrics(self._learner.take_metrics())}
 
     def close(self) -> None:
-        if self._executor:
-            self._executor.shutdown(cancel_futures=True)
-        if self._overlap:
-            self._overlap.close()
+        self._executor.shutdown(cancel_futures=True)
 
     def _draw(self, rng: np.random.Generator, batches: int) -> Draw:
         draw = self._source.draw(rng, batches)
-        if self._executor:
+        if self._threads:
             draw.gather.start(self._executor, self._threads)
         return draw
 
@@ -94,3 +105,17 @@ class Rounds:
         if self._unreported:
             self._source.take_losses(*self._unreported)
         self._unreported = None
+
+    def _prepare(self, draw: Draw) -> Prepared:
+        prepared = self._learner.prepare(draw.gather.result(), draw.importance)
+        prepared.metrics.block_until_ready()
+        self._is_prepared.value = True
+        return prepared
+
+    def _take_prepared(self) -> Prepared | None:
+        """Helps the other thread to finish `_prepare` and returns the result, or None if it has not begun one."""
+        preparing, self._preparing = self._preparing, None
+        if not preparing:
+            return None
+        native.load().help_until(self._is_prepared)
+        return preparing.result()

@@ -31,7 +31,6 @@ from batch_rl.storage.manifest import EnvironmentSpec
 from batch_rl.storage.metrics_file import Metrics
 from batch_rl.system.arrays import Array
 from batch_rl.system.signals import StopFlag
-from batch_rl.training._overlap import can_overlap
 from batch_rl.training._rounds import Rounds
 from batch_rl.training.parents import data_to_mix_in
 from batch_rl.training.trainer import OnStep, RunPaths, Trainer
@@ -98,8 +97,8 @@ class OnlineTrainer(PlayingTrainer):
                 "Epsilon is 0 from the first step and the network has no noise, so nothing explores."
             )
         self._build_replay(data)
-        overlap = can_overlap(agent, num_envs, policy.compute)
-        self._rounds = Rounds(self._learner, self.source, policy.compute, 1 + self._workers, overlap)
+        has_gaps = num_envs < agent.update_period and not agent.uses_rollouts
+        self._rounds = Rounds(self._learner, self.source, policy.compute, 1 + self._workers, has_gaps)
         self._resources.callback(self._rounds.close)
         self._player.training, self._player.threads = True, self._rounds.acting_threads
         # A memo lets the CPU kernels reuse work from the last tick. It pays only if the weights stay the same for

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -60,16 +61,16 @@ def test_the_count_is_that_of_lockstep_however_the_threads_run(first, second, st
 
     def play(group):
         playing = {e: (0, length_of(e, 0, seed)) for e in groups[group]}
-        with quota.turns(group) as must_rest:
-            for tick in itertools.takewhile(lambda _: playing, itertools.count(1)):
-                if group == seed % 2:
-                    time.sleep(1e-4)
-                ended = {e: episode for e, (episode, end) in playing.items() if end == tick}
-                for e, episode in ended.items():
-                    finished.append((tick, e, episode))
-                    playing[e] = episode + 1, tick + length_of(e, episode + 1, seed)
-                for e in must_rest(tick, list(ended)):
-                    del playing[e]
+        for tick in itertools.takewhile(lambda _: playing, itertools.count(1)):
+            if group == seed % 2:
+                time.sleep(1e-4)
+            ended = {e: episode for e, (episode, end) in playing.items() if end == tick}
+            for e, episode in ended.items():
+                finished.append((tick, e, episode))
+                playing[e] = episode + 1, tick + length_of(e, episode + 1, seed)
+            for e in quota.must_rest(group, tick, list(ended)):
+                del playing[e]
+        quota.move_on(group, math.inf)
 
     with ThreadPoolExecutor(2) as threads:
         list(threads.map(play, range(2)))

@@ -161,7 +161,7 @@ def test_play_that_does_not_match_the_source_is_refused(atari_run, compact, tmp_
         )
     manifest.shards[0].checksums["observation"] += 1
     write_manifest(folder, manifest)
-    with pytest.raises(UserError, match=r"does not reproduce the .* in shard 0"):
+    with pytest.raises(UserError, match=r"does not reproduce shard 0 of .*: the .* differ"):
         cli("derive", folder.root, tmp_path / "out")
     assert not list(tmp_path.glob("out/*/*.gz"))
 

@@ -14,7 +14,7 @@ from batch_rl.storage.manifest import read_manifest, write_manifest
 from batch_rl.storage.provenance import Platform, PlatformChange
 from batch_rl.storage.shard import Shard, StoredEpisode
 from batch_rl.tools import executed_actions, resimulate
-from batch_rl.tools._player import play_all, read_scripts
+from batch_rl.tools._player import Player, read_scripts
 from batch_rl.tools.replayer import difference
 
 REMEMBERING = [
@@ -52,7 +52,7 @@ def test_a_later_episode_replays_alone_from_its_start_state(tmp_path, game):
     folder = RunFolder(random_run(tmp_path, game, *more))
     manifest = read_manifest(folder)
     shard = Shard(folder, manifest, manifest.shards[1])
-    (log,), _ = play_all(shard.spec, read_scripts(shard)[-1:])
+    log = Player(shard.spec).play(read_scripts(shard)[-1])
     assert difference(log, StoredEpisode(shard, shard.info.episodes - 1), frames=True) is None
 
 

@@ -121,7 +121,7 @@ def test_preparing_updates_while_acting_changes_nothing(tmp_path, monkeypatch, l
 
     def train_on(cores):
         on_main_thread.clear()
-        monkeypatch.setattr("batch_rl.training._overlap.usable_cores", lambda: cores)
+        monkeypatch.setattr("batch_rl.training._rounds.usable_cores", lambda: cores)
         return train(tmp_path / str(cores), *options), on_main_thread.count(True)
 
     monkeypatch.setattr(Learner, "prepare", watched)
