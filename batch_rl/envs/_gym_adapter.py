@@ -22,9 +22,7 @@ class DatasetEnv(gymnasium.Env[Array, Any]):
     def __init__(self, spec: EnvironmentSpec, render_mode: str | None, layout: str):
         modes = ["rgb_array"] if spec.kind == "atari" else []
         if render_mode not in (None, *modes):
-            raise UserError(
-                f"render_mode must be None, or 'rgb_array' for an Atari game, not {render_mode!r}."
-            )
+            raise UserError(f"render_mode must be None, or 'rgb_array' for Atari, not {render_mode!r}.")
         self.metadata = {"render_modes": modes, "render_fps": 60 // (spec.frame_skip or 4)}
         self.render_mode = render_mode
         self._spec, self._layout = spec, layout
@@ -32,9 +30,8 @@ class DatasetEnv(gymnasium.Env[Array, Any]):
         self._power_on = self._emulator.reset(0)[1] if spec.kind == "atari" else None
         self._state = np.zeros((*spec.observation_shape, spec.stack_size), spec.observation_dtype)
         low, high = (0, 255) if spec.observation_dtype == "uint8" else (-np.inf, np.inf)
-        self.observation_space = gymnasium.spaces.Box(
-            low, high, self._observe().shape, self._state.dtype.type
-        )
+        shape = self._observe().shape
+        self.observation_space = gymnasium.spaces.Box(low, high, shape, self._state.dtype.type)
         self.action_space = gymnasium.spaces.Discrete(spec.num_actions)
 
     def reset(
@@ -62,9 +59,7 @@ class DatasetEnv(gymnasium.Env[Array, Any]):
     def ale(self) -> Any:
         """An Atari game's `ALEInterface`, from which wrappers read its lives and screens."""
         if not isinstance(game := self._emulator.game, AtariEmulator):
-            raise AttributeError(
-                f"{self._spec.game} is not one of batch_rl's Atari games, and so has no ale."
-            )
+            raise AttributeError(f"{self._spec.game} is not one of batch_rl's Atari games, so it has no ale.")
         return game.ale
 
     def _info(self) -> dict[str, Any]:

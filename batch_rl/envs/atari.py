@@ -58,9 +58,8 @@ def atari_environment(
             actions are off.
         noop_max: each episode begins with 0 to this many frames of no action.
     """
-    sticky = settle_sticky(
-        game, None if sticky_actions is None else as_switch("sticky_actions", sticky_actions)
-    )
+    asked = None if sticky_actions is None else as_switch("sticky_actions", sticky_actions)
+    sticky = settle_sticky(game, asked)
     frame_skip = settle_frame_skip(game, frame_skip)
     frame_skip = 4 if frame_skip is None else frame_skip
     check_positive(frame_skip=frame_skip, screen_size=screen_size, stack_size=stack_size)
@@ -81,7 +80,7 @@ def atari_environment(
         action_ids=tuple(action.value for action in actions),
         clip_rewards=True,
         max_episode_steps=max_episode_steps,
-        sticky_probability=settle_probability(sticky, sticky_probability),
+        sticky_probability=_settle_probability(sticky, sticky_probability),
         frame_skip=frame_skip,
         rom_md5=_rom_md5(name),
         mode=None if mode is None else int(mode),
@@ -90,16 +89,14 @@ def atari_environment(
     )
 
 
-def settle_probability(sticky_actions: bool | None, probability: float | None) -> float:
+def _settle_probability(sticky_actions: bool | None, probability: float | None) -> float:
     """Returns the chance that a frame sticks, given the two settings for it. None means that one is not set."""
     if probability is None:
         return 0.0 if sticky_actions is False else STICKY_PROBABILITY
     if isinstance(probability, str) or not 0 <= probability < 1:
         raise UserError(f"sticky_probability must be at least 0 and below 1, not {probability!r}.")
     if probability and sticky_actions is False:
-        raise UserError(
-            f"Sticky actions are off, but sticky_probability is {probability}. Drop one of the two."
-        )
+        raise UserError(f"Sticky actions are off, but sticky_probability is {probability}. Drop one of them.")
     return float(probability)
 
 
@@ -111,10 +108,8 @@ def check_noops(noop_max: int) -> None:
 
 def with_all_actions(spec: EnvironmentSpec) -> EnvironmentSpec:
     """Returns `spec` with all 18 of ALE's actions, so that an action's index equals its ALE id."""
-    actions = [ale_py.Action(number) for number in range(NUM_ALE_ACTIONS)]
-    return dataclasses.replace(
-        spec, action_names=tuple(action.name for action in actions), action_ids=tuple(range(len(actions)))
-    )
+    ids = tuple(range(NUM_ALE_ACTIONS))
+    return dataclasses.replace(spec, action_names=tuple(ale_py.Action(i).name for i in ids), action_ids=ids)
 
 
 def _rom_md5(game: str) -> str:
@@ -163,12 +158,13 @@ def _load(game: str, mode: int | None = None, difficulty: int | None = None) -> 
         ("mode", mode, ale.getAvailableModes, ale.setMode),
         ("difficulty", difficulty, ale.getAvailableDifficulties, ale.setDifficulty),
     ):
-        if value is not None and value not in valid():
+        if value is None:
+            continue
+        if value not in valid():
             raise UserError(
                 f"{game} has no {name} {value!r}. Use one of {', '.join(map(str, sorted(valid())))}."
             )
-        if value is not None:
-            choose(int(value))  # It takes effect at the next reset.
+        choose(int(value))  # It takes effect at the next reset.
     return ale
 
 

@@ -109,9 +109,8 @@ def _values(value: Any, depth: int) -> Iterator[object]:
     if _is_number(value):
         yield float(value)
     elif isinstance(value, Mapping | list | tuple):
-        for entry in itertools.islice(
-            value.values() if isinstance(value, Mapping) else value, _SAMPLED if depth else 0
-        ):
+        entries = value.values() if isinstance(value, Mapping) else value
+        for entry in itertools.islice(entries, _SAMPLED if depth else 0):
             yield from _values(entry, depth - 1)
     elif _is_network(value):
         yield from _values(value.state_dict(), depth)
@@ -144,11 +143,8 @@ def _instructions(function: FunctionType) -> list[object]:
     """Returns what a function does, without its comments or its place in the file."""
     parts: list[object] = []
     for code in _nested(function.__code__):
-        constants = (c for c in code.co_consts if not isinstance(c, CodeType))
+        constants = [c for c in code.co_consts if not isinstance(c, CodeType)]
+        parts += [code.co_code, code.co_names]
         # The order of a set's strings differs from one process to the next.
-        parts += [
-            code.co_code,
-            code.co_names,
-            *(sorted(map(repr, c)) if isinstance(c, frozenset) else c for c in constants),
-        ]
+        parts += [sorted(map(repr, c)) if isinstance(c, frozenset) else c for c in constants]
     return parts

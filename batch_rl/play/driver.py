@@ -203,6 +203,5 @@ class Driver:
         pool = self.pool
         for i in sorted(states):
             self.observation.show_first_frame(i)
-            self._listener.begin(
-                Start(i, states[i], pool.noops(i), pool.first_frames[i], pool.first_lives.item(i))
-            )
+            start = Start(i, states[i], pool.noops(i), pool.first_frames[i], pool.first_lives.item(i))
+            self._listener.begin(start)

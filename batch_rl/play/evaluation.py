@@ -33,11 +33,7 @@ SAME_TRAJECTORY = (
 class Scores(NamedTuple):
     returns: list[float]
     lengths: list[int]
-    distinct_trajectories: int
-
-    @property
-    def all_alike(self) -> bool:
-        return len(self.returns) > 1 and self.distinct_trajectories == 1
+    all_alike: bool  # Whether there were several episodes, and all were the same trajectory.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,9 +113,8 @@ class Evaluation:
                 finally:
                     abandoned.set()
         episodes = sorted((e for tally in tallies for e in tally.finished), key=lambda e: e.last_tick)
-        return Scores(
-            [e.score for e in episodes], [e.length for e in episodes], len({e.trace for e in episodes})
-        )
+        all_alike = len(episodes) > 1 and len({episode.trace for episode in episodes}) == 1
+        return Scores([e.score for e in episodes], [e.length for e in episodes], all_alike)
 
 
 class SharedQuota:

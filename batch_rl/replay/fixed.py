@@ -38,10 +38,8 @@ class FixedReplay(BatchSource):
             return Draw(index.gather(positions, horizon, agent.gamma))
         (ids, frames), found = self._device, index.find(positions, horizon)
         first = ids.first(found.shard, found.episode) + found.step
-        plan = plan_transitions(
-            found.steps, consecutive(first, index.shards.spec.stack_size), horizon, agent.gamma
-        )
-        return Draw(Gather(plan), frames.lookup)
+        numbers = consecutive(first, index.shards.spec.stack_size)
+        return Draw(Gather(plan_transitions(found.steps, numbers, horizon, agent.gamma)), frames.lookup)
 
     def load(self, device_bytes: float, stop: StopFlag) -> None:
         def on_progress(share_done: float) -> None:

@@ -77,9 +77,8 @@ class PrioritizedReplay(UniformReplay):
         importance = self._tree.leaves[leaves].reshape(batches, size) ** -0.5
         importance /= importance.max(axis=1, keepdims=True)
         numbers = first + (leaves - first) % self._tree.size
-        return self._draw_at(numbers)._replace(
-            importance=importance.ravel().astype(np.float32), places=numbers
-        )
+        draw = self._draw_at(numbers)
+        return draw._replace(importance=importance.ravel().astype(np.float32), places=numbers)
 
     def take_losses(self, draw: Draw, losses: Losses) -> None:
         assert draw.places is not None

@@ -11,9 +11,8 @@ from batch_rl.sampling.gather import Gathering
 from batch_rl.system.arrays import Array
 from batch_rl.system.signals import StopFlag
 
-Losses = Sequence[
-    jax.Array | Array
-]  # The loss of each example of a draw, in pieces that are still on the device.
+# The loss of each example of a draw, in pieces that are still on the device.
+Losses = Sequence[jax.Array | Array]
 
 
 class Draw(NamedTuple):

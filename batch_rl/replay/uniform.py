@@ -35,10 +35,9 @@ class UniformReplay(Window):
     def load(self, device_bytes: float, stop: StopFlag) -> None:
         """Makes later draws read their frames from a copy on the device, for as long as that fits."""
         if device_bytes:
+            spec = self._episodes[0][0].spec
             try:
-                self._device = DeviceWindow(
-                    self, self._episodes[0][0].spec, self._planned_steps, device_bytes
-                )
+                self._device = DeviceWindow(self, spec, self._planned_steps, device_bytes)
             except NoRoom as reason:
                 say(streaming_note(reason))
 
@@ -72,14 +71,12 @@ class UniformReplay(Window):
     def _draw_at(self, numbers: Array) -> Draw:
         """Plans the transitions that begin at the steps with these numbers."""
         horizon, gamma, width = self.horizon, self._agent.gamma, self.num_envs
-        if (
-            numbers.max() // width + horizon > self._tabled.stop
-        ):  # In a large window, few draws need new steps.
+        newest = numbers.item(numbers.argmax())  # `max` takes several times as long.
+        if newest // width + horizon > self._tabled.stop:  # In a large window, few draws need new steps.
             self._extend_table()
         first = self._tabled.start
-        steps = self._table.take(
-            numbers[:, None] + np.arange(-first * width, (horizon - first) * width, width)
-        )
+        later = np.arange(-first * width, (horizon - first) * width, width)
+        steps = self._table.take(numbers[:, None] + later)
         if device := self._device:
             try:
                 device.catch_up(self, self._tabled.stop)

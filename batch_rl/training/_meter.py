@@ -42,9 +42,8 @@ class Meter:
             self._rate = (steps - earlier_steps) / (now - then)
         self._return = self._return if latest_return is None else latest_return
         self._lock.report(steps_in_iteration=steps)
-        self._show(
-            "training", min(1.0, steps / self._runner.training_steps), f"{self._rate or 0:,.0f} steps/s"
-        )
+        share = min(1.0, steps / self._runner.training_steps)
+        self._show("training", share, f"{self._rate or 0:,.0f} steps/s")
 
     def evaluating(self, steps: int, episodes: int) -> None:
         if self._refresh_due():

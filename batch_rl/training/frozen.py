@@ -1,6 +1,5 @@
 """The trainer for an online run in which nothing learns: a saved policy or a random one plays, and is logged."""
 
-import ast
 import dataclasses
 import sys
 
@@ -29,10 +28,8 @@ class FrozenTrainer(PlayingTrainer):
 
     def __init__(self, config: Config, paths: RunPaths):
         if paths.replay_dirs or paths.init_checkpoint_dir:
-            raise UserError(
-                "Nothing learns in this run, so it has no use for --replay_dir or --init_checkpoint_dir."
-            )
-        super().__init__(config, paths, online_environment(config))
+            raise UserError("Nothing learns in this run. Drop --replay_dir and --init_checkpoint_dir.")
+        super().__init__(config, paths, online_environment(config), data=None)
         self._player.epsilon = self.config.agent.epsilon_train if self.config.agent.network else 1.0
         if path := config.runner.behaviour_policy:
             self._take_policy(path, paths)
@@ -42,7 +39,7 @@ class FrozenTrainer(PlayingTrainer):
         folder = paths.folder
         begun = folder and existing_run(folder, self.manifest, self.config.own_defaults)
         if folder and begun and (checkpoint := newest_checkpoint(folder, begun, begun.iterations)):
-            saved, first_path = checkpoint.saved, ast.literal_eval(begun.settings["Runner.behaviour_policy"])
+            saved, first_path = checkpoint.saved, begun.settings["Runner.behaviour_policy"].strip("'")
             player = begun.parent(Player) or Player(checksum=saved.checksum("weights"))
             if not could_hold(path, player, first_path):
                 raise UserError(

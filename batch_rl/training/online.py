@@ -41,14 +41,10 @@ class PlayingTrainer(Trainer):
 
     parts = ("emulating", "acting", "sampling", "learning", "logging", "evaluating")
 
-    def __init__(
-        self, config: Config, paths: RunPaths, spec: EnvironmentSpec, data: SelectedData | None = None
-    ):
+    def __init__(self, config: Config, paths: RunPaths, spec: EnvironmentSpec, data: SelectedData | None):
         super().__init__(config, paths, spec, data)
-        runner = self.config.runner
-        self._workers = count_workers(
-            runner.num_workers, spec, runner.num_envs, self.policy.compute.accelerator
-        )
+        runner, accelerator = self.config.runner, self.policy.compute.accelerator
+        self._workers = count_workers(runner.num_workers, spec, runner.num_envs, accelerator)
         self._player, self._recorder = NetworkPlayer(self.policy), Recorder(spec)
         protocol = describe_protocol(self.config, spec, self._first is not None)
         self.manifest = dataclasses.replace(self.manifest, num_envs=runner.num_envs, protocol=protocol)
@@ -93,9 +89,7 @@ class OnlineTrainer(PlayingTrainer):
         self.plan += data.lines if data else []
         greedy = agent.epsilon_schedule == "constant" and not agent.epsilon_train
         if greedy and policy.explores_plainly and not policy.is_random:
-            self.notes.append(
-                "Epsilon is 0 from the first step and the network has no noise, so nothing explores."
-            )
+            self.notes.append("Epsilon is always 0 and the network has no noise, so nothing explores.")
         self._build_replay(data)
         has_gaps = num_envs < agent.update_period and not agent.uses_rollouts
         self._rounds = Rounds(self._learner, self.source, policy.compute, 1 + self._workers, has_gaps)
@@ -117,9 +111,8 @@ class OnlineTrainer(PlayingTrainer):
             return
         scheme = PrioritizedReplay if agent.replay_scheme == "prioritized" else UniformReplay
         unfinished = runner.num_envs * (spec.max_episode_steps or 0)
-        self._replay = own = scheme(
-            agent, runner.num_envs, runner.num_iterations * runner.training_steps + unfinished
-        )
+        planned_steps = runner.num_iterations * runner.training_steps + unfinished
+        self._replay = own = scheme(agent, runner.num_envs, planned_steps)
         self.source = MixedReplay(agent, data.data, self.config.data.preload, own) if data else own
 
     def start(self, checkpoint: Checkpoint | None, stop: StopFlag) -> None:
@@ -168,12 +161,10 @@ class OnlineTrainer(PlayingTrainer):
         return {"steps": replay.steps, **played, "epsilon": self._epsilon(), **learned}
 
     def _epsilon(self) -> float:
-        agent, steps = self.config.agent, self._replay.steps
+        agent, final = self.config.agent, self.config.agent.epsilon_train
         if agent.epsilon_schedule == "constant":
-            return agent.epsilon_train
-        return linear_epsilon(
-            steps, agent.min_replay_history, agent.epsilon_decay_period, agent.epsilon_train
-        )
+            return final
+        return linear_epsilon(self._replay.steps, agent.min_replay_history, agent.epsilon_decay_period, final)
 
     def _lost_lives(self) -> list[int]:
         """Returns the emulators that lost a life in the last tick, or none unless `terminal_on_life_loss` is set."""

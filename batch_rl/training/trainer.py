@@ -80,9 +80,7 @@ class Trainer(abc.ABC):
     learns = True
     source: BatchSource  # Of a trainer that learns.
 
-    def __init__(
-        self, config: Config, paths: RunPaths, spec: EnvironmentSpec, data: SelectedData | None = None
-    ):
+    def __init__(self, config: Config, paths: RunPaths, spec: EnvironmentSpec, data: SelectedData | None):
         """`spec` is the environment that the run plays, and `data` is the fixed data that it learns from."""
         self._begun = begun = finished_so_far(paths.folder) if paths.folder else None
         self._init_dir = paths.init_checkpoint_dir
@@ -96,9 +94,8 @@ class Trainer(abc.ABC):
         self.evaluation = Evaluation.of_run(config, spec)
         self._first, notes = first_weights(self._init_dir, begun, self.policy, config)
         self.notes += notes
-        self.plan: list[str] = []  # Lines that say what the run will do.
-        if self._first:
-            self.plan.append(f"It begins from the weights in {self._first.path}")
+        # Lines that say what the run will do.
+        self.plan = [f"It begins from the weights in {self._first.path}"] if self._first else []
         self.manifest = Manifest(  # As it is before any iteration has finished.
             environment=spec,
             agent=config.agent.name,
@@ -117,9 +114,8 @@ class Trainer(abc.ABC):
         if checkpoint:
             self._learner.state = checkpoint.saved.tree("learner", self._learner.state_shapes())
         else:
-            self._learner.initialise(
-                self._first and load_first_weights(self._first, self._init_dir, self.policy)
-            )
+            weights = load_first_weights(self._first, self._init_dir, self.policy) if self._first else None
+            self._learner.initialise(weights)
         runner = self.config.runner
         on_device = self.policy.compute.accelerator and runner.training_steps
         self.source.load(device_budget(runner.device_replay_gb) if on_device else 0, stop)
