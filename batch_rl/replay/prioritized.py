@@ -71,7 +71,7 @@ class PrioritizedReplay(UniformReplay):
 
     def draw(self, rng: np.random.Generator, batches: int) -> Draw:
         self._catch_up()
-        size, first = self._batch_size, self._known.start * self.num_envs
+        size, first = self._own_rows, self._known.start * self.num_envs
         strata = (np.arange(size) + rng.random((batches, size))) / size
         leaves = self._tree.find(strata.ravel())
         importance = self._tree.leaves[leaves].reshape(batches, size) ** -0.5

@@ -25,7 +25,7 @@ class UniformReplay(Window):
 
     def __init__(self, agent: Agent, num_envs: int, planned_steps: int = 0):
         super().__init__(num_envs, agent.replay_capacity // num_envs)
-        self._agent, self._batch_size = agent, agent.batch_size - agent.offline_rows
+        self._agent, self._own_rows = agent, agent.batch_size - agent.offline_rows
         self._planned_steps = min(planned_steps, agent.replay_capacity)
         self.ticks_per_round = agent.update_period / num_envs
         self._device: DeviceWindow | None = None
@@ -66,7 +66,7 @@ class UniformReplay(Window):
 
     def draw(self, rng: np.random.Generator, batches: int) -> Draw:
         span, width = self.span, self.num_envs
-        return self._draw_at(rng.integers(span.start * width, span.stop * width, batches * self._batch_size))
+        return self._draw_at(rng.integers(span.start * width, span.stop * width, batches * self._own_rows))
 
     def _draw_at(self, numbers: Array) -> Draw:
         """Plans the transitions that begin at the steps with these numbers."""
