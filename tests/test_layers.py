@@ -186,8 +186,8 @@ def test_the_shipped_methods_use_only_the_public_names():
     methods = {module: code for module, code in SOURCES.items() if ".agents.methods." in module}
     used = {name for _, name in imports(methods) if name.startswith("batch_rl.")}
     # Annotations are free, and `bindable` stands for gin's decorator.
-    names = {name.rpartition(".")[2] for name in used if not name.startswith("batch_rl.agents.ranges.")}
-    assert names - set(documented_names()["batch_rl.agents"]) == {"Logged", "bindable"}
+    names = {name.rpartition(".")[2] for name in used if not name.startswith("batch_rl.agents.parts.")}
+    assert names - set(documented_names()["batch_rl.agents"]) == {"Logged"}
 
 
 def test_every_file_that_the_code_reads_is_installed():

@@ -1,7 +1,6 @@
 """What an agent of your own is built from: torsos, heads, losses, and the data that passes between them."""
 
 from batch_rl.agents.augmentations import random_shift
-from batch_rl.agents.impala import ImpalaTorso
 from batch_rl.agents.interfaces import LossInputs, NetworkOutput, select
 from batch_rl.agents.losses import (
     advantage_loss,
@@ -20,7 +19,6 @@ from batch_rl.agents.methods.dr3 import dr3_loss
 from batch_rl.agents.methods.iqn import IQNNetwork, iqn_loss
 from batch_rl.agents.methods.munchausen import munchausen_loss
 from batch_rl.agents.methods.rainbow import FullRainbowNetwork, categorical_cql_loss
-from batch_rl.agents.nature import NatureTorso
 from batch_rl.agents.networks import (
     BCNetwork,
     BCQNetwork,
@@ -32,6 +30,7 @@ from batch_rl.agents.networks import (
     PQNNetwork,
     QuantileNetwork,
 )
+from batch_rl.agents.torsos import ImpalaTorso, NatureTorso
 
 __all__ = [
     "BCNetwork",

@@ -14,7 +14,7 @@ from batch_rl.agents.networks import logged_as, training_argument
 from batch_rl.agents.settings import Agent
 from batch_rl.errors import UserError
 from batch_rl.storage.manifest import EnvironmentSpec, is_in_colour
-from batch_rl.usercode.blame import blaming, defined_at, own_line
+from batch_rl.usercode.blame import blaming, defined_at, first_line, own_line
 
 STREAMS = ("dropout", "noise")  # The names that a network can pass to `make_rng`.
 
@@ -30,7 +30,6 @@ class Model:
 
     def __init__(self, agent: Agent, spec: EnvironmentSpec):
         self._agent, self._spec = agent, spec
-        self.stack_size = spec.stack_size
         with agent.part_bindings.applied():
             self._network = _build_network(agent, spec.num_actions)
         frames = jax.ShapeDtypeStruct((1, spec.stack_size, *spec.observation_shape), spec.observation_dtype)
@@ -137,7 +136,7 @@ def _check_torso(torso: Callable[[], Any]) -> None:
     try:
         module = torso()
     except TypeError as error:
-        raise UserError(f"{rule} ({str(error).splitlines()[0]}).") from error
+        raise UserError(f"{rule} ({first_line(error)}).") from error
     if not isinstance(module, nn.Module):
         raise UserError(f"{rule}. It gave {type(module).__name__}.")
 

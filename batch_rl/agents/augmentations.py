@@ -5,9 +5,8 @@ from typing import Annotated
 import jax
 import jax.numpy as jnp
 
-from batch_rl.agents.images import image_axis
-from batch_rl.agents.parts import bindable
-from batch_rl.agents.ranges import Range
+from batch_rl.agents.parts import Range, bindable
+from batch_rl.agents.torsos import image_axis
 from batch_rl.errors import UserError
 
 

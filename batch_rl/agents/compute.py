@@ -12,7 +12,7 @@ import jax
 from batch_rl.errors import UserError
 from batch_rl.frames.native import slowness_note
 from batch_rl.kernels import native
-from batch_rl.kernels.paths import use_path
+from batch_rl.kernels.calls import use_path
 from batch_rl.system.gpus import find_gpus, prefers_cpu, refuse_fallback
 
 ComputePath = Literal["auto", "sparse", "xla", "accelerator"]
@@ -38,15 +38,13 @@ class Compute:
 
     def jit(self, function: Callable[..., Any], **options: Any) -> Any:
         """Calls `jax.jit` with this determinism setting. Unlike XLA_FLAGS, that works even after JAX has started."""
-        return jax.jit(
-            function, compiler_options={"xla_gpu_deterministic_ops": self.deterministic}, **options
-        )
+        compiler_options = {"xla_gpu_deterministic_ops": self.deterministic}
+        return jax.jit(function, compiler_options=compiler_options, **options)
 
     @contextlib.contextmanager
     def tracing(self, threads: int | None) -> Iterator[None]:
         """Networks that are traced inside the block use this path and precision. `threads` limits the CPU kernels."""
-        kernels = "sparse" if self.path == "sparse" else "xla"
-        with use_path(kernels, threads), jax.default_matmul_precision(self.precision):
+        with use_path(self.path, threads), jax.default_matmul_precision(self.precision):
             yield
 
 
@@ -65,17 +63,14 @@ def choose_compute(
         backend = jax.default_backend()
     except (RuntimeError, AssertionError) as error:  # It asserts if JAX_PLATFORMS leaves it no device.
         reason = str(error) or "it found none of the devices in JAX_PLATFORMS"
-        raise UserError(
-            f"JAX could not start: {reason}. To run on the CPU, set JAX_PLATFORMS=cpu."
-        ) from error
+        raise UserError(f"JAX could not start: {reason}. For the CPU, set JAX_PLATFORMS=cpu.") from error
     platforms = map(jax.config.values.get, ("jax_platforms", "jax_platform_name"))
     if backend == "cpu" and requested != "sparse" and not prefers_cpu(*platforms):
         refuse_fallback(find_gpus())
     path, note = _choose_path(requested, backend)
     if deterministic is None:
-        deterministic = not re.search(
-            "xla_gpu_deterministic_ops=(false|0)", os.environ.get("XLA_FLAGS", ""), re.I
-        )
+        flags = os.environ.get("XLA_FLAGS", "").lower()
+        deterministic = not re.search("xla_gpu_deterministic_ops=(false|0)", flags)
     precision = precision or jax.config.values["jax_default_matmul_precision"] or "float32"
     return Compute(path, note or slowness_note(), precision, deterministic)
 

@@ -11,7 +11,6 @@ import itertools
 import numpy as np
 
 from batch_rl.agents.parts import bindable
-from batch_rl.errors import UserError
 from batch_rl.system.arrays import Array
 
 
@@ -31,14 +30,6 @@ def epsilon_greedy(preferences: Array, epsilon: float) -> Array:
 def _epsilon_table(num_actions: int, epsilon: float) -> Array:
     """Row a holds the probabilities when a is the best action."""
     return epsilon / num_actions + (1 - epsilon) * np.eye(num_actions)
-
-
-def checked(probabilities: Array, shape: tuple[int, ...]) -> Array:
-    """Returns the result of a user's exploration as float64. Raises unless each row is a probability distribution."""
-    result = np.asarray(probabilities, np.float64)
-    if result.shape != shape or not (result.min() >= 0 and np.abs(result.sum(axis=1) - 1).max() < 1e-4):
-        raise UserError(f"Agent.exploration must return probabilities of shape {shape} whose rows sum to 1.")
-    return result
 
 
 def draw_actions(probabilities: Array, uniform: Array) -> tuple[list[int], list[float]]:

@@ -6,19 +6,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from batch_rl.agents._gradient import no_idle_rows
-from batch_rl.agents._slowdown import in_words, slowdown
 from batch_rl.agents.optimizer import Optimizer
 from batch_rl.agents.policy import Policy, Weights
 from batch_rl.agents.settings import Agent
 from batch_rl.agents.update import LearnerState, Lookup, Prepared, Update
 from batch_rl.errors import UserError
-from batch_rl.kernels.fused import IdleRows, catch_up
+from batch_rl.kernels.fused import IdleRows, catch_up, cost_of_doing_without, no_idle_rows
 from batch_rl.sampling.plan import Transitions
 from batch_rl.system.arrays import Array
-from batch_rl.usercode.blame import blaming, defined_at
+from batch_rl.usercode.blame import blaming, defined_at, first_line
 
 _CALLS_PER_FETCH = 64  # Metrics are fetched late, so that the host never waits for them.
+_copy = jax.jit(lambda weights: jax.tree.map(jnp.copy, weights))
 
 
 class Learner:
@@ -41,7 +40,6 @@ class Learner:
         # The next two are passed the state without the target weights, and overwrite it in place.
         self._apply = jit(self._update.apply, donate_argnums=(0, 2))
         self._several = jit(self._update.several, donate_argnums=0)
-        self._copy = jax.jit(lambda weights: jax.tree.map(jnp.copy, weights))
         self._unfetched: list[jax.Array] = []
         self._sums: list[Array] = []
         self._counted = 0
@@ -79,7 +77,7 @@ class Learner:
     def initialise(self, weights: Weights = None) -> None:
         """Starts from fresh weights, or from a copy of the ones given."""
         state = jax.jit(self._first_state)(weights)
-        self.state = state._replace(target=None if self._agent.uses_rollouts else self._copy(state.online))
+        self.state = state._replace(target=None if self._agent.uses_rollouts else _copy(state.online))
 
     def check(self) -> list[str]:
         """Traces an update without running it, so that a network and a loss that do not fit fail early.
@@ -97,7 +95,7 @@ class Learner:
         if frames.ndim == 4 and frames.dtype == np.uint8 and (reason := self._update.why_unfused):
             notes.append(
                 f"Updates cannot take the CPU kernels' fused step, which is the fastest: {reason}. "
-                + in_words(slowdown(traced, shapes.online, size))
+                + cost_of_doing_without(traced, shapes.online, size)
             )
         return notes
 
@@ -109,12 +107,12 @@ class Learner:
         except (TypeError, ValueError, AttributeError) as error:
             raise UserError(
                 f"The transformation from Optimizer.factory{defined_at(self._own_optimizer)} gets only the "
-                f"gradient, its state and the weights, and fails on those ({str(error).splitlines()[0]})."
+                f"gradient, its state and the weights, and fails on those ({first_line(error)})."
             ) from error
 
     def snapshot(self) -> Weights:
         """Returns a copy of the online weights that later updates leave alone."""
-        return self._copy(self._state.online)
+        return _copy(self._state.online)
 
     def learn(
         self,
@@ -181,7 +179,7 @@ class Learner:
         return not self._agent.uses_rollouts and step // period > (step - self._agent.update_period) // period
 
     def _advance(self, state: LearnerState, metrics: jax.Array, steps: Sequence[int]) -> None:
-        target = self._copy(state.online) if self._syncs_target(steps[-1]) else self._state.target
+        target = _copy(state.online) if self._syncs_target(steps[-1]) else self._state.target
         self._state = state._replace(target=target)
         self._unfetched.append(metrics)
         self._counted += len(steps)

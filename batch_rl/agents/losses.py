@@ -15,8 +15,7 @@ import jax.numpy as jnp
 import optax
 
 from batch_rl.agents.interfaces import Logged, LossInputs, select
-from batch_rl.agents.parts import bindable
-from batch_rl.agents.ranges import Positive, Share
+from batch_rl.agents.parts import Positive, Share, bindable
 from batch_rl.errors import UserError
 
 Pair = tuple[jax.Array, jax.Array]

@@ -20,19 +20,15 @@ import jax
 import jax.numpy as jnp
 
 from batch_rl.agents.interfaces import NetworkOutput
-from batch_rl.agents.nature import NatureTorso
-from batch_rl.agents.parts import bindable
-from batch_rl.agents.ranges import Atoms, HeadSize, Positive, Share, Width
+from batch_rl.agents.parts import Atoms, HeadSize, Positive, Share, Width, bindable
+from batch_rl.agents.torsos import XAVIER, NatureTorso
 from batch_rl.errors import UserError
 from batch_rl.usercode.blame import defined_at
 
-_XAVIER = nn.initializers.xavier_uniform()
 _HE = nn.initializers.he_normal()
 _FAN_IN = nn.initializers.variance_scaling(1 / math.sqrt(3), "fan_in", "uniform")
 
 PQN_TORSO = {"padding": "VALID", "layer_norm": True}  # The arguments of PQN's NatureTorso.
-
-
 _logged_dtype: contextvars.ContextVar[str | None] = contextvars.ContextVar("logged_dtype", default=None)
 
 
@@ -107,7 +103,7 @@ class Network(nn.Module):
 
     def nature_torso(self, build: Callable[..., nn.Module]) -> nn.Module:
         """Builds the `NatureTorso`, if the network uses one. Override this to pass `build` other arguments."""
-        return build(kernel_init=_XAVIER if self.dqn_init else _FAN_IN)
+        return build(kernel_init=XAVIER if self.dqn_init else _FAN_IN)
 
     def hidden(self, x: jax.Array, width: int) -> jax.Array:
         """Applies one layer of the MLP."""
@@ -119,7 +115,7 @@ class Network(nn.Module):
 
     def dense(self, width: int) -> nn.Dense:
         """Returns a linear layer with `width` outputs, initialised as `dqn_init` says."""
-        return nn.Dense(width, kernel_init=_XAVIER if self.dqn_init else _FAN_IN)
+        return nn.Dense(width, kernel_init=XAVIER if self.dqn_init else _FAN_IN)
 
     def per_action(self, features: jax.Array, count: int) -> jax.Array:
         """Applies a linear layer with `count` outputs for each action. Returns (B, A, count)."""

@@ -8,13 +8,34 @@ import contextlib
 import contextvars
 import functools
 import inspect
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar, cast
+from typing import Annotated, Any, NamedTuple, TypeVar, cast
 
 Part = TypeVar("Part", bound=Callable[..., Any])
 
 PARTS: dict[str, Callable[..., Any]] = {}  # By name. `bindable` fills it.
+
+
+class Range(NamedTuple):
+    """The values that a config may bind, with both ends included, as in `num_envs: Annotated[int, Range(1, 1024)]`.
+
+    A parameter that is a plain `int` or `float` must be at least 0. Upper limits catch slips that would hang a run.
+    """
+
+    low: float
+    high: float = math.inf
+    wording: str | None = None  # How a message says it, if not by its ends.
+
+
+Count = Annotated[int, Range(1)]
+Width = Annotated[int, Range(1, 65_536)]  # The units of a layer.
+HeadSize = Annotated[int, Range(1, 10_000)]  # Quantiles or the like, per action.
+Atoms = Annotated[int, Range(2, 10_000)]
+Share = Annotated[float, Range(0, 1)]
+Positive = Annotated[float, Range(1e-300, wording="above 0")]
+BelowOne = Annotated[float, Range(0, math.nextafter(1, 0), "at least 0 and below 1")]
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,23 +9,23 @@ import numpy as np
 
 from batch_rl.agents._model import Model
 from batch_rl.agents.compute import Compute
-from batch_rl.agents.exploration import checked, epsilon_greedy
+from batch_rl.agents.exploration import epsilon_greedy
 from batch_rl.agents.settings import Agent
-from batch_rl.kernels.memo import MOST_STATES, empty_memo, with_memo
+from batch_rl.errors import UserError
+from batch_rl.kernels.torso import empty_memo, with_memo
 from batch_rl.storage.manifest import EnvironmentSpec
 from batch_rl.system.arrays import Array
 from batch_rl.usercode.blame import blaming
 
 Weights = Any  # A Flax dictionary of variables. None for an agent without a network.
-
-
+_MOST_MEMO_STATES = 32  # A memo takes half a megabyte per state, and pays only while it stays in the cache.
 # Caches True and False on the device, to save a copy at every step.
 _on_device = functools.cache(jax.device_put)
 
 
 @dataclass
 class Memo:
-    """The activations that the CPU kernels keep from one call to the next. See `kernels/memo.py`.
+    """The activations that the CPU kernels keep from one call to the next. See `kernels.calls.act`.
 
     Each caller that plays keeps its own. A memo saves time, and never changes a result.
     """
@@ -47,7 +47,8 @@ class Policy:
         self._model = Model(agent, spec) if agent.network else None
         self._explore = agent.exploration
         self._preferences = compute.jit(self._trace_preferences, static_argnums=(2, 3))
-        self._with_memo = compute.jit(self._trace_with_memo, static_argnums=(2, 3), donate_argnums=5)
+        remembering = functools.partial(with_memo, self._trace_preferences)
+        self._with_memo = compute.jit(remembering, static_argnums=(4, 5), donate_argnums=0)
 
     @property
     def model(self) -> Model:
@@ -72,31 +73,6 @@ class Policy:
     ) -> jax.Array:
         with self.compute.tracing(threads):
             return self.model.apply(weights, self.model.states(frames), key, training).preferences
-
-    def _trace_with_memo(
-        self,
-        weights: Weights,
-        frames: jax.Array,
-        threads: int | None,
-        training: bool,
-        key: Any,
-        memo: jax.Array,
-        fresh: jax.Array,
-    ) -> tuple[jax.Array, jax.Array]:
-        return with_memo(
-            lambda weights: self._trace_preferences(weights, frames, threads, training, key),
-            weights,
-            memo,
-            fresh,
-        )
-
-    def _fit(self, memo: Memo, weights: Weights, frames: Array, training: bool, key: Any) -> None:
-        """Empties `memo`, and sizes it for `frames`. Its data stays None if the kernels cannot use a memo."""
-        memo.weights, memo.states, memo.data = None, len(frames), None
-        if self.compute.path == "sparse" and len(frames) <= MOST_STATES:
-            memo.data = empty_memo(
-                lambda weights: self._trace_preferences(weights, frames, None, training, key), weights
-            )
 
     def probabilities(
         self,
@@ -128,20 +104,24 @@ class Policy:
     ) -> Array:
         """Runs the network, and returns the (N, A) numbers that the greedy action maximises."""
         key = np.array(divmod(seed, 2**32), np.uint32) if self.is_random else None
+        settings = threads, training, key
         if memo and memo.states != len(frames):
-            self._fit(memo, weights, frames, training, key)
+            memo.weights, memo.states, memo.data = None, len(frames), None
+            if self.compute.path == "sparse" and len(frames) <= _MOST_MEMO_STATES:
+                memo.data = empty_memo(lambda w: self._trace_preferences(w, frames, *settings), weights)
         if memo and memo.data is not None:
             fresh, memo.weights = _on_device(weights is not memo.weights), weights
-            preferences, memo.data = self._with_memo(
-                weights, frames, threads, training, key, memo.data, fresh
-            )
+            preferences, memo.data = self._with_memo(memo.data, fresh, weights, frames, *settings)
             return np.asarray(preferences)
-        return np.asarray(self._preferences(weights, frames, threads, training, key))
+        return np.asarray(self._preferences(weights, frames, *settings))
 
     def explore(self, preferences: Array, epsilon: float) -> Array:
         """Applies the agent's exploration to `preferences` (N, A). Returns each action's probability, (N, A)."""
         if self.explores_plainly:
             return epsilon_greedy(preferences, epsilon)
         with blaming("Agent.exploration"):
-            probabilities = self._explore(preferences, epsilon)
-        return checked(probabilities, preferences.shape)
+            returned = self._explore(preferences, epsilon)
+        rows, shape = np.asarray(returned, np.float64), preferences.shape
+        if rows.shape != shape or not (rows.min() >= 0 and np.abs(rows.sum(axis=1) - 1).max() < 1e-4):
+            raise UserError(f"Agent.exploration must return probabilities {shape} whose rows sum to 1.")
+        return rows

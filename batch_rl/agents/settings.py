@@ -9,8 +9,7 @@ from typing import Annotated, Any, Literal
 
 from batch_rl.agents.exploration import epsilon_greedy
 from batch_rl.agents.interfaces import Augmentation, Exploration, Loss
-from batch_rl.agents.parts import PartBindings
-from batch_rl.agents.ranges import Count, Range, Share
+from batch_rl.agents.parts import Count, PartBindings, Range, Share
 
 
 @dataclass(frozen=True, kw_only=True)

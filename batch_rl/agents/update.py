@@ -1,21 +1,32 @@
-"""One update, as pure functions for `jax.jit`: a half that reads the weights, and a half that changes them."""
+"""One update, as pure functions for `jax.jit`: a half that reads the weights, and a half that changes them.
 
-from collections.abc import Callable
+The plain step is `jax.grad` and optax, and runs on any device. On the sparse path, the kernels take their fused step
+instead, wherever that gives the same result.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from jax.tree_util import Partial
 
-from batch_rl.agents._gradient import descend, differentiate
-from batch_rl.agents._objective import Objective
+from batch_rl.agents.interfaces import Augmentation, Loss, LossInputs, NetworkOutput, select
+from batch_rl.agents.losses import td_error
 from batch_rl.agents.policy import Policy, Weights
 from batch_rl.agents.settings import Agent
 from batch_rl.errors import UserError
-from batch_rl.kernels.fused import IdleRows
+from batch_rl.kernels import fused, torso
 from batch_rl.sampling.plan import Transitions
-from batch_rl.usercode.blame import blaming, defined_at
+from batch_rl.usercode.blame import blaming, defined_at, first_line, own_line
 
+# Folded into an update's key for our own draws, so that they differ from any that a loss splits off it.
+_OUR_KEYS = 2**31 - 1
+_NUMBERS = (jax.Array, np.ndarray, np.generic, int, float)
 # A call with at most this many updates is unrolled. XLA optimises less inside a loop: on its CPU back end, an
 # update there is four times slower.
 _MOST_UNROLLED = 4
@@ -35,13 +46,13 @@ class LearnerState(NamedTuple):
 class Prepared(NamedTuple):
     """An update that has been worked out, and not yet applied."""
 
-    gradient: Any
+    gradient: Any  # A tree like the weights, or a `fused.PartialGradient`.
     metrics: jax.Array  # Ordered as `Update.metric_names`, and stacked so that they take one transfer.
     losses: jax.Array  # (B,)
 
 
 class Update:
-    def __init__(self, agent: Agent, policy: Policy, optimizer: optax.GradientTransformation):
+    def __init__(self, agent: Agent, policy: Policy, optimizer: Any):
         self._agent, self._policy, self._optimizer = agent, policy, optimizer
         # Both are known once `prepare` has been traced.
         self.metric_names: list[str] = []  # The loss is first.
@@ -50,42 +61,110 @@ class Update:
     def prepare(
         self, state: LearnerState, batch: Transitions, importance: Any, threads: int | None
     ) -> Prepared:
-        """Computes one batch's gradient, losses and metrics. Does not use `state.optimizer`."""
-        key = jax.random.fold_in(state.key, state.updates)
-        with self._policy.compute.tracing(threads):
-            weights = state.online, state.target
-            objective = Objective(self._agent, self._policy.model, weights, batch, importance, key)
-            try:
-                gradient, loss, results, self.why_unfused = differentiate(
-                    objective, state.online, self._optimizer
-                )
-            except (ValueError, NotImplementedError) as error:
-                # JAX finds this only after the user's code has returned.
-                if not (places := defined_at(self._agent.loss) + defined_at(self._agent.network)):
-                    raise
-                raise UserError(
-                    f"JAX cannot take the gradient of the loss or the network{places}: {str(error).splitlines()[0]}"
-                ) from error
-        losses, means = results
+        """Computes one batch's gradient, losses and metrics. Does not use `state.optimizer`.
+
+        `importance` is (B,) and weighs each example's loss, or is None for equal weights.
+        """
+
+        def mean_loss(weights: Weights) -> tuple[jax.Array, Any]:
+            assert self._agent.loss
+            inputs = inputs_at(weights)
+            losses, logged = _call_loss(self._agent.loss, inputs)
+            means = {
+                name: jnp.mean(values) for name, values in _with_standard_metrics(inputs, logged).items()
+            }
+            return jnp.mean(losses if importance is None else losses * importance), (losses, means)
+
+        with self._policy.compute.tracing(threads), self._agent.part_bindings.applied():
+            inputs_at = self._loss_inputs(state, batch)
+            (loss, (losses, means)), gradient = self._differentiate(mean_loss, state.online)
         self.metric_names = ["loss", *("own_loss" if name == "loss" else name for name in means)]
         return Prepared(gradient, jnp.stack([loss, *means.values()]), losses)
 
+    def _loss_inputs(self, state: LearnerState, batch: Transitions) -> Callable[[Weights], LossInputs]:
+        """Returns what the loss receives, as a function of the weights that are differentiated.
+
+        It traces every forward pass that a loss might read. XLA drops the passes whose results are not used.
+        """
+        agent, model, stack = self._agent, self._policy.model, self._policy.spec.stack_size
+        target = state.online if agent.uses_rollouts else state.target
+        key = jax.random.fold_in(state.key, state.updates)
+        state_key, next_key, calls_key, *augment_keys = jax.random.split(
+            jax.random.fold_in(key, _OUR_KEYS), 5
+        )
+        states = _augmented(agent.augment, model.states(batch.frames[:, :stack]), augment_keys[0])
+        target_output = model.apply(target, states, state_key, True)
+        next_states, at_next = None, None
+        if not agent.uses_rollouts:  # A rollout's batches already hold their returns, so need no next state.
+            next_states = _augmented(agent.augment, model.states(batch.frames[:, -stack:]), augment_keys[1])
+            at_next = [
+                model.apply(weights, next_states, next_key, True) for weights in (target, state.online)
+            ]
+        stops = batch.terminal if agent.bootstrap_on_timeout else batch.terminal | batch.truncated
+
+        def inputs_at(weights: Weights) -> LossInputs:
+            online = model.apply(weights, states, state_key, True)
+            if agent.uses_rollouts and online.scores is not None:
+                raise UserError("Rollouts need a network that acts on q_values, and this one gives scores.")
+            next_target, next_online = at_next or [jax.lax.stop_gradient(online)] * 2
+            keys = (jax.random.fold_in(calls_key, call) for call in itertools.count())
+
+            def apply_target(states: jax.Array) -> NetworkOutput:
+                with torso.intercept():  # The fused step must see only the online network's calls.
+                    return model.apply(target, states, next(keys), True)
+
+            return LossInputs(
+                online=online,
+                next_target=next_target,
+                next_online=next_online,
+                next_chooser=next_online if agent.double_q else next_target,
+                action=jnp.asarray(batch.action),
+                reward=jnp.asarray(batch.reward),
+                discount=jnp.where(stops, 0.0, batch.discount),
+                key=key,
+                state=states,
+                next_state=next_states,
+                target=target_output,
+                # `Partial` makes a function a pytree, so that a loss under `jax.jit` can take all the inputs.
+                apply=Partial(lambda states: model.apply(weights, states, next(keys), True)),
+                apply_target=Partial(apply_target),
+            )
+
+        return inputs_at
+
+    def _differentiate(self, mean_loss: Callable[[Weights], Any], weights: Weights) -> Any:
+        """Returns the results of `mean_loss`, and its gradient. It may trace that function twice."""
+        try:
+            site = fused.find_site(mean_loss, weights, self._optimizer)
+            if isinstance(site, torso.Site):
+                return fused.differentiate(mean_loss, weights, site)
+            self.why_unfused = site
+            return jax.value_and_grad(mean_loss, has_aux=True)(weights)
+        except (ValueError, NotImplementedError) as error:
+            # JAX finds this only after the user's code has returned.
+            if not (places := defined_at(self._agent.loss) + defined_at(self._agent.network)):
+                raise
+            problem = f"JAX cannot take the gradient of the loss or the network{places}"
+            raise UserError(f"{problem}: {first_line(error)}") from error
+
     def apply(
-        self, state: LearnerState, prepared: Prepared, idle: IdleRows | None = None
-    ) -> tuple[LearnerState, jax.Array, IdleRows | None]:
+        self, state: LearnerState, prepared: Prepared, idle: fused.IdleRows | None = None
+    ) -> tuple[LearnerState, jax.Array, fused.IdleRows | None]:
         """Takes the optimiser's step. Returns the new state, the metrics and the new `idle` counts.
 
-        The metrics are NaN if the step found a weight that is not finite. Does not use `state.target`.
+        The metrics are NaN if the fused step found a weight that is not finite. Does not use `state.target`.
         """
         with blaming("The optimiser"), self._agent.part_bindings.applied():
-            online, optimizer, finite, idle = descend(
-                prepared.gradient, state.online, state.optimizer, self._optimizer, idle
-            )
+            if isinstance(prepared.gradient, fused.PartialGradient):
+                step = fused.descend(prepared.gradient, state.online, state.optimizer, self._optimizer, idle)
+                online, optimizer, finite, idle = step
+            else:
+                updates, optimizer = self._optimizer.update(prepared.gradient, state.optimizer, state.online)
+                online, finite = optax.apply_updates(state.online, updates), jnp.array(True)
         # Only "params" is trained. Weight decay would otherwise shrink the other Flax collections too.
         online = {name: online[name] if name == "params" else old for name, old in state.online.items()}
         state = state._replace(online=online, optimizer=optimizer, updates=state.updates + 1)
-        # If the loss is already not finite, keep the other metrics as they are, since they help to find the
-        # cause.
+        # If the loss is already not finite, the other metrics stay, since they help to find the cause.
         reported = finite | ~jnp.isfinite(prepared.metrics[0])
         return state, jnp.where(reported, prepared.metrics, jnp.nan), idle
 
@@ -112,10 +191,71 @@ class Update:
             return state, (metrics, prepared.losses)
 
         size = self._agent.batch_size
-        batches = (
-            frames.reshape(-1, size, *frames.shape[1:]),
-            columns.reshape(len(columns), -1, size).swapaxes(0, 1),
-        )
-        unroll = 0 if len(batches[0]) <= _MOST_UNROLLED else 1  # 0 means that there is no loop at all.
-        state, (metrics, losses) = jax.lax.scan(step, state, batches, unroll=unroll)
+        frames = frames.reshape(-1, size, *frames.shape[1:])
+        columns = columns.reshape(len(columns), -1, size).swapaxes(0, 1)
+        unroll = 0 if len(frames) <= _MOST_UNROLLED else 1  # 0 means that there is no loop at all.
+        state, (metrics, losses) = jax.lax.scan(step, state, (frames, columns), unroll=unroll)
         return state, metrics.sum(axis=0), losses.ravel()
+
+
+def _augmented(augment: Augmentation | None, states: jax.Array, key: jax.Array) -> jax.Array:
+    if not augment:
+        return states
+    result: Any = None
+    with contextlib.suppress(TypeError), blaming("Agent.augment"):
+        result = augment(states, key)
+    if (found := getattr(result, "shape", None)) != states.shape:
+        raise UserError(
+            f"Agent.augment{defined_at(augment)} must take states and a key, and return states of the same "
+            f"shape, {states.shape}, not {found}."
+        )
+    return result
+
+
+def _call_loss(loss: Loss, inputs: LossInputs) -> tuple[jax.Array, Mapping[str, jax.Array]]:
+    """Returns each example's loss and the loss's own metrics, or says what is wrong with that function."""
+    name = f"Agent.loss{defined_at(loss)}"
+    with blaming("Agent.loss"):
+        try:
+            result = loss(inputs)
+        except (AttributeError, TypeError, IndexError) as error:
+            if "None" in first_line(error):
+                raise _lacking_output(inputs, error) from error
+            if own_line(error):
+                raise
+            raise UserError(
+                f"{name} must take a LossInputs from a network that suits it, and have a default or a binding "
+                f"for each other argument ({first_line(error)})."
+            ) from error
+    losses, logged = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+    if (found := getattr(losses, "shape", type(losses).__name__)) != inputs.action.shape:
+        hint = " Leave out the mean over the batch, which the learner takes." if found == () else ""
+        raise UserError(f"{name} must return a loss per example, {inputs.action.shape}, not {found}.{hint}")
+    if not isinstance(logged, Mapping) or not all(
+        isinstance(key, str) and isinstance(value, _NUMBERS) for key, value in logged.items()
+    ):
+        raise UserError(f"The second result of {name} must be a dict from names to arrays.")
+    return losses, logged
+
+
+def _lacking_output(inputs: LossInputs, error: Exception) -> UserError:
+    filled = [name for name, value in inputs.online._asdict().items() if value is not None]
+    place = f", at {line}" if (line := own_line(error)) else ""
+    hint = " With rollouts there is no next_state either." if inputs.next_state is None else ""
+    return UserError(
+        f"Agent.loss reads an output that Agent.network does not give ({first_line(error)}){place}. The "
+        f"network gives only {', '.join(filled)}: bind a network and a loss that belong together.{hint}"
+    )
+
+
+def _with_standard_metrics(inputs: LossInputs, logged: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+    """Adds the metrics that every agent reports to those of the loss, where the network has the outputs for them."""
+    metrics = dict(logged)
+    if (q_values := inputs.online.q_values) is not None:
+        value = select(q_values, inputs.action)
+        metrics.setdefault("td_error", jnp.abs(td_error(inputs)))
+        metrics.setdefault("mean_value", value)
+        metrics.setdefault("advantage", value - q_values.mean(axis=1))
+    if (features := inputs.online.features) is not None:
+        metrics["dead_units"] = (features == 0).all(axis=0)
+    return metrics

@@ -10,12 +10,13 @@ from typing import Any
 
 import gin
 
-from batch_rl.agents import methods, schedules  # noqa: F401  (their parts enter PARTS as they are imported)
+from batch_rl.agents import methods
 from batch_rl.agents.optimizer import Optimizer
 from batch_rl.agents.parts import PARTS
 from batch_rl.agents.settings import Agent
 from batch_rl.config.settings import Environment, OfflineData, Runner
 
+# A module's parts enter PARTS as it is imported.
 for _module in pkgutil.iter_modules(methods.__path__, f"{methods.__name__}."):
     importlib.import_module(_module.name)
 

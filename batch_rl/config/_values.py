@@ -7,7 +7,7 @@ import types
 import typing
 from typing import Any
 
-from batch_rl.agents.ranges import Range
+from batch_rl.agents.parts import Range
 from batch_rl.config._catalog import (
     all_names,
     configurable_names,

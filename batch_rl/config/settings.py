@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from batch_rl.agents.compute import Compute, ComputePath, Precision, choose_compute
 from batch_rl.agents.optimizer import Optimizer
-from batch_rl.agents.ranges import Count, Range
+from batch_rl.agents.parts import Count, Range
 from batch_rl.agents.settings import Agent
 from batch_rl.config._statements import ARGUMENTS, FLAG, Binding
 from batch_rl.config.text import gin_text

@@ -9,8 +9,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from batch_rl.agents.images import image_axis
 from batch_rl.agents.networks import Network
+from batch_rl.agents.torsos import image_axis
 from batch_rl.config._build import build_config, nature_torso_for
 from batch_rl.config._catalog import our_name
 from batch_rl.config._statements import BareWord, Binding, Reference

@@ -1,8 +1,10 @@
 """Wraps the C++ kernels as JAX functions. Each one calls a handler in csrc/handlers.cc."""
 
+import contextlib
+import contextvars
 import enum
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -10,12 +12,32 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from batch_rl.kernels import native, paths
+from batch_rl.kernels import native
 from batch_rl.system.machine import reuse_large_blocks
 
 CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # channels, window, stride
 FEATURES = 512
 DENSE_KERNEL, DENSE_BIAS = 3, 7  # Their positions among the leaves of `Weights`.
+
+_ALL_THREADS = 2**31 - 1
+_path = contextvars.ContextVar("compute_path", default=("xla", _ALL_THREADS))
+
+
+@contextlib.contextmanager
+def use_path(path: str, threads: int | None = None) -> Iterator[None]:
+    """Torsos that are traced inside the block run on the kernels if `path` is "sparse", and otherwise on plain JAX.
+
+    `threads` limits a forward pass. Neither is in JAX's cache keys, so a jitted function keeps its first trace's.
+    """
+    token = _path.set((path, threads or _ALL_THREADS))
+    try:
+        yield
+    finally:
+        _path.reset(token)
+
+
+def on_sparse_path() -> bool:
+    return _path.get()[0] == "sparse"
 
 
 class Weights(NamedTuple):
@@ -120,12 +142,8 @@ def _checked(layout: Layout, weights: Weights, images: jax.Array) -> list[jax.Ar
     if found != expected or images.shape != layout[:4]:
         raise ValueError(f"Images of shape {images.shape} need weights of shapes {expected}, not {found}.")
     first, *others = weights.kernels
-    return [
-        layout.first_kernel(first),
-        *others,
-        *weights.biases,
-        *([jnp.concatenate(weights.norms)] if norms else []),
-    ]
+    joined_norms = [jnp.concatenate(weights.norms)] if norms else []
+    return [layout.first_kernel(first), *others, *weights.biases, *joined_norms]
 
 
 def forward(
@@ -140,9 +158,7 @@ def forward(
         jax.ShapeDtypeStruct((tape_bytes,), jnp.uint8),
     )
     call = jax.ffi.ffi_call(native.FORWARD, results, vmap_method="sequential")
-    features, tape = call(
-        images, *parameters, threads=np.int32(paths.forward_threads()), padded=layout.padded
-    )
+    features, tape = call(images, *parameters, threads=np.int32(_path.get()[1]), padded=layout.padded)
     return features, tape
 
 
@@ -160,19 +176,13 @@ def act(
         jax.ShapeDtypeStruct(memo.shape, memo.dtype),
     )
     call = jax.ffi.ffi_call(native.ACT, results, input_output_aliases={0: 1})
-    features, memo = call(
-        memo, fresh, images, *parameters, threads=np.int32(paths.forward_threads()), padded=layout.padded
-    )
+    threads = np.int32(_path.get()[1])
+    features, memo = call(memo, fresh, images, *parameters, threads=threads, padded=layout.padded)
     return features, memo
 
 
 def backward(
-    layout: Layout,
-    weights: Weights,
-    features: jax.Array,
-    tape: jax.Array,
-    cotangent: jax.Array,
-    step: Step,
+    layout: Layout, weights: Weights, features: jax.Array, tape: jax.Array, cotangent: jax.Array, step: Step
 ) -> tuple[Weights, tuple[jax.Array, ...], jax.Array]:
     """Runs the backward pass. Returns the weights' gradients, the new moments and the new counts of idle rows.
 
@@ -184,10 +194,8 @@ def backward(
     idle = jnp.zeros(0, jnp.uint8) if step.idle is None else step.idle
     norms = jnp.concatenate(weights.norms) if weights.norms else jnp.zeros(0, jnp.float32)
     inputs = (tape, features, cotangent, settings, idle, norms, *weights.kernels, *step.moments)
-    results = [
-        jax.ShapeDtypeStruct(x.shape, x.dtype)
-        for x in (idle, norms, *weights.kernels, *weights.biases, *step.moments)
-    ]
+    like = (idle, norms, *weights.kernels, *weights.biases, *step.moments)
+    results = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in like]
     # The idle counts, the dense kernel and its moments are updated in place. This maps input to result.
     aliases = {4: 0, 9: 5} | {10 + i: 10 + i for i in range(len(step.moments))} if step.moments else {}
     call = jax.ffi.ffi_call(native.BACKWARD, results, vmap_method="sequential", input_output_aliases=aliases)

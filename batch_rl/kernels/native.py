@@ -25,7 +25,7 @@ class Unavailable(UserError):
 
 
 class Library:
-    """The loaded kernels."""
+    """The kernels, loaded and registered with XLA."""
 
     def __init__(self, path: Path) -> None:
         self._dll = ctypes.CDLL(str(path))
@@ -35,6 +35,11 @@ class Library:
         # Those this CPU has, best first.
         self.instruction_sets: list[str] = [name.decode() for name in names]
         self.select(os.environ.get(INSTRUCTION_SET_VARIABLE) or self.instruction_sets[0])
+        # Start the back end first, so that a refused handler raises an error here. A handler that is refused
+        # while the back end starts would leave JAX unusable.
+        jax.devices("cpu")
+        for name in (FORWARD, ACT, BACKWARD, CATCH_UP):
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(self._dll[name]), platform="cpu")
 
     def select(self, name: str) -> None:
         """Makes every later kernel call use this instruction set, even in functions that are already compiled."""
@@ -45,13 +50,6 @@ class Library:
             )
         self._dll.batch_rl_select(self.instruction_sets.index(name))
         self.instruction_set = name
-
-    def register(self) -> None:
-        # Start the back end first, so that a refused handler raises an error here. A handler that is refused
-        # while the back end starts would leave JAX unusable.
-        jax.devices("cpu")
-        for name in (FORWARD, ACT, BACKWARD, CATCH_UP):
-            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(self._dll[name]), platform="cpu")
 
     def help_until(self, done: ctypes.c_bool) -> None:
         """Works on other threads' kernel calls until one of them sets `done`, or none comes for a while."""
@@ -72,11 +70,9 @@ def load() -> Library:
     if not (path := built(_FOLDER)):
         raise Unavailable(f"The CPU kernels were not built. {how_to_build()}")
     try:
-        library = Library(path)
-        library.register()
+        return Library(path)
     except (OSError, AttributeError, RuntimeError) as error:
         cause = " ".join(str(error).split())
         raise Unavailable(
             f"The CPU kernels do not load with jax {jax.__version__} ({cause}). {how_to_build()}"
         ) from error
-    return library

@@ -1,14 +1,16 @@
-"""The torso's forward and backward passes as one differentiable JAX function, which the fused step can take over."""
+"""The torso as one differentiable JAX function, and the means by which a memo or the fused step takes it over."""
 
 import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from batch_rl.kernels import calls, paths
+from batch_rl.kernels import calls, native
 from batch_rl.kernels.calls import Layout, Weights
 
 # Maps the weights and uint8 images (batch, planes, height, width) to features.
@@ -33,15 +35,13 @@ def _sparse_backward(layout: Layout, residuals: _Residuals, cotangent: jax.Array
 
 sparse_features.defvjp(_sparse_forward, _sparse_backward)
 
-_implementation: contextvars.ContextVar[Implementation] = contextvars.ContextVar(
-    "torso_implementation", default=sparse_features
-)
+_implementation = contextvars.ContextVar[Implementation]("torso_implementation", default=sparse_features)
 
 
 def fast_features(layout: Layout, weights: Weights, images: jax.Array) -> jax.Array | None:
     """Returns the features from the kernels, or None if the path is not "sparse" or they do not take these types."""
     float32 = all(array.dtype == jnp.float32 for array in jax.tree.leaves(weights))
-    if paths.current_path() == "sparse" and float32 and images.dtype == jnp.uint8 and images.size:
+    if calls.on_sparse_path() and float32 and images.dtype == jnp.uint8 and images.size:
         return _implementation.get()(layout, weights, images)
     return None
 
@@ -50,11 +50,87 @@ def fast_features(layout: Layout, weights: Weights, images: jax.Array) -> jax.Ar
 def intercept(implementation: Implementation = sparse_features) -> Iterator[None]:
     """Inside the block, torso calls on the sparse path go to `implementation`.
 
-    The fused step and the memo use this to take over a network's torso. With no argument, it suspends an
-    enclosing interception.
+    With no argument, it suspends an enclosing interception.
     """
     token = _implementation.set(implementation)
     try:
         yield
     finally:
         _implementation.reset(token)
+
+
+class Site(NamedTuple):
+    """Describes all the calls that a function makes of one torso."""
+
+    indices: tuple[int, ...]  # The positions of the torso's weights among the leaves of the variables.
+    layout: Layout  # The layout of all the calls' images, taken as one batch.
+    batches: tuple[int, ...]  # The batch size of each call.
+
+
+def only_site(function: Callable[[Any], Any], variables: Any) -> Site | str:
+    """Returns the torso calls if they are all of one torso, which takes its weights straight from `variables`.
+
+    Otherwise returns the reason why not.
+    """
+    torsos: set[tuple[tuple[int, ...], Layout]] = set()
+    batches: list[int] = []
+
+    def survey(variables: Any) -> Any:
+        index_of = {id(leaf): i for i, leaf in enumerate(jax.tree.leaves(variables))}
+
+        def record(layout: Layout, weights: Weights, images: jax.Array) -> jax.Array:
+            indices = tuple(index_of.get(id(x), -1) for x in jax.tree.leaves(weights))
+            torsos.add((indices, layout._replace(batch=0)))
+            batches.append(layout.batch)
+            return sparse_features(layout, weights, images)
+
+        with intercept(record):
+            return function(variables)
+
+    jaxpr = jax.make_jaxpr(survey)(variables)
+    if not torsos:
+        return "the network does not apply NatureTorso to uint8 frames"
+    if len(torsos) > 1:
+        return "the network has more than one NatureTorso"
+    ((indices, layout),) = torsos
+    if not layout.dense:
+        return "the network has a hidden layer of its own, so the kernels run only its convolutions"
+    if -1 in indices:
+        return "NatureTorso's weights are changed before they are applied"
+    kernel = jaxpr.jaxpr.invars[indices[calls.DENSE_KERNEL]]
+    # Only the torso calls may read the dense kernel. A weight penalty shows up as an extra reader, scan or jit as
+    # a different primitive, and vmap as a different output shape. A tape or a memo could not be passed out of
+    # those transformations.
+    uses = [
+        equation.primitive.name.startswith("custom_vjp_call") and equation.outvars[0].aval.shape
+        for equation in jaxpr.eqns
+        if any(var is kernel for var in equation.invars)
+    ]
+    if uses != [(batch, calls.FEATURES) for batch in batches]:
+        return "NatureTorso's dense weights are read elsewhere, or under jit, scan or vmap"
+    return Site(indices, layout._replace(batch=sum(batches)), tuple(batches))
+
+
+def empty_memo(function: Callable[[Any], jax.Array], variables: Any) -> jax.Array | None:
+    """Returns an empty memo for `function`, or None unless it makes exactly one torso call that can use a memo."""
+    site = only_site(function, variables)
+    if not isinstance(site, Site) or len(site.batches) > 1:
+        return None
+    return jax.device_put(np.zeros(native.load().memo_bytes(site.layout.native), np.uint8), may_alias=False)
+
+
+def with_memo(
+    function: Callable[..., jax.Array], memo: jax.Array, fresh: jax.Array, *arguments: Any
+) -> tuple[jax.Array, jax.Array]:
+    """Returns `function(*arguments)`, and the next call's memo. Call it under `jax.jit`, with `memo` donated.
+
+    `fresh` must be true unless `memo` is from a call with the same weights.
+    """
+
+    def run(layout: Layout, weights: Weights, images: jax.Array) -> jax.Array:
+        nonlocal memo
+        features, memo = calls.act(layout, weights, images, memo, fresh)
+        return features
+
+    with intercept(run):
+        return function(*arguments), memo

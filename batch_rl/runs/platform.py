@@ -19,13 +19,15 @@ def describe_platform(compute: "Compute", code: Mapping[str, str]) -> Platform:
     # Imported here, so that the commands that only compare platforms need no JAX.
     import jax
 
-    from batch_rl.kernels.paths import instruction_set
+    from batch_rl.kernels import native
 
     return Platform(
         cpu=cpu_name(),
         cores=allotted_cores(),
         device=jax.devices()[0].device_kind,
-        compute_path=f"sparse ({instruction_set()})" if compute.path == "sparse" else compute.path,
+        compute_path=f"sparse ({native.load().instruction_set})"
+        if compute.path == "sparse"
+        else compute.path,
         precision=compute.precision,
         deterministic=compute.deterministic,
         versions=library_versions(),

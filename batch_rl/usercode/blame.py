@@ -29,6 +29,10 @@ def own_line(error: BaseException) -> str | None:
     return f"{own[-1].filename}, line {own[-1].lineno}, in {own[-1].name}: `{own[-1].line}`" if own else None
 
 
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0][:300]
+
+
 @contextlib.contextmanager
 def blaming(binding: str) -> Iterator[None]:
     """Turns an error from the user's code into a short UserError, since a traceback through JAX fills a screen.
@@ -43,5 +47,4 @@ def blaming(binding: str) -> Iterator[None]:
     except Exception as error:
         if not (line := own_line(error)):
             raise
-        reason = str(error).strip().partition("\n")[0][:300]
-        raise UserError(f"{binding} failed at {line}\n{type(error).__name__}: {reason}") from error
+        raise UserError(f"{binding} failed at {line}\n{type(error).__name__}: {first_line(error)}") from error

@@ -155,8 +155,7 @@ def test_a_resume_may_repeat_a_binding_that_has_no_effect(tmp_path):
 
 NEW_METHOD = """
 from batch_rl.agents.losses import dqn_loss
-from batch_rl.agents.parts import bindable
-from batch_rl.agents.ranges import Share
+from batch_rl.agents.parts import Share, bindable
 
 @bindable
 def scaled_loss(inputs, scale: Share = 0.5):

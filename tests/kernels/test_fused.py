@@ -12,34 +12,43 @@ import numpy as np
 import optax
 import pytest
 
-from batch_rl.agents._gradient import descend, differentiate, no_idle_rows
-from batch_rl.agents.nature import NatureTorso
-from batch_rl.kernels.fused import catch_up
-from batch_rl.kernels.optimizers import adam, rmsprop
-from batch_rl.kernels.paths import use_path
+from batch_rl.agents.optimizer import Optimizer
+from batch_rl.agents.torsos import NatureTorso
+from batch_rl.kernels.calls import use_path
+from batch_rl.kernels.fused import catch_up, descend, differentiate, find_site, no_idle_rows
+from batch_rl.kernels.torso import Site
 
 pytestmark = pytest.mark.usefixtures("library")
 
 SHAPE = (6, 36, 20, 4)
 DENSE_KERNEL = "f32[960,512]"
+
+
+def falling(updates: jax.Array) -> jax.Array:
+    return 1e-4 / (updates + 1)
+
+
+def adam(rate: Any, eps: float, **options: Any) -> Any:
+    return Optimizer(name="adam", learning_rate=rate, eps=eps, **options).build()
+
+
+def rmsprop(rate: Any, decay: float, **options: Any) -> Any:
+    plain = {"centered": False, "initial_scale": 0.0}
+    return Optimizer(learning_rate=rate, decay=decay, eps=1e-5, **plain | options).build()
+
+
 # Ours, and optax's own.
 OPTIMIZERS = {
-    "adam": (adam(1e-4, 0.9, 0.999, 1.5e-4), optax.adam(1e-4, eps=1.5e-4)),
+    "adam": (adam(1e-4, 1.5e-4), optax.adam(1e-4, eps=1.5e-4)),
     "centered": (
-        rmsprop(1e-3, 0.8, 1e-5, centered=True, initial_scale=0.01),
+        rmsprop(1e-3, 0.8, centered=True, initial_scale=0.01),
         optax.rmsprop(1e-3, 0.8, 1e-5, centered=True, initial_scale=0.01),
     ),
-    "rmsprop": (rmsprop(1e-4, 0.95, 1e-5, momentum=0.0), optax.rmsprop(1e-4, 0.95, 1e-5)),
-    "momentum": (rmsprop(1e-4, 0.95, 1e-5, momentum=0.9), optax.rmsprop(1e-4, 0.95, 1e-5, momentum=0.9)),
-    "schedule": (adam(lambda n: 1e-4 / (n + 1), eps=1e-4), optax.adam(lambda n: 1e-4 / (n + 1), eps=1e-4)),
-    "adamw": (
-        adam(lambda n: 1e-4 / (n + 1), eps=1e-4, weight_decay=20),
-        optax.adamw(lambda n: 1e-4 / (n + 1), eps=1e-4, weight_decay=20),
-    ),
-    "rms schedule": (
-        rmsprop(lambda n: 1e-4 / (n + 1), eps=1e-5),
-        optax.rmsprop(lambda n: 1e-4 / (n + 1), eps=1e-5),
-    ),
+    "rmsprop": (rmsprop(1e-4, 0.95), optax.rmsprop(1e-4, 0.95, 1e-5)),
+    "momentum": (rmsprop(1e-4, 0.95, momentum=0.9), optax.rmsprop(1e-4, 0.95, 1e-5, momentum=0.9)),
+    "schedule": (adam(falling, 1e-4), optax.adam(falling, eps=1e-4)),
+    "adamw": (adam(falling, 1e-4, weight_decay=20), optax.adamw(falling, eps=1e-4, weight_decay=20)),
+    "rms schedule": (rmsprop(falling, 0.9), optax.rmsprop(falling, eps=1e-5)),
     "unlabelled": (optax.adam(1e-4, eps=1e-4), optax.adam(1e-4, eps=1e-4)),
 }
 
@@ -67,9 +76,13 @@ def make_step(path: str, optimizer: optax.GradientTransformation, outputs: Outpu
             return jnp.square(errors).mean(), errors
 
         with use_path(path):
-            gradient, loss, aux, _ = differentiate(loss_fn, variables, optimizer)
-            variables, state, finite, _ = descend(gradient, variables, state, optimizer)
-            return variables, state, jnp.where(finite, loss, jnp.nan), aux
+            if isinstance(site := find_site(loss_fn, variables, optimizer), Site):
+                (loss, aux), gradient = differentiate(loss_fn, variables, site)
+                variables, state, finite, _ = descend(gradient, variables, state, optimizer, None)
+                return variables, state, jnp.where(finite, loss, jnp.nan), aux
+            (loss, aux), gradient = jax.value_and_grad(loss_fn, has_aux=True)(variables)
+        updates, state = optimizer.update(gradient, state, variables)
+        return optax.apply_updates(variables, updates), state, loss, aux
 
     return jax.jit(step, donate_argnums=(0, 1))
 
@@ -181,10 +194,12 @@ def test_skipping_idle_rows_changes_no_bit(name: str, initial: Any) -> None:
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=(2, 3))
 def counting_step(name: str, skip: bool, variables: Any, state: Any, idle: Any, states: Any) -> Any:
     optimizer = OPTIMIZERS[name][0]
+
+    def loss_fn(variables: Any) -> tuple[jax.Array, int]:
+        return jnp.square(plain(variables, states) - 1).mean(), 0
+
     with use_path("sparse"):
-        gradient, *_ = differentiate(
-            lambda v: (jnp.square(plain(v, states) - 1).mean(), 0), variables, optimizer
-        )
+        _, gradient = differentiate(loss_fn, variables, find_site(loss_fn, variables, optimizer))
         idle = (idle or no_idle_rows(gradient, optimizer)) if skip else None
         variables, state, _, idle = descend(gradient, variables, state, optimizer, idle)
     return variables, state, idle

@@ -10,8 +10,8 @@ import pytest
 
 from batch_rl.agents.compute import choose_compute
 from batch_rl.errors import UserError
-from batch_rl.kernels import native, paths
-from batch_rl.kernels.paths import instruction_set, use_path
+from batch_rl.kernels import native
+from batch_rl.kernels.calls import on_sparse_path, use_path
 
 
 def resolve_path(requested):
@@ -28,7 +28,6 @@ def assert_falls_back(cause: str) -> None:
     path, note = resolve_path("auto")
     assert path == "xla"
     assert note is not None and re.search(cause, note) and "reinstall" in note and "\n" not in note
-    assert instruction_set() == "none"
     assert resolve_path("xla") == ("xla", None)
     with pytest.raises(UserError, match=cause):
         resolve_path("sparse")
@@ -37,7 +36,7 @@ def assert_falls_back(cause: str) -> None:
 def test_auto_picks_the_kernels(library: native.Library, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
     assert resolve_path("auto") == resolve_path("sparse") == ("sparse", None)
-    assert instruction_set() in library.instruction_sets
+    assert library.instruction_set in library.instruction_sets
 
 
 def test_a_gpu_takes_its_own_path_without_a_note(monkeypatch: pytest.MonkeyPatch) -> None:
@@ -50,9 +49,9 @@ def test_a_gpu_takes_its_own_path_without_a_note(monkeypatch: pytest.MonkeyPatch
 def test_use_path_nests_and_restores() -> None:
     with use_path("sparse"):
         with use_path("xla"):
-            assert paths.current_path() == "xla"
-        assert paths.current_path() == "sparse"
-    assert paths.current_path() == "xla"
+            assert not on_sparse_path()
+        assert on_sparse_path()
+    assert not on_sparse_path()
 
 
 @pytest.mark.usefixtures("reload_library")

@@ -15,10 +15,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from batch_rl.agents.nature import NatureTorso
+from batch_rl.agents.torsos import NatureTorso
 from batch_rl.errors import UserError
 from batch_rl.kernels import calls
-from batch_rl.kernels.paths import use_path
+from batch_rl.kernels.calls import use_path
 
 pytestmark = pytest.mark.usefixtures("library")
 

@@ -10,8 +10,7 @@ import optax
 
 from batch_rl.agents.interfaces import LossInputs, NetworkOutput, select
 from batch_rl.agents.networks import Network
-from batch_rl.agents.parts import bindable
-from batch_rl.agents.ranges import HeadSize, Positive, Width
+from batch_rl.agents.parts import HeadSize, Positive, Width, bindable
 
 
 @bindable

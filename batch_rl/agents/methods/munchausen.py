@@ -5,8 +5,7 @@ import jax.numpy as jnp
 import optax
 
 from batch_rl.agents.interfaces import Logged, LossInputs, select
-from batch_rl.agents.parts import bindable
-from batch_rl.agents.ranges import Positive
+from batch_rl.agents.parts import Positive, bindable
 
 
 @bindable

@@ -14,8 +14,7 @@ import jax.numpy as jnp
 from batch_rl.agents.interfaces import Logged, LossInputs, NetworkOutput
 from batch_rl.agents.losses import categorical_loss, cql_penalty
 from batch_rl.agents.networks import Network
-from batch_rl.agents.parts import bindable
-from batch_rl.agents.ranges import Atoms, Positive, Width
+from batch_rl.agents.parts import Atoms, Positive, Width, bindable
 
 
 class NoisyDense(nn.Module):

@@ -1,21 +1,44 @@
-"""The convolutional torso of the Nature DQN, in plain JAX. On a CPU, `batch_rl.kernels` computes it faster."""
+"""The shipped torsos, which turn states of images into features."""
 
 import dataclasses
-from typing import Literal
+from collections.abc import Sequence
+from typing import Annotated, Literal
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from batch_rl.agents.images import as_planes
-from batch_rl.agents.parts import bindable
-from batch_rl.agents.ranges import Positive
+from batch_rl.agents.parts import Positive, Range, bindable
 from batch_rl.errors import UserError
 from batch_rl.kernels.calls import CONVOLUTIONS, FEATURES, Layout, Weights
 from batch_rl.kernels.torso import fast_features
 
+XAVIER = nn.initializers.xavier_uniform()
 _LAYER_NAMES = ("Conv_0", "Conv_1", "Conv_2", "Dense_0")
 _SMALLEST_UNPADDED = 36  # Pixels that one position of the last convolution sees.
+_SMALLEST_SIDE = 20  # Smaller grids, such as a maze's cells, hold symbols more often than pixels.
+
+
+def image_axis(frame_shape: Sequence[int]) -> int | None:
+    """Returns the axis of a frame's height, which its width follows, or None if the frame is no image.
+
+    For example, it is 1 for (4, 84, 84), 0 for (210, 160, 3), and None for (128,) and (7, 7, 3).
+    """
+    sides = {axis: min(frame_shape[axis : axis + 2]) for axis in range(len(frame_shape) - 1)}
+    axis = max(sides, key=sides.__getitem__, default=None)
+    return axis if axis is not None and sides[axis] >= _SMALLEST_SIDE else None
+
+
+def _as_planes(states: jax.Array, torso: str) -> jax.Array:
+    """Turns states (B, *frame, stack) into (B, height, width, channels * stack), or raises if they are no images."""
+    if states.ndim == 4:
+        return states
+    if (axis := image_axis(states.shape[1:-1])) is None:
+        raise UserError(
+            f"{torso} takes frames, and these states have the shape {states.shape[1:]}. For other observations, "
+            "drop Agent.torso and any bindings of a torso, such as those of quick.gin or expert.gin."
+        )
+    return jax.lax.collapse(jnp.moveaxis(states, (axis + 1, axis + 2), (1, 2)), 3)
 
 
 @bindable
@@ -47,7 +70,7 @@ class NatureTorso(nn.Module):
                 return nn.Dense(self.num_actions)(NatureTorso(padding="VALID")(states))
     """
 
-    kernel_init: jax.nn.initializers.Initializer = nn.initializers.xavier_uniform()
+    kernel_init: jax.nn.initializers.Initializer = XAVIER
     padding: Literal["SAME", "VALID"] = dataclasses.field(default="SAME", kw_only=True)
     layer_norm: bool = dataclasses.field(default=False, kw_only=True)
     motion_gain: Positive | None = dataclasses.field(default=None, kw_only=True)
@@ -55,12 +78,7 @@ class NatureTorso(nn.Module):
 
     @nn.compact
     def __call__(self, states: jax.Array) -> jax.Array:
-        states = as_planes(states)
-        if states.ndim != 4:
-            raise UserError(
-                f"NatureTorso takes frames, as (batch, height, width, stack), and these states are {states.shape}. "
-                "For other observations, drop the bindings of NatureTorso, such as those of quick.gin or expert.gin."
-            )
+        states = _as_planes(states, "NatureTorso")
         if self.padding not in ("SAME", "VALID"):
             raise UserError(f"NatureTorso.padding must be 'SAME' or 'VALID', not {self.padding!r}.")
         batch, height, width, planes = states.shape
@@ -71,10 +89,8 @@ class NatureTorso(nn.Module):
                 f"Unpadded convolutions need frames of at least {_SMALLEST_UNPADDED} pixels a side, not {height} x "
                 f"{width}. Use larger frames, or NatureTorso.padding = 'SAME'."
             )
-        layers = [
-            _Layer(shape, self.kernel_init, name=name)() if shape[0] else _no_layer(shape)
-            for name, shape in zip(_LAYER_NAMES, layout.kernel_shapes, strict=True)
-        ]
+        shapes = zip(_LAYER_NAMES, layout.kernel_shapes, strict=True)
+        layers = [_Layer(shape, self.kernel_init, name=name)() for name, shape in shapes]
         norms = [
             array
             for i, (channels, _, _) in enumerate(CONVOLUTIONS if self.layer_norm else ())
@@ -90,11 +106,6 @@ class NatureTorso(nn.Module):
         return x
 
 
-def _no_layer(shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
-    """Returns a placeholder kernel and bias for a dense layer that is left out. Neither is a parameter."""
-    return jnp.zeros(shape, jnp.float32), jnp.zeros(shape[-1:], jnp.float32)
-
-
 class _Layer(nn.Module):
     """The parameters of an `nn.Conv` or `nn.Dense`, under the same names and random keys."""
 
@@ -103,6 +114,8 @@ class _Layer(nn.Module):
 
     @nn.compact
     def __call__(self) -> tuple[jax.Array, jax.Array]:
+        if not self.shape[0]:  # A dense layer that is left out has placeholders, and no parameters.
+            return jnp.zeros(self.shape, jnp.float32), jnp.zeros(self.shape[-1:], jnp.float32)
         kernel = self.param("kernel", self.kernel_init, self.shape, jnp.float32)
         return kernel, self.param("bias", nn.initializers.zeros, self.shape[-1:], jnp.float32)
 
@@ -136,3 +149,30 @@ def _xla_features(layout: Layout, weights: Weights, states: jax.Array) -> jax.Ar
         return x
     x = x @ weights.kernels[-1] + weights.biases[-1]
     return x if layout.normalized else nn.relu(x)
+
+
+@bindable
+class ImpalaTorso(nn.Module):
+    """Maps states (batch, height, width, stack) with values 0-255 to (batch, hidden_size) features.
+
+    It is Dopamine's `ImpalaEncoder` and a dense layer, from Espeholt et al. 2018, "IMPALA: Scalable Distributed
+    Deep-RL". Each of its three stages halves the image, and then applies two residual blocks.
+
+    Attributes:
+        width: multiplies the 16, 32 and 32 channels of the stages.
+        hidden_size: the units of the dense layer. With 0 there is none, and the features are the last stage's.
+    """
+
+    width: Annotated[int, Range(1, 64)] = 1
+    hidden_size: Annotated[int, Range(0, 65_536)] = 512
+
+    @nn.compact
+    def __call__(self, states: jax.Array) -> jax.Array:
+        x = _as_planes(states, "ImpalaTorso").astype(jnp.float32) / 255
+        for channels in (self.width * count for count in (16, 32, 32)):
+            x = nn.max_pool(nn.Conv(channels, (3, 3), kernel_init=XAVIER)(x), (3, 3), (2, 2), "SAME")
+            for _ in range(2):
+                inner = nn.Conv(channels, (3, 3))(nn.relu(x))
+                x += nn.Conv(channels, (3, 3))(nn.relu(inner))
+        x = nn.relu(x).reshape(len(x), -1)
+        return nn.relu(nn.Dense(self.hidden_size, kernel_init=XAVIER)(x)) if self.hidden_size else x
