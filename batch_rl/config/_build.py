@@ -11,8 +11,7 @@ import gin
 from batch_rl.agents.networks import PQN_TORSO
 from batch_rl.agents.parts import PARTS, PartBindings
 from batch_rl.config._catalog import SETTINGS, defaults_of, our_name, selector_of
-from batch_rl.config._checks import idle_settings, one_head_note
-from batch_rl.config._own_code import find_own_code, read_so_far
+from batch_rl.config._own_code import OwnCode, read_so_far
 from batch_rl.config._statements import Reference
 from batch_rl.config.settings import Config, Given
 from batch_rl.usercode.blame import blaming
@@ -29,35 +28,28 @@ _ONLINE_ONLY = _ONLINE_REPLAY | {
     "Environment.terminal_on_life_loss",
 }
 _ROLLOUTS_ONLY = {"Agent.rollout_length", "Agent.rollout_epochs", "Agent.q_lambda"}
-_REPLAY_ONLY = _ONLINE_REPLAY | {
-    "Agent.update_horizon",
-    "Agent.double_q",
-    "Agent.update_period",
-    "Agent.target_update_period",
-}
+_TARGET_NETWORK = {"Agent.double_q", "Agent.target_update_period"}
+_REPLAY_ONLY = _ONLINE_REPLAY | _TARGET_NETWORK | {"Agent.update_horizon", "Agent.update_period"}
 
 
 def build_config(given: Given) -> Config:
-    chosen = {**_chosen(given), **given.forced}
+    chosen = _chosen(given)
     referenced = [r.name for r in _references([*chosen.values(), *(b.value for b in given.users)])]
     effective = _effective(chosen, set(map(our_name, referenced)), given.offline)
     # The bindings of a part that the config does not name reach it only if another part calls it.
     of_parts = {key: value for key, value in chosen.items() if key.partition(".")[0] in PARTS}
-    indirect = {key: value for key, value in of_parts.items() if key not in effective}
 
-    own, part_bindings = find_own_code(given, referenced, effective), PartBindings(of_parts)
+    own, part_bindings = OwnCode(given, referenced, effective), PartBindings(of_parts)
     with own.activated(), part_bindings.applied():
         built = {owner: SETTINGS[owner](**_arguments(owner, effective)) for owner in SETTINGS}
         read = read_so_far(given.users)
     named = [own.configurables[name] for name in referenced if name in own.configurables]
     uncalled = {b.name for b in given.users if own.configurables.get(b.selector) not in named} - read
 
-    recorded = {selector_of(key): value for key, value in (effective | indirect).items()}
+    recorded = {selector_of(key): value for key, value in (effective | of_parts).items()}
     recorded |= dict(sorted({binding.name: binding.value for binding in own.bindings}.items()))
     if "Agent.torso" not in chosen:
         del recorded["Agent.torso"]  # The frames decide, which None would not say: it can mean the MLP.
-    agent = f"{'offline' if given.offline else 'online'} {chosen['Agent.name']} agent"
-    unused = [key for key in given.values if key not in effective and key not in indirect]
     return Config(
         offline=given.offline,
         runner=built["Runner"],
@@ -69,22 +61,20 @@ def build_config(given: Given) -> Config:
         imports=given.imports,
         own_defaults={key: repr(value) for key, value in own.defaults.items() if key in recorded},
         sources=own.sources,
-        code=own.checksums,
+        code=own.checksums(),
         given=given,
-        unread=dict.fromkeys(unused, f"the {agent} has no such setting")
-        | idle_settings(effective, given.values),
-        indirect=frozenset({*indirect, *uncalled}),
-        notes=tuple(dict.fromkeys([*given.notes, *one_head_note(effective)])),
+        indirect=frozenset(of_parts.keys() - effective.keys() | uncalled),
+        notes=given.notes,
         activated=own.activated,
     )
 
 
 def _chosen(given: Given) -> dict[str, Any]:
-    """Returns the values that are bound, and else those of the agent's preset."""
+    """Returns the values that are forced, else those that are bound, and else those of the agent's preset."""
     preset = {
         k: Reference(selector_of(v.name)) if isinstance(v, Reference) else v for k, v in given.preset.items()
     }
-    chosen = {**preset, **given.values, "Agent.name": given.name}
+    chosen = {**preset, **given.values, "Agent.name": given.name, **given.forced}
     if any(key.startswith("NatureTorso.") for key in given.values):
         return nature_torso_for(chosen.get("Agent.network")) | chosen
     return chosen
@@ -92,19 +82,13 @@ def _chosen(given: Given) -> dict[str, Any]:
 
 def nature_torso_for(network: Reference | None) -> dict[str, Any]:
     """Returns the bindings that give a network its `NatureTorso` by name, or none if it takes no torso."""
-    if not _takes_torso(network):
-        return {}
-    own = PQN_TORSO if network and our_name(network.name) == "PQNNetwork" else {}
-    arguments = {f"NatureTorso.{key}": value for key, value in own.items()}
-    return {"Agent.torso": Reference(selector_of("NatureTorso")), **arguments}
-
-
-def _takes_torso(network: Reference | None) -> bool:
-    """Whether `Agent.torso` can be passed to this network. A user's own may build its torso by itself."""
-    if not network or our_name(network.name):
-        return True
-    arguments = inspect.signature(gin.get_configurable(network.name)).parameters
-    return "torso" in arguments or any(a.kind is a.VAR_KEYWORD for a in arguments.values())
+    name = network and our_name(network.name)
+    if network and not name:  # A user's own network may build its torso by itself.
+        arguments = inspect.signature(gin.get_configurable(network.name)).parameters.values()
+        if not any(a.name == "torso" or a.kind is a.VAR_KEYWORD for a in arguments):
+            return {}
+    of_pqn = {f"NatureTorso.{key}": value for key, value in PQN_TORSO.items() if name == "PQNNetwork"}
+    return {"Agent.torso": Reference(selector_of("NatureTorso")), **of_pqn}
 
 
 def _effective(chosen: Mapping[str, Any], named: set[str | None], offline: bool) -> dict[str, Any]:

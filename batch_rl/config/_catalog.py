@@ -1,20 +1,28 @@
-"""What gin can name: the settings classes, the shipped parts, and the user's own configurables."""
+"""What a config can name, and the values that it can bind.
+
+The names are those of the settings classes, the shipped parts, and the user's own configurables.
+"""
 
 import contextlib
 import functools
 import importlib
 import inspect
+import math
 import pkgutil
-from collections.abc import Iterable
-from typing import Any
+import re
+from collections.abc import Callable, Sequence
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import gin
 
 from batch_rl.agents import methods
 from batch_rl.agents.optimizer import Optimizer
-from batch_rl.agents.parts import PARTS
+from batch_rl.agents.parts import PARTS, Range
 from batch_rl.agents.settings import Agent
+from batch_rl.config._statements import CONSTANTS, Binding, Reference
 from batch_rl.config.settings import Environment, OfflineData, Runner
+from batch_rl.errors import UserError, suggest
 
 # A module's parts enter PARTS as it is imported.
 for _module in pkgutil.iter_modules(methods.__path__, f"{methods.__name__}."):
@@ -69,13 +77,11 @@ def _is_hidden(name: str) -> bool:
     return any(not selector.startswith(("batch_rl.", "dopamine.")) for selector in matches)
 
 
-def own_configurables(names: Iterable[str]) -> dict[str, Any]:
-    """Returns the user's functions and classes behind these gin names. Unknown names are refused elsewhere."""
-    found = {}
-    for name in names:
-        with contextlib.suppress(ValueError, KeyError):
-            found[name] = inspect.unwrap(gin.get_configurable(name))
-    return found
+def own_configurable(name: str) -> Any:
+    """Returns the user's function or class behind a gin name, or None if gin knows no such name."""
+    with contextlib.suppress(ValueError, KeyError):
+        return inspect.unwrap(gin.get_configurable(name))
+    return None
 
 
 def configurable_names() -> list[str]:
@@ -95,3 +101,76 @@ def unregister_hidden_parts() -> None:
     for name in filter(_is_hidden, PARTS):
         if f"batch_rl.{name}" in gin.config._REGISTRY:
             gin.config._REGISTRY.pop(f"batch_rl.{name}")
+
+
+def checked_value(binding: Binding) -> Any:
+    """Returns the value of a binding such as "Agent.gamma", or raises a UserError that says what was expected."""
+    known = parameters(binding.selector)
+    if binding.parameter not in known:
+        elsewhere = [name for name in all_names() if name.endswith(f".{binding.parameter}")]
+        hint = f" Did you mean {' or '.join(elsewhere)}?" if elsewhere else suggest(binding.name, all_names())
+        hint = hint or f" It has: {', '.join(known) or 'none'}."
+        raise binding.error(f"{binding.selector} has no parameter '{binding.parameter}'.{hint}")
+    value = _converted(binding, known[binding.parameter].annotation)
+    if not isinstance(value, Reference):
+        return value
+    if ours := our_name(value.name):
+        return Reference(selector_of(ours))  # `@dqn_loss()` can only mean `@dqn_loss`.
+    if not own_configurable(value.name):
+        hint = suggest(value.name, configurable_names())
+        fix = hint or " Mark it with @gin.configurable, and import its module."
+        raise binding.error(f"gin does not know {value!r}.{fix}")
+    return value
+
+
+def _converted(binding: Binding, annotation: Any) -> Any:
+    value, words = binding.plain_value, ()
+    if get_origin(annotation) in (UnionType, Union):  # X, or None, a word or a function.
+        annotation, other = get_args(annotation)
+        words = get_args(other) if get_origin(other) is Literal else ()
+        if get_origin(other) is Callable and isinstance(value, Reference):
+            return value
+        if value is None and other is NoneType:
+            return None
+        if isinstance(value, str) and value.lower() in words:
+            return value.lower()
+    origin, options = get_origin(annotation), get_args(annotation)
+    if origin is Literal:
+        for option in options if isinstance(value, str) else ():
+            if value.lower().replace("prioritised", "prioritized") == option.lower():
+                return option
+        raise _wrong(binding, " or ".join(map(repr, options)))
+    if origin is Callable:
+        if isinstance(value, Reference):
+            return value
+        raise _wrong(binding, "a reference such as @my_function")
+    if origin is Sequence:
+        if isinstance(value, list | tuple):
+            return tuple(_number(binding, entry, *options) for entry in value)
+        raise _wrong(binding, "a list such as (128, 128)")
+    if annotation in (int, float) or origin is Annotated:
+        return _number(binding, value, annotation)
+    if annotation is bool and isinstance(value, str):
+        value = CONSTANTS.get(value.lower(), value)
+    if annotation is bool and type(value) is int and value in (0, 1):
+        value = bool(value)
+    if not isinstance(value, annotation):
+        expected = "True or False" if annotation is bool else "text in quotes"
+        raise _wrong(binding, " or ".join([expected, *map(repr, words)]))
+    return value
+
+
+def _number(binding: Binding, value: Any, annotation: Any) -> int | float:
+    kind, (low, high, wording) = get_args(annotation) or (annotation, Range(0))
+    if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}(,\d{3}){2,}|[1-9]\d{0,2},000|\d+", value):
+        value = int(value.replace(",", ""))
+    if type(value) not in (int, float) or not abs(value) < 2**63 or (kind is int and value != int(value)):
+        raise _wrong(binding, "a whole number such as 1000" if kind is int else "a number such as 0.5")
+    if not low <= value <= high:
+        bounded = f"at least {low}" if high == math.inf else f"between {low} and {high:,}"
+        raise _wrong(binding, wording or bounded)
+    return kind(value)
+
+
+def _wrong(binding: Binding, expected: str) -> UserError:
+    return binding.error(f"{binding.name} must be {expected}, not {repr(binding.value)[:60]}.")

@@ -24,19 +24,14 @@ def expand_macros(bindings: Sequence[Binding]) -> tuple[list[Binding], list[Bind
 
     def expand(value: Any, binding: Binding, inside: tuple[str | None, ...] = ()) -> Any:
         """`inside` has an entry for each level around `value`: a macro's name, or None for brackets."""
+        name = binding.name
         if len(inside) > _MAX_DEPTH:
-            raise binding.error(
-                f"{binding.name} nests macros or brackets deeper than the limit of {_MAX_DEPTH}."
-            )
+            raise binding.error(f"{name} nests macros or brackets deeper than the limit of {_MAX_DEPTH}.")
         if next(count) > _MAX_VALUES:
-            raise binding.error(
-                f"The macros in {binding.name} expand past the limit of {_MAX_VALUES:,} values."
-            )
+            raise binding.error(f"The macros in {name} expand past the limit of {_MAX_VALUES:,} values.")
         if isinstance(value, Macro) and value.name in macros:
             if value.name in inside:
-                raise binding.error(
-                    f"The macros in {binding.name} refer to each other in a circle, from {value!r}."
-                )
+                raise binding.error(f"The macros in {name} refer to each other in a circle, from {value!r}.")
             used.add(value.name)
             return expand(macros[value.name], binding, (*inside, value.name))
         if isinstance(value, dict):
@@ -62,8 +57,7 @@ def with_constant(binding: Binding) -> Binding:
 def unused_macro_note(macro: Binding) -> str:
     """Returns a note that a macro is never used.
 
-    Raises UserError if it looks like a binding that lacks its class, such as `gamma = 0.9` for `Agent.gamma =
-    0.9`.
+    Raises UserError if it looks like a binding that lacks its class, such as `gamma = 0.9`.
     """
     names = {name.partition(".")[2]: name for name in reversed(all_names())}
     close = f"{macro.name}_name" if f"{macro.name}_name" in names else closest(macro.name, names)

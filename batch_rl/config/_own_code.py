@@ -5,52 +5,83 @@ theirs from nowhere else. So a config that has any borrows the table, and puts b
 """
 
 import contextlib
-import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import gin
 
 from batch_rl.agents.parts import PARTS
-from batch_rl.config._catalog import SETTINGS, configurable_names, our_name, own_configurables, register_parts
+from batch_rl.config._catalog import SETTINGS, configurable_names, our_name, own_configurable, register_parts
 from batch_rl.config._statements import Binding
-from batch_rl.config.dopamine import COMMON_SELECTORS
+from batch_rl.config.dopamine.names import COMMON_SELECTORS
 from batch_rl.config.settings import Given
 from batch_rl.envs.gym import id_modules
 from batch_rl.errors import suggest
-from batch_rl.usercode.blame import defined_at
-from batch_rl.usercode.modules import Source, checksums, is_library, own_sources, short_checksum
-from batch_rl.usercode.trust import ImportGuard, import_module, importable
+from batch_rl.usercode.blame import defined_at, first_line
+from batch_rl.usercode.modules import checksums, import_module, is_library, own_sources, short_checksum
+from batch_rl.usercode.trust import ImportGuard, importable
 
 _FLAX_FIELDS = ("name", "parent")  # Every Flax module has these.
 _TURN = threading.RLock()  # Runs on different threads take turns. A run inside another's callback nests.
 
 
-class OwnCode(NamedTuple):
-    configurables: dict[str, Any]  # The user's functions and classes, by the names that the config uses.
-    defaults: dict[str, Any]  # Those of their default arguments that can be written as bindings.
-    bindings: list[Binding]  # The config's bindings of them, and one for each default that it leaves unbound.
-    sources: dict[str, Source]
-    checksums: dict[str, str]
-    activated: Callable[[], contextlib.AbstractContextManager[None]]  # See `Config`.
+class OwnCode:
+    """The user's modules and configurables that one config names.
 
+    Attributes:
+        configurables: the user's functions and classes, by the names that the config uses.
+        defaults: those of their default arguments that can be written as bindings.
+        bindings: the config's bindings of them, and one for each default that it leaves unbound.
+        sources: the source of the modules, and of those of the user's that they import.
+    """
 
-def find_own_code(given: Given, referenced: Sequence[str], effective: Mapping[str, Any]) -> OwnCode:
-    """`referenced` are the names that follow an `@`, and `effective` the values of batch_rl's own parameters."""
-    selectors = [name for name in (*(b.selector for b in given.users), *referenced) if not our_name(name)]
-    configurables = own_configurables(selectors)
-    defaults = _defaults(configurables)
-    bindings = [*given.users, *_unbound(defaults, given.users)]
-    modules = [*given.imports, *id_modules(effective["Environment.gym_id"])]
-    with _importable(modules, given.guard):
-        sources = own_sources(modules)
-    activated: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
-    if modules or selectors:
-        activated = functools.partial(_bound_in_gin, effective, bindings, modules, given.guard)
-    return OwnCode(configurables, defaults, bindings, sources, _checksums(sources, configurables), activated)
+    def __init__(self, given: Given, referenced: Sequence[str], effective: Mapping[str, Any]):
+        """`referenced` are the names that follow an `@`, and `effective` the values of batch_rl's own parameters."""
+        self._effective, self._guard = effective, given.guard
+        self._modules = [*given.imports, *id_modules(effective["Environment.gym_id"])]
+        self._names = [
+            name for name in (*(b.selector for b in given.users), *referenced) if not our_name(name)
+        ]
+        self.configurables = {name: found for name in self._names if (found := own_configurable(name))}
+        self.defaults = _defaults(self.configurables)
+        self.bindings = [*given.users, *_unbound(self.defaults, given.users)]
+        with self._importable():
+            self.sources = own_sources(self._modules)
+
+    def _importable(self) -> contextlib.AbstractContextManager[None]:
+        """The context in which the modules can be imported. The user's own config may use the working directory."""
+        if self._guard:
+            return self._guard.guarded(self._modules)
+        return importable([Path.cwd()] if self._modules else [])
+
+    def checksums(self) -> dict[str, str]:
+        """Returns a checksum for each module, and for each configurable that a script or notebook defines."""
+        found = checksums(self.sources)
+        for name, configurable in self.configurables.items():
+            with contextlib.suppress(OSError, TypeError):  # Python's own prompt keeps no source.
+                if configurable.__module__ not in self.sources and not is_library(
+                    inspect.getfile(configurable)
+                ):
+                    found[name] = short_checksum(inspect.getsource(configurable).encode())
+        return found
+
+    @contextlib.contextmanager
+    def activated(self) -> Iterator[None]:
+        """Inside the block, gin holds the user's bindings and those of the shipped parts, and no others."""
+        if not (self._modules or self._names):
+            yield
+            return
+        with _empty_gin(), self._importable():
+            register_parts()
+            for key, value in self._effective.items():
+                if (owner := key.partition(".")[0]) in PARTS and our_name(owner):
+                    gin.bind_parameter(f"batch_rl.{key}", value)
+            for binding in self.bindings:
+                _bind(binding)
+            yield
 
 
 @contextlib.contextmanager
@@ -69,14 +100,6 @@ def _empty_gin() -> Iterator[None]:
             gin.config._set_config_is_locked(locked)
 
 
-def _importable(modules: Sequence[str], guard: ImportGuard | None) -> contextlib.AbstractContextManager[None]:
-    """Returns a context in which the modules that a config names, and those that they import, can be imported.
-
-    The user's own config may take them from the working directory.
-    """
-    return guard.guarded(modules) if guard else importable([Path.cwd()] if modules else [])
-
-
 def run_imports(imports: Mapping[str, str], guard: ImportGuard | None) -> None:
     """Imports the modules that a config names. `imports` says where each is named."""
     if imports:
@@ -87,9 +110,8 @@ def run_imports(imports: Mapping[str, str], guard: ImportGuard | None) -> None:
 
 def read_so_far(bindings: Iterable[Binding]) -> set[str]:
     """Returns the names of the user's bindings that some call has taken, since `activated` was entered."""
-    taken = {
-        (selector, name) for (_, selector), values in gin.config._OPERATIVE_CONFIG.items() for name in values
-    }
+    operative = gin.config._OPERATIVE_CONFIG
+    taken = {(selector, name) for (_, selector), values in operative.items() for name in values}
     return {
         binding.name
         for binding in bindings
@@ -131,41 +153,16 @@ def _can_bind(key: str, value: Any) -> bool:
     return False
 
 
-def _checksums(sources: Mapping[str, Source], configurables: Mapping[str, Any]) -> dict[str, str]:
-    """Returns a checksum for each of the user's modules, and each configurable that a script or notebook defines."""
-    found = checksums(sources)
-    for name, configurable in configurables.items():
-        with contextlib.suppress(OSError, TypeError):  # Python's own prompt keeps no source.
-            if configurable.__module__ not in sources and not is_library(inspect.getfile(configurable)):
-                found[name] = short_checksum(inspect.getsource(configurable).encode())
-    return found
-
-
-@contextlib.contextmanager
-def _bound_in_gin(
-    ours: Mapping[str, Any], users: Sequence[Binding], imports: Sequence[str], guard: ImportGuard | None
-) -> Iterator[None]:
-    """Inside the block, gin holds the user's bindings and those of the shipped parts, and no others."""
-    with _empty_gin(), _importable(imports, guard):
-        register_parts()
-        for key, value in ours.items():
-            if (owner := key.partition(".")[0]) in PARTS and our_name(owner):
-                gin.bind_parameter(f"batch_rl.{key}", value)
-        for binding in users:
-            _bind(binding)
-        yield
-
-
 def _bind(binding: Binding) -> None:
     selector = binding.selector
-    if not (configurable := own_configurables([selector]).get(selector)):
+    if not (configurable := own_configurable(selector)):
         hint = suggest(binding.owner, [*SETTINGS, *COMMON_SELECTORS, *configurable_names()])
         fix = hint or " If it is yours, import its module in the gin file."
         raise binding.error(f"{binding.name} is not supported: nothing is called {selector}.{fix}")
     try:
         gin.parse_config(f"{binding.name} = {binding.value!r}")
     except (ValueError, KeyError, SyntaxError) as error:
-        problem = str(error).splitlines()[0]
+        problem = first_line(error)
         if "doesn't have a parameter" in problem:
             known = [name for name in inspect.signature(configurable).parameters if name not in _FLAX_FIELDS]
             hint = suggest(binding.parameter, known) or f" It has: {', '.join(known) or 'none'}."

@@ -20,11 +20,7 @@ SAVED, FLAG, ARGUMENTS = "the saved config", "--gin_bindings", "The arguments"
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the configs inside the package; a checkout has them beside it.
 SHIPPED = _PACKAGE / "_configs" if (_PACKAGE / "_configs").is_dir() else _PACKAGE.parent / "configs"
-_SHIPPED_NAMES = {
-    "batch_rl/baselines/configs/": "",
-    "batch_rl/fixed_replay/configs/": "offline/",
-    "configs/": "",
-}
+_FOLDERS = {"batch_rl/baselines/configs/": "", "batch_rl/fixed_replay/configs/": "offline/", "configs/": ""}
 CONSTANTS = {"true": True, "false": False, "none": None}
 # A one-line binding whose value is not gin: a word that lost its quotes to the shell, or `false`.
 _BARE_VALUE = re.compile(r"(?P<left>\s*[\w./]+\s*=\s*)(?P<value>[^\s'\"@%\[({#][^'\"#=]*?)\s*(?:#.*)?")
@@ -175,9 +171,7 @@ def find_config(name: str, beside: Path | None = None, *, included: bool = False
     plain = name.removeprefix("./")
     paths = [beside / name] if beside else []
     paths.append(Path(os.path.expanduser(name)))
-    paths += [
-        SHIPPED / new / plain[len(old) :] for old, new in _SHIPPED_NAMES.items() if plain.startswith(old)
-    ]
+    paths += [SHIPPED / new / plain[len(old) :] for old, new in _FOLDERS.items() if plain.startswith(old)]
     paths += [SHIPPED / name] if included else []
     if found := next(filter(os.path.isfile, paths), None):
         return found

@@ -4,15 +4,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from batch_rl.config import dopamine
 from batch_rl.config._build import build_config
-from batch_rl.config._catalog import our_name, unregister_hidden_parts
+from batch_rl.config._catalog import checked_value, our_name, unregister_hidden_parts
 from batch_rl.config._checks import check_offline, check_online
 from batch_rl.config._macros import expand_macros, unused_macro_note, with_constant
 from batch_rl.config._own_code import run_imports
 from batch_rl.config._presets import agent_spelling, bound_agent, check_agent_flag, check_name, preset_of
 from batch_rl.config._statements import ARGUMENTS, SAVED, SHIPPED, Binding, last_value, read_statements
-from batch_rl.config._values import checked_value
+from batch_rl.config.dopamine.names import has_old_names, without_old_imports
+from batch_rl.config.dopamine.translation import translate
 from batch_rl.config.settings import Config, Given
 from batch_rl.envs.games import parse_game, settle_frame_skip, settle_sticky
 from batch_rl.envs.gym import id_modules
@@ -56,15 +56,17 @@ def load_config(
     folders = {file.parent for file in statements.files}
     if runs := [folder for folder in folders if RunFolder(folder).looks_like_a_run()]:
         guard = ImportGuard(runs, trust)
-    imports = dopamine.without_old_imports(statements.imports)
+    imports = without_old_imports(statements.imports)
     run_imports(imports, guard)
     unregister_hidden_parts()
     written = list(map(with_constant, written))
 
-    if imports != statements.imports or dopamine.has_old_names(written, agent_name):
-        bound, name, preset, notes = dopamine.translate(written, agent_name, offline)
+    if imports != statements.imports or has_old_names(written, agent_name):
+        bound, name, preset, notes = translate(written, agent_name, offline)
     else:
-        name = _choose_agent(written, agent_name)
+        flag = agent_name and agent_spelling(agent_name)
+        name = bound_agent(written) or flag or "dqn"
+        check_agent_flag(flag, name)
         bound, preset, notes = written, preset_of(name), []
     arguments = [Binding(key, v, ARGUMENTS) for key, v in (overrides or {}).items() if v is not None]
     notes += [*map(unused_macro_note, unused_macros), *_replaced_subset_note(bound, arguments)]
@@ -74,7 +76,7 @@ def load_config(
     values = {binding.name: checked_value(binding) for binding in ours}
     users = {b.name: b.rewritten(b.name, b.plain_value) for b in bound if not our_name(b.selector)}
     values |= _implied_by_game(values)
-    notes += check_name(name, values)
+    notes += [*check_name(name, values), *_one_head_note({**preset, **values})]
     if guard and not offline:
         gym_modules = id_modules(values.get("Environment.gym_id"))
         run_imports(dict.fromkeys(gym_modules, "Environment.gym_id"), guard)
@@ -89,7 +91,7 @@ def load_config(
         deliberate=_deliberate([*written, *arguments], runs),
         imports=tuple(imports),
         guard=guard,
-        notes=tuple(notes),
+        notes=tuple(dict.fromkeys(notes)),
     )
     config = build_config(given)
     (check_offline if offline else check_online)(config)
@@ -114,18 +116,18 @@ def shorthands(
     }
 
 
-def _choose_agent(bindings: Sequence[Binding], flag: str | None) -> str:
-    flag = flag and agent_spelling(flag)
-    name = bound_agent(bindings) or flag or "dqn"
-    check_agent_flag(flag, name)
-    return name
-
-
 def _replaced_subset_note(bindings: Sequence[Binding], arguments: Sequence[Binding]) -> list[str]:
     bound, flag = (last_value(side, "OfflineData.subset") for side in (bindings, arguments))
     if not flag or bound in (None, "all", flag):
         return []
     return [f"--subset replaces the config's subset, {bound}. For both, pass --subset={bound}+{flag}."]
+
+
+def _one_head_note(chosen: Mapping[str, Any]) -> list[str]:
+    """The 2019 code's default is one head, so a config written for it can get plain DQN by accident."""
+    if chosen.get("MultiHeadNetwork.num_heads") == 1 and repr(chosen.get("Agent.loss")) == "@multi_head_loss":
+        return ["With one head, this agent is plain DQN. REM and the ensemble have num_heads = 200."]
+    return []
 
 
 def _implied_by_game(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -92,9 +92,7 @@ class Given:
     imports: tuple[str, ...]
     guard: ImportGuard | None  # The run folders that the config came from, if any.
     notes: tuple[str, ...]
-    forced: Mapping[str, Any] = field(
-        default_factory=dict
-    )  # Values from `with_values`, which win over all else.
+    forced: Mapping[str, Any] = field(default_factory=dict)  # From `with_values`. They win over all else.
 
     def is_typed(self, name: str) -> bool:
         """Whether a flag or an argument binds this name, so that it belongs to this one command."""
@@ -120,7 +118,7 @@ class Config:
     sources: dict[str, Source]  # The source of the user's modules, and of those that they import.
     code: dict[str, str]  # Checksums of the user's code, as the manifest records them.
     given: Given
-    unread: dict[str, str]  # The bindings that are known to have no effect, each with the reason.
+    unread: dict[str, str] = field(default_factory=dict)  # From `check_reads`: each idle binding, and why.
     # The bindings that have an effect only if the run's code happens to call their function or class.
     indirect: frozenset[str]
     resumes: bool = False  # Whether `settle` found that the run has begun.

@@ -9,20 +9,18 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from batch_rl.agents.networks import Network
 from batch_rl.agents.torsos import image_axis
 from batch_rl.config._build import build_config, nature_torso_for
-from batch_rl.config._catalog import our_name
+from batch_rl.config._catalog import checked_value, our_name
 from batch_rl.config._statements import BareWord, Binding, Reference
-from batch_rl.config._values import checked_value
 from batch_rl.config.settings import Config, Given
-from batch_rl.config.unread import without
+from batch_rl.config.unread import has_torso, without
 from batch_rl.envs.make_env import evaluation_noops
 from batch_rl.errors import UserError
-from batch_rl.storage.manifest import EnvironmentSpec, Manifest, is_in_colour
+from batch_rl.storage.manifest import EnvironmentSpec, Manifest
 from batch_rl.storage.migrations import applied_indirect_bindings, changed_defaults
 
-_SCHEDULE, _DECAY_PERIOD = "Agent.epsilon_schedule", "Agent.epsilon_decay_period"
+_SCHEDULE = "Agent.epsilon_schedule"
 _NOOPS = "Runner.eval_noop_max"
 
 
@@ -35,8 +33,7 @@ def settle(config: Config, spec: EnvironmentSpec, begun: Manifest | None, inheri
         begun: the run's manifest, if it has finished an iteration.
         inherits: whether the run begins from saved weights.
     """
-    given = config.given
-    defaults = _defaults(given, spec, inherits)
+    defaults = _defaults(config.given, spec, inherits)
     values, notes = _as_recorded(config, defaults, begun) if begun else (defaults, [])
     if not begun or "Agent.torso" in begun.settings:
         values |= _convolutions(config, spec)
@@ -49,11 +46,9 @@ def settle(config: Config, spec: EnvironmentSpec, begun: Manifest | None, inheri
                 "keeps those."
             )
     config = with_values(config, values)
-    unread = config.unread | _left_idle(config, spec, inherits)
     if begun:
-        config, dropped = _without_unrecorded(config, begun)
-        unread |= dict.fromkeys(sorted(dropped & given.values.keys()), "this run began without it")
-    return dataclasses.replace(config, unread=unread, notes=(*config.notes, *notes), resumes=bool(begun))
+        config = without(config, _unrecorded(config, begun))
+    return dataclasses.replace(config, notes=(*config.notes, *notes), resumes=bool(begun))
 
 
 def with_values(config: Config, values: Mapping[str, Any]) -> Config:
@@ -66,7 +61,7 @@ def _defaults(given: Given, spec: EnvironmentSpec, inherits: bool) -> dict[str, 
     defaults: dict[str, Any] = {"Agent.bootstrap_on_timeout": spec.kind != "atari", _SCHEDULE: None}
     if inherits:
         # A decay period in a gin file is that of an agent which begins from nothing.
-        defaults[_SCHEDULE] = "linear" if given.is_typed(_DECAY_PERIOD) else "constant"
+        defaults[_SCHEDULE] = "linear" if given.is_typed("Agent.epsilon_decay_period") else "constant"
     return {key: value for key, value in defaults.items() if given.values.get(key) is None}
 
 
@@ -96,31 +91,23 @@ def _recorded(begun: Manifest, key: str) -> Any:
     return checked_value(Binding(key, value, "The run's manifest"))
 
 
-def _without_unrecorded(config: Config, begun: Manifest) -> tuple[Config, set[str]]:
-    """Drops the bindings of parts that a run has not recorded, and so did not read. Also returns their names.
+def _unrecorded(config: Config, begun: Manifest) -> set[str]:
+    """Returns the bindings of parts that a run has not recorded, and so did not read.
 
-    One that the user has made stays, so that a resume in which it would be read is refused.
+    It leaves out those that the user has made, so that a resume in which it would be read is refused.
     """
     dropped = {key for key in config.indirect if our_name(key.rpartition(".")[0])} - begun.settings.keys()
     if applied_indirect_bindings(begun):
         dropped -= config.given.deliberate
-    # A run that recorded no torso has the network's own, which is also what None stands for.
-    no_torso = set() if config.agent.torso or "Agent.torso" in begun.settings else {"Agent.torso"}
-    return without(config, dropped | no_torso), dropped
-
-
-def _has_torso(config: Config, spec: EnvironmentSpec) -> bool:
-    """Whether the network has another torso than its MLP. `Network` gives plain uint8 frames one by itself."""
-    frames = len(spec.observation_shape) == 2 or is_in_colour(spec)
-    return bool(config.agent.torso) or (frames and spec.observation_dtype == "uint8")
+    if not config.agent.torso and "Agent.torso" not in begun.settings:
+        dropped.add("Agent.torso")  # It had the network's own, which is also what None stands for.
+    return dropped
 
 
 def _convolutions(config: Config, spec: EnvironmentSpec) -> dict[str, Any]:
     """Returns the bindings that give convolutions to images that would get the MLP, such as those with channels."""
-    is_decided = (
-        "Agent.torso" in config.given.values or config.runner.behaviour_policy or _has_torso(config, spec)
-    )
-    if is_decided or not config.agent.network or image_axis(spec.observation_shape) is None:
+    gets_mlp = config.agent.network and not (has_torso(config, spec) or config.runner.behaviour_policy)
+    if not gets_mlp or "Agent.torso" in config.given.values or image_axis(spec.observation_shape) is None:
         return {}
     torso = nature_torso_for(Reference(config.bindings["Agent.network"].strip("@()")))
     if torso and spec.observation_dtype != "uint8":
@@ -130,16 +117,3 @@ def _convolutions(config: Config, spec: EnvironmentSpec) -> dict[str, Any]:
             "255, None for an MLP, or a torso of your own."
         )
     return torso
-
-
-def _left_idle(config: Config, spec: EnvironmentSpec, inherits: bool) -> dict[str, str]:
-    """Returns the bindings that the settled values leave without effect, each with the reason."""
-    given, idle = config.given, {}
-    if _has_torso(config, spec):
-        of_mlp = [
-            k for k, v in given.values.items() if k.endswith(".hidden_sizes") and v != Network.hidden_sizes
-        ]
-        idle = dict.fromkeys(of_mlp, "this run has another torso than that MLP")
-    if _DECAY_PERIOD in given.deliberate and _defaults(given, spec, inherits).get(_SCHEDULE) == "constant":
-        idle[_DECAY_PERIOD] = f"the first policy plays at a constant epsilon, unless {_SCHEDULE} = 'linear'"
-    return idle

@@ -36,13 +36,17 @@ _read_before: dict[str, tuple[ModuleSpec, Source]] = {}
 _loaded_with: dict[str, set[str]] = {}  # For each module, the modules that importing it loaded.
 
 
-def import_and_record(name: str) -> None:
-    """Imports a module, and records which other modules that loads.
+def import_module(name: str, asker: str) -> None:
+    """Imports a module or raises UserError. The message begins with `asker`, which says who wanted the module.
 
-    `own_sources` needs the record, because a module's import statements do not show what it loads with `importlib`.
+    It records which other modules that loads, since import statements do not show those loaded with `importlib`.
     """
     before = set(sys.modules)
-    importlib.import_module(name)
+    try:
+        importlib.import_module(name)
+    except (ImportError, TypeError, ValueError) as error:  # The last two: a name that no module can have.
+        fix = "Install it, or put it on PYTHONPATH."
+        raise UserError(f"{asker}: cannot import {name} ({error}). {fix}") from error
     _loaded_with.setdefault(name, set()).update(set(sys.modules) - before)
 
 
@@ -72,15 +76,16 @@ def own_sources(names: Iterable[str]) -> dict[str, Source]:
         if (name := waiting.pop()) in seen or name.partition(".")[0] in sys.stdlib_module_names:
             continue
         seen.add(name)
-        waiting += name.rpartition(".")[:1]
+        parent = name.rpartition(".")[0]
+        waiting.append(parent)
         spec = locate(name)
         if not spec or not (spec.origin or "").endswith(".py"):
             continue
         library = is_library(str(spec.origin))
         if (name in named or not library) and (source := _read(name, spec)):
             found[name] = source
-            package = name if spec.submodule_search_locations else name.rpartition(".")[0]
-            waiting += () if library else _imports(source.text, package)
+            if not library:
+                waiting += _imports(source.text, name if spec.submodule_search_locations else parent)
     return dict(sorted(found.items()))
 
 
@@ -162,9 +167,7 @@ def same_batch_rl() -> dict[str, str]:
 
     Without them, another batch_rl in that process's working directory would come first.
     """
-    installed = any(map(_PACKAGE.is_relative_to, _INSTALLED))
-    paths = [
-        *([] if installed else [str(_PACKAGE.parent)]),
-        *os.environ.get("PYTHONPATH", "").split(os.pathsep),
-    ]
+    paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    if not any(map(_PACKAGE.is_relative_to, _INSTALLED)):
+        paths.insert(0, str(_PACKAGE.parent))
     return {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(dict.fromkeys(filter(None, paths)))}

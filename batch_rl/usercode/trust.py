@@ -18,7 +18,7 @@ from batch_rl.console.output import say
 from batch_rl.errors import UserError
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.lock import was_trained_in_place
-from batch_rl.usercode.modules import import_and_record, is_library, locate, short_checksum
+from batch_rl.usercode.modules import import_module, is_library, locate, short_checksum
 
 _READ_IT = "Read it, and pass --trust if you trust it. From Python, import it yourself first."
 
@@ -89,9 +89,8 @@ def _in_working_directory(modules: Iterable[str]) -> dict[str, Path]:
             top, spec = locate(name.partition(".")[0]), locate(name)
             places = (top.submodule_search_locations or [top.origin or ""]) if top else []
             if any(place and Path(place).absolute().parent.resolve() == here for place in places):
-                file = Path(spec.origin if spec and spec.origin else next(iter(places)))
-                found |= {} if is_library(file) else {name: file}
-    return found
+                found[name] = Path(spec.origin if spec and spec.origin else next(iter(places)))
+    return {name: file for name, file in found.items() if not is_library(file)}
 
 
 def remember_as_own(files: Iterable[str]) -> None:
@@ -116,16 +115,6 @@ def importable(folders: Iterable[str | Path]) -> Iterator[None]:
                 sys.path.append(folder)
                 stack.callback(sys.path.remove, folder)
         yield
-
-
-def import_module(name: str, asker: str) -> None:
-    """Imports a module or raises UserError. The message begins with `asker`, which says who wanted the module."""
-    try:
-        import_and_record(name)
-    except (ImportError, TypeError, ValueError) as error:  # The last two: a name that no module can have.
-        raise UserError(
-            f"{asker}: cannot import {name} ({error}). Install it, or put it on PYTHONPATH."
-        ) from error
 
 
 class _RefusingFinder(importlib.abc.MetaPathFinder):

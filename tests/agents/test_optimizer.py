@@ -7,8 +7,9 @@ import optax
 import pytest
 from helpers import BRIEF, assert_same_weights, last_weights, train_offline
 
-from batch_rl import UserError
+from batch_rl import UserError, atari_environment
 from batch_rl.config.load import load_config
+from batch_rl.config.unread import check_reads
 
 
 @gin.configurable
@@ -80,8 +81,9 @@ def test_a_factory_takes_bindings_and_clipping(reference):
     )
     with config.activated():
         optimizer = config.optimizer.build()
+        unread = check_reads(config, atari_environment("Pong")).unread
     assert optimizer.update(np.float32(7), optimizer.init(np.float32(0)))[0] == -0.5
-    assert config.unread["Optimizer.learning_rate"] == "Optimizer.factory builds the optimiser"
+    assert unread["Optimizer.learning_rate"] == "Optimizer.factory builds the optimiser"
 
 
 def test_any_optimisers_state_resumes_exactly(tiny_run, tmp_path):

@@ -19,7 +19,7 @@ def load(*bindings, config="configs/dqn.gin", **options):
 def test_shipped_configs_load_without_notes_or_translation_and_round_trip(name, monkeypatch):
     offline = "offline" in name
     with monkeypatch.context() as patch:
-        patch.delattr("batch_rl.config.dopamine.translate")
+        patch.delattr("batch_rl.config.load.translate")
         # This one goes after an agent's config, which names the game.
         game = ["Environment.game_name='Pong'"] * name.endswith("fine_tune.gin")
         config = load(*game, config=name, offline=offline)

@@ -12,6 +12,7 @@ from batch_rl.agents.compute import Compute
 from batch_rl.agents.policy import Policy
 from batch_rl.config.load import load_config
 from batch_rl.config.settle import settle, with_values
+from batch_rl.config.unread import check_reads
 from batch_rl.storage.manifest import Manifest
 from batch_rl.storage.provenance import UNKNOWN_PLATFORM
 
@@ -150,11 +151,8 @@ def test_only_a_run_of_an_earlier_release_keeps_a_default_that_has_changed(confi
         return settle(load_config([f"configs/{config}.gin"], bindings, offline="/" in config), pong, begun)
 
     pong = atari_environment("Pong")
-    first, platform = settled(then), dataclasses.replace(UNKNOWN_PLATFORM, versions={"batch_rl": version})
-    begun = Manifest(environment=pong, agent=first.agent.name, settings=first.bindings).with_iteration(
-        platform
-    )
-    resumed, is_kept = settled(begun=begun), version == "0.1.2"
+    first = settled(then)
+    resumed, is_kept = settled(begun=begun_in(version, first, pong)), version == "0.1.2"
     assert (resumed.bindings == first.bindings) == is_kept
     assert any(f"began with {then}, and keeps it" in note for note in resumed.notes) == is_kept
 
@@ -169,3 +167,34 @@ def test_a_saved_config_leaves_the_torso_to_the_frames():
 def test_values_that_a_command_forces_outlast_settling():
     config = with_values(load_config(["configs/dqn.gin"]), {"Runner.training_steps": 7})
     assert settle(config, atari_environment("Pong"), None).runner.training_steps == 7
+
+
+def begun_in(version, config, spec):
+    platform = dataclasses.replace(UNKNOWN_PLATFORM, versions={"batch_rl": version})
+    return Manifest(environment=spec, agent=config.agent.name, settings=config.bindings).with_iteration(
+        platform
+    )
+
+
+def test_a_fine_tuned_run_that_began_with_a_decay_is_not_told_that_it_has_none(tmp_path):
+    (tmp_path / "mine.gin").write_text("Agent.epsilon_decay_period = 60")
+    pong, config = atari_environment("Pong"), load_config(["configs/dqn.gin", f"{tmp_path}/mine.gin"])
+    resumed = settle(config, pong, begun_in("0.2.0", settle(config, pong, None), pong), inherits=True)
+    assert resumed.agent.epsilon_schedule is None
+    assert "Agent.epsilon_decay_period" not in check_reads(resumed, pong).unread
+
+
+def test_an_own_agent_that_was_called_pqn_keeps_its_torso():
+    """In version 0.2 it had DQN's network, and so the padded torso."""
+    own = [
+        "Environment.game_name='Pong'",
+        "Runner.num_envs=8",
+        "Agent.loss=@dqn_loss",
+        "NatureTorso.motion_gain=2",
+    ]
+    pong = atari_environment("Pong")
+    first = with_values(
+        settle(load_config([], [*own, "Agent.name='mine'"]), pong, None), {"Agent.name": "pqn"}
+    )
+    resumed = settle(load_config([], [*own, "Agent.name='pqn'"]), pong, begun_in("0.2.0", first, pong))
+    assert resumed.bindings == first.bindings

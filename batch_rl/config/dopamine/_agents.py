@@ -6,7 +6,7 @@ from typing import Any
 
 from batch_rl.config._presets import PRESETS, agent_spelling, bound_agent, check_agent_flag, family_of
 from batch_rl.config._statements import Binding, Reference
-from batch_rl.config.dopamine._names import AGENT_CLASS, AGENT_NAMES, FAMILIES, suits_run
+from batch_rl.config.dopamine.names import AGENT_CLASS, AGENT_NAMES, FAMILIES, suits_run
 from batch_rl.errors import UserError
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from batch_rl.config._statements import Binding, Reference, last_value
-from batch_rl.config.dopamine._names import AGENT_CLASS, OPTIMIZERS, ignored
+from batch_rl.config.dopamine.names import AGENT_CLASS, OPTIMIZERS, ignored
 from batch_rl.errors import suggest
 
 

@@ -28,53 +28,41 @@ _SAMPLER = "PrioritizedSamplingDistribution"
 _FUNCTIONS = ("create_runner", "create_agent", "create_atari_environment", "AtariPreprocessing", _SAMPLER)
 # Suggested when a selector is misspelt.
 COMMON_SELECTORS = ("LoggedDQNAgent", "LoggedRunner", "FixedReplayRunner", "create_atari_environment")
-RENAMED = {
-    "create_atari_environment.game_name": "Environment.game_name",
-    "create_atari_environment.sticky_actions": "Environment.sticky_actions",
-    "AtariPreprocessing.frame_skip": "Environment.frame_skip",
-    "AtariPreprocessing.screen_size": "Environment.screen_size",
-    "AtariPreprocessing.terminal_on_life_loss": "Environment.terminal_on_life_loss",
-}
-_SAVING = (
-    "checkpoint_file_prefix",
-    "sentinel_file_identifier",
-    "checkpoint_frequency",
-    "checkpoint_duration",
+# The functions' parameters that `Environment` has under the same names.
+ENVIRONMENT = (
+    *(f"create_atari_environment.{name}" for name in RUNNER_ENVIRONMENT),
+    *(f"AtariPreprocessing.{name}" for name in ("frame_skip", "screen_size", "terminal_on_life_loss")),
 )
+_SAVING = ("checkpoint_file_prefix", "sentinel_file_identifier", "checkpoint_frequency")
+_KEPT = "each iteration saves its shard and a checkpoint, and the newest two checkpoints are kept"
+_METRICS = "metrics go to metrics.jsonl and TensorBoard"
 # Parameters that change nothing about the experiment, and why. Those that are listed with their class tell a class
 # of Dopamine's that only saves or logs from a user's class of the same name.
 IGNORED = {
     "tf_device": "JAX picks the device",
     "debug_mode": "metrics are always logged",
     "summary_writing_frequency": "metrics are logged once per iteration",
-    "max_tf_checkpoints_to_keep": "the newest two checkpoints are kept",
+    "max_tf_checkpoints_to_keep": _KEPT,
     "log_every_n": "every iteration is logged",
     "use_staging": "batches are always sampled ahead",
     "num_buffers_to_load": "batches are drawn from all the shards at once",
     "use_tfds": "the data is read from --replay_dir",
-    **dict.fromkeys(
-        ("collector_allowlist", "logging_file_prefix", "use_legacy_logger", "fine_grained_print_to_console"),
-        "metrics go to metrics.jsonl and TensorBoard",
-    ),
+    **dict.fromkeys(("collector_allowlist", "logging_file_prefix", "use_legacy_logger"), _METRICS),
+    "fine_grained_print_to_console": _METRICS,
     **dict.fromkeys(("checkpoint_file_prefix", "allow_partial_reload"), "a run always resumes whole"),
-    **dict.fromkeys(
-        ("checkpoint_duration", "keep_every"), "every shard is kept, and the newest two checkpoints"
-    ),
+    **dict.fromkeys(("checkpoint_duration", "keep_every"), _KEPT),
     "max_sample_attempts": "no draw ever has to be repeated",
     "compress": "frames are always compressed",
     "continuous_action_threshold": "actions are discrete",
     f"{_SAMPLER}.seed": "all random numbers follow from Runner.seed",
     f"{_SAMPLER}.max_capacity": "the priorities follow the replay's capacity",
-    **{
-        f"Checkpointer.{name}": "each iteration saves a checkpoint, and two are kept"
-        for name in (*_SAVING, "keep_every")
-    },
+    **{f"Checkpointer.{name}": _KEPT for name in (*_SAVING, "checkpoint_duration", "keep_every")},
     "Logger.logs_duration": "metrics.jsonl keeps every iteration",
-    "CollectorDispatcher.collectors": "metrics go to metrics.jsonl and TensorBoard",
-    "ConsoleCollector.save_to_file": "metrics go to metrics.jsonl and TensorBoard",
+    "CollectorDispatcher.collectors": _METRICS,
+    "ConsoleCollector.save_to_file": _METRICS,
     "get_latest_checkpoint_number.sentinel_file_identifier": "a run always resumes whole",
 }
-# Parameters of which only one value is supported.
+# Parameters of which only one value is supported. Text stands for a reference whose name ends in it.
 FIXED = {
     "distributional": True,
     "mse_loss": False,
@@ -98,9 +86,9 @@ FIXED = {
     "replay_file_end_index": None,
     "replay_transitions_start_index": 0,
     "num_epochs": None,
+    "create_environment_fn": "create_atari_environment",
+    "observation_dtype": "uint8",
 }
-# Parameters whose old default is a reference. A file may restate it. Each value is the last part of its name.
-DEFAULT_REFERENCES = {"create_environment_fn": "create_atari_environment", "observation_dtype": "uint8"}
 # Selectors of old files that cannot run here: why not, and our nearest config.
 NOT_HERE = {
     r"(FixedReplay)?MultiNetworkDQNAgent": (
@@ -125,7 +113,7 @@ def short_name(binding: Binding) -> str:
 def is_old(binding: Binding) -> bool:
     """Whether the binding names a class or function of the old code."""
     if binding.selector in ("Runner", "batch_rl.Runner"):  # We have a Runner too, without these parameters.
-        return binding.parameter in (*IGNORED, *FIXED, *DEFAULT_REFERENCES, *RUNNER_ENVIRONMENT)
+        return binding.parameter in (*IGNORED, *FIXED, *RUNNER_ENVIRONMENT)
     patterns = (AGENT_CLASS.pattern, BUFFER.pattern, RUNNER.pattern, *NOT_HERE, *_FUNCTIONS, *OPTIMIZERS)
     return short_name(binding) in IGNORED or any(re.fullmatch(pattern, binding.owner) for pattern in patterns)
 

@@ -4,27 +4,13 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from batch_rl.config._catalog import our_name, own_configurables, parameters
+from batch_rl.config._catalog import our_name, own_configurable, parameters
 from batch_rl.config._presets import bound_agent, preset_of
 from batch_rl.config._statements import SAVED, Binding, Macro, Reference, last_value
+from batch_rl.config.dopamine import names
 from batch_rl.config.dopamine._agents import choose_agent, ignored_requests, imposed_settings
-from batch_rl.config.dopamine._names import (
-    AGENT_CLASS,
-    BUFFER,
-    DEFAULT_REFERENCES,
-    FIXED,
-    IGNORED,
-    NOT_HERE,
-    OPTIMIZERS,
-    RENAMED,
-    RUNNER,
-    RUNNER_ENVIRONMENT,
-    ignored,
-    is_old,
-    short_name,
-    suits_run,
-)
 from batch_rl.config.dopamine._optimizers import translate_optimizer
+from batch_rl.config.dopamine.names import AGENT_CLASS, BUFFER, FIXED, IGNORED, RUNNER, is_old, short_name
 from batch_rl.errors import suggest
 
 _OFFLINE_BUFFER_DEFAULTS = {"replay_capacity": 1_000_000, "batch_size": 32}
@@ -40,7 +26,7 @@ class Translation(NamedTuple):
 
 def translate(bindings: Sequence[Binding], agent_flag: str | None, offline: bool) -> Translation:
     """Chooses the agent, and rewrites old bindings. Bindings of our names, and of the user's, pass through."""
-    for pattern, reason in NOT_HERE.items():
+    for pattern, reason in names.NOT_HERE.items():
         if found := next((b for b in bindings if re.fullmatch(pattern, b.owner)), None):
             raise found.error(f"{found.name} is not supported: {reason}.")
     return _Translator(bindings, agent_flag, offline).run()
@@ -69,9 +55,8 @@ class _Translator:
         for binding in written:
             self._add(binding)
         preset = preset_of(self._name)
-        self._out = translate_optimizer(
-            self._out, written, preset.get("Optimizer.name", "rmsprop"), self._notes
-        )
+        optimizer = preset.get("Optimizer.name", "rmsprop")
+        self._out = translate_optimizer(self._out, written, optimizer, self._notes)
         self._add_imposed()
         self._add_subset()
         if self._train_only:
@@ -112,16 +97,11 @@ class _Translator:
         elif "/" in binding.selector:
             raise binding.error(f"{binding.name} has a scope, which batch_rl's own settings do not take.")
         elif reason := self._why_ignored(binding):
-            self._notes.append(ignored(binding, reason))
+            self._notes.append(names.ignored(binding, reason))
         elif parameter in FIXED:
-            if binding.plain_value != FIXED[parameter]:
+            if (_last_name(binding.value) or binding.plain_value) != FIXED[parameter]:
                 raise binding.error(f"{binding.name} is not supported, except as {FIXED[parameter]}.")
-        elif parameter in DEFAULT_REFERENCES:
-            if _last_name(binding.value) != DEFAULT_REFERENCES[parameter]:
-                raise binding.error(
-                    f"{binding.name} is not supported, except as {DEFAULT_REFERENCES[parameter]}."
-                )
-        elif parameter == "stack_size" or (RUNNER.fullmatch(owner) and parameter in RUNNER_ENVIRONMENT):
+        elif parameter == "stack_size" or (RUNNER.fullmatch(owner) and parameter in names.RUNNER_ENVIRONMENT):
             self._emit(binding, f"Environment.{parameter}", binding.value)
         elif parameter == "replay_suffix" and self._offline:
             self._add_suffix(binding)
@@ -131,7 +111,7 @@ class _Translator:
             self._add_buffer(binding)
         elif RUNNER.fullmatch(owner):
             self._emit(binding, f"Runner.{parameter}", binding.value)
-        elif owner in OPTIMIZERS:
+        elif owner in names.OPTIMIZERS:
             self._out.append(binding)  # Its meaning depends on which optimiser is chosen in the end.
         else:
             self._add_function(binding)
@@ -142,7 +122,7 @@ class _Translator:
         is_agent = AGENT_CLASS.fullmatch(binding.owner)
         if is_agent and not agent.takes(binding, self._offline):
             return f"this run's agent is the {kind} {self._name}"
-        if not suits_run(binding, self._offline):
+        if not names.suits_run(binding, self._offline):
             return f"this run is {kind}"
         if is_agent and agent.is_method and binding.parameter == "loss_type":
             return f"{agent.name} has a loss of its own"
@@ -154,8 +134,8 @@ class _Translator:
 
     def _add_function(self, binding: Binding) -> None:
         name, value = short_name(binding), binding.plain_value
-        if name in RENAMED:
-            self._emit(binding, RENAMED[name], binding.value)
+        if name in names.ENVIRONMENT:
+            self._emit(binding, f"Environment.{binding.parameter}", binding.value)
             if binding.parameter == "terminal_on_life_loss" and value and not self._offline:
                 self._notes.append(
                     "A lost life ends the learner's return, as in Dopamine. Unlike there, the stack of frames is "
@@ -164,7 +144,8 @@ class _Translator:
         elif name == "create_runner.schedule" and value in ("continuous_train", "continuous_train_and_eval"):
             self._train_only = binding if value == "continuous_train" else None
         elif name != "create_agent.agent_name":
-            raise binding.error(f"{binding.name} = {value!r} is not supported.{suggest(name, RENAMED)}")
+            hint = suggest(name, names.ENVIRONMENT)
+            raise binding.error(f"{binding.name} = {value!r} is not supported.{hint}")
 
     def _add_agent(self, binding: Binding) -> None:
         parameter, value = binding.parameter.replace("min_q_weight", "minq_weight"), binding.value
@@ -234,15 +215,15 @@ class _Translator:
     def _add_subset(self) -> None:
         if not (subsets := [binding for binding in (self._shard, self._share) if binding]):
             return
+        first = subsets[0]
         if any(binding.name == "OfflineData.subset" for binding in self._out):
-            raise subsets[0].error(
-                f"{subsets[0].name} and OfflineData.subset both choose a subset. Keep one."
-            )
-        self._emit(subsets[0], "OfflineData.subset", "+".join(binding.value for binding in subsets))
+            raise first.error(f"{first.name} and OfflineData.subset both choose a subset. Keep one.")
+        self._emit(first, "OfflineData.subset", "+".join(binding.value for binding in subsets))
 
     def _add_imposed(self) -> None:
         """Adds the settings that the old class imposed, except those that are bound under our own names."""
-        self._notes += filter(None, [self._agent.note])
+        if self._agent.note:
+            self._notes.append(self._agent.note)
         noisy_online = last_value(self._out, "FullRainbowNetwork.noisy", True) and not self._offline
         for name, value, reason in imposed_settings(self._agent, noisy_online):
             if not any(binding.name == name for binding in self._written):
@@ -258,5 +239,5 @@ def _last_name(value: Any) -> str:
 
 def _is_known(network: Reference) -> bool:
     """Whether a network's name is ours or the user's, and not only the old code's."""
-    found = own_configurables([network.name]).values()
-    return bool(our_name(network.name)) or any(not own.__module__.startswith("dopamine") for own in found)
+    own = own_configurable(network.name)
+    return bool(our_name(network.name) or (own and not own.__module__.startswith("dopamine")))
