@@ -57,9 +57,7 @@ def loading_libraries() -> Iterator[None]:
 
     The garbage collector would otherwise look through them again and again: as they load, later on, and at the exit.
     """
-    if (
-        "jax" in sys.modules
-    ):  # Then a program has called the command, and its own objects must stay collectable.
+    if "jax" in sys.modules:  # A program has called the command, and its own objects must stay collectable.
         yield
         return
     gc.disable()
@@ -80,11 +78,11 @@ def run_program(body: Callable[[], int | None]) -> NoReturn:
     sys.stdout, sys.stderr = tolerant(sys.stdout or nowhere), tolerant(sys.stderr or nowhere)
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     os.environ["PYTHONSAFEPATH"] = "1"  # Helper processes must not import from the working directory.
-    use_frozen_code()
     if pipe := os.environ.pop(LAUNCHER_PIPE, None):
         threading.Thread(target=_end_with_launcher, args=(int(pipe),), daemon=True).start()
     interrupter = _Interrupter()
     try:
+        use_frozen_code()
         with jax_environment():
             status = body() or 0
         sys.stdout.flush()

@@ -82,6 +82,12 @@ run_program(body)"""
     assert (result.returncode, result.stdout, result.stderr) == (128 + number, "cleaned up\n", "Stopped.\n")
 
 
+def test_a_job_whose_copy_of_the_code_is_gone_gets_a_short_error(tmp_path):
+    environment = {**os.environ, "BATCH_RL_FROZEN_CODE": str(tmp_path / "gone.json")}
+    result = run([sys.executable, "-m", "batch_rl", "status", tmp_path], env=environment)
+    assert result.returncode == 1 and result.stderr.startswith("Error: The launch's copy of your code")
+
+
 def test_what_the_output_cannot_encode_is_escaped(tmp_path):
     write_toy(tmp_path / "café", [toy_episode(0, 9)])
     environment = {**os.environ, "PYTHONIOENCODING": "ascii"}

@@ -11,9 +11,11 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from batch_rl.errors import UserError
-from batch_rl.system.machine import allotted_cores, core_ids
+from batch_rl.system.machine import allotted_cores
 
 RUNS_PER_DEVICE = "BATCH_RL_RUNS_PER_DEVICE"  # The launcher sets this to how many jobs share a device.
+# A copy of the PJRT_NPROC that batch_rl has set. It tells a job that this was its launcher's, and not the user's.
+_OUR_THREADS = "BATCH_RL_XLA_THREADS"
 _SLURM_GPUS = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS")  # Set if the job got any, however it asked.
 _INSTALL = "pip install 'jax[cuda13]', or for a driver older than 580, pip install 'jax[cuda12]'"
 _UNUSED = f"An NVIDIA GPU is installed, but JAX has only the CPU. To use it: {_INSTALL}"
@@ -97,9 +99,8 @@ def find_gpus(*, expected: bool = False) -> Gpus:
     probe = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if probe.returncode:
         if (ids or expected) and (reason := _reason(probe.stderr)):
-            return Gpus(
-                note=f"CUDA failed to start, so JAX has only the CPU. JAX says: {reason}", failure=reason
-            )
+            note = f"CUDA failed to start, so JAX has only the CPU. JAX says: {reason}"
+            return Gpus(note=note, failure=reason)
         return Gpus(note=_UNUSED if ids and installed else None)
     if probe.stdout.strip() == "tpu":
         # One process takes all of a host's chips, and locks the others out.
@@ -126,9 +127,8 @@ def _free_memory(ids: Sequence[str]) -> dict[str, int | None]:
     table = _nvidia_smi("--query-gpu=index,uuid,memory.free", "--format=csv,noheader,nounits")
     for index, uuid, free in re.findall(r"^(\d+), *(\S+), *(\d+) *$", table, re.M):
         devices |= {name: {name: int(free)} for name in (index, uuid)}
-    for index, uuid, below in re.findall(
-        r"^GPU (\d+):.*UUID: (\S+)\)\n((?: +MIG .*\n?)+)", _nvidia_smi("-L"), re.M
-    ):
+    sliced = re.findall(r"^GPU (\d+):.*UUID: (\S+)\)\n((?: +MIG .*\n?)+)", _nvidia_smi("-L"), re.M)
+    for index, uuid, below in sliced:
         sizes = re.findall(r"\.(\d+)gb.*UUID: (\S+)\)", below)
         devices[index] = devices[uuid] = {name: 1024 * int(size) for size, name in sizes}
         devices |= {name: {name: mib} for name, mib in devices[uuid].items()}
@@ -152,8 +152,9 @@ def jax_environment() -> Iterator[None]:
     if "XLA_PYTHON_CLIENT_PREALLOCATE" not in os.environ:
         # By default JAX takes 75% of a GPU's memory, and a second seed then fails to start.
         wanted["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    if (cores := allotted_cores()) < len(core_ids()) and "PJRT_NPROC" not in os.environ:
-        wanted["PJRT_NPROC"] = str(cores)  # XLA would start a thread for every core that it may run on.
+    if os.environ.get("PJRT_NPROC") == os.environ.get(_OUR_THREADS):
+        # XLA would start a thread for every core that it may run on.
+        wanted["PJRT_NPROC"] = wanted[_OUR_THREADS] = str(allotted_cores())
     before = {name: os.environ[name] for name in wanted if name in os.environ}
     os.environ.update(wanted)
     try:

@@ -181,6 +181,7 @@ def test_jaxs_environment_adds_to_the_users_and_is_put_back(monkeypatch):
     assert dict(os.environ) == before
     monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_deterministic_ops=false")
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "true")
+    monkeypatch.setenv("PJRT_NPROC", "3")
     before = dict(os.environ)
     with jax_environment():
         assert dict(os.environ) == before

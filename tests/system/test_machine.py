@@ -8,6 +8,7 @@ import pytest
 from helpers import run
 
 from batch_rl.system import machine
+from batch_rl.system.gpus import jax_environment
 
 
 @pytest.fixture
@@ -51,6 +52,15 @@ def test_memory(job, monkeypatch, variables):
     assert machine.usable_memory() == 350 << 20
     os.environ[machine.RUNS_PER_HOST] = "2"
     assert machine.spare_memory() == 0.8 * (150 << 20)
+
+
+@pytest.mark.parametrize(("launcher", "cores"), [("2", "8"), ("8", "2")])
+def test_a_job_takes_its_own_number_of_threads_and_not_its_launchers(job, launcher, cores):
+    job(CPUS_ON_NODE=launcher)
+    with jax_environment():
+        os.environ["SLURM_CPUS_ON_NODE"] = cores
+        with jax_environment():
+            assert os.environ["PJRT_NPROC"] == cores
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the threads' names from /proc")
