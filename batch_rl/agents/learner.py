@@ -66,18 +66,17 @@ class Learner:
     def _first_state(self, weights: Weights = None) -> LearnerState:
         init_key, key = jax.random.split(jax.random.PRNGKey(self._seed))
         online = self._policy.model.init(init_key) if weights is None else weights
-        with blaming("The optimiser"):
+        with blaming("The optimiser"), self._agent.part_bindings.applied():
             moments = self._optimizer.init(online)  # Some optimisers keep a copy of the first weights.
-        return LearnerState(online, None, moments, key, jnp.zeros((), jnp.int32))
+        target = None if self._agent.uses_rollouts else _copy(online)
+        return LearnerState(online, target, moments, key, jnp.zeros((), jnp.int32))
 
     def state_shapes(self) -> LearnerState:
-        shapes = jax.eval_shape(self._first_state, self._policy.weight_shapes())
-        return shapes._replace(target=None if self._agent.uses_rollouts else shapes.online)
+        return jax.eval_shape(self._first_state, self._policy.weight_shapes())
 
     def initialise(self, weights: Weights = None) -> None:
         """Starts from fresh weights, or from a copy of the ones given."""
-        state = jax.jit(self._first_state)(weights)
-        self.state = state._replace(target=None if self._agent.uses_rollouts else _copy(state.online))
+        self.state = jax.jit(self._first_state)(weights)
 
     def check(self) -> list[str]:
         """Traces an update without running it, so that a network and a loss that do not fit fail early.
@@ -165,9 +164,8 @@ class Learner:
     def _learn_on_device(
         self, batches: Transitions, steps: Sequence[int], importance: Array | None, lookup: Lookup | None
     ) -> jax.Array:
-        columns = np.array(
-            [*batches[1:], np.ones_like(batches.reward) if importance is None else importance], np.float32
-        )
+        weights = np.ones_like(batches.reward) if importance is None else importance
+        columns = np.array([*batches[1:], weights], np.float32)
         # A compiled call takes numpy arrays several times faster than `device_put` does.
         inputs = (batches.frames.astype(np.uint32) if lookup else batches.frames), columns, lookup
         state, metrics, losses = self._several(self._state._replace(target=None), self._state.target, *inputs)

@@ -46,6 +46,10 @@ class Policy:
         self.compute = compute
         self._model = Model(agent, spec) if agent.network else None
         self._explore = agent.exploration
+        # Whether the network draws random numbers in training.
+        self.is_random = self._model is not None and self._model.is_random
+        # Whether the exploration is the shipped epsilon-greedy. A user's may keep state or draw random numbers.
+        self.explores_plainly = agent.exploration is epsilon_greedy
         self._preferences = compute.jit(self._trace_preferences, static_argnums=(2, 3))
         remembering = functools.partial(with_memo, self._trace_preferences)
         self._with_memo = compute.jit(remembering, static_argnums=(4, 5), donate_argnums=0)
@@ -54,16 +58,6 @@ class Policy:
     def model(self) -> Model:
         assert self._model, "This agent has no network."
         return self._model
-
-    @property
-    def is_random(self) -> bool:
-        """Whether the network draws random numbers in training."""
-        return self._model is not None and self._model.is_random
-
-    @property
-    def explores_plainly(self) -> bool:
-        """Whether the exploration is the shipped epsilon-greedy. A user's may keep state or draw random numbers."""
-        return self._explore is epsilon_greedy
 
     def weight_shapes(self) -> Weights:
         return self._model and self._model.weight_shapes

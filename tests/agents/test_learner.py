@@ -79,6 +79,15 @@ def test_dead_units_are_those_that_no_state_of_a_batch_switches_on():
     assert learner.take_metrics()["dead_units"] == 0.25
 
 
+def test_learning_overwrites_neither_the_first_weights_nor_the_target():
+    learner = make_learner()
+    first = learner.snapshot()
+    learner.initialise(first)
+    learner.learn(batches(), [4])
+    jax.tree.map(np.testing.assert_array_equal, learner.state.target, first)
+    assert not np.array_equal(*(jax.tree.leaves(weights)[0] for weights in (first, learner.weights)))
+
+
 def test_a_long_gradient_is_scaled_down_before_radam_sees_it():
     """RAdam's first steps are plain momentum, so the first is the gradient times the rate."""
     bindings = ["Optimizer.name='radam'", "Optimizer.learning_rate=0.1", "Optimizer.max_grad_norm=10"]

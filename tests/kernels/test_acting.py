@@ -1,5 +1,7 @@
 """Acting with a memo, against acting without one."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -26,12 +28,8 @@ def softmax(values, epsilon):
 def case(request):
     name, states, *shape = request.param
     spec = custom_environment("toy", shape, 6, stack_size=4)
-    policies = [
-        Policy(load_config([f"configs/{name}.gin"], []).agent, spec, Compute(path))
-        for path in ("sparse", "xla")
-    ]
-    for policy in policies:
-        policy._explore = softmax
+    agent = dataclasses.replace(load_config([f"configs/{name}.gin"]).agent, exploration=softmax)
+    policies = [Policy(agent, spec, Compute(path)) for path in ("sparse", "xla")]
     rng = np.random.default_rng(0)
 
     def random_like(leaf):
