@@ -1,6 +1,5 @@
 """Refuses settings that are valid one by one, and do not work together."""
 
-from batch_rl.agents.settings import Agent
 from batch_rl.config.settings import Config
 from batch_rl.dataset.subsets import parse_subset
 from batch_rl.errors import UserError
@@ -27,10 +26,13 @@ def check_online(config: Config) -> None:
     if agent.network is None or runner.behaviour_policy:
         return
     if agent.offline_share:
-        _check_share(agent)
         parse_subset(config.data.subset)
+        if not agent.offline_rows:
+            raise UserError(
+                f"Agent.offline_share = {agent.offline_share} is less than one of a batch's {agent.batch_size} "
+                "transitions. Raise it, or Agent.batch_size."
+            )
     if agent.uses_rollouts:
-        _check_rollouts(agent, runner.num_envs)
         return
     if agent.replay_scheme == "prioritized" and agent.replay_capacity > _MAX_PRIORITIES:
         raise UserError(
@@ -46,35 +48,27 @@ def check_online(config: Config) -> None:
         raise UserError(f"replay_capacity must be at least {least}, for these emulators and update_horizon.")
 
 
-def _check_share(agent: Agent) -> None:
-    if agent.uses_rollouts:
-        raise UserError(
-            "Rollouts cannot be mixed with fixed data. Drop Agent.offline_share, or use a replay."
-        )
-    if not agent.offline_rows:
-        raise UserError(
-            f"Agent.offline_share = {agent.offline_share} is less than one of a batch's {agent.batch_size} "
-            "transitions. Raise it, or Agent.batch_size."
-        )
-
-
-def _check_rollouts(agent: Agent, num_envs: int) -> None:
-    steps = num_envs * agent.rollout_length
-    rollout = f"A rollout has {steps:,} steps (Runner.num_envs x Agent.rollout_length)"
-    if steps > _MAX_ROLLOUT_STEPS:
-        raise UserError(f"{rollout}, and the limit is {_MAX_ROLLOUT_STEPS:,}, since its frames are held raw.")
-    if steps % agent.batch_size:
-        raise UserError(
-            f"{rollout}, which do not make whole batches of {agent.batch_size}. Change one of the three."
-        )
-
-
 def check_offline(config: Config) -> None:
-    agent, scheme = config.agent, config.agent.replay_scheme
+    agent = config.agent
     parse_subset(config.data.subset)
-    if scheme != "uniform":
-        raise UserError(f"replay_scheme = {scheme!r} is not supported offline. Set it to 'uniform'.")
     if agent.network is None or agent.loss is None:
         raise UserError(f"The {agent.name} agent learns nothing offline. Use a config in configs/offline.")
     if 0 < config.runner.training_steps < agent.update_period:
         raise UserError("Runner.training_steps must be 0, or at least Agent.update_period.")
+
+
+def check_scheme(config: Config) -> None:
+    """Checks a settled config's `Agent.replay_scheme`. A run that has begun may keep another than its agent's."""
+    agent, scheme = config.agent, config.agent.replay_scheme
+    if config.offline and scheme != "uniform":
+        raise UserError(f"replay_scheme = {scheme!r} is not supported offline. Set it to 'uniform'.")
+    if not agent.uses_rollouts or not agent.network or config.runner.behaviour_policy:
+        return
+    if agent.offline_share:
+        raise UserError("Rollouts cannot be mixed with fixed data. Use a replay, or no Agent.offline_share.")
+    steps = config.runner.num_envs * agent.rollout_length
+    rollout = f"A rollout has {steps:,} steps (Runner.num_envs x Agent.rollout_length)"
+    if steps > _MAX_ROLLOUT_STEPS:
+        raise UserError(f"{rollout}, and the limit is {_MAX_ROLLOUT_STEPS:,}, since its frames are held raw.")
+    if steps % agent.batch_size:
+        raise UserError(f"{rollout}, which are not whole batches of {agent.batch_size}. Change one of these.")

@@ -12,6 +12,7 @@ from typing import Any
 from batch_rl.agents.torsos import image_axis
 from batch_rl.config._build import build_config, nature_torso_for
 from batch_rl.config._catalog import checked_value, our_name
+from batch_rl.config._checks import check_scheme
 from batch_rl.config._statements import BareWord, Binding, Reference
 from batch_rl.config.settings import Config, Given
 from batch_rl.config.unread import has_torso, without
@@ -46,6 +47,7 @@ def settle(config: Config, spec: EnvironmentSpec, begun: Manifest | None, inheri
                 "keeps those."
             )
     config = with_values(config, values)
+    check_scheme(config)
     if begun:
         config = without(config, _unrecorded(config, begun))
     return dataclasses.replace(config, notes=(*config.notes, *notes), resumes=bool(begun))

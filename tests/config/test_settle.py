@@ -184,17 +184,14 @@ def test_a_fine_tuned_run_that_began_with_a_decay_is_not_told_that_it_has_none(t
     assert "Agent.epsilon_decay_period" not in check_reads(resumed, pong).unread
 
 
-def test_an_own_agent_that_was_called_pqn_keeps_its_torso():
-    """In version 0.2 it had DQN's network, and so the padded torso."""
-    own = [
-        "Environment.game_name='Pong'",
-        "Runner.num_envs=8",
-        "Agent.loss=@dqn_loss",
-        "NatureTorso.motion_gain=2",
-    ]
+@pytest.mark.parametrize("offline", [False, True])
+def test_an_own_agent_that_was_called_pqn_resumes_as_it_began(offline):
+    """In version 0.2 it had DQN's replay and padded torso. PQN itself runs neither offline nor on one emulator."""
+
+    def load(name):
+        own = ["Environment.game_name='Pong'", "Agent.loss=@dqn_loss", "NatureTorso.motion_gain=2"]
+        return load_config([], [*own, f"Agent.name={name}"], offline=offline)
+
     pong = atari_environment("Pong")
-    first = with_values(
-        settle(load_config([], [*own, "Agent.name='mine'"]), pong, None), {"Agent.name": "pqn"}
-    )
-    resumed = settle(load_config([], [*own, "Agent.name='pqn'"]), pong, begun_in("0.2.0", first, pong))
-    assert resumed.bindings == first.bindings
+    first = with_values(settle(load("mine"), pong, None), {"Agent.name": "pqn"})
+    assert settle(load("pqn"), pong, begun_in("0.2.0", first, pong)).bindings == first.bindings

@@ -143,9 +143,9 @@ def test_pqn_learns_cartpole(tmp_path):
         ("Agent.rollout_length=10000", "the limit is 1,000,000"),
     ],
 )
-def test_rollouts_that_cannot_work_are_refused(binding, message):
+def test_rollouts_that_cannot_work_are_refused(tmp_path, binding, message):
     with pytest.raises(UserError, match=message):
-        load_config(["configs/pqn.gin"], [binding])
+        batch_rl.train(tmp_path, gin_files="configs/pqn.gin", gin_bindings=[binding])
 
 
 def test_settings_of_the_other_kind_of_replay_are_reported():
