@@ -2,20 +2,15 @@
 
 import argparse
 import dataclasses
-import shlex
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from batch_rl.config.flags import add_config_flags, add_wandb_flag
 from batch_rl.console.output import say
 from batch_rl.console.parser import Parser, natural
 from batch_rl.console.progress import ProgressBar
-from batch_rl.console.wording import counted, format_bytes, format_range
 from batch_rl.errors import UserError
 from batch_rl.jobs.request import Request, parse_seeds
 from batch_rl.jobs.slurm.options import SlurmOptions
-
-if TYPE_CHECKING:
-    from batch_rl.jobs.launch import Launch
 
 
 class _Sweep(argparse.Action):
@@ -84,42 +79,8 @@ def run(flags: argparse.Namespace) -> int:
     request = Request(**{field.name: getattr(flags, field.name) for field in dataclasses.fields(Request)})
     with ProgressBar():  # It must be gone before the table of jobs appears.
         launch = Launch(request, slurm)
-    say("\n".join([_summary(launch, slurm), *(f"Note: {note}" for note in launch.notes)]))
-    if flags.dry_run:
-        _print_plan(launch, slurm)
-    elif not slurm:
-        return launch.run_here()
-    elif launch.todo:
-        arrays = launch.submission(slurm).submit()
-        say(
-            f"Submitted Slurm job{'s' if len(arrays) > 1 else ''} {', '.join(arrays)}. "
-            f"To follow the runs: batch-rl status {shlex.quote(str(launch.root))}"
-        )
+    say(launch.summary)
+    if not flags.dry_run:
+        return launch.start()
+    launch.dry_run()
     return 0
-
-
-def _summary(launch: "Launch", slurm: SlurmOptions | None) -> str:
-    jobs, unfinished, todo = len(launch.jobs), len(launch.unfinished), len(launch.todo)
-    where = f"{launch.slots.parallel} at a time, on {counted(launch.slots.cores, 'core')} each"
-    if slurm:
-        cpus = counted(slurm.cpus_per_task(launch.num_envs), "CPU")
-        where = f"on Slurm, {slurm.runs_per_task} per job of {cpus} and {counted(slurm.gpus, 'GPU')}"
-    counts = (
-        f"{counted(jobs, 'run')} under {launch.root}: {jobs - unfinished} finished, "
-        f"{unfinished - todo} already queued or running, {todo} to run"
-    )
-    return f"{counts}, {where}" if todo else counts
-
-
-def _print_plan(launch: "Launch", slurm: SlurmOptions | None) -> None:
-    for job in launch.todo:
-        print(f"{job.name}: {shlex.join(job.by_hand)}")
-    if slurm and launch.todo:
-        submission = launch.submission(slurm)
-        print(f"\nThe script, for {counted(len(submission.arrays), 'job array')}:\n{submission.script}")
-        print("sbatch accepts it." if submission.check() else "There is no sbatch here to check it.")
-    needs = launch.needs()
-    size = format_range((needs.least_bytes, needs.most_bytes), format_bytes)
-    print(
-        f"Estimate for {counted(needs.runs, 'run')} when finished: {size} of disk, in {needs.files:,} files"
-    )

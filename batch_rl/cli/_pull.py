@@ -7,7 +7,7 @@ from batch_rl.console.output import say
 from batch_rl.console.parser import Parser
 from batch_rl.console.wording import counted, format_bytes
 from batch_rl.errors import UserError
-from batch_rl.jobs.request import parse_seeds
+from batch_rl.jobs.request import parse_games, parse_seeds
 from batch_rl.publish.pull import Pull
 from batch_rl.publish.stores import open_store
 from batch_rl.tools.rebuild import rebuild_runs
@@ -30,12 +30,10 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    games = [name.strip() for name in flags.games.split(",") if name.strip()]
-    if not games:
-        raise UserError("--games is empty. Write it like --games=Breakout,Pong, or --games=all.")
+    games = parse_games(flags.games)
     seeds = None if flags.seeds in (None, "all") else parse_seeds(flags.seeds)
     store = open_store(flags.url, dict(flags.storage_option), flags.timeout)
-    pull = Pull(store, flags.destination, None if flags.games.lower() == "all" else games, seeds)
+    pull = Pull(store, flags.destination, games, seeds)
     needed, free = pull.disk_bytes(frames=not flags.no_frames), pull.free_bytes()
     size = f"{counted(len(pull.runs), 'run')} of {counted(len({run.game for run in pull.runs}), 'game')}"
     say(

@@ -37,10 +37,11 @@ class Game(NamedTuple):
     typed: str | None  # For --game, as typed, since an id's version can imply a sticky setting.
 
 
-class Findings:
-    """Keeps whatever is slow to find out, so that all the jobs of a launch find it out once."""
+class Shared:
+    """What all the jobs of a launch share: the files that they will read, and whatever is slow to find out."""
 
-    def __init__(self) -> None:
+    def __init__(self, frozen: FrozenFiles):
+        self.frozen = frozen
         self.environment = functools.cache(described_environment)
         self.bytes_per_step = functools.cache(lambda spec: random_play(spec).bytes_per_step)
         self.runs = functools.cache(read_runs)
@@ -62,7 +63,7 @@ class Draft:
     game: Game
     seed: int
     config: Config  # The game's, which has the launch's first seed.
-    findings: Findings
+    shared: Shared
 
     @property
     def place(self) -> str:
@@ -98,28 +99,27 @@ class Draft:
 
     @property
     def environment(self) -> EnvironmentSpec:
-        return self.findings.environment(self.config.environment, self.config.runner.max_steps_per_episode)
+        return self.shared.environment(self.config.environment, self.config.runner.max_steps_per_episode)
 
     @property
     def whole_runs(self) -> list[Run]:
         """The runs that it would take as it finds them. One that has begun keeps to the shards that it had."""
         if not self.data or names_its_shards(self.config.data.subset) or self.begun:
             return []
-        return self.findings.runs(self.data)
+        return self.shared.runs(self.data)
 
     def describe_subset(self) -> str:
         """Returns the subset's size in words. That checks it too: `shards:0-9` may fit only some games' data."""
         wanted = self.config.data
-        return self.findings.subset(self.data, wanted.subset, wanted.allow_mixed, self.config.runner.seed)
+        return self.shared.subset(self.data, wanted.subset, wanted.allow_mixed, self.config.runner.seed)
 
-    def job(self, label: str, model: Manifest, frozen: FrozenFiles) -> Job:
+    def job(self, label: str, model: Manifest) -> Job:
         """Returns the checked job. `model` is the manifest of any run of its agent, and `label` names its sweep."""
-        begun = self.begun
+        begun, frozen = self.begun, self.shared.frozen
         config = self._check_resume(begun, model) if begun else self._check_start()
         code = frozen.add("code", ".json", frozen_code(config.sources)) if config.sources else ""
-        gin_file = frozen.add(
-            self.game.folder_name, ".gin", config.text if begun else _with_player_file(config)
-        )
+        text = config.text if begun else _with_player_file(config)
+        gin_file = frozen.add(self.game.folder_name, ".gin", text)
         return Job(
             name=os.path.join(label, self.place),
             path=str(self.folder.root),
@@ -134,20 +134,16 @@ class Draft:
         )
 
     def _check_resume(self, begun: Manifest, model: Manifest) -> Config:
-        runs = self.findings.runs(self.data) if self.data else []
-        spec = (
-            offline_environment(self.config, runs[0][1].environment)[0]
-            if self.request.offline
-            else self.environment
-        )
+        runs = self.shared.runs(self.data) if self.data else []
+        offline = self.request.offline
+        spec = offline_environment(self.config, runs[0][1].environment)[0] if offline else self.environment
         config = settle(self.config, spec, begun)
         # A sweep may bind a part that only some of its agents call. The others' runs do not record that.
         unread = config.indirect - model.settings.keys() - begun.settings.keys()
         settings = {key: value for key, value in config.bindings.items() if key not in unread}
         settings["Runner.seed"] = str(self.seed)
-        existing_run(
-            self.folder, dataclasses.replace(model, environment=spec, settings=settings), config.own_defaults
-        )
+        wanted = dataclasses.replace(model, environment=spec, settings=settings)
+        existing_run(self.folder, wanted, config.own_defaults)
         if begun.fixed_data:
             pin_runs(runs, begun.data_runs, self.folder)
         return config
@@ -155,7 +151,7 @@ class Draft:
     def _check_start(self) -> Config:
         config = self.config
         if self.data:
-            logged = self.findings.runs(self.data)[0][1].environment
+            logged = self.shared.runs(self.data)[0][1].environment
             if self.request.offline:
                 offline_environment(config, logged)
             else:

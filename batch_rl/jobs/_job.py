@@ -70,16 +70,13 @@ def read_record(folder: RunFolder) -> JobRecord:
         if path.stat().st_size > _MAX_RECORD_BYTES:
             raise ValueError(f"larger than the limit of {_MAX_RECORD_BYTES >> 20} MB")
         record = parse_record(path.read_bytes(), JobRecord)
-        # A copy's Slurm job writes to the original folder.
-        return (
-            msgspec.structs.replace(record, slurm_job=None) if is_copy(folder.root, record.place) else record
-        )
+        if is_copy(folder.root, record.place):  # Its Slurm job writes to the original folder.
+            return msgspec.structs.replace(record, slurm_job=None)
+        return record
     except OSError:
         return JobRecord()
     except ValueError as error:
-        return JobRecord(
-            damage=f"{path.name} is damaged ({error}). It holds no results, so you can delete it."
-        )
+        return JobRecord(damage=f"{path.name} is damaged ({error}). It holds no results, so delete it.")
 
 
 def update_record(folder: RunFolder, **changes: object) -> None:

@@ -1,22 +1,19 @@
-"""Turns one combination of a launch's sweep into a checked job for each game and seed. Nothing is written here."""
-
-from collections.abc import Iterator
-from typing import NamedTuple
+"""Turns each combination of a launch's sweep into a checked job for each game and seed. Nothing is written here."""
 
 import jax
 
 from batch_rl.config.load import load_config, shorthands
 from batch_rl.config.settings import Config
 from batch_rl.config.text import gin_text
+from batch_rl.console.progress import progress
 from batch_rl.envs.games import GAMES, parse_game
 from batch_rl.errors import UserError
 from batch_rl.jobs._data import refuse_unfinished
-from batch_rl.jobs._draft import Draft, Findings, Game
+from batch_rl.jobs._draft import Draft, Game, Shared
 from batch_rl.jobs._frozen import FrozenFiles
-from batch_rl.jobs._job import Job
-from batch_rl.jobs._sweep import Combination
-from batch_rl.jobs.cost import Needs, count_files, disk_range
-from batch_rl.jobs.request import MAX_JOBS, Request, parse_seeds
+from batch_rl.jobs._sweep import Combination, combinations
+from batch_rl.jobs.cost import disk_range
+from batch_rl.jobs.request import MAX_JOBS, Request, parse_games, parse_seeds
 from batch_rl.storage.discovery import full_path, runs_under, subfolders
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import read_manifest
@@ -24,57 +21,59 @@ from batch_rl.training.run import build_trainer
 from batch_rl.training.trainer import RunPaths, Trainer
 
 
-class Plan(NamedTuple):
-    drafts: list[Draft]
-    jobs: list[Job]  # One for each draft.
-    trainer: Trainer  # Built only to check the agent. Its config knows which bindings the agent reads.
-    weight_bytes: int
-    notes: list[str]
+class Plan:
+    """The jobs of one of `count` combinations. If `like` is given, its agent stands in for this one's."""
 
-    @property
-    def config(self) -> Config:
-        return self.drafts[0].config
+    def __init__(self, combination: Combination, count: int, shared: Shared, like: "Plan | None"):
+        self.label, request = combination.label, combination.request
+        if request.subset and not request.replay_root:
+            raise UserError("--subset applies to offline runs. Add --replay_root, or drop it.")
+        seeds, games = parse_seeds(request.seeds), _games(request)
+        if len(seeds) * len(games) * count > MAX_JOBS:
+            raise UserError(f"That is more than the limit of {MAX_JOBS:,} jobs. Launch fewer at a time.")
+        configs = {game: _load(request, game.typed) for game in games}
+        self.drafts = [Draft(request, game, seed, configs[game], shared) for game in games for seed in seeds]
+        first = self.drafts[0]
+        self.config = config = first.config
+        refuse_unfinished([run for draft in self.drafts for run in draft.whole_runs], config.data.subset)
+        with config.activated():
+            # It is built only to check the agent. Its config knows which bindings the agent reads.
+            self.trainer: Trainer = like.trainer if like else _build_trainer(first)
+            self._weights = jax.tree.leaves(self.trainer.policy.weight_shapes())
+            self.jobs = [draft.job(self.label, self.trainer.manifest) for draft in self.drafts]
+        self.notes = list(config.notes if like else self.trainer.config.notes)
+        if request.init_root:
+            self.notes += self.trainer.notes
+        if request.offline and not first.begun:
+            subset = first.describe_subset()
+            self.notes.append(f"{first.place} learns from {subset}. Each job's log.txt has its own.")
 
     @property
     def effective_text(self) -> str:
         """The config without the bindings that have no effect."""
-        read = {
-            key: value for key, value in self.config.bindings.items() if key not in self.trainer.config.unread
-        }
-        return gin_text(self.config.imports, read)
+        bindings, unread = self.config.bindings, self.trainer.config.unread
+        return gin_text(self.config.imports, {key: bindings[key] for key in bindings if key not in unread})
 
-    def needs(self) -> Iterator[Needs]:
-        """Estimates what each run will take when finished, by playing its game briefly."""
-        for draft in self.drafts:
-            offline = draft.request.offline
-            frames = 0 if offline else draft.findings.bytes_per_step(draft.environment)
-            least, most = disk_range(draft.config, frames, self.weight_bytes)
-            yield Needs(1, least, most, count_files(draft.config, offline=offline))
+    def disk_range(self, draft: Draft) -> list[float]:
+        """Estimates the least and the most bytes of one of its runs, by playing its game briefly."""
+        frames = 0 if draft.request.offline else draft.shared.bytes_per_step(draft.environment)
+        return disk_range(
+            draft.config, frames, sum(leaf.size * leaf.dtype.itemsize for leaf in self._weights)
+        )
 
 
-def make_plan(
-    combination: Combination, findings: Findings, frozen: FrozenFiles, like: Plan | None, count: int
-) -> Plan:
-    """Plans one of `count` combinations. If `like` is given, its agent stands in for this one's, and none is built."""
+def make_plans(request: Request, frozen: FrozenFiles) -> list[Plan]:
+    """Returns a plan for each combination of the sweep, or one plan if there is no sweep."""
     jax.config.update("jax_platforms", "cpu")  # Checking a config must not hold a GPU.
-    request = combination.request
-    if request.subset and not request.replay_root:
-        raise UserError("--subset applies to offline runs. Add --replay_root, or drop it.")
-    seeds, games = parse_seeds(request.seeds), _games(request)
-    if len(seeds) * len(games) * count > MAX_JOBS:
-        raise UserError(f"That is more than the limit of {MAX_JOBS:,} jobs. Launch fewer at a time.")
-    configs = {game: _load(request, game.typed) for game in games}
-    drafts = [Draft(request, game, seed, configs[game], findings) for game in games for seed in seeds]
-    first, config = drafts[0], drafts[0].config
-    refuse_unfinished([run for draft in drafts for run in draft.whole_runs], config.data.subset)
-    with config.activated():
-        trainer = like.trainer if like else _build_trainer(first)
-        weights = jax.tree.leaves(trainer.policy.weight_shapes())
-        jobs = [draft.job(combination.label, trainer.manifest, frozen) for draft in drafts]
-    notes = [*(config if like else trainer.config).notes, *(trainer.notes if request.init_root else ())]
-    if request.offline and not first.begun:
-        notes.append(f"{first.place} learns from {first.describe_subset()}. Each job's log.txt has its own.")
-    return Plan(drafts, jobs, trainer, sum(leaf.size * leaf.dtype.itemsize for leaf in weights), notes)
+    sweep, shared = combinations(request), Shared(frozen)
+    plans: dict[str, Plan] = {}
+    for one in sorted(sweep, key=lambda one: one.stand_in != one.label):  # The stand-ins come first.
+        progress(len(plans) / len(sweep), f"Checking {one.label or 'the jobs'}")
+        try:
+            plans[one.label] = Plan(one, len(sweep), shared, plans.get(one.stand_in))
+        except UserError as error:
+            raise UserError(f"In the sweep's {one.label}: {error}") if one.label else error from None
+    return [plans[one.label] for one in sweep]
 
 
 def _build_trainer(draft: Draft) -> Trainer:
@@ -88,10 +87,7 @@ def _build_trainer(draft: Draft) -> Trainer:
 def _games(request: Request) -> list[Game]:
     """Returns the games of --games, or else those of the earlier launch that it builds on, or else the config's."""
     if request.games is not None:
-        names = [name.strip() for name in request.games.split(",") if name.strip()]
-        if not names:
-            raise UserError("--games is empty. Write it like --games=Breakout,Pong, or --games=all.")
-        typed = GAMES if request.games.strip().lower() == "all" else names
+        typed = parse_games(request.games) or GAMES
         return list({(name := parse_game(game).name): Game(name, game) for game in typed}.values())
     if not (earlier := request.replay_root or request.init_root):
         environment = _load(request, None).environment

@@ -17,12 +17,15 @@ from batch_rl.storage.discovery import full_path
 
 _MAX_COMBINATIONS = 1000
 _MAX_NAME_BYTES = 255  # Of a folder, on most file systems.
-_SUBSET = ("subset", "OfflineData.subset")
+_SUBSET = {"subset", "OfflineData.subset"}
 # The settings classes and shipped losses, none of whose numbers shapes a network. A user's code may check anything.
 _SHAPELESS = {"Agent", "Runner", "Optimizer", *(name for name in agents.__all__ if name.endswith("_loss"))}
 _NUMBER = re.compile(r"-?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
-Setting = tuple[str, str]  # A name and one of its values, as typed.
+
+class Setting(NamedTuple):
+    name: str
+    value: str  # As typed.
 
 
 class Combination(NamedTuple):
@@ -33,13 +36,12 @@ class Combination(NamedTuple):
 
 def combinations(request: Request) -> list[Combination]:
     axes = [_axis(text) for text in request.sweep]
-    if len({axis[0][0] for axis in axes}) < len(axes):
+    names = {axis[0].name for axis in axes}
+    if len(names) < len(axes):
         raise UserError("Two --sweep flags name the same setting. Put all of its values in one, with commas.")
     if math.prod(map(len, axes)) > _MAX_COMBINATIONS:
-        raise UserError(
-            f"That is more than the limit of {_MAX_COMBINATIONS:,} combinations. Sweep fewer values."
-        )
-    if request.subset and any(axis[0][0] in _SUBSET for axis in axes):
+        raise UserError(f"The limit is {_MAX_COMBINATIONS:,} combinations. Sweep fewer values.")
+    if request.subset and names & _SUBSET:
         raise UserError(
             f"--subset and a sweep of subsets contradict each other. For subsets within {request.subset}, write "
             f"--sweep=subset={request.subset}+10%,{request.subset}+50%."
@@ -51,9 +53,7 @@ def combinations(request: Request) -> list[Combination]:
         if label in found:
             raise UserError(f"Two values of the sweep would share the folder {label}. Rename or drop one.")
         if len(os.fsencode(label)) > _MAX_NAME_BYTES:
-            raise UserError(
-                f"{label[:60]}... is too long for a folder's name. Sweep gin files of these settings."
-            )
+            raise UserError(f"{label[:60]}... is too long a folder name. Sweep gin files of these settings.")
         own = dataclasses.replace(request, root=str(full_path(request.root) / label), sweep=())
         stand_in = _folder_name(stand_ins.get(setting, setting) for setting in settings)
         found[label] = Combination(label, functools.reduce(_with_setting, settings, own), stand_in)
@@ -76,16 +76,16 @@ def _stand_ins(axis: list[Setting]) -> dict[Setting, Setting]:
     Building an agent takes about half a second. A number that shapes no weights can only be too small or too large,
     so it is enough to build the agents at both ends of its range. A subset changes no agent at all.
     """
-    owner = axis[0][0].partition(".")[0]
-    if axis[0][0] in _SUBSET:
+    owner = axis[0].name.partition(".")[0]
+    if axis[0].name in _SUBSET:
         return dict.fromkeys(axis, axis[0])
     if owner not in _SHAPELESS or not all(_NUMBER.fullmatch(value) for _, value in axis):
         return {}
-    ordered = sorted(axis, key=lambda setting: float(setting[1]))
+    ordered = sorted(axis, key=lambda setting: float(setting.value))
     return dict.fromkeys(ordered[1:], ordered[-1])
 
 
-def repeats(configs: Mapping[str, str]) -> list[str]:
+def note_on_repeats(configs: Mapping[str, str]) -> str | None:
     """Returns a note if some combinations are the same experiment, and refuses a sweep in which all are.
 
     `configs` maps the name of each combination's folder to its resolved config text.
@@ -93,15 +93,14 @@ def repeats(configs: Mapping[str, str]) -> list[str]:
     folders: dict[str, list[str]] = {}
     for label, text in configs.items():
         folders.setdefault(text, []).append(label)
-    same = [" and ".join(labels[:2]) for labels in folders.values() if len(labels) > 1]
-    if same and len(folders) == 1:
+    if not (same := next((" and ".join(labels[:2]) for labels in folders.values() if len(labels) > 1), None)):
+        return None
+    if len(folders) == 1:
         raise UserError(
-            f"The sweep changes nothing: {same[0]} have the same settings. The agent may not use that setting, or "
+            f"The sweep changes nothing: {same} have the same settings. The agent may not use that setting, or "
             "another flag may win over it. `--dry_run` of a training command prints those that count."
         )
-    return (
-        [f"Some combinations have the same settings, and will repeat each other: {same[0]}."] if same else []
-    )
+    return f"Some combinations have the same settings, and will repeat each other: {same}."
 
 
 def _split_values(text: str) -> list[str]:
@@ -125,7 +124,7 @@ def _axis(text: str) -> list[Setting]:
         )
     if name in ("Runner.seed", "Environment.game_name"):
         raise UserError(f"{name} cannot be swept. Name its values with --seeds or --games.")
-    return [(name, entry) for entry in dict.fromkeys(entries)]
+    return [Setting(name, entry) for entry in dict.fromkeys(entries)]
 
 
 def _folder_name(settings: Iterable[Setting]) -> str:

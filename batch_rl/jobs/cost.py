@@ -18,15 +18,6 @@ SKILLED_SLOWDOWN = 1.5  # How many times longer an update takes on the sparse ke
 SKILLED_GROWTH = 1.5  # How many times larger a compressed frame is.
 
 
-class Needs(NamedTuple):
-    """What some runs will take when they have finished."""
-
-    runs: int
-    least_bytes: float
-    most_bytes: float
-    files: int
-
-
 class RandomPlay(NamedTuple):
     steps_per_second: float  # Of the emulator alone.
     bytes_per_step: float  # Of the compressed frames.

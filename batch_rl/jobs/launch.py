@@ -1,21 +1,20 @@
 """Works out which of a launch's jobs are left to run, and starts them on this machine or on Slurm."""
 
-import operator
 import shlex
-from collections.abc import Mapping
+
+import numpy as np
 
 from batch_rl.config.unread import refuse_unread
-from batch_rl.console.progress import progress
-from batch_rl.console.wording import counted
-from batch_rl.errors import UserError
+from batch_rl.console.output import say
+from batch_rl.console.progress import tracked
+from batch_rl.console.wording import counted, format_bytes, format_range
 from batch_rl.frames.native import slowness_note
 from batch_rl.jobs._data import is_running
-from batch_rl.jobs._draft import Findings
 from batch_rl.jobs._frozen import FrozenFiles
 from batch_rl.jobs._local import run_locally
-from batch_rl.jobs._plan import Plan, make_plan
-from batch_rl.jobs._sweep import combinations, repeats
-from batch_rl.jobs.cost import Needs
+from batch_rl.jobs._plan import make_plans
+from batch_rl.jobs._sweep import note_on_repeats
+from batch_rl.jobs.cost import count_files
 from batch_rl.jobs.request import Request
 from batch_rl.jobs.resources import plan_slots
 from batch_rl.jobs.slurm.options import SlurmOptions
@@ -26,70 +25,79 @@ from batch_rl.system.gpus import Gpus, find_gpus, refuse_fallback
 
 
 class Launch:
-    """Checks everything as it is built, and writes nothing until its jobs are started."""
+    """Checks everything as it is built, and writes nothing until `start`. Without `slurm`, the jobs run here."""
 
     def __init__(self, request: Request, slurm: SlurmOptions | None):
-        self._request = request
-        self.root = run_folder(request.root).root
+        self._request, self._slurm = request, slurm
+        self._root = run_folder(request.root).root
         if request.wandb:
             import_wandb(request.wandb)
-        self._frozen = FrozenFiles(self.root)
-        labelled = self._plan()
-        self._plans = list(labelled.values())
-        self.jobs = [job for plan in self._plans for job in plan.jobs]
-        self.num_envs = max(plan.config.runner.num_envs for plan in self._plans)
-        self.unfinished = [job for job in self.jobs if not job.finished]
-        self.todo = not_queued([job for job in self.unfinished if not is_running(job.folder)])
-        cpu_only = all(plan.config.runner.compute_path == "sparse" for plan in self._plans)
+        self._frozen = FrozenFiles(self._root)
+        self._plans = plans = make_plans(request, self._frozen)
+        self._jobs = [job for plan in plans for job in plan.jobs]
+        self._todo = not_queued(
+            [job for job in self._jobs if not job.finished and not is_running(job.folder)]
+        )
+        self._num_envs = max(plan.config.runner.num_envs for plan in plans)
+        cpu_only = all(plan.config.runner.compute_path == "sparse" for plan in plans)
         self._gpus = gpus = Gpus() if slurm else find_gpus()  # Slurm hands out its own.
-        if self.todo and not (slurm or cpu_only or gpus.usable):
+        if self._todo and not (slurm or cpu_only or gpus.usable):
             refuse_fallback(gpus)
         # More jobs than fit are the user's risk on a GPU, but a TPU would only refuse the second.
         at_once = 1 if gpus.room and not gpus.ids else request.max_parallel
-        self.slots = plan_slots(len(self.todo), self.num_envs, at_once, gpu=gpus.usable, room=gpus.room)
-        self.notes = self._notes(labelled, on_gpu=bool(slurm.gpus) if slurm else gpus.usable)
-        refuse_unread(*(plan.trainer.config for plan in self._plans))
+        self._slots = plan_slots(len(self._todo), self._num_envs, at_once, gpu=gpus.usable, room=gpus.room)
+        self.summary = "\n".join([self._counts(), *(f"Note: {note}" for note in self._notes())])
+        refuse_unread(*(plan.trainer.config for plan in plans))
 
-    def _plan(self) -> dict[str, Plan]:
-        """Returns a checked plan for each combination of the sweep, keyed by its folder's name."""
-        sweep, findings = combinations(self._request), Findings()
-        plans: dict[str, Plan] = {}
-        for one in sorted(sweep, key=lambda one: one.stand_in != one.label):  # The stand-ins come first.
-            progress(len(plans) / len(sweep), f"Checking {one.label or 'the jobs'}")
-            try:
-                plans[one.label] = make_plan(one, findings, self._frozen, plans.get(one.stand_in), len(sweep))
-            except UserError as error:
-                raise UserError(f"In the sweep's {one.label}: {error}") if one.label else error from None
-        return {one.label: plans[one.label] for one in sweep}
+    def _counts(self) -> str:
+        jobs, finished, todo = len(self._jobs), sum(job.finished for job in self._jobs), len(self._todo)
+        where = f"{self._slots.parallel} at a time, on {counted(self._slots.cores, 'core')} each"
+        if slurm := self._slurm:
+            cpus = counted(slurm.cpus_per_task(self._num_envs), "CPU")
+            where = f"on Slurm, {slurm.runs_per_task} per job of {cpus} and {counted(slurm.gpus, 'GPU')}"
+        counts = f"{finished} finished, {jobs - finished - todo} already queued or running, {todo} to run"
+        return f"{counted(jobs, 'run')} under {self._root}: {counts}" + (f", {where}" if todo else "")
 
-    def _notes(self, plans: Mapping[str, Plan], on_gpu: bool) -> list[str]:
+    def _notes(self) -> list[str]:
+        on_gpu = self._slurm.gpus if self._slurm else self._gpus.usable
         notes: list[str | None] = []
-        for plan in plans.values():
+        for plan in self._plans:
             notes += [*plan.notes, slowness_note() if on_gpu else plan.trainer.policy.compute.note]
-        notes += repeats({label: plan.effective_text for label, plan in plans.items()})
-        if self._request.wandb and (
-            unsent := [job for job in self.jobs if job.finished and is_behind(job.folder)]
-        ):
+        notes.append(note_on_repeats({plan.label: plan.effective_text for plan in self._plans}))
+        unsent = [job for job in self._jobs if self._request.wandb and job.finished and is_behind(job.folder)]
+        if unsent:
             notes.append(
                 f"Weights & Biases lacks iterations of {counted(len(unsent), 'finished run')}, which a launch skips. "
                 f"A run's own training command sends them, as in: {shlex.join(unsent[0].by_hand)}"
             )
         return [note for note in dict.fromkeys([*notes, self._gpus.note]) if note]
 
-    def needs(self) -> Needs:
-        """Estimates what all the runs will take when finished."""
-        total = Needs(0, 0, 0, 0)
-        for part in (part for plan in self._plans for part in plan.needs()):
-            total = Needs(*map(operator.add, total, part))
-            progress(total.runs / len(self.jobs), "Estimating the disk space")
-        return total
+    def dry_run(self) -> None:
+        """Prints the jobs that are left, any script for Slurm, and the disk space that all the runs will take."""
+        for job in self._todo:
+            print(f"{job.name}: {shlex.join(job.by_hand)}")
+        if self._slurm and self._todo:
+            self._submission(self._slurm).dry_run()
+        runs = [(plan, draft) for plan in self._plans for draft in plan.drafts]
+        sizes = [plan.disk_range(draft) for plan, draft in tracked(runs, "Estimating the disk space")]
+        size = format_range(np.sum(sizes, axis=0), format_bytes)
+        files = sum(count_files(draft.config, offline=draft.request.offline) for _, draft in runs)
+        print(f"Estimate for {counted(len(runs), 'run')} when finished: {size} of disk, in {files:,} files")
 
-    def run_here(self) -> int:
-        """Runs the jobs on this machine. Returns an exit status once all have ended."""
-        if self.todo:
-            self._frozen.write()
-        return run_locally(self.jobs, self.todo, self.slots, self._gpus, self._request.max_retries)
+    def start(self) -> int:
+        """Submits the jobs to Slurm, or runs them here until all have ended. Returns an exit status."""
+        if not self._slurm:
+            if self._todo:
+                self._frozen.write()
+            return run_locally(self._jobs, self._todo, self._slots, self._gpus, self._request.max_retries)
+        if self._todo:
+            arrays = self._submission(self._slurm).submit()
+            say(
+                f"Submitted Slurm job{'s' if len(arrays) > 1 else ''} {', '.join(arrays)}. "
+                f"To follow the runs: batch-rl status {shlex.quote(str(self._root))}"
+            )
+        return 0
 
-    def submission(self, slurm: SlurmOptions) -> Submission:
-        """Returns the jobs that are left as Slurm's job arrays, to be shown or submitted."""
-        return Submission(self.root, self.todo, self._frozen, slurm, self.num_envs, self._request.max_retries)
+    def _submission(self, slurm: SlurmOptions) -> Submission:
+        retries = self._request.max_retries
+        return Submission(self._root, self._todo, self._frozen, slurm, self._num_envs, retries)

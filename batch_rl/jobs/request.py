@@ -45,8 +45,13 @@ def parse_seeds(text: str) -> list[int]:
         if not span:
             raise UserError(f"Cannot read --seeds={text}. Write it like 1-5, or 0,3,7.")
         if len(seeds) + len(span) > MAX_JOBS:
-            raise UserError(
-                f"--seeds={text} is more than the limit of {MAX_JOBS:,} jobs. Launch fewer at a time."
-            )
+            raise UserError(f"--seeds={text} is more than the limit of {MAX_JOBS:,} jobs. Launch fewer.")
         seeds += span
     return list(dict.fromkeys(seeds))
+
+
+def parse_games(text: str) -> list[str] | None:
+    """Reads a list such as Breakout,Pong. Returns None for "all"."""
+    if not (names := [name.strip() for name in text.split(",") if name.strip()]):
+        raise UserError("--games is empty. Write it like --games=Breakout,Pong, or --games=all.")
+    return None if text.strip().lower() == "all" else names

@@ -10,7 +10,7 @@ from batch_rl.errors import UserError
 from batch_rl.jobs._job import JobRecord, read_record
 from batch_rl.jobs.request import MAX_JOBS
 from batch_rl.jobs.slurm.commands import queued_jobs
-from batch_rl.storage.discovery import SURVEY_DEPTH, PathLike, full_path, run_folders
+from batch_rl.storage.discovery import PathLike, named_folder, survey_runs
 from batch_rl.storage.faults import by_cause, missing_errors, unlisted_error
 from batch_rl.storage.files import FileError, damaged
 from batch_rl.storage.layout import RunFolder, numbered_files
@@ -51,13 +51,9 @@ class RunState(NamedTuple):
 
 def read_states(path: PathLike) -> list[RunState]:
     """Returns the state of each run under `path`. Each is named by its folder, relative to `path`."""
-    root = full_path(path)
-    if not (folders := [run for run in run_folders(root, SURVEY_DEPTH, nested=True) if _is_ours(run)]):
-        raise UserError(f"{root} holds no runs." if root.is_dir() else f"{root} is not a folder.")
-    queue = functools.cache(_read_queue)
-    return [
-        read_state(f, str(f.root.relative_to(root)) if f.root != root else root.name, queue) for f in folders
-    ]
+    root, queue = named_folder(path), functools.cache(_read_queue)
+    names = {folder: str(folder.root.relative_to(root)) for folder in survey_runs(root)}
+    return [read_state(folder, root.name if name == "." else name, queue) for folder, name in names.items()]
 
 
 def _read_queue() -> set[str] | None:
@@ -65,10 +61,6 @@ def _read_queue() -> set[str] | None:
         return queued_jobs(everyones=True, seconds=_QUEUE_SECONDS)  # The runs may be a colleague's.
     except UserError:
         return None
-
-
-def _is_ours(folder: RunFolder) -> bool:
-    return folder.looks_like_a_run() or folder.job_record.exists()
 
 
 class _Progress(NamedTuple):
@@ -94,9 +86,8 @@ def _read_once(folder: RunFolder, written: float, _version: object) -> _Progress
     """Reads a manifest only when it has changed, since the launcher's live table asks every second."""
     manifest = read_manifest(folder)
     shards = [shard.index for shard in manifest.shards]
-    return _Progress(
-        manifest.iterations, manifest.planned_iterations, shards, written, bool(manifest.settings)
-    )
+    has_metrics = bool(manifest.settings)
+    return _Progress(manifest.iterations, manifest.planned_iterations, shards, written, has_metrics)
 
 
 def _fault(folder: RunFolder, done: int, shards: Sequence[int]) -> str | None:

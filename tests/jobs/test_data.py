@@ -71,9 +71,9 @@ def test_a_run_that_has_begun_is_resumed_on_its_own_shards(data, launch, tmp_pat
 
 
 def test_a_job_does_not_begin_on_data_that_has_grown_since_the_launch(data, launch, monkeypatch, capsys):
-    whole, run_here = read_manifest(data), Launch.run_here
+    whole, start = read_manifest(data), Launch.start
     write_manifest(data, dataclasses.replace(whole.until(4), planned_iterations=4))
-    monkeypatch.setattr(Launch, "run_here", lambda self: write_manifest(data, whole) or run_here(self))
+    monkeypatch.setattr(Launch, "start", lambda self: write_manifest(data, whole) or start(self))
     assert launch() == 1
     assert "had 4 shards at the launch and now has 5" in capsys.readouterr().err
 

@@ -43,6 +43,7 @@ def test_time_limits(text, minutes):
         {"sbatch": ["comment=a\nb"]},
         {"sbatch": ["a b=c"]},
         {"sbatch": ["array=1"]},
+        {"sbatch": ["parsable"]},
     ],
 )
 def test_bad_options_never_reach_a_job_script(options):
@@ -65,18 +66,19 @@ def test_sbatch_export_can_only_add_variables(monkeypatch, given, passed):
     assert clean_environment().get("SBATCH_EXPORT") == passed
 
 
-def test_the_script_quotes_all_text_but_the_setup_lines(tmp_path, monkeypatch):
+def test_the_script_quotes_all_text_but_the_setup_lines(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("PATH", "")  # So that no cluster is asked for its limits.
     monkeypatch.setenv("PYTHONPATH", "/a b/$c")
     options = SlurmOptions(sbatch=["comment={{ 1 }}; $a", "export=NONE", "hold"], setup=["echo $A && ls"])
     jobs = [Job(name, name, (), 1, 1) for name in "ab"]
     root = tmp_path / "my $data"
-    lines = Submission(root, jobs, FrozenFiles(root), options, 1, 0).script.splitlines()
+    Submission(root, jobs, FrozenFiles(root), options, 1, 0).dry_run()
+    lines = capsys.readouterr().out.splitlines()
     assert {"#SBATCH --comment='{{ 1 }}; $a'", "#SBATCH --hold", "#SBATCH --array=0-1%2", "echo $A && ls"} < {
         *lines
     }
     assert any(line.startswith("export PYTHONPATH='") and line.endswith("/a b/$c'") for line in lines)
-    assert shlex.split(lines[-1])[-1].startswith(f"{root}/.launches/tasks.")
+    assert shlex.split(lines[-3])[-1].startswith(f"{root}/.launches/tasks.")
 
 
 @pytest.mark.parametrize(("restarts", "is_run"), [("", True), ("1", False)])
@@ -143,7 +145,8 @@ def test_an_array_with_options_is_not_submitted_twice(tmp_path, capsys):
         "--partition=test",
         "--account=lab",
         "--time=10",
-        "--sbatch=comment=a; touch $HOME/b",
+        "--sbatch=comment=a; touch $HOME/b # it's\\",
+        "--sbatch=ntasks-per-node=2",
         f"--setup=echo ready >> {tmp_path}/setup",
     )
     folder = slurm(root, *flags, iterations=1)
@@ -152,7 +155,7 @@ def test_an_array_with_options_is_not_submitted_twice(tmp_path, capsys):
         "Account=lab",
         "TimeLimit=00:10:00",
         "ArrayTaskThrottle=1",
-        "Comment=a; touch $HOME/b",
+        "Comment=a; touch $HOME/b # it's\\",
         "MinMemoryNode=1G",
     ):
         assert expected in shown
@@ -162,6 +165,7 @@ def test_an_array_with_options_is_not_submitted_twice(tmp_path, capsys):
         "finished"
     ] * 3
     assert (tmp_path / "setup").read_text() == "ready\nready\n"
+    assert (folder.root / "log.txt").read_text().count("$ ") == 1
 
 
 @needs_slurm

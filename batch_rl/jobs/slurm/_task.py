@@ -82,23 +82,18 @@ class Task:
 
     def _find_gpus(self) -> Gpus:
         if not (self.gpus or slurm_gave_gpus()):
-            os.environ["JAX_PLATFORMS"] = (
-                "cpu"  # The node's GPUs may be in plain view, but they are other jobs'.
-            )
+            os.environ["JAX_PLATFORMS"] = "cpu"  # Any GPUs in view are other jobs'.
             return Gpus()
         if not (gpus := find_gpus(expected=True)).usable:
-            self._fail(
-                f"The job asked for a GPU, but JAX finds none. {why_unusable(gpus)} Check --setup too."
-            )
+            self._fail(f"The job asked for a GPU, but JAX has none. {why_unusable(gpus)} Check --setup too.")
         return gpus
 
     def _unfinished(self) -> list[Job]:
         return [job for job in self.jobs if read_state(job.folder, job.name).state != "finished"]
 
     def _progress(self) -> int:
-        return sum(
-            read_state(job.folder, job.name).iteration + len(read_metrics(job.folder)) for job in self.jobs
-        )
+        folders = [job.folder for job in self.jobs]
+        return sum(read_state(folder, "").iteration + len(read_metrics(folder)) for folder in folders)
 
     def _fail(self, reason: str) -> NoReturn:
         for job in self._unfinished():

@@ -27,9 +27,8 @@ def clean_environment(options: Collection[str] = ()) -> dict[str, str]:
         if not name.startswith("SBATCH_"):
             return name in _CLUSTER_VARIABLES or not name.startswith(_INHERITED)
         option = name.removeprefix("SBATCH_").lower().replace("_", "-")
-        return not (
-            option in options or _SBATCH_OURS.fullmatch(option) or ("gres" in options and "gpu" in option)
-        )
+        is_ours = option in options or _SBATCH_OURS.fullmatch(option)
+        return not is_ours and not ("gres" in options and "gpu" in option)
 
     environment = {name: value for name, value in os.environ.items() if stays(name)}
     # Jobs need this environment to find Python's libraries. So only the variables that this one assigns are kept.
@@ -63,19 +62,18 @@ def ask(*command: str, script: str = "", options: Collection[str] = (), seconds:
 
 def queued_jobs(*, everyones: bool = False, seconds: float | None = None) -> set[str]:
     """Returns the ids of this user's pending and running array tasks, including those in hidden partitions."""
-    user = [] if everyones else [f"--user={getpass.getuser()}"]
+    flags = ["--all", "--noheader", "--array", "--format=%i"]
+    if not everyones:
+        flags.append(f"--user={getpass.getuser()}")
     try:
-        return set(
-            ask("squeue", "--all", "--noheader", "--array", "--format=%i", *user, seconds=seconds).split()
-        )
+        return set(ask("squeue", *flags, seconds=seconds).split())
     except UserError as error:
         raise UserError(f"squeue failed, so nothing was submitted: {error}") from None
 
 
 def max_array_size() -> int:
-    limits = []
+    config = ""
     with contextlib.suppress(UserError):
-        limits = re.findall(
-            r"(?m)(?:^MaxArraySize *= *|\bmax_array_tasks=)(\d+)", ask("scontrol", "show", "config")
-        )
+        config = ask("scontrol", "show", "config")
+    limits = re.findall(r"(?m)(?:^MaxArraySize *= *|\bmax_array_tasks=)(\d+)", config)
     return max(1, min(map(int, limits), default=_DEFAULT_ARRAY_SIZE))

@@ -1,5 +1,6 @@
 """Checks the launcher's Slurm flags, and translates them into sbatch's options."""
 
+import operator
 import os
 import re
 from collections.abc import Sequence
@@ -10,6 +11,8 @@ from batch_rl.jobs.resources import MEMORY_PER_RUN, cores_needed
 
 # The sbatch options that the launcher sets itself, and that --sbatch may therefore not name.
 _OURS = ("array", "signal", "output", "error", "open-mode", "time", "no-requeue")
+# With these, the launcher would not learn the job's id, and so could submit its runs twice.
+_HIDE_THE_ID = ("parsable", "quiet", "wait")
 _UNLIMITED = 10**7  # Minutes, which is 19 years.
 
 
@@ -23,9 +26,7 @@ def parse_minutes(text: str) -> int:
     elif match := re.fullmatch(r"(?:(\d{1,4})-)?(\d{1,7}(?::\d\d?){0,2})", text):
         parts = [int(part) for part in match[2].split(":")]
         units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
-        seconds = int(match[1] or 0) * 86400 + sum(
-            part * unit for part, unit in zip(parts, units, strict=False)
-        )
+        seconds = int(match[1] or 0) * 86400 + sum(map(operator.mul, parts, units))
     if not seconds:
         raise UserError(
             f"Cannot read --time={text}. Write it like 12:00:00, 2-00:00:00, 12h, 90 (minutes) or UNLIMITED."
@@ -96,9 +97,9 @@ class SlurmOptions:
 def _parse_option(text: str) -> tuple[str, str | bool]:
     name, equals, value = text.removeprefix("--").partition("=")
     if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
-        raise UserError(
-            f"Cannot read --sbatch={text!r}. Write it like --sbatch=qos=long or --sbatch=exclusive."
-        )
+        raise UserError(f"Cannot read --sbatch={text!r}. Write it like qos=long or exclusive.")
     if name in _OURS:
         raise UserError(f"The launcher sets sbatch's --{name} itself. Drop it from --sbatch.")
+    if name in _HIDE_THE_ID:
+        raise UserError(f"The launcher cannot follow a job that has --{name}. Drop it from --sbatch.")
     return name, value if equals else True

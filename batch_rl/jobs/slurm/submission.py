@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from batch_rl.console.templates import fill_template
+from batch_rl.console.wording import counted
 from batch_rl.errors import UserError
 from batch_rl.jobs._frozen import FrozenFiles
 from batch_rl.jobs._job import Job, read_record, update_record
@@ -51,47 +51,47 @@ class Submission:
         limit = max_array_size()
         arrays = (tasks[i : i + limit] for i in range(0, len(tasks), limit))
         # Each is keyed by the file from which the nodes read its tasks.
-        self.arrays = {frozen.add("tasks", ".json", json.dumps(to_fields(array))): array for array in arrays}
-
-    @property
-    def script(self) -> str:
-        """The first array's job script."""
-        return self._script(next(iter(self.arrays)))
+        self._arrays = {frozen.add("tasks", ".json", json.dumps(to_fields(array))): array for array in arrays}
 
     def _script(self, tasks_file: Path, after: str | None = None) -> str:
-        count, options = len(self.arrays[tasks_file]), dict(self._sbatch)
+        count, options = len(self._arrays[tasks_file]), dict(self._sbatch)
         options["output"] = str(self._logs / f"{'%A_%a' if count > 1 else '%j'}_0_log.out")
         if count > 1:  # One task is an ordinary job, since a cluster may allow no arrays.
             options["array"] = f"0-{count - 1}%{min(count, self._options.max_parallel or count)}"
         if after and self._options.max_parallel:  # Each array has its own cap, so they take turns.
             options["dependency"] = f"afterany:{after}"
-        return fill_template(
-            "batch_rl.jobs.slurm",
-            "job.sh.jinja",
-            lambda value: shlex.quote(str(value)),
-            options=options,
-            exports=same_batch_rl() if "export" in options else {},  # The job may then start without these.
-            setup=self._options.setup,
-            python=sys.executable,
-            tasks_file=tasks_file,
-        )
+        # The job may start without these, if the user has set sbatch's --export.
+        exports = same_batch_rl() if "export" in options else {}
+        # From Slurm 22.05 on, srun does not inherit --cpus-per-task. It does inherit --export, and would then drop
+        # what the script has set. It also inherits a user's --ntasks, and would start each run that many times.
+        srun = ["srun", "--unbuffered", "--export=ALL", "--nodes=1", "--ntasks=1"]
+        srun += [f"--{name}={options[name]}" for name in ("cpus-per-task", "output")]
+        lines = [
+            "#!/bin/bash",
+            *(_directive(name, value) for name, value in sorted(options.items())),
+            "",
+            *(f"export {name}={shlex.quote(value)}" for name, value in exports.items()),
+            *self._options.setup,
+            shlex.join([*srun, sys.executable, "-u", "-m", "batch_rl.jobs.slurm._task", str(tasks_file)]),
+        ]
+        return "\n".join(lines) + "\n"
 
-    def check(self) -> bool:
-        """Asks sbatch whether it would accept the script. Returns False if there is no sbatch to ask."""
-        if found := shutil.which("sbatch"):
-            self._send(self.script, "--test-only")
-        return bool(found)
+    def dry_run(self) -> None:
+        """Prints the first array's script, and asks sbatch whether it would accept that."""
+        script = self._script(next(iter(self._arrays)))
+        print(f"\nThe script, for {counted(len(self._arrays), 'job array')}:\n{script}")
+        if has_sbatch := shutil.which("sbatch"):
+            self._send(script, "--test-only")
+        print("sbatch accepts it." if has_sbatch else "There is no sbatch here to check it.")
 
     def submit(self) -> list[str]:
         """Submits the arrays, and returns their ids."""
         if not shutil.which("sbatch"):
-            raise UserError(
-                "There is no sbatch here. Launch from a Slurm login node, or drop --executor=slurm."
-            )
+            raise UserError("There is no sbatch here. Launch from a login node, or drop --executor=slurm.")
         self._frozen.write()
         self._logs.mkdir(exist_ok=True)
         ids: list[str] = []
-        for tasks_file, tasks in self.arrays.items():
+        for tasks_file, tasks in self._arrays.items():
             jobs = [job for task in tasks for job in task.jobs]
             for job in jobs:
                 job.mark_launched()
@@ -114,3 +114,9 @@ class Submission:
             return ask("sbatch", *flags, script=script, options=self._sbatch)
         except UserError as error:
             raise UserError(f"sbatch refused the jobs: {error}") from None
+
+
+def _directive(name: str, value: str | int) -> str:
+    """Returns an option's line of the script. sbatch reads quotes as a shell does, but backslashes also inside them."""
+    quoted = shlex.quote(str(value)).replace("\\", "\\\\")
+    return f"#SBATCH --{name}" if value is True else f"#SBATCH --{name}={quoted}"
