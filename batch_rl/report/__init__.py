@@ -15,9 +15,10 @@ from batch_rl.report._comparison import Comparison
 from batch_rl.report._figures import Plot, plots_across_games, plots_of_games
 from batch_rl.report._formats import to_csv, to_markdown, to_tex
 from batch_rl.report._notes import notes_on
-from batch_rl.report._options import Evaluation, parse_normalize
 from batch_rl.report._page import render_page
+from batch_rl.report._results import Evaluation
 from batch_rl.report._runs import read_runs
+from batch_rl.report._scales import parse_normalize
 from batch_rl.report._statistics import AGGREGATES
 from batch_rl.storage.discovery import PathLike, full_path
 from batch_rl.storage.files import check_output, output_file
@@ -44,9 +45,7 @@ class Outputs(NamedTuple):
             files.append((path, path.suffix.lower()))
         for path, suffix in files:
             if path.is_dir():
-                raise UserError(
-                    f"{path} is a folder. Put the paths before the flags, and give this one a file's name."
-                )
+                raise UserError(f"{path} is a folder, not a file. Put the paths before the flags.")
             if [other for other, _ in files].count(path) > 1:
                 raise UserError(f"Two of the report's files would be called {path}. Rename one.")
             check_output(path, suffix)
@@ -83,7 +82,7 @@ class Report:
         comparison = self.comparison
         if outputs.csv:
             rows = [_tables.run_row(result) for result in comparison.results]
-            yield _write(outputs.csv, to_csv(_tables.Table(_tables.RunRow._fields, rows)))
+            yield _write(outputs.csv, to_csv(_tables.table_of(rows)))
         for path in map(full_path, outputs.summary):
             if path.suffix.lower() == ".csv":
                 yield _write(path, to_csv(_tables.summary_table(comparison)))

@@ -1,9 +1,9 @@
 """The page's charts of single games, which show how the runs went."""
 
+import collections
 import itertools
 import statistics
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -15,8 +15,14 @@ from batch_rl.report._comparison import ScoredExperiment
 from batch_rl.report._curves import Series, colour_of, count_along_x, draw_curve, mean_curve
 from batch_rl.report._drawing import Picture
 from batch_rl.report._results import Result
-from batch_rl.report._runs import Play, RunSummary, axis_for, group_by
+from batch_rl.report._runs import RunSummary, axis_for, group_by
+from batch_rl.runs.metrics import is_run_metric
+from batch_rl.storage.manifest import is_in_colour
+from batch_rl.storage.metrics_file import metric
+from batch_rl.storage.shard import Shard, StoredEpisode
+from batch_rl.system.arrays import Array
 
+SAMPLED_SHARDS = 12  # Episodes and actions are read from this many shards, spread over each run.
 _MOST_PANELS = 40
 _MOST_SEEDS = 8  # In a legend.
 
@@ -27,14 +33,15 @@ def draw_learning(
     """Draws the results on one game: scores, speed, and each metric of the learners' unless it is `brief`."""
     runs = [result.run for own in results.values() for result in own]
     axis = axis_for(runs)
-    names = dict.fromkeys(name for run in runs for name in run.learner_metrics)
+    recorded = dict.fromkeys(name for run in runs for line in run.metrics for name in line)
+    names = [name for name in recorded if not is_run_metric(name)]
     metrics = sorted(names, key=lambda name: name != "loss")[: 1 if brief else _MOST_PANELS]
     titles = ["Score", "Updates per second", *map(plain, metrics)]
     panels = _add_panels(picture, titles if brief else [*titles, "Where the time went"])
     lines = {}
-    for axes, metric in zip(panels, [None, "updates_per_second", *metrics], strict=False):
+    for axes, key in zip(panels, [None, "updates_per_second", *metrics], strict=False):
         for experiment, own in results.items():
-            series = {r.run: r.run.points(metric) if metric else r.points for r in own}
+            series = {r.run: r.run.points(key) if key else r.points for r in own}
             if line := _draw_runs(axes, series, [r.run for r in own if r.averaged], axis, experiment.number):
                 lines[experiment.label] = line
         count_along_x(axes, axis)
@@ -51,7 +58,7 @@ def draw_learning(
         picture.legend_below(lines)
 
 
-def draw_dataset(picture: Picture, runs: Sequence[RunSummary], plays: Sequence[Play]) -> None:
+def draw_dataset(picture: Picture, runs: Sequence[RunSummary]) -> None:
     """Draws what the seeds of one online experiment logged in one game."""
     titles = ["Training return", "Evaluation return", "Episode returns", "Episode lengths"]
     titles += ["Action shares", "Epsilon", "Training steps per second", "Where the time went"]
@@ -64,13 +71,37 @@ def draw_dataset(picture: Picture, runs: Sequence[RunSummary], plays: Sequence[P
     _draw_seeds(epsilon, runs, "epsilon")
     _draw_seeds(speed, runs, "train_steps_per_second")
     _from_zero(speed)
-    _draw_histogram(returns, (value for play in plays for value in play.returns))
-    _draw_histogram(lengths, (value for play in plays for value in play.lengths))
+    shards = [shard for run in runs for shard in _sampled_shards(run)]
+    _draw_histogram(returns, (value for shard in shards for value in shard.table.raw_return))
+    _draw_histogram(lengths, (value for shard in shards for value in shard.table.length))
     lengths.set_xlabel("steps")
-    counts = np.sum([play.action_counts for play in plays], axis=0)
-    _draw_shares(actions, dict(zip(runs[0].manifest.environment.action_names, counts, strict=True)))
+    names = runs[0].manifest.environment.action_names
+    counts = np.zeros(len(names), np.int64)
+    for shard in shards:
+        counts += np.bincount(shard.actions, minlength=len(names))
+        counts[0] -= shard.info.rows - shard.info.steps  # Padding rows hold action 0.
+    _draw_shares(actions, dict(zip(names, counts, strict=True)))
     _draw_time_shares(shares, runs)
     _mark_empty(picture)
+
+
+def _sampled_shards(run: RunSummary) -> list[Shard]:
+    infos = run.manifest.shards
+    chosen = np.linspace(0, len(infos) - 1, min(len(infos), SAMPLED_SHARDS)).round().astype(int)
+    return [Shard(run.folder, run.manifest, infos[place]) for place in chosen]
+
+
+def sampled_frames(run: RunSummary) -> Iterator[Array]:
+    """Yields six frames from early to late in an online run, if its observations are pictures."""
+    spec, shards = run.manifest.environment, _sampled_shards(run)
+    is_picture = spec.observation_dtype == "uint8" and (
+        len(spec.observation_shape) == 2 or is_in_colour(spec)
+    )
+    for place in np.linspace(0, len(shards), 6, endpoint=False) if is_picture and shards else ():
+        shard = shards[int(place)]
+        if shard.frames_path.exists():  # A compact copy has none.
+            episode = StoredEpisode(shard, int(place % 1 * shard.info.episodes))
+            yield episode.rows(spec.stack_size - 1 + episode.length * 2 // 3, 1)[0]
 
 
 def data_levels(runs: Sequence[RunSummary]) -> dict[str, float]:
@@ -82,9 +113,8 @@ def data_levels(runs: Sequence[RunSummary]) -> dict[str, float]:
         kind = run.data.subset if run.data and not several else run.data_kind
         return plain(f"{kind}, clipped rewards" if run.clipped_data else kind)
 
-    return {
-        name: statistics.fmean(returns[run] for run in own) for name, own in group_by(returns, name).items()
-    }
+    kinds = group_by(returns, name)
+    return {kind: statistics.fmean(returns[run] for run in own) for kind, own in kinds.items()}
 
 
 def _add_panels(picture: Picture, titles: Sequence[str]) -> list[Axes]:
@@ -110,9 +140,9 @@ def _draw_runs(
     return draw_curve(axes, mean, number) if mean else line
 
 
-def _draw_seeds(axes: Axes, runs: Sequence[RunSummary], metric: str) -> dict[str, Line2D]:
+def _draw_seeds(axes: Axes, runs: Sequence[RunSummary], key: str) -> dict[str, Line2D]:
     """Draws each run's metric in a colour of its own, and the finished runs' mean. Returns the lines by name."""
-    series = {run: points for run in runs if (points := run.points(metric))}
+    series = {run: points for run in runs if (points := run.points(key))}
     lines = {}
     for number, (run, points) in enumerate(series.items()):
         name = "the run" if run.manifest.seed is None else f"seed {run.manifest.seed}"
@@ -129,9 +159,8 @@ def _mark_later(axes: Axes, runs: Sequence[RunSummary], axis: str, number: int) 
     marks = [(run.position(later.point, axis), later.point.value) for run in runs for later in run.later]
     if not marks:
         return None
-    (line,) = axes.plot(
-        *np.array(marks).T, "D", color=colour_of(number), markerfacecolor="none", markersize=7
-    )
+    x, y = np.array(marks).T
+    (line,) = axes.plot(x, y, "D", color=colour_of(number), markerfacecolor="none", markersize=7)
     count_along_x(axes, axis)
     return line
 
@@ -152,10 +181,12 @@ def _draw_shares(axes: Axes, amounts: Mapping[str, float]) -> None:
 
 
 def _draw_time_shares(axes: Axes, runs: Sequence[RunSummary]) -> None:
-    seconds: Counter[str] = Counter()
-    for run in runs:
-        seconds.update(run.seconds_by_part)
-    _draw_shares(axes, {part.replace("_", " "): amount for part, amount in seconds.items()})
+    seconds: dict[str, float] = collections.defaultdict(float)
+    for line in (line for run in runs for line in run.metrics):
+        for key in (key for key in line if key.startswith("share_") and is_run_metric(key)):
+            part = key.removeprefix("share_").replace("_", " ")
+            seconds[part] += (metric(line, key) or 0) * line["seconds"]
+    _draw_shares(axes, seconds)
 
 
 def _from_zero(axes: Axes) -> None:

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 
 from batch_rl.console.progress import tracked
 from batch_rl.report._experiments import Experiment, find_experiments
-from batch_rl.report._options import REFERENCES, Evaluation
-from batch_rl.report._results import Result, score_experiment
+from batch_rl.report._results import Evaluation, Result, score_experiment
 from batch_rl.report._runs import RunSummary, axis_for, group_by
-from batch_rl.report._scales import Scale, scale_for
+from batch_rl.report._scales import REFERENCES, Scale, scale_for
 from batch_rl.report._statistics import AGGREGATES, Estimate, Scores, improvement
 
 
@@ -28,9 +27,8 @@ class ScoredExperiment:
         self.counted = _by_game(final or normalised)
         self.is_final = bool(final)
         self.conditions = {game: own[0].conditions for game, own in self.counted.items()}
-        self.scores = Scores(
-            {game: [r.scale.normalise(r.value) for r in own] for game, own in self.counted.items()}, number
-        )
+        by_game = {game: [r.scale.normalise(r.value) for r in own] for game, own in self.counted.items()}
+        self.scores = Scores(by_game, number)
         self.aggregates = {name: self.scores.aggregate(name) for name in AGGREGATES if self.counted}
 
 
@@ -71,15 +69,12 @@ class Comparison:
     @property
     def method(self) -> str:
         """What the numbers are, in two or three sentences."""
-        best = (
-            " Where a game's data differ, the best sets the scale for all."
-            if self.games_of_several_data
-            else ""
-        )
-        return (
+        text = (
             f"A run's score is {self.evaluation.description}. Across games, scores are normalised so that random "
-            f"play is 0 and {REFERENCES[self.normalize]} is 1.{best}"
+            f"play is 0 and {REFERENCES[self.normalize]} is 1."
         )
+        best = "Where a game's data differ, the best sets the scale for all."
+        return f"{text} {best}" if self.games_of_several_data else text
 
     @property
     def games_of_several_data(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""Groups runs into experiments, whose runs differ only in game and seed.
+"""Groups runs into experiments, whose runs differ only in game and seed, and labels each by what sets it apart.
 
 The runs of an experiment must agree in all their *facts*. They may differ in their *circumstances*, such as their
 data or their length, unless that shows that two of them are not seeds of one thing.
@@ -9,7 +9,9 @@ import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from batch_rl.report._labels import labels_for, natural_order
+from anyascii import anyascii
+
+from batch_rl.console.wording import plain
 from batch_rl.report._runs import RunSummary, group_by, sticky_word
 from batch_rl.runs.experiment import Facts, experiment_settings, varying
 from batch_rl.storage.migrations import agent_name
@@ -17,16 +19,17 @@ from batch_rl.storage.provenance import FirstWeights, Original, Player
 
 _ATARI_FIELDS = ("frame_skip", "observation_shape", "stack_size", "max_episode_steps", "mode", "difficulty")
 _EVALUATION_SETTINGS = ("Agent.epsilon_eval", "Runner.eval_noop_max")
-_NOT_FACTS = (
-    "Runner.seed",
-    "Agent.name",
-    "OfflineData.subset",
-    "Environment.game_name",
-    "Environment.gym_id",
-)
+_GAME_AND_SEED = ("Environment.game_name", "Environment.gym_id", "Runner.seed")
+_NOT_FACTS = (*_GAME_AND_SEED, "Agent.name", "OfflineData.subset")  # The last two are facts by other names.
 _PARENTS = ("data", "from")  # The circumstances that name a run's fixed data and its first weights.
+_STICKY = "sticky actions"
 _LENGTH = "Runner.num_iterations"
 _PLAYER = "Runner.behaviour_policy"
+# An agent's name says nothing of these, so a label has them wherever they vary.
+_CONDITIONS = ("subset", "data", "played by", _STICKY, "fine-tuned", "derived")
+# When many settings differ, these say the most.
+_TELLING = ("Agent.network", "Agent.loss", "Agent.torso", "Optimizer.name")
+_FEW = 3  # If no more settings than this differ, a label has them all.
 
 _Circumstances = Mapping[RunSummary, Facts]
 
@@ -49,9 +52,9 @@ def find_experiments(runs: Sequence[RunSummary], by_length: bool) -> list[Experi
     known = {run: _circumstances(run, model[run]) for run in runs}
     groups = group_by(runs, lambda run: frozenset(facts[run].items())).values()
     found = [part for group in groups for part in _split(group, facts[group[0]], known, by_length)]
-    labels = labels_for([experiment.facts for experiment in found])
+    labels = _labels([experiment.facts for experiment in found])
     labelled = (experiment._replace(label=label) for experiment, label in zip(found, labels, strict=True))
-    return sorted(labelled, key=lambda experiment: natural_order(experiment.label))
+    return sorted(labelled, key=lambda experiment: _natural_order(experiment.label))
 
 
 def _knows_its_parents(run: RunSummary) -> bool:
@@ -75,7 +78,7 @@ def _facts(run: RunSummary) -> Facts:
     if manifest.parent(Original):
         facts["derived"] = "yes"
     if spec.kind == "atari":  # Elsewhere these come with the game.
-        facts["sticky actions"] = sticky_word(spec.sticky_probability)
+        facts[_STICKY] = sticky_word(spec.sticky_probability)
         facts |= {f"Environment.{name}": str(getattr(spec, name)) for name in (*_ATARI_FIELDS, "noop_max")}
         name = "Environment.full_action_space"
         facts[name] = str(manifest.settings.get(name) == "True")
@@ -141,9 +144,8 @@ def _between_twins(runs: Sequence[RunSummary], known: _Circumstances) -> list[st
     parts = parts_by(min(names, key=rank))
     # Whatever is the same within each part, and differs between them, says more than a folder's name.
     unsteady = {"folder", *(name for part in parts for name in varying([known[run] for run in part]))}
-    return [name for name in varying([known[part[0]] for part in parts]) if name not in unsteady] or [
-        "folder"
-    ]
+    between = varying([known[part[0]] for part in parts])
+    return [name for name in between if name not in unsteady] or ["folder"]
 
 
 def _game_and_seed(run: RunSummary) -> tuple[str, int | None]:
@@ -169,3 +171,59 @@ def _folders_differ(seeds: Sequence[RunSummary], known: _Circumstances, parent: 
     names = {run: " and ".join(map(os.path.basename, known[run][parent].split(" and "))) for run in seeds}
     unseeded = {re.sub(rf"(?<!\d){run.manifest.seed}$", "", name) for run, name in names.items() if name}
     return len(set(names.values()) - {""}) > 1 and len(unseeded) > 1
+
+
+def _labels(experiments: Sequence[Facts]) -> list[str]:
+    """Each label is the agent's name, and then what differs from the other experiments with that name."""
+    kinds = group_by(experiments, lambda facts: facts["training"])
+    namesakes = group_by(experiments, lambda facts: (facts["training"], facts["agent"]))
+    telling = {key: _telling_names(group) for key, group in namesakes.items()}
+    sticky = {facts[_STICKY] for facts in experiments if _STICKY in facts}
+    labels, spellings = [], []
+    for facts in experiments:
+        kind, agent = facts["training"], facts["agent"]
+        conditions = [name for name in varying(kinds[kind]) if name in _CONDITIONS and name != _STICKY]
+        conditions += [_STICKY] if len(sticky) > 1 else []
+        names = list(dict.fromkeys([*conditions, *telling[kind, agent]]))
+        words = [_phrase(name, facts[name], names) for name in names if facts.get(name)]
+        title = f"online {agent}" if kind == "online" and len(kinds) > 1 else agent
+        label = plain(", ".join([title, *words]))
+        # Users' names can make two labels the same, also once they are spelt in ASCII.
+        spellings.append(anyascii(label))
+        count = spellings.count(spellings[-1])
+        labels.append(label if count == 1 else f"{label} ({count})")
+    return labels
+
+
+def _telling_names(group: Sequence[Facts]) -> list[str]:
+    """The facts that differ within a group or, if they are many, just enough of them to tell all apart."""
+    names = varying(group)
+    if len(names) <= _FEW:
+        return names
+
+    def kinds(chosen: Sequence[str]) -> int:
+        return len({tuple(facts.get(name) for name in chosen) for facts in group})
+
+    chosen = [name for name in names if name in _CONDITIONS]
+    while kinds(chosen) < len(group):
+        gains = {name: kinds([*chosen, name]) for name in names}
+        in_all = {name: all(name in facts for facts in group) for name in names}
+        chosen.append(max(names, key=lambda name: (gains[name], in_all[name], name in _TELLING)))
+    return chosen
+
+
+def _phrase(name: str, value: str, shown: Sequence[str]) -> str:
+    """Words a fact as briefly as stays clear, as in "minq_weight=4.0" for the binding `cql_loss.minq_weight`."""
+    if name in ("fine-tuned", "derived"):
+        return name
+    short = name.rpartition(".")[2]
+    if short == "name" or name.startswith("code:") or sum(n.endswith(f".{short}") for n in shown) > 1:
+        short = name
+    value = value.strip("'@")
+    return f"{short} {value}" if " " in name else f"{short}={value}"
+
+
+def _natural_order(label: str) -> list[tuple[str, float]]:
+    """Sorts "weight=4" before "weight=10", and "rate=5e-05" before "rate=0.001"."""
+    parts = re.split(r"(\d+\.?\d*(?:e[-+]?\d+)?)", label)
+    return [(text, float(number)) for text, number in zip(parts[::2], [*parts[1::2], "-1"], strict=True)]

@@ -23,35 +23,26 @@ class Plot(NamedTuple):
     name: str  # Of its files.
     table: Table  # The numbers that it shows. Each row begins with an experiment's label.
     draw: Callable[[Picture], object]
-    title: str = ""  # Only if it is a user's text.
+    title: str = ""  # A game's name may need fonts of its own, as labels may.
 
     def render(self, kind: str) -> bytes:
         return render(self.draw, kind, _INCHES[kind], {self.title, *(str(row[0]) for row in self.table.rows)})
 
 
 def plots_across_games(comparison: Comparison) -> Iterator[Plot]:
-    if not (experiments := comparison.aggregated):
+    scored, axis = comparison.aggregated, comparison.axis
+    if not scored:
         return
     unit = f"{comparison.normalize.replace('dqn', 'DQN')}-normalised score"
     yield from (_aggregate_plot(comparison, name, unit) for name in AGGREGATES)
-    thresholds = profile_thresholds([experiment.scores for experiment in experiments])
-    profiles = {
-        e: list(zip(thresholds.tolist(), e.scores.profile(thresholds), strict=True)) for e in experiments
-    }
-    yield Plot(
-        "profile",
-        _curve_table(profiles, "threshold", *estimate_names("share")),
-        _curves(
-            profiles, comparison.marked, "Performance profile", unit, "share of runs above", counts=False
-        ),
-    )
-    iqms = {e: iqm_curve(e, comparison.axis, seed) for seed, e in enumerate(experiments)}
+    thresholds = profile_thresholds([experiment.scores for experiment in scored])
+    profiles = {e: list(zip(thresholds.tolist(), e.scores.profile(thresholds), strict=True)) for e in scored}
+    words = _Words("Performance profile", unit, "share of runs above", comparison.marked)
+    yield _curve_plot("profile", profiles, ("threshold", *estimate_names("share")), words)
+    iqms = {e: iqm_curve(e, axis, seed) for seed, e in enumerate(scored)}
     if any(len(curve) > 1 for curve in iqms.values()):
-        yield Plot(
-            "iqm_curve",
-            _curve_table(iqms, comparison.axis, *estimate_names("iqm")),
-            _curves(iqms, comparison.marked, "IQM during training", comparison.axis, unit),
-        )
+        words = _Words("IQM during training", axis, unit, comparison.marked)
+        yield _curve_plot("iqm_curve", iqms, (axis, *estimate_names("iqm")), words)
     if chances := comparison.improvements:
         rows = [(first.label, second.label, *chance) for (first, second), chance in chances.items()]
         table = Table(("experiment", "against", *estimate_names("probability")), rows)
@@ -61,50 +52,42 @@ def plots_across_games(comparison: Comparison) -> Iterator[Plot]:
 
 def plots_of_games(comparison: Comparison) -> Iterator[Plot]:
     """Each game's raw scores during training, of the runs that are averaged."""
+    axis = comparison.axis
     names: set[str] = set()
     for game in comparison.games:
         name = re.sub(r"[^\w-]+", "_", game)
         while name.lower() in names:
             name += "_"
         names.add(name.lower())
-        curves = {
-            experiment: mean_curve(
-                {r.run: r.points for r in experiment.averaged.get(game, ())}, comparison.axis
-            )
-            for experiment in comparison.experiments
-        }
+        averaged = {e: e.averaged[game] for e in comparison.experiments if game in e.averaged}
+        curves = {e: mean_curve({r.run: r.points for r in own}, axis) for e, own in averaged.items()}
         if any(curves.values()):
-            table = _curve_table(curves, comparison.axis, "score", "score_min", "score_max")
-            draw = _curves(curves, lambda experiment: experiment.label, plain(game), comparison.axis, "score")
-            yield Plot(f"games/{name}", table, draw, plain(game))
+            words = _Words(plain(game), axis, "score", lambda experiment: experiment.label)
+            yield _curve_plot(f"games/{name}", curves, (axis, "score", "score_min", "score_max"), words)
 
 
-def _curve_table(curves: Mapping[ScoredExperiment, Curve], *columns: str) -> Table:
-    rows = [(e.label, position, *estimate) for e, curve in curves.items() for position, estimate in curve]
-    return Table(("experiment", *columns), rows)
+class _Words(NamedTuple):
+    title: str
+    x: str
+    y: str
+    legend: Callable[[ScoredExperiment], str]
 
 
-def _curves(
-    curves: Mapping[ScoredExperiment, Curve],
-    name_of: Callable[[ScoredExperiment], str],
-    title: str,
-    x: str,
-    y: str,
-    counts: bool = True,
-) -> Callable[[Picture], None]:
-    """Returns what draws a curve for each experiment. `counts` says that `x` is steps or updates."""
-
+def _curve_plot(
+    name: str, curves: Mapping[ScoredExperiment, Curve], columns: Sequence[str], words: _Words
+) -> Plot:
     def draw(picture: Picture) -> None:
         picture.set_figheight(0.62 * picture.get_figwidth())
-        axes = picture.add_subplot()
-        lines = {name_of(e): draw_curve(axes, curve, e.number) for e, curve in curves.items() if curve}
-        if counts:
-            count_along_x(axes, x)
+        axes = picture.add_subplot(xlabel=words.x, ylabel=words.y)
+        lines = {words.legend(e): draw_curve(axes, curve, e.number) for e, curve in curves.items() if curve}
+        if words.x in ("steps", "updates"):
+            count_along_x(axes, words.x)
         axes.grid(linewidth=0.4, alpha=0.5)
-        axes.set(title=picture.lettered(title, picture.characters * 2 // 3), xlabel=x, ylabel=y)
+        axes.set_title(picture.lettered(words.title, picture.characters * 2 // 3))
         picture.legend_below(lines)
 
-    return draw
+    rows = [(e.label, position, *estimate) for e, curve in curves.items() for position, estimate in curve]
+    return Plot(name, Table(("experiment", *columns), rows), draw, words.title)
 
 
 class _Bar(NamedTuple):
@@ -115,9 +98,8 @@ class _Bar(NamedTuple):
 
 def _draw_bars(picture: Picture, bars: Sequence[_Bar], unit: str) -> Axes:
     """Draws a row for each estimate, with a bar for its interval."""
-    names = [
-        "\n".join(picture.lettered(line, picture.characters * 4 // 9) for line in bar.lines) for bar in bars
-    ]
+    width = picture.characters * 4 // 9
+    names = ["\n".join(picture.lettered(line, width) for line in bar.lines) for bar in bars]
     lines = max(name.count("\n") + 1 for name in names)
     picture.set_figheight(0.75 + len(names) * (0.05 + 0.11 * lines))
     axes = picture.add_subplot()
@@ -181,9 +163,8 @@ def _improvement_grid(picture: Picture, comparison: Comparison) -> None:
         grid[row, column] = value
         text = axes.text(column + 1, row + 1, f"{100 * value:.0f}", ha="center", va="center", size=font)
         is_clear = low is not None and high is not None and (low > 0.5 or high < 0.5)
-        text.set(
-            color="white" if abs(value - 0.5) > 0.35 else "black", weight="bold" if is_clear else "normal"
-        )
+        text.set_color("white" if abs(value - 0.5) > 0.35 else "black")
+        text.set_fontweight("bold" if is_clear else "normal")
     edges, ticks = np.arange(count + 1) + 0.5, range(1, count + 1)
     axes.pcolormesh(edges, edges, grid, cmap="RdBu", vmin=-0.1, vmax=1.1)
     axes.set(xticks=ticks, yticks=ticks, ylim=(count + 0.5, 0.5))

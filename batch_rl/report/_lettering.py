@@ -10,19 +10,16 @@ from anyascii import anyascii
 from matplotlib import font_manager
 
 _FONT = "DejaVu Sans"  # It comes with matplotlib, and has the Latin, Greek and Cyrillic letters.
+_GREEK = (
+    "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau upsilon phi chi psi "
+    "omega"
+)
 _TEX = {
     **{char: f"\\{char}" for char in "&%$#_{}"},
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
     **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"},
     **{"±": r"$\pm$", "†": r"$^\dagger$", "\N{MINUS SIGN}": "$-$", "\N{EN DASH}": "--"},
-    **{
-        unicodedata.lookup(f"GREEK SMALL LETTER {name.replace('lambda', 'lamda')}"): f"$\\{name}$"
-        for name in re.findall(
-            r"\w+",
-            "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau upsilon phi "
-            "chi psi omega",
-        )
-    },
+    **{char: f"$\\{name}$" for char, name in zip("αβγδεζηθικλμνξπρστυφχψω", _GREEK.split(), strict=True)},
 }
 # The letters of Latin-1 that pdfLaTeX's default fonts have.
 _BEYOND_TEX = re.compile(f"([^ -~À-ÏÑ-ÖØ-Ýß-ïñ-öø-ýÿ{re.escape(''.join(_TEX))}]+)")

@@ -18,7 +18,7 @@ from batch_rl.report._comparison import Comparison
 from batch_rl.report._drawing import render
 from batch_rl.report._figures import Plot
 from batch_rl.report._results import Result
-from batch_rl.report._runs import SAMPLED_SHARDS, RunSummary, read_play
+from batch_rl.report._runs import RunSummary
 from batch_rl.runs.experiment import varying
 from batch_rl.runs.short_paths import with_short_paths
 from batch_rl.system.arrays import Array
@@ -53,10 +53,8 @@ class _Game(NamedTuple):
 def render_page(comparison: Comparison, plots: Sequence[Plot], notes: Sequence[str]) -> str:
     online = {(result.label, result.run.game) for result in comparison.results if not result.run.offline}
     brief, with_datasets = len(comparison.games) > _MOST_GAMES_IN_FULL, len(online) <= _MOST_DATASET_CHARTS
-    games = [
-        _game(comparison, game, brief, with_datasets)
-        for game in tracked(comparison.games, "drawing the page")
-    ]
+    names = tracked(comparison.games, "drawing the page")
+    games = [_game(comparison, name, brief, with_datasets) for name in names]
     facts = [experiment.facts for experiment in comparison.experiments]
     different = varying(facts)
     return fill_template(
@@ -81,7 +79,7 @@ def render_page(comparison: Comparison, plots: Sequence[Plot], notes: Sequence[s
         games=games,
         has_datasets=online and with_datasets,
         is_abridged=brief or not with_datasets,
-        sampled_shards=SAMPLED_SHARDS,
+        sampled_shards=_charts.SAMPLED_SHARDS,
     )
 
 
@@ -111,7 +109,7 @@ def _game(comparison: Comparison, game: str, brief: bool, with_datasets: bool) -
     # A dataset's own chart has all that there is to show of a run in which nothing learned.
     learned = not datasets or any(result.run.points("loss") for result in results)
     learning = _svg(lambda picture: _charts.draw_learning(picture, by_experiment, brief)) if learned else None
-    rows = [_tables.run_row(result)._asdict() for result in results]
+    rows = [_tables.run_row(result) for result in results]
     columns = [name for name in _RUN_COLUMNS.split() if any(row[name] is not None for row in rows)]
     runs = _tables.Table(columns, [[row[name] for name in columns] for row in rows])
     first = results[0].run.manifest
@@ -123,6 +121,5 @@ def _game(comparison: Comparison, game: str, brief: bool, with_datasets: bool) -
 
 def _dataset(results: Sequence[Result]) -> _Dataset:
     runs = [result.run for result in results]
-    plays = [read_play(run) for run in runs]
-    chart = _svg(lambda picture: _charts.draw_dataset(picture, runs, plays))
-    return _Dataset(results[0].label, runs, chart, plays[0].frames)
+    chart = _svg(lambda picture: _charts.draw_dataset(picture, runs))
+    return _Dataset(results[0].label, runs, chart, list(_charts.sampled_frames(runs[0])))

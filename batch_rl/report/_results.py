@@ -1,13 +1,48 @@
 """Gives each run of an experiment its score, and decides which of those scores are alike enough to be averaged."""
 
 import collections
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from batch_rl.errors import UserError
 from batch_rl.report._experiments import Experiment
-from batch_rl.report._options import Evaluation
 from batch_rl.report._runs import FULL_TIME_LIMIT, Point, Protocol, RunSummary
 from batch_rl.report._scales import Scale
+
+
+class Evaluation:
+    """One of "last", "best", "last:N" for the mean of the last N, or an iteration's number."""
+
+    def __init__(self, text: str):
+        self.text = text.strip().lower()
+        if not re.fullmatch(r"last|best|last:[1-9][0-9]{0,8}|[0-9]{1,9}", self.text):
+            raise UserError(
+                f"Cannot read --evaluation={text}. Write last, best, last:5 for the mean of the last five, or an "
+                "iteration's number."
+            )
+        self.is_fixed = self.text.isdecimal()  # Then what a run did after that iteration does not count.
+        self.count = int(self.text.partition(":")[2] or 1)  # How many evaluations a run needs.
+
+    @property
+    def description(self) -> str:
+        if self.is_fixed:
+            return f"its evaluation in iteration {self.text}, counting from 0"
+        if self.text == "best":
+            return "its best evaluation, which overrates a noisy run"
+        return f"the mean of its last {self.count} evaluations" if self.count > 1 else "its last evaluation"
+
+    def pick(self, points: Sequence[Point]) -> Point | None:
+        """Returns None if the run does not have the evaluations that were asked for."""
+        if self.is_fixed:
+            return next((point for point in points if point.iteration == int(self.text)), None)
+        if self.text == "best":
+            return max(points, key=lambda point: point.value, default=None)
+        if len(points) < self.count:
+            return None
+        return points[-1]._replace(value=float(np.mean([point.value for point in points[-self.count :]])))
 
 
 class Result(NamedTuple):
@@ -61,7 +96,7 @@ def score_experiment(experiment: Experiment, evaluation: Evaluation) -> list[Res
         results.append(Result(run, experiment.label, protocol, points, evaluation.pick(points), final, final))
     done = {result.run.game for result in results if result.final}
     under_way = [result for result in results if result.score and result.run.game not in done]
-    levelled = {result.run: result for result in _levelled(under_way, evaluation)}
+    levelled = _levelled(under_way, evaluation)
     return [levelled.get(result.run, result) for result in results]
 
 
@@ -96,15 +131,14 @@ def _choose_protocol(runs: Sequence[RunSummary], evaluation: Evaluation) -> Prot
     return max(sorted(protocols, key=repr), key=merit, default=runs[0].own_protocol)
 
 
-def _levelled(results: Sequence[Result], evaluation: Evaluation) -> list[Result]:
+def _levelled(results: Sequence[Result], evaluation: Evaluation) -> dict[RunSummary, Result]:
     """Scores unfinished runs at one iteration: the latest at which the most of them have a score."""
     reached = [{point.iteration for point in result.points[evaluation.count - 1 :]} for result in results]
     counts = collections.Counter(iteration for iterations in reached for iteration in iterations)
     last = max(counts, key=lambda iteration: (counts[iteration], iteration), default=0)
-    return [
-        result._replace(
-            score=evaluation.pick([p for p in result.points if p.iteration <= last]), averaged=True
-        )
-        for result, iterations in zip(results, reached, strict=True)
-        if last in iterations
-    ]
+    levelled = {}
+    for result, iterations in zip(results, reached, strict=True):
+        if last in iterations:
+            score = evaluation.pick([point for point in result.points if point.iteration <= last])
+            levelled[result.run] = result._replace(score=score, averaged=True)
+    return levelled

@@ -1,5 +1,6 @@
-"""What a report reads from each run: its curves, its evaluations, its data's returns, and a sample of its episodes."""
+"""What a report reads from each run: its curves, its evaluations, and its data's returns."""
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -15,21 +16,17 @@ from batch_rl.envs.atari import STICKY_PROBABILITY
 from batch_rl.envs.make_env import with_sticky_actions
 from batch_rl.report._places import Places, find_places, public_settings, run_names
 from batch_rl.runs.evaluations import KeptEvaluation, read_evaluations
-from batch_rl.runs.metrics import is_run_metric
 from batch_rl.storage.copies import split_copies
 from batch_rl.storage.discovery import SURVEY_DEPTH, PathLike, find_runs, named_folder, run_folders
 from batch_rl.storage.layout import RunFolder
-from batch_rl.storage.manifest import Manifest, is_in_colour, read_manifest
+from batch_rl.storage.manifest import Manifest, read_manifest
 from batch_rl.storage.metrics_file import Metrics, metric, read_metrics
 from batch_rl.storage.provenance import FixedData
-from batch_rl.storage.shard import Shard, StoredEpisode
-from batch_rl.system.arrays import Array
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 
 FULL_TIME_LIMIT = 27_000  # Steps, which the published scores allow a game.
-SAMPLED_SHARDS = 12  # Episodes and actions are read from this many shards, spread over the run.
 _NEVER_CLIPPED = ("Freeway", "IceHockey", "Pong", "Tennis")  # Their only rewards are 1 and -1.
 
 
@@ -91,23 +88,6 @@ class RunSummary:
         return self.manifest.fixed_data
 
     @property
-    def learner_metrics(self) -> list[str]:
-        """The names of the metrics that its learner and its loss report."""
-        return [
-            name for name in dict.fromkeys(key for r in self.metrics for key in r) if not is_run_metric(name)
-        ]
-
-    @property
-    def seconds_by_part(self) -> dict[str, float]:
-        """Where the time of all its iterations went."""
-        seconds: dict[str, float] = {}
-        for record in self.metrics:
-            for key in (key for key in record if key.startswith("share_") and is_run_metric(key)):
-                part = key.removeprefix("share_")
-                seconds[part] = seconds.get(part, 0) + (metric(record, key) or 0) * record["seconds"]
-        return seconds
-
-    @property
     def iterations(self) -> int:
         """How many iterations are done. A run may have been stopped after saving its last, while it evaluated that."""
         awaited = self.manifest.settings.get("Runner.evaluation_steps", "0") != "0"
@@ -134,10 +114,9 @@ class RunSummary:
 
     def points(self, key: str) -> list[Point]:
         """A metric, in each iteration that has it."""
+        values = ((line, metric(line, key)) for line in self.metrics)
         points = [
-            Point(r["iteration"], r["steps"], value)
-            for r in self.metrics
-            if (value := metric(r, key)) is not None
+            Point(line["iteration"], line["steps"], value) for line, value in values if value is not None
         ]
         if key == "train_return" and not points:  # Imported data, or a user's own, has no metrics.
             shards = self.manifest.shards
@@ -182,17 +161,15 @@ class RunSummary:
         A later evaluation never replaces one that the run made itself.
         """
         spec = self.manifest.environment
-        has_scores = not (self.offline or self._is_clipped(self.manifest.agent))
-        training = self.points("train_return") if has_scores else []
-        found = [
-            *((evaluation.protocol, evaluation.point) for evaluation in self.later),
-            *((self.own_protocol, point) for point in self.points("eval_return")),
-            *((Protocol(None, spec.sticky_probability, spec.noop_max), point) for point in training),
-        ]
-        return {
-            protocol: sorted({point.iteration: point for _, point in pairs}.values())
-            for protocol, pairs in group_by(found, lambda pair: pair[0]).items()
-        }
+        found: dict[Protocol, dict[int, Point]] = collections.defaultdict(dict)
+        for protocol, point, _ in self.later:
+            found[protocol][point.iteration] = point
+        for point in self.points("eval_return"):
+            found[self.own_protocol][point.iteration] = point
+        if not (self.offline or self._is_clipped(self.manifest.agent)):
+            for point in self.points("train_return"):
+                found[Protocol(None, spec.sticky_probability, spec.noop_max)][point.iteration] = point
+        return {protocol: sorted(points.values()) for protocol, points in found.items()}
 
     @property
     def fixed_data_return(self) -> float | None:
@@ -265,38 +242,3 @@ def read_runs(paths: Sequence[PathLike]) -> tuple[list[RunSummary], list[str]]:
         name, *copy_names = (names[own.root] for own in (folder, *own_copies))
         summaries.append(RunSummary(folder, public, records, name, copy_names, places, kept, len(refused)))
     return summaries, [names[run.root] for run in unstarted]
-
-
-class Play(NamedTuple):
-    """A sample of what an online run logged."""
-
-    returns: Array  # Per episode.
-    lengths: Array
-    action_counts: Array
-    frames: list[Array]  # From early to late.
-
-
-def read_play(run: RunSummary) -> Play:
-    manifest = run.manifest
-    spec, count = manifest.environment, len(manifest.shards)
-    chosen = np.linspace(0, count - 1, min(count, SAMPLED_SHARDS)).round().astype(int)
-    shards = [Shard(run.folder, manifest, manifest.shards[i]) for i in chosen]
-    action_counts = np.zeros(spec.num_actions, np.int64)
-    for shard in shards:
-        action_counts += np.bincount(shard.actions, minlength=spec.num_actions)
-        action_counts[0] -= shard.info.rows - shard.info.steps  # Padding rows hold action 0.
-    frames = []
-    is_picture = spec.observation_dtype == "uint8" and (
-        len(spec.observation_shape) == 2 or is_in_colour(spec)
-    )
-    for place in np.linspace(0, len(shards), 6, endpoint=False) if is_picture and shards else ():
-        shard = shards[int(place)]
-        if shard.frames_path.exists():  # A compact copy has none.
-            episode = StoredEpisode(shard, int(place % 1 * shard.info.episodes))
-            frames.append(episode.rows(spec.stack_size - 1 + episode.length * 2 // 3, 1)[0])
-    return Play(
-        returns=np.concatenate([[], *(shard.table.raw_return for shard in shards)]),
-        lengths=np.concatenate([[], *(shard.table.length for shard in shards)]),
-        action_counts=action_counts,
-        frames=frames,
-    )

@@ -10,12 +10,20 @@ from typing import NamedTuple
 import numpy as np
 
 from batch_rl.envs.gym import gym_modules
+from batch_rl.errors import UserError, suggest
 from batch_rl.play.scores import random_returns
 from batch_rl.report._runs import FULL_TIME_LIMIT, RunSummary, group_by
 from batch_rl.storage.manifest import EnvironmentSpec
 
 _RANDOM_STEPS = 10_000
 _PUBLISHED_COLUMNS = {"human": "human", "dqn": "dqn_2019"}
+# Each value of --normalize, and the score that it maps to 1.
+REFERENCES = {
+    "human": "the human score",
+    "dqn": "the 2019 DQN's final score",
+    "behaviour": "the best score of the agent that logged the data",
+    "data": "the mean return of the data trained on",
+}
 
 
 class Scale(NamedTuple):
@@ -33,6 +41,14 @@ class Scale(NamedTuple):
     def normalise(self, score: float) -> float:
         assert self.random is not None and self.reference is not None and not self.problem
         return (score - self.random) / (self.reference - self.random)
+
+
+def parse_normalize(text: str) -> str:
+    name = text.strip().lower().replace("behavior", "behaviour")
+    if name not in REFERENCES:
+        advice = f"{suggest(name, REFERENCES)} Use one of {', '.join(REFERENCES)}."
+        raise UserError(f"--normalize cannot be '{text}'.{advice}")
+    return name
 
 
 @functools.cache
@@ -76,19 +92,12 @@ def _data_scale(runs: Sequence[RunSummary], normalize: str) -> Scale:
     """The reference is that of the best kind of data. A kind is a folder and a subset, and has a dataset per seed."""
     if not runs:
         return Scale(problem="no run of the game has data to be measured against")
-    references = {
-        run: reference
-        for run in runs
-        if _variant(run) == _variant(runs[0]) and (reference := _reference(run, normalize)) is not None
-    }
-    kinds = group_by(references, lambda run: run.data_kind)
-    # Each dataset counts once, however many runs learned from it.
-    means = {
-        name: statistics.fmean(
-            value for _, value in {(run.manifest.data_checksums, references[run]) for run in kind}
-        )
-        for name, kind in sorted(kinds.items())
-    }
+    alike = [run for run in runs if _variant(run) == _variant(runs[0]) and not run.clipped_data]
+    references = {run: value for run in alike if (value := _reference(run, normalize)) is not None}
+    kinds, means = group_by(references, lambda run: run.data_kind), {}
+    for name, kind in sorted(kinds.items()):
+        datasets = {(run.manifest.data_checksums, references[run]) for run in kind}  # Each counts once.
+        means[name] = statistics.fmean(reference for _, reference in datasets)
     best = max(means, key=means.__getitem__, default=None)
     spec = (kinds[best] if best else runs)[0].manifest.environment
     if spec.kind == "custom" or gym_modules(spec):  # A report never imports a module that a folder names.
@@ -103,13 +112,9 @@ def _data_scale(runs: Sequence[RunSummary], normalize: str) -> Scale:
 
 
 def _reference(run: RunSummary, normalize: str) -> float | None:
-    if run.clipped_data:
-        return None
-    return run.fixed_data_return if normalize == "data" else _best_behaviour(run)
-
-
-def _best_behaviour(run: RunSummary) -> float | None:
-    """The mean training return of the best iteration of each run that logged the data, averaged over those runs."""
+    """For "behaviour", it is the mean over the runs that logged the data of each one's best iteration."""
+    if normalize == "data":
+        return run.fixed_data_return
     returns = [entry.shard_returns for entry in run.manifest.data_runs]
     if not (run.offline and run.data and returns and all(returns)) or run.data.several_games:
         return None

@@ -15,68 +15,48 @@ from batch_rl.report._statistics import AGGREGATES, Estimate
 _NONE = "\N{EN DASH}"
 _UNFINISHED = "* is from before the end of training, and is not ranked."
 
+Row = dict[str, str | float | None]  # By column.
+
 
 class Table(NamedTuple):
     header: Sequence[str]
     rows: Sequence[Sequence[str | float | None]]
 
 
-class RunRow(NamedTuple):
+def table_of(rows: Sequence[Row]) -> Table:
+    return Table(list(rows[0]), [list(row.values()) for row in rows])
+
+
+def run_row(result: Result) -> Row:
     """The columns of `--csv`."""
-
-    agent: str
-    subset: str | None
-    game: str
-    seed: int | None
-    mode: str
-    sticky_actions: bool
-    iterations: int
-    data_steps: int
-    train_return: float | None
-    eval_return: float | None
-    data_return: float | None
-    random_return: float | None
-    normalised_return: float | None
-    train_steps_per_second: float | None
-    path: str
-    experiment: str
-    finished: bool
-    score: float | None
-    reference_return: float | None
-    score_iteration: int | None
-    protocol: str | None
-    averaged: bool
-
-
-def run_row(result: Result) -> RunRow:
     run, manifest, score = result.run, result.run.manifest, result.score
     evaluated = run.points("eval_return") or [later.point for later in run.later]
     if result.is_later:
         evaluated = result.points
-    return RunRow(
-        agent=manifest.agent,
-        subset=run.data.subset if run.data else None,
-        game=run.game,
-        seed=manifest.seed,
-        mode="offline" if run.offline else "online",
-        sticky_actions=manifest.environment.sticky_probability > 0,
-        iterations=manifest.iterations,
-        data_steps=run.data.steps if run.offline and run.data else manifest.num_steps,
-        train_return=run.last("train_return"),
-        eval_return=evaluated[-1].value if evaluated else None,
-        data_return=run.data_return,
-        random_return=result.scale.random,
-        normalised_return=result.normalised,
-        train_steps_per_second=run.last("train_steps_per_second"),
-        path=run.name,
-        experiment=result.label,
-        finished=run.finished,
-        score=score.value if score else None,
-        reference_return=result.scale.reference,
-        score_iteration=score.iteration if score else None,
-        protocol=str(result.protocol) if score else None,
-        averaged=result.averaged,
-    )
+    return {
+        "agent": manifest.agent,
+        "subset": run.data.subset if run.data else None,
+        "game": run.game,
+        "seed": manifest.seed,
+        "mode": "offline" if run.offline else "online",
+        "sticky_actions": manifest.environment.sticky_probability > 0,
+        "iterations": manifest.iterations,
+        "data_steps": run.data.steps if run.offline and run.data else manifest.num_steps,
+        "train_return": run.last("train_return"),
+        "eval_return": evaluated[-1].value if evaluated else None,
+        "data_return": run.data_return,
+        "random_return": result.scale.random,
+        "normalised_return": result.normalised,
+        "train_steps_per_second": run.last("train_steps_per_second"),
+        "path": run.name,
+        "experiment": result.label,
+        "finished": run.finished,
+        "score": score.value if score else None,
+        "reference_return": result.scale.reference,
+        "score_iteration": score.iteration if score else None,
+        "protocol": str(result.protocol) if score else None,
+        "averaged": result.averaged,
+    }
 
 
 def later_table(comparison: Comparison) -> Table:
@@ -101,7 +81,7 @@ def summary_table(comparison: Comparison) -> Table:
     rows = []
     for experiment in comparison.experiments:
         seeds = [len(results) for results in experiment.counted.values()]
-        row: dict[str, str | float | None] = {"experiment": experiment.label}
+        row: Row = {"experiment": experiment.label}
         for name in AGGREGATES:
             row |= zip(estimate_names(name), experiment.aggregates.get(name, (None,) * 3), strict=True)
         row |= {
@@ -116,7 +96,7 @@ def summary_table(comparison: Comparison) -> Table:
             "group": comparison.groups.get(experiment),
         }
         rows.append(row)
-    return Table(list(rows[0]), [list(row.values()) for row in rows])
+    return table_of(rows)
 
 
 def aggregate_table(comparison: Comparison) -> Table:

@@ -206,7 +206,7 @@ def test_an_online_run_is_scored_by_evaluate_once_its_last_policy_has_been(tiny_
     scores = []
     for iteration in (2, 4):
         cli("evaluate", run, f"--iteration={iteration}", "--episodes=2", "--json")
-        scores.append(run_row(report(run).comparison.results[0]).score)
+        scores.append(run_row(report(run).comparison.results[0])["score"])
     played = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert scores == [lines[-1]["train_return"], played["mean_return"]]
 

@@ -8,7 +8,8 @@ from helpers import BRIEF, cli, metrics, run, toy_episode, train_offline, write_
 
 from batch_rl import open_dataset
 from batch_rl.report import Report
-from batch_rl.report._runs import read_play
+from batch_rl.report._charts import draw_dataset
+from batch_rl.report._drawing import Picture
 
 pytestmark = pytest.mark.slow
 HOSTILE = "=<script>document.title='run'</script> $x^$"
@@ -17,7 +18,8 @@ HOSTILE = "=<script>document.title='run'</script> $x^$"
 def test_action_shares_leave_out_padding(tmp_path):
     write_toy(tmp_path, [toy_episode(0, 4)])
     (result,) = Report([tmp_path], None, "last").comparison.results
-    assert read_play(result.run).action_counts.tolist() == [2, 1, 1, 0, 0]
+    draw_dataset(picture := Picture(), [result.run])
+    assert [bar.get_width() for bar in picture.axes[4].patches] == [2 / 4, 1 / 4, 1 / 4, 0, 0]
 
 
 @pytest.fixture(scope="module")
