@@ -185,7 +185,7 @@ def _draw_time_shares(axes: Axes, runs: Sequence[RunSummary]) -> None:
     for line in (line for run in runs for line in run.metrics):
         for key in (key for key in line if key.startswith("share_") and is_run_metric(key)):
             part = key.removeprefix("share_").replace("_", " ")
-            seconds[part] += (metric(line, key) or 0) * line["seconds"]
+            seconds[part] += (metric(line, key) or 0) * line.get("seconds", 0)
     _draw_shares(axes, seconds)
 
 

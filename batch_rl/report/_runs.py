@@ -233,7 +233,8 @@ def read_runs(paths: Sequence[PathLike]) -> tuple[list[RunSummary], list[str]]:
     all_settings = public_settings([manifest for _, manifest in runs])
     for (folder, manifest), places, settings in zip(runs, find_places(runs), all_settings, strict=True):
         progress(len(summaries) / len(runs), "reading runs")
-        records = [record for record in read_metrics(folder) if record["iteration"] < manifest.iterations]
+        lines = read_metrics(folder)
+        records = [line for line in lines if "steps" in line and line["iteration"] < manifest.iterations]
         kept, refused = read_evaluations(folder, manifest, records)
         own_copies = [copy for copy, original in copies.items() if original == folder]
         for copy in own_copies:

@@ -55,3 +55,10 @@ def test_a_page_of_many_games_says_that_it_is_brief_and_marks_the_best(tmp_path,
     page = render_page(compared(tmp_path), [], ["a\nb <u>"])
     assert "A report on fewer games" in page and "<td><b>1,234</b></td><td>0</td>" in page
     assert "<th>&lt;i&gt;</th>" in page and "<i>" not in page and r"<li>a\nb &lt;u&gt;" in page
+
+
+def test_a_line_of_metrics_with_no_steps_is_passed_over(tmp_path):
+    write_scored(tmp_path, [3, 5])
+    first, _ = (tmp_path / "metrics.jsonl").read_text().splitlines()
+    (tmp_path / "metrics.jsonl").write_text(first + '\n{"iteration": 1, "eval_return": 5}\n')
+    assert compared(tmp_path).results[0].value == 3
