@@ -151,6 +151,7 @@ def test_libraries_stay_in_their_layers():
     [
         ("baselines.train fixed_replay.train cli._launch envs._worker tools.replayer", "jax gin"),
         ("cli._status cli._inspect cli._verify", "jax gin ale_py"),
+        ("cli._export cli._import", "jax gin requests jinja2"),
     ],
 )
 def test_what_must_start_quickly_loads_no_heavy_library(modules, unwanted):

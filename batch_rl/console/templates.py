@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 
-import jinja2
 from markupsafe import Markup
 
 
 def fill_template(package: str, name: str, show: Callable[[object], str], /, **values: object) -> str:
     """Returns the template's text. `show` formats and escapes each value that is not a macro's, or marked `| safe`."""
+    import jinja2  # Imported late, since most exports write no card.
+
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(package, "."),
         autoescape=True,

@@ -33,12 +33,8 @@ def find_shards(folder: Path) -> dict[int, Files]:
     """Finds one run's shards, keyed by number. The files may have Dopamine's names, d4rl-atari's or SGI's."""
     logs = folder / "replay_logs" if (folder / "replay_logs").is_dir() else folder
     fields = (*ROW_FIELDS, "add_count")
-    numbers = {
-        int(m[1])
-        for path in logs.iterdir()
-        if (m := re.fullmatch(r"\$store\$_\w+_ckpt\.(\d+)\.gz", path.name))
-    }
-    shards = {k: {field: logs / shard_file_name(field, k) for field in fields} for k in sorted(numbers)}
+    numbers = _numbers_in(logs, r"\$store\$_\w+_ckpt\.(\d+)\.gz")
+    shards = {k: {field: logs / shard_file_name(field, k) for field in fields} for k in numbers}
     if not shards:
         shards = {
             int(child.name): {field: child / f"{field}.gz" for field in fields}
@@ -46,9 +42,8 @@ def find_shards(folder: Path) -> dict[int, Files]:
             if child.name.isdecimal() and any((child / f"{field}.gz").exists() for field in ROW_FIELDS)
         }
     if not shards:
-        pattern = rf"(?:{'|'.join(ROW_FIELDS)})_(\d+)\.gz"
-        numbers = {int(m[1]) for path in folder.iterdir() if (m := re.fullmatch(pattern, path.name))}
-        shards = {k: {field: folder / f"{field}_{k}.gz" for field in fields} for k in sorted(numbers)}
+        numbers = _numbers_in(folder, rf"(?:{'|'.join(ROW_FIELDS)})_(\d+)\.gz")
+        shards = {k: {field: folder / f"{field}_{k}.gz" for field in fields} for k in numbers}
     if not shards:
         raise UserError(
             f"{folder} holds no shards in the 2019 layout. Name one run's folder: the one with replay_logs in "
@@ -60,6 +55,10 @@ def find_shards(folder: Path) -> dict[int, Files]:
                 f"{missing[0]} is missing. Copy it, or move the other files of shard {number} away."
             )
     return shards
+
+
+def _numbers_in(folder: Path, pattern: str) -> list[int]:
+    return sorted({int(match[1]) for path in folder.iterdir() if (match := re.fullmatch(pattern, path.name))})
 
 
 def _check_header(path: Path, file: gzip.GzipFile) -> tuple[tuple[int, ...], np.dtype]:
@@ -170,10 +169,8 @@ def scan_shard(number: int, files: Files, spec: EnvironmentSpec) -> Scan:
     # A game's own black frames would hardly be just as many as the padding, or all come with action 0.
     is_padding = not blank[padding : padding + 1].all() or not action[:padding].any()
     begins = rows > padding and bool(blank[:padding].all() and not terminal[:padding].any() and is_padding)
-    count = _read_count(files["add_count"])
-    return Scan(
-        number, files, count, terminal != 0, blank, padding, begins, first_frame, np.array(last_frames)
-    )
+    count, last = _read_count(files["add_count"]), np.array(last_frames)
+    return Scan(number, files, count, terminal != 0, blank, padding, begins, first_frame, last)
 
 
 def _read_count(path: Path) -> int | None:

@@ -44,8 +44,7 @@ def export_2019(
             data, free = open_runs([run]).subset(subset, seed), 0
             for first, part in _d4rl_parts(data, subset) if d4rl else [(0, data)]:
                 stream = _Stream(part, shard_rows, max(first, free), d4rl)
-                for share in stream.write(staging / place):
-                    progress(share, "exporting")
+                stream.write(staging / place)
                 free, smallest = stream.numbers.stop, min(smallest, stream.capacity)
                 lines.append(f"Wrote {final / place}: {stream.describe()}")
     if not d4rl and smallest < _DECISION_TRANSFORMER_ROWS:
@@ -89,12 +88,10 @@ class _Stream:
         if self.capacity < wanted:
             return f"{text}, of only {self._rows:,} rows, which tools that expect {wanted:,} will refuse"
         spare = -self._rows % wanted
-        return f"{text}, of {wanted:,} rows" + (
-            f". The last {spare:,} rows repeat earlier ones" if spare else ""
-        )
+        repeats = f". The last {spare:,} rows repeat earlier ones" if spare else ""
+        return f"{text}, of {wanted:,} rows{repeats}"
 
-    def write(self, folder: Path) -> Iterator[float]:
-        """Writes the shards, and yields the share that is done as it goes."""
+    def write(self, folder: Path) -> None:
         spec, capacity = self._data.environment, self.capacity
         for index, number in enumerate(self.numbers):
             directory = folder / (str(number) if self._d4rl else "replay_logs")
@@ -106,21 +103,19 @@ class _Stream:
             # The last shard ends in earlier rows, as in 2019: readers would take zeros for data.
             stale = (first + count - capacity, first) if index else (0, capacity - count)
             columns, written = [], first
+            chunks = itertools.chain(self._chunks(first, first + count), self._chunks(*stale))
             with (directory / self._file_name("observation", number)).open("wb") as file:
                 file.write(compress(frames_header(spec, capacity)))
-                for frames, *small in itertools.chain(
-                    self._chunks(first, first + count), self._chunks(*stale)
-                ):
+                for frames, *small in chunks:
                     file.write(compress(frames.tobytes()))
                     columns.append(small)
                     written += len(frames)
-                    yield written / (capacity * len(self.numbers))
+                    progress(written / (capacity * len(self.numbers)), "exporting")
             arrays = dict(zip(ROW_FIELDS[1:], map(np.concatenate, zip(*columns, strict=True)), strict=True))
             arrays["add_count"] = np.array(count, np.int64)
             if not self._d4rl:
-                arrays["invalid_range"] = (
-                    np.arange(count - 1, count + spec.stack_size, dtype=np.int64) % capacity
-                )
+                invalid = np.arange(count - 1, count + spec.stack_size, dtype=np.int64)
+                arrays["invalid_range"] = invalid % capacity
             for field, values in arrays.items():
                 (directory / self._file_name(field, number)).write_bytes(compress(npy_bytes(values)))
         (folder / EXPORT_FILE).write_text(json.dumps(to_fields(spec), indent=1) + "\n")
@@ -143,8 +138,6 @@ class _Stream:
             for low in range(start - begins, last, _CHUNK_ROWS):
                 high = min(last, low + _CHUNK_ROWS)
                 frames = stored.rows(steps.start + low, high - low)
-                frames[: max(0, padding - low)] = (
-                    0  # Already so, unless a subset cut off the episode's start.
-                )
+                frames[: max(0, padding - low)] = 0  # A subset may have cut off the episode's start.
                 yield frames, actions[low:high], rewards[low:high], terminals[low:high]
             start = begins + last

@@ -48,9 +48,9 @@ def _dataset_id(destination: Path) -> str:
     if not re.fullmatch(r"[\w-]+-v\d+", destination.name):
         raise UserError(f"Minari needs a folder named like breakout-v0, not {destination.name}.")
     store = full_path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets"))
-    return (
-        destination.relative_to(store).as_posix() if destination.is_relative_to(store) else destination.name
-    )
+    if destination.is_relative_to(store):
+        return destination.relative_to(store).as_posix()
+    return destination.name
 
 
 def _write_dataset(data: Dataset, folder: Path, name: str) -> None:
@@ -62,17 +62,14 @@ def _write_dataset(data: Dataset, folder: Path, name: str) -> None:
 
     _check_room(data, folder)
     spec = data.environment
-    agents = dict.fromkeys(
-        without_absolute_paths(manifest.agent) for _, manifest in step_index(data).shards.runs
-    )
+    agents = dict.fromkeys(without_absolute_paths(run.agent) for _, run in step_index(data).shards.runs)
     low, high = (0, 255) if spec.observation_dtype == "uint8" else (-np.inf, np.inf)
+    frames = spaces.Box(low, high, spec.observation_shape, np.dtype(spec.observation_dtype).type)
     kwargs = {"data": to_fields(spec), "stack": False}
     env_spec = EnvSpec(f"batch_rl/{name.rpartition('/')[2]}", "batch_rl:make_env", kwargs=kwargs)
     storage = MinariStorage.new(
         folder / "data",
-        observation_space=spaces.Box(
-            low, high, spec.observation_shape, np.dtype(spec.observation_dtype).type
-        ),
+        observation_space=frames,
         action_space=spaces.Discrete(spec.num_actions),
         env_spec=None if spec.kind == "custom" else env_spec,
         data_format="hdf5",
@@ -134,7 +131,7 @@ def _buffer(episode: Episode) -> "EpisodeBuffer":
     raw, chances = episode.raw_rewards, episode.action_probabilities
     # Minari's infos begin with the reset's, so entry t + 1 belongs to step t.
     known = {
-        "action_probability": chances if chances is None else np.pad(chances, (1, 0)),
+        "action_probability": None if chances is None else np.pad(chances, (1, 0)),
         "lives": episode.lives,
     }
     infos = {name: values for name, values in known.items() if values is not None} | episode.extras

@@ -101,9 +101,7 @@ def _check(where: str, expected: File, out: io.BufferedIOBase) -> None:
         return
     refused = f"{where} was refused"
     if is_page:
-        raise RestartError(
-            f"{refused}: the server sent a web page in its place, such as a login or error page."
-        )
+        raise RestartError(f"{refused}: the server sent a web page, such as a login or error page.")
     if size < expected.size:
         raise TransientError(f"{refused}: it is shorter than the index's {expected.size:,} bytes.")
     if size > expected.size:

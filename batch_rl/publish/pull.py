@@ -106,9 +106,8 @@ class Pull:
             require_empty(folder)
             return run.files
         if sha256_of(folder.manifest) != run.manifest_sha256:
-            raise UserError(
-                f"{folder.root} holds another run than {self._store.where(run.place)}. Name a new folder."
-            )
+            where = self._store.where(run.place)
+            raise UserError(f"{folder.root} holds another run than {where}. Name a new folder.")
         # The spare manifest is written last, so it marks a finished pull. A rebuild may have rewritten the files
         # in `meta/` since, so the run is checked against its manifest, and not against the index.
         if folder.spare_manifest.exists() and _is_sound(folder):
@@ -156,16 +155,12 @@ class Pull:
 
     def _checked_manifest(self, run: PublishedRun) -> Manifest:
         """Reads the fetched manifest, and checks it against the index, from which the user was shown the sizes."""
-        manifest = read_manifest(self._folder(run))
+        manifest, where = read_manifest(self._folder(run)), self._store.where(run.place)
         spec = manifest.environment
         if (spec.game, manifest.seed, manifest.num_steps) != (run.game, run.seed, run.steps):
-            raise UserError(
-                f"The manifest of {self._store.where(run.place)} is not of the run that the index lists."
-            )
+            raise UserError(f"The manifest of {where} is not of the run that the index lists.")
         if math.prod(spec.observation_shape) * spec.stack_size > _MOST_FRAME_BYTES:
-            raise UserError(
-                f"{self._store.where(run.place)} claims frames of the shape {spec.observation_shape}."
-            )
+            raise UserError(f"{where} claims frames of the shape {spec.observation_shape}.")
         return manifest
 
 

@@ -125,18 +125,18 @@ def test_files_of_2019s_length_need_no_other_sign(tmp_path, monkeypatch):
     drop_shards(old := write_2019(tmp_path / "Pong"), 3, 4, 5)
     for path in old.glob("replay_logs/add_count*"):
         path.unlink()
-    monkeypatch.setattr("batch_rl.interop._loggers_2019._TO_MOVE", 10**6)  # Now the frames show nothing.
+    monkeypatch.setattr("batch_rl.interop._order_2019._TO_MOVE", 10**6)  # Now the frames show nothing.
     with pytest.raises(UserError, match="action 99"):  # The row that shard 0 never had.
         cli("import", old, tmp_path / "new")
-    monkeypatch.setattr("batch_rl.interop._loggers_2019._ROWS_IN_2019", ROWS)
+    monkeypatch.setattr("batch_rl.interop._order_2019._ROWS_IN_2019", ROWS)
     cli("import", old, tmp_path / "new")
     assert_episodes(open_dataset(tmp_path / "new"), range(5))
 
 
 def test_2019s_length_and_counts_outweigh_shards_that_happen_to_begin_episodes(tmp_path, monkeypatch):
     drop_shards(old := write_2019(tmp_path / "Pong"), 2, 3, 4, 5)
-    monkeypatch.setattr("batch_rl.interop._loggers_2019._TO_MOVE", 10**6)
-    monkeypatch.setattr("batch_rl.interop._loggers_2019._ROWS_IN_2019", ROWS)
+    monkeypatch.setattr("batch_rl.interop._order_2019._TO_MOVE", 10**6)
+    monkeypatch.setattr("batch_rl.interop._order_2019._ROWS_IN_2019", ROWS)
     cli("import", old, tmp_path / "new")
     assert_episodes(open_dataset(tmp_path / "new"), range(3))
 

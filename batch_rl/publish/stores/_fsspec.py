@@ -5,14 +5,11 @@ from collections.abc import Mapping, Sequence
 
 from batch_rl.console.address import Address
 from batch_rl.errors import UserError, require
-from batch_rl.publish.stores._base import Chunks, TransientError, WritableStore
+from batch_rl.publish.stores import Chunks, TransientError, WritableStore
 
-_LIBRARIES = {
-    "s3": ("s3fs", "s3"),
-    "gs": ("gcsfs", "gcs"),
-    "gcs": ("gcsfs", "gcs"),
-    "hf": ("huggingface_hub", "hf"),
-}
+# Each scheme's library, and the extra that installs it.
+_GCS = ("gcsfs", "gcs")
+_LIBRARIES = {"s3": ("s3fs", "s3"), "gs": _GCS, "gcs": _GCS, "hf": ("huggingface_hub", "hf")}
 
 
 class FsspecStore(WritableStore):
@@ -32,11 +29,10 @@ class FsspecStore(WritableStore):
         elif address.login:
             raise UserError(f"{address} takes no log-in in its URL. Use --storage_option=token=...")
         require(library, extra)
+        # A cached listing would hide what another process has written since.
+        options = {"use_listings_cache": False, **login, **options}
         with self._failing("open", ""):
-            # A cached listing would hide what another process has written since.
-            self._files, self._root = require("fsspec", extra).url_to_fs(
-                url, **{"use_listings_cache": False, **login, **options}
-            )
+            self._files, self._root = require("fsspec", extra).url_to_fs(url, **options)
 
     def read(self, name: str, start: int = 0) -> Chunks:
         return self._read_file(name, start, lambda: self._files.open(f"{self._root}/{name}", "rb"))

@@ -10,7 +10,7 @@ import requests
 
 from batch_rl.console.address import Address, parse_address
 from batch_rl.errors import UserError, require
-from batch_rl.publish.stores._base import TransientError, WritableStore
+from batch_rl.publish.stores import TransientError, WritableStore
 from batch_rl.publish.stores._web import WebStore
 
 if TYPE_CHECKING:
@@ -57,14 +57,9 @@ def hub_folder(address: Address, options: Mapping[str, object]) -> HubFolder | N
         match = _PAGE_PATH.fullmatch(path) if host.lower() in _HOSTS else None
     if not match:
         return None
-    folder = match["folder"] or ""
-    return HubFolder(
-        endpoint,
-        match["kind"] or "model",
-        match["id"],
-        unquote(match["revision"] or "main"),
-        folder if address.scheme == "hf" else unquote(folder),
-    )
+    folder, revision = match["folder"] or "", unquote(match["revision"] or "main")
+    folder = folder if address.scheme == "hf" else unquote(folder)
+    return HubFolder(endpoint, match["kind"] or "model", match["id"], revision, folder)
 
 
 def _saved_token() -> str | None:
@@ -94,6 +89,8 @@ class HubStore(WebStore, WritableStore):
         self.name, self._folder = str(address), folder
         revision = "" if folder.revision == "main" else f"@{quote(folder.revision, safe='')}"
         self.public_url = f"hf://{folder.repository}{revision}/{folder.folder}".rstrip("/")
+        self._account = folder.endpoint, self._token or False
+        self._target = {"repo_id": folder.id, "repo_type": folder.kind, "revision": folder.revision}
         self._additions: list[CommitOperationAdd] = []
         if self._token:
             self._session.auth = self._with_token
@@ -103,28 +100,22 @@ class HubStore(WebStore, WritableStore):
         return request
 
     def write(self, name: str, data: bytes) -> None:
-        hub, folder = require("huggingface_hub", "hf"), self._folder
+        hub = require("huggingface_hub", "hf")
         with self._failing("write", name):
-            addition = hub.CommitOperationAdd(f"{folder.folder}/{name}".lstrip("/"), data)
+            addition = hub.CommitOperationAdd(f"{self._folder.folder}/{name}".lstrip("/"), data)
             # This sends a large file now and frees its memory. The Hub takes no bytes that it has already.
-            hub.HfApi(folder.endpoint, self._token or False).preupload_lfs_files(
-                folder.id, [addition], repo_type=folder.kind, revision=folder.revision
-            )
+            hub.HfApi(*self._account).preupload_lfs_files(additions=[addition], **self._target)
         self._additions.append(addition)
         if len(self._additions) == _FILES_PER_COMMIT:
             self.commit()
 
     def commit(self) -> None:
-        hub, folder = require("huggingface_hub", "hf"), self._folder
         additions, self._additions = self._additions, []
         if additions:
             with self._failing("write", ""):
-                hub.HfApi(folder.endpoint, self._token or False).create_commit(
-                    folder.id,
-                    additions,
-                    commit_message="Add a batch_rl export",
-                    repo_type=folder.kind,
-                    revision=folder.revision,
+                api = require("huggingface_hub", "hf").HfApi(*self._account)
+                api.create_commit(
+                    operations=additions, commit_message="Add a batch_rl export", **self._target
                 )
 
     def _refusal(self, reply: requests.Response) -> UserError:

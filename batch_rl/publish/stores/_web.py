@@ -1,6 +1,7 @@
 """Reads a published dataset from a web server."""
 
 import contextlib
+import functools
 import http.client
 import os
 import re
@@ -13,7 +14,7 @@ import urllib3
 
 from batch_rl.console.address import Address
 from batch_rl.errors import UserError
-from batch_rl.publish.stores._base import CHUNK_BYTES, Chunks, NotFound, RestartError, Store, TransientError
+from batch_rl.publish.stores import CHUNK_BYTES, Chunks, NotFound, RestartError, Store, TransientError
 from batch_rl.system.machine import library_versions
 
 
@@ -30,21 +31,15 @@ class WebStore(Store):
         # An institution adds its own authorities to the system's certificates, which requests would not read.
         self._session.verify = ssl.get_default_verify_paths().cafile or True
         if address.login:
-            user, _, password = address.login.partition(":")
-            self._session.auth = requests.auth.HTTPBasicAuth(
-                unquote_to_bytes(user), unquote_to_bytes(password)
-            )
+            user, _, password = map(unquote_to_bytes, address.login.partition(":"))
+            self._session.auth = requests.auth.HTTPBasicAuth(user, password)
 
     def read(self, name: str, start: int = 0) -> Chunks:
         url = f"{self._address}/{quote(name)}?{self._address.query}".removesuffix("?")
         headers = {"Range": f"bytes={start}-"} if start else {}
         verify = os.environ.get("SSL_CERT_FILE") or None  # Given here, it wins over REQUESTS_CA_BUNDLE.
-        with (
-            self._failing("read", name),
-            self._session.get(
-                url, headers=headers, stream=True, timeout=self._timeout, verify=verify
-            ) as reply,
-        ):
+        get = functools.partial(self._session.get, stream=True, timeout=self._timeout, verify=verify)
+        with self._failing("read", name), get(url, headers=headers) as reply:
             if start and reply.status_code == http.HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
                 return
             reply.raise_for_status()
