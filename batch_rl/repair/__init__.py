@@ -3,12 +3,12 @@
 from collections.abc import Callable
 
 from batch_rl.errors import UserError
-from batch_rl.repair import _records, _shards
+from batch_rl.repair import _manifest, _records, _shards
 from batch_rl.repair._plan import Plan
 from batch_rl.runs.survey import is_kept_as_data
 from batch_rl.storage.discovery import PathLike
 from batch_rl.storage.layout import RunFolder
-from batch_rl.storage.lock import RunLock, is_alive, read_status
+from batch_rl.storage.lock import RunLock, busy_error, is_alive, read_status
 
 __all__ = ["Plan", "repair_run"]
 
@@ -27,14 +27,8 @@ def repair_run(
     `named` is the folder that the user gave, whose code runs only with `trust`.
     """
     status = read_status(folder)
-    if status and status.unreadable and is_alive(status):
-        raise UserError(
-            f"{folder.lock} cannot be read ({status.unreadable}). Run the command again once it can."
-        )
-    if status and status.machine and is_alive(status):
-        raise UserError(
-            f"{folder.root} is being written by process {status.pid} on {status.host}. Stop it first."
-        )
+    if status and (status.unreadable or status.machine) and is_alive(status):
+        raise busy_error(folder, status)
     # A sound run is left exactly as it is, so the lock is taken only once there is something to do. Taking it
     # removes what a killed command left staged.
     plan = Plan(folder, named, drop_lost=drop_lost, trust=trust)
@@ -51,7 +45,7 @@ def repair_run(
 
 def _fill(plan: Plan) -> None:
     """Finds what is wrong with the run, and decides what to do about each thing."""
-    if not (manifest := _records.find_manifest(plan)):
+    if not (manifest := _manifest.find_manifest(plan)):
         return
     plan.manifest = manifest
     plan.trained = bool(manifest.settings) and not is_kept_as_data(plan.folder, manifest)

@@ -8,19 +8,62 @@ from typing import Any
 
 from batch_rl.config.text import split_gin_text
 from batch_rl.console.progress import tracked
-from batch_rl.console.wording import numbered
+from batch_rl.console.wording import counted, numbered
 from batch_rl.errors import UserError
+from batch_rl.repair._plan import Plan
 from batch_rl.runs.checkpoints import load_checkpoint, manifest_in_checkpoint
 from batch_rl.runs.policies import SavedPolicy, load_policy
 from batch_rl.runs.survey import continues
-from batch_rl.storage.faults import by_cause
-from batch_rl.storage.files import command_for
+from batch_rl.storage.faults import unlisted_error
+from batch_rl.storage.files import FileError
 from batch_rl.storage.layout import RunFolder, numbered_files
 from batch_rl.storage.manifest import EnvironmentSpec, Manifest, read_manifest
 from batch_rl.storage.migrations import with_later_settings
-from batch_rl.storage.provenance import UNKNOWN_PLATFORM, FixedData, Platform
+from batch_rl.storage.provenance import UNKNOWN_PLATFORM, FixedData
 from batch_rl.storage.shard import Shard
 from batch_rl.storage.verify import describe_shard
+
+
+def find_manifest(plan: Plan) -> Manifest | None:
+    """Returns the run's manifest, and plans to write it if the file says otherwise. None is for a run to start over."""
+    folder, listed = plan.folder, None
+    found = "The manifest does not list all that the run has finished."
+    try:
+        listed = read_manifest(folder)
+    except FileError as error:
+        found = error.cause
+    copy = _best_copy(plan.view, listed)
+    if not (manifest := copy or _from_settings(plan)):
+        _start_over(plan, found)
+        return None
+    copied = manifest.iterations
+    if manifest is not listed or unlisted_error(folder, copied):
+        manifest = _with_unlisted(plan, manifest)
+    if manifest.shards and manifest.shards[-1].index >= copied:
+        span = numbered("shard", range(copied, manifest.iterations))
+        plan.unknown.append(f"the checksums that {span} first had. The files are whole, and fit each other")
+    if listed and not continues(manifest, listed):
+        found = "The manifest is another run's."
+    if manifest != listed:
+        origin = "the copy that the run holds" if copy else "the run's settings and files"
+        action = f"Rebuild the manifest from {origin}, with {counted(manifest.iterations, 'iteration')}."
+        plan.add(found, action, plan.write_manifest, manifest)
+    return manifest
+
+
+def _start_over(plan: Plan, found: str) -> None:
+    """Plans to clear a folder in which nothing says the settings. It refuses if more than one iteration is there."""
+    folder, files = plan.folder, plan.folder.iteration_files()
+    if any(iteration for iteration, _ in files):
+        raise UserError(
+            f"{folder.root} has no whole manifest, checkpoint, policy or config.gin, so nothing says what its game "
+            "and settings were. Restore one of them from a copy. `batch-rl import` can also read Atari shards "
+            "without them, once replay_logs is copied to a folder of its own."
+        )
+    if files or folder.manifest.exists():
+        found += " The run has got no further than its first iteration, and nothing says its settings."
+        paths = [folder.manifest, *(path for _, path in files)]
+        plan.add(found, "Set its files aside, so that it can start again.", plan.set_aside, paths)
 
 
 def config_text(folder: RunFolder) -> str:
@@ -35,12 +78,10 @@ def whole_policies(folder: RunFolder) -> Iterator[SavedPolicy]:
             yield load_policy(path, iteration)
 
 
-def best_copy(folder: RunFolder, listed: Manifest | None) -> Manifest | None:
+def _best_copy(folder: RunFolder, listed: Manifest | None) -> Manifest | None:
     """Returns whichever of the manifest and its copies matches the most shards, and then has the most iterations."""
-    copies = [
-        listed,
-        *(manifest_in_checkpoint(folder, i) for i, _ in reversed(numbered_files(folder.checkpoints))),
-    ]
+    newest_first = reversed(numbered_files(folder.checkpoints))
+    copies = [listed, *(manifest_in_checkpoint(folder, iteration) for iteration, _ in newest_first)]
     with contextlib.suppress(UserError):
         copies.append(read_manifest(folder, spare=True))
 
@@ -59,11 +100,11 @@ def _matches(shard: Shard) -> bool:
     return False
 
 
-def from_settings(folder: RunFolder, unknown: list[str]) -> Manifest:
+def _from_settings(plan: Plan) -> Manifest | None:
     """Rebuilds the run's manifest as it was before the first iteration, from a policy or else from `config.gin`."""
-    text = config_text(folder)
+    text = config_text(plan.folder)
     written = split_gin_text(text)[1]
-    if policy := next(whole_policies(folder), None):
+    if policy := next(whole_policies(plan.folder), None):
         settings, offline = policy.settings, policy.offline
         settings |= {name: written[name] for name in ("Runner.num_iterations",) if name in written}
     else:
@@ -83,21 +124,15 @@ def from_settings(folder: RunFolder, unknown: list[str]) -> Manifest:
             settings=with_later_settings(settings),
             planned_iterations=value("Runner.num_iterations"),
         )
-    except (KeyError, ValueError, SyntaxError, TypeError) as error:
-        raise UserError(
-            f"{folder.root} has no whole manifest, checkpoint, policy or config.gin, so nothing says what its game "
-            "and settings were. Restore one of them from a copy. `batch-rl import` can also read Atari shards "
-            "without them, once replay_logs is copied to a folder of its own."
-        ) from error
-    if manifest.has_fixed_policy and not offline:
-        cut_short = (policy.iteration + 1 for policy in whole_policies(folder) if policy.cut_short)
-        return dataclasses.replace(manifest, cut_short=next(cut_short, 0))
-    if not offline:
+    except (KeyError, ValueError, SyntaxError, TypeError):
+        return None
+    if offline:
+        plan.unknown.append("which data the run learned from. The next resume records its --replay_dir")
+        return dataclasses.replace(manifest, fixed_data=FixedData(subset=value("OfflineData.subset")))
+    if not manifest.has_fixed_policy:
         return manifest
-    unknown.append(
-        "which data the run learned from. The next resume records whatever --replay_dir it is given"
-    )
-    return dataclasses.replace(manifest, fixed_data=FixedData(subset=value("OfflineData.subset")))
+    cut_short = (policy.iteration + 1 for policy in whole_policies(plan.folder) if policy.cut_short)
+    return dataclasses.replace(manifest, cut_short=next(cut_short, 0))
 
 
 def _environment(settings: dict[str, str]) -> EnvironmentSpec:
@@ -106,47 +141,38 @@ def _environment(settings: dict[str, str]) -> EnvironmentSpec:
     from batch_rl.config.settings import Environment
     from batch_rl.envs.gym import id_modules
 
-    prefix = "Environment."
-    fields = {
-        key.removeprefix(prefix): ast.literal_eval(v) for key, v in settings.items() if key.startswith(prefix)
-    }
+    own = {name: text for name, text in settings.items() if name.startswith("Environment.")}
+    fields = {name.removeprefix("Environment."): ast.literal_eval(text) for name, text in own.items()}
     if "Runner.num_envs" not in settings or id_modules(fields["gym_id"]):
         raise ValueError("the config alone does not describe the environment")
-    return described_environment(
-        Environment(**fields), ast.literal_eval(settings["Runner.max_steps_per_episode"])
-    )
+    time_limit = ast.literal_eval(settings["Runner.max_steps_per_episode"])
+    return described_environment(Environment(**fields), time_limit)
 
 
-def with_unlisted(folder: RunFolder, manifest: Manifest, drop_lost: bool, unknown: list[str]) -> Manifest:
+def _with_unlisted(plan: Plan, manifest: Manifest) -> Manifest:
     """Adds the finished iterations whose files the manifest does not list."""
-    first = manifest.iterations
+    folder, first = plan.view, manifest.iterations
     newest = max((iteration for iteration, _ in folder.iteration_files()), default=-1)
     # A policy is written before its checkpoint, so alone it does not show that an offline iteration finished.
-    end = newest + folder.checkpoint(newest).exists() if manifest.offline else newest + 1
+    end = newest if manifest.offline and not folder.checkpoint(newest).exists() else newest + 1
     for index in tracked(range(first, end), "reading unlisted iterations"):
         try:
             shard = None if manifest.offline else describe_shard(folder, manifest, index)
-            platform = _platform_in_checkpoint(folder, manifest.with_iteration(UNKNOWN_PLATFORM, shard))
-            manifest = manifest.with_iteration(platform, shard)
         except UserError as error:
-            if index < newest and not drop_lost:
+            if index < newest and not plan.drop_lost:
                 raise UserError(
-                    f"{by_cause(folder, [error], advice=False)[0]} No copy of the manifest says what shard {index} "
-                    "held, so it cannot be made again. Restore that file from a copy, or go on without the shard: "
-                    f"{command_for('repair', folder, '--drop_lost')}"
+                    f"{plan.cause([error])} No copy of the manifest says what shard {index} held, so it cannot be "
+                    f"made again. Restore that file from a copy, or go on without the shard: {plan.drop_command}"
                 ) from error
             if index == newest:  # A crash may have cut its commit short. The next resume plays it.
                 manifest = dataclasses.replace(manifest, iterations=index)
-    if lacking := [
-        i for i in range(first, manifest.iterations) if manifest.platform_of(i) == UNKNOWN_PLATFORM
-    ]:
-        unknown.append(f"which machine and library versions made {numbered('iteration', lacking)}")
+            continue
+        platform = UNKNOWN_PLATFORM
+        with contextlib.suppress(UserError):  # Only a checkpoint says what the iteration ran on.
+            checkpoint = load_checkpoint(folder, manifest.with_iteration(platform, shard), index)
+            platform = checkpoint.record.platform
+        manifest = manifest.with_iteration(platform, shard)
+    added = range(first, manifest.iterations)
+    if lacking := [index for index in added if manifest.platform_of(index) == UNKNOWN_PLATFORM]:
+        plan.unknown.append(f"which machine and library versions made {numbered('iteration', lacking)}")
     return manifest
-
-
-def _platform_in_checkpoint(folder: RunFolder, manifest: Manifest) -> Platform:
-    """Returns the platform of the manifest's last iteration, if that still has a checkpoint to say it."""
-    try:
-        return load_checkpoint(folder, manifest, manifest.iterations - 1).record.platform
-    except UserError:
-        return UNKNOWN_PLATFORM

@@ -3,6 +3,8 @@
 Each result is a small file of its own, so keeping one needs no lock, even while the run trains.
 """
 
+import contextlib
+import functools
 import json
 import math
 from collections.abc import Sequence
@@ -11,11 +13,11 @@ from pathlib import Path
 
 from batch_rl.errors import UserError
 from batch_rl.runs.policies import SavedPolicy, load_policy
-from batch_rl.storage.files import output_file, parsing
+from batch_rl.storage.files import output_file
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import Manifest, read_manifest
 from batch_rl.storage.metrics_file import Metrics, read_metrics
-from batch_rl.storage.records import parse_record, to_fields
+from batch_rl.storage.records import parse_record, read_json_bytes, to_fields
 from batch_rl.usercode.modules import short_checksum
 
 _MAX_BYTES = 16 * 2**20
@@ -65,42 +67,34 @@ def read_evaluations(
 ) -> tuple[list[KeptEvaluation], list[Path]]:
     """Returns the evaluations of this run's weights, and the files that are damaged or that scored other weights."""
     kept, refused = [], []
-    weights: dict[int, str | None] = {}
+
+    @functools.cache
+    def weights_of(iteration: int) -> str | None:
+        with contextlib.suppress(UserError):
+            return load_policy(folder.root, iteration).checksum
+        return None
+
+    def belongs(evaluation: KeptEvaluation) -> bool:
+        if weights := weights_of(evaluation.iteration):
+            return evaluation.weights == weights
+        # They were in a checkpoint that has since been replaced, or the run was copied without them.
+        return evaluation.history == _history(manifest, metrics, evaluation.iteration)
+
     for path in sorted(folder.evaluations.glob("evaluation.*.json")):
-        try:
-            evaluation = _parse(path)
-        except UserError:
-            refused.append(path)
-            continue
-        iteration = evaluation.iteration
-        if iteration not in weights:
-            weights[iteration] = _weights_of(folder, iteration)
-        if weights[iteration]:
-            belongs = evaluation.weights == weights[iteration]
-        else:  # They were in a checkpoint that has since been replaced, or the run was copied without them.
-            belongs = evaluation.history == _history(manifest, metrics, iteration)
-        if belongs and 0 <= iteration < manifest.iterations:
-            kept.append(evaluation)
+        if (found := _parse(path)) and 0 <= found.iteration < manifest.iterations and belongs(found):
+            kept.append(found)
         else:
             refused.append(path)
     return kept, refused
 
 
-def _parse(path: Path) -> KeptEvaluation:
-    with parsing(path):
-        if not path.is_file() or path.stat().st_size > _MAX_BYTES:
-            raise ValueError(f"it is not a file of at most {_MAX_BYTES >> 20} MB")
-        evaluation = parse_record(path.read_bytes(), KeptEvaluation)
-        if not evaluation.returns or not all(map(math.isfinite, (evaluation.epsilon, *evaluation.returns))):
-            raise ValueError("its numbers are missing or not finite")
-        return evaluation
-
-
-def _weights_of(folder: RunFolder, iteration: int) -> str | None:
-    try:
-        return load_policy(folder.root, iteration).checksum
-    except UserError:
-        return None
+def _parse(path: Path) -> KeptEvaluation | None:
+    """Returns None if the file is damaged, or if its numbers are missing or not finite."""
+    with contextlib.suppress(OSError, ValueError):
+        evaluation = parse_record(read_json_bytes(path, _MAX_BYTES), KeptEvaluation)
+        if evaluation.returns and all(map(math.isfinite, (evaluation.epsilon, *evaluation.returns))):
+            return evaluation
+    return None
 
 
 def _history(manifest: Manifest, metrics: Sequence[Metrics], iteration: int) -> str:
@@ -108,12 +102,6 @@ def _history(manifest: Manifest, metrics: Sequence[Metrics], iteration: int) -> 
     shards = [shard.checksums for shard in manifest.shards if shard.index <= iteration]
     # The iteration's own line is written after its weights, and so may not be there yet.
     losses = [line.get("loss") for line in metrics if line["iteration"] < iteration]
-    facts = [
-        manifest.environment.game,
-        manifest.agent,
-        manifest.seed,
-        shards,
-        manifest.data_checksums,
-        losses,
-    ]
+    kind = manifest.environment.game, manifest.agent, manifest.seed
+    facts = [*kind, shards, manifest.data_checksums, losses]
     return short_checksum(json.dumps(facts, sort_keys=True).encode())

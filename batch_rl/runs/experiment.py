@@ -9,7 +9,7 @@ Facts = dict[str, str]  # What is known of a run or an experiment, by name.
 # These may change when a run is resumed, since they change nothing that is logged or learned. The compute
 # path, precision and determinism change rounding, and are reported with the other changes of platform. The
 # environment is compared by the `EnvironmentSpec` that was built, and not by its gin bindings.
-_FREE_SETTINGS = (
+_FREE = (
     "Runner.num_iterations",
     "Runner.evaluation_steps",
     "Runner.max_steps_per_episode",
@@ -31,11 +31,8 @@ _LEARNED_FROM = "Environment.terminal_on_life_loss"  # It is compared here, sinc
 
 def experiment_settings(manifest: Manifest) -> dict[str, str]:
     """Returns the gin bindings that decide what a run learns and logs."""
-    return {
-        key: value
-        for key, value in manifest.settings.items()
-        if key == _LEARNED_FROM or not key.startswith(_FREE_SETTINGS)
-    }
+    settings = manifest.settings.items()
+    return {key: value for key, value in settings if key == _LEARNED_FROM or not key.startswith(_FREE)}
 
 
 def varying(facts: Sequence[Facts]) -> list[str]:
@@ -51,9 +48,8 @@ def fits(manifest: Manifest, settings: Mapping[str, str]) -> bool:
     moved.
     """
     own = experiment_settings(manifest)
-    return all(
-        own[key] == settings[key] for key in own.keys() & settings.keys() - {"Runner.behaviour_policy"}
-    )
+    shared = (own.keys() & settings.keys()) - {"Runner.behaviour_policy"}
+    return all(own[key] == settings[key] for key in shared)
 
 
 def same_run(one: Manifest, other: Manifest) -> bool:

@@ -1,6 +1,5 @@
 """Checks whether a folder is free for a new run, holds the run that was asked for, or holds something else."""
 
-import dataclasses
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +12,7 @@ from batch_rl.storage.faults import unlisted_error
 from batch_rl.storage.files import damaged
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import Manifest, differences
+from batch_rl.storage.records import to_fields
 
 
 def run_folder(base_dir: PathLike | None) -> RunFolder:
@@ -43,13 +43,9 @@ def finished_so_far(folder: RunFolder) -> Manifest | None:
             raise damaged(folder.manifest, FileNotFoundError())
         raise UserError(f"{taken[0]} holds files, but {folder.manifest} is missing. Use another base_dir.")
     if folder.config.exists() and not folder.looks_like_a_run():
-        raise UserError(
-            f"A new run would overwrite {folder.config}. Move that file, or use another base_dir."
-        )
+        raise UserError(f"A new run would overwrite {folder.config}. Move it, or use another base_dir.")
     if inner := [run for run in runs_under(folder.root, SEARCH_DEPTH) if run != folder]:
-        raise UserError(
-            f"{folder.root} holds other runs, such as {inner[0].root}. Use a folder for this one alone."
-        )
+        raise UserError(f"{folder.root} holds other runs, such as {inner[0].root}. Give this one its own.")
     return None
 
 
@@ -78,11 +74,7 @@ def _identity(manifest: Manifest) -> dict[str, Any]:
     spec, settings = manifest.environment, experiment_settings(manifest)
     if settings.get("Runner.behaviour_policy", "None") != "None":
         settings["Runner.behaviour_policy"] = "a policy"  # It may move. The trainer compares its weights.
-    environment = {
-        "game": spec.game,
-        "sticky_actions": spec.sticky_probability > 0,
-        **dataclasses.asdict(spec),
-    }
+    environment = {"game": spec.game, "sticky_actions": spec.sticky_probability > 0, **to_fields(spec)}
     if spec.kind == "gym":  # These follow from the id.
         del environment["sticky_actions"], environment["sticky_probability"], environment["frame_skip"]
     return {**environment, **settings}

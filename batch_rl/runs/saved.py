@@ -32,10 +32,8 @@ class Saved(NamedTuple):
 
         leaves = []
         for name, wanted in named_leaves(prefix, shapes).items():
-            array, shape = (
-                self.arrays.get(name),
-                jax.eval_shape(_storable, wanted) if _is_odd(wanted) else wanted,
-            )
+            array = self.arrays.get(name)
+            shape = jax.eval_shape(_storable, wanted) if _is_odd(wanted) else wanted
             if array is None or (array.shape, array.dtype) != (shape.shape, shape.dtype):
                 found = "nothing" if array is None else f"{array.dtype}{list(array.shape)}"
                 raise UserError(

@@ -6,10 +6,9 @@ its shard was lost, is written to a scratch folder and compared with the manifes
 
 import contextlib
 import shlex
-import shutil
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
-from batch_rl.console.output import say
 from batch_rl.console.wording import numbered
 from batch_rl.errors import UserError
 from batch_rl.runs.checkpoints import Checkpoint, CheckpointRecord, load_checkpoint, save_checkpoint
@@ -19,7 +18,7 @@ from batch_rl.runs.survey import Survey, has_results, is_kept_as_data, survey
 from batch_rl.storage.appender import Appender
 from batch_rl.storage.episode import EpisodeLog
 from batch_rl.storage.faults import by_cause
-from batch_rl.storage.files import atomic_write, command_for, install_and_tell, set_aside
+from batch_rl.storage.files import atomic_write, command_for, install_and_tell
 from batch_rl.storage.layout import RunFolder, numbered_files
 from batch_rl.storage.lock import RunLock
 from batch_rl.storage.manifest import Manifest
@@ -78,7 +77,6 @@ class Store:
 
     def begin(self, config_text: str) -> None:
         """Writes the manifest and the config, before the run trains any iteration."""
-        shutil.rmtree(self.folder.staging, ignore_errors=True)
         self._appender.commit(self.manifest)
         with atomic_write(self.folder, self.folder.config) as file:
             file.write(config_text.encode())
@@ -118,27 +116,40 @@ class Store:
         `save` must write the policy into the run folder that it is given.
         """
         path = self.folder.policy(iteration)
-        if not path.exists():
-            save(self.folder)
-        elif iteration >= self.manifest.iterations or not _works(lambda: load_policy(path, iteration)):
-            scratch = RunFolder(self.folder.staging / "again")
-            save(scratch)
-            install_and_tell(self.folder, scratch.policy(iteration), path)
+        self._add(path, iteration, save, lambda: load_policy(path, iteration))
 
     def commit(self, record: CheckpointRecord, arrays: Mapping[str, Array]) -> None:
         """Writes the checkpoint and then the manifest. The iteration counts as finished once both are written."""
-        folder, iteration, manifest = self.folder, self._next, self.manifest
-        if is_new := iteration >= manifest.iterations:
+        iteration, manifest = self._next, self.manifest
+        if iteration >= manifest.iterations:
             manifest = self._written or manifest.with_iteration(record.platform)
-        path = folder.checkpoint(iteration)
-        if path.exists() and (is_new or not _works(lambda: load_checkpoint(folder, manifest, iteration))):
-            say(f"Note: A damaged or unfinished file was in the way. It is now {set_aside(folder, path)}")
-        if not path.exists():
-            save_checkpoint(folder, manifest.until(iteration + 1), record, arrays)
-        if is_new:
-            self._appender.commit(manifest)
-        self._next += 1
+        self._add(
+            self.folder.checkpoint(iteration),
+            iteration,
+            lambda folder: save_checkpoint(folder, manifest.until(iteration + 1), record, arrays),
+            lambda: load_checkpoint(self.folder, manifest, iteration),
+        )
+        self._appender.commit(manifest)
+        self._next, self._written = iteration + 1, None
         self._tidy()
+
+    def _add(
+        self,
+        path: Path,
+        iteration: int,
+        save: Callable[[RunFolder], None],
+        load: Callable[[], object],
+    ) -> None:
+        """Saves a policy or a checkpoint. One that is there is set aside, unless it is committed and it loads."""
+        if not path.exists():
+            save(self.folder)
+            return
+        if iteration < self.manifest.iterations:
+            with contextlib.suppress(UserError):
+                load()
+                return
+        save(scratch := self._appender.scratch)
+        install_and_tell(self.folder, scratch.root / path.relative_to(self.folder.root), path)
 
     def _tidy(self) -> None:
         """Deletes the checkpoints before the last two iterations played, and any marker file that is obsolete."""
@@ -154,10 +165,3 @@ class Store:
 def _redo_note(folder: RunFolder, resume: Survey) -> str:
     cause = by_cause(folder, resume.faults, advice=False)[0]
     return f"{cause} Playing {numbered('iteration', resume.redo)} again, which changes no finished file."
-
-
-def _works(load: Callable[[], object]) -> bool:
-    with contextlib.suppress(UserError):
-        load()
-        return True
-    return False

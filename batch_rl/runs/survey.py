@@ -37,19 +37,15 @@ def is_kept_as_data(folder: RunFolder, manifest: Manifest) -> bool:
     A compact export (one without frames) and `repair --drop_lost` mark such a run with a spare manifest, the second
     copy that a checkpoint would otherwise hold. A plain copy of a complete run's shards counts too.
     """
-    copied = (
-        folder.data_only
-        and not manifest.offline
-        and manifest.iterations >= (manifest.planned_iterations or 0)
-    )
+    is_complete = manifest.iterations >= (manifest.planned_iterations or 0)
+    copied = folder.data_only and is_complete and not manifest.offline
     return (copied or folder.spare_manifest.exists()) and not numbered_files(folder.checkpoints)
 
 
 def has_results(folder: RunFolder, iteration: int) -> bool:
     """Whether the run has saved both the policy and the line of metrics of this iteration."""
-    return folder.policy(iteration).exists() and any(
-        line["iteration"] == iteration for line in read_metrics(folder)
-    )
+    lines = read_metrics(folder) if folder.policy(iteration).exists() else []
+    return any(line["iteration"] == iteration for line in lines)
 
 
 class Survey(NamedTuple):

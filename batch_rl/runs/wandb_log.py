@@ -49,13 +49,12 @@ def _check_login() -> None:
         settings = singleton().settings
         if settings.mode in ("offline", "dryrun", "disabled"):
             return
-        key = authenticate_session(
-            host=settings.base_url, source="batch_rl", prompt=False, update_session=False
-        )
+        host = settings.base_url
+        key = authenticate_session(host=host, source="batch_rl", prompt=False, update_session=False)
     except (Error, ValueError) as error:  # The second is for a WANDB_ variable with a wrong value.
         raise UserError(
-            f"Weights & Biases refuses its settings. Mend them, or drop --wandb: {error}"
-        ) from error
+            f"Weights & Biases refuses its settings. Mend them or drop --wandb: {error}"
+        ) from None
     if not key:
         raise UserError(f"You are not logged in to Weights & Biases. {_WAYS_OUT}")
 
@@ -167,7 +166,7 @@ class WandbLog:
                 quiet=True, finish_timeout=_FINISH_SECONDS, finish_timeout_raises=True, **_PRIVATE
             ),
         )
-        self._save_state()
+        self._save_state(self._state)
         self._run.define_metric("*", step_metric="steps")
         # Without a server to ask, the state file says what was logged before this resume.
         self._next: int = self._state.sent if self._run.offline else self._run.step
@@ -191,10 +190,7 @@ class WandbLog:
         try:
             self._run.finish(exit_code=0 if finished else 1)
             if not self._run.disabled:
-                self._state = self._state._replace(
-                    sent=self._next
-                )  # Only now is it certain that W&B has them.
-                self._save_state()
+                self._save_state(self._state._replace(sent=self._next))  # It is certain that W&B has them.
         except Exception as error:
             self._give_up(error)
 
@@ -205,6 +201,6 @@ class WandbLog:
             "line. To send the rest, run this training command again."
         )
 
-    def _save_state(self) -> None:
+    def _save_state(self, state: _State) -> None:
         with output_file(_state_file(self._folder)) as temporary:
-            temporary.write_text(json.dumps(self._state._asdict()))
+            temporary.write_text(json.dumps(state._asdict()))

@@ -25,7 +25,7 @@ class Appender:
     def __init__(self, folder: RunFolder, lock: RunLock | None, manifest: Manifest, *, spare: bool = True):
         self.folder, self.manifest = folder, manifest
         self._lock, self._spare = lock, spare
-        self._scratch = RunFolder(folder.staging / "again")
+        self.scratch = RunFolder(folder.staging / "again")  # For files whose place in the run is taken.
 
     def write(
         self,
@@ -55,7 +55,7 @@ class Appender:
         first_row = self.manifest.num_rows if first_row is None else first_row
         self._check_lock()
         in_the_way = any(path.exists() for path in self.folder.shard_files(index))
-        target = self._scratch if in_the_way else self.folder
+        target = self.scratch if in_the_way else self.folder
         shard = write_shard(target, self.manifest.environment, index, first_row, rows, episodes)
         if in_the_way:
             self._move_in(index)
@@ -70,15 +70,15 @@ class Appender:
     def repeat(self, listed: ShardInfo, episodes: Sequence[EpisodeLog], *, mend: bool) -> bool:
         """Returns whether these episodes make the shard that is `listed`. If so, `mend` replaces its damaged files."""
         spec, rows = self.manifest.environment, count_rows(episodes)
-        shard = write_shard(self._scratch, spec, listed.index, listed.first_row, rows, episodes)
+        shard = write_shard(self.scratch, spec, listed.index, listed.first_row, rows, episodes)
         same = shard.checksums == listed.checksums
         if same and mend:
             self._move_in(listed.index)
-        shutil.rmtree(self._scratch.root)
+        shutil.rmtree(self.scratch.root)
         return same
 
     def _move_in(self, index: int) -> None:
-        for new, path in zip(self._scratch.shard_files(index), self.folder.shard_files(index), strict=True):
+        for new, path in zip(self.scratch.shard_files(index), self.folder.shard_files(index), strict=True):
             install_and_tell(self.folder, new, path)
 
     def _check_lock(self) -> None:

@@ -48,12 +48,8 @@ def by_cause(folder: RunFolder, errors: Sequence[UserError], *, advice: bool = T
     others = lookalikes(folder) if files else {}
     found = []  # Causes, and their fixes.
     frames = [error for error in files if "observation_ckpt" in error.path.name]
-    if (
-        frames
-        and folder.data_only
-        and folder.config.exists()
-        and not any(folder.replay_logs.glob("*observation*"))
-    ):
+    may_be_export = frames and folder.data_only and folder.config.exists()
+    if may_be_export and not any(folder.replay_logs.glob("*observation*")):
         cause = f"{folder.root} lacks {frames[0].path.name} and all other frames, as a compact export does."
         found.append((cause, f"To restore them, run: {command_for('rebuild', folder)}"))
         files = [error for error in files if error not in frames]
@@ -67,9 +63,8 @@ def by_cause(folder: RunFolder, errors: Sequence[UserError], *, advice: bool = T
     for error in files:
         if error.path not in others:
             in_shard = error.path.parent in (folder.replay_logs, folder.meta)
-            groups.setdefault(
-                ("shard" if in_shard else error.path.name.split(".")[0], error.missing), []
-            ).append(error)
+            kind = "shard" if in_shard else error.path.name.split(".")[0]
+            groups.setdefault((kind, error.missing), []).append(error)
     for (kind, missing), group in groups.items():
         if len(group) <= _NAMED:
             found += [(error.cause, error.fix) for error in group]

@@ -108,6 +108,16 @@ class Busy(UserError):
     """Another process holds the folder, or may."""
 
 
+def busy_error(folder: RunFolder, status: Claim) -> Busy:
+    if reason := status.unreadable:
+        return Busy(
+            f"{folder.lock} cannot be read ({reason}), so another process may be writing there. "
+            "Run the command again once it can."
+        )
+    who = f"process {status.pid} on {status.host}" if status.pid else "another process"
+    return Busy(f"{folder.root} is being written by {who}. Stop it first, or use another folder.")
+
+
 def read_status(folder: RunFolder) -> Claim | None:
     """Returns what the latest writer last reported, or None if there has been none.
 
@@ -237,7 +247,7 @@ class RunLock:
             self._path = self._folder.lock / f"{int(claims[-1].stem) + 1 if claims else 0}.json"
             self._create()
         except FileExistsError:
-            raise self._busy(Claim()) from None
+            raise busy_error(self._folder, Claim()) from None
         except OSError as error:
             raise write_failed(self._folder.lock, error) from error
         self.check()
@@ -272,27 +282,18 @@ class RunLock:
         while not requeued and is_alive(status := _status_in(path)) and time.monotonic() < deadline:
             is_here = status.machine == _machine() and not self._disposable
             if is_here or status.unreadable or status.heartbeat != first.heartbeat:
-                raise self._busy(status)
+                raise busy_error(self._folder, status)
             if not waiting:
                 say(f"Waiting up to {patience:.0f} s to see if another machine writes here.", error=True)
             waiting = True
             time.sleep(HEARTBEAT_SECONDS / 4)
-
-    def _busy(self, status: Claim) -> Busy:
-        if reason := status.unreadable:
-            return Busy(
-                f"{self._folder.lock} cannot be read ({reason}), so another process may be writing there. "
-                "Run the command again once it can."
-            )
-        who = f"process {status.pid} on {status.host}" if status.pid else "another process"
-        return Busy(f"{self._folder.root} is being written by {who}. Stop it, or use another folder.")
 
     def check(self) -> None:
         """Raises if another process has taken the folder over."""
         try:
             claims = _list_claims(self._folder.lock)
         except OSError as error:
-            raise self._busy(_unreadable(error, self._folder.lock)) from error
+            raise busy_error(self._folder, _unreadable(error, self._folder.lock)) from error
         if not claims or claims[-1] != self._path:
             raise Busy(f"{self._folder.root} was taken over or deleted by another process. Stopping.")
 

@@ -72,7 +72,7 @@ class Shard:
         self.info = info
         self.platform = manifest.platform_of(info.index)
         self.frames_path = folder.shard_file("observation", info.index)
-        self._frames_name = os.fspath(self.frames_path)
+        self._sidecar = folder.sidecar(info.index)
         self._preloaded: Array | None = None
         self.shared: SharedArrays | None = None  # Where the large arrays go, if processes share them.
 
@@ -84,14 +84,9 @@ class Shard:
         """
         info = self.info
         blocks = 2 + info.rows // BLOCK_ROWS + info.episodes * (2 + self.spec.stack_size // BLOCK_ROWS)
-        frames = info.episodes * self.spec._frame_bytes // 2 + 4096
-        return {
-            "action": info.rows,
-            "reward": 4 * info.rows,
-            "offsets": 8 * blocks,
-            "fingerprints": 2 * blocks,
-            "final": frames,
-        }
+        final = info.episodes * self.spec._frame_bytes // 2 + 4096
+        per_row = {"action": info.rows, "reward": 4 * info.rows}
+        return {**per_row, "offsets": 8 * blocks, "fingerprints": 2 * blocks, "final": final}
 
     def _large(self, name: str, load: Callable[[], Array]) -> Array:
         return self.shared.get(name, load) if self.shared else load()
@@ -105,11 +100,11 @@ class Shard:
         return values
 
     def read_sidecar(self, *names: str) -> list[Array]:
-        path = self.folder.sidecar(self.info.index)
-        arrays = read_archive(path, sidecar_limits(self.spec, self.info.rows, self.info.episodes, names))
+        limits = sidecar_limits(self.spec, self.info.rows, self.info.episodes, names)
+        arrays = read_archive(self._sidecar, limits)
         for name, values in arrays.items():
             if name != "block_size" and checksum(values) != self.info.checksums[name]:
-                raise damaged(path, f"the checksum of {name} {_OF_ANOTHER}")
+                raise damaged(self._sidecar, f"the checksum of {name} {_OF_ANOTHER}")
         return list(arrays.values())
 
     def read_all_but_frames(self) -> Array:
@@ -138,9 +133,7 @@ class Shard:
             or not ((table.length > 0) & (table.length <= info.steps)).all()
             or table.length.sum() != info.steps
         ):
-            raise damaged(
-                self.folder.sidecar(info.index), "its episodes are not those that the manifest counts"
-            )
+            raise damaged(self._sidecar, "its episodes are not those that the manifest counts")
         return table
 
     @cached_property
@@ -158,9 +151,8 @@ class Shard:
 
     def _per_row(self, name: str) -> Array:
         if (values := self.read_array(name)).shape != (self.episode_rows.sum(),):
-            raise damaged(
-                self.folder.shard_file(name, self.info.index), "its rows are not those of the episodes"
-            )
+            path = self.folder.shard_file(name, self.info.index)
+            raise damaged(path, "its rows are not those of the episodes")
         return values
 
     @cached_property
@@ -174,9 +166,9 @@ class Shard:
     @cached_property
     def noops(self) -> list[int]:
         """The number of no-op frames before each episode's first step."""
-        return (
-            self.read_sidecar("episode_noops")[0].tolist() if self.spec.noop_max else [0] * self.info.episodes
-        )
+        if not self.spec.noop_max:
+            return [0] * self.info.episodes
+        return self.read_sidecar("episode_noops")[0].tolist()
 
     @cached_property
     def first_blocks(self) -> Array:
@@ -191,14 +183,12 @@ class Shard:
 
     def _read_offsets(self) -> Array:
         (sizes,) = self.read_sidecar("block_size")
-        if sizes.shape != (1 + count_blocks(self.episode_rows).sum(),):
-            raise damaged(self.folder.sidecar(self.info.index), "it lists the wrong number of blocks")
+        if sizes.shape != (1 + count_blocks(self.episode_rows).sum(),) or sizes.dtype.kind != "u":
+            raise damaged(self._sidecar, "its block sizes are not those of its episodes")
         offsets = np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
         with parsing(self.frames_path):
             if (size := self.frames_path.stat().st_size) != offsets[-1]:
                 raise ValueError(f"it has {size} bytes, not {offsets[-1]}")
-        if sizes.dtype.kind != "u":
-            raise damaged(self.folder.sidecar(self.info.index), "its block sizes are not counts")
         return offsets.astype(np.uint32) if offsets[-1] < 2**32 else offsets
 
     @cached_property
@@ -218,9 +208,8 @@ class Shard:
 
     def _read_final_frames(self) -> Array:
         (frames,) = self.read_sidecar("final_frame")
-        blocks = [
-            compress(frames[i : i + BLOCK_ROWS].tobytes(), level=1) for i in range(0, len(frames), BLOCK_ROWS)
-        ]
+        parts = (frames[first : first + BLOCK_ROWS] for first in range(0, len(frames), BLOCK_ROWS))
+        blocks = [compress(part.tobytes(), level=1) for part in parts]
         starts = np.cumsum([8 * (len(blocks) + 1), *map(len, blocks)], dtype=np.int64)
         return np.frombuffer(b"".join([starts.tobytes(), *blocks]), np.uint8)
 
@@ -238,6 +227,11 @@ class Shard:
                 raise ValueError("its size has changed")
         vars(self).pop("block_file", None)
 
+    def read_block(self, first_block: int, rows: int, index: int) -> Buffer:
+        """Returns a block of the episode that begins at the member `first_block`, and has that many `rows`."""
+        size = min(BLOCK_ROWS, rows - index * BLOCK_ROWS) * self.spec._frame_bytes
+        return self.inflate(first_block + index, size)
+
     def inflate(self, member: int, size: int) -> Buffer:
         """Returns the `size` raw bytes of one gzip member, checked against its CRC."""
         start, stop = self.offsets[member : member + 2].tolist()
@@ -246,7 +240,7 @@ class Shard:
                 packed: Buffer = self._preloaded[start:stop].data
             else:
                 # Opening per read costs a few microseconds, and is safe under threads, forks and `ulimit -n`.
-                descriptor = os.open(self._frames_name, os.O_RDONLY)
+                descriptor = os.open(self.frames_path, os.O_RDONLY)
                 try:
                     packed = os.pread(descriptor, stop - start, start)
                 finally:
@@ -310,10 +304,8 @@ class StoredEpisode(BlockEpisode):
         return _recent_array(self.shard, name)[first : first + self.length + 1]
 
     def block(self, index: int) -> Buffer:
-        rows = min(BLOCK_ROWS, self.length + self.spec.stack_size - 1 - index * BLOCK_ROWS)
-        return self.shard.inflate(
-            self.shard.first_blocks.item(self.number) + index, rows * self.spec._frame_bytes
-        )
+        rows = self.length + self.spec.stack_size - 1
+        return self.shard.read_block(self.shard.first_blocks.item(self.number), rows, index)
 
     def last_frame(self) -> Buffer:
         block, row = divmod(self.number, BLOCK_ROWS)

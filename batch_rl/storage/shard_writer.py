@@ -1,7 +1,7 @@
 """Writes finished episodes as a shard and its sidecar."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import BinaryIO
 
 import numpy as np
@@ -40,18 +40,23 @@ def write_shard(
             file.write(compress(npy_bytes(values)))
     sidecar = _sidecar(episodes)
     with atomic_write(folder, folder.sidecar(index)) as file:
-        # Block sizes have no checksum in the manifest: another libdeflate may rebuild the same frames
-        # into other sizes, and a wrong size cannot pass the blocks' own CRCs.
         write_archive(file, {**sidecar, "block_size": frames.block_sizes}, compress=True)
-    checksums = {name: checksum(values) for name, values in {**arrays, **sidecar}.items()}
+    return shard_info(index, first_row, frames.checksum, {**arrays, **sidecar})
+
+
+def shard_info(index: int, first_row: int, frames_checksum: int, arrays: Mapping[str, Array]) -> ShardInfo:
+    """Returns the manifest's entry for the shard that has these arrays in its small files and its sidecar."""
+    # Block sizes get no checksum: another libdeflate may rebuild the same frames into other sizes, and a wrong size
+    # cannot pass the blocks' own CRCs.
+    checksums = {name: checksum(values) for name, values in arrays.items() if name != "block_size"}
     return ShardInfo(
         index=index,
         first_row=first_row,
-        rows=len(arrays["action"]),
-        steps=sum(episode.length for episode in episodes),
-        episodes=len(episodes),
-        mean_return=float(sidecar["episode_return"].mean()),
-        checksums={"observation": frames.checksum, **checksums},
+        rows=len(arrays["raw_reward"]),
+        steps=int(arrays["episode_length"].sum()),
+        episodes=len(arrays["episode_length"]),
+        mean_return=float(arrays["episode_return"].mean()),
+        checksums={"observation": frames_checksum, **checksums},
     )
 
 
@@ -82,9 +87,17 @@ class FramesWriter:
         return np.array(self._sizes, np.uint32)
 
 
-def invalid_range(rows: int, stack_size: int) -> Array:
-    """Returns the rows that Dopamine must not sample, which are those around its buffer's write position."""
-    return np.arange(rows - 1, rows + stack_size, dtype=np.int64)
+def implied_arrays(spec: EnvironmentSpec, episode_rows: Array, raw_rewards: Array) -> dict[str, Array]:
+    """Returns the arrays of the four small files that follow from a shard's sidecar."""
+    rows, terminal = len(raw_rewards), np.zeros(len(raw_rewards), np.uint8)
+    terminal[np.cumsum(episode_rows) - 1] = 1
+    return {
+        "reward": np.clip(raw_rewards, -1, 1) if spec.clip_rewards else raw_rewards,
+        "terminal": terminal,
+        "add_count": np.array(rows, np.int64),
+        # The rows that Dopamine must not sample, which are those around its buffer's write position.
+        "invalid_range": np.arange(rows - 1, rows + spec.stack_size, dtype=np.int64),
+    }
 
 
 def _padded(episodes: Sequence[EpisodeLog], name: str, dtype: type) -> Array:
@@ -97,17 +110,9 @@ def _episode_rows(episodes: Sequence[EpisodeLog]) -> Array:
 
 
 def _row_arrays(episodes: Sequence[EpisodeLog]) -> dict[str, Array]:
-    ends = np.cumsum(_episode_rows(episodes))
-    rows = int(ends[-1])
-    terminal = np.zeros(rows, np.uint8)
-    terminal[ends - 1] = 1
-    return {
-        "action": _padded(episodes, "actions", np.int32),
-        "reward": _padded(episodes, "rewards", np.float32),
-        "terminal": terminal,
-        "add_count": np.array(rows, np.int64),
-        "invalid_range": invalid_range(rows, episodes[0].spec.stack_size),
-    }
+    raw_rewards = _padded(episodes, "raw_rewards", np.float32)
+    implied = implied_arrays(episodes[0].spec, _episode_rows(episodes), raw_rewards)
+    return {"action": _padded(episodes, "actions", np.int32), **implied}
 
 
 def _sidecar(episodes: Sequence[EpisodeLog]) -> dict[str, Array]:
