@@ -47,9 +47,7 @@ def open_games(
     if isinstance(cache_gb, str) or not 0 < cache_gb < math.inf:
         raise UserError(f"cache_gb must be a number above 0, not {cache_gb!r}.")
     if not isinstance(root, str | os.PathLike):
-        raise UserError(
-            "root must be one folder that holds the games. Choose among them with the second argument."
-        )
+        raise UserError("root must be one folder that holds the games. Choose among them with `games`.")
     top = named_folder(root)
     asked = None if games is None else [*map(str, games.split(",") if isinstance(games, str) else games)]
     if asked == []:
@@ -96,11 +94,9 @@ def _without_actions(run: Run) -> Run:
 
 
 def _check_fits(first: Run, other: Run) -> None:
-    (folder, manifest), specs = other, [run[1].environment for run in (first, other)]
-    if manifest.environment.kind != "atari":
-        raise UserError(
-            f"{folder.root} is of {manifest.environment.game}, which is no Atari game. Name the games."
-        )
+    folder, specs = other[0], [run[1].environment for run in (first, other)]
+    if specs[1].kind != "atari":
+        raise UserError(f"{folder.root} is of {specs[1].game}, which is no Atari game. Name the games.")
     if found := differences(*({"frames": s.observation_shape, "stack_size": s.stack_size} for s in specs)):
         raise UserError(
             f"{first[0].root} and {folder.root} cannot share a batch ({'; '.join(found)}). Name games that agree."
@@ -193,9 +189,8 @@ class Games:
                 raise UserError(f"{name}: {error}") from None
             first_shard += sum(len(manifest.shards) for _, manifest in runs)
         ranges = Ranges(*map(np.concatenate, zip(*parts, strict=True)))
-        return Games(
-            self._index.narrowed(ranges), self._runs, len(ranges.game), [*self._subsets, (spec, seed)]
-        )
+        subsets = [*self._subsets, (spec, seed)]
+        return Games(self._index.narrowed(ranges), self._runs, len(ranges.game), subsets)
 
     def batches(
         self,
@@ -222,9 +217,8 @@ class Games:
         """
         check_positive(batch_size=batch_size, n_step=n_step)
         check_gamma(gamma)
-        return (
-            read_game_batch(self._index, at, n_step, gamma) for at in _draws(self, batch_size, seed, weights)
-        )
+        draws = self._draws(batch_size, seed, weights)
+        return (read_game_batch(self._index, positions, n_step, gamma) for positions in draws)
 
     def sequences(
         self, length: int, batch_size: int = 32, seed: Seed = None, *, weights: Weights = "size"
@@ -242,20 +236,18 @@ class Games:
             weights: how often each game is drawn, as in `batches`.
         """
         check_positive(length=length, batch_size=batch_size)
-        return (
-            read_game_sequences(self._index, at, length) for at in _draws(self, batch_size, seed, weights)
-        )
+        draws = self._draws(batch_size, seed, weights)
+        return (read_game_sequences(self._index, positions, length) for positions in draws)
+
+    def _draws(self, count: int, seed: Seed, weights: Weights) -> Iterator[Array]:
+        """Returns an endless iterator of arrays, each with the positions in the index of `count` random steps."""
+        rng, shares = seeded(seed), game_shares(self, weights)
+        return (self._index.draw(rng, count, shares) for _ in itertools.count())
 
 
 def game_index(games: Games) -> StepIndex:
     """Returns the index behind `games`. This is a function so that the index is not a public part of `Games`."""
     return games._index
-
-
-def _draws(games: Games, count: int, seed: Seed, weights: Weights) -> Iterator[Array]:
-    """Returns an endless iterator of arrays, each with the positions in the index of `count` random steps."""
-    rng, index, shares = seeded(seed), game_index(games), game_shares(games, weights)
-    return (index.draw(rng, count, shares) for _ in itertools.count())
 
 
 def game_shares(games: Games, weights: Weights) -> Array:
@@ -267,9 +259,7 @@ def game_shares(games: Games, weights: Weights) -> Array:
     elif isinstance(weights, Mapping):
         named = {find_game(str(name), names, "This dataset"): weight for name, weight in weights.items()}
         if lacking := [name for name in names if name not in named]:
-            raise UserError(
-                f"weights has none for {', '.join(lacking[:5])}. Give each game one, which may be 0."
-            )
+            raise UserError(f"weights has none for {', '.join(lacking[:5])}. Give each game one, even 0.")
         given = [named[name] for name in names]
     values = np.asarray(given)
     valid = values.dtype.kind in "iuf" and values.shape == (len(names),)

@@ -25,6 +25,11 @@ from batch_rl.storage.manifest import EnvironmentSpec, Manifest, Run, difference
 from batch_rl.system.arrays import Array
 
 _FRAME_FIELDS = ("observation_shape", "observation_dtype", "stack_size")
+_FOR_OTHER_GAMES = " batch_rl.open_games reads many games together, with the console's 18 actions."
+_FOR_OTHER_ACTIONS = (
+    "To read both, use batch_rl.open_games, whose batches have the console's 18 actions. To train one agent on both, "
+    "log them with Environment.full_action_space = True."
+)
 _LARGE_BLOCK = 16 << 20  # The bytes that `Dataset.batches` allocates and frees, to make glibc reuse memory.
 
 
@@ -106,23 +111,15 @@ def _check_alike(first: Run, other: Run, allow_mixed: bool) -> None:
         return
     fields = [dataclasses.asdict(spec) for spec in specs]
     both = f"{first[0].root} and {other[0].root}"
-    games = specs[0].kind == specs[1].kind == "atari" and specs[0].game != specs[1].game
-    together = (
-        " batch_rl.open_games reads many games together, with the console's 18 actions." if games else ""
-    )
+    are_atari = specs[0].kind == specs[1].kind == "atari"
     if found := differences(*({name: one[name] for name in _FRAME_FIELDS} for one in fields)):
         raise UserError(f"{both} have different frames ({'; '.join(found)}). Name one at a time.")
     if specs[0].action_ids != specs[1].action_ids:
-        if specs[0].kind == specs[1].kind == "atari":
-            fix = (
-                "To read both, use batch_rl.open_games, whose batches have the console's 18 actions. To train one "
-                "agent on both, log them with Environment.full_action_space = True."
-            )
-        else:
-            fix = "No agent can learn from both."
+        fix = _FOR_OTHER_ACTIONS if are_atari else "No agent can learn from both."
         actions = ", and ".join(f"{spec.game} has {' '.join(spec.action_names[:18])}" for spec in specs)
         raise UserError(f"{both} have different actions ({actions}). Name one at a time. {fix}")
     if not allow_mixed:
+        together = _FOR_OTHER_GAMES if are_atari and specs[0].game != specs[1].game else ""
         raise UserError(
             f"{both} differ ({'; '.join(differences(*fields)[:3])}). Name one at a time. To read or train on both, "
             f"set allow_mixed=True in open_dataset, open_games or OfflineData.{together}"
@@ -130,7 +127,9 @@ def _check_alike(first: Run, other: Run, allow_mixed: bool) -> None:
 
 
 def _check_present(folder: RunFolder, manifest: Manifest, need_frames: bool) -> None:
-    needed = ("action_ckpt", "reward_ckpt", "meta.", *["observation_ckpt"] * need_frames)
+    needed = ["action_ckpt", "reward_ckpt", "meta."]
+    if need_frames:
+        needed.append("observation_ckpt")
     missing = folder.missing_files(info.index for info in manifest.shards)
     if any(part in path.name for path in missing for part in needed):
         raise UserError(by_cause(folder, missing_errors(missing))[0])

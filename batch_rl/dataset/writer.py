@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from types import TracebackType
 from typing import Self
 
 import numpy as np
@@ -134,14 +133,8 @@ class DatasetWriter:
         log = EpisodeLog(self._spec, frames[0])
         for t, (action, reward) in enumerate(zip(chosen.tolist(), raw.tolist(), strict=True)):
             last = t == len(chosen) - 1
-            log.add_step(
-                action,
-                reward,
-                frames[t + 1],
-                ended=last,
-                truncated=last and truncated,
-                probability=chances[t],
-            )
+            cut_off = last and truncated
+            log.add_step(action, reward, frames[t + 1], ended=last, truncated=cut_off, probability=chances[t])
         self._episodes.append(log)
         self._steps += log.length
         if self._steps >= self._shard_steps:
@@ -160,14 +153,11 @@ class DatasetWriter:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         try:
             self.flush()  # After an error too: the episodes that were accepted are whole.
         except BaseException as failure:
-            # Or the run's status would say that it has finished.
-            kind, error, trace = type(failure), failure, failure.__traceback__
+            error = failure  # Or the run's status would say that it has finished.
             raise
         finally:
             lock, self._lock = self._lock, None
@@ -193,9 +183,8 @@ def _check_episode(
         raise UserError(f"actions must lie in 0-{spec.num_actions - 1}.")
     if frames.shape != (shape := (len(actions) + 1, *spec.observation_shape)):
         raise UserError(f"observations must have shape {shape}, with the final frame, not {frames.shape}.")
-    if not np.can_cast(frames.dtype, spec.observation_dtype, "safe") and not (
-        frames.dtype.kind == np.dtype(spec.observation_dtype).kind == "f"
-    ):
+    are_floats = frames.dtype.kind == np.dtype(spec.observation_dtype).kind == "f"
+    if not (are_floats or np.can_cast(frames.dtype, spec.observation_dtype, "safe")):
         raise UserError(f"observations must be {spec.observation_dtype}, not {frames.dtype}.")
     if rewards.shape != actions.shape or not np.isfinite(rewards).all():
         raise UserError(f"rewards must be {len(actions)} finite numbers, one per action.")

@@ -14,7 +14,8 @@ def stack_ends(windows: Array, stack: int) -> tuple[Array, Array]:
     `windows` is (B, W, *frame).
     """
     count, width, *shape = windows.shape
-    firsts, lasts = (np.empty((count, *shape, stack), windows.dtype) for _ in range(2))
+    firsts = np.empty((count, *shape, stack), windows.dtype)
+    lasts = np.empty_like(firsts)
     if (library := native.library()) and windows.itemsize == 1 and windows.flags.c_contiguous:
         layout = count, width, stack, math.prod(shape)
         library.stack_windows(native.address(windows), *layout, native.address(firsts), native.address(lasts))
@@ -31,9 +32,8 @@ def stack_each(frames: Array, out: Array) -> None:
     """
     count, *shape, stack = out.shape
     if (library := native.library()) and frames.itemsize == 1:
-        library.stack_windows(
-            native.address(frames), count, 1, stack, math.prod(shape), native.address(out), 0
-        )
+        layout = count, 1, stack, math.prod(shape)
+        library.stack_windows(native.address(frames), *layout, native.address(out), 0)
     else:
         for plane in range(stack):
             out[..., plane] = frames[plane : plane + count]

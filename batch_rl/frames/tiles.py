@@ -5,6 +5,7 @@ numbers of its 49 tiles. Tiles exist only in memory, and are never written to a 
 """
 
 import ctypes
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -38,6 +39,7 @@ class Tiling(NamedTuple):
     tile_height: int
 
     @classmethod
+    @functools.cache  # Every batch asks for it.
     def of(cls, shape: tuple[int, ...], dtype: DTypeLike) -> "Tiling":
         height = shape[0] if len(shape) > 1 else 1
         return cls(height, math.prod(shape) * np.dtype(dtype).itemsize // height, min(SIDE, height))

@@ -43,11 +43,18 @@ def verify_run(
             summary += "; it is kept as data alone, and cannot resume"
             problems += policy_faults(run) if folder.policies.exists() else ()
         elif manifest.settings:
-            problems[:] = [*survey(folder, manifest, problems).faults, *policy_faults(run)]
-        problems += filter(None, [unlisted_error(folder, manifest.iterations)])
+            problems[:] = survey(folder, manifest, problems).faults + policy_faults(run)
+        if unlisted := unlisted_error(folder, manifest.iterations):
+            problems.append(unlisted)
         read_metrics(folder)  # A file past its limits would stop a resume.
         if resimulate is not None and not problems and manifest.shards:
-            summary += _check_episodes(run, resimulate, named, trust, problems)
+            from batch_rl.tools.replayer import check_against_emulator, playing  # Loads ALE.
+
+            episodes = sum(info.episodes for info in manifest.shards)
+            count = min(episodes, resimulate) if isinstance(resimulate, int) else episodes
+            with playing(run, named, trust):
+                problems += map(UserError, check_against_emulator(run, count))
+            summary += f"; {count:,} episodes match the emulator"
     return summary, by_cause(folder, problems)
 
 
@@ -90,15 +97,3 @@ def policy_faults(run: Run) -> list[UserError]:
     given_up = folder.given_up.read_text("utf-8", "replace").split() if folder.given_up.exists() else []
     absent = (path for path in map(folder.policy, sorted(expected)) if not path.exists())
     return faults + missing_errors(path for path in absent if path.name not in given_up)
-
-
-def _check_episodes(
-    run: Run, wanted: int | str, named: PathLike, trust: bool, problems: list[UserError]
-) -> str:
-    from batch_rl.tools.replayer import check_against_emulator, playing  # Loads ALE.
-
-    episodes = sum(info.episodes for info in run[1].shards)
-    count = min(episodes, wanted) if isinstance(wanted, int) else episodes
-    with playing(run, named, trust):
-        problems += map(UserError, check_against_emulator(run, count))
-    return f"; {count:,} episodes match the emulator"

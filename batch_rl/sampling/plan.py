@@ -12,9 +12,7 @@ from batch_rl.system.arrays import Array
 
 # All that a plan needs to know about a step. It is `struct Step` in frames/csrc/steps.cc.
 STEP = np.dtype([("action", np.int32), ("reward", np.float32), ("ending", np.int8)])
-GOES_ON, TERMINAL, TRUNCATED = range(
-    3
-)  # The values of "ending": whether a return ends with the step, and why.
+GOES_ON, TERMINAL, TRUNCATED = range(3)  # The values of "ending": whether a return ends there, and why.
 
 # Given how many steps after its first to look, for each of B transitions or for all, it returns the numbers of that
 # step's frames as (B, stack_size + 1): those of its state, and the one that its action led to.
@@ -90,9 +88,8 @@ def plan_sequences(steps: Array, first: Array, most: Array, stack: int, length: 
     timestep = (first[:, None] + np.arange(length)) * mask
     # A window that is shorter than the longest repeats its last frame.
     frames = first[:, None] + np.minimum(np.arange(counts.max() + stack - 1), counts + stack - 2)
-    return Sequences(
-        frames, padded["action"].copy(), padded["reward"].copy(), timestep.astype(np.int32), mask
-    )
+    action, reward = padded["action"].copy(), padded["reward"].copy()
+    return Sequences(frames, action, reward, timestep.astype(np.int32), mask)
 
 
 def _counts(steps: Array) -> Array:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Sequence
 from multiprocessing.context import get_spawning_popen
 from typing import Any
@@ -34,8 +35,9 @@ class Shards:
         self._shared: list[SharedArrays] = []
         costs = [info.rows * _BYTES_PER_ROW + info.episodes * _BYTES_PER_EPISODE for info in self.infos]
         cache = functools.lru_cache(max(1, int(cache_bytes / np.mean(costs))) if cache_bytes else None)
+        held: weakref.WeakValueDictionary[int, Shard] = weakref.WeakValueDictionary()  # Cached, or in use.
         # These do not refer to `self`. In a cycle, a dropped dataset would keep its memory until the next collection.
-        self.open = open_shard = cache(lambda number: Shard(*places[number]))
+        self.open = open_shard = cache(lambda n: held.get(n) or held.setdefault(n, Shard(*places[n])))
         table_of = cache(lambda number: StepTable(open_shard(number)))
         self.steps = StepReader(table_of, len(places), keep=not cache_bytes)
 

@@ -20,6 +20,7 @@ class StepTable(native.Struct):
     def __init__(self, shard: Shard, wanted: Array | None = None):
         lengths, rows = shard.table.length, shard.episode_rows
         self._actions, self._rewards = shard.actions, shard.rewards
+        self._shard = shard if wanted is None else None  # Held, so that it is still open to fetch frames.
         if wanted is not None:
             kept, rows = np.repeat(wanted, rows), rows * wanted
             self._actions, self._rewards = self._actions[kept], self._rewards[kept]
@@ -51,7 +52,8 @@ class StepTable(native.Struct):
 class StepReader:
     """Reads from the tables of `shards` shards, which `table_of` returns by their number.
 
-    With `keep`, it holds on to every table, and later reads from it need no Python work per step.
+    With `keep`, it holds on to every table, and later reads from it need no Python work per step. Otherwise it holds
+    those of the latest read.
     """
 
     def __init__(self, table_of: Callable[[int], StepTable], shards: int, keep: bool):
@@ -74,6 +76,8 @@ class StepReader:
             if self._keep:
                 self._kept.update(tables)
                 self._pointers[shards] = pointers
+            else:
+                self._kept = set(tables)
         width = 1 if count == 1 else min(count, self._longest[shards].max())
         places, out = np.array([episodes, steps], np.int64), np.zeros((len(shards), width), STEP)
         if library:

@@ -42,10 +42,8 @@ class ShardStore(NamedTuple):
 
     def fetch(self, shards: Array, episodes: Array, numbers: Array) -> Fetch:
         opened = list(map(self.shards.open, shards.tolist()))
-        files = [shard.block_file for shard in opened]
-        return _fetch(
-            self.shards.spec, files, episodes, numbers, lambda i: StoredEpisode(opened[i], episodes.item(i))
-        )
+        files, spec = [shard.block_file for shard in opened], self.shards.spec
+        return _fetch(spec, files, episodes, numbers, lambda i: StoredEpisode(opened[i], episodes.item(i)))
 
     def rows(self, shard: int, episode: StoredEpisode, first: int, count: int) -> Array:
         return episode.rows(first, count)
