@@ -191,9 +191,9 @@ _environment = functools.cache(atari_environment)
 
 def write_scored(folder, scores, game="Pong", seed=1, agent="cql", *, planned=None, settings=(), **data):
     """The manifest and metrics of an offline run that had these evaluations. `data` changes its data's record."""
-    from batch_rl.runs.metrics import write_metrics
     from batch_rl.storage.layout import RunFolder
     from batch_rl.storage.manifest import Manifest, write_manifest
+    from batch_rl.storage.metrics_file import write_metrics
     from batch_rl.storage.provenance import DataRun, FirstWeights, FixedData
 
     spec = data.pop("environment", None) or _environment(game)

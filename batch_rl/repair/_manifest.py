@@ -12,8 +12,8 @@ from batch_rl.console.wording import counted, numbered
 from batch_rl.errors import UserError
 from batch_rl.repair._plan import Plan
 from batch_rl.runs.checkpoints import load_checkpoint, manifest_in_checkpoint
+from batch_rl.runs.experiment import continues
 from batch_rl.runs.policies import SavedPolicy, load_policy
-from batch_rl.runs.survey import continues
 from batch_rl.storage.faults import unlisted_error
 from batch_rl.storage.files import FileError
 from batch_rl.storage.layout import RunFolder, numbered_files

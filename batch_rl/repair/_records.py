@@ -7,11 +7,10 @@ from batch_rl.console.wording import numbered
 from batch_rl.repair._manifest import config_text, whole_policies
 from batch_rl.repair._plan import RESUME, Plan
 from batch_rl.repair.verify import policy_faults
-from batch_rl.runs.metrics import write_metrics
 from batch_rl.runs.survey import newest_checkpoint
 from batch_rl.storage.files import FileError
 from batch_rl.storage.layout import iteration_of
-from batch_rl.storage.metrics_file import read_metrics
+from batch_rl.storage.metrics_file import read_metrics, write_metrics
 
 
 def mend_policies(plan: Plan) -> None:

@@ -16,9 +16,8 @@ from batch_rl.report._curves import Series, colour_of, count_along_x, draw_curve
 from batch_rl.report._drawing import Picture
 from batch_rl.report._results import Result
 from batch_rl.report._runs import RunSummary, axis_for, group_by
-from batch_rl.runs.metrics import is_run_metric
 from batch_rl.storage.manifest import is_in_colour
-from batch_rl.storage.metrics_file import metric
+from batch_rl.storage.metrics_file import is_run_metric, metric
 from batch_rl.storage.shard import Shard, StoredEpisode
 from batch_rl.system.arrays import Array
 

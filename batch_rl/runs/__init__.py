@@ -1,1 +1,1 @@
-"""A run folder's own files: commits, checkpoints, policies and metrics. Shards belong to `storage`."""
+"""A run folder's own files: commits, checkpoints and policies. Shards and metrics belong to `storage`."""

@@ -57,3 +57,9 @@ def same_run(one: Manifest, other: Manifest) -> bool:
     kinds = [(m.environment.game, m.agent, m.seed, m.offline) for m in (one, other)]
     data = one.data_checksums, other.data_checksums
     return kinds[0] == kinds[1] and fits(one, other.settings) and (data[0] == data[1] or not all(data))
+
+
+def continues(newer: Manifest, older: Manifest) -> bool:
+    """Whether `newer` is a manifest of the same run as `older`, with at least its iterations."""
+    data = [[shard.checksums for shard in m.until(older.iterations).shards] for m in (newer, older)]
+    return same_run(newer, older) and data[0] == data[1] and newer.iterations >= older.iterations

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from batch_rl.errors import UserError
 from batch_rl.runs.checkpoints import Checkpoint, load_checkpoint, manifest_in_checkpoint
-from batch_rl.runs.experiment import same_run
+from batch_rl.runs.experiment import continues
 from batch_rl.storage.files import FileError
 from batch_rl.storage.layout import RunFolder, iteration_of, numbered_files
 from batch_rl.storage.manifest import Manifest, read_manifest
@@ -23,12 +23,6 @@ def read_finished(folder: RunFolder) -> Manifest:
         if newer and continues(newer, listed):
             return newer
     return listed
-
-
-def continues(newer: Manifest, older: Manifest) -> bool:
-    """Whether `newer` is a manifest of the same run as `older`, with at least its iterations."""
-    data = [[shard.checksums for shard in m.until(older.iterations).shards] for m in (newer, older)]
-    return same_run(newer, older) and data[0] == data[1] and newer.iterations >= older.iterations
 
 
 def is_kept_as_data(folder: RunFolder, manifest: Manifest) -> bool:

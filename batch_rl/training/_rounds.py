@@ -16,8 +16,7 @@ from batch_rl.agents.learner import Learner
 from batch_rl.agents.update import Prepared
 from batch_rl.kernels import native
 from batch_rl.replay.source import BatchSource, Draw, Losses
-from batch_rl.runs.metrics import learning_metrics
-from batch_rl.storage.metrics_file import Metrics
+from batch_rl.storage.metrics_file import Metrics, learning_metrics
 from batch_rl.system.machine import usable_cores
 
 _MAX_THREADS = 4  # More threads would only wait for the GIL.

@@ -7,13 +7,12 @@ from typing import cast
 from batch_rl.console.output import say
 from batch_rl.console.progress import ProgressBar
 from batch_rl.runs.checkpoints import Checkpoint, CheckpointRecord
-from batch_rl.runs.metrics import MetricsLog
 from batch_rl.runs.placing import check_not_a_copy
 from batch_rl.runs.platform import changes, describe_platform
 from batch_rl.runs.policies import save_policy
 from batch_rl.runs.store import Store
 from batch_rl.storage.lock import RunLock
-from batch_rl.storage.metrics_file import Metrics
+from batch_rl.storage.metrics_file import Metrics, MetricsLog
 from batch_rl.system.signals import StopFlag
 from batch_rl.training._evaluator import Evaluator
 from batch_rl.training._meter import Meter

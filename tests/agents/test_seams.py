@@ -28,8 +28,8 @@ from batch_rl.agents.compute import Compute
 from batch_rl.agents.learner import Learner
 from batch_rl.agents.policy import Policy
 from batch_rl.config.load import load_config
-from batch_rl.runs.metrics import is_run_metric
 from batch_rl.sampling.plan import Transitions
+from batch_rl.storage.metrics_file import is_run_metric
 
 FRAMES = custom_environment("toy", (12, 12), 3, stack_size=2)
 BATCH = Transitions(

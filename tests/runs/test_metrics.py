@@ -2,8 +2,8 @@ import pytest
 from helpers import metrics
 
 from batch_rl import open_dataset
-from batch_rl.runs.metrics import MetricsLog
 from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.metrics_file import MetricsLog
 
 
 def test_metrics_and_tensorboard(atari_run):

@@ -8,11 +8,11 @@ import pytest
 from helpers import cli, toy_episode, write_games, write_scored, write_toy
 
 from batch_rl import open_dataset, open_games
-from batch_rl.runs.metrics import write_metrics
 from batch_rl.storage.copies import split_copies
 from batch_rl.storage.discovery import find_runs
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import read_manifest, write_manifest
+from batch_rl.storage.metrics_file import write_metrics
 
 SETTINGS = {"Agent.gamma": "0.99", "Agent.epsilon_eval": "0.001", "Runner.num_iterations": "3"}
 
