@@ -9,6 +9,9 @@ from batch_rl.errors import UserError
 from batch_rl.interop.export_2019 import export_2019
 from batch_rl.interop.export_minari import export_minari
 from batch_rl.publish.export import export_compact
+from batch_rl.storage.copies import copy_note, split_copies
+from batch_rl.storage.discovery import find_runs, named_folder
+from batch_rl.storage.manifest import Run
 
 
 def add_flags(parser: Parser) -> None:
@@ -40,12 +43,21 @@ def run(flags: argparse.Namespace) -> None:
     if not compact and (flags.pack or flags.storage_option):
         raise UserError("--pack and --storage_option belong to --format=compact.")
 
-    paths, part = (flags.source, flags.destination), {"subset": flags.subset, "seed": flags.seed}
+    runs, destination = _runs_to_export(flags.source), flags.destination
     if compact:
-        lines = export_compact(*paths, pack=flags.pack, options=dict(flags.storage_option))
+        lines = export_compact(runs, destination, flags.pack, dict(flags.storage_option))
     elif flags.format == "minari":
-        lines = export_minari(*paths, **part)
+        lines = [export_minari(list(runs.values()), destination, flags.subset, flags.seed)]
     else:
         d4rl = flags.format == "d4rl_atari"
-        lines = export_2019(*paths, **part, d4rl=d4rl, shard_rows=flags.shard_rows)
+        lines = export_2019(runs, destination, flags.subset, flags.seed, flags.shard_rows, d4rl=d4rl)
     say("\n".join(lines))
+
+
+def _runs_to_export(source: str) -> dict[str, Run]:
+    """Returns the runs by their paths inside `source`. Names the copies that it leaves out."""
+    runs, copies = split_copies(find_runs(source, with_data=True), same_scores=False)
+    for copy, original in copies.items():
+        say(f"Note: {copy_note(copy, original)}")
+    root = named_folder(source)
+    return {folder.root.relative_to(root).as_posix(): (folder, manifest) for folder, manifest in runs}

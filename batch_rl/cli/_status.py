@@ -6,8 +6,7 @@ import json
 from batch_rl.console.output import say
 from batch_rl.console.parser import Parser
 from batch_rl.console.wording import plain
-from batch_rl.jobs.status import read_states
-from batch_rl.jobs.status_table import format_table
+from batch_rl.jobs.status import format_table, read_states
 
 
 def add_flags(parser: Parser) -> None:

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +13,10 @@ from batch_rl.dataset.episode import stored_steps
 from batch_rl.dataset.reader import Dataset, narrowed, open_runs, selection_of, step_index
 from batch_rl.errors import UserError
 from batch_rl.interop._files_2019 import FIRST_SHARD_MARK
-from batch_rl.publish.export import runs_to_export
-from batch_rl.storage.discovery import EXPORT_FILE, PathLike, full_path, named_folder
+from batch_rl.storage.discovery import EXPORT_FILE, PathLike, full_path
 from batch_rl.storage.episode import compress
 from batch_rl.storage.layout import ROW_FIELDS, shard_file_name
+from batch_rl.storage.manifest import Run
 from batch_rl.storage.npy import npy_bytes
 from batch_rl.storage.records import to_fields
 from batch_rl.storage.shard import MAX_ROWS
@@ -31,16 +31,15 @@ _DECISION_TRANSFORMER_ROWS = 100_000
 
 
 def export_2019(
-    source: PathLike, destination: PathLike, *, d4rl: bool, subset: str, seed: int, shard_rows: int
+    runs: Mapping[str, Run], destination: PathLike, subset: str, seed: int, shard_rows: int, *, d4rl: bool
 ) -> list[str]:
-    """Exports a subset of each run, under Dopamine's file names or in d4rl-atari's folders. Returns lines to print."""
+    """Exports a subset of each run to its key's path, in Dopamine's layout or d4rl-atari's. Returns lines to print."""
     if shard_rows > MAX_ROWS:
         raise UserError(f"--shard_rows must be at most {MAX_ROWS:,}.")
     final, smallest = full_path(destination), shard_rows
-    runs, lines = runs_to_export(source)
-    with staged_folder(final, [folder.root for folder, _ in runs]) as staging:
-        for run in tracked(runs, "exporting"):
-            place = run[0].root.relative_to(named_folder(source))
+    lines = []
+    with staged_folder(final, [folder.root for folder, _ in runs.values()]) as staging:
+        for place, run in tracked(runs.items(), "exporting"):
             data, free = open_runs([run]).subset(subset, seed), 0
             for first, part in _d4rl_parts(data, subset) if d4rl else [(0, data)]:
                 stream = _Stream(part, shard_rows, max(first, free), d4rl)

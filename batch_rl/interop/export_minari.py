@@ -5,6 +5,7 @@ import os
 import re
 import resource
 import shutil
+from collections.abc import Sequence
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,8 +18,8 @@ from batch_rl.dataset.episode import Episode
 from batch_rl.dataset.reader import Dataset, open_runs, step_index
 from batch_rl.errors import UserError, require
 from batch_rl.publish.anonymous import without_absolute_paths
-from batch_rl.publish.export import runs_to_export
 from batch_rl.storage.discovery import PathLike, full_path
+from batch_rl.storage.manifest import Run
 from batch_rl.storage.records import to_fields
 from batch_rl.storage.staged_folder import staged_folder
 from batch_rl.system.workers import Workers
@@ -29,15 +30,14 @@ if TYPE_CHECKING:
 _PROBE_BYTES = 4 * 2**20  # More than HDF5 writes at once.
 
 
-def export_minari(source: PathLike, destination: PathLike, *, subset: str, seed: int) -> list[str]:
-    """Exports a subset of the runs under `source` as one Minari dataset. Returns lines to print."""
+def export_minari(runs: Sequence[Run], destination: PathLike, subset: str, seed: int) -> str:
+    """Exports a subset of the runs as one Minari dataset. Returns a line to print."""
     final = full_path(destination)
-    runs, notes = runs_to_export(source)
     name, data = _dataset_id(final), open_runs(runs).subset(subset, seed)
     with staged_folder(final, [folder.root for folder, _ in runs]) as staging:
         _write_dataset(data, staging, name)
     size = f"{data.num_steps:,} steps with a mean return of {data.returns.mean():,.1f}"
-    return [*notes, f"Wrote {final}: {size}, in {data.num_episodes:,} episodes"]
+    return f"Wrote {final}: {size}, in {data.num_episodes:,} episodes"
 
 
 def _dataset_id(destination: Path) -> str:

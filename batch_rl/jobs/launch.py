@@ -1,8 +1,13 @@
 """Works out which of a launch's jobs are left to run, and starts them on this machine or on Slurm."""
 
+import contextlib
 import shlex
+import sys
+import time
 
 import numpy as np
+from rich.live import Live
+from rich.text import Text
 
 from batch_rl.config.unread import refuse_unread
 from batch_rl.console.output import say
@@ -11,17 +16,21 @@ from batch_rl.console.wording import counted, format_bytes, format_range
 from batch_rl.frames.native import slowness_note
 from batch_rl.jobs._data import is_running
 from batch_rl.jobs._frozen import FrozenFiles
-from batch_rl.jobs._local import run_locally
 from batch_rl.jobs._plan import make_plans
+from batch_rl.jobs._supervisor import Supervisor
 from batch_rl.jobs._sweep import note_on_repeats
 from batch_rl.jobs.cost import count_files
 from batch_rl.jobs.request import Request
 from batch_rl.jobs.resources import plan_slots
 from batch_rl.jobs.slurm.options import SlurmOptions
 from batch_rl.jobs.slurm.submission import Submission, not_queued
+from batch_rl.jobs.status import format_table, read_state
 from batch_rl.runs.identity import run_folder
 from batch_rl.runs.wandb_log import import_wandb, is_behind
 from batch_rl.system.gpus import Gpus, find_gpus, refuse_fallback
+from batch_rl.system.signals import stop_on_signals
+
+_PLAIN_SECONDS = 60  # The time between tables when the output is not a terminal.
 
 
 class Launch:
@@ -87,9 +96,7 @@ class Launch:
     def start(self) -> int:
         """Submits the jobs to Slurm, or runs them here until all have ended. Returns an exit status."""
         if not self._slurm:
-            if self._todo:
-                self._frozen.write()
-            return run_locally(self._jobs, self._todo, self._slots, self._gpus, self._request.max_retries)
+            return self._run_here()
         if self._todo:
             arrays = self._submission(self._slurm).submit()
             say(
@@ -101,3 +108,38 @@ class Launch:
     def _submission(self, slurm: SlurmOptions) -> Submission:
         retries = self._request.max_retries
         return Submission(self._root, self._todo, self._frozen, slurm, self._num_envs, retries)
+
+    def _run_here(self) -> int:
+        if self._todo:
+            self._frozen.write()
+        for job in self._todo:
+            job.mark_launched()
+        supervisor = Supervisor(self._todo, self._slots, self._gpus, self._request.max_retries)
+        live = Live(auto_refresh=False, transient=True) if sys.stdout.isatty() else None
+        due = time.monotonic() + (0 if live else _PLAIN_SECONDS / 4)
+
+        def on_poll() -> None:
+            nonlocal due
+            stop.check()
+            if time.monotonic() < due:
+                return
+            if live:
+                table = self._table(max(1, live.console.height - 4))
+                live.update(Text(table, no_wrap=True, overflow="ellipsis"), refresh=True)
+            else:
+                say(self._table(20) + "\n")
+            due = time.monotonic() + (1 + len(self._jobs) / 100 if live else _PLAIN_SECONDS)
+
+        with stop_on_signals() as stop, live or contextlib.nullcontext():
+            supervisor.run(on_poll)
+        say(self._table())
+        for job in supervisor.stopped:
+            say(f"{job.name} was stopped by a signal. Launch again to resume it.", error=True)
+        for job, reason in supervisor.failed.items():
+            times = f" {supervisor.tries[job]} times" if supervisor.tries[job] > 1 else ""
+            log = f"\n  Log: {job.log}" if supervisor.tries[job] else ""
+            say(f"{job.name} failed{times}: {reason}{log}", error=True)
+        return int(bool(supervisor.failed or supervisor.stopped))
+
+    def _table(self, max_rows: int | None = None) -> str:
+        return format_table([read_state(job.folder, job.name) for job in self._jobs], max_rows)

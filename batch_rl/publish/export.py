@@ -1,60 +1,33 @@
 """Publishes runs without their frames, with an index and a dataset card, to a folder or to a store."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import io
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from batch_rl.config.text import gin_text, split_gin_text
 from batch_rl.console.progress import tracked
 from batch_rl.console.wording import counted, format_bytes
 from batch_rl.errors import UserError
-from batch_rl.publish import _archive
 from batch_rl.publish._card import SUBSET_WARNING, card_text, subset_of
 from batch_rl.publish._index import CARD, INDEX, PLACE, RUN_FILE, File, PublishedRun, index_text, sha256_of
 from batch_rl.publish.anonymous import anonymous_manifest
 from batch_rl.publish.stores import FolderStore, TransientError, WritableStore, open_store
-from batch_rl.storage.copies import copy_note, split_copies
-from batch_rl.storage.discovery import PathLike, find_runs, named_folder
 from batch_rl.storage.files import parsing
 from batch_rl.storage.manifest import Run, manifest_text
 from batch_rl.storage.shard import Shard
 from batch_rl.storage.staged_folder import staged_folder
 
 
-def runs_to_export(source: PathLike) -> tuple[list[Run], list[str]]:
-    """Returns the runs to export in any format, and a note on each copy or backup that is left out."""
-    runs, copies = split_copies(find_runs(source, with_data=True), same_scores=False)
-    return runs, [f"Note: {copy_note(*c)}" for c in copies.items()]
-
-
 def export_compact(
-    source: PathLike, destination: str, *, pack: bool, options: Mapping[str, object]
+    runs: Mapping[str, Run], destination: str, pack: bool, options: Mapping[str, object]
 ) -> list[str]:
     """Writes a compact export, which is one without frames. Returns lines that say what was written.
 
-    `destination` is a folder, or the address of a store such as `s3://bucket/name`, whose library gets `options`.
-    A store gets each run as one archive, and so does a folder with `pack`.
+    `runs` are keyed by their paths in the export. `destination` is a folder, or a store's address, whose library gets
+    `options`. A store gets each run as one archive, and so does a folder with `pack`.
     """
-    runs, lines = runs_to_export(source)
-    places, store = _places(runs, named_folder(source)), open_store(destination, options)
-    if isinstance(store, FolderStore):
-        with staged_folder(store.root, [folder.root for folder, _ in runs]) as staging:
-            return lines + _write_export(places, FolderStore(staging), store.name, pack)
-    if not isinstance(store, WritableStore):
-        raise UserError(
-            f"{store.name} cannot be written to. Export to a folder, and let the web server serve that."
-        )
-    if store.beginning(INDEX, 1) is not None:
-        raise UserError(f"{store.name} already holds an export, which is never replaced. Name a new place.")
-    try:
-        return lines + _write_export(places, store, store.name, True)
-    except TransientError as error:
-        raise UserError(f"{error} Run the same command to go on.") from error
-
-
-def _places(runs: Sequence[Run], root: Path) -> dict[str, Run]:
-    """Returns the runs, keyed by their folders' paths in the export. Refuses any that `pull` could not restore."""
-    places = {folder.root.relative_to(root).as_posix(): (folder, manifest) for folder, manifest in runs}
-    for place, (folder, manifest) in places.items():
+    for place, (folder, manifest) in runs.items():  # `pull` must be able to restore each.
         if "start_state" in manifest.missing:
             raise UserError(
                 f"{folder.root} has no emulator states, so its frames could never be rebuilt. Use another format."
@@ -63,7 +36,20 @@ def _places(runs: Sequence[Run], root: Path) -> dict[str, Run]:
             raise UserError(
                 f"An index cannot list {place!r}. Rename it with only letters, digits, spaces and _-+=%,.()@ in it."
             )
-    return places
+    store = open_store(destination, options)
+    if isinstance(store, FolderStore):
+        with staged_folder(store.root, [folder.root for folder, _ in runs.values()]) as staging:
+            return _write_export(runs, FolderStore(staging), store.name, pack)
+    if not isinstance(store, WritableStore):
+        raise UserError(
+            f"{store.name} cannot be written to. Export to a folder, and let the server serve that."
+        )
+    if store.beginning(INDEX, 1) is not None:
+        raise UserError(f"{store.name} already holds an export, which is never replaced. Name a new place.")
+    try:
+        return _write_export(runs, store, store.name, True)
+    except TransientError as error:
+        raise UserError(f"{error} Run the same command to go on.") from error
 
 
 def _write_export(places: Mapping[str, Run], store: WritableStore, name: str, pack: bool) -> list[str]:
@@ -96,7 +82,7 @@ def _write_export(places: Mapping[str, Run], store: WritableStore, name: str, pa
 
 def _write_run(store: WritableStore, place: str, run: Run, frame_bytes: int, pack: bool) -> PublishedRun:
     files = []
-    for name, data in [_archive.pack(_contents(run))] if pack else _contents(run):
+    for name, data in [_archive(_contents(run))] if pack else _contents(run):
         store.write((Path(place) / name).as_posix(), data)
         if pack or RUN_FILE.fullmatch(name):
             files.append(File(name, len(data), sha256_of(data)))
@@ -120,3 +106,17 @@ def _contents(run: Run) -> Iterator[tuple[str, bytes]]:
         with parsing(path):
             data = written[path].encode() if path in written else path.read_bytes()
         yield path.relative_to(folder.root).as_posix(), data
+
+
+def _archive(contents: Iterable[tuple[str, bytes]]) -> tuple[str, bytes]:
+    """Returns the name and bytes of a zip archive of a run's files.
+
+    It has no time stamps, and is named for its checksum. So a second try of an upload skips those that arrived.
+    """
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, data in contents:
+            if RUN_FILE.fullmatch(name):
+                archive.writestr(zipfile.ZipInfo(name), data)
+    whole = buffer.getvalue()
+    return f"run.{sha256_of(whole)[:12]}.zip", whole

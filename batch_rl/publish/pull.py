@@ -6,6 +6,7 @@ import math
 import multiprocessing
 import os
 import shutil
+import zipfile
 from collections.abc import Sequence
 from multiprocessing.pool import IMapIterator, ThreadPool
 from pathlib import Path
@@ -15,9 +16,8 @@ from batch_rl.console.wording import format_bytes, plain
 from batch_rl.dataset.games import find_game
 from batch_rl.dataset.writer import require_empty
 from batch_rl.errors import UserError
-from batch_rl.publish._archive import unpack
 from batch_rl.publish._download import Downloader
-from batch_rl.publish._index import INDEX, File, PublishedRun, parse_index, sha256_of
+from batch_rl.publish._index import INDEX, RUN_FILE, File, PublishedRun, parse_index, sha256_of
 from batch_rl.publish.stores import Store, TransientError
 from batch_rl.storage.discovery import PathLike, full_path
 from batch_rl.storage.files import atomic_write, install, write_failed
@@ -74,7 +74,7 @@ class Pull:
         first = [file for file in files if run.is_packed or file.name == folder.manifest.name]
         self._download_all(run, first)
         if first and run.is_packed:
-            unpack(self._partial(run, first[0]), folder, run.manifest_sha256, self._store.where(run.place))
+            _unpack(self._partial(run, first[0]), folder, run.manifest_sha256, self._store.where(run.place))
         manifest = self._checked_manifest(run)
         self._download_all(run, [file for file in files if file not in first])
         missing = folder.missing_files(info.index for info in manifest.shards)
@@ -176,3 +176,25 @@ def _is_sound(folder: RunFolder) -> bool:
     except UserError:
         return False
     return True
+
+
+def _unpack(path: Path, folder: RunFolder, manifest_sha256: str, where: str) -> None:
+    """Checks an archive that came from `where`, installs its files with the manifest first, and deletes it."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = sorted(archive.infolist(), key=lambda member: member.filename != folder.manifest.name)
+            for member in members:
+                if not RUN_FILE.fullmatch(member.filename) or member.compress_type != zipfile.ZIP_STORED:
+                    raise ValueError(f"{member.filename[:80]!r} is not a plain file of a run")
+            if sum(member.file_size for member in members) > path.stat().st_size:
+                raise ValueError("its files are larger than it is")
+            if sha256_of(archive.read(folder.manifest.name)) != manifest_sha256:
+                raise ValueError("its manifest is not the index's")
+            for member in members:
+                with archive.open(member) as stream, atomic_write(folder, folder.staging / "member") as out:
+                    shutil.copyfileobj(stream, out)
+                install(folder, folder.staging / "member", folder.root / member.filename)
+    except (zipfile.BadZipFile, ValueError, KeyError, RuntimeError, EOFError, OSError) as error:
+        raise UserError(f"The archive of {where} was refused: {error}.") from error
+    finally:
+        path.unlink()

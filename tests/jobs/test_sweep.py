@@ -8,8 +8,7 @@ from helpers import BRIEF, as_flags, cli, digests, manifest, wait_for
 from batch_rl import UserError
 from batch_rl.jobs import _draft, _plan
 from batch_rl.jobs._sweep import _split_values
-from batch_rl.jobs.status import RunState, read_states
-from batch_rl.jobs.status_table import format_table
+from batch_rl.jobs.status import RunState, format_table, read_states
 
 
 @pytest.fixture

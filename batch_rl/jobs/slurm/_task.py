@@ -85,7 +85,9 @@ class Task:
             os.environ["JAX_PLATFORMS"] = "cpu"  # Any GPUs in view are other jobs'.
             return Gpus()
         if not (gpus := find_gpus(expected=True)).usable:
-            self._fail(f"The job asked for a GPU, but JAX has none. {why_unusable(gpus)} Check --setup too.")
+            self._fail(
+                f"The job asked for a GPU, but JAX finds none. {why_unusable(gpus)} Check --setup too."
+            )
         return gpus
 
     def _unfinished(self) -> list[Job]:

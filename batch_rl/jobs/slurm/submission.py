@@ -45,9 +45,8 @@ class Submission:
         self._logs, self._frozen, self._options = root / ".slurm", frozen, options
         self._sbatch = options.for_sbatch(num_envs)
         size, usable = options.runs_per_task, 60 * options.minutes - options.warning_seconds
-        tasks = [
-            Task(jobs[i : i + size], options.gpus, max_retries, usable) for i in range(0, len(jobs), size)
-        ]
+        groups = (jobs[i : i + size] for i in range(0, len(jobs), size))
+        tasks = [Task(group, options.gpus, max_retries, usable) for group in groups]
         limit = max_array_size()
         arrays = (tasks[i : i + limit] for i in range(0, len(tasks), limit))
         # Each is keyed by the file from which the nodes read its tasks.
@@ -87,7 +86,9 @@ class Submission:
     def submit(self) -> list[str]:
         """Submits the arrays, and returns their ids."""
         if not shutil.which("sbatch"):
-            raise UserError("There is no sbatch here. Launch from a login node, or drop --executor=slurm.")
+            raise UserError(
+                "There is no sbatch here. Launch from a Slurm login node, or drop --executor=slurm."
+            )
         self._frozen.write()
         self._logs.mkdir(exist_ok=True)
         ids: list[str] = []
