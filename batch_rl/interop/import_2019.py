@@ -20,6 +20,7 @@ from batch_rl.storage.episode import EpisodeLog
 from batch_rl.storage.files import damaged, parsing
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import NUM_ALE_ACTIONS, EnvironmentSpec, Manifest, parse_spec
+from batch_rl.storage.provenance import MAX_ITERATIONS
 from batch_rl.storage.records import from_fields, parse_json, read_json_bytes, to_fields
 from batch_rl.storage.staged_folder import staged_folder
 from batch_rl.system.arrays import Array
@@ -53,6 +54,8 @@ def import_run(
     if RunFolder(root).manifest.exists():
         raise UserError(f"{root} is already a run folder, and needs no import.")
     shards = find_shards(root)
+    if max(shards) >= MAX_ITERATIONS:
+        raise UserError(f"{root} has a shard past the limit of {MAX_ITERATIONS:,}. Number its shards from 0.")
     # The path is GAME, GAME/RUN, or d4rl-atari's GAME/RUN/K.
     top = root.parent if root.name == "checkpoints" else root
     numbered = list(itertools.takewhile(lambda path: path.name.isdecimal(), (top, *top.parents)))
@@ -78,9 +81,7 @@ def import_run(
         try:
             from_fields(to_fields(report.manifest), Manifest)
         except ValueError as error:
-            raise UserError(
-                f"{root} would make a run that cannot be read: {error}. Number its shards from 0."
-            ) from None
+            raise UserError(f"The counts of rows in {root} are more than a run may have: {error}.") from None
         appender.commit(report.manifest)
         folder.staging.rmdir()
     return report
