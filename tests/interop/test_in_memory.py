@@ -126,31 +126,21 @@ buffer = d3rlpy.dataset.create_infinite_replay_buffer(episodes, transition_picke
 transition = picker(episodes[0], 9)
 assert np.array_equal(transition.observation, data.episodes[0].observations[6:10])
 assert transition.action == data.episodes[0].actions[9]
-print(json.dumps([buffer.transition_count, buffer.sample_transition_batch(5).observations.shape]))
-"""
-
-
-@pytest.mark.slow
-def test_d3rlpy_takes_the_episodes(full_size_run):
-    assert run_with("d3rlpy", D3RLPY, full_size_run) == [
-        open_dataset(full_size_run).num_steps,
-        [5, 4, 84, 84],
-    ]
-
-
-EVALUATOR = """
-import json, sys, d3rlpy, batch_rl
 env = batch_rl.make_env(batch_rl.atari_environment("Pong", max_episode_steps=130), channels_first=True)
 agent = d3rlpy.algos.DQNConfig(observation_scaler=d3rlpy.preprocessing.PixelObservationScaler()).create()
 agent.build_with_env(env)
-print(json.dumps([agent.observation_shape, d3rlpy.metrics.EnvironmentEvaluator(env, n_trials=1)(agent, None)]))
+print(json.dumps([
+    [buffer.transition_count, buffer.sample_transition_batch(5).observations.shape, agent.observation_shape],
+    d3rlpy.metrics.EnvironmentEvaluator(env, n_trials=1)(agent, None),
+]))
 """
 
 
 @pytest.mark.slow
-def test_d3rlpy_evaluates_in_our_environment():
-    shape, score = run_with("d3rlpy", EVALUATOR)
-    assert shape == [4, 84, 84] and -3 <= score < 0  # An untrained agent loses a point every 35 steps or so.
+def test_d3rlpy_takes_the_episodes_and_evaluates_in_our_environment(full_size_run):
+    sizes, score = run_with("d3rlpy", D3RLPY, full_size_run)
+    assert sizes == [open_dataset(full_size_run).num_steps, [5, 4, 84, 84], [4, 84, 84]]
+    assert -3 <= score < 0  # An untrained agent loses a point every 35 steps or so.
 
 
 def test_more_frames_than_d3rlpy_could_keep_are_refused(tmp_path, monkeypatch):
