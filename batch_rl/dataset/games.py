@@ -65,7 +65,7 @@ def open_games(
         _check_fits(by_game[names[0]][0], by_game[name][0])
     shards = Shards([run for name in names for run in by_game[name]], cache_gb * 1e9)
     index = StepIndex(shards, _whole_shards(shards, names), ale_actions=True)
-    return Games(index, {name: by_game[name] for name in names}, sum(info.episodes for info in shards.infos))
+    return Games(index, {name: by_game[name] for name in names}, subsets=[])
 
 
 def _whole_shards(shards: Shards, names: list[str]) -> Ranges:
@@ -114,14 +114,8 @@ class Games:
             print(name, games[name].returns.mean())
     """
 
-    def __init__(
-        self,
-        index: StepIndex,
-        runs: Mapping[str, Sequence[Run]],
-        episodes: int,
-        subsets: Sequence[tuple[str, int]] = (),
-    ):
-        self._index, self._runs, self._episodes, self._subsets = index, runs, episodes, subsets
+    def __init__(self, index: StepIndex, runs: Mapping[str, list[Run]], subsets: list[tuple[str, int]]):
+        self._index, self._runs, self._subsets = index, runs, subsets
 
     def __repr__(self) -> str:
         return f"Games(games={len(self.names)}, steps={self.num_steps}, episodes={self.num_episodes})"
@@ -167,7 +161,9 @@ class Games:
 
     @property
     def num_episodes(self) -> int:
-        return self._episodes
+        if self._subsets:  # Then each range is of one episode, and not a whole shard.
+            return len(self._index.ranges.game)
+        return sum(info.episodes for info in self._index.shards.infos)
 
     def subset(self, spec: str, seed: int = 0) -> "Games":
         """Returns a view with the same subset taken of each game. It reads every shard's list of episodes once.
@@ -189,8 +185,7 @@ class Games:
                 raise UserError(f"{name}: {error}") from None
             first_shard += sum(len(manifest.shards) for _, manifest in runs)
         ranges = Ranges(*map(np.concatenate, zip(*parts, strict=True)))
-        subsets = [*self._subsets, (spec, seed)]
-        return Games(self._index.narrowed(ranges), self._runs, len(ranges.game), subsets)
+        return Games(self._index.narrowed(ranges), self._runs, [*self._subsets, (spec, seed)])
 
     def batches(
         self,

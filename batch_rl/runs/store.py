@@ -62,7 +62,10 @@ class Store:
         done, redo = self.manifest.iterations, resume.redo
         self.fills_a_gap = bool(redo) and redo.stop < done
         self.todo = redo if self.fills_a_gap else range(redo.start if redo else done, max(done, planned))
-        self.redo_note = _redo_note(folder, resume) if redo else None
+        self.redo_note = None
+        if redo:
+            cause, which = by_cause(folder, resume.faults, advice=False)[0], numbered("iteration", redo)
+            self.redo_note = f"{cause} Playing {which} again, which changes no finished file."
         self._next = redo.start  # The iteration after the checkpoint's.
         self._written: Manifest | None = None  # It lists the shard that is written but not yet committed.
 
@@ -160,8 +163,3 @@ class Store:
             self.folder.redo_permit.unlink(missing_ok=True)
             if self.folder.checkpoint(self._next - 1).exists():  # It holds a copy of the manifest.
                 self.folder.spare_manifest.unlink(missing_ok=True)
-
-
-def _redo_note(folder: RunFolder, resume: Survey) -> str:
-    cause = by_cause(folder, resume.faults, advice=False)[0]
-    return f"{cause} Playing {numbered('iteration', resume.redo)} again, which changes no finished file."
