@@ -13,8 +13,8 @@ from batch_rl.dataset.episode import stored_steps
 from batch_rl.dataset.reader import Dataset, narrowed, open_runs, selection_of, step_index
 from batch_rl.errors import UserError
 from batch_rl.interop._files_2019 import FIRST_SHARD_MARK
+from batch_rl.storage.compression import compress
 from batch_rl.storage.discovery import EXPORT_FILE, PathLike, full_path
-from batch_rl.storage.episode import compress
 from batch_rl.storage.layout import ROW_FIELDS, shard_file_name
 from batch_rl.storage.manifest import Run
 from batch_rl.storage.npy import npy_bytes

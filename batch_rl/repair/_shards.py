@@ -12,7 +12,7 @@ from batch_rl.errors import UserError
 from batch_rl.repair._plan import RESUME, Plan
 from batch_rl.repair.verify import shard_faults
 from batch_rl.runs.survey import newest_checkpoint, survey
-from batch_rl.storage.episode import compress
+from batch_rl.storage.compression import compress
 from batch_rl.storage.faults import by_cause
 from batch_rl.storage.files import FileError, move_file
 from batch_rl.storage.layout import iteration_of, numbered_files, shard_file_name

@@ -4,24 +4,16 @@ import abc
 import array
 from typing import TypeVar
 
-import deflate
 import numpy as np
 
 from batch_rl.frames.blocks import BLOCK_ROWS
+from batch_rl.storage.compression import Buffer, compress, inflate, inflate_unchecked
 from batch_rl.storage.manifest import EnvironmentSpec
 from batch_rl.system.arrays import Array
 
 RAM_BYTES = 128
-_LEVEL = 6
-_HEADER_BYTES, _TRAILER_BYTES = 10, 8  # What `compress` puts before and after the deflate stream.
 
-Buffer = bytes | bytearray | memoryview
 _Count = TypeVar("_Count", int, Array)
-
-
-def compress(data: Buffer, level: int | None = None) -> bytes:
-    """Returns one gzip member with no time stamp, so that equal data gives equal bytes."""
-    return bytes(deflate.gzip_compress(data, level or _LEVEL))
 
 
 def count_blocks(rows: _Count) -> _Count:
@@ -156,9 +148,7 @@ class EpisodeLog(BlockEpisode):
         block = self.blocks[index]
         if isinstance(block, bytearray):
             return block
-        # This process compressed it, and skipping its CRC makes sampling faster.
-        stream = memoryview(block)[_HEADER_BYTES:-_TRAILER_BYTES]
-        return deflate.deflate_decompress(stream, BLOCK_ROWS * self.spec._frame_bytes)
+        return inflate_unchecked(block, BLOCK_ROWS * self.spec._frame_bytes)
 
     def last_frame(self) -> Buffer:
-        return deflate.gzip_decompress(self._final)
+        return inflate(self._final)

@@ -15,11 +15,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-import deflate
 import psutil
 
 from batch_rl.console.output import say
 from batch_rl.errors import UserError
+from batch_rl.storage.compression import CompressionError
 from batch_rl.storage.layout import RunFolder, run_of
 
 # Everything that the zip, gzip, JSON and .npy parsers raise on bad bytes.
@@ -34,7 +34,7 @@ _PARSE_ERRORS = (
     tokenize.TokenError,
     zipfile.BadZipFile,
     zlib.error,
-    deflate.DeflateError,
+    CompressionError,
 )
 _WRITE_FIXES: dict[int | None, str] = {
     errno.ENOSPC: "Free some space",

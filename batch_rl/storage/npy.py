@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-from deflate import crc32
 from numpy.typing import DTypeLike
 
 from batch_rl.console.wording import format_bytes
+from batch_rl.storage.compression import crc32
 from batch_rl.storage.files import parsing
 from batch_rl.system.arrays import Array
 

@@ -8,12 +8,12 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import deflate
 import numpy as np
 
 from batch_rl.console.wording import format_bytes
 from batch_rl.frames.blocks import BLOCK_ROWS, BlockFile
-from batch_rl.storage.episode import RAM_BYTES, BlockEpisode, Buffer, compress, count_blocks
+from batch_rl.storage.compression import Buffer, CompressionError, compress, inflate
+from batch_rl.storage.episode import RAM_BYTES, BlockEpisode, count_blocks
 from batch_rl.storage.files import damaged, parsing
 from batch_rl.storage.layout import SHARD_FIELDS, RunFolder
 from batch_rl.storage.manifest import EnvironmentSpec, Manifest, ShardInfo
@@ -245,10 +245,10 @@ class Shard:
                     packed = os.pread(descriptor, stop - start, start)
                 finally:
                     os.close(descriptor)
-            data = deflate.gzip_decompress(packed, size)
+            data = inflate(packed, size)
             if len(data) != size:
                 raise ValueError(f"block {member} has the wrong size")
-        except (OSError, ValueError, deflate.DeflateError) as error:
+        except (OSError, ValueError, CompressionError) as error:
             raise damaged(self.frames_path, error) from error
         return data
 
@@ -312,5 +312,5 @@ class StoredEpisode(BlockEpisode):
         size = self.spec._frame_bytes
         packed = self.shard.final_frames
         start, stop = packed[8 * block : 8 * block + 16].view(np.int64).tolist()
-        frames = memoryview(deflate.gzip_decompress(packed[start:stop].data))
+        frames = memoryview(inflate(packed[start:stop].data))
         return frames[row * size : (row + 1) * size]

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import BinaryIO
 
 import numpy as np
-from deflate import crc32
 
-from batch_rl.storage.episode import RAM_BYTES, EpisodeLog, compress
+from batch_rl.storage.compression import compress, crc32
+from batch_rl.storage.episode import RAM_BYTES, EpisodeLog
 from batch_rl.storage.files import atomic_write
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import EnvironmentSpec, ShardInfo

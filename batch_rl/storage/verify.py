@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Iterator
 
 import numpy as np
-from deflate import crc32
 
 from batch_rl.errors import UserError
 from batch_rl.frames.blocks import BLOCK_ROWS
+from batch_rl.storage.compression import crc32
 from batch_rl.storage.episode import count_blocks
 from batch_rl.storage.files import damaged, parsing
 from batch_rl.storage.layout import SHARD_FIELDS, RunFolder

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from deflate import crc32
 
 from batch_rl.console.progress import advance, expect_steps
 from batch_rl.dataset.reader import check_runs, open_runs, read_runs, selection_of, step_index, take_subset
@@ -15,6 +14,7 @@ from batch_rl.dataset.writer import require_empty
 from batch_rl.envs.emulator import check_playable
 from batch_rl.errors import UserError
 from batch_rl.storage.appender import Appender
+from batch_rl.storage.compression import crc32
 from batch_rl.storage.discovery import PathLike, full_path, named_folder
 from batch_rl.storage.episode import EpisodeLog
 from batch_rl.storage.layout import RunFolder

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batch_rl.frames.blocks import BlockFile, BlockRead
-from batch_rl.storage.episode import compress
+from batch_rl.storage.compression import compress
 
 pytestmark = pytest.mark.usefixtures("library")
 

@@ -141,7 +141,7 @@ def test_with_another_ale_version_each_emulator_plays_from_the_start(tmp_path):
 
 
 def test_rebuild_with_another_compressor_and_a_gym_environment(tmp_path, monkeypatch):
-    monkeypatch.setattr("batch_rl.storage.episode._LEVEL", 0)
+    monkeypatch.setattr("batch_rl.storage.compression._LEVEL", 0)
     options = ("Runner.num_iterations=1", "Runner.training_steps=100", "Runner.evaluation_steps=0")
     original = train(tmp_path / "original", *options, config="cartpole.gin")
     monkeypatch.undo()
