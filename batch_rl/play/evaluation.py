@@ -64,8 +64,7 @@ class Evaluation:
     ) -> Scores:
         """Plays the evaluation with these weights, and returns each episode's return and length.
 
-        `on_step` is called now and then with the numbers of steps and episodes played. It may raise to stop the
-        play.
+        `on_step` is called now and then with the numbers of steps and episodes played. It may raise to stop the play.
         """
         size = self.num_envs if self.steps else min(self.num_envs, self.episodes)
         workers = count_workers(self.num_workers, self.spec, size, policy.compute.accelerator)

@@ -92,8 +92,7 @@ class DeviceRing(DeviceFrames):
     def append(self, cut: Cut, oldest_frame: int, oldest_tile: int) -> None:
         """Adds frames. It may overwrite frames before `oldest_frame` and tiles before `oldest_tile`.
 
-        A ring doubles if it would otherwise lose newer ones. If that raises NoRoom, nothing has been
-        overwritten.
+        A ring doubles if it would otherwise lose newer ones. If that raises NoRoom, nothing has been overwritten.
         """
         while self.tiles + len(cut.new_tiles) + _WRITE_TILES - oldest_tile > len(self._tiles):
             self._tiles = self._doubled(self._tiles)
@@ -107,8 +106,7 @@ class DeviceRing(DeviceFrames):
     def _doubled(self, ring: jax.Array) -> jax.Array:
         """Returns a ring of twice the size, with the same entries.
 
-        Each entry belongs either at its old index or one old size further on, so two copies of the ring cover
-        both.
+        Each entry belongs at its old index or one old size further on, and two copies of the ring cover both.
         """
         check_room(self._tiles.nbytes + self._numbers.nbytes + 2 * ring.nbytes, self._budget)
         return _allocated(lambda: jnp.concatenate([ring, ring]))
@@ -142,8 +140,7 @@ class DeviceWindow:
         self._ids = np.zeros(((window.size + 1) * window.num_envs, self._stack + 1), np.uint32)
         self._copied = 0  # The first tick that the copy lacks.
         self._marks: collections.deque[_Mark] = collections.deque()
-        # The oldest tick that the previous draw could hold. Its frames must stay, as it may not have been learned
-        # from.
+        # The oldest tick that the previous draw could hold. Its frames must stay until it is learned from.
         self._needed = 0
 
     def catch_up(self, window: Window, end: int) -> None:

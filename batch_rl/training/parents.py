@@ -35,12 +35,11 @@ def first_weights(
     # A manifest that was rebuilt from the other files does not know how its run began.
     if not (begun and (begun.data_runs if begun.offline else begun.platforms)):
         saved = load_policy(given)
+        first = FirstWeights(
+            path=str(saved.path), checksum=saved.checksum, iteration=saved.iteration, offline=saved.offline
+        )
         # An offline agent may carry its weights over to another game, if the frames and actions agree.
-        notes = check_policy(saved, policy, config, any_game=config.offline)
-        path, checksum = str(saved.path), saved.checksum
-        return FirstWeights(
-            path=path, checksum=checksum, iteration=saved.iteration, offline=saved.offline
-        ), notes
+        return first, check_policy(saved, policy, config, any_game=config.offline)
     if recorded and could_hold(given, recorded, recorded.path):
         return recorded, []
     began = f"the weights then in {full_path(recorded.path)}" if recorded else "fresh weights"
@@ -70,7 +69,7 @@ def could_hold(given: PathLike, parent: FirstWeights | Player, first_path: PathL
     if parent.checksum is None:
         return named == first or not first.exists()
     newest = _policy_at(named, None)
-    run = (newest and named.is_dir() and newest.run) or RunFolder(named)
+    run = newest.run if newest and newest.run and named.is_dir() else RunFolder(named)
     kept = dict(numbered_files(run.checkpoints) + numbered_files(run.policies))
     replaced = parent.iteration in range(max(kept, default=0)) and parent.iteration not in kept
     if replaced and first.is_relative_to(named):

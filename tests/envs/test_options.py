@@ -55,6 +55,7 @@ def test_the_log_is_what_ale_itself_gives_with_those_settings(run):
 
 
 def test_they_hold_in_resume_verify_and_rebuild(run, tmp_path):
+    """These runs have no workers, so the bytes do not depend on their number either."""
     train(tmp_path / "parts", *RUN, "Runner.training_steps=100", "Runner.num_iterations=1")
     with pytest.raises(UserError, match="mode: 1, not 2"):
         train(tmp_path / "parts", *RUN, "Runner.training_steps=100", "Environment.mode=2")

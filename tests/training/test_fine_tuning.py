@@ -154,19 +154,14 @@ def test_weights_of_the_same_shapes_that_mean_something_else_are_refused(tiny_ru
             train_tiny("", "--dry_run", f"--init_checkpoint_dir={parent}", *options.split())
 
 
-def test_a_fine_tuned_run_is_not_the_2019_protocol(tmp_path):
-    brief = (
-        "Runner.num_iterations=1",
-        "Runner.training_steps=1",
-        "Runner.evaluation_steps=0",
-        "--game=Breakout",
-    )
-    train(tmp_path / "first", *brief, config="dqn.gin")
-    train(tmp_path / "second", *brief, f"--init_checkpoint_dir={tmp_path}/first", config="dqn.gin")
-    first, second = (manifest(tmp_path / name)["protocol"] for name in ("first", "second"))
-    assert (first, second) == (
-        "the 2019 protocol",
-        "not the 2019 protocol: it began from another run's weights, Agent.epsilon_schedule = 'constant'",
+def test_a_fine_tuned_run_is_not_the_2019_protocol(tmp_path, capsys):
+    brief = ("Runner.num_iterations=1", "Runner.training_steps=1", "Runner.evaluation_steps=0")
+    first = train(tmp_path / "first", *brief, "--game=Breakout", config="dqn.gin")
+    assert manifest(first)["protocol"] == "the 2019 protocol"
+    train("", "--dry_run", *brief, "--game=Breakout", f"--init_checkpoint_dir={first}", config="dqn.gin")
+    assert (
+        "This is not the 2019 protocol: it began from another run's weights, Agent.epsilon_schedule = 'constant'\n"
+        in capsys.readouterr().out
     )
 
 

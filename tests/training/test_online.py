@@ -84,16 +84,12 @@ def test_a_behaviour_policy_needs_a_network(cartpole_run, tmp_path):
 
 
 def test_the_agent_acts_on_its_newest_weights_and_not_on_the_targets(tmp_path):
-    def actions(name, learning_rate):
+    def actions(name, warm_up):
         options = (
             *("Runner.num_iterations=1", "Runner.training_steps=200", "Runner.evaluation_steps=0"),
-            *(
-                "Agent.min_replay_history=10",
-                "Agent.epsilon_decay_period=0",
-                "Agent.target_update_period=1e6",
-            ),
+            *("Agent.epsilon_schedule='constant'", "Agent.target_update_period=1e6"),
         )
-        train(tmp_path / name, *options, f"Optimizer.learning_rate={learning_rate}", config="cartpole.gin")
+        train(tmp_path / name, *options, f"Agent.min_replay_history={warm_up}", config="cartpole.gin")
         return [episode.actions.tolist() for episode in open_dataset(tmp_path / name).episodes]
 
-    assert actions("learning", 1e-3) != actions("still", 1e-30)
+    assert actions("learning", 10) != actions("still", 1000)

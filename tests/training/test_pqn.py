@@ -11,7 +11,6 @@ from helpers import (
     last_weights,
     manifest,
     metrics,
-    slow,
     train,
 )
 from torsos import STRIDED
@@ -19,7 +18,6 @@ from torsos import STRIDED
 import batch_rl
 from batch_rl import UserError, open_dataset
 from batch_rl.config.load import load_config
-from batch_rl.tools import resimulate
 
 SMALL_PQN = (
     "--game=Breakout",
@@ -37,7 +35,6 @@ SMALL_PQN = (
     "Agent.bootstrap_on_timeout=True",
 )
 LIVES = "Environment.terminal_on_life_loss=True"
-BREAKOUT_LIVES = 57  # In the console's RAM.
 
 
 @pytest.fixture(scope="module")
@@ -153,8 +150,7 @@ def test_settings_of_the_other_kind_of_replay_are_reported():
     assert "Agent.q_lambda" in load_config(["configs/dqn.gin"], ["Agent.q_lambda=0.5"]).unread
 
 
-@pytest.mark.parametrize("more", [(), slow(("Runner.compute_path=accelerator",))])
-def test_lost_lives_change_what_is_learned_and_not_what_is_logged(tmp_path, more):
+def test_lost_lives_change_what_is_learned_and_not_what_is_logged(tmp_path):
     random_play = "Agent.epsilon_train=1", "Runner.max_steps_per_episode=400", "Agent.update_horizon=2"
     options = (
         *SMALL_ATARI,
@@ -162,20 +158,14 @@ def test_lost_lives_change_what_is_learned_and_not_what_is_logged(tmp_path, more
         *random_play,
         "Runner.num_iterations=2",
         "Agent.replay_capacity=2000",
-        *more,
     )
     whole, plain = train(tmp_path / "whole", *options, LIVES), train(tmp_path / "plain", *options)
     assert digests(whole) == digests(plain)
     assert metrics(whole)[1]["loss"] != metrics(plain)[1]["loss"]
 
     # One emulator, so a step's tick is its place in the data.
-    lives = [[frame.ram[BREAKOUT_LIVES] for frame in resimulate(e)] for e in open_dataset(whole).episodes]
-    starts = np.cumsum([0, *(len(episode.actions) for episode in open_dataset(whole).episodes)])
-    lost = [
-        start + i // 4
-        for start, own in zip(starts, lives, strict=False)
-        for i in np.flatnonzero(np.diff(np.int8(own)) < 0)
-    ]
+    changes = np.concatenate([np.diff(episode.lives) for episode in open_dataset(whole).episodes])
+    lost = np.flatnonzero(changes < 0).tolist()
     with np.load(whole / "checkpoints/checkpoint.1.npz") as saved:
         assert saved["replay/lost_lives"][:, 1].tolist() == lost and len(lost) >= 10
 

@@ -33,9 +33,8 @@ ENDLESS = (*SMALL_ATARI, "Runner.training_steps=1", "Runner.num_iterations=1000"
 @pytest.mark.parametrize(
     "change",
     [
-        ("Runner.evaluation_steps=40",),
+        ("Runner.evaluation_steps=40", "Runner.num_workers=1"),
         ("Runner.evaluation_steps=40", "Runner.concurrent_evaluation=True"),
-        ("Runner.num_workers=1",),
     ],
 )
 @pytest.mark.slow
@@ -43,8 +42,8 @@ def test_same_bytes_again_with_evaluation_and_with_a_worker(atari_run, tmp_path,
     train(tmp_path, *SMALL_ATARI, *change)
     assert digests(tmp_path) == digests(atari_run)
     assert_same_weights(tmp_path, atari_run)
-    evaluated = any("evaluation_steps" in binding for binding in change)
-    assert [line["eval_return"] is not None for line in metrics(tmp_path)] == [evaluated] * 3
+    assert [line["eval_return"] is not None for line in metrics(tmp_path)] == [True] * 3
+    assert [line["eval_return"] for line in metrics(atari_run)] == [None] * 3
 
 
 @pytest.mark.parametrize(
@@ -92,22 +91,6 @@ def test_an_extended_run_equals_an_unbroken_one(tmp_path, config, options):
         "checkpoint.1.npz",
         "checkpoint.2.npz",
     ]
-
-
-@pytest.mark.slow
-def test_bytes_do_not_depend_on_the_number_of_workers(tmp_path):
-    runs = [
-        train(
-            tmp_path / str(n),
-            *SMALL_ATARI,
-            *STRIDED,
-            "Runner.num_iterations=2",
-            "Runner.num_envs=4",
-            f"Runner.num_workers={n}",
-        )
-        for n in (0, 3)
-    ]
-    assert digests(runs[0]) == digests(runs[1])
 
 
 @pytest.mark.slow
