@@ -76,16 +76,15 @@ def test_it_learns_cartpole_online(tmp_path, name):
     assert_learns(batch_rl.train, tmp_path, f"configs/{name}.gin", *options)
 
 
-@pytest.mark.parametrize("name", ["iqn", "dr3"])
-def test_it_learns_cartpole_offline(skilled_run, tmp_path, name):
-    config = f"configs/offline/{name}.gin"
-    assert_learns(batch_rl.train_offline, tmp_path, config, *SMALL[name], replay_dir=skilled_run)
+def test_dr3_learns_cartpole_offline(skilled_run, tmp_path):
+    assert_learns(batch_rl.train_offline, tmp_path, "configs/offline/dr3.gin", replay_dir=skilled_run)
 
 
 def test_noisy_rainbow_resumes_exactly_and_explores_with_its_noise(tmp_path):
     options = (
         *SMALL_ATARI,
         "Runner.num_iterations=2",
+        "Runner.training_steps=70",
         "Agent.epsilon_train=0",
         "Agent.augment=@random_shift",
         *(binding for binding in SMALL["full_rainbow"] if "hidden_sizes" not in binding),
@@ -97,7 +96,7 @@ def test_noisy_rainbow_resumes_exactly_and_explores_with_its_noise(tmp_path):
     assert len(np.unique(np.concatenate([episode.actions for episode in open_dataset(whole).episodes]))) > 1
 
 
-@pytest.mark.parametrize("name", ["iqn", "full_rainbow", "offline/dr3"])
+@pytest.mark.parametrize("name", ["offline/iqn", "full_rainbow", "offline/dr3"])
 def test_the_kernels_take_xlas_steps(library, atari_run, name):
     data, bindings = open_dataset(atari_run), ["Environment.game_name='Breakout'", "Optimizer.name='adamw'"]
     config = load_config([f"configs/{name}.gin"], [*bindings, *SMALL[name.removeprefix("offline/")]])

@@ -58,7 +58,7 @@ timid_loss.weight = 0.25
 
 
 @pytest.mark.slow
-def test_an_outside_agent_through_train_resume_and_evaluate(atari_run, tmp_path, monkeypatch):
+def test_an_outside_agent_through_train_resume_and_evaluate(atari_run, tmp_path, monkeypatch, capsys):
     (tmp_path / "my_lab").mkdir()
     (tmp_path / "my_lab/agents.py").write_text(textwrap.dedent(OUTSIDE))
     (tmp_path / "timid.gin").write_text(OUTSIDE_GIN)
@@ -81,10 +81,9 @@ def test_an_outside_agent_through_train_resume_and_evaluate(atari_run, tmp_path,
     result = run(command, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert_same_weights(parts, whole)
-    result = run(
-        [sys.executable, "-m", "batch_rl", "evaluate", parts, "--episodes=2", "--json"], cwd=tmp_path
-    )
-    assert json.loads(result.stdout)["lengths"] == [70, 70], result.stderr
+    capsys.readouterr()
+    cli("evaluate", parts, "--episodes=2", "--json")
+    assert json.loads(capsys.readouterr().out)["lengths"] == [70, 70]
     assert cli("collect", parts, tmp_path / "fired", "--steps=10") == 0
 
     assert np.unique(open_dataset(tmp_path / "fired").episodes[0].actions).tolist() == [1]

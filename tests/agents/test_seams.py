@@ -108,7 +108,7 @@ def test_a_loss_pays_only_for_what_it_uses_and_keeps_the_fused_step(library, ter
     assert learner.check() == []
     learner.initialise()
     before = learner.snapshot()
-    text = learner._prepare.lower(learner.state, BATCH, None, None).as_text()
+    text = learner._prepare.lower(learner.state._replace(optimizer=None), BATCH, None, None).as_text()
     assert text.count("@batch_rl_forward(") == passes
     learner.learn(BATCH, [4])
     assert jax.tree.all(jax.tree.map(np.array_equal, before, learner.weights)) != learns
@@ -158,14 +158,16 @@ def jitter(states, key):
 
 def test_a_run_with_dropout_and_augmentation_resumes_exactly(tmp_path):
     options = ("Agent.torso=@Dropping", "Agent.augment=@jitter", "Runner.evaluation_steps=10")
+    options += ("Runner.num_iterations=3", "Runner.num_eval_envs=2")
     options += ("DQNNetwork.hidden_sizes=(128,128)",)  # The default, since the torso replaces that MLP.
     whole = train_tiny(tmp_path / "whole", *options)
-    train_tiny(tmp_path / "parts", *options, "Runner.num_iterations=2")
+    begun = digests(train_tiny(tmp_path / "parts", *options, "Runner.num_iterations=2"))
     parts = train_tiny(tmp_path / "parts", *options)
     assert digests(parts) == digests(whole)
     assert_same_weights(parts, whole)
     assert [m["eval_return"] for m in metrics(parts)] == [m["eval_return"] for m in metrics(whole)]
-    assert digests(train_tiny(tmp_path / "other", *options, "Dropping.rate=0.0")) != digests(whole)
+    without = ("Dropping.rate=0.0", "Runner.num_iterations=2", "Runner.evaluation_steps=0")
+    assert digests(train_tiny(tmp_path / "other", *options, *without)) != begun
 
 
 @gin.configurable
@@ -177,12 +179,14 @@ class Normalising(nn.Module):
         return nn.BatchNorm(use_running_average=self.frozen or not training)(states[..., 0])
 
 
-def test_statistics_stay_fixed_under_weight_decay_and_may_not_follow_training(tiny_run, tmp_path):
+def test_statistics_stay_fixed_under_weight_decay_and_may_not_follow_training(tiny_run, tmp_path, capsys):
     with pytest.raises(UserError, match=r"cannot update batch statistics.* use_running_average=True"):
         train_offline(tmp_path, tiny_run, *BRIEF, "Agent.torso=@Normalising", "Normalising.frozen=False")
     train_offline(tmp_path, tiny_run, *BRIEF, "Agent.torso=@Normalising", "Optimizer.weight_decay=10")
-    (variance,) = (values for name, values in last_weights(tmp_path).items() if name.endswith("/var"))
-    assert variance.tolist() == [1] * 4
+    assert "Its batch_stats keep their first values" in capsys.readouterr().out
+    weights = last_weights(tmp_path)
+    norm = {name.split("/")[-1]: values.tolist() for name, values in weights.items() if "BatchNorm" in name}
+    assert (norm["mean"], norm["var"]) == ([0] * 4, [1] * 4) and norm["scale"] != [1] * 4
 
 
 def test_states_and_next_states_are_augmented_apart():

@@ -115,23 +115,3 @@ def test_mistakes_name_the_fix(tmp_path, bindings, message):
 def test_a_setting_that_it_leaves_idle_is_refused(config, binding, idle):
     with pytest.raises(UserError, match=f"{idle} would have no effect"):
         train("", "--dry_run", "Agent.torso=@Strided", binding, config=f"{config}.gin")
-
-
-@gin.configurable
-class WithStatistics(nn.Module):
-    running: bool = True
-
-    @nn.compact
-    def __call__(self, states):
-        return nn.BatchNorm(use_running_average=self.running)(nn.Dense(3)(states[..., 0]))
-
-
-def test_batch_statistics_are_never_trained(tiny_run, tmp_path, capsys):
-    weights = last_weights(train_offline(tmp_path, tiny_run, *BRIEF, "Agent.torso=@WithStatistics"))
-    assert "Its batch_stats keep their first values" in capsys.readouterr().out
-    norm = {name.split("/")[-1]: values.tolist() for name, values in weights.items() if "BatchNorm" in name}
-    assert (norm["mean"], norm["var"]) == ([0] * 3, [1] * 3) and norm["scale"] != [1] * 3
-    with pytest.raises(UserError, match="cannot update batch statistics"):
-        train_offline(
-            "", tiny_run, "--dry_run", "Agent.torso=@WithStatistics", "WithStatistics.running=False"
-        )

@@ -97,11 +97,17 @@ def test_a_sticky_runs_policy_gets_them_when_it_plays_without(atari_run, capsys)
     assert evaluate(capsys, atari_run, "--nosticky_actions")["noop_max"] == 30
 
 
-@pytest.mark.parametrize("line", ["Runner.eval_noop_max = 0", "JaxDQNAgent.gamma = 0.99"])
-def test_the_user_or_an_old_gin_file_can_say_otherwise(tmp_path, capsys, line):
-    (tmp_path / "mine.gin").write_text(line)
-    run = train(tmp_path / "run", f"--gin_files={tmp_path}/mine.gin", *NOT_STICKY)
+def test_the_user_can_say_otherwise(tmp_path, capsys):
+    run = train(tmp_path, *NOT_STICKY, "Runner.eval_noop_max=0")
     assert manifest(run)["settings"]["Runner.eval_noop_max"] == "0" and evaluate(capsys, run)["noop_max"] == 0
+
+
+@pytest.mark.parametrize(("line", "noops"), [("Agent.gamma = 0.99", 30), ("JaxDQNAgent.gamma = 0.99", 0)])
+def test_so_does_an_old_gin_file(tmp_path, line, noops):
+    (tmp_path / "mine.gin").write_text(line)
+    config = load_config(["configs/dqn_adam.gin", f"{tmp_path}/mine.gin"])
+    pong = atari_environment("Pong", sticky_actions=False)
+    assert settle(config, pong, None).runner.eval_noop_max == noops
 
 
 @pytest.mark.parametrize(

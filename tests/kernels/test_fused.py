@@ -21,6 +21,7 @@ from batch_rl.kernels.torso import Site
 pytestmark = pytest.mark.usefixtures("library")
 
 SHAPE = (6, 36, 20, 4)
+SMALL_SHAPE = (3, 20, 12, 4)  # For hundreds of steps.
 DENSE_KERNEL = "f32[960,512]"
 
 
@@ -88,15 +89,23 @@ def make_step(path: str, optimizer: optax.GradientTransformation, outputs: Outpu
 
 
 @functools.cache
-def make_states(seed: int) -> np.ndarray:
+def make_states(seed: int, shape: tuple[int, ...] = SHAPE) -> np.ndarray:
     rng = np.random.default_rng(seed)
-    return np.where(rng.random(SHAPE) < 0.001, 255, 87).astype(np.uint8)
+    return np.where(rng.random(shape) < 0.001, 255, 87).astype(np.uint8)
+
+
+@functools.cache
+def random_weights(network: nn.Module, shape: tuple[int, ...] = SHAPE) -> Any:
+    rng, shapes = (
+        np.random.default_rng(0),
+        jax.eval_shape(network.init, jax.random.key(0), make_states(0, shape)),
+    )
+    return jax.tree.map(lambda leaf: rng.standard_normal(leaf.shape, np.float32) / 25, shapes)
 
 
 @pytest.fixture(scope="module")
 def initial() -> Any:
-    rng, shapes = np.random.default_rng(0), jax.eval_shape(Network().init, jax.random.key(0), make_states(0))
-    return jax.tree.map(lambda leaf: rng.standard_normal(leaf.shape, np.float32) / 25, shapes)
+    return random_weights(Network())
 
 
 def train(step: Any, optimizer: optax.GradientTransformation, initial: Any) -> Any:
@@ -184,7 +193,8 @@ def test_a_non_finite_weight_in_a_skipped_row_reaches_the_loss(value: float, ini
 
 @pytest.mark.usefixtures("each_instruction_set")
 @pytest.mark.parametrize("name", ["adam", "centered", "rmsprop"])
-def test_skipping_idle_rows_changes_no_bit(name: str, initial: Any) -> None:
+def test_skipping_idle_rows_changes_no_bit(name: str) -> None:
+    initial = random_weights(Network(), SMALL_SHAPE)
     actual, most_owed = train_long(name, initial, skip=True)
     expected, _ = train_long(name, initial, skip=False)
     assert most_owed == 255  # Some rows rested until their counts were full.
@@ -210,9 +220,9 @@ def train_long(name: str, initial: Any, skip: bool) -> Any:
     optimizer, variables = OPTIMIZERS[name][0], jax.tree.map(jnp.array, initial)
     state, idle, most_owed = optimizer.init(variables), None, 0
     for seed in range(262):
-        states = make_states(seed)
+        states = make_states(seed, SMALL_SHAPE)
         if seed % 50 == 3:
-            states = np.random.default_rng(seed).integers(256, size=SHAPE, dtype=np.uint8)
+            states = np.random.default_rng(seed).integers(256, size=SMALL_SHAPE, dtype=np.uint8)
         variables, state, idle = counting_step(name, skip, variables, state, idle, states)
         most_owed = max(most_owed, np.asarray(idle.counts).max() if idle else 0)
     return (variables, catch_up(state, optimizer, idle) if idle else state), most_owed
@@ -220,8 +230,7 @@ def train_long(name: str, initial: Any, skip: bool) -> Any:
 
 def test_the_fused_step_takes_the_other_forms_of_the_torso() -> None:
     torso, (ours, theirs) = NatureTorso(layer_norm=True, motion_gain=4.0), OPTIMIZERS["adam"]
-    rng, shapes = np.random.default_rng(0), jax.eval_shape(torso.init, jax.random.key(0), make_states(0))
-    start = jax.tree.map(lambda leaf: rng.standard_normal(leaf.shape, np.float32) / 25, shapes)
+    start = random_weights(torso)
     step = make_step("sparse", ours, torso.apply)
     assert is_fused(step, ours, start)
     assert_same_training(

@@ -73,14 +73,9 @@ def in_turn(commands, tmp_path):
     return json.loads(result.stdout)
 
 
-@pytest.mark.usefixtures("command")
-def test_looking_at_a_run_runs_none_of_its_code(tmp_path):
-    commands = [["inspect"], ["verify"], ["status"], ["repair"], ["report", "--output=../page.html"]]
-    for status, output in in_turn([[*arguments, "."] for arguments in commands], tmp_path):
-        assert status == 0, output
-
-
-def test_code_inside_the_folder_needs_trust(command, sent, tmp_path):
+def test_code_inside_the_folder_needs_trust_and_looking_at_the_run_does_not(command, sent, tmp_path):
+    looks = [[name, "."] for name in ("inspect", "verify", "status", "repair")]
+    looks.append(["report", ".", "--output=../page.html"])
     commands = [
         ["evaluate", ".", "--episodes=1"],
         ["collect", ".", "../collected", "--steps=10"],
@@ -90,7 +85,10 @@ def test_code_inside_the_folder_needs_trust(command, sent, tmp_path):
     if sent[1]:
         offline = ["--replay_dir=.", "--gin_files=configs/offline/bc.gin", "--dry_run"]
         commands += [["rebuild", "."], ["verify", ".", "--resimulate"], ["train-offline", *offline]]
-    for status, output in in_turn(commands, tmp_path):
+    results = in_turn([*looks, *commands], tmp_path)
+    for status, output in results[: len(looks)]:
+        assert status == 0, output
+    for status, output in results[len(looks) :]:
         assert status == 1 and "mine.py is code inside the run's folder" in output
     for arguments in (commands[1], commands[-2 if sent[1] else 0]):
         result, ran = command(*arguments, "--trust")
