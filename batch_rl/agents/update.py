@@ -70,9 +70,8 @@ class Update:
             assert self._agent.loss
             inputs = inputs_at(weights)
             losses, logged = _call_loss(self._agent.loss, inputs)
-            means = {
-                name: jnp.mean(values) for name, values in _with_standard_metrics(inputs, logged).items()
-            }
+            metrics = _with_standard_metrics(inputs, logged)
+            means = {name: jnp.mean(values) for name, values in metrics.items()}
             return jnp.mean(losses if importance is None else losses * importance), (losses, means)
 
         with self._policy.compute.tracing(threads), self._agent.part_bindings.applied():
@@ -89,17 +88,14 @@ class Update:
         agent, model, stack = self._agent, self._policy.model, self._policy.spec.stack_size
         target = state.online if agent.uses_rollouts else state.target
         key = jax.random.fold_in(state.key, state.updates)
-        state_key, next_key, calls_key, *augment_keys = jax.random.split(
-            jax.random.fold_in(key, _OUR_KEYS), 5
-        )
+        our_keys = jax.random.split(jax.random.fold_in(key, _OUR_KEYS), 5)
+        state_key, next_key, calls_key, *augment_keys = our_keys
         states = _augmented(agent.augment, model.states(batch.frames[:, :stack]), augment_keys[0])
         target_output = model.apply(target, states, state_key, True)
         next_states, at_next = None, None
         if not agent.uses_rollouts:  # A rollout's batches already hold their returns, so need no next state.
             next_states = _augmented(agent.augment, model.states(batch.frames[:, -stack:]), augment_keys[1])
-            at_next = [
-                model.apply(weights, next_states, next_key, True) for weights in (target, state.online)
-            ]
+            at_next = [model.apply(each, next_states, next_key, True) for each in (target, state.online)]
         stops = batch.terminal if agent.bootstrap_on_timeout else batch.terminal | batch.truncated
 
         def inputs_at(weights: Weights) -> LossInputs:

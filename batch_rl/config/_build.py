@@ -71,10 +71,9 @@ def build_config(given: Given) -> Config:
 
 def _chosen(given: Given) -> dict[str, Any]:
     """Returns the values that are forced, else those that are bound, and else those of the agent's preset."""
-    preset = {
-        k: Reference(selector_of(v.name)) if isinstance(v, Reference) else v for k, v in given.preset.items()
-    }
-    chosen = {**preset, **given.values, "Agent.name": given.name, **given.forced}
+    # A preset means the shipped part, even if a configurable of the user's has the same name.
+    parts = {k: Reference(selector_of(v.name)) for k, v in given.preset.items() if isinstance(v, Reference)}
+    chosen = {**given.preset, **parts, **given.values, "Agent.name": given.name, **given.forced}
     if any(key.startswith("NatureTorso.") for key in given.values):
         return nature_torso_for(chosen.get("Agent.network")) | chosen
     return chosen

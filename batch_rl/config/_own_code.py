@@ -42,9 +42,8 @@ class OwnCode:
         """`referenced` are the names that follow an `@`, and `effective` the values of batch_rl's own parameters."""
         self._effective, self._guard = effective, given.guard
         self._modules = [*given.imports, *id_modules(effective["Environment.gym_id"])]
-        self._names = [
-            name for name in (*(b.selector for b in given.users), *referenced) if not our_name(name)
-        ]
+        selectors = [*(binding.selector for binding in given.users), *referenced]
+        self._names = [name for name in selectors if not our_name(name)]
         self.configurables = {name: found for name in self._names if (found := own_configurable(name))}
         self.defaults = _defaults(self.configurables)
         self.bindings = [*given.users, *_unbound(self.defaults, given.users)]
@@ -62,9 +61,8 @@ class OwnCode:
         found = checksums(self.sources)
         for name, configurable in self.configurables.items():
             with contextlib.suppress(OSError, TypeError):  # Python's own prompt keeps no source.
-                if configurable.__module__ not in self.sources and not is_library(
-                    inspect.getfile(configurable)
-                ):
+                is_own = not is_library(inspect.getfile(configurable))
+                if is_own and configurable.__module__ not in self.sources:
                     found[name] = short_checksum(inspect.getsource(configurable).encode())
         return found
 

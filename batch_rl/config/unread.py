@@ -47,10 +47,8 @@ def _why_idle(key: str, config: Config, spec: EnvironmentSpec) -> str | None:
         return f"the {kind} agent has no such setting" if owner in SETTINGS else "this run began without it"
     if owner == "Optimizer" and optimizer.factory and parameter not in ("factory", "max_grad_norm"):
         return "Optimizer.factory builds the optimiser"
-    is_settled_constant = agent.epsilon_schedule == "constant" and not given.values.get(
-        "Agent.epsilon_schedule"
-    )
-    if key == "Agent.epsilon_decay_period" and key in given.deliberate and is_settled_constant:
+    is_constant = agent.epsilon_schedule == "constant" and not given.values.get("Agent.epsilon_schedule")
+    if key == "Agent.epsilon_decay_period" and key in given.deliberate and is_constant:
         return "the first policy plays at a constant epsilon, unless Agent.epsilon_schedule = 'linear'"
     if given.values[key] == parameters(owner)[parameter].default:
         return None  # A saved config spells out every default.

@@ -171,9 +171,8 @@ def descend(
 
 def catch_up(opt_state: Any, optimizer: Fusable, idle: IdleRows) -> Any:
     """Returns the optimiser's state exactly as it would be if no row had been skipped."""
-    stale = zip(
-        _moments(opt_state, optimizer, idle.leaf), (optimizer.v_decay, optimizer.m_decay), strict=False
-    )
+    decays = optimizer.v_decay, optimizer.m_decay
+    stale = zip(_moments(opt_state, optimizer, idle.leaf), decays, strict=False)
     moments = [calls.catch_up(moment, decay, idle.counts) for moment, decay in stale]
     return _with_moments(opt_state, optimizer, idle.leaf, moments)
 

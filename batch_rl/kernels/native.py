@@ -73,6 +73,5 @@ def load() -> Library:
         return Library(path)
     except (OSError, AttributeError, RuntimeError) as error:
         cause = " ".join(str(error).split())
-        raise Unavailable(
-            f"The CPU kernels do not load with jax {jax.__version__} ({cause}). {how_to_build()}"
-        ) from error
+        problem = f"The CPU kernels do not load with jax {jax.__version__} ({cause})."
+        raise Unavailable(f"{problem} {how_to_build()}") from error
