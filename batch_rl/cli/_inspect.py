@@ -16,14 +16,7 @@ from batch_rl.storage.manifest import Manifest, ShardInfo, spec_options
 from batch_rl.storage.provenance import FirstWeights, Original, Player
 from batch_rl.storage.records import to_fields
 
-
-class _ShardRow(NamedTuple):
-    number: int
-    steps: int
-    episodes: int
-    mean_return: float
-    bytes: int
-    missing_files: int
+_Shard = dict[str, float]  # A shard's entry in the JSON, and its row in the table.
 
 
 class _Run(NamedTuple):
@@ -31,7 +24,7 @@ class _Run(NamedTuple):
     manifest: Manifest
     copies: list[str]  # They add nothing to the totals.
     policies: list[int]
-    shards: list[_ShardRow]
+    shards: list[_Shard]
 
 
 def add_flags(parser: Parser) -> None:
@@ -60,16 +53,16 @@ def run(flags: argparse.Namespace) -> None:
         say(f"\nIn all: {len(runs)} runs, {totals['steps']:,} steps, {format_bytes(totals['bytes'])}")
 
 
-def _shard_row(folder: RunFolder, info: ShardInfo) -> _ShardRow:
+def _shard_row(folder: RunFolder, info: ShardInfo) -> _Shard:
     paths = folder.shard_files(info.index)
     sizes = [path.stat().st_size for path in paths if path.exists()]
-    return _ShardRow(
-        info.index, info.steps, info.episodes, info.mean_return, sum(sizes), len(paths) - len(sizes)
-    )
+    counts = {"index": info.index, "steps": info.steps, "episodes": info.episodes}
+    files = {"bytes": sum(sizes), "missing_files": len(paths) - len(sizes)}
+    return {**counts, "mean_return": info.mean_return, **files}
 
 
-def _totals(shards: list[_ShardRow]) -> dict[str, int]:
-    return {key: sum(getattr(shard, key) for shard in shards) for key in ("steps", "episodes", "bytes")}
+def _totals(shards: list[_Shard]) -> dict[str, float]:
+    return {key: sum(shard[key] for shard in shards) for key in ("steps", "episodes", "bytes")}
 
 
 def _fields(run: _Run) -> dict[str, object]:
@@ -86,17 +79,15 @@ def _fields(run: _Run) -> dict[str, object]:
             {"first": iterations[0], "last": iterations[-1], "platform": platform.facts()}
             for iterations, platform in run.manifest.stretches()
         ],
-        "shards": [dict(zip(("index", *shard._fields[1:]), shard, strict=True)) for shard in run.shards],
+        "shards": run.shards,
     }
 
 
 def _lines(run: _Run) -> list[str]:
     manifest, spec, totals = run.manifest, run.manifest.environment, _totals(run.shards)
-    weights, player, original = (
-        manifest.parent(FirstWeights),
-        manifest.parent(Player),
-        manifest.parent(Original),
-    )
+    weights = manifest.parent(FirstWeights)
+    player = manifest.parent(Player)
+    original = manifest.parent(Original)
     size = f"{totals['steps']:,} steps, {totals['episodes']:,} episodes, {format_bytes(totals['bytes'])}"
     options = [f"{name} {value}" for name, value in spec_options(spec).items()]
     if spec.sticky_probability not in (0, 0.25):
@@ -131,9 +122,10 @@ def _lines(run: _Run) -> list[str]:
     return lines
 
 
-def _cells(shard: _ShardRow) -> list[str]:
-    figures = str(shard.number), f"{shard.steps:,}", f"{shard.episodes:,}", f"{shard.mean_return:,.1f}"
-    return ["", *figures, format_bytes(shard.bytes), "(files are missing)" if shard.missing_files else ""]
+def _cells(shard: _Shard) -> list[str]:
+    counts = str(shard["index"]), f"{shard['steps']:,}", f"{shard['episodes']:,}"
+    note = "(files are missing)" if shard["missing_files"] else ""
+    return ["", *counts, f"{shard['mean_return']:,.1f}", format_bytes(shard["bytes"]), note]
 
 
 def _data(manifest: Manifest) -> str | None:
