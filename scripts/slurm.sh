@@ -17,6 +17,8 @@ daemons=()
 stop() {
     scancel --user=root --signal=KILL --full 2>/dev/null || true
     kill "${daemons[@]}" 2>/dev/null || true
+    # slurmd can wait for ever to report a job's end to a controller that has gone.
+    timeout 5 tail --pid="${daemons[-1]}" --sleep-interval=0.1 -f /dev/null || kill -KILL "${daemons[@]}" 2>/dev/null || true
     wait
     rm -rf "$state"
 }

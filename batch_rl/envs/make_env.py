@@ -36,6 +36,10 @@ def with_noops(spec: EnvironmentSpec, noop_max: int | None) -> EnvironmentSpec:
     if noop_max is None:
         return spec
     check_noops(noop_max)
+    if noop_max and spec.kind != "atari":
+        raise UserError(
+            f"No-op starts apply only to Atari games, and {spec.game} is not one. Set noop_max to 0."
+        )
     return dataclasses.replace(spec, noop_max=int(noop_max))
 
 

@@ -62,7 +62,7 @@ def evaluate(
     overrides = {"Agent.epsilon_eval": epsilon, "Runner.seed": seed}
     config = load_config(text=saved.config_text, offline=saved.offline, overrides=overrides, guard=guard)
     spec = with_sticky_actions(saved.environment, sticky_actions)
-    if noop_max is None:
+    if noop_max is None and spec.kind == "atari":
         # A default was for the run's own game, which may not be the one that is played now.
         own = config.runner.eval_noop_max or saved.eval_noop_max
         is_default = own is None or own == evaluation_noops(saved.environment) > 0

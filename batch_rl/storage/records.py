@@ -6,6 +6,7 @@ What is past a limit raises ValueError, with a clause that names the limit. `par
 import contextlib
 import dataclasses
 import json
+import re
 import stat
 from pathlib import Path
 from typing import Any, TypeVar
@@ -58,7 +59,12 @@ def to_fields(record: object) -> Any:
 
 def from_fields(fields: object, kind: type[Record]) -> Record:
     """Builds a record from parsed JSON. Raises ValueError, naming the field, if one is missing or out of its type."""
-    return msgspec.convert(fields, kind, strict=False)
+    try:
+        return msgspec.convert(fields, kind, strict=False)
+    except msgspec.ValidationError as error:
+        if past := re.fullmatch(r"Expected `int` <= (\d+) - at `\$\.(.+)`", str(error)):
+            raise ValueError(f"its {past[2]} is above the limit of {int(past[1]):,}") from None
+        raise
 
 
 def parse_record(text: str | bytes, kind: type[Record]) -> Record:

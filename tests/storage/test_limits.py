@@ -89,7 +89,7 @@ def test_a_manifest_with_a_trillion(run, part, field, limit):
     elif part:
         change = {"environment": dataclasses.replace(manifest.environment, **change)}
     write_manifest(run, dataclasses.replace(manifest, **change))
-    with pytest.raises(UserError, match=rf"manifest\.json.*<= {limit} .*\.{field}`"):
+    with pytest.raises(UserError, match=rf"manifest\.json.*{field} is above the limit of {limit:,}\)"):
         open_dataset(run.root)
     assert cli("repair", run.root) == 0 and open_dataset(run.root).num_steps == 5
 

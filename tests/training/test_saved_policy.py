@@ -79,3 +79,10 @@ def test_collect_from_an_offline_policy(cartpole_run, tmp_path):
     )
     assert manifest(tmp_path / "data")["agent"] == "bc"
     assert cli("verify", tmp_path / "data") == 0
+
+
+def test_no_op_starts_are_refused_where_they_would_do_nothing(tiny_run):
+    with pytest.raises(UserError, match="only to Atari games, and CartPole-v1"):
+        cli("evaluate", tiny_run, "--noop_max=5")
+    with pytest.raises(UserError, match="only to Atari games, and CartPole-v1"):
+        train_tiny("", "--dry_run", "Runner.eval_noop_max=5")
