@@ -43,11 +43,11 @@ class BlockFile(native.Struct):
 
 
 class BlockRead:
-    """A read of B windows, each of which is W frames of one episode. Threads may `run` different windows at once.
+    """A read of B examples, each of which is W frames of one episode. Threads may `run` different examples at once.
 
     Args:
-        files: each window's file.
-        episodes: (B,) int64: each window's episode, among those of its file.
+        files: each example's file.
+        episodes: (B,) int64: each example's episode, among those of its file.
         rows: (B, W) int64: which of that episode's frames to read.
         out: (B, W, *frame): where they go.
     """
@@ -59,7 +59,7 @@ class BlockRead:
         self._struct = native.Struct(*sizes, native.addresses(files), episodes, rows, out, self._unread)
 
     def run(self, start: int, stop: int) -> Iterable[int]:
-        """Reads the windows from `start` up to `stop`, and returns those that it could not read.
+        """Reads the examples from `start` up to `stop`, and returns those that it could not read.
 
         Those have a frame that no block holds, or a block that is unreadable or damaged.
         """

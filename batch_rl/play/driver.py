@@ -130,9 +130,9 @@ class Driver:
         self._sent: tuple[Choice, Array]
         self._untold: Tick | None = None
 
-    def reset(self, seeds: Array, states: dict[int, bytes] | None = None) -> None:
-        """Begins an episode on every emulator: a new one, or the one that once began at its entry of `states`."""
-        self._begin(self.pool.reset(seeds, states))
+    def reset(self, seeds: Array, starts: dict[int, bytes] | None = None) -> None:
+        """Begins an episode on every emulator: a new one, or the one that once began at its entry of `starts`."""
+        self._begin(self.pool.reset(seeds, starts))
 
     def play(self, randomness: Iterator[RandomNumbers], must_rest: StopRule) -> Iterator[int]:
         """Wakes every emulator, and plays until all rest. After each tick it yields the steps played so far."""
@@ -176,7 +176,7 @@ class Driver:
     def receive(self) -> list[int]:
         """Waits for the emulators. Returns those whose episode has ended, each of which has begun another."""
         pool, (choice, stuck) = self.pool, self._sent
-        states = pool.receive()
+        starts = pool.receive()  # The emulator's saved state, for each episode that has just begun.
         self._lap("emulating")
         self.observation.push_frames()
         self._untold = Tick(
@@ -185,13 +185,13 @@ class Driver:
             pool.rewards.tolist(),
             pool.lives.tolist(),
             self.observation.states[:, -1],  # The next tick overwrites the pool's own copy.
-            {emulator: pool.truncated.item(emulator) for emulator in states} if states else {},
+            {emulator: pool.truncated.item(emulator) for emulator in starts} if starts else {},
         )
-        if not states:
+        if not starts:
             return []
         self.tell_listener()
-        self._begin(states)
-        return sorted(states)
+        self._begin(starts)
+        return sorted(starts)
 
     def tell_listener(self) -> None:
         """Gives the listener the last tick, unless it has had it."""
@@ -199,9 +199,9 @@ class Driver:
             self._untold = None
             self._listener.add(tick)
 
-    def _begin(self, states: dict[int, bytes]) -> None:
+    def _begin(self, starts: dict[int, bytes]) -> None:
         pool = self.pool
-        for i in sorted(states):
+        for i in sorted(starts):
             self.observation.show_first_frame(i)
-            start = Start(i, states[i], pool.noops(i), pool.first_frames[i], pool.first_lives.item(i))
+            start = Start(i, starts[i], pool.noops(i), pool.first_frames[i], pool.first_lives.item(i))
             self._listener.begin(start)

@@ -75,6 +75,7 @@ class UniformReplay(Window):
         if newest // width + horizon > self._tabled.stop:  # In a large window, few draws need new steps.
             self._extend_table()
         first = self._tabled.start
+        # Added to a step's number, these give the places in the flat table of that step and its emulator's next ones.
         later = np.arange(-first * width, (horizon - first) * width, width)
         steps = self._table.take(numbers[:, None] + later)
         if device := self._device:

@@ -14,10 +14,10 @@ from batch_rl.system.arrays import Array, aligned_empty
 
 
 class Fetch(NamedTuple):
-    """B windows of W frames, which have been asked for and not yet read."""
+    """B examples of W frames, which have been asked for and not yet read."""
 
     frames: Array  # (B, W, *frame)
-    # Reads the windows from a start up to a stop. Several threads may call it at once.
+    # Reads the examples from a start up to a stop. Several threads may call it at once.
     fill: Callable[[int, int], None]
 
     def result(self) -> Array:
@@ -83,8 +83,8 @@ def _fetch(
     read = BlockRead(files, episodes, numbers, frames)
 
     def fill(start: int, stop: int) -> None:
-        # Plain code reads the windows with a final frame, a block that is still filling, or damage, which it names.
-        for window in read.run(start, stop):
-            episode_of(window).take(numbers[window].tolist(), frames[window])
+        # Plain code reads the examples with a final frame, a block that is still filling, or damage, which it names.
+        for example in read.run(start, stop):
+            episode_of(example).take(numbers[example].tolist(), frames[example])
 
     return Fetch(frames, fill)

@@ -34,7 +34,7 @@ def _round_size(agent: Agent, updates: int, compute: Compute) -> int:
 
 
 class OfflineTrainer(Trainer):
-    parts = ("waiting_for_data", "learning", "logging", "evaluating")
+    activities = ("waiting_for_data", "learning", "logging", "evaluating")
 
     def __init__(self, config: Config, paths: RunPaths):
         selected = select_data(config, paths.replay_dirs, paths.folder)
@@ -48,7 +48,7 @@ class OfflineTrainer(Trainer):
         self._resources.callback(self._rounds.close)
         self._updates = runner.training_steps // agent.update_period  # Per iteration.
         headline = f"Plan: {counted(runner.num_iterations, 'iteration')} of {self._updates:,} updates"
-        self.plan = [headline, *selected.lines, *self.plan]
+        self.header = [headline, *selected.lines, *self.header]
         self.notes = [*notes, *self.notes]
 
     def train(self, iteration: int, on_step: OnStep) -> Metrics:

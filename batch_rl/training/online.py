@@ -39,7 +39,7 @@ from batch_rl.training.trainer import OnStep, RunPaths, Trainer
 class PlayingTrainer(Trainer):
     """The half of an online run that plays the game and writes the data, whether or not anything learns."""
 
-    parts = ("emulating", "acting", "sampling", "learning", "logging", "evaluating")
+    activities = ("emulating", "acting", "sampling", "learning", "logging", "evaluating")
 
     def __init__(self, config: Config, paths: RunPaths, spec: EnvironmentSpec, data: SelectedData | None):
         super().__init__(config, paths, spec, data)
@@ -49,9 +49,9 @@ class PlayingTrainer(Trainer):
         protocol = describe_protocol(self.config, spec, self._first is not None)
         self.manifest = dataclasses.replace(self.manifest, num_envs=runner.num_envs, protocol=protocol)
         if spec.kind == "atari":
-            self.plan.insert(0, f"This is {protocol}")
+            self.header.insert(0, f"This is {protocol}")
         length = f"{counted(runner.num_iterations, 'iteration')} of {runner.training_steps:,} steps"
-        self.plan.insert(0, f"Plan: {length}, on {counted(runner.num_envs, 'emulator')}")
+        self.header.insert(0, f"Plan: {length}, on {counted(runner.num_envs, 'emulator')}")
 
     def _start_emulators(self, checkpoint: Checkpoint | None, stop: StopFlag) -> None:
         """Starts the emulators, where the checkpoint left them if there is one."""
@@ -86,7 +86,7 @@ class OnlineTrainer(PlayingTrainer):
         data = data_to_mix_in(config, spec, paths.replay_dirs, paths.folder)
         super().__init__(config, paths, spec, data)
         agent, policy, num_envs = self.config.agent, self.policy, self.config.runner.num_envs
-        self.plan += data.lines if data else []
+        self.header += data.lines if data else []
         greedy = agent.epsilon_schedule == "constant" and not agent.epsilon_train
         if greedy and policy.explores_plainly and not policy.is_random:
             self.notes.append("Epsilon is always 0 and the network has no noise, so nothing explores.")
@@ -136,7 +136,7 @@ class OnlineTrainer(PlayingTrainer):
         share = -(-agent.batch_size * runner.num_envs // max(1, agent.update_period - runner.num_envs))
         steps_before = replay.steps
         while recorder.finished_steps < runner.training_steps:
-            # Act: the network chooses an action for each emulator, and the emulators begin their step.
+            # Act: the network chooses an action for each emulator, and any workers begin to step them.
             self._player.weights, self._player.epsilon = self._learner.weights, self._epsilon()
             driver.act(next(randomness))
 
@@ -150,7 +150,8 @@ class OnlineTrainer(PlayingTrainer):
                 rounds.gather_ahead(share)
                 watch.lap("sampling")
 
-            # Log: the recorder adds the step to its episode, which both the replay and the next shard read.
+            # Log: the emulators finish their step. By the next update the recorder has added it to its episode,
+            # which both the replay and the next shard read.
             ended = driver.receive()
             replay.end_tick(self._lost_lives(), [recorder.playing[emulator] for emulator in ended])
             on_step(replay.steps - steps_before, recorder.recent_return)

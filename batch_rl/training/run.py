@@ -63,7 +63,7 @@ def run_experiment(
         found = existing_run(folder, trainer.manifest, config.own_defaults) if folder else None
         if folder and not found:
             check_placing(folder, trainer.config, trainer.manifest, paths.behaviour_policy)
-        print_header(trainer, [f"Output folder: {folder.root if folder else 'none yet'}", *trainer.plan])
+        print_header(trainer, [f"Output folder: {folder.root if folder else 'none yet'}", *trainer.header])
         if dry_run or not folder:
             if folder and found:
                 plan_resume(folder, found, config.runner.num_iterations)

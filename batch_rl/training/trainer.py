@@ -76,7 +76,9 @@ class Trainer(abc.ABC):
     Call `start` once. For each iteration then call `train`, and save `take_episodes`, `checkpoint` and `weights`.
     """
 
-    parts: tuple[str, ...]  # What an iteration's time is spent on. They include "logging" and "evaluating".
+    activities: tuple[
+        str, ...
+    ]  # What an iteration's time is spent on. They include "logging" and "evaluating".
     learns = True
     source: BatchSource  # Of a trainer that learns.
 
@@ -95,7 +97,7 @@ class Trainer(abc.ABC):
         self._first, notes = first_weights(self._init_dir, begun, self.policy, config)
         self.notes += notes
         # Lines that say what the run will do.
-        self.plan = [f"It begins from the weights in {self._first.path}"] if self._first else []
+        self.header = [f"It begins from the weights in {self._first.path}"] if self._first else []
         self.manifest = Manifest(  # As it is before any iteration has finished.
             environment=spec,
             agent=config.agent.name,
@@ -106,7 +108,7 @@ class Trainer(abc.ABC):
             fixed_data=data.record if data else None,
             planned_iterations=config.runner.num_iterations,
         )
-        self.watch = Stopwatch(self.parts)
+        self.watch = Stopwatch(self.activities)
         self._resources = contextlib.ExitStack()
 
     def start(self, checkpoint: Checkpoint | None, stop: StopFlag) -> None:
