@@ -145,9 +145,14 @@ def test_rollouts_that_cannot_work_are_refused(tmp_path, binding, message):
         batch_rl.train(tmp_path, gin_files="configs/pqn.gin", gin_bindings=[binding])
 
 
-def test_settings_of_the_other_kind_of_replay_are_reported():
-    assert "Agent.update_period" in load_config(["configs/pqn.gin"], ["Agent.update_period=8"]).unread
-    assert "Agent.q_lambda" in load_config(["configs/dqn.gin"], ["Agent.q_lambda=0.5"]).unread
+@pytest.mark.parametrize(
+    ("agent", "binding"), [("pqn", "Agent.update_period=8"), ("dqn", "Agent.q_lambda=0.5")]
+)
+def test_settings_of_the_other_kind_of_replay_are_refused(agent, binding):
+    with pytest.raises(
+        UserError, match=f"would have no effect: the online {agent} agent has no such setting"
+    ):
+        train("", "--dry_run", binding, config=f"{agent}.gin")
 
 
 def test_lost_lives_change_what_is_learned_and_not_what_is_logged(tmp_path):
