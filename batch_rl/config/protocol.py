@@ -1,4 +1,4 @@
-"""Whether a run follows the protocol of the 2019 DQN Replay Dataset. Each of its shards records the answer."""
+"""Whether a run follows the protocol of the 2019 DQN Replay Dataset. Its manifest records the answer."""
 
 from batch_rl.config._catalog import SETTINGS, defaults_of
 from batch_rl.config._presets import PRESETS
