@@ -106,7 +106,7 @@ def cases(root: Path, release: Path) -> dict[str, Case]:
         "Evaluation, Pong": online(*learning_flags("Pong", 1), *evaluation, metric="eval_steps_per_second"),
         "Host ceiling, one emulator": online(*learning_flags("Pong", 15_000, "dqn.gin"), *NEAR_FREE),
         "Host ceiling, 16 emulators": online(*learning_flags("Pong", 24_000, "dqn_fast.gin"), *NEAR_FREE),
-        "Host ceiling, offline": offline("dqn.gin", 48_000, *NEAR_FREE),
+        "Host ceiling, offline": offline("dqn.gin", 480_000, *NEAR_FREE),
         "Host ceiling, streamed offline": offline("dqn.gin", 24_000, *NEAR_FREE, *streamed),
         "Offline CQL": offline("cql.gin", 1600),
         **{f"Reading files, {game}": reader(game) for game in GAMES},
