@@ -7,6 +7,7 @@ from batch_rl.envs.gym import GymEmulator
 from batch_rl.errors import UserError, require
 from batch_rl.storage.manifest import EnvironmentSpec
 from batch_rl.system.arrays import Array
+from batch_rl.system.machine import library_versions
 
 
 def check_playable(spec: EnvironmentSpec) -> None:
@@ -20,6 +21,11 @@ def check_playable(spec: EnvironmentSpec) -> None:
             f"batch_rl cannot play '{spec.game}', a custom environment. To train on its data, "
             "set Runner.evaluation_steps=0."
         )
+
+
+def can_restore(spec: EnvironmentSpec, ale_version: str | None) -> bool:
+    """Whether start states that this version of ale-py saved can be used. ALE accepts a foreign one silently."""
+    return spec.kind != "atari" or ale_version == library_versions()["ale-py"]
 
 
 def stuck_frames(spec: EnvironmentSpec, uniform: Array) -> Array:

@@ -9,19 +9,19 @@ import numpy as np
 
 from batch_rl.arguments import as_switch, check_at_least, check_positive
 from batch_rl.console.output import say
-from batch_rl.console.progress import ProgressBar
+from batch_rl.console.progress import ProgressBar, progress
 from batch_rl.console.wording import counted
 from batch_rl.dataset.reader import Dataset, open_dataset
 from batch_rl.dataset.writer import require_empty
 from batch_rl.envs.atari import atari_environment
-from batch_rl.envs.emulator import check_playable
+from batch_rl.envs.emulator import can_restore, check_playable
 from batch_rl.envs.make_env import with_sticky_actions
 from batch_rl.envs.pool import Pool, count_workers
 from batch_rl.errors import UserError
 from batch_rl.play._python_player import PythonPlayer
 from batch_rl.play.driver import Driver, Quota
 from batch_rl.play.randomness import Stream, random_numbers, random_stream, reset_seeds
-from batch_rl.play.recorder import Recorder, can_restore, in_order_of_start
+from batch_rl.play.recorder import Recorder, in_order_of_start
 from batch_rl.runs.identity import finished_so_far, run_folder
 from batch_rl.runs.placing import check_seed
 from batch_rl.runs.saved import Saved, load, save
@@ -206,7 +206,7 @@ class _Collector:
         rng = random_stream(manifest.seed or 0, Stream.ACTING, manifest.iterations)
         seeds = reset_seeds(rng.random(manifest.num_envs))
         randomness = random_numbers(manifest.environment, manifest.num_envs, rng)
-        with self._emulators(seeds) as (driver, recorder), ProgressBar() as bar:
+        with self._emulators(seeds) as (driver, recorder), ProgressBar():
             while not self._has_all(steps):
                 before = self._appender.manifest.num_steps + sum(e.length for e in recorder.playing.values())
                 quota = Quota(manifest.num_envs, min(shard_steps, steps - before))
@@ -214,7 +214,7 @@ class _Collector:
                     for more in driver.play(randomness, quota.must_rest):
                         played = before + more
                         last = ", finishing the last episodes" if played >= steps else ""
-                        bar.show(min(1.0, played / steps), f"{played:,} steps{last}")
+                        progress(min(1.0, played / steps), f"{played:,} steps{last}")
                 finally:
                     if episodes := in_order_of_start(recorder.take_finished()):
                         self._commit(episodes, None if driver.all_rest else recorder.arrays())

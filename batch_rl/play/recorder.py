@@ -11,15 +11,9 @@ from batch_rl.play.driver import Driver, Start, Tick
 from batch_rl.storage.episode import EpisodeLog
 from batch_rl.storage.manifest import EnvironmentSpec
 from batch_rl.system.arrays import Array
-from batch_rl.system.machine import library_versions
 from batch_rl.system.signals import StopFlag
 
 _RECENT_EPISODES = 20
-
-
-def can_restore(spec: EnvironmentSpec, ale_version: str) -> bool:
-    """Whether episodes that this version of ale-py began can go on. ALE would accept a foreign state silently."""
-    return spec.kind != "atari" or ale_version == library_versions()["ale-py"]
 
 
 class Recorder:

@@ -6,7 +6,7 @@ import numpy as np
 
 from batch_rl.agents.settings import Agent
 from batch_rl.console.output import say
-from batch_rl.console.progress import ProgressBar
+from batch_rl.console.progress import ProgressBar, progress
 from batch_rl.dataset.reader import Dataset, step_index
 from batch_rl.frames.tiles import NoRoom
 from batch_rl.replay.device import DeviceFrames, check_images, streaming_note
@@ -44,9 +44,9 @@ class FixedReplay(BatchSource):
     def load(self, device_bytes: float, stop: StopFlag) -> None:
         def on_progress(share_done: float) -> None:
             stop.check()
-            bar.show(share_done, "decoding the data")
+            progress(share_done, "decoding the data")
 
-        with ProgressBar() as bar:
+        with ProgressBar():
             if device_bytes and self._upload(device_bytes, on_progress):
                 return
             if note := self._index.load(self._preload, on_progress):

@@ -6,7 +6,9 @@ import os
 import uuid
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from batch_rl.console.output import say
 from batch_rl.errors import UserError, require
@@ -15,6 +17,7 @@ from batch_rl.storage.files import output_file, parsing
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import Manifest
 from batch_rl.storage.metrics_file import read_metrics
+from batch_rl.storage.records import parse_record, to_fields
 
 _FINISH_SECONDS = 60  # How long a run waits for its last upload. The next resume sends what is missing.
 _WAYS_OUT = "Run `wandb login`, or set WANDB_MODE=offline, or drop --wandb."
@@ -67,7 +70,7 @@ def _state_file(folder: RunFolder) -> Path:
     return folder.root / "wandb" / "batch_rl.json"
 
 
-class _State(NamedTuple):
+class _State(msgspec.Struct):
     """The W&B run that copies a run."""
 
     project: str
@@ -79,7 +82,7 @@ def _read_state(folder: RunFolder) -> _State | None:
     if not (path := _state_file(folder)).exists():
         return None
     with parsing(path):
-        return _State(**json.loads(path.read_bytes()))
+        return parse_record(path.read_bytes(), _State)
 
 
 def is_behind(folder: RunFolder) -> bool:
@@ -166,7 +169,7 @@ class WandbLog:
                 quiet=True, finish_timeout=_FINISH_SECONDS, finish_timeout_raises=True, **_PRIVATE
             ),
         )
-        self._save_state(self._state)
+        self._save_state()
         self._run.define_metric("*", step_metric="steps")
         # Without a server to ask, the state file says what was logged before this resume.
         self._next: int = self._state.sent if self._run.offline else self._run.step
@@ -190,7 +193,8 @@ class WandbLog:
         try:
             self._run.finish(exit_code=0 if finished else 1)
             if not self._run.disabled:
-                self._save_state(self._state._replace(sent=self._next))  # It is certain that W&B has them.
+                self._state.sent = self._next  # It is certain that W&B has them.
+                self._save_state()
         except Exception as error:
             self._give_up(error)
 
@@ -201,6 +205,6 @@ class WandbLog:
             "line. To send the rest, run this training command again."
         )
 
-    def _save_state(self, state: _State) -> None:
+    def _save_state(self) -> None:
         with output_file(_state_file(self._folder)) as temporary:
-            temporary.write_text(json.dumps(state._asdict()))
+            temporary.write_text(json.dumps(to_fields(self._state)))

@@ -1,13 +1,12 @@
 """Plays logged episodes again, from their start states and their executed actions."""
 
-import importlib.metadata
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from batch_rl.envs.atari import AtariEmulator
-from batch_rl.envs.emulator import Emulator
+from batch_rl.envs.emulator import Emulator, can_restore
 from batch_rl.errors import UserError
 from batch_rl.storage.episode import EpisodeLog
 from batch_rl.storage.manifest import EnvironmentSpec
@@ -31,9 +30,7 @@ def read_scripts(shard: Shard) -> list[Script]:
         raise UserError(
             f"{shard.folder.root} has no emulator states or sticky draws, so it cannot be played again."
         )
-    # ALE accepts a damaged or foreign state silently. The reader checks for damage, and this for the version.
-    installed = importlib.metadata.version("ale-py")
-    usable = shard.spec.kind != "atari" or shard.platform.versions.get("ale-py") == installed
+    usable = can_restore(shard.spec, shard.platform.versions.get("ale-py"))
     emulators, stuck = shard.read_sidecar("episode_emulator", "stuck_frames")
     episodes = (StoredEpisode(shard, number) for number in range(shard.info.episodes))
     return [

@@ -5,7 +5,7 @@ import time
 
 from batch_rl.config.settings import Runner
 from batch_rl.console.output import say
-from batch_rl.console.progress import ProgressBar
+from batch_rl.console.progress import progress
 from batch_rl.console.wording import format_duration
 from batch_rl.storage.lock import RunLock
 from batch_rl.storage.metrics_file import Metrics
@@ -18,8 +18,8 @@ _WINDOW = 40  # The speed is averaged over this many refreshes.
 class Meter:
     """Shows a run's progress. It is called at every step, so it also checks whether the run has been told to stop."""
 
-    def __init__(self, runner: Runner, bar: ProgressBar, lock: RunLock, stop: StopFlag):
-        self._runner, self._bar, self._lock, self._stop = runner, bar, lock, stop
+    def __init__(self, runner: Runner, lock: RunLock, stop: StopFlag):
+        self._runner, self._lock, self._stop = runner, lock, stop
         self._marks: collections.deque[tuple[float, int]] = collections.deque(maxlen=_WINDOW)
         self._due = 0.0
         self._iteration = 0
@@ -66,7 +66,7 @@ class Meter:
             left += (runner.num_iterations - self._iteration) * self._evaluation_seconds
         score = "" if self._return is None else f"return {self._return:,.1f}  "
         text = f"iteration {self._iteration}  {activity}  {score}{format_duration(left)} left"
-        self._bar.show(done / runner.num_iterations, text)
+        progress(done / runner.num_iterations, text)
         self._lock.report(
             phase=phase,
             iteration=self._iteration,

@@ -44,7 +44,8 @@ class Loop:
             copies = checkpoint.record.earlier_metrics if checkpoint else ()
             self._metrics = MetricsLog(store.folder, store.manifest.iterations, copies)
             stack.callback(self._metrics.close)
-            self._meter = Meter(self._runner, stack.enter_context(ProgressBar()), self._lock, self._stop)
+            stack.enter_context(ProgressBar())
+            self._meter = Meter(self._runner, self._lock, self._stop)
             self._evaluator = Evaluator(trainer, self._meter, self._stop, self._report)
             stack.callback(self._evaluator.close)
             if store.manifest.iterations:

@@ -14,11 +14,12 @@ from batch_rl.config.protocol import describe_protocol
 from batch_rl.config.settings import Config
 from batch_rl.console.output import say
 from batch_rl.console.wording import counted
+from batch_rl.envs.emulator import can_restore
 from batch_rl.envs.pool import Pool, count_workers
 from batch_rl.play.driver import Driver
 from batch_rl.play.network_player import NetworkPlayer
 from batch_rl.play.randomness import RandomNumbers, Stream, random_numbers, random_stream, reset_seeds
-from batch_rl.play.recorder import Recorder, can_restore
+from batch_rl.play.recorder import Recorder
 from batch_rl.replay.mixed import MixedReplay
 from batch_rl.replay.prioritized import PrioritizedReplay
 from batch_rl.replay.rollouts import Rollouts

@@ -16,9 +16,12 @@ import sysconfig
 from collections.abc import Iterable, Iterator, Mapping
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from batch_rl.errors import UserError
+from batch_rl.storage.records import parse_record, to_fields
 
 FROZEN_CODE = "BATCH_RL_FROZEN_CODE"  # Names a file that holds the text of `frozen_code`.
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -26,7 +29,7 @@ _STANDARD = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "pl
 _INSTALLED = [Path(path).resolve() for path in (*site.getsitepackages(), site.getusersitepackages())]
 
 
-class Source(NamedTuple):
+class Source(msgspec.Struct, frozen=True):
     path: str
     text: str
 
@@ -128,14 +131,14 @@ def checksums(sources: Mapping[str, Source]) -> dict[str, str]:
 
 def frozen_code(sources: Mapping[str, Source]) -> str:
     """Returns these modules' source as JSON, from which `use_frozen_code` imports them in a later process."""
-    return json.dumps({name: source._asdict() for name, source in sources.items()}, indent=1)
+    return json.dumps(to_fields(dict(sources)), indent=1)
 
 
 def use_frozen_code() -> None:
     """In a launched job, makes `import` give the user's modules as they were at the launch."""
     if path := os.environ.get(FROZEN_CODE):
         try:
-            sources = {name: Source(**fields) for name, fields in json.loads(Path(path).read_bytes()).items()}
+            sources = parse_record(Path(path).read_bytes(), dict[str, Source])
         except (OSError, ValueError) as error:
             raise UserError(f"The launch's copy of your code is gone ({error}). Launch again.") from error
         sys.meta_path.insert(0, _FrozenCode(sources))
