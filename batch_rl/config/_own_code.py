@@ -1,7 +1,7 @@
 """A user's own modules and gin configurables, and the process-wide state that they need.
 
-Gin keeps bindings in one global table. batch_rl's own settings never go there, but a user's configurables can read
-theirs from nowhere else. So a config that has any borrows the table, and puts back what it found.
+Gin keeps bindings in one global table. batch_rl does not read its own settings there, but a user's configurables can
+read theirs from nowhere else. So a config that has any borrows the table, and puts back what it found.
 """
 
 import contextlib

@@ -154,7 +154,8 @@ class OnlineTrainer(PlayingTrainer):
             # Log: the emulators finish their step. By the next update the recorder has added it to its episode,
             # which both the replay and the next shard read.
             ended = driver.receive()
-            replay.end_tick(self._lost_lives(), [recorder.playing[emulator] for emulator in ended])
+            begun = [recorder.playing[emulator] for emulator in ended]
+            replay.end_tick(self._lost_lives(), begun)
             on_step(replay.steps - steps_before, recorder.recent_return)
             watch.lap("logging")
         learned = rounds.finish()
