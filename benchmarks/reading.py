@@ -48,9 +48,12 @@ print(f"  {len(steps):>12,} steps, {sys.argv[1]}: {own / 1e6:.0f} MB private, {s
 """
 
 
-def linked_run(source: RunFolder, target: RunFolder, steps: int) -> Path:
-    """A run of that many steps, whose every shard is a link to the source's first."""
-    manifest = read_manifest(source)
+def linked_run(source: RunFolder, target: RunFolder, steps: int, seed: int = 0) -> Path:
+    """A run of that many steps, whose every shard is a link to the source's first.
+
+    Runs that are read together need seeds of their own, or they count as copies of one.
+    """
+    manifest = dataclasses.replace(read_manifest(source), seed=seed)
     info = manifest.shards[0]
     target.replay_logs.mkdir(parents=True)
     target.meta.mkdir()
@@ -74,16 +77,14 @@ def main() -> None:
     source = RunFolder(flags.run.absolute())
     with tempfile.TemporaryDirectory() as root, contextlib.ExitStack() as stack:
         folders = (Path(root, str(number)) for number in itertools.count())
-        small, *large = (
-            linked_run(source, RunFolder(next(folders)), steps) for steps in (5 * 10**6, *[50 * 10**6] * 5)
-        )
+        small = linked_run(source, RunFolder(next(folders)), 5 * 10**6)
+        large = [linked_run(source, RunFolder(next(folders)), 50 * 10**6, seed) for seed in range(10)]
         print("Opening and sampling, with at most 1,024 open files")
-        for runs in ([small], large[:1], large):
+        for runs in ([small], large[:1], large[:5]):
             print(finish(start(["-c", PROBE, *runs])), end="", flush=True)
 
         if flags.peer_python:
             print("Memory of a PyTorch DataLoader's worker")
-            large += [linked_run(source, RunFolder(next(folders)), 50 * 10**6) for _ in range(5)]
             for method, runs in itertools.product(("fork", "spawn"), ([source.root], large)):
                 print(
                     finish(start(["-c", WORKERS, method, *runs], python=flags.peer_python)),

@@ -35,6 +35,24 @@ sys.path.insert(0, sys.argv[1])
 from reading import RunFolder, linked_run
 linked_run(*(RunFolder(pathlib.Path(folder)) for folder in sys.argv[2:]), 10**7)
 """
+TREE = """
+import pathlib, sys
+sys.path.insert(0, sys.argv[1])
+from games import RunFolder, build_tree
+build_tree(RunFolder(pathlib.Path(sys.argv[2])), pathlib.Path(sys.argv[3]))
+"""
+GAMES_READER = """
+import sys, time, batch_rl
+folder, subset, *game = sys.argv[1:]
+games = batch_rl.open_games(folder).subset(subset)
+batches = (games[game[0]] if game else games).batches()
+list(zip(range(100), batches))
+began = time.perf_counter()
+for count, _ in enumerate(batches, 1):
+    if (seconds := time.perf_counter() - began) > 10:
+        break
+print(count / seconds)
+"""
 GAMES = ("Pong", "Breakout", "Riverraid")
 OPTIMISERS = {"RMSProp": "dqn.gin", "Adam": "dqn_adam.gin"}
 
@@ -93,6 +111,18 @@ def cases(root: Path, release: Path) -> dict[str, Case]:
         finish(start(["-c", LINKER, release / "benchmarks", data("Breakout"), large], source=release))
         return functools.partial(read, large)
 
+    @functools.cache
+    def tree() -> Path:
+        finish(start(["-c", TREE, release / "benchmarks", data("Pong"), root / "tree"], source=release))
+        return root / "tree"
+
+    def games_reader(*selection: str) -> Case:
+        def prepare() -> Measure:
+            arguments = ["-c", GAMES_READER, tree(), *selection]
+            return lambda source: float(finish(start(arguments, source=source)))
+
+        return "batches/s", prepare
+
     prioritised = bindings("Agent.replay_scheme='prioritized'")
     evaluation = bindings("Runner.num_iterations=1", "Runner.evaluation_steps=24000")
     streamed = bindings("Runner.device_replay_gb=0")
@@ -112,6 +142,9 @@ def cases(root: Path, release: Path) -> dict[str, Case]:
         **{f"Reading files, {game}": reader(game) for game in GAMES},
         "Reading files, each block for the first time": ("batches/s", first_reader),
         **{f"Reading decoded, {game}": reader(game, "decoded") for game in GAMES},
+        "Many games, all shards": games_reader("all"),
+        "Many games, a shard of each run": games_reader("shards:199"),
+        "Many games, one of them": games_reader("shards:199", "Pong"),
         "Starting up": ("dry runs/minute", lambda: start_up),
     }
 
