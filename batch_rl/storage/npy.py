@@ -71,7 +71,12 @@ def write_archive(file: BinaryIO, arrays: Mapping[str, Array], *, compress: bool
     method = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED
     with zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
-            archive.writestr(zipfile.ZipInfo(f"{name}.npy"), npy_bytes(array), method)
+            header, member = npy_header(array.shape, array.dtype), zipfile.ZipInfo(f"{name}.npy")
+            member.compress_type, member.file_size = method, len(header) + array.nbytes
+            with archive.open(member, "w") as stream:
+                stream.write(header)
+                # `npy_bytes` would copy the weights twice, which adds a tenth to a run's peak memory.
+                stream.write(array.ravel().view(np.uint8).data)
 
 
 def read_archive(path: Path, most_bytes: Mapping[str, int] | None = None) -> dict[str, Array]:

@@ -9,6 +9,7 @@ import pytest
 from helpers import digests, manifest, toy_episode, write_toy
 
 from batch_rl import DatasetWriter, UserError, custom_environment, open_dataset
+from batch_rl.storage.npy import write_archive
 
 
 def load(folder, name, index=0):
@@ -91,3 +92,20 @@ def test_a_newer_format_is_refused(tmp_path):
     (tmp_path / "manifest.json").write_text(json.dumps({**manifest(tmp_path), "format_version": 4}))
     with pytest.raises(UserError, match=r"version 4.*Upgrade"):
         open_dataset(tmp_path)
+
+
+@pytest.mark.parametrize("compress", [False, True])
+def test_numpy_reads_an_archive_whatever_the_arrays_layout_in_memory(tmp_path, compress):
+    grid = np.arange(6, dtype=np.float32).reshape(2, 3)
+    arrays = {
+        "transposed": grid.T,
+        "column": grid[:, 1],
+        "scalar": np.array(7, np.int32),
+        "empty": grid[:0],
+        "flags": grid > 2,
+    }
+    with open(tmp_path / "arrays.npz", "wb") as file:
+        write_archive(file, arrays, compress=compress)
+    with np.load(tmp_path / "arrays.npz") as found:
+        for name, array in arrays.items():
+            np.testing.assert_array_equal(found[name], array, strict=True)
