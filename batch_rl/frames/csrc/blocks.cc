@@ -16,6 +16,7 @@ namespace batch_rl {
 namespace {
 
 constexpr int64_t kBlockRows = 16;
+constexpr size_t kCacheLine = 64;
 constexpr int64_t kHeader = 10, kTrailer = 8;  // bytes of a member that has no name and no comment
 
 struct BlockFile {
@@ -63,9 +64,11 @@ class Reader {
   }
 
  private:
+  // The room begins on a cache line. Otherwise the CRC's wide loads would straddle two.
   static uint8_t* Room(std::vector<uint8_t>& buffer, size_t bytes) {
-    if (buffer.size() < bytes + kInflateSlack) buffer.resize(bytes + kInflateSlack);
-    return buffer.data();
+    const size_t size = kCacheLine + bytes + kInflateSlack;
+    if (buffer.size() < size) buffer.resize(size);
+    return buffer.data() + -uintptr_t(buffer.data()) % kCacheLine;
   }
 
   bool Load(const BlockFile& file, int64_t start, int64_t size, uint8_t* to) {

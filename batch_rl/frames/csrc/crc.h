@@ -53,6 +53,8 @@ constexpr size_t kLong = 128, kShort = 16;
 BATCH_RL_FOLD(FoldShort, kShort, "pclmul", __m128i, _mm_clmulepi64_si128, low, high)
 BATCH_RL_FOLD(FoldLong, kLong, "pclmul", __m128i, _mm_clmulepi64_si128, low, high)
 BATCH_RL_FOLD(FoldLongWide, kLong, "avx2,vpclmulqdq", __m256i, _mm256_clmulepi64_epi128, low, high, low, high)
+BATCH_RL_FOLD(FoldLongWidest, kLong, "avx512f,vpclmulqdq", __m512i, _mm512_clmulepi64_epi128, low, high, low,
+              high, low, high, low, high)
 
 // Folds long spans, and then short ones. What is left at the end goes byte by byte.
 inline uint32_t Crc32(const uint8_t* data, size_t size) {
@@ -61,7 +63,8 @@ inline uint32_t Crc32(const uint8_t* data, size_t size) {
   std::memcpy(folded, data, kLong);
   for (int i = 0; i < 4; ++i) folded[i] ^= 0xff;  // The CRC begins as all ones.
   const bool wide = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("vpclmulqdq");
-  (wide ? FoldLongWide : FoldLong)(folded, data + kLong, size / kLong - 1);
+  const bool widest = wide && __builtin_cpu_supports("avx512f");
+  (widest ? FoldLongWidest : wide ? FoldLongWide : FoldLong)(folded, data + kLong, size / kLong - 1);
   FoldShort(folded, folded + kShort, kLong / kShort - 1);
   FoldShort(folded, data + size - size % kLong, size % kLong / kShort);
   return ~CrcByBytes(CrcByBytes(0, folded, kShort), data + size - size % kShort, size % kShort);
