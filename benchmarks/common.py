@@ -134,13 +134,13 @@ def take_turns(sides: Mapping[str, Callable[[], float]]) -> dict[str, float]:
     """Measures rates at the same time, while each side's processes have the whole machine for half a second in turn.
 
     A shared machine's speed can drift by 20% in a minute, and this way all sides meet the same drift. A side that has
-    ended keeps its turns, so each gets the same share of the wall time, by which the rates are then divided.
+    ended keeps its turns, so each gets the same share of the wall time, which `compare` allows for.
     """
     started: dict[str, list[subprocess.Popen[str]]] = {name: [] for name in sides}
 
     def measure(name: str) -> float:
         _side.started = started[name]
-        return sides[name]() * len(sides)
+        return sides[name]()
 
     def send(names: Iterable[str], number: int) -> None:
         for process in (process for name in names for process in started[name] if process.returncode is None):
@@ -162,14 +162,20 @@ def take_turns(sides: Mapping[str, Callable[[], float]]) -> dict[str, float]:
 
 
 def compare(
-    title: str, unit: str, sides: Mapping[str, Callable[[], float]], repeats: int, *, in_turns: bool = False
+    title: str,
+    unit: str,
+    sides: Mapping[str, Callable[[], float]],
+    repeats: int,
+    *,
+    in_turns: bool = False,
+    by_wall_time: bool = True,
 ) -> None:
     """Times the sides one after another, or `in_turns`. Prints medians, and each side's ratio to the first."""
     rounds = [
         take_turns(sides) if in_turns else {name: measure() for name, measure in sides.items()}
         for _ in range(repeats)
     ]
-    base = next(iter(sides))
+    base, scale = next(iter(sides)), len(sides) if in_turns and by_wall_time else 1
     print(title)
     for name in sides:
         ratios = [entry[name] / entry[base] for entry in rounds]
@@ -177,6 +183,6 @@ def compare(
             f"{statistics.median(ratios):5.2f}x ({min(ratios):.2f}-{max(ratios):.2f})" if name != base else ""
         )
         print(
-            f"  {name:42}{statistics.median(entry[name] for entry in rounds):9,.1f} {unit}  {spread}",
+            f"  {name:42}{scale * statistics.median(entry[name] for entry in rounds):9,.1f} {unit}  {spread}",
             flush=True,
         )

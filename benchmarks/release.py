@@ -53,7 +53,18 @@ for count, _ in enumerate(batches, 1):
         break
 print(count / seconds)
 """
+MAIN_THREAD = """
+import sys, time, batch_rl
+folder, config, game, *bindings = (argument.split("=", 1)[-1] for argument in sys.argv[1:])
+seconds = []
+metrics = batch_rl.train(
+    folder, gin_files=config, gin_bindings=bindings, game=game, seed=0,
+    on_iteration=lambda _: seconds.append(time.thread_time()),
+)
+print(metrics[1]["train_steps"] / (seconds[1] - seconds[0]))
+"""
 GAMES = ("Pong", "Breakout", "Riverraid")
+BY_CPU_TIME = "steps per CPU second"
 OPTIMISERS = {"RMSProp": "dqn.gin", "Adam": "dqn_adam.gin"}
 
 Measure = Callable[[Path], float]  # A rate of the batch_rl that is in a folder.
@@ -90,6 +101,13 @@ def cases(root: Path, release: Path) -> dict[str, Case]:
 
     def online(*flags: str, metric: str = "train_steps_per_second") -> Case:
         return "steps/s", lambda: rate(metric, *flags)
+
+    def main_thread(*flags: str) -> Case:
+        def measure(source: Path) -> float:
+            arguments = ["-c", MAIN_THREAD, next(folders), *flags, *NEAR_FREE]
+            return float(finish(start(arguments, source=source)).split()[-1])
+
+        return BY_CPU_TIME, lambda: measure
 
     def offline(config: str, steps: int, *flags: str) -> Case:
         plan = bindings(
@@ -129,11 +147,14 @@ def cases(root: Path, release: Path) -> dict[str, Case]:
     return {
         **{
             f"Training, {game}, {name}": online(*learning_flags(game, 3000, config))
-            for game in GAMES
+            for game in (*GAMES, "Qbert")
             for name, config in OPTIMISERS.items()
         },
+        "Expert, Pong": online(*learning_flags("Pong", 16_000, "expert.gin")),
         "Prioritised, Breakout": online(*learning_flags("Breakout", 3000), *prioritised),
         "Evaluation, Pong": online(*learning_flags("Pong", 1), *evaluation, metric="eval_steps_per_second"),
+        "Main thread, one emulator": main_thread(*learning_flags("Pong", 15_000, "dqn.gin")),
+        "Main thread, 16 emulators": main_thread(*learning_flags("Pong", 24_000, "dqn_fast.gin")),
         "Host ceiling, one emulator": online(*learning_flags("Pong", 15_000, "dqn.gin"), *NEAR_FREE),
         "Host ceiling, 16 emulators": online(*learning_flags("Pong", 24_000, "dqn_fast.gin"), *NEAR_FREE),
         "Host ceiling, offline": offline("dqn.gin", 480_000, *NEAR_FREE),
@@ -165,7 +186,7 @@ def main() -> None:
             if re.search(flags.only, title, re.IGNORECASE):
                 measure = prepare()
                 sides = {name: functools.partial(measure, source) for name, source in sources.items()}
-                compare(title, unit, sides, flags.repeats, in_turns=True)
+                compare(title, unit, sides, flags.repeats, in_turns=True, by_wall_time=unit != BY_CPU_TIME)
         for game in GAMES:
             if re.search(flags.only, title := f"Reading on threads, {game}", re.IGNORECASE):
                 measure = functools.partial(read, random_play(Path(root), release, game), HERE.parent)

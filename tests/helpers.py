@@ -242,3 +242,31 @@ def flip_byte(path, at=None):
     data = bytearray(path.read_bytes())
     data[len(data) // 2 if at is None else at] ^= 0x55
     path.write_bytes(data)
+
+
+class Stage:
+    """Shows a window the episodes that a test plays by hand, on a board as a pool would."""
+
+    def __init__(self, window, episodes):
+        from batch_rl.envs.board import Board
+
+        self.window, self.playing = window, list(episodes)
+        self._board = Board(self.playing[0].spec, len(self.playing), logs=True)
+        window.follow(self._board, lives_end_returns=True)
+        if not window.tick:
+            window.begin(self.playing)
+
+    def end_tick(self, begun=(), lost_lives=()):
+        """Call it once each episode has taken a step, with those that follow the ones that have ended."""
+        board = self._board
+        board.tick += 1
+        slots, frames = board.slots[board.tick], board.frames[board.tick]
+        for e, episode in enumerate(self.playing):
+            ending = episode.ended + episode.truncated
+            slots["step"][e] = episode.actions[-1], episode.rewards[-1], ending
+            slots["lost_life"][e] = e in lost_lives
+        for episode in begun:
+            self.playing[episode.emulator] = episode
+        for e, episode in enumerate(self.playing):
+            frames[e] = episode.rows(episode.length + episode.spec.stack_size - 1, 1)[0]
+        self.window.end_tick(begun)

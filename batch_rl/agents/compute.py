@@ -18,6 +18,13 @@ from batch_rl.system.gpus import find_gpus, prefers_cpu, refuse_fallback
 ComputePath = Literal["auto", "sparse", "xla", "accelerator"]
 Precision = Literal["float32", "tensorfloat32", "bfloat16", "highest", "high", "default"]  # JAX's names.
 
+# XLA's CPU back end hands even tiny operations to other threads, and waking one takes longer than they do. These keep
+# them on the calling thread. Large products and convolutions still use all cores, and no result changes.
+_ONE_THREAD = {
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+}
+
 
 @dataclass(frozen=True)
 class Compute:
@@ -38,7 +45,9 @@ class Compute:
 
     def jit(self, function: Callable[..., Any], **options: Any) -> Any:
         """Calls `jax.jit` with this determinism setting. Unlike XLA_FLAGS, that works even after JAX has started."""
-        compiler_options = {"xla_gpu_deterministic_ops": self.deterministic}
+        compiler_options: dict[str, Any] = {"xla_gpu_deterministic_ops": self.deterministic}
+        if self.accelerator and jax.default_backend() == "cpu":  # The other cores are the emulators'.
+            compiler_options |= _ONE_THREAD
         return jax.jit(function, compiler_options=compiler_options, **options)
 
     @contextlib.contextmanager

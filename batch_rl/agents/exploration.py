@@ -32,14 +32,32 @@ def _epsilon_table(num_actions: int, epsilon: float) -> Array:
     return epsilon / num_actions + (1 - epsilon) * np.eye(num_actions)
 
 
-def draw_actions(probabilities: Array, uniform: Array) -> tuple[list[int], list[float]]:
-    """Samples an action from each row of `probabilities` (N, A), given `uniform` (N,) draws from [0, 1).
+def draw_actions(probabilities: Array, uniform: list[float]) -> tuple[list[int], list[float]]:
+    """Samples an action from each row of `probabilities` (N, A), given N `uniform` draws from [0, 1).
 
     Returns the actions and the probability of each. It uses lists, which are faster than numpy at this size.
     """
     actions, chances = [], []
-    for row, draw in zip(probabilities.tolist(), uniform.tolist(), strict=True):
+    for row, draw in zip(probabilities.tolist(), uniform, strict=True):
         cumulative = list(itertools.accumulate(row))
         actions.append(bisect.bisect_right(cumulative, draw * cumulative[-1]))
         chances.append(row[actions[-1]])
     return actions, chances
+
+
+def draw_epsilon_greedy(
+    preferences: Array, epsilon: float, uniform: list[float]
+) -> tuple[list[int], list[float]]:
+    """Returns `draw_actions(epsilon_greedy(preferences, epsilon), uniform)`, with less work."""
+    rows, actions, chances = _cumulative_rows(preferences.shape[1], epsilon), [], []
+    for best, draw in zip(preferences.argmax(axis=1).tolist(), uniform, strict=True):
+        row, cumulative = rows[best]
+        actions.append(action := bisect.bisect_right(cumulative, draw * cumulative[-1]))
+        chances.append(row[action])
+    return actions, chances
+
+
+@functools.lru_cache(maxsize=4)
+def _cumulative_rows(num_actions: int, epsilon: float) -> list[tuple[list[float], list[float]]]:
+    table = _epsilon_table(num_actions, epsilon)
+    return list(zip(table.tolist(), table.cumsum(axis=1).tolist(), strict=True))

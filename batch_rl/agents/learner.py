@@ -1,6 +1,6 @@
 """The learner that every agent uses. Online and offline training differ only in where its batches come from."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from batch_rl.agents.settings import Agent
 from batch_rl.agents.update import LearnerState, Lookup, Prepared, Update
 from batch_rl.errors import UserError
 from batch_rl.kernels.fused import IdleRows, catch_up, cost_of_doing_without, no_idle_rows
+from batch_rl.sampling.packed import pack, set_importance
 from batch_rl.sampling.plan import Transitions
 from batch_rl.system.arrays import Array
 from batch_rl.usercode.blame import blaming, defined_at, first_line
@@ -115,7 +116,7 @@ class Learner:
 
     def learn(
         self,
-        batches: Transitions,
+        batches: Transitions | Array,
         steps: Sequence[int],
         importance: Array | None = None,
         lookup: Lookup | None = None,
@@ -123,7 +124,7 @@ class Learner:
         """Makes one update per entry of `steps`, each on the next `batch_size` transitions.
 
         Args:
-            batches: `len(steps) * batch_size` transitions.
+            batches: `len(steps) * batch_size` transitions. On the accelerator path they may be packed already.
             steps: the step of the run at which each update falls due. These decide when the target is synced.
             importance: the weight of each transition's loss, or None for equal weights.
             lookup: if given, `batches.frames` holds ids, and this function turns them into frames.
@@ -131,20 +132,23 @@ class Learner:
         Returns:
             Each transition's loss, in consecutive pieces that are still on the device.
         """
-        accelerator = self._policy.compute.accelerator
-        # A call makes either all of these updates or one, so that few shapes have to be compiled.
-        count = len(steps) if accelerator and not any(map(self._syncs_target, steps[:-1])) else 1
+        if self._policy.compute.accelerator:
+            packed = pack(batches, has_ids=bool(lookup)) if isinstance(batches, Transitions) else batches
+            if importance is not None:
+                set_importance(packed, importance)
+            return self._learn_on_device(None if lookup else batches[0], packed, steps, lookup)
         losses = []
-        for first in range(0, len(steps), count):
-            rows = slice(first * self._agent.batch_size, (first + count) * self._agent.batch_size)
+        for step, rows in self._each_batch(steps):
             piece = Transitions(*(column[rows] for column in batches))
-            weights = None if importance is None else importance[rows]
-            if accelerator:
-                losses.append(self._learn_on_device(piece, steps[first : first + count], weights, lookup))
-            else:
-                piece = piece._replace(frames=lookup(piece.frames)) if lookup else piece
-                losses.append(self.apply(self.prepare(piece, weights), steps[first]))
+            piece = piece._replace(frames=lookup(piece.frames)) if lookup else piece
+            losses.append(
+                self.apply(self.prepare(piece, None if importance is None else importance[rows]), step)
+            )
         return losses
+
+    def _each_batch(self, steps: Sequence[int]) -> Iterator[tuple[int, slice]]:
+        size = self._agent.batch_size
+        return ((step, slice(number * size, (number + 1) * size)) for number, step in enumerate(steps))
 
     def prepare(self, batch: Transitions, importance: Array | None) -> Prepared:
         """Computes one batch's gradient. It changes nothing, so it can run on a thread while the agent acts."""
@@ -162,23 +166,34 @@ class Learner:
         self._unfetched[-1].block_until_ready()
 
     def _learn_on_device(
-        self, batches: Transitions, steps: Sequence[int], importance: Array | None, lookup: Lookup | None
-    ) -> jax.Array:
-        weights = np.ones_like(batches.reward) if importance is None else importance
-        columns = np.array([*batches[1:], weights], np.float32)
+        self, frames: Array | None, packed: Array, steps: Sequence[int], lookup: Lookup | None
+    ) -> list[jax.Array]:
+        # A call makes either all of these updates or one, so that few shapes have to be compiled.
+        if len(steps) > 1 and self._syncs_target(steps[0], steps[-2]):
+            return [
+                self._learn_on_device(
+                    None if frames is None else frames[rows], packed[:, rows], [step], lookup
+                )[0]
+                for step, rows in self._each_batch(steps)
+            ]
+        online, target, *rest = self._state
         # A compiled call takes numpy arrays several times faster than `device_put` does.
-        inputs = (batches.frames.astype(np.uint32) if lookup else batches.frames), columns, lookup
-        state, metrics, losses = self._several(self._state._replace(target=None), self._state.target, *inputs)
+        state, metrics, losses = self._several(
+            LearnerState(online, None, *rest), target, frames, packed, lookup
+        )
         self._advance(state, metrics, steps)
-        return losses
+        return [losses]
 
-    def _syncs_target(self, step: int) -> bool:
+    def _syncs_target(self, first: int, last: int) -> bool:
+        """Whether the target is synced after any of the updates that are due from step `first` to step `last`."""
         period = self._agent.target_update_period
-        return not self._agent.uses_rollouts and step // period > (step - self._agent.update_period) // period
+        return (
+            last // period > (first - self._agent.update_period) // period and not self._agent.uses_rollouts
+        )
 
     def _advance(self, state: LearnerState, metrics: jax.Array, steps: Sequence[int]) -> None:
-        target = _copy(state.online) if self._syncs_target(steps[-1]) else self._state.target
-        self._state = state._replace(target=target)
+        target = _copy(state.online) if self._syncs_target(steps[-1], steps[-1]) else self._state.target
+        self._state = LearnerState(state.online, target, *state[2:])
         self._unfetched.append(metrics)
         self._counted += len(steps)
         if len(self._unfetched) > _CALLS_PER_FETCH:
@@ -195,7 +210,9 @@ class Learner:
 
     def _fetch(self, calls: int) -> None:
         fetched, self._unfetched = self._unfetched[:calls], self._unfetched[calls:]
-        rows = np.array(jax.device_get(fetched), np.float64)
+        rows = np.array(
+            [np.asarray(metrics) for metrics in fetched], np.float64
+        )  # `device_get` is far slower.
         self._sums.append(rows.sum(axis=0))
         if not np.isfinite(self._sums[-1][0]):
             raise self._not_finite(rows[~np.isfinite(rows[:, 0])][0])

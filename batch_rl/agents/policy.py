@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from batch_rl.agents._model import Model
 from batch_rl.agents.compute import Compute
-from batch_rl.agents.exploration import epsilon_greedy
+from batch_rl.agents.exploration import draw_actions, draw_epsilon_greedy, epsilon_greedy
 from batch_rl.agents.settings import Agent
 from batch_rl.errors import UserError
 from batch_rl.kernels.torso import empty_memo, with_memo
@@ -21,6 +22,22 @@ Weights = Any  # A Flax dictionary of variables. None for an agent without a net
 _MOST_MEMO_STATES = 32  # A memo takes half a megabyte per state, and pays only while it stays in the cache.
 # Caches True and False on the device, to save a copy at every step.
 _on_device = functools.cache(jax.device_put)
+
+
+@dataclass
+class Stacks:
+    """The states of N emulators, as frames of which all but the newest may already be on the device.
+
+    `Policy.preferences` leaves the newest there too, so that the next tick need send only its own.
+    """
+
+    frames: list[Any]  # Oldest first, and each (N, *frame).
+    ages: (
+        Any  # (N,) int32: how many steps each episode has taken. Frames from before its first count as blank.
+    )
+
+    def __len__(self) -> int:
+        return len(self.frames[-1])
 
 
 @dataclass
@@ -51,6 +68,7 @@ class Policy:
         # Whether the exploration is the shipped epsilon-greedy. A user's may keep state or draw random numbers.
         self.explores_plainly = agent.exploration is epsilon_greedy
         self._preferences = compute.jit(self._trace_preferences, static_argnums=(2, 3))
+        self._from_stacks = compute.jit(self._trace_from_stacks, static_argnums=(3, 4))
         remembering = functools.partial(with_memo, self._trace_preferences)
         self._with_memo = compute.jit(remembering, static_argnums=(4, 5), donate_argnums=0)
 
@@ -68,37 +86,39 @@ class Policy:
         with self.compute.tracing(threads):
             return self.model.apply(weights, self.model.states(frames), key, training).preferences
 
-    def probabilities(
-        self,
-        weights: Weights,
-        frames: Array,
-        epsilon: float,
-        threads: int | None = None,
-        memo: Memo | None = None,
-        seed: int = 0,
-        training: bool = False,
-    ) -> Array:
-        """Returns each action's probability, (N, A), in the states `frames`, (N, stack_size, *frame).
+    def _trace_from_stacks(
+        self, weights: Weights, frames: list[jax.Array], ages: jax.Array, *settings: Any
+    ) -> tuple[jax.Array, jax.Array]:
+        """Returns the preferences, and the newest frames, which thereby stay on the device."""
+        ages = ages.reshape(-1, *[1] * len(self.spec.observation_shape))
+        shown = [
+            jnp.where(ages >= back, frame, jnp.zeros_like(frame)) for back, frame in enumerate(frames[::-1])
+        ]
+        return self._trace_preferences(weights, jnp.stack(shown[::-1], axis=1), *settings), frames[-1]
 
-        If the weights stay the same for several steps, pass the same `memo` at each of them. `seed` has up to 64
-        bits, and seeds the network's random streams. `training` is True while an online run plays for its learner.
-        """
-        if weights is None or (epsilon == 1 and self.explores_plainly):
-            return np.full((len(frames), self.spec.num_actions), 1 / self.spec.num_actions)
-        return self.explore(self.preferences(weights, frames, threads, memo, seed, training), epsilon)
+    def needs_network(self, weights: Weights, epsilon: float) -> bool:
+        """Whether the probabilities depend on the network. If not, they are all equal."""
+        return weights is not None and (epsilon < 1 or not self.explores_plainly)
 
     def preferences(
         self,
         weights: Weights,
-        frames: Array,
+        frames: Array | Stacks,
         threads: int | None = None,
         memo: Memo | None = None,
         seed: int = 0,
         training: bool = False,
     ) -> Array:
-        """Runs the network, and returns the (N, A) numbers that the greedy action maximises."""
+        """Runs the network on states (N, stack_size, *frame). Returns their preferences, (N, A).
+
+        If the weights stay the same for several steps, pass the same `memo` at each of them. `seed` has up to 64
+        bits, and seeds the network's random streams. `training` is True while an online run plays for its learner.
+        """
         key = np.array(divmod(seed, 2**32), np.uint32) if self.is_random else None
         settings = threads, training, key
+        if isinstance(frames, Stacks):
+            preferences, frames.frames[-1] = self._from_stacks(weights, frames.frames, frames.ages, *settings)
+            return np.asarray(preferences)
         if memo and memo.states != len(frames):
             memo.weights, memo.states, memo.data = None, len(frames), None
             if self.compute.path == "sparse" and len(frames) <= _MOST_MEMO_STATES:
@@ -109,13 +129,15 @@ class Policy:
             return np.asarray(preferences)
         return np.asarray(self._preferences(weights, frames, *settings))
 
-    def explore(self, preferences: Array, epsilon: float) -> Array:
-        """Applies the agent's exploration to `preferences` (N, A). Returns each action's probability, (N, A)."""
+    def choose(
+        self, preferences: Array, epsilon: float, uniform: list[float]
+    ) -> tuple[list[int], list[float]]:
+        """Applies the agent's exploration to `preferences` (N, A), and draws from that, as `draw_actions` does."""
         if self.explores_plainly:
-            return epsilon_greedy(preferences, epsilon)
+            return draw_epsilon_greedy(preferences, epsilon, uniform)
         with blaming("Agent.exploration"):
             returned = self._explore(preferences, epsilon)
         rows, shape = np.asarray(returned, np.float64), preferences.shape
         if rows.shape != shape or not (rows.min() >= 0 and np.abs(rows.sum(axis=1) - 1).max() < 1e-4):
             raise UserError(f"Agent.exploration must return probabilities {shape} whose rows sum to 1.")
-        return rows
+        return draw_actions(rows, uniform)

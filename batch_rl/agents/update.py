@@ -21,6 +21,7 @@ from batch_rl.agents.policy import Policy, Weights
 from batch_rl.agents.settings import Agent
 from batch_rl.errors import UserError
 from batch_rl.kernels import fused, torso
+from batch_rl.sampling.packed import unpack
 from batch_rl.sampling.plan import Transitions
 from batch_rl.usercode.blame import blaming, defined_at, first_line, own_line
 
@@ -59,11 +60,17 @@ class Update:
         self.why_unfused: str | None = None
 
     def prepare(
-        self, state: LearnerState, batch: Transitions, importance: Any, threads: int | None
+        self,
+        state: LearnerState,
+        batch: Transitions,
+        importance: Any,
+        threads: int | None,
+        lookup: Lookup | None = None,
     ) -> Prepared:
         """Computes one batch's gradient, losses and metrics. Does not use `state.optimizer`.
 
-        `importance` is (B,) and weighs each example's loss, or is None for equal weights.
+        `importance` is (B,) and weighs each example's loss, or is None for equal weights. With a `lookup`, the batch
+        holds only the ids of its frames.
         """
 
         def mean_loss(weights: Weights) -> tuple[jax.Array, Any]:
@@ -75,12 +82,14 @@ class Update:
             return jnp.mean(losses if importance is None else losses * importance), (losses, means)
 
         with self._policy.compute.tracing(threads), self._agent.part_bindings.applied():
-            inputs_at = self._loss_inputs(state, batch)
+            inputs_at = self._loss_inputs(state, batch, lookup or jnp.asarray)
             (loss, (losses, means)), gradient = self._differentiate(mean_loss, state.online)
         self.metric_names = ["loss", *("own_loss" if name == "loss" else name for name in means)]
         return Prepared(gradient, jnp.stack([loss, *means.values()]), losses)
 
-    def _loss_inputs(self, state: LearnerState, batch: Transitions) -> Callable[[Weights], LossInputs]:
+    def _loss_inputs(
+        self, state: LearnerState, batch: Transitions, lookup: Lookup
+    ) -> Callable[[Weights], LossInputs]:
         """Returns what the loss receives, as a function of the weights that are differentiated.
 
         It traces every forward pass that a loss might read. XLA drops the passes whose results are not used.
@@ -90,11 +99,14 @@ class Update:
         key = jax.random.fold_in(state.key, state.updates)
         our_keys = jax.random.split(jax.random.fold_in(key, _OUR_KEYS), 5)
         state_key, next_key, calls_key, *augment_keys = our_keys
-        states = _augmented(agent.augment, model.states(batch.frames[:, :stack]), augment_keys[0])
+        # Each state looks its own frames up, so that XLA can do so within the first operation that reads them.
+        states = _augmented(agent.augment, model.states(lookup(batch.frames[:, :stack])), augment_keys[0])
         target_output = model.apply(target, states, state_key, True)
         next_states, at_next = None, None
         if not agent.uses_rollouts:  # A rollout's batches already hold their returns, so need no next state.
-            next_states = _augmented(agent.augment, model.states(batch.frames[:, -stack:]), augment_keys[1])
+            next_states = _augmented(
+                agent.augment, model.states(lookup(batch.frames[:, -stack:])), augment_keys[1]
+            )
             at_next = [model.apply(each, next_states, next_key, True) for each in (target, state.online)]
         stops = batch.terminal if agent.bootstrap_on_timeout else batch.terminal | batch.truncated
 
@@ -168,29 +180,27 @@ class Update:
         self,
         state: LearnerState,
         target: Weights,
-        frames: jax.Array,
-        columns: jax.Array,
+        frames: Any,
+        packed: jax.Array,
         lookup: Lookup | None = None,
     ) -> tuple[LearnerState, jax.Array, jax.Array]:
         """Makes one update per batch in a single call. Returns the state, the summed metrics and all the losses.
 
-        For T transitions, `columns` is (6, T) float32: a row for each field of `Transitions` after `frames`,
-        and then the importance weights. With a `lookup`, `frames` holds only ids.
+        `packed` holds the transitions. With a `lookup` it also holds their frames' ids, and `frames` is None.
         """
 
-        def step(state: LearnerState, inputs: tuple[jax.Array, jax.Array]) -> tuple[LearnerState, Any]:
-            frames, (action, reward, discount, terminal, truncated, importance) = inputs
-            frames = lookup(frames) if lookup else frames
-            fields: Any = (frames, action.astype(jnp.int32), reward, discount, terminal > 0, truncated > 0)
-            prepared = self.prepare(state._replace(target=target), Transitions(*fields), importance, None)
+        def step(state: LearnerState, inputs: tuple[Any, jax.Array]) -> tuple[LearnerState, Any]:
+            batch, importance = unpack(inputs[1])
+            batch = batch if lookup else batch._replace(frames=inputs[0])
+            prepared = self.prepare(state._replace(target=target), batch, importance, None, lookup)
             state, metrics, _ = self.apply(state, prepared)
             return state, (metrics, prepared.losses)
 
-        size = self._agent.batch_size
-        frames = frames.reshape(-1, size, *frames.shape[1:])
-        columns = columns.reshape(len(columns), -1, size).swapaxes(0, 1)
-        unroll = 0 if len(frames) <= _MOST_UNROLLED else 1  # 0 means that there is no loop at all.
-        state, (metrics, losses) = jax.lax.scan(step, state, (frames, columns), unroll=unroll)
+        count = packed.shape[1] // self._agent.batch_size
+        frames = None if lookup else frames.reshape(count, -1, *frames.shape[1:])
+        batches = frames, packed.reshape(len(packed), count, -1).swapaxes(0, 1)
+        unroll = 0 if count <= _MOST_UNROLLED else 1  # 0 means that there is no loop at all.
+        state, (metrics, losses) = jax.lax.scan(step, state, batches, unroll=unroll)
         return state, metrics.sum(axis=0), losses.ravel()
 
 

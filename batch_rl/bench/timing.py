@@ -88,10 +88,9 @@ def _rate(work: Callable[[], object], seconds: float) -> float:
 
 
 def _replay_of(agent: Agent, episodes: Sequence[EpisodeLog]) -> BatchSource:
+    firsts = [0, *itertools.accumulate(episode.length for episode in episodes)]
     replay = UniformReplay(dataclasses.replace(agent, replay_capacity=10**9, offline_share=0.0), 1)
-    for episode in episodes:
-        replay.begin([episode])
-        replay.tick += episode.length
+    replay.fill([zip(episodes, firsts, strict=False)], firsts[-1])
     return replay
 
 
@@ -109,7 +108,7 @@ def _network_rates(
         learner.wait()
 
     def act() -> None:
-        policy.probabilities(learner.weights, states, 0.0)
+        policy.preferences(learner.weights, states)
 
     batches = itertools.cycle([sample() for _ in range(16)])
     stacks = sample().frames[:, : policy.spec.stack_size]

@@ -1,25 +1,34 @@
 """An emulator process. It takes a step whenever the pool sends it a message, and then answers.
 
-Actions and frames pass through shared memory. A message holds only the start states of episodes, by emulator,
-and so is nearly always empty. A worker ends when its pipe closes, so it cannot outlive the pool, however
-the pool's process ends.
+It writes its steps and frames on the board, which is shared memory, and compresses the frames between ticks.
+A worker writes no file, so its death loses nothing that was committed. It ends when its pipe closes, so it
+cannot outlive the pool, however the pool's process ends.
 """
 
 import contextlib
 import json
-import mmap
 import os
+import pickle
+import select
 import signal
 import sys
-from multiprocessing.connection import Connection
+import time
 
-import numpy as np
-
-from batch_rl.envs.pool import Group, send_message, slot_dtype
+from batch_rl.envs._group import Group
+from batch_rl.envs.board import Board, Commands
 from batch_rl.errors import UserError
 from batch_rl.storage.manifest import parse_spec
 from batch_rl.system.signals import STOP_SIGNALS
 from batch_rl.usercode.modules import use_frozen_code
+
+_POLL_SECONDS = 0.001
+
+
+def _poll(poller: "select.poll") -> None:
+    """Waits a little for the next message without sleeping, since waking a process delays both it and the sender."""
+    until = time.perf_counter() + _POLL_SECONDS
+    while not poller.poll(0) and time.perf_counter() < until:
+        os.sched_yield()
 
 
 def main() -> None:
@@ -32,17 +41,25 @@ def main() -> None:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     use_frozen_code()
     job = json.loads(sys.argv[1])
-    spec = parse_spec(job["spec"])
-    slots = np.frombuffer(mmap.mmap(job["memory"], 0), slot_dtype(spec))
-    commands, results = Connection(job["commands"]), Connection(job["results"])
-    with commands, results, contextlib.suppress(EOFError, ConnectionError):
+    board = Board(parse_spec(job["spec"]), job["size"], job["logs"], job["memory"])
+    with (
+        contextlib.suppress(EOFError, pickle.UnpicklingError, ConnectionError),
+        open(job["commands"], "rb") as commands,
+        open(job["results"], "wb") as results,
+    ):
         try:
-            group = Group(spec, slots, job["emulators"])
+            group = Group(board, job["emulators"])
         except UserError as error:
-            send_message(results, error)
+            pickle.dump(error, results)
             return
+        poller = select.poll()
+        poller.register(commands, select.POLLIN)
         while True:
-            send_message(results, group.step(commands.recv()))
+            results.write(pickle.dumps(tuple(group.step(Commands(*pickle.load(commands))))))
+            results.flush()
+            group.compress_blocks()
+            if job["polls"]:
+                _poll(poller)
 
 
 if __name__ == "__main__":

@@ -45,18 +45,18 @@ class Emulator:
         check_playable(spec)
         self.game = AtariEmulator(spec) if spec.kind == "atari" else GymEmulator(spec)
         self._limit = spec.max_episode_steps
-        self._steps = 0
+        self.steps = 0  # In this episode.
 
     def reset(self, seed: int, start: bytes | None = None) -> tuple[Array, bytes]:
         """Begins a new episode, or replays the one that began at `start`. Returns its first frame and start state."""
-        self._steps = 0
+        self.steps = 0
         return self.game.reset(seed, start)
 
     def step(self, action: int, stuck: int) -> tuple[Array, float, bool, bool]:
         """Returns the frame, the raw reward, whether the episode ended, and whether a limit ended it."""
         frame, reward, over, cut_off = self.game.step(action, stuck)
-        self._steps += 1
-        truncated = not over and (cut_off or self._steps == self._limit)
+        self.steps += 1
+        truncated = not over and (cut_off or self.steps == self._limit)
         return frame, reward, over or truncated, truncated
 
     def lives(self) -> int:

@@ -3,25 +3,20 @@
 import contextlib
 import dataclasses
 import json
-import mmap
 import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Sequence
-from multiprocessing.connection import Connection, Pipe
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from batch_rl.envs.emulator import Emulator
+from batch_rl.envs._group import Group
+from batch_rl.envs.board import RESET, Board, Commands, Report
 from batch_rl.errors import Crash, UserError
 from batch_rl.storage.manifest import EnvironmentSpec
-from batch_rl.system.arrays import Array
 from batch_rl.system.machine import nameless_file, usable_cores
-
-IDLE, RESET = -1, -2  # Commands that take an action's place in a slot: do nothing, or begin an episode.
 
 
 def count_workers(requested: int | None, spec: EnvironmentSpec, num_envs: int, accelerator: bool) -> int:
@@ -43,67 +38,55 @@ def count_workers(requested: int | None, spec: EnvironmentSpec, num_envs: int, a
 class Pool:
     """Steps `size` emulators together, in `workers` other processes or, if that is 0, in this one.
 
-    Call `send`, do other work, and then call `receive`. The results are in `frames`, `rewards` and the other public
-    arrays, which have an entry per emulator and are valid until the next `send`.
+    Call `send`, do other work, and then call `receive`. The results are on the `board`. A pool that `logs` also
+    compresses its episodes' frames.
     """
 
-    def __init__(self, spec: EnvironmentSpec, size: int, workers: int = 0):
+    def __init__(self, spec: EnvironmentSpec, size: int, workers: int = 0, *, logs: bool = False):
         self.spec = spec
         self.size = size
         self._workers: list[_Worker] = []
         self._group: Group | None = None
-        self._starts: dict[int, bytes] = {}
-        dtype = slot_dtype(spec)
+        self._commands: Commands
         if workers:
             count = min(workers, size)
             with open(nameless_file(), "r+b") as file:
-                file.truncate(size * dtype.itemsize)
-                slots = np.frombuffer(mmap.mmap(file.fileno(), 0), dtype)
+                self.board = Board(spec, size, logs, file.fileno())
+                polls = count < usable_cores()
                 for k in range(count):
-                    self._workers.append(_Worker(spec, file.fileno(), range(k, size, count)))
+                    self._workers.append(_Worker(self.board, file.fileno(), range(k, size, count), polls))
         else:
-            slots = np.zeros(size, dtype)
-            self._group = Group(spec, slots, range(size))
-        self._actions, self._stuck, self._seeds = slots["action"], slots["stuck"], slots["seed"]
-        self.frames: Array = slots["frame"]  # After the step: the final frame, if the episode ended.
-        self.rewards: Array = slots["reward"]
-        self.truncated: Array = slots["truncated"]
-        self.lost_life: Array = slots["lost_life"]
-        self.lives: Array = slots["lives"]
-        self.is_first: Array = slots["is_first"]  # The episode has yet to take a step.
-        # These two are of the episode's first frame.
-        self.first_frames: Array = slots["first_frame"]
-        self.first_lives: Array = slots["first_lives"]
+            self.board = Board(spec, size, logs)
+            self._group = Group(self.board, range(size))
 
     def noops(self, emulator: int) -> int:
         """Returns the number of no-ops at the start of the episode that this emulator has just begun."""
-        return int(self._seeds[emulator]) % (self.spec.noop_max + 1)
+        return self._commands.seeds[emulator] % (self.spec.noop_max + 1)
 
     def reset(self, seeds: ArrayLike, starts: dict[int, bytes] | None = None) -> dict[int, bytes]:
         """Begins an episode on every emulator, from `starts` where given. Returns the start states."""
-        self.send(RESET, 0, seeds, starts)
-        return self.receive()
+        size, numbers = self.size, np.asarray(seeds, np.int64).tolist()
+        self.send(Commands([RESET] * size, [0.0] * size, [0] * size, numbers, starts or {}))
+        return self.receive().starts
 
-    def send(
-        self, actions: ArrayLike, stuck: ArrayLike, seeds: ArrayLike, starts: dict[int, bytes] | None = None
-    ) -> None:
-        """Starts a step, given each emulator's action, number of sticky frames and seed.
+    def send(self, commands: Commands) -> None:
+        """Starts a step."""
+        self._commands = commands
+        if self._workers:
+            message = pickle.dumps(commands[:])  # As a plain tuple, which is quicker.
+            for worker in self._workers:
+                worker.send(message)
 
-        An emulator uses its seed only if it begins a new episode, which it does as soon as one ends.
-        """
-        self._actions[:], self._stuck[:], self._seeds[:] = actions, stuck, seeds
-        self._starts = starts or {}
-        for worker in self._workers:
-            worker.send(self._starts)
-
-    def receive(self) -> dict[int, bytes]:
-        """Finishes the step. Returns the start state of each episode that has begun, by emulator."""
+    def receive(self) -> Report:
+        """Finishes the step."""
         if self._group:
-            return self._group.step(self._starts)
-        begun = {}
+            self._group.compress_blocks()
+            return self._group.step(self._commands)
+        report = Report({}, [], {})
         for worker in self._workers:
-            begun.update(worker.receive())
-        return begun
+            worker.add_to(report)
+        self.board.tick += 1
+        return report
 
     def close(self) -> None:
         while self._workers:
@@ -116,103 +99,59 @@ class Pool:
         self.close()
 
 
-def slot_dtype(spec: EnvironmentSpec) -> np.dtype[Any]:
-    """Returns the type of a slot, the record through which one emulator gets its command and gives its results."""
-    frame = (spec.observation_dtype, spec.observation_shape)
-    commands = [("action", "i8"), ("stuck", "i8"), ("seed", "i8")]
-    results = [
-        ("reward", "f8"),
-        ("truncated", "?"),
-        ("lost_life", "?"),
-        ("lives", "i8"),
-        ("is_first", "?"),
-        ("first_lives", "i8"),
-        ("frame", *frame),
-        ("first_frame", *frame),
-    ]
-    return np.dtype([*commands, *results], align=True)
-
-
-class Group:
-    """Emulators that one process steps in turn, through slots that may be shared memory."""
-
-    def __init__(self, spec: EnvironmentSpec, slots: Array, numbers: Sequence[int]):
-        self._emulators = {number: Emulator(spec) for number in numbers}
-        self._slots = {name: slots[name] for name in slots.dtype.names or ()}
-
-    def step(self, starts: dict[int, bytes]) -> dict[int, bytes]:
-        """Carries out each slot's command, and resets an emulator as soon as its episode ends.
-
-        `starts` holds the states that RESET commands restore. Returns each new episode's start state, by emulator.
-        """
-        slots = self._slots
-        begun = {}
-        for i, emulator in self._emulators.items():
-            action = slots["action"].item(i)
-            if action == IDLE:
-                continue
-            begins = action == RESET
-            if not begins:
-                lives = emulator.lives()
-                result = emulator.step(action, slots["stuck"].item(i))
-                slots["lives"][i] = left = emulator.lives()
-                slots["lost_life"][i] = left < lives
-                slots["frame"][i], slots["reward"][i], begins, slots["truncated"][i] = result
-            slots["is_first"][i] = begins
-            if begins:
-                slots["first_frame"][i], begun[i] = emulator.reset(slots["seed"].item(i), starts.get(i))
-                slots["first_lives"][i] = emulator.lives()
-        return begun
-
-
-def send_message(pipe: Connection, message: object) -> None:
-    """Sends a message. `pipe.send` would take ten times as long, since it builds a new pickler for each one."""
-    pipe.send_bytes(pickle.dumps(message))
-
-
 class _Worker:
     """The pool's end of a process that runs `_worker.py`."""
 
-    def __init__(self, spec: EnvironmentSpec, memory: int, emulators: range):
-        # A two-way Pipe is a socket, which makes evaluation measurably slower than these two do.
-        commands, self._commands = Pipe(duplex=False)
-        self._results, results = Pipe(duplex=False)
+    def __init__(self, board: Board, memory: int, emulators: range, polls: bool):
+        # Not the worker's standard streams, since an environment may print.
+        (commands, to_worker), (from_worker, results) = os.pipe(), os.pipe()
+        self._commands, self._results = os.fdopen(to_worker, "wb"), os.fdopen(from_worker, "rb")
         job = {
-            "spec": dataclasses.asdict(spec),
+            "spec": dataclasses.asdict(board.spec),
+            "size": board.size,
+            "logs": board.logs,
             "emulators": list(emulators),
+            "polls": polls,
             "memory": memory,
-            "commands": commands.fileno(),
-            "results": results.fileno(),
+            "commands": commands,
+            "results": results,
         }
         # A new interpreter: forking is unsafe once JAX is loaded, and `multiprocessing.Process` would import
         # the user's main script again. -P keeps a batch_rl in the working directory from taking our place.
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "batch_rl.envs._worker", json.dumps(job)],
             stdin=subprocess.DEVNULL,
-            pass_fds=(memory, commands.fileno(), results.fileno()),
+            pass_fds=(memory, commands, results),
             env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
         )
-        commands.close()
-        results.close()
+        os.close(commands)
+        os.close(results)
 
-    def send(self, starts: dict[int, bytes]) -> None:
-        with contextlib.suppress(ConnectionError):  # `receive` then says why the worker ended.
-            send_message(self._commands, starts)
-
-    def receive(self) -> dict[int, bytes]:
+    def send(self, message: bytes) -> None:
         try:
-            answer = self._results.recv()
-        except (EOFError, ConnectionError):
+            self._commands.write(message)
+            self._commands.flush()
+        except ConnectionError:
+            return  # `add_to` then says why the worker ended.
+
+    def add_to(self, report: Report) -> None:
+        """Waits for the worker's part of a tick's report."""
+        try:
+            answer = pickle.load(self._results)
+        except (EOFError, pickle.UnpicklingError):
             raise Crash(
                 f"An emulator worker (process {self.process.pid}) died with status {self.process.wait()}. "
                 "If the system killed it, free some memory. Run the same command again to continue."
             ) from None
         if isinstance(answer, UserError):
             raise answer
-        return answer
+        report.starts.update(answer[0])
+        report.blocks.extend(answer[1])
+        report.finals.update(answer[2])
 
     def close(self) -> None:
-        self._commands.close()
-        self._results.close()
         self.process.kill()
         self.process.wait()
+        self._results.close()
+        with contextlib.suppress(ConnectionError):
+            self._commands.close()

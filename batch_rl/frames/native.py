@@ -20,6 +20,7 @@ _FUNCTIONS = {
     "shrink_screens": 1,
     "read_windows": 3,
     "read_steps": 5,
+    "plan_packed": 4,
     "stack_windows": 7,
     "cut_tiles": 5,
     "join_tiles": 5,

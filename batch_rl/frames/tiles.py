@@ -7,6 +7,7 @@ numbers of its 49 tiles. Tiles exist only in memory, and are never written to a 
 import ctypes
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -90,6 +91,10 @@ class Cut(NamedTuple):
     numbers: Array
     new_tiles: Array  # (M, tile_bytes) uint8: the tiles of these frames that were not yet in the table.
 
+    @classmethod
+    def join(cls, cuts: Sequence["Cut"]) -> "Cut":
+        return cuts[0] if len(cuts) == 1 else cls(*map(np.concatenate, zip(*cuts, strict=True)))
+
 
 class Cutter:
     """Cuts a stream of frames into tiles, and gives equal tiles the same number.
@@ -112,7 +117,7 @@ class Cutter:
         """Cuts one or more frames, given as a contiguous array."""
         frames = frames.view(np.uint8).reshape(-1, self._tiling.height, self._tiling.width)
         cuts = [self._cut(frames[i : i + self.most_frames]) for i in range(0, len(frames), self.most_frames)]
-        return Cut(*map(np.concatenate, zip(*cuts, strict=True)))
+        return Cut.join(cuts)
 
     def _cut(self, frames: Array) -> Cut:
         if self.kept - self.oldest >= TABLE_TILES:

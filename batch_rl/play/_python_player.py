@@ -50,10 +50,10 @@ class PythonPlayer:
                 actions[emulator] = self._fire
                 probabilities[emulator] = 1.0 if self.gives_probabilities else np.nan
             # A sticky action can hold for a whole step, and then the game never sees FIRE.
-            self._swallowed = fires & (numbers.stuck >= self._frame_skip)
+            self._swallowed = fires & (np.array(numbers.stuck) >= self._frame_skip)
         return actions, probabilities
 
-    def _ask(self, stacks: Array, uniform: Array) -> Choice:
+    def _ask(self, stacks: Array, uniform: list[float]) -> Choice:
         """Gives the policy a copy of `stacks`, (N, stack_size, *frame), which it may keep or change."""
         size = len(stacks)
         states = stacks.copy() if self._channels_first else np.stack(list(stacks.swapaxes(0, 1)), axis=-1)

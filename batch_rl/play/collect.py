@@ -208,7 +208,7 @@ class _Collector:
         randomness = random_numbers(manifest.environment, manifest.num_envs, rng)
         with self._emulators(seeds) as (driver, recorder), ProgressBar():
             while not self._has_all(steps):
-                before = self._appender.manifest.num_steps + sum(e.length for e in recorder.playing.values())
+                before = self._appender.manifest.num_steps + recorder.playing_steps
                 quota = Quota(manifest.num_envs, min(shard_steps, steps - before))
                 try:
                     for more in driver.play(randomness, quota.must_rest):
@@ -226,7 +226,7 @@ class _Collector:
         workers = count_workers(None, spec, size, accelerator=False)
         if self._unfinished and can_restore(spec, self._unfinished[0].ale_py):
             record, saved = self._unfinished
-            with Pool(spec, size, workers) as pool:
+            with Pool(spec, size, workers, logs=True) as pool:
                 driver = Driver(pool, self._player, recorder := Recorder(spec))
                 try:
                     recorder.restore(driver, saved.arrays, StopFlag())
@@ -238,7 +238,7 @@ class _Collector:
                     return
         if self._unfinished:
             say("Note: The last call's unfinished episodes could not be played again, so new ones begin.")
-        with Pool(spec, size, workers) as pool:
+        with Pool(spec, size, workers, logs=True) as pool:
             driver = Driver(pool, self._player, recorder := Recorder(spec))
             driver.reset(seeds)
             yield driver, recorder

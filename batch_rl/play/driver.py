@@ -10,7 +10,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from batch_rl.envs.pool import IDLE, Pool
+from batch_rl.envs.board import IDLE, Board, Commands, Report
+from batch_rl.envs.pool import Pool
 from batch_rl.play.randomness import RandomNumbers
 from batch_rl.system.arrays import Array, aligned_empty
 
@@ -18,40 +19,61 @@ from batch_rl.system.arrays import Array, aligned_empty
 class Observation:
     """What a player sees before a step. Each array has an entry per emulator, and is valid until that step."""
 
-    def __init__(self, pool: Pool):
-        self._pool, spec = pool, pool.spec
-        shape = (pool.size, spec.stack_size, *spec.observation_shape)
-        # A state is a stack of the newest frames, oldest first. Those before an episode's first are blank.
-        self.states, self._spare = (aligned_empty(shape, spec.observation_dtype) for _ in range(2))
-        self.resting: set[int] = set()  # These emulators' states mean nothing, and their actions are ignored.
+    def __init__(self, board: Board):
+        self._board, spec = board, board.spec
+        self._states = aligned_empty(
+            (board.size, spec.stack_size, *spec.observation_shape), spec.observation_dtype
+        )
+        self.youngest = 0  # No episode has taken fewer steps.
+        self.resting: set[int] = set()  # These emulators' actions are ignored.
+
+    @property
+    def tick(self) -> int:
+        """How many ticks the emulators have finished."""
+        return self._board.tick
+
+    @property
+    def frames(self) -> Array:
+        """The newest frame of each state. It stays valid for as long as it is part of one."""
+        return self._board.frames[self._board.tick]
+
+    @property
+    def ages(self) -> Array:
+        """How many steps the episode has taken."""
+        return self._board.slots[self._board.tick]["age"]
+
+    @property
+    def states(self) -> Array:
+        """Stacks of the newest frames, oldest first. Those before an episode's first are blank."""
+        states, board = self._states, self._board
+        stack = board.spec.stack_size
+        if board.size == 1 and min(self.youngest, board.tick % board.frames.length) >= stack - 1:
+            return board.frames.last(stack, board.tick).reshape(states.shape)  # They lie in a row already.
+        for back in range(stack):
+            states[:, -1 - back] = board.frames[board.tick - back]
+            if back > self.youngest:
+                states[self.ages < back, -1 - back] = 0
+        return states
 
     @property
     def is_first(self) -> Array:
         """Whether the episode has yet to take its first step."""
-        return self._pool.is_first.copy()
+        return self.ages == 0
 
     @property
     def rewards(self) -> Array:
         """The unclipped reward of the step that led to this state, which is 0 in an episode's first."""
-        return np.where(self._pool.is_first, 0.0, self._pool.rewards)
+        return np.where(self.is_first, 0.0, self._board.slots[self.tick]["raw_reward"])
 
     @property
     def lives(self) -> Array:
         """The lives that are left, which are 0 in a game that has none."""
-        return np.where(self._pool.is_first, self._pool.first_lives, self._pool.lives)
+        return self._board.slots[self.tick]["next_lives"]
 
     @property
     def lost_life(self) -> Array:
         """Whether the emulator's last step cost a life, even if that step also ended its episode."""
-        return self._pool.lost_life
-
-    def push_frames(self) -> None:
-        self._spare[:, :-1], self._spare[:, -1] = self.states[:, 1:], self._pool.frames
-        self.states, self._spare = self._spare, self.states
-
-    def show_first_frame(self, emulator: int) -> None:
-        self.states[emulator, :-1] = 0
-        self.states[emulator, -1] = self._pool.first_frames[emulator]
+        return self._board.slots[self.tick]["lost_life"]
 
 
 Choice = tuple[list[int], list[float]]  # Each emulator's action, and the probability that it had.
@@ -64,27 +86,16 @@ class Start(NamedTuple):
     emulator: int
     state: bytes  # The emulator's state before the reset, or the reset's seed.
     noops: int
-    frame: Array
     lives: int
 
 
-class Tick(NamedTuple):
-    """One step of every emulator."""
-
-    actions: list[int]  # IDLE for an emulator that rested. Its other entries mean nothing.
-    probabilities: list[float]
-    stuck: list[int]
-    rewards: list[float]
-    lives: list[int]
-    frames: Array  # After the step: the final frame, if the episode ended.
-    ended: dict[int, bool]  # For each emulator whose episode ended: whether the time limit ended it.
-
-
 class Listener(Protocol):
-    """Whatever keeps a record of the play. The frames that it is given are valid only during the call."""
+    """Whatever keeps a record of the play. It finds the newest steps and frames on the `board`."""
 
-    def begin(self, start: Start) -> None: ...
-    def add(self, tick: Tick) -> None: ...
+    def begin(self, board: Board, start: Start) -> None: ...
+
+    def add(self, board: Board, report: Report, resting: Collection[int]) -> None:
+        """Takes a tick, in which the `resting` emulators took no step. Its `starts` tell whose episode it ended."""
 
 
 class Quota:
@@ -118,17 +129,14 @@ StopRule = Callable[[int, list[int]], list[int]]  # `Quota.must_rest`, or a wrap
 class Driver:
     """Call `reset`, and then `play`. To work while the emulators run, call `act` and `receive` for each tick instead.
 
-    The listener hears of a tick during the next one, so that it never delays an action. It hears at once of a tick
-    that ends an episode. `lap` is told what the time since its last call was spent on.
+    `lap` is told what the time since its last call was spent on.
     """
 
     def __init__(
         self, pool: Pool, player: Player, listener: Listener, lap: Callable[[str], None] = lambda _: None
     ):
         self.pool, self._player, self._listener, self._lap = pool, player, listener, lap
-        self.observation = Observation(pool)
-        self._sent: tuple[Choice, Array]
-        self._untold: Tick | None = None
+        self.observation = Observation(pool.board)
 
     def reset(self, seeds: Array, starts: dict[int, bytes] | None = None) -> None:
         """Begins an episode on every emulator: a new one, or the one that once began at its entry of `starts`."""
@@ -152,8 +160,6 @@ class Driver:
 
     def rest_only(self, emulators: Collection[int]) -> None:
         """Lets these emulators rest, and wakes the others. Each must be at the start of an episode to rest."""
-        for emulator in self.observation.resting.difference(emulators):
-            self.observation.show_first_frame(emulator)
         self.observation.resting = set(emulators)
 
     def act(self, numbers: RandomNumbers) -> None:
@@ -162,46 +168,26 @@ class Driver:
         self._lap("acting")
         self.send(choice, numbers.stuck, numbers.seeds)
 
-    def send(self, choice: Choice, stuck: Array, seeds: Array) -> None:
-        """Starts a tick with these actions, and tells the listener of the last one while the emulators run."""
-        actions = choice[0]
+    def send(self, choice: Choice, stuck: list[int], seeds: list[int]) -> None:
+        """Starts a tick with these actions."""
+        actions, probabilities = choice
         for emulator in self.observation.resting:
             actions[emulator] = IDLE
-        self.pool.send(actions, stuck, seeds)
-        self._sent = choice, stuck
+        self.pool.send(Commands(actions, probabilities, stuck, seeds, {}))
         self._lap("emulating")
-        self.tell_listener()
-        self._lap("logging")
 
     def receive(self) -> list[int]:
         """Waits for the emulators. Returns those whose episode has ended, each of which has begun another."""
-        pool, (choice, stuck) = self.pool, self._sent
-        starts = pool.receive()  # The emulator's saved state, for each episode that has just begun.
+        report = self.pool.receive()
         self._lap("emulating")
-        self.observation.push_frames()
-        self._untold = Tick(
-            *choice,
-            stuck.tolist(),
-            pool.rewards.tolist(),
-            pool.lives.tolist(),
-            self.observation.states[:, -1],  # The next tick overwrites the pool's own copy.
-            {emulator: pool.truncated.item(emulator) for emulator in starts} if starts else {},
-        )
-        if not starts:
-            return []
-        self.tell_listener()
-        self._begin(starts)
-        return sorted(starts)
+        observation = self.observation
+        observation.youngest = 0 if observation.resting else observation.youngest + 1
+        self._listener.add(self.pool.board, report, observation.resting)
+        return self._begin(report.starts) if report.starts else []
 
-    def tell_listener(self) -> None:
-        """Gives the listener the last tick, unless it has had it."""
-        if tick := self._untold:
-            self._untold = None
-            self._listener.add(tick)
-
-    def _begin(self, starts: dict[int, bytes]) -> None:
-        pool = self.pool
+    def _begin(self, starts: dict[int, bytes]) -> list[int]:
+        pool, lives = self.pool, self.observation.lives
+        self.observation.youngest = 0
         for i in sorted(starts):
-            self.observation.show_first_frame(i)
-            start = Start(i, starts[i], pool.noops(i), pool.first_frames[i], pool.first_lives.item(i))
-            self._listener.begin(start)
+            self._listener.begin(pool.board, Start(i, starts[i], pool.noops(i), lives.item(i)))
+        return sorted(starts)

@@ -11,7 +11,6 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from batch_rl.agents.exploration import draw_actions
 from batch_rl.agents.policy import Policy, Weights
 from batch_rl.config.settings import Config
 from batch_rl.envs.make_env import with_noops
@@ -148,12 +147,14 @@ class _ThriftyPlayer(NetworkPlayer):
     """Leaves the resting emulators out of the network's batch, so that the last long episodes run cheaply."""
 
     def __call__(self, observation: Observation, numbers: RandomNumbers) -> Choice:
-        if not observation.resting:
+        if not (observation.resting and self.policy.needs_network(self.weights, self.epsilon)):
             return super().__call__(observation, numbers)
-        size = len(observation.states)
+        size = len(numbers.uniform)
         playing = [i for i in range(size) if i not in observation.resting]
         # The batch shrinks in powers of two, so that few shapes compile.
-        batch = np.resize(playing, min(size, 1 << (len(playing) - 1).bit_length()))
-        probabilities = np.ones((size, self.policy.spec.num_actions))
-        probabilities[playing] = self.probabilities(observation.states[batch], numbers)[: len(playing)]
-        return draw_actions(probabilities, numbers.uniform)
+        batch = np.resize(playing, min(size, 1 << (len(playing) - 1).bit_length())).tolist()
+        chosen = self.choose(observation.states[batch], [numbers.uniform[i] for i in batch], numbers.seeds[0])
+        actions, probabilities = [0] * size, [0.0] * size
+        for i, action, probability in zip(playing, *chosen, strict=False):
+            actions[i], probabilities[i] = action, probability
+        return actions, probabilities

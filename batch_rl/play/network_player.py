@@ -3,8 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import jax
+import numpy as np
+
 from batch_rl.agents.exploration import draw_actions
-from batch_rl.agents.policy import Memo, Policy, Weights
+from batch_rl.agents.policy import Memo, Policy, Stacks, Weights
 from batch_rl.play.driver import Choice, Observation
 from batch_rl.play.randomness import RandomNumbers
 from batch_rl.system.arrays import Array
@@ -21,15 +24,35 @@ class NetworkPlayer:
     memo: Memo | None = field(default_factory=Memo)
     training: bool = False  # Whether it plays for its own learner.
     see_values: Callable[[Array], None] | None = None  # Is given the largest Q-value of each state, (N,).
+    _stacks: Stacks | None = None  # On the accelerator path, those of `_tick`.
+    _tick: int = 0
+    _old_enough: jax.Array | None = None  # Ages at which no frame is blank, kept on the device.
 
     def __call__(self, observation: Observation, numbers: RandomNumbers) -> Choice:
-        return draw_actions(self.probabilities(observation.states, numbers), numbers.uniform)
+        if not (self.see_values or self.policy.needs_network(self.weights, self.epsilon)):
+            actions = self.policy.spec.num_actions
+            return draw_actions(np.full((len(numbers.uniform), actions), 1 / actions), numbers.uniform)
+        # One emulator's whole state costs less to send than a call that takes its frames apart.
+        keeps_frames = len(numbers.uniform) > 1 and self.policy.compute.accelerator
+        states = self._moved_on(observation) if keeps_frames else observation.states
+        return self.choose(states, numbers.uniform, numbers.seeds[0])
 
-    def probabilities(self, states: Array, numbers: RandomNumbers) -> Array:
+    def choose(self, states: Array | Stacks, uniform: list[float], seed: int) -> Choice:
         # JAX hashes the seed of the network's random streams, so reusing an episode's seed is harmless.
-        how = self.threads, self.memo, numbers.seeds.item(0), self.training
-        if not self.see_values:
-            return self.policy.probabilities(self.weights, states, self.epsilon, *how)
-        q_values = self.policy.preferences(self.weights, states, *how)
-        self.see_values(q_values.max(axis=1))
-        return self.policy.explore(q_values, self.epsilon)
+        preferences = self.policy.preferences(
+            self.weights, states, self.threads, self.memo, seed, self.training
+        )
+        if self.see_values:
+            self.see_values(preferences.max(axis=1))
+        return self.policy.choose(preferences, self.epsilon, uniform)
+
+    def _moved_on(self, observation: Observation) -> Stacks:
+        stacks, tick = self._stacks, observation.tick
+        if stacks is not None and tick == self._tick + 1:
+            stacks.frames = [*stacks.frames[1:], observation.frames]
+        else:
+            stacks = self._stacks = Stacks(list(observation.states.swapaxes(0, 1).copy()), None)
+            self._old_enough = jax.device_put(np.full(len(stacks), len(stacks.frames), np.int32))
+        is_young = observation.youngest < len(stacks.frames) - 1
+        stacks.ages, self._tick = observation.ages.copy() if is_young else self._old_enough, tick
+        return stacks

@@ -33,9 +33,9 @@ def reset_seeds(uniform: Array) -> Array:
 class RandomNumbers(NamedTuple):
     """One step's random numbers, with an entry for each emulator."""
 
-    uniform: Array  # In [0, 1). It chooses the action from the policy's probabilities.
-    stuck: Array  # For how many frames of the step the previous action sticks.
-    seeds: Array  # For the next episode, should this one end. They decide its number of no-ops.
+    uniform: list[float]  # In [0, 1). It chooses the action from the policy's probabilities.
+    stuck: list[int]  # For how many frames of the step the previous action sticks.
+    seeds: list[int]  # For the next episode, should this one end. They decide its number of no-ops.
 
 
 def random_numbers(
@@ -47,4 +47,5 @@ def random_numbers(
     """
     while True:
         uniform, sticky, seeds = rng.random((256, 3, num_envs))[:, :, only].swapaxes(0, 1)
-        yield from map(RandomNumbers, uniform, stuck_frames(spec, sticky), reset_seeds(seeds))
+        columns = uniform, stuck_frames(spec, sticky), reset_seeds(seeds)
+        yield from map(RandomNumbers, *(column.tolist() for column in columns))

@@ -1,14 +1,15 @@
 """The listener that only keeps the score, and the scores of random play. Neither needs JAX."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
+from batch_rl.envs.board import Board, Report
 from batch_rl.envs.emulator import stuck_frames
-from batch_rl.envs.pool import IDLE, Pool
-from batch_rl.play.driver import Choice, Driver, Observation, Quota, Start, Tick
+from batch_rl.envs.pool import Pool
+from batch_rl.play.driver import Choice, Driver, Observation, Quota, Start
 from batch_rl.play.randomness import RandomNumbers
 from batch_rl.storage.manifest import EnvironmentSpec
 
@@ -27,21 +28,22 @@ class Tally:
         self._ticks = 0
         self.finished: list[Played] = []  # Ordered by the tick at which they ended, and then by emulator.
 
-    def begin(self, start: Start) -> None:
-        self._playing[start.emulator] = Played(zlib.crc32(start.frame.tobytes()))
+    def begin(self, board: Board, start: Start) -> None:
+        self._playing[start.emulator] = Played(zlib.crc32(board.frames[board.tick][start.emulator].tobytes()))
 
-    def add(self, tick: Tick) -> None:
+    def add(self, board: Board, report: Report, resting: Collection[int]) -> None:
         self._ticks += 1
+        rewards, frames = board.slots[board.tick]["raw_reward"].tolist(), board.frames[board.tick]
         for i, episode in self._playing.items():
-            if tick.actions[i] == IDLE:
+            if i in resting:
                 continue
-            episode.score += tick.rewards[i]
+            episode.score += rewards[i]
             episode.length += 1
-            if i in tick.ended:
+            if i in report.starts:
                 episode.last_tick = self._ticks
                 self.finished.append(episode)
             else:
-                episode.trace = zlib.crc32(tick.frames[i : i + 1].data, episode.trace)
+                episode.trace = zlib.crc32(frames[i : i + 1].data, episode.trace)
 
 
 def random_returns(spec: EnvironmentSpec, steps: int, episodes: int) -> list[float]:
@@ -54,7 +56,9 @@ def random_returns(spec: EnvironmentSpec, steps: int, episodes: int) -> list[flo
     def randomness() -> Iterator[RandomNumbers]:
         while True:
             uniform = rng.random(1)
-            yield RandomNumbers(uniform, stuck_frames(spec, uniform), np.array([len(tally.finished) + 1]))
+            yield RandomNumbers(
+                uniform.tolist(), stuck_frames(spec, uniform).tolist(), [len(tally.finished) + 1]
+            )
 
     def at_random(observation: Observation, numbers: RandomNumbers) -> Choice:
         return [int(rng.integers(spec.num_actions))], [1 / spec.num_actions]

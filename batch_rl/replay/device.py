@@ -16,8 +16,8 @@ import numpy as np
 
 from batch_rl.agents.update import Lookup
 from batch_rl.frames.tiles import Cut, Cutter, NoRoom, TiledFrames, Tiling, check_room
-from batch_rl.replay.window import Window
-from batch_rl.sampling.plan import FrameNumbers
+from batch_rl.replay.window import Played, Window
+from batch_rl.storage.episode import EpisodeLog
 from batch_rl.storage.manifest import EnvironmentSpec
 from batch_rl.system.arrays import Array
 from batch_rl.system.gpus import RUNS_PER_DEVICE
@@ -26,9 +26,9 @@ from batch_rl.system.machine import spare_memory
 _Arrays = TypeVar("_Arrays")
 
 _FIRST_TILES = 1 << 18  # The ring of tiles starts with this many, and doubles as needed.
-# Every write has this size, so that one compiled call makes them all.
-_WRITE_TILES, _WRITE_FRAMES = 512, 256
-_STEPS_AT_ONCE = 1024  # How many of a window's steps are cut into tiles at a time.
+# A ring is written a whole page at a time, so that one compiled call makes all its writes. Both are powers of two.
+_PAGE_TILES, _PAGE_FRAMES = 256, 256
+_STEPS_AT_ONCE = 1024  # How many of a resumed window's steps are cut into tiles at a time.
 
 
 def device_budget(gigabytes: float | None) -> float:
@@ -58,6 +58,7 @@ class DeviceFrames:
     def __init__(self, tiles: jax.Array, numbers: jax.Array, shape: tuple[int, ...]):
         self._tiles, self._numbers = tiles, numbers
         self._take = _taker(shape)
+        self._lookup: Lookup | None = None
 
     @classmethod
     def upload(cls, frames: TiledFrames) -> "DeviceFrames":
@@ -66,7 +67,8 @@ class DeviceFrames:
 
     def lookup(self) -> Lookup:
         """Returns a function from ids to frames, to pass into a compiled call. The next write invalidates it."""
-        return jax.tree_util.Partial(self._take, self._tiles, self._numbers)
+        self._lookup = self._lookup or jax.tree_util.Partial(self._take, self._tiles, self._numbers)
+        return self._lookup
 
 
 class DeviceRing(DeviceFrames):
@@ -79,8 +81,8 @@ class DeviceRing(DeviceFrames):
     def __init__(self, shape: tuple[int, ...], frames: int, budget: float):
         """Starts with room for `frames` frames."""
         tiling, self._budget = Tiling.of(shape, np.uint8), budget
-        frames = 1 << (frames + _WRITE_FRAMES).bit_length()
-        tiles = min(_FIRST_TILES, max(2 * _WRITE_TILES, frames * 8))
+        frames = 1 << (frames + _PAGE_FRAMES).bit_length()
+        tiles = min(_FIRST_TILES, max(2 * _PAGE_TILES, frames * 8))
         check_room(tiles * tiling.tile_bytes + frames * tiling.per_frame * 4, budget)
         super().__init__(
             _allocated(lambda: jnp.zeros((tiles, tiling.tile_bytes), jnp.uint8)),
@@ -88,18 +90,21 @@ class DeviceRing(DeviceFrames):
             shape,
         )
         self.frames = self.tiles = 0  # How many of each have been appended so far.
+        self._tile_page = np.zeros((_PAGE_TILES, tiling.tile_bytes), np.uint8)
+        self._number_page = np.zeros((_PAGE_FRAMES, tiling.per_frame), np.uint32)
 
     def append(self, cut: Cut, oldest_frame: int, oldest_tile: int) -> None:
         """Adds frames. It may overwrite frames before `oldest_frame` and tiles before `oldest_tile`.
 
         A ring doubles if it would otherwise lose newer ones. If that raises NoRoom, nothing has been overwritten.
         """
-        while self.tiles + len(cut.new_tiles) + _WRITE_TILES - oldest_tile > len(self._tiles):
+        self._lookup = None
+        while self.tiles + len(cut.new_tiles) + _PAGE_TILES - oldest_tile > len(self._tiles):
             self._tiles = self._doubled(self._tiles)
-        while self.frames + len(cut.numbers) + _WRITE_FRAMES - oldest_frame > len(self._numbers):
+        while self.frames + len(cut.numbers) + _PAGE_FRAMES - oldest_frame > len(self._numbers):
             self._numbers = self._doubled(self._numbers)
-        self._tiles = _written(self._tiles, self.tiles, cut.new_tiles, _WRITE_TILES)
-        self._numbers = _written(self._numbers, self.frames, cut.numbers, _WRITE_FRAMES)
+        self._tiles = _written(self._tiles, self.tiles, cut.new_tiles, self._tile_page)
+        self._numbers = _written(self._numbers, self.frames, cut.numbers, self._number_page)
         self.tiles += len(cut.new_tiles)
         self.frames += len(cut.numbers)
 
@@ -126,56 +131,90 @@ class _Mark(NamedTuple):
 class DeviceWindow:
     """The frame store that holds a copy of a window's frames in a ring on the device. The host keeps only their ids.
 
-    The copy is brought up to date only when a draw needs a step that it lacks. In a window of a million steps, that
-    happens every few hundred steps. A resumed run fills it in the same way.
+    It must be told of ticks and episodes when the window is. Their tiles wait on the host until a draw needs them, or
+    they fill a page. If it raises NoRoom, the draws that were made so far stay valid.
     """
 
-    def __init__(self, window: Window, spec: EnvironmentSpec, steps: int, budget: float):
-        """Makes room for `steps` steps, or raises NoRoom."""
+    def __init__(self, window: Window, steps: int, budget: float):
+        """Makes room for `steps` steps and copies those that the window has, or raises NoRoom."""
+        spec = window.newest_episodes[0].spec
         check_images(spec)
-        self._num_envs, self._stack = window.num_envs, spec.stack_size
+        self._window, self._num_envs, self._stack = window, window.num_envs, spec.stack_size
         self.ring = DeviceRing(spec.observation_shape, steps, budget)
         self._cutter = Cutter(Tiling.of(spec.observation_shape, spec.observation_dtype))
         # The ids of each step's state and of the frame after it. A step's row is its number, wrapped around.
-        self._ids = np.zeros(((window.size + 1) * window.num_envs, self._stack + 1), np.uint32)
-        self._copied = 0  # The first tick that the copy lacks.
+        self.ids = np.zeros(((window.size + 1) * window.num_envs, self._stack + 1), np.uint32)
+        self._states = np.zeros((window.num_envs, self._stack), np.uint32)  # The ids of the next tick's.
+        self._waiting: list[Cut] = []  # Frames that have ids, and are not in the ring yet.
+        self._next_id = 0
+        self._sent = self._added = (
+            window.ticks.start
+        )  # The first tick that the ring lacks, and that has no ids.
         self._marks: collections.deque[_Mark] = collections.deque()
-        # The oldest tick that the previous draw could hold. Its frames must stay until it is learned from.
-        self._needed = 0
+        # The oldest tick that the last draw could hold, if there was one. Its frames stay until it is learned from.
+        self._needed: int | None = None
+        self._copy_window()
 
-    def catch_up(self, window: Window, end: int) -> None:
-        """Copies the frames of the ticks before `end`, or raises NoRoom. Call it for each draw."""
-        oldest = window.ticks.start  # Steps that left the window before any draw needed them are skipped.
-        step = max(1, _STEPS_AT_ONCE // self._num_envs)
-        for tick in range(max(self._copied, oldest), end, step):
-            self._copy(range(tick, min(tick + step, end)), window)
-        self._needed = oldest
+    def begin(self, episode: EpisodeLog, ended: Played) -> None:
+        """Takes an emulator's next episode, and the one that the last tick `ended`."""
+        last = ((self._added - 1) * self._num_envs + episode.emulator) % len(self.ids)
+        self.ids[last, -1:] = self._cut(ended.rows(ended.length + self._stack - 1, 1))
+        self._states[episode.emulator] = self._cut(episode.rows(0, self._stack))
 
-    def ids(self, numbers: Array) -> FrameNumbers:
-        """Gives frames their ids in the ring, for transitions that begin at the steps with these numbers."""
-        return lambda later: self._ids.take((numbers + later * self._num_envs) % len(self._ids), axis=0)
+    def add(self, frames: Array) -> None:
+        """Takes the frames after the next ticks, as (ticks, emulators, *frame)."""
+        if self._next_id - self.ring.frames >= _PAGE_FRAMES:
+            self._send()
+        ids = np.concatenate([self._states, self._cut(frames).reshape(len(frames), -1).T], axis=1)
+        self._set_ids(self._added * self._num_envs + np.arange(self._num_envs), ids)
+        self._states, self._added = ids[:, -self._stack :], self._added + len(frames)
 
-    def _copy(self, ticks: range, window: Window) -> None:
-        ring, stack, marks = self.ring, self._stack, self._marks
-        marks.append(_Mark(ticks.start, ring.frames, self._cutter.oldest))
-        frames, count = [], ring.frames
-        for emulator, episode, steps, place in window.pieces(ticks):
-            own_ticks = ticks.start + np.arange(place.start, place.stop)
-            rows = (own_ticks * self._num_envs + emulator) % len(self._ids)
-            # The first step's state is already on the device, if the step before it is.
-            known = stack if steps.start and ticks.start == self._copied else 0
-            frames.append(episode.rows(steps.start + known, len(steps) + stack - known))
-            before = self._ids[rows[0] - self._num_envs, 1 : 1 + known]
-            ids = np.concatenate([before, count + np.arange(len(frames[-1]))]) % 2**32
-            self._ids[rows] = ids[np.arange(len(steps))[:, None] + np.arange(stack + 1)]
-            count += len(frames[-1])
-        cut = self._cutter.cut(np.concatenate(frames))
+    def catch_up(self, end: int) -> None:
+        """Makes sure that the ring has the frames of the ticks before `end`. Call it for each draw."""
+        if end > self._sent:
+            self._send()
+        self._needed = self._window.ticks.start
+
+    def _cut(self, frames: Array) -> Array:
+        """Cuts frames into tiles for the ring, and returns their ids."""
+        if not self._waiting:
+            self._marks.append(_Mark(self._added, self._next_id, self._cutter.oldest))
+        self._waiting.append(cut := self._cutter.cut(frames))
+        self._next_id += len(cut.numbers)
+        return np.arange(self._next_id - len(cut.numbers), self._next_id)
+
+    def _set_ids(self, firsts: Array, ids: Array) -> None:
+        """Row i of `ids` has the state of the step with the number `firsts[i]`, and then a frame for each step."""
+        steps = np.arange(ids.shape[1] - self._stack)[-self._window.size - 1 :]
+        rows = (firsts[:, None] + steps * self._num_envs) % len(self.ids)
+        self.ids[rows] = ids.take(steps[:, None] + np.arange(self._stack + 1), axis=1)
+
+    def _send(self) -> None:
+        """Moves the waiting frames to the ring."""
         self._cutter.check_repeats()
+        marks, needed = self._marks, self._window.ticks.start if self._needed is None else self._needed
         # Keep `stack` more ticks than are needed, since a state includes the frames of earlier steps.
-        while len(marks) > 1 and marks[1].tick <= self._needed - stack:
+        while len(marks) > 1 and marks[1].tick <= needed - self._stack:
             marks.popleft()
-        ring.append(cut, marks[0].frame, marks[0].tile)
-        self._copied = ticks.stop
+        self.ring.append(Cut.join(self._waiting), marks[0].frame, marks[0].tile)
+        self._waiting, self._sent = [], self._added
+
+    def _copy_window(self) -> None:
+        window, stack, width = self._window, self._stack, self._num_envs
+        at_once = max(1, _STEPS_AT_ONCE // width)
+        for first in window.ticks[::at_once]:
+            ticks = range(first, min(first + at_once, window.tick))
+            for emulator, episode, steps, place in window.pieces(ticks):
+                # The first step's state is already on the device, if the step before it is.
+                known = stack if steps.start and first > window.ticks.start else 0
+                new = self._cut(episode.rows(steps.start + known, len(steps) + stack - known))
+                ids = np.concatenate([self._states[emulator, :known], new])
+                self._set_ids(np.array([ticks[place.start] * width + emulator]), ids[None])
+                self._states[emulator] = ids[-stack:]
+            self._added = ticks.stop
+            self._send()
+        for emulator, episode in enumerate(window.newest_episodes):
+            self._states[emulator] = self._cut(episode.rows(episode.length, stack))
 
 
 def _allocated(allocate: Callable[[], _Arrays]) -> _Arrays:
@@ -197,25 +236,22 @@ def _taker(shape: tuple[int, ...]) -> Callable[[jax.Array, jax.Array, jax.Array]
     return take
 
 
-def _written(ring: jax.Array, first: int, rows: Array, size: int) -> jax.Array:
-    """Writes rows in pieces of `size`. The last piece's padding lands on places that are free."""
-    for start in range(0, len(rows), size):
-        piece = np.zeros((size, rows.shape[1]), rows.dtype)
-        piece[: len(rows) - start] = rows[start : start + size]
-        ring = _write(ring, np.uint32((first + start) % len(ring)), piece)
+def _written(ring: jax.Array, first: int, rows: Array, page: Array) -> jax.Array:
+    """Writes rows from index `first` on. `page` is the host's copy of the page in which the last write ended.
+
+    The rest of the last page lands on places that are free.
+    """
+    while len(rows):
+        filled = first % len(page)
+        count = min(len(rows), len(page) - filled)
+        page[filled : filled + count] = rows[:count]
+        # JAX may still be reading its arguments after the call has returned.
+        ring = _write(ring, np.uint32((first - filled) % len(ring)), page.copy())
+        first, rows = first + count, rows[count:]
     return ring
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def _write(ring: jax.Array, first: jax.Array, piece: jax.Array) -> jax.Array:
-    """Writes `piece` into the ring from index `first` on, wrapping around at the end.
-
-    It updates two slices, because a deterministic GPU may run a scatter one row at a time.
-    """
-    size, last = len(piece), np.uint32(len(ring) - len(piece))
-    for start in (jnp.minimum(first, last), np.uint32(0)):  # The second takes what wraps around.
-        rows = (start + jnp.arange(size, dtype=jnp.uint32) - first) % np.uint32(len(ring))
-        old = jax.lax.dynamic_slice_in_dim(ring, start, size)
-        new = jnp.where((rows < size)[:, None], piece[rows % size], old)
-        ring = jax.lax.dynamic_update_slice_in_dim(ring, new, start, axis=0)
-    return ring
+def _write(ring: jax.Array, first: jax.Array, page: jax.Array) -> jax.Array:
+    """Updates a slice, because a deterministic GPU may run a scatter one row at a time."""
+    return jax.lax.dynamic_update_slice_in_dim(ring, page, first, axis=0)

@@ -16,7 +16,7 @@ from batch_rl.replay.source import Draw
 from batch_rl.replay.window import Window, dropped_steps
 from batch_rl.runs.checkpoints import Checkpoint
 from batch_rl.sampling.gather import Gather
-from batch_rl.sampling.plan import GOES_ON, STEP, TRUNCATED, Transitions
+from batch_rl.sampling.plan import GOES_ON, TRUNCATED, Transitions
 from batch_rl.storage.episode import EpisodeLog
 from batch_rl.storage.manifest import EnvironmentSpec
 from batch_rl.system.arrays import Array
@@ -68,8 +68,9 @@ class Rollouts(Window):
 
     def draw(self, rng: np.random.Generator, batches: int) -> Draw:
         """Returns batches that pass over all of the rollout's steps once per epoch, each time in a new order."""
-        steps = np.zeros((self.size, self.num_envs), STEP)
-        self.read_steps(self.ticks.start, steps)
+        self.catch_up()
+        steps = self.read_steps(np.arange(self.steps - self.size * self.num_envs, self.steps))
+        steps = steps.reshape(self.size, self.num_envs)
         frames, ids = self._frames()
         count, wanted = steps.size, batches * self._agent.batch_size
         order = np.concatenate([rng.permutation(count) for _ in range(-(-wanted // count))])[:wanted]

@@ -1,6 +1,7 @@
 """The batch source: all that a learner needs to know about where its batches come from."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
 from typing import NamedTuple
 
 import jax
@@ -8,11 +9,24 @@ import numpy as np
 
 from batch_rl.agents.update import Lookup
 from batch_rl.sampling.gather import Gathering
+from batch_rl.sampling.packed import unpack
+from batch_rl.sampling.plan import Transitions
 from batch_rl.system.arrays import Array
 from batch_rl.system.signals import StopFlag
 
 # The loss of each example of a draw, in pieces that are still on the device.
 Losses = Sequence[jax.Array | Array]
+
+
+class Packed(NamedTuple):
+    """A `Gathering` with nothing to gather: its frames are on the device, and it has been packed for the way there."""
+
+    packed: Array
+
+    def fill(self, count: int | None = None) -> None: ...
+    def start(self, executor: Executor, threads: int) -> None: ...
+    def result(self) -> Transitions:
+        return unpack(self.packed)[0]
 
 
 class Draw(NamedTuple):
@@ -23,6 +37,10 @@ class Draw(NamedTuple):
     lookup: Callable[[], Lookup] | None = None
     importance: Array | None = None  # The weight of each example's loss, if they are not all equal.
     places: Array | None = None  # Where the source found each example, for its own use in `take_losses`.
+
+    def batches(self) -> Transitions | Array:
+        """Gathers the batches, and returns them in the form that `Learner.learn` takes most quickly."""
+        return self.gather.packed if isinstance(self.gather, Packed) else self.gather.result()
 
 
 class BatchSource:

@@ -1,6 +1,6 @@
 """Uniform replay: any of the newest steps, with equal chance."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -8,11 +8,13 @@ from batch_rl.agents.settings import Agent
 from batch_rl.console.output import say
 from batch_rl.frames.tiles import NoRoom
 from batch_rl.replay.device import DeviceWindow, streaming_note
-from batch_rl.replay.source import Draw
+from batch_rl.replay.source import Draw, Packed
 from batch_rl.replay.window import Window
 from batch_rl.sampling.gather import Gather
-from batch_rl.sampling.plan import STEP, consecutive, plan_transitions
+from batch_rl.sampling.packed import Planner
+from batch_rl.sampling.plan import consecutive, plan_transitions
 from batch_rl.sampling.stores import fetch_from_episodes
+from batch_rl.storage.episode import EpisodeLog
 from batch_rl.system.arrays import Array
 from batch_rl.system.signals import StopFlag
 
@@ -29,17 +31,33 @@ class UniformReplay(Window):
         self._planned_steps = min(planned_steps, agent.replay_capacity)
         self.ticks_per_round = agent.update_period / num_envs
         self._device: DeviceWindow | None = None
-        # The steps of the ticks in `_tabled`, as (ticks, num_envs) with rows to spare.
-        self._table, self._tabled = np.zeros((0, num_envs), STEP), range(0)
+        self._planner: Planner | None = None
 
     def load(self, device_bytes: float, stop: StopFlag) -> None:
         """Makes later draws read their frames from a copy on the device, for as long as that fits."""
         if device_bytes:
-            spec = self._episodes[0][0].spec
             try:
-                self._device = DeviceWindow(self, spec, self._planned_steps, device_bytes)
+                self._device = DeviceWindow(self, self._planned_steps, device_bytes)
             except NoRoom as reason:
-                say(streaming_note(reason))
+                self._stream(reason)
+
+    def _stream(self, reason: NoRoom) -> None:
+        self._device = self._planner = None
+        say(streaming_note(reason))
+
+    def begin(self, episodes: Iterable[EpisodeLog]) -> None:
+        for episode in episodes:
+            if self._device:
+                self._device.begin(episode, self._episodes[episode.emulator][-1])
+            super().begin([episode])
+
+    def _take(self, slots: Array, frames: Array) -> None:
+        if self._device:
+            try:
+                self._device.add(frames)
+            except NoRoom as reason:
+                self._stream(reason)
+        super()._take(slots, frames)
 
     def updates_due(self) -> Sequence[int]:
         """After the warm-up, an update falls due every `update_period` steps."""
@@ -71,31 +89,21 @@ class UniformReplay(Window):
     def _draw_at(self, numbers: Array) -> Draw:
         """Plans the transitions that begin at the steps with these numbers."""
         horizon, gamma, width = self.horizon, self._agent.gamma, self.num_envs
-        newest = numbers.item(numbers.argmax())  # `max` takes several times as long.
-        if newest // width + horizon > self._tabled.stop:  # In a large window, few draws need new steps.
-            self._extend_table()
-        first = self._tabled.start
-        # Added to a step's number, these give the places in the flat table of that step and its emulator's next ones.
-        later = np.arange(-first * width, (horizon - first) * width, width)
-        steps = self._table.take(numbers[:, None] + later)
+        end = numbers.item(numbers.argmax()) // width + horizon  # `max` takes several times as long.
+        if end > self._tabled.stop:
+            self.catch_up()
         if device := self._device:
             try:
-                device.catch_up(self, self._tabled.stop)
-                plan = plan_transitions(steps, device.ids(numbers), horizon, gamma)
-                return Draw(Gather(plan), device.ring.lookup)
+                device.catch_up(end)
             except NoRoom as reason:
-                self._device = None
-                say(streaming_note(reason))
+                self._stream(reason)
+            else:
+                planner = self._planner
+                if not planner or planner.table is not self._table or planner.horizon != horizon:
+                    first = self._tabled.start * width
+                    planner = self._planner = Planner(self._table, first, device.ids, horizon, gamma)
+                return Draw(Packed(planner.plan(numbers)), device.ring.lookup)
+        steps = self.read_steps(numbers[:, None] + np.arange(0, horizon * width, width))
         episodes, firsts = self.find(numbers)
         plan = plan_transitions(steps, consecutive(firsts, episodes[0].spec.stack_size), horizon, gamma)
         return Draw(Gather(plan, fetch_from_episodes(episodes, plan.frames)))
-
-    def _extend_table(self) -> None:
-        ticks, first, stop = self.ticks, self._tabled.start, self._tabled.stop
-        if ticks.stop - first > len(self._table):
-            kept = self._table[ticks.start - first : stop - first]
-            self._table, first = np.zeros((len(ticks) * 9 // 8 + 1, self.num_envs), STEP), ticks.start
-            self._table[: len(kept)] = kept
-        new = max(stop, ticks.start)
-        self.read_steps(new, self._table[new - first :])
-        self._tabled = range(first, ticks.stop)

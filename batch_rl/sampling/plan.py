@@ -65,8 +65,7 @@ def plan_transitions(steps: Array, numbers: FrameNumbers, horizon: int, gamma: f
         reward, ending = steps["reward"][:, 0].copy(), steps["ending"][:, 0]
         discount = np.full(len(steps), gamma, np.float32)
     else:
-        # Numpy's own powers round differently on some CPUs.
-        counts, powers = _counts(steps), np.array([gamma**k for k in range(steps.shape[1] + 1)], np.float64)
+        counts, powers = _counts(steps), discounts(gamma, steps.shape[1])
         frames = np.concatenate([numbers(0)[:, :-1], numbers(counts - 1)[:, 1:]], axis=1)
         last = np.arange(len(steps)), counts - 1
         # A cumulative sum adds in order, so it rounds alike everywhere. Adding 0 turns -0 into 0.
@@ -74,6 +73,11 @@ def plan_transitions(steps: Array, numbers: FrameNumbers, horizon: int, gamma: f
         ending, discount = steps["ending"][last], powers[counts].astype(np.float32)
     action = steps["action"][:, 0].copy()
     return Transitions(frames, action, reward, discount, ending == TERMINAL, ending == TRUNCATED)
+
+
+def discounts(gamma: float, most: int) -> Array:
+    """Returns gamma to the powers of 0 to `most`. Numpy's own powers round differently on some CPUs."""
+    return np.array([gamma**k for k in range(most + 1)], np.float64)
 
 
 def plan_sequences(steps: Array, first: Array, most: Array, stack: int, length: int) -> Sequences:

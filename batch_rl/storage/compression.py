@@ -1,5 +1,8 @@
 """Every call into libdeflate: gzip members, and the CRC-32 that guards them."""
 
+import functools
+import struct
+
 import deflate
 
 Buffer = bytes | bytearray | memoryview
@@ -26,3 +29,17 @@ def inflate_unchecked(member: Buffer, max_bytes: int) -> bytearray:
 
 def crc32(data: Buffer, running: int = 0) -> int:
     return deflate.crc32(data, running)
+
+
+def crc32_of_member(member: Buffer, running: int) -> int:
+    """Returns `crc32(inflate(member), running)`, from the CRC and the size at the member's end."""
+    own, size = struct.unpack("<II", member[-_TRAILER_BYTES:])
+    zeros, of_zeros = _zeros(size)
+    return (
+        crc32(zeros, running) ^ of_zeros ^ own
+    )  # A CRC is linear, but for a term that only the size decides.
+
+
+@functools.lru_cache(maxsize=2)
+def _zeros(size: int) -> tuple[bytes, int]:
+    return bytes(size), crc32(bytes(size))

@@ -21,6 +21,11 @@ def count_blocks(rows: _Count) -> _Count:
     return -(-rows // BLOCK_ROWS)
 
 
+def clipped(spec: EnvironmentSpec, raw_reward: float) -> float:
+    """Returns the reward that an agent learns from."""
+    return max(-1.0, min(1.0, raw_reward)) if raw_reward and spec.clip_rewards else raw_reward
+
+
 class BlockEpisode(abc.ABC):
     """An episode whose frames can be read a few at a time.
 
@@ -74,7 +79,10 @@ class BlockEpisode(abc.ABC):
 class EpisodeLog(BlockEpisode):
     """An episode in memory, compressed as it is played. Other threads may read steps already added."""
 
-    def __init__(self, spec: EnvironmentSpec, first_frame: Array, start: bytes = b"", emulator: int = 0):
+    def __init__(
+        self, spec: EnvironmentSpec, first_frame: Array | None, start: bytes = b"", emulator: int = 0
+    ):
+        """Only a subclass whose frames are compressed elsewhere has no `first_frame`."""
         self.spec = spec
         self.start = start  # The emulator's state before the reset, or the reset seed.
         self.emulator = emulator
@@ -95,9 +103,10 @@ class EpisodeLog(BlockEpisode):
         self.compressed_rows = 0  # Rows in the finished blocks.
         self._filled = 0  # Rows in that bytearray.
         self._final = b""
-        for _ in range(spec.stack_size - 1):
-            self._add_row(bytes(spec._frame_bytes))
-        self._add_row(first_frame.tobytes())
+        if first_frame is not None:
+            for _ in range(spec.stack_size - 1):
+                self._add_row(bytes(spec._frame_bytes))
+            self._add_row(first_frame.tobytes())
 
     def add_step(
         self,
@@ -111,7 +120,7 @@ class EpisodeLog(BlockEpisode):
         stuck_frames: int = 0,
     ) -> None:
         self.actions.append(action)
-        self.rewards.append(max(-1.0, min(1.0, raw_reward)) if self.spec.clip_rewards else raw_reward)
+        self.rewards.append(clipped(self.spec, raw_reward))
         self.raw_rewards.append(raw_reward)
         self.probabilities.append(probability)
         self.stuck_frames.append(stuck_frames)

@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from batch_rl.storage.compression import compress, crc32
+from batch_rl.storage.compression import compress, crc32_of_member
 from batch_rl.storage.episode import RAM_BYTES, EpisodeLog
 from batch_rl.storage.files import atomic_write
 from batch_rl.storage.layout import RunFolder
@@ -77,9 +77,9 @@ class FramesWriter:
         self.checksum = 0
 
     def add(self, episode: EpisodeLog) -> None:
-        for index, block in enumerate(episode.blocks):
+        for block in episode.blocks:
             self._sizes.append(self._file.write(block))
-            self.checksum = crc32(episode.block(index), self.checksum)
+            self.checksum = crc32_of_member(block, self.checksum)
 
     @property
     def block_sizes(self) -> Array:

@@ -53,7 +53,7 @@ class Rounds:
     def sample(self, rng: np.random.Generator, updates: int, next_updates: int) -> Draw:
         """Returns this round's batches with their frames gathered, and draws the next round's."""
         draw = self._upcoming or self._draw(rng, updates)
-        draw.gather.result()
+        draw.batches()
         self._report_losses()
         self._upcoming = self._draw(rng, next_updates) if next_updates else None
         if self._overlaps and self._upcoming:
@@ -71,7 +71,7 @@ class Rounds:
             losses = [self._learner.apply(prepared, due[0])]
         else:
             lookup = draw.lookup() if draw.lookup else None
-            losses = self._learner.learn(draw.gather.result(), due, draw.importance, lookup)
+            losses = self._learner.learn(draw.batches(), due, draw.importance, lookup)
         self._unreported = draw, losses  # By the next round, the device has had time to compute them.
         self._updates += len(due)
         if not self._compute.accelerator:

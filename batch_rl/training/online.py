@@ -57,7 +57,7 @@ class PlayingTrainer(Trainer):
     def _start_emulators(self, checkpoint: Checkpoint | None, stop: StopFlag) -> None:
         """Starts the emulators, where the checkpoint left them if there is one."""
         runner, spec = self.config.runner, self.policy.spec
-        pool = self._resources.enter_context(Pool(spec, runner.num_envs, self._workers))
+        pool = self._resources.enter_context(Pool(spec, runner.num_envs, self._workers, logs=True))
         self._driver = Driver(pool, self._player, self._recorder, self.watch.lap)
         if checkpoint:
             saved_ale = checkpoint.record.platform.versions["ale-py"]
@@ -123,6 +123,7 @@ class OnlineTrainer(PlayingTrainer):
             self._replay.restore(checkpoint, playing)
         else:
             self._replay.begin(playing)
+        self._replay.follow(self._driver.pool.board, self.config.environment.terminal_on_life_loss)
         super().start(checkpoint, stop)
 
     def train(self, iteration: int, on_step: OnStep) -> Metrics:
@@ -151,11 +152,10 @@ class OnlineTrainer(PlayingTrainer):
                 rounds.gather_ahead(share)
                 watch.lap("sampling")
 
-            # Log: the emulators finish their step. By the next update the recorder has added it to its episode,
-            # which both the replay and the next shard read.
+            # Log: the emulators finish their step. The recorder keeps the episodes, which both the replay and the
+            # next shard read.
             ended = driver.receive()
-            begun = [recorder.playing[emulator] for emulator in ended]
-            replay.end_tick(self._lost_lives(), begun)
+            replay.end_tick([recorder.playing[emulator] for emulator in ended])
             on_step(replay.steps - steps_before, recorder.recent_return)
             watch.lap("logging")
         learned = rounds.finish()
@@ -168,11 +168,6 @@ class OnlineTrainer(PlayingTrainer):
         if agent.epsilon_schedule == "constant":
             return final
         return linear_epsilon(self._replay.steps, agent.min_replay_history, agent.epsilon_decay_period, final)
-
-    def _lost_lives(self) -> list[int]:
-        """Returns the emulators that lost a life in the last tick, or none unless `terminal_on_life_loss` is set."""
-        ends_returns = self.config.environment.terminal_on_life_loss
-        return np.flatnonzero(self._driver.observation.lost_life).tolist() if ends_returns else []
 
     def _value_of(self, states: Array) -> Array:
         return self.policy.preferences(self._learner.weights, states).max(axis=1)

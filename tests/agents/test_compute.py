@@ -23,7 +23,7 @@ def test_every_product_on_a_gpu_has_the_runs_precision(binding, expected):
     learner = Learner(config.agent, config.optimizer, policy, 0)
     state, frames = learner.state_shapes(), np.zeros((32, 5, 84, 84), np.uint8)
     update = learner._several.trace(
-        state._replace(target=None), state.target, frames, np.zeros((6, 32), "f4")
+        state._replace(target=None), state.target, frames, np.zeros((6, 32), "u4")
     )
     for traced in (update, policy._preferences.trace(state.online, frames[:, :4], None, True, None)):
         text = traced.lower(lowering_platforms=("cuda",)).as_text()

@@ -174,7 +174,7 @@ def test_the_accelerator_path_fetches_nothing_unasked_and_donates_its_state():
     before = jax.tree.leaves(learner.state.online)[0]
     with jax.transfer_guard_device_to_host("disallow"):
         learner.learn(batches(4), [7988, 7992, 7996, 8000], np.ones(12, np.float32))
-        learner._policy.probabilities(learner.snapshot(), batches().frames[:, :1], 0.1)
+        learner._policy.preferences(learner.snapshot(), batches().frames[:, :1])
         assert learner.take_metrics()["loss"] > 0
     assert before.is_deleted()
 
@@ -188,7 +188,7 @@ def test_the_accelerator_path_lowers_for_cuda_with_no_cpu_kernel():
         learner = Learner(config.agent, config.optimizer, policy, 0)
         state, batch = learner.state_shapes(), batches(4, spec)
         update = learner._several.trace(
-            state._replace(target=None), state.target, batch.frames, np.zeros((6, 12), np.float32)
+            state._replace(target=None), state.target, batch.frames, np.zeros((6, 12), np.uint32)
         )
         act = policy._preferences.trace(state.online, batch.frames[:, :4], None, True, None)
         return [traced.lower(lowering_platforms=(platform,)).as_text() for traced in (update, act)]

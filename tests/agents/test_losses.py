@@ -9,7 +9,7 @@ import pytest
 
 from batch_rl import UserError
 from batch_rl.agents import LossInputs, NetworkOutput, categorical_cql_loss, dr3_loss, losses, munchausen_loss
-from batch_rl.agents.exploration import draw_actions, epsilon_greedy, linear_epsilon
+from batch_rl.agents.exploration import draw_actions, draw_epsilon_greedy, epsilon_greedy, linear_epsilon
 from batch_rl.agents.networks import constrain
 
 
@@ -182,6 +182,15 @@ def test_exploration():
     assert schedule == pytest.approx([1, 1, 0.505, 0.01, 0.01])
     probabilities = epsilon_greedy(np.array([[0, 3, 1, 2]] * 3), 0.2)
     assert probabilities[0] == pytest.approx([0.05, 0.85, 0.05, 0.05])
-    actions, chances = draw_actions(probabilities, np.array([0.04, 0.5, 0.96]))
+    actions, chances = draw_actions(probabilities, [0.04, 0.5, 0.96])
     assert (actions, chances) == ([0, 1, 3], pytest.approx([0.05, 0.85, 0.05]))
-    assert draw_actions(np.array([[0.0, 1, 0]] * 2), np.array([0, 1 - 2**-53]))[0] == [1, 1]
+    assert draw_actions(np.array([[0.0, 1, 0]] * 2), [0, 1 - 2**-53])[0] == [1, 1]
+
+
+@pytest.mark.parametrize("epsilon", [0.0, 0.001, 0.37, 1.0])
+def test_the_short_way_to_an_epsilon_greedy_action_draws_the_same(epsilon):
+    rng = np.random.default_rng(0)
+    values, uniform = rng.integers(4, size=(500, 7)), [0.0, 1 - 2**-53, *rng.random(498)]
+    assert draw_epsilon_greedy(values, epsilon, uniform) == draw_actions(
+        epsilon_greedy(values, epsilon), uniform
+    )

@@ -15,7 +15,7 @@ from batch_rl.replay.uniform import UniformReplay
 
 MILLISECONDS = [
     (Emulator, "step", 1),
-    (Policy, "probabilities", 2),
+    (Policy, "preferences", 2),
     (UniformReplay, "draw", 4),
     (FixedReplay, "draw", 4),
     (Learner, "learn", 24),

@@ -1,7 +1,5 @@
 """Acting with a memo, against acting without one."""
 
-import dataclasses
-
 import jax
 import numpy as np
 import pytest
@@ -14,12 +12,6 @@ from batch_rl.config.load import load_config
 pytestmark = pytest.mark.usefixtures("each_instruction_set")
 
 
-def softmax(values, epsilon):
-    """An exploration rule from which any error in the values shows."""
-    weights = np.exp(np.float64(values))
-    return weights / weights.sum(axis=1, keepdims=True)
-
-
 @pytest.fixture(
     scope="module",
     params=[("dqn", 1, 84, 84), ("dqn", 5, 21, 70), ("pqn", 3, 39, 50), ("expert", 2, 36, 36)],
@@ -28,7 +20,7 @@ def softmax(values, epsilon):
 def case(request):
     name, states, *shape = request.param
     spec = custom_environment("toy", shape, 6, stack_size=4)
-    agent = dataclasses.replace(load_config([f"configs/{name}.gin"]).agent, exploration=softmax)
+    agent = load_config([f"configs/{name}.gin"]).agent
     policies = [Policy(agent, spec, Compute(path)) for path in ("sparse", "xla")]
     rng = np.random.default_rng(0)
 
@@ -51,15 +43,15 @@ def test_a_memo_gives_xlas_values_and_its_past_changes_no_bit(case):
         frames.flat[rng.integers(frames.size, size=changes)] = rng.integers(256, size=changes)
         if step % 6 == 5:
             weights, other = other, weights
-        found = policy.probabilities(weights, frames, 0, None, memo)
+        found = policy.preferences(weights, frames, None, memo)
         assert memo.data is not None
-        np.testing.assert_array_equal(found, policy.probabilities(weights, frames, 0, 1, Memo()))
-        np.testing.assert_allclose(found, xla.probabilities(weights, frames, 0), rtol=1e-5)
+        np.testing.assert_array_equal(found, policy.preferences(weights, frames, 1, Memo()))
+        np.testing.assert_allclose(found, xla.preferences(weights, frames), atol=1e-5)
 
 
 def test_a_memo_follows_the_number_of_states(case):
     policy, xla, (weights, _), shape = case
     memo, frames = Memo(), np.random.default_rng(0).integers(256, size=(2, *shape[1:]), dtype=np.uint8)
     for states in (frames, frames[1:], frames):
-        found = policy.probabilities(weights, states, 0, None, memo)
-        np.testing.assert_allclose(found, xla.probabilities(weights, states, 0), rtol=1e-5)
+        found = policy.preferences(weights, states, None, memo)
+        np.testing.assert_allclose(found, xla.preferences(weights, states), atol=1e-5)

@@ -58,7 +58,9 @@ class Script:
 
 def start(spec, script, listener):
     size = len(script.seen)
-    return Driver(Pool(spec, size), script, listener), random_numbers(spec, size, np.random.default_rng(0))
+    return Driver(Pool(spec, size, logs=True), script, listener), random_numbers(
+        spec, size, np.random.default_rng(0)
+    )
 
 
 def step(driver, randomness, ticks):
@@ -120,15 +122,6 @@ def test_a_resumed_player_sees_what_an_unbroken_one_would(spec):
     assert after.seen == [seen[3:] for seen in before.seen]
     assert [seen[0] for seen in after.seen] == [(False, -1, 1, [3, 4]), (False, 5, 2, [1, 2]), FIRST]
     assert [(list(e.actions), e.truncated) for e in restored.finished] == [([WAIT, SCORE, DIE, WAIT], True)]
-
-
-def test_the_listener_hears_of_a_tick_while_the_emulators_run_the_next(spec):
-    driver, randomness = start(spec, Script([WAIT]), recorder := Recorder(spec))
-    driver.reset(np.zeros(1))
-    step(driver, randomness, 1)
-    assert recorder.playing[0].length == 0
-    driver.act(next(randomness))
-    assert recorder.playing[0].length == 1
 
 
 @pytest.mark.parametrize(

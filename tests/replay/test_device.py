@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from helpers import BRIEF, SMALL_ATARI, assert_same_weights, digests, slow, train, train_offline
+from helpers import BRIEF, SMALL_ATARI, Stage, assert_same_weights, digests, slow, train, train_offline
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torsos import STRIDED
@@ -41,19 +41,16 @@ def noise(rng):
     return rng.integers(256, size=SPEC.observation_shape, dtype=np.uint8)
 
 
-def compare(kind, agent, emulators, ticks, *, budget=1e9, frame=sprite, draw_chance=0.3):
+def compare(kind, agent, emulators, ticks, *, budget=1e9, frame=sprite, draw_chance=0.3, loads_at=0):
     """Plays into two replays, one of them on the device. Returns, per draw, whether it was made there."""
-    rng, replays, playing = np.random.default_rng(0), [kind(agent, emulators) for _ in range(2)], {}
-    where, waiting = [], None
+    rng, replays = np.random.default_rng(0), [kind(agent, emulators) for _ in range(2)]
+    first = [EpisodeLog(SPEC, frame(rng), emulator=e) for e in range(emulators)]
+    stages, where, waiting = [Stage(replay, first) for replay in replays], [], None
     for tick in range(ticks):
-        for e in range(emulators):
-            if e not in playing or playing[e].ended:
-                playing[e] = EpisodeLog(SPEC, frame(rng), emulator=e)
-                for replay in replays:
-                    replay.begin([playing[e]])
-        if not tick:
+        if tick == loads_at:  # As when a run resumes.
+            replays[1].catch_up()
             replays[1].load(budget, StopFlag())
-        if tick and replays[0].span and rng.random() < draw_chance:
+        if tick >= loads_at and replays[0].span and rng.random() < draw_chance:
             draws = [replay.draw(np.random.default_rng(tick), 2) for replay in replays]
             where.append(bool(draws[1].lookup))
             # As in training, a draw is used only after the next one has been made.
@@ -64,14 +61,15 @@ def compare(kind, agent, emulators, ticks, *, budget=1e9, frame=sprite, draw_cha
                 for replay, draw in zip(replays, waiting, strict=True):
                     replay.take_losses(draw, losses)
             waiting = draws
-        for episode in playing.values():
+        for episode in stages[0].playing:
             end = rng.random()
             episode.add_step(
                 int(rng.integers(9)), rng.normal(), frame(rng), ended=end < 0.06, truncated=end < 0.02
             )
         lost_lives = [tick % emulators] if rng.random() < 0.2 else []
-        for replay in replays:
-            replay.end_tick(lost_lives)
+        begun = [EpisodeLog(SPEC, frame(rng), emulator=e.emulator) for e in stages[0].playing if e.ended]
+        for stage in stages:
+            stage.end_tick(begun, lost_lives)
     return where
 
 
@@ -79,7 +77,12 @@ def compare(kind, agent, emulators, ticks, *, budget=1e9, frame=sprite, draw_cha
 def small_rings(monkeypatch):
     """They wrap and grow within a few steps."""
     monkeypatch.setattr(tiles, "TABLE_TILES", 48)
-    for name, value in (("_FIRST_TILES", 64), ("_WRITE_TILES", 8), ("_WRITE_FRAMES", 4)):
+    for name, value in (
+        ("_FIRST_TILES", 64),
+        ("_PAGE_TILES", 8),
+        ("_PAGE_FRAMES", 4),
+        ("_STEPS_AT_ONCE", 16),
+    ):
         monkeypatch.setattr(device, name, value)
 
 
@@ -91,11 +94,14 @@ def small_rings(monkeypatch):
     horizon=st.integers(1, 4),
     first=st.sampled_from([None, 1, 5]),
     draw_chance=st.sampled_from([0.05, 0.5]),
+    loads_at=st.sampled_from([0, 45]),
 )
-def test_online_batches_are_the_hosts(small_rings, kind, emulators, window, horizon, first, draw_chance):
+def test_online_batches_are_the_hosts(
+    each_build, small_rings, kind, emulators, window, horizon, first, draw_chance, loads_at
+):
     horizons = {"update_horizon": horizon, "first_update_horizon": first, "horizon_decay_period": 200}
     agent = Agent(replay_capacity=window * emulators, gamma=0.9, batch_size=4, **horizons)
-    where = compare(kind, agent, emulators, 250, draw_chance=draw_chance)
+    where = compare(kind, agent, emulators, 250 + loads_at, draw_chance=draw_chance, loads_at=loads_at)
     assert len(where) > 5 and all(where)
 
 

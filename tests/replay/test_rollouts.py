@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from helpers import Stage
 
 from batch_rl import custom_environment
 from batch_rl.agents.settings import Agent
@@ -11,21 +12,17 @@ SPEC = custom_environment("toy", (2,), 1000, observation_dtype=np.int16, stack_s
 
 def play(source, ticks, endings):
     """Emulator e's frame at tick t is [e + 1, t + 1]. In each six ticks, rewards run 1 to 6 and values 0 to 50."""
-    playing = {}
-    for tick in range(ticks + 1):
-        source.see_values(np.full(source.num_envs, 10.0 * ((tick - 1) % 6 + 1)))
-        for e in range(source.num_envs):
-            if e not in playing or playing[e].ended:
-                playing[e] = EpisodeLog(SPEC, np.int16([e + 1, tick + 1]), emulator=e)
-                source.begin([playing[e]])
-            if tick < ticks:
-                ending = endings.get((e, tick), "")
-                ended, frame = "over" in ending or "limit" in ending, np.int16([e + 1, tick + 2])
-                playing[e].add_step(
-                    100 * e + tick, tick % 6 + 1, frame, ended=ended, truncated="limit" in ending
-                )
-        if tick < ticks:
-            source.end_tick([e for e in playing if "life" in endings.get((e, tick), "")])
+    stage = Stage(
+        source, [EpisodeLog(SPEC, np.int16([e + 1, 1]), emulator=e) for e in range(source.num_envs)]
+    )
+    for tick in range(ticks):
+        begun, ending = [], [endings.get((e, tick), "") for e in range(source.num_envs)]
+        for e, episode in enumerate(stage.playing):
+            ended, frame = "over" in ending[e] or "limit" in ending[e], np.int16([e + 1, tick + 2])
+            episode.add_step(100 * e + tick, tick % 6 + 1, frame, ended=ended, truncated="limit" in ending[e])
+            begun += [EpisodeLog(SPEC, frame, emulator=e)] if ended else []
+        stage.end_tick(begun, [e for e, text in enumerate(ending) if "life" in text])
+        source.see_values(np.full(source.num_envs, 10.0 * (tick % 6 + 1)))
 
 
 def drawn(source, batches):

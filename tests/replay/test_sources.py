@@ -2,7 +2,7 @@ import collections
 
 import numpy as np
 import pytest
-from helpers import toy_episode, write_toy
+from helpers import Stage, toy_episode, write_toy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import chisquare
@@ -22,14 +22,13 @@ SPEC = custom_environment("toy", (2,), 1000, observation_dtype=np.int16, stack_s
 
 def fill(replay, periods, ticks, loses_a_life_at=None):
     """Emulator e ends an episode every periods[e] ticks. Its frame at tick t is [e, t], and its action t."""
-    playing = {}
+    stage = Stage(replay, [EpisodeLog(SPEC, np.int16([e, 0]), emulator=e) for e in range(len(periods))])
     for tick in range(ticks):
         for e, period in enumerate(periods):
-            if tick % period == 0:
-                playing[e] = EpisodeLog(SPEC, np.int16([e, tick]), emulator=e)
-                replay.begin([playing[e]])
-            playing[e].add_step(tick, 1.0, np.int16([e, tick + 1]), ended=(tick + 1) % period == 0)
-        replay.end_tick([0] if tick == loses_a_life_at else [])
+            stage.playing[e].add_step(tick, 1.0, np.int16([e, tick + 1]), ended=(tick + 1) % period == 0)
+        ended = [e.emulator for e in stage.playing if e.ended]
+        begun = [EpisodeLog(SPEC, np.int16([e, tick + 1]), emulator=e) for e in ended]
+        stage.end_tick(begun, [0] if tick == loses_a_life_at else [])
         yield tick
 
 
@@ -107,10 +106,10 @@ def test_priorities_are_roots_of_losses_and_a_new_step_gets_the_highest():
 def test_a_restored_replay_gives_a_new_step_the_highest_priority_yet_seen():
     agent, episode = Agent(replay_capacity=8, batch_size=32), EpisodeLog(SPEC, np.int16([0, 0]))
     first, restored = PrioritizedReplay(agent, 1), PrioritizedReplay(agent, 1)
-    first.begin([episode])
+    stage = Stage(first, [episode])
     for tick in range(2):
         episode.add_step(tick, 1.0, np.int16([0, tick + 1]))
-        first.end_tick()
+        stage.end_tick()
     for losses in ([4, 81], [4, 9]):
         give_losses(first, first.draw(np.random.default_rng(0), 1), losses)
     record = CheckpointRecord(platform=None, metrics={}, tick=2)
@@ -118,8 +117,9 @@ def test_a_restored_replay_gives_a_new_step_the_highest_priority_yet_seen():
         record, Saved(None, first.arrays()), None, Manifest(environment=SPEC, agent="dqn")
     )
     restored.restore(checkpoint, [episode])
+    stage = Stage(restored, [episode])
     episode.add_step(2, 1.0, np.int16([0, 3]))
-    restored.end_tick()
+    stage.end_tick()
     assert_drawn_in_proportion(restored, [2, 3, 9])
 
 

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from helpers import Stage
 
 from batch_rl import custom_environment
 from batch_rl.agents.settings import Agent
@@ -14,12 +15,12 @@ FRAME = np.zeros(1, np.uint8)
 def follow(replay, ticks):
     """Returns the updates that fell due in each tick."""
     episodes, due = [EpisodeLog(SPEC, FRAME, emulator=i) for i in range(replay.num_envs)], []
-    replay.begin(episodes)
+    stage = Stage(replay, episodes)
     for _ in range(ticks):
         due.append(list(replay.updates_due()))
         for episode in episodes:
             episode.add_step(0, 0.0, FRAME)
-        replay.end_tick()
+        stage.end_tick()
     return due
 
 

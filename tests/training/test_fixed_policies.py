@@ -33,13 +33,13 @@ def test_so_has_each_shard_of_random_play_and_its_score(tmp_path):
 
 
 def test_an_emulator_that_waited_for_the_next_shard_shows_the_policy_its_first_frame(tmp_path, monkeypatch):
-    seen, probabilities = set(), Policy.probabilities
+    seen, preferences = set(), Policy.preferences
 
     def spy(self, weights, states, *more):
         seen.update(state.tobytes() for state in states)
-        return probabilities(self, weights, states, *more)
+        return preferences(self, weights, states, *more)
 
-    monkeypatch.setattr(Policy, "probabilities", spy)
+    monkeypatch.setattr(Policy, "preferences", spy)
     source = train(
         tmp_path / "source",
         "--game=Breakout",

@@ -1,6 +1,8 @@
-// Looks steps up in the tables of many shards at once. sampling/steps.py is the other side, and says what
-// each field is. storage/shard.py has checked that the tables fit together.
+// Looks many steps up at once: in the tables of shards for sampling/steps.py, and in an online run's for
+// sampling/packed.py. Those say what each field is. storage/shard.py has checked that a shard's tables fit
+// together.
 #include <algorithm>
+#include <cstring>
 
 #include "column.h"
 #include "export.h"
@@ -22,7 +24,46 @@ struct __attribute__((packed)) Step {
   int8_t ending;
 };
 
+enum Ending { kGoesOn, kTerminal, kTruncated };
+
+struct Planner {
+  const Step* table;
+  int64_t first_number, emulators;
+  const uint32_t* ids;
+  int64_t id_rows, stack, horizon;
+  const double* powers;
+};
+
 }  // namespace
+
+// Does what `plan_transitions` and `pack` do, for the `count` transitions that begin at these `numbers`.
+BATCH_RL_EXPORT int64_t plan_packed(const Planner* planner, const int64_t* numbers, int64_t count,
+                                    uint32_t* packed) {
+  const auto [table, first_number, emulators, ids, id_rows, stack, horizon, powers] = *planner;
+  for (int64_t i = 0; i < count; ++i) {  // A window is larger than the caches.
+    __builtin_prefetch(table + numbers[i] - first_number);
+    __builtin_prefetch(ids + numbers[i] % id_rows * (stack + 1));
+  }
+  for (int64_t i = 0; i < count; ++i) {
+    const Step *first = table + numbers[i] - first_number, *last = first;
+    double reward = first->reward;
+    int64_t steps = 1;
+    for (; steps < horizon && last->ending == kGoesOn; ++steps) {
+      last += emulators;
+      reward += last->reward * powers[steps];
+    }
+    const float fields[] = {float(first->action),           float(horizon > 1 ? reward + 0.0 : reward),
+                            float(powers[steps]),           float(last->ending == kTerminal),
+                            float(last->ending == kTruncated), 1};
+    uint32_t* out = packed + i;
+    for (const float field : fields) std::memcpy(out, &field, sizeof field), out += count;
+    const uint32_t* state = ids + numbers[i] % id_rows * (stack + 1);
+    const uint32_t* later = ids + (numbers[i] + (last - first)) % id_rows * (stack + 1);
+    for (int64_t k = 0; k < stack; ++k, out += count) *out = state[k];
+    for (int64_t k = horizon > 1 ? 1 : stack; k <= stack; ++k, out += count) *out = later[k];
+  }
+  return 0;
+}
 
 // Does what `StepTable.read` does, for `count` places. `places` holds their episodes and then their steps,
 // and is rewritten. `out` has `width` zeroed steps for each.
