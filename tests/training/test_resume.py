@@ -156,10 +156,14 @@ def test_a_second_process_is_refused_and_a_killed_one_leaves_nothing(live_run, t
 
 
 @pytest.mark.slow
-def test_a_dead_worker_is_an_error(live_run):
+def test_a_dead_worker_is_an_error_that_loses_nothing(live_run, tmp_path, tmp_path_factory):
     psutil.Process(live_run.pid).children()[0].kill()
     assert live_run.wait(30) == 1
     assert "emulator worker" in live_run.stderr.read()
+    committed, longer = digests(tmp_path), f"Runner.num_iterations={manifest(tmp_path)['iterations'] + 1}"
+    resumed = digests(train(tmp_path, *ENDLESS, longer))
+    assert committed.items() < resumed.items()
+    assert resumed == digests(train(tmp_path_factory.mktemp("unbroken"), *ENDLESS, longer))
 
 
 @pytest.mark.slow
