@@ -43,10 +43,14 @@ class Compute:
     def accelerator(self) -> bool:
         return self.path == "accelerator"
 
-    def jit(self, function: Callable[..., Any], **options: Any) -> Any:
-        """Calls `jax.jit` with this determinism setting. Unlike XLA_FLAGS, that works even after JAX has started."""
+    def jit(self, function: Callable[..., Any], *, is_light: bool = False, **options: Any) -> Any:
+        """Calls `jax.jit` with this determinism setting. Unlike XLA_FLAGS, that works even after JAX has started.
+
+        `is_light` says that the CPU kernels do nearly all of the function's work.
+        """
         compiler_options: dict[str, Any] = {"xla_gpu_deterministic_ops": self.deterministic}
-        if self.accelerator and jax.default_backend() == "cpu":  # The other cores are the emulators'.
+        # Where a CPU stands in for an accelerator, its other cores are the emulators'.
+        if (is_light or self.accelerator) and jax.default_backend() == "cpu":
             compiler_options |= _ONE_THREAD
         return jax.jit(function, compiler_options=compiler_options, **options)
 

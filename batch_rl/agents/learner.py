@@ -1,5 +1,6 @@
 """The learner that every agent uses. Online and offline training differ only in where its batches come from."""
 
+import functools
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -11,7 +12,7 @@ from batch_rl.agents.policy import Policy, Weights
 from batch_rl.agents.settings import Agent
 from batch_rl.agents.update import LearnerState, Lookup, Prepared, Update
 from batch_rl.errors import UserError
-from batch_rl.kernels.fused import IdleRows, catch_up, cost_of_doing_without, no_idle_rows
+from batch_rl.kernels.fused import IdleRows, catch_up, cost_of_doing_without, is_light, no_idle_rows
 from batch_rl.sampling.packed import pack, set_importance
 from batch_rl.sampling.plan import Transitions
 from batch_rl.system.arrays import Array
@@ -36,17 +37,20 @@ class Learner:
         self._own_optimizer = optimizer.factory
         self._seed = seed
         self._update = Update(agent, policy, self._optimizer)
-        jit = policy.compute.jit
-        self._prepare = jit(self._update.prepare, static_argnums=3)
-        # The next two are passed the state without the target weights, and overwrite it in place.
-        self._apply = jit(self._update.apply, donate_argnums=(0, 2))
-        self._several = jit(self._update.several, donate_argnums=0)
+        self._compile(is_light=False)
         self._unfetched: list[jax.Array] = []
         self._sums: list[Array] = []
         self._counted = 0
         self._catch_up = jax.jit(lambda state, idle: catch_up(state, self._optimizer, idle), donate_argnums=0)
         self._state: LearnerState
         self._idle: IdleRows | None = None
+
+    def _compile(self, is_light: bool) -> None:
+        jit = functools.partial(self._policy.compute.jit, is_light=is_light)
+        self._prepare = jit(self._update.prepare, static_argnums=3)
+        # The next two are passed the state without the target weights, and overwrite it in place.
+        self._apply = jit(self._update.apply, donate_argnums=(0, 2))
+        self._several = jit(self._update.several, donate_argnums=0)
 
     @property
     def weights(self) -> Weights:
@@ -89,6 +93,8 @@ class Learner:
         batch = Transitions(frames, *(np.zeros(size, kind) for kind in ("i4", "f4", "f4", "?", "?")))
         shapes = self.state_shapes()
         traced = self._prepare.trace(shapes._replace(optimizer=None), batch, None, self.threads)
+        if is_light(traced.out_info.gradient):
+            self._compile(is_light=True)
         if self._own_optimizer:
             self._check_optimizer(shapes)
         notes = list(self._policy.model.notes)

@@ -13,7 +13,8 @@ from batch_rl.agents.compute import Compute
 from batch_rl.agents.exploration import draw_actions, draw_epsilon_greedy, epsilon_greedy
 from batch_rl.agents.settings import Agent
 from batch_rl.errors import UserError
-from batch_rl.kernels.torso import empty_memo, with_memo
+from batch_rl.kernels.direct import DirectNetwork
+from batch_rl.kernels.torso import empty_memo, reading_in_place, with_memo
 from batch_rl.storage.manifest import EnvironmentSpec
 from batch_rl.system.arrays import Array
 from batch_rl.usercode.blame import blaming
@@ -50,6 +51,7 @@ class Memo:
     weights: Weights = None  # The weights with which `data` was computed.
     states: int = 0  # The number of states per call that `data` is sized for.
     data: jax.Array | None = None  # None if the network or the compute path cannot use a memo.
+    direct: DirectNetwork | None = None  # If the network is that simple, this takes the place of both.
 
 
 class Policy:
@@ -83,8 +85,9 @@ class Policy:
     def _trace_preferences(
         self, weights: Weights, frames: Any, threads: int | None, training: bool, key: Any
     ) -> jax.Array:
-        with self.compute.tracing(threads):
-            return self.model.apply(weights, self.model.states(frames), key, training).preferences
+        states = self.model.states(frames)
+        with self.compute.tracing(threads), reading_in_place((states, frames, 0)):
+            return self.model.apply(weights, states, key, training).preferences
 
     def _trace_from_stacks(
         self, weights: Weights, frames: list[jax.Array], ages: jax.Array, *settings: Any
@@ -120,14 +123,25 @@ class Policy:
             preferences, frames.frames[-1] = self._from_stacks(weights, frames.frames, frames.ages, *settings)
             return np.asarray(preferences)
         if memo and memo.states != len(frames):
-            memo.weights, memo.states, memo.data = None, len(frames), None
-            if self.compute.path == "sparse" and len(frames) <= _MOST_MEMO_STATES:
-                memo.data = empty_memo(lambda w: self._trace_preferences(w, frames, *settings), weights)
+            self._begin_memo(memo, weights, frames, *settings)
+        if memo and memo.direct:
+            return memo.direct(weights, frames)
         if memo and memo.data is not None:
             fresh, memo.weights = _on_device(weights is not memo.weights), weights
             preferences, memo.data = self._with_memo(memo.data, fresh, weights, frames, *settings)
             return np.asarray(preferences)
         return np.asarray(self._preferences(weights, frames, *settings))
+
+    def _begin_memo(
+        self, memo: Memo, weights: Weights, frames: Array, threads: int | None, *more: Any
+    ) -> None:
+        def function(weights: Weights, frames: Any = frames) -> jax.Array:
+            return self._trace_preferences(weights, frames, threads, *more)
+
+        memo.weights, memo.states, memo.data, memo.direct = None, len(frames), None, None
+        if self.compute.path == "sparse" and len(frames) <= _MOST_MEMO_STATES:
+            memo.direct = DirectNetwork.of(function, weights, frames, threads)
+            memo.data = None if memo.direct else empty_memo(function, weights)
 
     def choose(
         self, preferences: Array, epsilon: float, uniform: list[float]

@@ -98,7 +98,7 @@ class NatureTorso(nn.Module):
         ]
         kernels, biases = zip(*layers, strict=True)
         weights = Weights(kernels, biases, tuple(norms))
-        x = fast_features(layout, weights, jnp.moveaxis(states, -1, 1))
+        x = fast_features(layout, weights, states)
         if x is None:
             x = _xla_features(layout, weights, states)
         if self.layer_norm and self.dense:

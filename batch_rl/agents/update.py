@@ -81,32 +81,40 @@ class Update:
             means = {name: jnp.mean(values) for name, values in metrics.items()}
             return jnp.mean(losses if importance is None else losses * importance), (losses, means)
 
-        with self._policy.compute.tracing(threads), self._agent.part_bindings.applied():
-            inputs_at = self._loss_inputs(state, batch, lookup or jnp.asarray)
+        # Each state looks its own frames up, so that XLA can do so within the first operation that reads them.
+        stack, frames = self._policy.spec.stack_size, batch.frames
+        firsts = 0, frames.shape[1] - stack
+        states = [
+            self._policy.model.states((lookup or jnp.asarray)(frames[:, i : i + stack])) for i in firsts
+        ]
+        with (
+            self._policy.compute.tracing(threads),
+            self._agent.part_bindings.applied(),
+            torso.reading_in_place(*zip(states, [frames] * 2, firsts, strict=True)),
+        ):
+            inputs_at = self._loss_inputs(state, batch, *states)
             (loss, (losses, means)), gradient = self._differentiate(mean_loss, state.online)
         self.metric_names = ["loss", *("own_loss" if name == "loss" else name for name in means)]
         return Prepared(gradient, jnp.stack([loss, *means.values()]), losses)
 
     def _loss_inputs(
-        self, state: LearnerState, batch: Transitions, lookup: Lookup
+        self, state: LearnerState, batch: Transitions, plain: jax.Array, plain_next: jax.Array
     ) -> Callable[[Weights], LossInputs]:
         """Returns what the loss receives, as a function of the weights that are differentiated.
 
         It traces every forward pass that a loss might read. XLA drops the passes whose results are not used.
+        `plain` and `plain_next` are the batch's states and next states, before any augmentation.
         """
-        agent, model, stack = self._agent, self._policy.model, self._policy.spec.stack_size
+        agent, model = self._agent, self._policy.model
         target = state.online if agent.uses_rollouts else state.target
         key = jax.random.fold_in(state.key, state.updates)
         our_keys = jax.random.split(jax.random.fold_in(key, _OUR_KEYS), 5)
         state_key, next_key, calls_key, *augment_keys = our_keys
-        # Each state looks its own frames up, so that XLA can do so within the first operation that reads them.
-        states = _augmented(agent.augment, model.states(lookup(batch.frames[:, :stack])), augment_keys[0])
+        states = _augmented(agent.augment, plain, augment_keys[0])
         target_output = model.apply(target, states, state_key, True)
         next_states, at_next = None, None
         if not agent.uses_rollouts:  # A rollout's batches already hold their returns, so need no next state.
-            next_states = _augmented(
-                agent.augment, model.states(lookup(batch.frames[:, -stack:])), augment_keys[1]
-            )
+            next_states = _augmented(agent.augment, plain_next, augment_keys[1])
             at_next = [model.apply(each, next_states, next_key, True) for each in (target, state.online)]
         stops = batch.terminal if agent.bootstrap_on_timeout else batch.terminal | batch.truncated
 

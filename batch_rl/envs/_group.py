@@ -14,7 +14,7 @@ class Group:
     """Call `step` for each tick, and `compress_blocks` after it."""
 
     def __init__(self, board: Board, numbers: Sequence[int]):
-        self._board = board
+        self._board, self._tick = board, 0
         self._emulators = {number: Emulator(board.spec) for number in numbers}
         self._compressed = dict.fromkeys(numbers, 0)  # How many rows of each emulator's episode have been.
         self._blocks: list[tuple[int, bytes]] = []
@@ -23,12 +23,12 @@ class Group:
         """Carries out the commands, and resets an emulator as soon as its episode ends."""
         actions, probabilities, stuck, seeds, starts = commands
         board, report = self._board, Report({}, self._blocks, {})
-        slots, frames = board.slots[board.tick + 1], board.frames[board.tick + 1]
+        slots, frames = board.slots[self._tick + 1], board.frames[self._tick + 1]
         for i, emulator in self._emulators.items():
             action, raw_reward, ending, lives = actions[i], 0.0, GOES_ON, emulator.lives()
             left = lives
             if action == IDLE:
-                frames[i] = board.frames[board.tick][i]
+                frames[i] = board.frames[self._tick][i]
             elif action != RESET:
                 frames[i], raw_reward, ended, truncated = emulator.step(action, stuck[i])
                 ending, left = TRUNCATED if truncated else TERMINAL if ended else GOES_ON, emulator.lives()
@@ -41,7 +41,7 @@ class Group:
             step = action, clipped(board.spec, raw_reward), ending
             now = emulator.steps, emulator.lives()
             slots[i] = step, probabilities[i], stuck[i], raw_reward, left, left < lives, *now
-        board.tick, self._blocks = board.tick + 1, []
+        self._tick, self._blocks = self._tick + 1, []
         return report
 
     def compress_blocks(self) -> None:
@@ -54,6 +54,6 @@ class Group:
         """Compresses an episode's rows up to the frame after so many `steps`, while at `least` so many are left."""
         rows = steps + self._board.spec.stack_size
         while rows - (done := self._compressed[emulator]) >= least:
-            block = self._board.block(emulator, self._board.tick - steps, done // BLOCK_ROWS)
+            block = self._board.block(emulator, self._tick - steps, done // BLOCK_ROWS)
             self._blocks.append((emulator, compress(block[: rows - done].data)))
             self._compressed[emulator] += BLOCK_ROWS

@@ -84,7 +84,7 @@ class Board:
 
     def __init__(self, spec: EnvironmentSpec, size: int, logs: bool, file: int | None = None):
         self.spec, self.size, self.logs = spec, size, logs
-        self.tick = 0  # How many have finished, as far as this process knows. A reset counts as one.
+        self.tick = 0  # How many have finished, which only the pool counts. A reset counts as one.
         rows = max(spec.stack_size, BLOCK_ROWS * logs) + 2
         slot_rows, shape = rows * _SLOT_LAPS if logs else rows, (rows, size, *spec.observation_shape)
         frame_bytes = math.prod(shape) * np.dtype(spec.observation_dtype).itemsize

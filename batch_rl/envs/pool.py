@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import os
 import pickle
@@ -17,6 +18,10 @@ from batch_rl.envs.board import RESET, Board, Commands, Report
 from batch_rl.errors import Crash, UserError
 from batch_rl.storage.manifest import EnvironmentSpec
 from batch_rl.system.machine import nameless_file, usable_cores
+
+_OWN_STEPS = (
+    2  # While the emulators step, the pool's own process works for about as long as this many steps take.
+)
 
 
 def count_workers(requested: int | None, spec: EnvironmentSpec, num_envs: int, accelerator: bool) -> int:
@@ -35,26 +40,36 @@ def count_workers(requested: int | None, spec: EnvironmentSpec, num_envs: int, a
     return -(-num_envs // -(-num_envs // spare))  # The fewest that give the same emulators per worker.
 
 
+def _shares(size: int, workers: int, crowded: bool) -> list[range]:
+    """Divides the emulators among the workers. If they are `crowded`, the first shares its core with the pool."""
+    own = _OWN_STEPS if crowded and size >= 2 * _OWN_STEPS * workers else 0
+    ends = [(size + own) * (k + 1) // workers - own for k in range(workers)]
+    return [range(start, end) for start, end in itertools.pairwise([0, *ends])]
+
+
 class Pool:
     """Steps `size` emulators together, in `workers` other processes or, if that is 0, in this one.
 
     Call `send`, do other work, and then call `receive`. The results are on the `board`. A pool that `logs` also
-    compresses its episodes' frames.
+    compresses its episodes' frames. It is `eager` if a device does the learning, so that its workers may keep
+    their cores busy while they wait.
     """
 
-    def __init__(self, spec: EnvironmentSpec, size: int, workers: int = 0, *, logs: bool = False):
+    def __init__(
+        self, spec: EnvironmentSpec, size: int, workers: int = 0, *, logs: bool = False, eager: bool = False
+    ):
         self.spec = spec
         self.size = size
         self._workers: list[_Worker] = []
         self._group: Group | None = None
         self._commands: Commands
+        self._report: Report
         if workers:
             count = min(workers, size)
             with open(nameless_file(), "r+b") as file:
                 self.board = Board(spec, size, logs, file.fileno())
-                polls = count < usable_cores()
-                for k in range(count):
-                    self._workers.append(_Worker(self.board, file.fileno(), range(k, size, count), polls))
+                for emulators in _shares(size, count, crowded=eager and count >= usable_cores()):
+                    self._workers.append(_Worker(self.board, file.fileno(), emulators, eager))
         else:
             self.board = Board(spec, size, logs)
             self._group = Group(self.board, range(size))
@@ -70,23 +85,22 @@ class Pool:
         return self.receive().starts
 
     def send(self, commands: Commands) -> None:
-        """Starts a step."""
+        """Starts a step. Without workers it also takes it, though the board's tick stays as it is."""
         self._commands = commands
-        if self._workers:
-            message = pickle.dumps(commands[:])  # As a plain tuple, which is quicker.
-            for worker in self._workers:
-                worker.send(message)
+        if self._group:
+            self._group.compress_blocks()
+            self._report = self._group.step(commands)
+            return
+        self._report, message = Report({}, [], {}), pickle.dumps(commands[:])  # A plain tuple is quicker.
+        for worker in self._workers:
+            worker.send(message)
 
     def receive(self) -> Report:
         """Finishes the step."""
-        if self._group:
-            self._group.compress_blocks()
-            return self._group.step(self._commands)
-        report = Report({}, [], {})
         for worker in self._workers:
-            worker.add_to(report)
+            worker.add_to(self._report)
         self.board.tick += 1
-        return report
+        return self._report
 
     def close(self) -> None:
         while self._workers:

@@ -16,7 +16,7 @@ _FOLDER = Path(__file__).parent / "csrc"
 _ROOT = Path(__file__).parents[2]  # A clone, or site-packages.
 # Each function's number of arguments. All arguments (addresses and sizes) and results are 64-bit integers.
 _FUNCTIONS = {
-    "take_screen": 2,
+    "take_screen": 3,
     "shrink_screens": 1,
     "read_windows": 3,
     "read_steps": 5,

@@ -4,6 +4,8 @@ A screen is the emulator's full-size picture. The frame is the pixelwise maximum
 """
 
 import ctypes
+import functools
+import threading
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,6 +13,8 @@ import numpy as np
 from batch_rl.frames import native
 from batch_rl.frames.resize import Shape, area_taps, by_area, resize
 from batch_rl.system.arrays import Array
+
+_ALL_CHUNKS = np.uint32(2**32 - 1)  # See `Chunks` in csrc/screens.cc.
 
 
 class Display(Protocol):
@@ -46,8 +50,19 @@ class PlainScreens:
         return resize(np.maximum(*self._greys), self._shape)
 
 
+class _NewestScreen(threading.local):
+    """Room for a display's screen, with its address. A thread's emulators share it, so that it stays in the cache."""
+
+    def __init__(self, shape: Shape):
+        screen = np.zeros(shape, np.uint8)
+        self.screen = screen, native.address(screen)
+
+
+_newest_screen = functools.cache(_NewestScreen)
+
+
 class NativeScreens(PlainScreens):
-    """Makes frames in native code, and redoes only the rows that have changed, which in most games are few.
+    """Makes frames in native code, and redoes only the parts that have changed, which in most games are few.
 
     It reads the screen as palette indices, which ALE gives in a sixteenth of the time that greys take. It asks ALE
     for a colour's grey only when that colour first appears.
@@ -58,8 +73,8 @@ class NativeScreens(PlainScreens):
         self._library = library
         height, width = display.getScreenDims()
         self._palette = np.full(256, -1, np.int16)
-        self._shown = np.zeros((height, width), np.uint8)
-        self._stale, self._changed = np.ones((2, height), np.bool_), np.ones(height, np.bool_)
+        self._shown = _newest_screen((height, width))
+        self._stale, self._changed = np.ones((2, height), np.bool_), np.full(height, _ALL_CHUNKS)
         self._frame = np.zeros(shape, np.uint8)
         down, across = area_taps(height, shape[0]), area_taps(width, shape[1])
         # In the order of `struct Screens` in csrc/screens.cc, which says what each one is.
@@ -67,7 +82,7 @@ class NativeScreens(PlainScreens):
             *(height, width, *shape),
             *(len(down.source), down.source, down.weight),
             *(len(across.source), across.source, across.weight),
-            *(self._palette, self._shown, np.zeros_like(self._greys), self._greys),
+            *(self._palette, np.zeros_like(self._greys), self._greys),
             *(self._stale, self._changed),
             np.zeros(width, np.uint8),
             np.zeros((height, shape[1]), np.float32),
@@ -76,16 +91,17 @@ class NativeScreens(PlainScreens):
         )
 
     def take(self, which: int) -> None:
-        self._display.getScreen(self._shown)
-        if not self._library.take_screen(self._struct.address, which):
-            greys = np.empty_like(self._shown)
+        shown, address = self._shown.screen
+        self._display.getScreen(shown)
+        if not self._library.take_screen(self._struct.address, address, which):
+            greys = np.empty_like(shown)
             self._display.getScreenGrayscale(greys)
-            self._palette[self._shown] = greys
-            self._library.take_screen(self._struct.address, which)
+            self._palette[shown] = greys
+            self._library.take_screen(self._struct.address, address, which)
 
     def blank(self, which: int) -> None:
         super().blank(which)
-        self._stale[which] = self._changed[:] = True
+        self._stale[which], self._changed[:] = True, _ALL_CHUNKS
 
     def frame(self) -> Array:
         self._library.shrink_screens(self._struct.address)

@@ -5,7 +5,7 @@ import contextvars
 import enum
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -65,11 +65,15 @@ class Layout(NamedTuple):
     normalized: bool = False
     motion_gain: float | None = None  # See `NatureTorso`.
     dense: bool = True  # If False, the dense kernel has no rows, and the features are the last convolution's.
+    first_plane: int = 0  # The images may have other planes before and after those that are read.
 
     @property
     def native(self) -> tuple[int, ...]:
         """The fields that the library knows of."""
         return self.batch, self.planes, self.height, self.width, self.padded, self.normalized
+
+    def planes_of(self, images: jax.Array) -> jax.Array:
+        return images[:, self.first_plane : self.first_plane + self.planes]
 
     def first_kernel(self, kernel: jax.Array) -> jax.Array:
         """Applies `motion_gain` to the first convolution's stored kernel, and returns the kernel to convolve with.
@@ -139,11 +143,19 @@ def _checked(layout: Layout, weights: Weights, images: jax.Array) -> list[jax.Ar
     norms = [shape[-1:] for shape in kernels[:-1] for _ in range(2 * layout.normalized)]
     expected = [*kernels, *(shape[-1:] for shape in kernels), *norms]
     found = [array.shape for array in itertools.chain(*weights)]
-    if found != expected or images.shape != layout[:4]:
+    if found != expected or layout.planes_of(images).shape != layout[:4]:
         raise ValueError(f"Images of shape {images.shape} need weights of shapes {expected}, not {found}.")
     first, *others = weights.kernels
     joined_norms = [jnp.concatenate(weights.norms)] if norms else []
     return [layout.first_kernel(first), *others, *weights.biases, *joined_norms]
+
+
+def _options(layout: Layout) -> dict[str, Any]:
+    return {
+        "threads": np.int32(_path.get()[1]),
+        "padded": layout.padded,
+        "first_plane": np.int32(layout.first_plane),
+    }
 
 
 def forward(
@@ -158,7 +170,7 @@ def forward(
         jax.ShapeDtypeStruct((tape_bytes,), jnp.uint8),
     )
     call = jax.ffi.ffi_call(native.FORWARD, results, vmap_method="sequential")
-    features, tape = call(images, *parameters, threads=np.int32(_path.get()[1]), padded=layout.padded)
+    features, tape = call(images, *parameters, **_options(layout))
     return features, tape
 
 
@@ -176,8 +188,7 @@ def act(
         jax.ShapeDtypeStruct(memo.shape, memo.dtype),
     )
     call = jax.ffi.ffi_call(native.ACT, results, input_output_aliases={0: 1})
-    threads = np.int32(_path.get()[1])
-    features, memo = call(memo, fresh, images, *parameters, threads=threads, padded=layout.padded)
+    features, memo = call(memo, fresh, images, *parameters, **_options(layout))
     return features, memo
 
 

@@ -17,6 +17,7 @@ from batch_rl.kernels.calls import DENSE_BIAS, DENSE_KERNEL, Rule, Weights
 from batch_rl.kernels.torso import Site, only_site
 
 _LossFn = Callable[[Any], tuple[jax.Array, Any]]
+_FEW_WEIGHTS = 200_000
 # The unit of these costs is the time of one fused DQN update on a batch of 32. They are fitted to
 # benchmarks/methods.py on two Zen 4 cores.
 _TORSO_PASS = 0.3  # One forward or backward pass of the kernels, on a batch of 32.
@@ -105,7 +106,7 @@ def differentiate(loss_fn: _LossFn, variables: Any, site: Site) -> tuple[tuple[j
         def run(layout: calls.Layout, weights: Weights, images: jax.Array) -> jax.Array:
             weights = jax.lax.stop_gradient(weights)
             features, tape = calls.forward(layout, weights, images, keep_tape=single)
-            recorded.append((features, tape) if single else images)
+            recorded.append((features, tape) if single else layout.planes_of(images))
             return features + probes[len(recorded) - 1]
 
         with torso.intercept(run):
@@ -121,8 +122,17 @@ def differentiate(loss_fn: _LossFn, variables: Any, site: Site) -> tuple[tuple[j
         weights = _torso_weights(variables, site)
         features, tape = calls.forward(site.layout, weights, jnp.concatenate(recorded), keep_tape=True)
     leaves = jax.tree.leaves(gradients)
-    leaves[site.indices[DENSE_KERNEL]] = None  # Autodiff did not see the torso, so this is 16 MB of zeros.
+    for index in set(site.indices) - set(site.shared):
+        leaves[index] = None  # Autodiff did not see the torso, so these are zeros.
     return (loss, aux), PartialGradient(leaves, (features, tape, jnp.concatenate(cotangents)), site)
+
+
+def is_light(gradient: Any) -> bool:
+    """Whether the fused step leaves XLA too little work to share among threads, given the shapes of a gradient."""
+    return (
+        isinstance(gradient, PartialGradient)
+        and sum(x.size for x in gradient.leaves if x is not None) < _FEW_WEIGHTS
+    )
 
 
 def _torso_weights(variables: Any, site: Site) -> Weights:
@@ -160,7 +170,8 @@ def descend(
     # optax steps the whole tree. XLA drops its work on the dense kernel, which is replaced below.
     leaves: list[Any] = list(gradient.leaves)
     for index, result in zip(site.indices, torso_results, strict=True):
-        leaves[index] = jnp.zeros_like(result) if index == dense else leaves[index] + result
+        leaves[index] = leaves[index] + result if index in site.shared else result
+    leaves[dense] = jnp.zeros_like(leaves[dense])
     updates, opt_state = optimizer.update(jax.tree.unflatten(structure, leaves), opt_state, variables)
     variables = _with_leaf(optax.apply_updates(variables, updates), dense, torso_results[DENSE_KERNEL])
     opt_state = _with_moments(opt_state, optimizer, dense, moments)

@@ -31,6 +31,9 @@ class Library:
         self._dll = ctypes.CDLL(str(path))
         self._dll.batch_rl_tape_bytes.restype = self._dll.batch_rl_memo_bytes.restype = ctypes.c_size_t
         self._dll.batch_rl_instruction_set.restype = ctypes.c_char_p
+        self.act_directly = self._dll.batch_rl_act_directly  # See `DirectNetwork`.
+        self.act_directly.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_bool
+        self.act_directly.restype = ctypes.c_bool
         names = itertools.takewhile(bool, map(self._dll.batch_rl_instruction_set, itertools.count()))
         # Those this CPU has, best first.
         self.instruction_sets: list[str] = [name.decode() for name in names]

@@ -1,5 +1,6 @@
 """The torso as one differentiable JAX function, and the means by which a memo or the fused step takes it over."""
 
+import collections
 import contextlib
 import contextvars
 import functools
@@ -38,12 +39,34 @@ sparse_features.defvjp(_sparse_forward, _sparse_backward)
 _implementation = contextvars.ContextVar[Implementation]("torso_implementation", default=sparse_features)
 
 
-def fast_features(layout: Layout, weights: Weights, images: jax.Array) -> jax.Array | None:
-    """Returns the features from the kernels, or None if the path is not "sparse" or they do not take these types."""
+_sources = contextvars.ContextVar[tuple[tuple[jax.Array, jax.Array, int], ...]]("torso_sources", default=())
+
+
+@contextlib.contextmanager
+def reading_in_place(*sources: tuple[jax.Array, Any, int]) -> Iterator[None]:
+    """Inside the block, the kernels read these states where their frames lie, so that XLA need not copy those.
+
+    A source is some states, the frames (B, W, height, width) that they were stacked from, and the first one's index.
+    """
+    token = _sources.set(tuple(source for source in sources if source[1].ndim == 4))
+    try:
+        yield
+    finally:
+        _sources.reset(token)
+
+
+def fast_features(layout: Layout, weights: Weights, states: jax.Array) -> jax.Array | None:
+    """Returns the features of states (B, height, width, planes) from the kernels.
+
+    It returns None if the path is not "sparse", or the kernels do not take these types.
+    """
     float32 = all(array.dtype == jnp.float32 for array in jax.tree.leaves(weights))
-    if calls.on_sparse_path() and float32 and images.dtype == jnp.uint8 and images.size:
-        return _implementation.get()(layout, weights, images)
-    return None
+    if not (calls.on_sparse_path() and float32 and states.dtype == jnp.uint8 and states.size):
+        return None
+    for known, frames, first in _sources.get():
+        if known is states:
+            return _implementation.get()(layout._replace(first_plane=first), weights, frames)
+    return _implementation.get()(layout, weights, jnp.moveaxis(states, -1, 1))
 
 
 @contextlib.contextmanager
@@ -65,6 +88,7 @@ class Site(NamedTuple):
     indices: tuple[int, ...]  # The positions of the torso's weights among the leaves of the variables.
     layout: Layout  # The layout of all the calls' images, taken as one batch.
     batches: tuple[int, ...]  # The batch size of each call.
+    shared: tuple[int, ...]  # Those of `indices` whose weights something else reads too.
 
 
 def only_site(function: Callable[[Any], Any], variables: Any) -> Site | str:
@@ -80,7 +104,7 @@ def only_site(function: Callable[[Any], Any], variables: Any) -> Site | str:
 
         def record(layout: Layout, weights: Weights, images: jax.Array) -> jax.Array:
             indices = tuple(index_of.get(id(x), -1) for x in jax.tree.leaves(weights))
-            torsos.add((indices, layout._replace(batch=0)))
+            torsos.add((indices, layout._replace(batch=0, first_plane=0)))
             batches.append(layout.batch)
             return sparse_features(layout, weights, images)
 
@@ -108,7 +132,9 @@ def only_site(function: Callable[[Any], Any], variables: Any) -> Site | str:
     ]
     if uses != [(batch, calls.FEATURES) for batch in batches]:
         return "NatureTorso's dense weights are read elsewhere, or under jit, scan or vmap"
-    return Site(indices, layout._replace(batch=sum(batches)), tuple(batches))
+    readers = collections.Counter(id(var) for equation in jaxpr.eqns for var in equation.invars)
+    shared = tuple(i for i in indices if readers[id(jaxpr.jaxpr.invars[i])] != len(batches))
+    return Site(indices, layout._replace(batch=sum(batches)), tuple(batches), shared)
 
 
 def empty_memo(function: Callable[[Any], jax.Array], variables: Any) -> jax.Array | None:

@@ -17,7 +17,10 @@ RUNS_PER_HOST = "BATCH_RL_RUNS_PER_HOST"  # The launcher sets this to how many j
 CORES_PER_RUN = "BATCH_RL_CORES_PER_RUN"  # The launcher sets this to a job's share of the cores.
 _LIBRARIES = ("batch_rl", "jax", "jaxlib", "flax", "optax", "numpy", "ale-py", "deflate")
 _LARGEST_KEPT = 32 << 20  # Bytes. By default, glibc returns any larger freed block to the system.
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From malloc.h.
+_THREAD_HEAP = (
+    64 << 20
+)  # Bytes. A thread's memory comes in heaps of this size, each unmapped once it is empty.
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3  # From malloc.h.
 
 
 def core_ids() -> list[int]:
@@ -153,5 +156,9 @@ def reuse_large_blocks(size: int) -> None:
     By default glibc keeps no block above 32 MB, and the page faults of new ones can take a fifth of a run's time.
     """
     if size > _LARGEST_KEPT and platform.libc_ver()[0] == "glibc":
-        for option, value in ((_M_MMAP_THRESHOLD, size), (_M_TRIM_THRESHOLD, 2 * size)):
+        for option, value in (
+            (_M_MMAP_THRESHOLD, size),
+            (_M_TRIM_THRESHOLD, 2 * size),
+            (_M_TOP_PAD, _THREAD_HEAP),
+        ):
             ctypes.CDLL(None).mallopt(option, min(value, 2**31 - 1))

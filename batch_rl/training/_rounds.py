@@ -40,7 +40,6 @@ class Rounds:
         self.acting_threads: int | None = None  # None means all cores.
         self._overlaps = has_gaps and cores > 1 and compute.path == "sparse"
         if self._overlaps:
-            self._threads = 1
             self.acting_threads = cores // 2
             learner.threads = cores - self.acting_threads
         self._executor = ThreadPoolExecutor(max(1, self._threads))  # It starts no thread until it has work.
@@ -53,16 +52,15 @@ class Rounds:
     def sample(self, rng: np.random.Generator, updates: int, next_updates: int) -> Draw:
         """Returns this round's batches with their frames gathered, and draws the next round's."""
         draw = self._upcoming or self._draw(rng, updates)
-        draw.batches()
+        if not self._preparing:
+            draw.batches()
         self._report_losses()
         self._upcoming = self._draw(rng, next_updates) if next_updates else None
-        if self._overlaps and self._upcoming:
-            self._upcoming.gather.result()  # On both threads, so that `_prepare` has only the network to run.
         return draw
 
     def gather_ahead(self, transitions: int) -> None:
         """Uses a tick without an update to gather the frames of some `transitions` of the next round."""
-        if self._upcoming:
+        if self._upcoming and not self._overlaps:
             self._upcoming.gather.fill(transitions)
 
     def learn(self, draw: Draw, due: Sequence[int]) -> None:
@@ -116,5 +114,7 @@ class Rounds:
         preparing, self._preparing = self._preparing, None
         if not preparing:
             return None
+        if self._upcoming:  # The other thread would be idle while this one sets the backward pass going.
+            self._upcoming.gather.start(self._executor, 1)
         native.load().help_until(self._is_prepared)
         return preparing.result()

@@ -57,7 +57,8 @@ class PlayingTrainer(Trainer):
     def _start_emulators(self, checkpoint: Checkpoint | None, stop: StopFlag) -> None:
         """Starts the emulators, where the checkpoint left them if there is one."""
         runner, spec = self.config.runner, self.policy.spec
-        pool = self._resources.enter_context(Pool(spec, runner.num_envs, self._workers, logs=True))
+        pool = Pool(spec, runner.num_envs, self._workers, logs=True, eager=self.policy.compute.accelerator)
+        self._resources.enter_context(pool)
         self._driver = Driver(pool, self._player, self._recorder, self.watch.lap)
         if checkpoint:
             saved_ale = checkpoint.record.platform.versions["ale-py"]
@@ -94,6 +95,10 @@ class OnlineTrainer(PlayingTrainer):
         self._build_replay(data)
         has_gaps = num_envs < agent.update_period and not agent.uses_rollouts
         self._rounds = Rounds(self._learner, self.source, policy.compute, 1 + self._workers, has_gaps)
+        if (
+            self._rounds.acting_threads and config.runner.num_workers is None
+        ):  # The other cores are the learner's.
+            self._workers = min(self._workers, self._rounds.acting_threads)
         self._resources.callback(self._rounds.close)
         self._player.training, self._player.threads = True, self._rounds.acting_threads
         # A memo lets the CPU kernels reuse work from the last tick. It pays only if the weights stay the same for

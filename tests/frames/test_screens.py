@@ -83,7 +83,9 @@ def test_native_screens_keep_up_with_any_changes(library, height, size, seed):
     sides = PlainScreens(display, shape), NativeScreens(display, shape, library)
     for step in range(20):
         rows = rng.integers(height, size=rng.choice([0, 1, 3, 300]))
-        display.colours[rows] = rng.integers(1 + 13 * step, size=(len(rows), 160))  # New colours keep coming.
+        left, right = sorted(rng.integers(161, size=2)) if step % 4 else (0, 160)
+        colours = rng.integers(1 + 13 * step, size=(len(rows), right - left))  # New ones keep coming.
+        display.colours[rows, left:right] = colours
         method, which = rng.choice(["take", "take", "take", "blank"]), int(rng.integers(2))
         for screens in sides:
             getattr(screens, method)(which)

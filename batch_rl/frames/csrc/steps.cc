@@ -52,9 +52,12 @@ BATCH_RL_EXPORT int64_t plan_packed(const Planner* planner, const int64_t* numbe
       last += emulators;
       reward += last->reward * powers[steps];
     }
-    const float fields[] = {float(first->action),           float(horizon > 1 ? reward + 0.0 : reward),
-                            float(powers[steps]),           float(last->ending == kTerminal),
-                            float(last->ending == kTruncated), 1};
+    const float fields[] = {float(first->action),
+                            float(horizon > 1 ? reward + 0.0 : reward),
+                            float(powers[steps]),
+                            float(last->ending == kTerminal),
+                            float(last->ending == kTruncated),
+                            1};
     uint32_t* out = packed + i;
     for (const float field : fields) std::memcpy(out, &field, sizeof field), out += count;
     const uint32_t* state = ids + numbers[i] % id_rows * (stack + 1);

@@ -35,7 +35,7 @@ void Act(const ActCall& given, Team& team) {
       *memo.poison = PrepareKernels(call, memo.first_kernel);
       return;
     }
-    const uint8_t* image = call.images + row * image_size;
+    const uint8_t* image = call.images + row * call.stride;
     uint8_t* previous = memo.images + row * image_size;
     ReadWhole(plan, image, call.fresh ? nullptr : previous, memo.tape.levels[0], row);
     std::memcpy(previous, image, image_size);

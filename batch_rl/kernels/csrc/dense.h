@@ -32,14 +32,21 @@ struct Lineup {
       slots[row] = slots[level.IsActive(row, position) ? level.Leader(row, position) : kReference];
       shared[slots[row]] = rows[slots[row]] != row;
     }
-    channels = 0;
-    for (int i = 0; i < count; ++i) channels |= level.nonzero(rows[i], position);
+    channels = 0, inputs = 0;
+    for (int i = 0; i < count; ++i) {
+      channels |= level.nonzero(rows[i], position);
+      inputs += __builtin_popcountll(level.nonzero(rows[i], position));
+    }
   }
+
+  // Whether most rows use most of the channels that any does.
+  bool IsDense() const { return 3 * inputs > 2 * count * __builtin_popcountll(channels); }
 
   int* rows;     // by slot
   int* slots;    // by row
   bool* shared;  // by slot: whether it stands for any sample but its own
   int count = 0;
+  int inputs = 0;  // that are not zero, in all of them
   bool has_reference = false;
   Mask channels = 0;  // that any of them uses
 };
@@ -47,22 +54,24 @@ struct Lineup {
 // Asks for the given rows of a slab a few lines at a time, so that memory and arithmetic overlap.
 class Prefetcher {
  public:
-  Prefetcher(const float* slab, Mask rows, int calls)
-      : slab_(slab), rows_(rows), pieces_per_call_(CeilDiv(__builtin_popcountll(rows) * kPieces, calls)) {}
+  Prefetcher(const float* slab, Mask rows) : slab_(slab), rows_(rows) {}
 
+  int lines() const { return __builtin_popcountll(rows_) * kRowLines; }
+
+  // kLines must divide a row's.
+  template <int kLines>
   BATCH_RL_INLINE void Advance() {
-    for (int i = 0; i < pieces_per_call_ && rows_; ++i) {
-      const float* piece = slab_ + __builtin_ctzll(rows_) * kFeatures + piece_ * kPiece;
-      for (int j = 0; j < kPiece; j += kLineFloats) Prefetch(piece + j);
-      if (++piece_ == kPieces) piece_ = 0, Pop(rows_);
+    if (__builtin_expect(line_ == end_, false)) {
+      if (!rows_) return;
+      line_ = slab_ + Pop(rows_) * kFeatures, end_ = line_ + kFeatures;
     }
+    for (int i = 0; i < kLines; ++i, line_ += kLineFloats) Prefetch(line_);
   }
 
  private:
-  static constexpr int kPiece = 4 * kLineFloats, kPieces = kFeatures / kPiece;
-  const float* slab_;
+  static constexpr int kRowLines = kFeatures / kLineFloats;
+  const float *slab_, *line_ = nullptr, *end_ = nullptr;
   Mask rows_;
-  int pieces_per_call_, piece_ = 0;
 };
 
 struct DenseForwardMemory {
@@ -77,11 +86,102 @@ struct DenseForwardMemory {
   Lineup lineup, next;
 };
 
+// The products of one position, in two forms that give the same bits. Each requests the next position's rows.
+class DenseProducts {
+ public:
+  DenseProducts(const Level& in, int position, const float* kernel, const DenseForwardMemory& memory)
+      : in_(in), p_(position), slab_(kernel + position * kSlab), memory_(memory), lineup_(memory.lineup) {}
+
+  // Skips every zero, and pays a load per product.
+  void OneByOne() const {
+    constexpr int kWidth = 8 * kLanes;
+    alignas(64) float packed[kDenseIn * kWidth];
+    Prefetcher prefetcher(slab_ + kSlab, memory_.next.channels);
+    const int requests = CeilDiv(prefetcher.lines() / 4, lineup_.count * (kFeatures / kWidth));
+    for (int column = 0; column < kFeatures; column += kWidth) {
+      Pack<kWidth>(column, packed);
+      for (int i = 0; i < lineup_.count; ++i) {
+        const int row = lineup_.rows[i];
+        if (lineup_.shared[i]) Zero<kWidth>(Out(i) + column);
+        for (int n = 0; n < requests; ++n) prefetcher.Advance<4>();
+        AddProduct<kWidth>(Out(i) + column, in_.nonzero(row, p_), in_.values(row, p_), packed);
+      }
+    }
+  }
+
+  // Several rows share each load, and multiply their few zeros too.
+  void InBlocks() const {
+    constexpr int kWidth = kVecs * kLanes;
+    alignas(64) float packed[kDenseIn * kWidth];
+    Prefetcher prefetcher(slab_ + kSlab, memory_.next.channels);
+    const int blocks = CeilDiv(lineup_.count, kHeight);
+    for (int column = 0; column < kFeatures; column += kWidth) {
+      Pack<kWidth>(column, packed);
+      for (int block = 0, first = 0; block < blocks; ++block) {
+        const int size = CeilDiv(lineup_.count - first, blocks - block);
+        WithConstant<kHeight>(
+            size, [&](auto height) { Multiply<height.value>(first, column, packed, prefetcher); });
+        first += size;
+      }
+    }
+  }
+
+ private:
+  static constexpr int kVecs = 4, kHeight = 6;
+
+  // Rows of the kernel lie 2 kB apart, so a tile of them would compete for a few sets of L1.
+  template <int kWidth>
+  BATCH_RL_INLINE void Pack(int column, float* packed) const {
+    for (Mask left = lineup_.channels; left;) {
+      const size_t c = Pop(left);
+      Copy<kWidth>(packed + c * kWidth, slab_ + c * kFeatures + column);
+    }
+  }
+
+  float* Out(int slot) const {
+    if (lineup_.shared[slot]) return memory_.shares + size_t(slot) * kFeatures;
+    return memory_.sums + size_t(lineup_.rows[slot] - 1) * kFeatures;
+  }
+
+  template <int kCount>
+  __attribute__((noinline)) void Multiply(int first, int column, const float* packed,
+                                          Prefetcher& shared) const {
+    Prefetcher prefetcher = shared;  // A copy stays in registers.
+    const float* xs[kCount];
+    float* outs[kCount];
+    Vec sums[kCount][kVecs];
+    Mask channels = 0;
+    for (int j = 0; j < kCount; ++j) {
+      const int slot = first + j, row = lineup_.rows[slot];
+      xs[j] = in_.values(row, p_), outs[j] = Out(slot) + column, channels |= in_.nonzero(row, p_);
+      const Mask kept = lineup_.shared[slot] ? 0 : ~Mask{0};
+      for (int i = 0; i < kVecs; ++i) sums[j][i] = Select(kept, Load(outs[j] + i * kLanes));
+    }
+    while (channels) {
+      const size_t c = Pop(channels);
+      const float* row = Pinned(packed + c * kVecs * kLanes);
+      prefetcher.Advance<1>();
+      Vec weights[kVecs];
+      for (int i = 0; i < kVecs; ++i) weights[i] = Pinned(Load(row + i * kLanes));
+      for (int j = 0; j < kCount; ++j) {
+        for (int i = 0; i < kVecs; ++i) sums[j][i] += xs[j][c] * weights[i];
+      }
+    }
+    for (int j = 0; j < kCount; ++j) {
+      for (int i = 0; i < kVecs; ++i) Store(outs[j] + i * kLanes, sums[j][i]);
+    }
+    shared = prefetcher;
+  }
+
+  const Level& in_;
+  const int p_;
+  const float* slab_;
+  const DenseForwardMemory& memory_;
+  const Lineup& lineup_;
+};
+
 // Fills `memory.sums` with the contribution of a range of positions.
 inline void DenseForward(Range range, const Level& in, const float* kernel, DenseForwardMemory memory) {
-  constexpr int kWidth = 8 * kLanes;
-  // Rows of the kernel lie 2 kB apart, so a tile of them would compete for a few sets of L1.
-  alignas(64) float packed[kDenseIn * kWidth];
   auto& [sums, shares, lineup, next] = memory;
   std::fill_n(sums, size_t(in.rows - 1) * kFeatures, 0.0f);
   if (range.begin < range.end) next.Read(in, range.begin);
@@ -89,22 +189,9 @@ inline void DenseForward(Range range, const Level& in, const float* kernel, Dens
     std::swap(lineup, next);
     next.channels = 0;
     if (p + 1 < range.end) next.Read(in, p + 1);
-    const float* slab = kernel + p * kSlab;
-    Prefetcher prefetcher(slab + kSlab, next.channels, lineup.count * (kFeatures / kWidth));
-    for (int column = 0; column < kFeatures; column += kWidth) {
-      for (Mask left = lineup.channels; left;) {
-        const size_t c = Pop(left);
-        Copy<kWidth>(packed + c * kWidth, slab + c * kFeatures + column);
-      }
-      for (int i = 0; i < lineup.count; ++i) {
-        const int row = lineup.rows[i];
-        float* out = lineup.shared[i] ? shares + size_t(i) * kFeatures + column
-                                      : sums + size_t(row - 1) * kFeatures + column;
-        if (lineup.shared[i]) Zero<kWidth>(out);
-        prefetcher.Advance();
-        AddProduct<kWidth>(out, in.nonzero(row, p), in.values(row, p), packed);
-      }
-    }
+    const DenseProducts products(in, p, kernel, memory);
+    // A block needs the 32 registers of AVX-512.
+    kLanes == 16 && lineup.IsDense() ? products.InBlocks() : products.OneByOne();
     for (int row = 1; row < in.rows; ++row) {
       const size_t slot = lineup.slots[row];
       if (lineup.shared[slot]) Add<kFeatures>(sums + size_t(row - 1) * kFeatures, shares + slot * kFeatures);

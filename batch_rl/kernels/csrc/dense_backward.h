@@ -23,11 +23,12 @@ struct OutputDeltas {
   size_t batch;
 };
 
-// A non-zero input of a row of the kernel.
-struct Term {
+// A slot of the lineup, at the position under way.
+struct Source {
   const float* deltas;  // of the output, in the first tile
-  int row;              // of the level
-  float input;
+  const float* inputs;
+  float* gradients;  // of the inputs
+  Mask nonzero;
 };
 
 struct DenseBackwardMemory {
@@ -35,13 +36,15 @@ struct DenseBackwardMemory {
   DenseBackwardMemory(Arena& arena, size_t batch, size_t positions)
       : lineup(arena, batch),
         due(arena.Take<int>(positions * kDenseIn + kBlock)),
-        terms(arena.Take<Term>(kBlock * batch)),
+        sources(arena.Take<Source>(batch)),
+        terms(arena.Take<const Source*>(kBlock * batch + 1)),
         dots(arena.Take<Vec>(kBlock * batch)),
         shared{arena.Take<float>(batch * kFeatures), batch},
         norm_gradients(arena.Take<float>(kNormSize)) {}
   Lineup lineup;
-  int* due;               // the rows of the kernel that take a step, in order
-  Term* terms;            // [row of the block][up to batch]
+  int* due;  // the rows of the kernel that take a step, in order
+  Source* sources;
+  const Source** terms;   // [row of the block][up to batch]: those whose input is not zero
   Vec* dots;              // per term: lanes of (row of the kernel) . delta
   OutputDeltas shared;    // by slot of the lineup: the sum of the deltas of its samples
   float* norm_gradients;  // this part's share of them
@@ -94,7 +97,7 @@ class DenseBackward {
       pass.BeginPosition(p);
       for (const int* last = std::lower_bound(due, end, (p + 1) * kDenseIn); due < last;) {
         const int size = std::min(int(last - due), kBlock);
-        pass.DoBlock(p, due, size);
+        pass.DoBlock(due, size);
         due += size;
       }
       CloseDeltas(pass.lineup_, pass.in_, pass.norm_, p, below, memory.norm_gradients);
@@ -135,6 +138,9 @@ class DenseBackward {
     lineup_.Read(in_, p);
     OpenDeltas(lineup_, p, below_);
     for (int slot = 0; slot < lineup_.count; ++slot) {
+      const int row = lineup_.rows[slot];
+      const float* deltas = lineup_.shared[slot] ? memory_.shared.at(slot, 0) : deltas_.at(row - 1, 0);
+      memory_.sources[slot] = {deltas, in_.values(row, p), below_.values(row, p), in_.nonzero(row, p)};
       for (int i = 0; lineup_.shared[slot] && i < kFeatures; i += kTile)
         Zero<kTile>(memory_.shared.at(slot, i));
     }
@@ -147,28 +153,22 @@ class DenseBackward {
   }
 
   // An input of zero adds nothing to the kernel's gradient, and ReLU would drop its own.
-  void DoBlock(int p, const int* due, int size) {
-    Term* const terms = memory_.terms;
-    Vec* const dots = memory_.dots;
+  void DoBlock(const int* due, int size) {
+    const Source *const sources = memory_.sources, *const sources_end = sources + lineup_.count;
     const size_t batch = deltas_.batch;
-    int counts[kBlock] = {}, places[kDenseIn];
-    Mask channels = 0;
-    for (int j = 0; j < size; ++j) channels |= Mask{1} << due[j] % kDenseIn, places[due[j] % kDenseIn] = j;
-    for (int i = 0; i < lineup_.count; ++i) {
-      const int row = lineup_.rows[i];
-      const float* inputs = in_.values(row, p);
-      const float* deltas = lineup_.shared[i] ? memory_.shared.at(i, 0) : deltas_.at(row - 1, 0);
-      for (Mask left = in_.nonzero(row, p) & channels; left;) {
-        const size_t c = Pop(left), j = places[c], k = j * batch + counts[j]++;
-        terms[k] = {deltas, row, inputs[c]};
-        dots[k] = Vec{};
-      }
+    int counts[kBlock];
+    for (int j = 0; j < size; ++j) {
+      const Source **const terms = memory_.terms + j * batch, **end = terms;
+      const int c = due[j] % kDenseIn;
+      for (const Source* source = sources; source < sources_end; ++source)
+        *end = source, end += source->nonzero >> c & 1;  // A branch would often be mispredicted.
+      counts[j] = end - terms;
     }
     DoTiles(due, size, counts);
     for (int j = 0; j < size; ++j) {
-      for (size_t k = j * batch, end = k + counts[j]; k < end; ++k) {
-        below_.values(terms[k].row, p)[due[j] % kDenseIn] = SumLanes(dots[k]);
-      }
+      const int c = due[j] % kDenseIn;
+      for (size_t k = j * batch, end = k + counts[j]; k < end; ++k)
+        memory_.terms[k]->gradients[c] = SumLanes(memory_.dots[k]);
       if (call_.idle) call_.idle[due[j]] = CanRest(due[j], counts[j]) ? kRested : kBusy;
     }
   }
@@ -198,11 +198,11 @@ class DenseBackward {
 
   // Steps the kTile weights at `index`, and requests those at `ahead`. The requests are spread
   // through the arithmetic: in a burst they would fill the queue and stall it.
-  BATCH_RL_INLINE void DoTile(size_t index, size_t ahead, int column, const Term* terms, Vec* dots,
+  BATCH_RL_INLINE void DoTile(size_t index, size_t ahead, int column, const Source* const* terms, Vec* dots,
                               int count) {
     const float* const kernel = call_.kernels[kLayers];
     float *const result = call_.kernel_results[kLayers], *const m = call_.m, *const v = call_.v;
-    const size_t tile = column * deltas_.batch;
+    const size_t tile = column * deltas_.batch, channel = index / kFeatures % kDenseIn;
     size_t requested = 0;
     const auto request_line = [&] {
       Prefetch(kernel + ahead + requested);
@@ -216,13 +216,13 @@ class DenseBackward {
     Vec w[kTileVecs], g[kTileVecs];
     for (int i = 0; i < kTileVecs; ++i) w[i] = Load(kernel + index + i * kLanes), g[i] = Vec{};
     for (int k = 0; k < count; ++k) {
-      const Term term = terms[k];
-      const float* deltas = Pinned(term.deltas + tile);
+      const float* deltas = Pinned(terms[k]->deltas + tile);
+      const float input = terms[k]->inputs[channel];
       if (kSpread && requested < kTile) request_line();
-      Vec even = dots[k], odd = {};
+      Vec even = column ? dots[k] : Vec{}, odd = {};
       for (int i = 0; i < kTileVecs; ++i) {
         const Vec delta = Pinned(Load(deltas + i * kLanes));
-        g[i] += term.input * delta;
+        g[i] += input * delta;
         (i % 2 ? odd : even) += w[i] * delta;
       }
       dots[k] = even + odd;

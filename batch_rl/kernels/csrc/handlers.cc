@@ -38,27 +38,37 @@ std::vector<const Kernels*> Supported() {
 // system call. The period is prime, so that every call of a training loop gets its turn.
 bool Occasionally(std::atomic<unsigned>& calls) { return ++calls % 31 == 0; }
 
+// Returns false if memory ran out.
+template <typename Call>
+bool RunOn(int threads, void (*pass)(const Call&, Team&), const Call& call) try {
+  Team team(std::min(threads, kMostThreads));
+  pass(call, team);
+  return true;
+} catch (const std::bad_alloc&) {
+  return false;
+}
+
+// The size of XLA's pool is the number of cores that the process was given.
 template <typename Call>
 ffi::Error Run(void (*pass)(const Call&, Team&), const Call& call, ffi::ThreadPool& pool, int threads) {
-  try {
-    Team team(pool, std::min({int(pool.num_threads()), int{kMostThreads}, threads}) - 1);
-    pass(call, team);
-    return ffi::Error::Success();
-  } catch (const std::bad_alloc&) {
-    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "No memory for the sparse kernels' scratch space");
-  }
+  if (RunOn(std::min(int(pool.num_threads()), threads), pass, call)) return ffi::Error::Success();
+  return ffi::Error(ffi::ErrorCode::kResourceExhausted, "No memory for the sparse kernels' scratch space");
 }
 
 // A torso with no dense layer passes an empty kernel for it.
 const float* NullIfEmpty(Floats array) { return array.element_count() ? array.typed_data() : nullptr; }
 
 // `parameters` are the four kernels, then the four biases, then the normalisations' if there are any.
-ForwardCall Describe(bool padded, ffi::BufferR4<ffi::U8> images, ffi::RemainingArgs parameters,
-                     ffi::Result<Floats> features) {
+// Only the planes from `first_plane` on are read, and of those as many as the first kernel takes.
+ForwardCall Describe(bool padded, int first_plane, ffi::BufferR4<ffi::U8> images,
+                     ffi::RemainingArgs parameters, ffi::Result<Floats> features) {
   constexpr size_t kNorms = 2 * (kLayers + 1);
   const auto shape = images.dimensions();
-  const Layout layout{int(shape[1]), int(shape[2]), int(shape[3]), padded, parameters.size() > kNorms};
-  ForwardCall call{PlanFor(layout), int(shape[0]), images.typed_data()};
+  const int planes = parameters.get<Floats>(0)->dimensions()[2];
+  const Layout layout{planes, int(shape[2]), int(shape[3]), padded, parameters.size() > kNorms};
+  const size_t plane = shape[2] * shape[3];
+  ForwardCall call{PlanFor(layout), int(shape[0]), images.typed_data() + first_plane * plane,
+                   shape[1] * plane};
   if (layout.normalized) call.norms = parameters.get<Floats>(kNorms)->typed_data();
   for (int i = 0; i <= kLayers; ++i) {
     call.kernels[i] = NullIfEmpty(*parameters.get<Floats>(i));
@@ -72,19 +82,20 @@ ForwardCall Describe(bool padded, ffi::BufferR4<ffi::U8> images, ffi::RemainingA
 }
 
 // An empty tape means "keep none".
-ffi::Error Forward(ffi::ThreadPool pool, int32_t threads, bool padded, ffi::BufferR4<ffi::U8> images,
-                   ffi::RemainingArgs parameters, ffi::Result<Floats> features,
+ffi::Error Forward(ffi::ThreadPool pool, int32_t threads, bool padded, int32_t first_plane,
+                   ffi::BufferR4<ffi::U8> images, ffi::RemainingArgs parameters, ffi::Result<Floats> features,
                    ffi::ResultBuffer<ffi::U8> tape) {
-  ForwardCall call = Describe(padded, images, parameters, features);
+  ForwardCall call = Describe(padded, first_plane, images, parameters, features);
   call.tape = tape->element_count() ? tape->typed_data() : nullptr;
   return Run(selected.load()->forward, call, pool, threads);
 }
 
 // The memo must be aliased.
-ffi::Error Act(ffi::ThreadPool pool, int32_t threads, bool padded, ffi::Buffer<ffi::U8>,
+ffi::Error Act(ffi::ThreadPool pool, int32_t threads, bool padded, int32_t first_plane, ffi::Buffer<ffi::U8>,
                ffi::BufferR0<ffi::PRED> fresh, ffi::BufferR4<ffi::U8> images, ffi::RemainingArgs parameters,
                ffi::Result<Floats> features, ffi::ResultBuffer<ffi::U8> memo) {
-  const ActCall call{Describe(padded, images, parameters, features), memo->typed_data(), *fresh.typed_data()};
+  const ActCall call{Describe(padded, first_plane, images, parameters, features), memo->typed_data(),
+                     *fresh.typed_data()};
   return Run(selected.load()->act, call, pool, threads);
 }
 
@@ -127,11 +138,20 @@ ffi::Error CatchUp(float decay, ffi::Buffer<ffi::U8> idle, Floats, ffi::Result<F
   return ffi::Error::Success();
 }
 
+// A torso and a linear layer, as `DirectNetwork` in ../direct.py describes them.
+struct Network {
+  int64_t threads, batch, planes, height, width, padded, outputs;
+  void* memo;
+  float *features, *results;
+  const float *kernels[kLayers + 1], *biases[kLayers + 1], *head_kernel, *head_bias;
+};
+
 XLA_FFI_DEFINE_HANDLER(kForward, Forward,
                        ffi::Ffi::Bind()
                            .Ctx<ffi::ThreadPool>()
                            .Attr<int32_t>("threads")
                            .Attr<bool>("padded")
+                           .Attr<int32_t>("first_plane")
                            .Arg<ffi::BufferR4<ffi::U8>>()
                            .RemainingArgs()
                            .Ret<Floats>()
@@ -142,6 +162,7 @@ XLA_FFI_DEFINE_HANDLER(kAct, Act,
                            .Ctx<ffi::ThreadPool>()
                            .Attr<int32_t>("threads")
                            .Attr<bool>("padded")
+                           .Attr<int32_t>("first_plane")
                            .Arg<ffi::Buffer<ffi::U8>>()
                            .Arg<ffi::BufferR0<ffi::PRED>>()
                            .Arg<ffi::BufferR4<ffi::U8>>()
@@ -178,6 +199,30 @@ BATCH_RL_EXPORT XLA_FFI_Error* batch_rl_forward(XLA_FFI_CallFrame* frame) { retu
 BATCH_RL_EXPORT XLA_FFI_Error* batch_rl_act(XLA_FFI_CallFrame* frame) { return kAct(frame); }
 BATCH_RL_EXPORT XLA_FFI_Error* batch_rl_backward(XLA_FFI_CallFrame* frame) { return kBackward(frame); }
 BATCH_RL_EXPORT XLA_FFI_Error* batch_rl_catch_up(XLA_FFI_CallFrame* frame) { return kCatchUp(frame); }
+
+// Acts with no JAX in between. Returns false if memory ran out.
+BATCH_RL_EXPORT bool batch_rl_act_directly(const Network* network, const uint8_t* images, bool fresh) {
+  const Network& n = *network;
+  const Plan& plan = PlanFor({int(n.planes), int(n.height), int(n.width), bool(n.padded), false});
+  ActCall call{{plan, int(n.batch), images, size_t(n.planes * n.height * n.width)}, n.memo, fresh};
+  std::copy_n(n.kernels, kLayers + 1, call.kernels);
+  std::copy_n(n.biases, kLayers + 1, call.biases);
+  call.features = n.features;
+  static std::atomic<unsigned> calls;
+  if (fresh && Occasionally(calls))
+    PreferHugePages(n.kernels[kLayers],
+                    sizeof(float) * plan.positions(kLayers) * kChannels[kLayers] * kFeatures);
+  if (!RunOn(n.threads, selected.load()->act, call)) return false;
+  for (int64_t row = 0; row < n.batch; ++row) {
+    for (int64_t out = 0; out < n.outputs; ++out) {
+      double sum = n.head_bias[out];
+      for (int i = 0; i < kFeatures; ++i)
+        sum += double(n.features[row * kFeatures + i]) * n.head_kernel[i * n.outputs + out];
+      n.results[row * n.outputs + out] = sum;
+    }
+  }
+  return true;
+}
 
 BATCH_RL_EXPORT void batch_rl_help(const std::atomic<bool>* done) { Team::Volunteer(*done); }
 

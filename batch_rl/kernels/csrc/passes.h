@@ -94,7 +94,7 @@ void Forward(const ForwardCall& call, Team& team) {
   float poison = 0;
   team.For(2, [&](int task) {
     if (task == 0) {
-      if (!single) Vote(call.images, call.batch, image_size, memory.image);
+      if (!single) Vote(call.images, call.batch, image_size, call.stride, memory.image);
       ReadWhole(plan, single ? call.images : memory.image, nullptr, levels[0], kReference);
     } else {
       poison = PrepareKernels(call, memory.first_kernel);
@@ -103,9 +103,8 @@ void Forward(const ForwardCall& call, Team& team) {
   if (single) {
     levels[0].DeactivateAll(1);
   } else {
-    team.For(call.batch, [&](int n) {
-      ReadSample(plan, call.images + size_t(n) * image_size, memory.image, levels[0], n + 1);
-    });
+    team.For(call.batch,
+             [&](int n) { ReadSample(plan, call.images + n * call.stride, memory.image, levels[0], n + 1); });
     team.For(memory.groups * memory.kCellParts, [&](int task) {
       const int group = task / memory.kCellParts;
       CompareCells(Range(levels[0].positions, memory.kCellParts, task % memory.kCellParts), levels[0],

@@ -8,7 +8,7 @@ namespace {
 
 // Boyer and Moore's vote: finds each pixel's majority value if it has one. Any other outcome costs
 // only time, and a few images are enough to find the background.
-inline void Vote(const uint8_t* images, int batch, int size, uint8_t* winner) {
+inline void Vote(const uint8_t* images, int batch, int size, size_t stride, uint8_t* winner) {
   constexpr int kVoters = 15;
   std::memcpy(winner, images, size);
   constexpr int kBlock = 32;  // vectors whose counts stay in L1 while the images stream past
@@ -18,7 +18,7 @@ inline void Vote(const uint8_t* images, int batch, int size, uint8_t* winner) {
     for (int n = 0; n < std::min(batch, kVoters); ++n) {
       for (int i = 0; i < count; ++i) {
         uint8_t* leader = winner + start + i * kBytes;
-        const Bytes pixels = LoadBytes(images + size_t(n) * size + start + i * kBytes);
+        const Bytes pixels = LoadBytes(images + n * stride + start + i * kBytes);
         const Bytes best = leads[i] == 0 ? pixels : LoadBytes(leader);
         leads[i] += Bytes(best != pixels) | 1;  // +1 or -1
         std::memcpy(leader, &best, kBytes);

@@ -1,12 +1,14 @@
-// Runs loops on the calling thread and on whichever threads of XLA's pool turn up.
+// Runs loops on the calling thread and on whichever helpers turn up.
 #pragma once
 
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <condition_variable>
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <system_error>
 #include <thread>
 #include <vector>
 
@@ -41,16 +43,22 @@ class FlushDenormals {
 };
 
 // The caller claims tasks from the same counter as its helpers, and waits only for tasks that are
-// already running. So it finishes even if no helper ever starts, which happens when the pool is
-// busy with other branches of the graph. Helpers spin between the loops of one kernel call, since
-// waking a thread takes longer than most of those loops.
+// already running. So it finishes even if no helper ever starts, which happens when all are busy with
+// another call. Helpers spin between the loops of one kernel call, since waking a thread takes longer
+// than most of those loops. Between calls they sleep.
 class Team {
  public:
-  template <typename Pool>
-  Team(Pool& pool, int helpers) : board_(std::make_shared<Board>()) {
-    for (int i = 0; i < helpers; ++i) pool.Schedule([board = board_] { Help(*board); });
-    std::lock_guard<std::mutex> lock(roster().mutex);
-    roster().boards.push_back(board_);
+  explicit Team(int threads) : board_(std::make_shared<Board>()), threads_(threads) {
+    Roster& all = roster();
+    std::unique_lock<std::mutex> lock(all.mutex);
+    board_->vacancies = threads - 1;
+    try {
+      for (; all.helpers < threads - 1; ++all.helpers) std::thread(Serve).detach();
+    } catch (const std::system_error&) {  // Fewer threads give the same result.
+    }
+    all.boards.push_back(board_);
+    lock.unlock();
+    for (int i = 1; i < threads; ++i) all.wanted.notify_one();
   }
   Team(const Team&) = delete;
   ~Team() {
@@ -59,6 +67,8 @@ class Team {
     auto& boards = roster().boards;
     boards.erase(std::find(boards.begin(), boards.end(), board_));
   }
+
+  int threads() const { return threads_; }
 
   // Calls task(0) ... task(count - 1), starting them in that order, and returns when all are done.
   template <typename Task>
@@ -86,7 +96,7 @@ class Team {
       const std::shared_ptr<Board> board = roster().boards.back();
       lock.unlock();
       Help(*board);
-      until = Clock::now() + kPatience;
+      until = Clock::now() + kPatience, spins = 0;
     }
   }
 
@@ -96,6 +106,7 @@ class Team {
     void (*call)(const void*, int) = nullptr;
     const void* task = nullptr;
     int count = 0;
+    int vacancies = 0;  // for helpers, under the roster's mutex
     std::atomic<int> unclaimed{0};
     std::atomic<int> finished{0};
     std::atomic<bool> closed{false};
@@ -105,10 +116,30 @@ class Team {
   struct Roster {
     std::mutex mutex;
     std::vector<std::shared_ptr<Board>> boards;
+    std::condition_variable wanted;
+    int helpers = 0;
   };
   static Roster& roster() {
     static Roster* roster = new Roster;  // Never freed: a kernel may still run while Python exits.
     return *roster;
+  }
+
+  // A helper's life.
+  static void Serve() {
+    Roster& all = roster();
+    for (std::unique_lock<std::mutex> lock(all.mutex);;) {
+      const auto has_room = [](const auto& board) { return board->vacancies > 0; };
+      const auto found = std::find_if(all.boards.begin(), all.boards.end(), has_room);
+      if (found == all.boards.end()) {
+        all.wanted.wait(lock);
+        continue;
+      }
+      const std::shared_ptr<Board> board = *found;
+      --board->vacancies;
+      lock.unlock();
+      Help(*board);
+      lock.lock();
+    }
   }
 
   static bool RunOne(Board& board) {
@@ -131,10 +162,12 @@ class Team {
     }
   }
 
-  // Gives up the core after a few microseconds, in case the awaited thread needs it.
+  // Gives up the core after a few microseconds, in case the awaited thread needs it. A little later it naps,
+  // since the system moves a waiting thread or emulator only to a core that is idle.
   static void Relax(int& spins) {
-    if (spins >= 200) return std::this_thread::yield();
-    ++spins;
+    constexpr int kPauses = 200, kYields = 50;
+    if (spins >= kPauses + kYields) return std::this_thread::sleep_for(std::chrono::microseconds(30));
+    if (++spins > kPauses) return std::this_thread::yield();
 #if defined(__x86_64__)
     _mm_pause();
 #elif defined(__aarch64__)
@@ -144,6 +177,7 @@ class Team {
 
   FlushDenormals flush_;
   std::shared_ptr<Board> board_;
+  int threads_;
 };
 
 }  // namespace batch_rl

@@ -137,6 +137,7 @@ struct ForwardCall {
   const Plan& plan;
   int batch;
   const uint8_t* images;  // [batch][plane][y][x]
+  size_t stride;          // from one image to the next
   const float* kernels[kLayers + 1];
   const float* biases[kLayers + 1];
   const float* norms;  // null if the plan has none
