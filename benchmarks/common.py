@@ -10,10 +10,12 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+
+from batch_rl.system.machine import usable_cores
 
 HERE = Path(__file__).absolute().parent
 WARM_UP_STEPS = 2_000  # Of random play, before anything is timed.
@@ -128,6 +130,18 @@ class Peer:
     def close(self) -> None:
         os.close(self._requests)
         self._process.communicate()
+
+
+@contextlib.contextmanager
+def bare_emulation(game: str) -> Iterator[tuple[Callable[[], float], Callable[[], float]]]:
+    """Yields two functions that time ALE and the preprocessing alone: on one core, and on all."""
+    with contextlib.ExitStack() as stack:
+        peers = [
+            stack.enter_context(contextlib.closing(Peer("bare_emulator", game)))
+            for _ in range(usable_cores())
+        ]
+        threads = stack.enter_context(ThreadPoolExecutor(len(peers)))
+        yield peers[0].rate, lambda: sum(threads.map(Peer.rate, peers))
 
 
 def take_turns(sides: Mapping[str, Callable[[], float]]) -> dict[str, float]:

@@ -4,12 +4,9 @@ import argparse
 import contextlib
 import itertools
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from common import NEAR_FREE, Peer, bindings, compare, learning_flags, train
-
-from batch_rl.system.machine import usable_cores
+from common import NEAR_FREE, Peer, bare_emulation, bindings, compare, learning_flags, train
 
 
 def main() -> None:
@@ -20,21 +17,17 @@ def main() -> None:
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as root, contextlib.ExitStack() as stack:
         folders = (Path(root, str(number)) for number in itertools.count())
-        emulators = [
-            stack.enter_context(contextlib.closing(Peer("bare_emulator", flags.game)))
-            for _ in range(usable_cores())
-        ]
-        threads = stack.enter_context(ThreadPoolExecutor(len(emulators)))
+        on_one_core, on_all_cores = stack.enter_context(bare_emulation(flags.game))
 
         def online(config: str, steps: int) -> float:
             return train(next(folders), *learning_flags(flags.game, steps, config), *NEAR_FREE)[
                 "train_steps_per_second"
             ]
 
-        sides = {"bare emulation, one core": emulators[0].rate, "the loop": lambda: online("dqn.gin", 5_000)}
+        sides = {"bare emulation, one core": on_one_core, "the loop": lambda: online("dqn.gin", 5_000)}
         compare(f"Host ceiling, {flags.game}, one emulator", "steps/s", sides, flags.repeats)
         sides = {
-            "bare emulation, all cores": lambda: sum(threads.map(Peer.rate, emulators)),
+            "bare emulation, all cores": on_all_cores,
             "the loop": lambda: online("dqn_fast.gin", 12_000),
         }
         compare(f"Host ceiling, {flags.game}, 16 emulators", "steps/s", sides, flags.repeats)

@@ -82,15 +82,14 @@ def _implied_file(shard: Shard, path: Path) -> bytes | None:
 
 
 def _rebuild(plan: Plan, indices: set[int]) -> None:
-    from batch_rl.tools.rebuild import rebuild_shard
+    from batch_rl.tools.rebuild import rebuild_shards
     from batch_rl.tools.replayer import Replayer, playing  # Loads ALE.
 
     run = plan.folder, plan.manifest
     with playing(run, plan.named, plan.trust), Replayer(run) as replayer:
         shards = [shard for shard in replayer.shards if shard.info.index in indices]
         expect_steps(sum(shard.info.steps for shard in shards))
-        for shard in shards:
-            rebuild_shard(shard, replayer)
+        rebuild_shards(shards, replayer)
 
 
 def redo(plan: Plan, faults: list[FileError]) -> None:

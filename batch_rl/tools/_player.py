@@ -1,5 +1,6 @@
 """Plays logged episodes again, from their start states and their executed actions."""
 
+import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -87,8 +88,16 @@ class Player:
             log.view.ram += self._ale.getRAM().data
 
 
-def play_all(
-    spec: EnvironmentSpec, scripts: Mapping[int, Script], view: View | None = None
+_kept_player = functools.lru_cache(maxsize=1)(Player)  # Loading a ROM costs about as much as 500 steps.
+
+
+def play_each(spec: EnvironmentSpec, scripts: Mapping[int, Script], view: View | None) -> dict[int, Replayed]:
+    """Plays numbered scripts that each have a start state."""
+    return {number: _kept_player(spec, view).play(script) for number, script in scripts.items()}
+
+
+def play_in_turn(
+    spec: EnvironmentSpec, scripts: Mapping[int, Script], view: View | None
 ) -> tuple[dict[int, Replayed], bytes]:
     """Plays numbered scripts in turn on a fresh emulator. Also returns the start of the episode that would follow."""
     player = Player(spec, view)

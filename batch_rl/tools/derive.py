@@ -14,7 +14,7 @@ from batch_rl.dataset.writer import require_empty
 from batch_rl.envs.emulator import check_playable
 from batch_rl.errors import UserError
 from batch_rl.storage.appender import Appender
-from batch_rl.storage.compression import crc32
+from batch_rl.storage.compression import crc32_of_member
 from batch_rl.storage.discovery import PathLike, full_path, named_folder
 from batch_rl.storage.episode import EpisodeLog
 from batch_rl.storage.layout import RunFolder
@@ -24,8 +24,8 @@ from batch_rl.storage.provenance import Original
 from batch_rl.storage.records import to_fields
 from batch_rl.storage.shard import Shard, StoredEpisode
 from batch_rl.system.machine import library_versions
-from batch_rl.tools._player import Replayed, View
-from batch_rl.tools.replayer import Replayer, difference, not_reproduced
+from batch_rl.tools._player import View
+from batch_rl.tools.replayer import Played, Replayer, difference, not_reproduced
 
 _SCREEN_SIZES = range(8, 513)
 
@@ -148,18 +148,18 @@ def _derive(job: _Job, wanted: Wanted, lock: RunLock) -> Derived:
     appender.commit(manifest)
     advance(manifest.num_steps)
     with Replayer(job.run, View(spec, wanted.ram)) as replayer:
-        for shard in replayer.shards:
+        left = (shard for shard in replayer.shards if shard.info.index >= manifest.iterations)
+        chosen = ((shard, job.episodes.get(shard.info.index)) for shard in left)
+        for shard, played in replayer.play((shard, numbers) for shard, numbers in chosen if numbers):
             index = shard.info.index
-            if index < manifest.iterations or not (chosen := job.episodes.get(index)):
-                continue
-            rows = job.steps[index] + len(chosen) * (spec.stack_size - 1)
+            rows = job.steps[index] + len(job.episodes[index]) * (spec.stack_size - 1)
             platform = dataclasses.replace(shard.platform, versions=library_versions())
-            episodes = _checked(shard.unloaded(), replayer.episodes(shard, set(chosen)))
+            episodes = _checked(shard.unloaded(), played)
             appender.commit(appender.write(episodes, platform, rows=rows, index=index))
     return Derived(job.target, appender.manifest, len(appender.manifest.shards) - before, job.widened)
 
 
-def _checked(shard: Shard, played: Iterator[tuple[int, Replayed]]) -> Iterator[EpisodeLog]:
+def _checked(shard: Shard, played: Played) -> Iterator[EpisodeLog]:
     """Yields each episode with its new observations, after checking that the emulator reproduced the stored ones.
 
     A compact export stores only each episode's last frame. If all of such a shard is played, its frames are also
@@ -170,8 +170,8 @@ def _checked(shard: Shard, played: Iterator[tuple[int, Replayed]]) -> Iterator[E
         stored = StoredEpisode(shard, number)
         if what := difference(log, stored, frames=has_frames):
             raise not_reproduced(shard, f"the {what} of episode {number}")
-        for block in range(0 if has_frames else len(log.blocks)):
-            crc = crc32(log.block(block), crc)
+        for block in () if has_frames else log.blocks:
+            crc = crc32_of_member(block, crc)
         count += 1
         log.view.probabilities = array.array("f", shard.probabilities[stored.span].tolist())
         advance(log.length)

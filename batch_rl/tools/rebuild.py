@@ -1,6 +1,6 @@
 """Restores observation files that are missing or damaged, by playing their episodes again."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +17,7 @@ from batch_rl.storage.npy import write_archive
 from batch_rl.storage.shard import Shard, StoredEpisode
 from batch_rl.storage.shard_writer import FramesWriter, frames_header
 from batch_rl.storage.verify import collecting, verify_frames
-from batch_rl.tools.replayer import Replayer, difference, not_reproduced, playing
+from batch_rl.tools.replayer import Played, Replayer, difference, not_reproduced, playing
 
 
 def rebuild_runs(
@@ -35,25 +35,33 @@ def rebuild_runs(
 
 
 def _rebuild_run(run: Run) -> list[int]:
-    rebuilt = []
     with Replayer(run) as replayer:
-        for shard in replayer.shards:
-            problems: list[UserError] = []
-            with collecting(problems):
-                verify_frames(shard)
-            if problems:
-                rebuild_shard(shard, replayer)
-                rebuilt.append(shard.info.index)
-            else:
-                advance(shard.info.steps)
+        return rebuild_shards(filter(_lacks_frames, replayer.shards), replayer)
+
+
+def _lacks_frames(shard: Shard) -> bool:
+    problems: list[UserError] = []
+    with collecting(problems):
+        verify_frames(shard)
+    if not problems:
+        advance(shard.info.steps)
+    return bool(problems)
+
+
+def rebuild_shards(shards: Iterable[Shard], replayer: Replayer) -> list[int]:
+    """Rebuilds these shards in order, and returns their numbers."""
+    rebuilt = []
+    for shard, played in replayer.play((shard, range(shard.info.episodes)) for shard in shards):
+        _write_frames(shard, played)
+        rebuilt.append(shard.info.index)
     return rebuilt
 
 
-def rebuild_shard(shard: Shard, replayer: Replayer) -> None:
+def _write_frames(shard: Shard, played: Played) -> None:
     scratch = shard.folder.staging / shard.frames_path.name
     with atomic_write(shard.folder, scratch) as file:
         frames = FramesWriter(file, frames_header(shard.spec, shard.info.rows))
-        for number, log in replayer.episodes(shard, range(shard.info.episodes)):
+        for number, log in played:
             if what := difference(log, StoredEpisode(shard, number), frames=False):
                 raise not_reproduced(shard, f"the {what} of episode {number}")
             frames.add(log)

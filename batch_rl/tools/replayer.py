@@ -1,11 +1,13 @@
 """Plays a run's episodes again on all cores, to check its frames or to rebuild them."""
 
 import collections
-from collections.abc import Container, Iterator, Mapping, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import AbstractContextManager
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -18,10 +20,19 @@ from batch_rl.storage.manifest import Run
 from batch_rl.storage.shard import Shard, StoredEpisode
 from batch_rl.system.machine import usable_cores
 from batch_rl.system.workers import Workers
-from batch_rl.tools._player import Replayed, Script, View, play_all, read_scripts
+from batch_rl.tools._player import Replayed, Script, View, play_each, play_in_turn, read_scripts
 from batch_rl.usercode.trust import ImportGuard
 
-_STEPS_PER_TASK = 10_000  # Loading a ROM costs about as much as 300 steps.
+_STEPS_PER_TASK = 500  # Shorter episodes go to a worker together.
+_STEPS_AHEAD = 27_000  # Per core, so that the others have work while one plays the longest episode.
+
+Played = Iterator[tuple[int, Replayed]]  # Episodes of one shard, each with its number, in order.
+
+
+class _Task(NamedTuple):
+    shard: Shard
+    steps: int
+    result: Callable[[], dict[int, Replayed]]
 
 
 def playing(run: Run, named: PathLike, trust: bool) -> AbstractContextManager[None]:
@@ -55,38 +66,52 @@ class Replayer:
     def __exit__(self, *_: object) -> None:
         self._workers.shutdown(cancel_futures=True)
 
-    def episodes(self, shard: Shard, wanted: Container[int]) -> Iterator[tuple[int, Replayed]]:
-        """Plays the `wanted` episodes of a shard again, and yields each one's number and log, in order."""
-        scripts = read_scripts(shard.unloaded())
-        check_playable(self._spec)
-        try:
-            if scripts[0].start is not None:
-                yield from self._from_states({i: script for i, script in enumerate(scripts) if i in wanted})
+    def play(self, wanted: Iterable[tuple[Shard, Collection[int]]]) -> Iterator[tuple[Shard, Played]]:
+        """Plays these episodes of these shards again. It plays ahead into the next shards, so that no core waits."""
+        for shard, tasks in itertools.groupby(self._ahead(self._tasks(wanted)), lambda task: task.shard):
+            yield shard, (episode for task in tasks for episode in _result(task).items())
+
+    def _ahead(self, tasks: Iterator[_Task]) -> Iterator[_Task]:
+        """Takes each task some time before it yields it."""
+        begun: collections.deque[_Task] = collections.deque()
+        steps = 0
+        for task in tasks:
+            begun.append(task)
+            steps += task.steps
+            while steps > _STEPS_AHEAD * self._cores:
+                steps -= begun[0].steps
+                yield begun.popleft()
+        yield from begun
+
+    def _tasks(self, wanted: Iterable[tuple[Shard, Collection[int]]]) -> Iterator[_Task]:
+        for shard, numbers in wanted:
+            try:
+                scripts = read_scripts(shard.unloaded())
+                check_playable(self._spec)
+                if scripts[0].start is None:
+                    yield _Task(
+                        shard, shard.info.steps, functools.partial(self._after_earlier, shard, numbers)
+                    )
+                    continue
+                for group in _groups({number: scripts[number] for number in sorted(numbers)}):
+                    steps = sum(len(script.actions) for script in group.values())
+                    yield _Task(
+                        shard, steps, self._workers.submit(play_each, self._spec, group, self._view).result
+                    )
+            except (
+                UserError,
+                BrokenProcessPool,
+            ) as error:  # It waits until the shards before this one are done.
+                failed: Future[dict[int, Replayed]] = Future()
+                failed.set_exception(error)
+                yield _Task(shard, 0, failed.result)
                 return
-            while self._played <= self.shards.index(shard):
-                logs = self._in_order(read_scripts(self.shards[self._played]))
-                self._played += 1
-            yield from ((i, logs[i]) for i in sorted(logs) if i in wanted)
-        except BrokenProcessPool:
-            raise UserError(
-                "An emulator process died. If the system killed it, free some memory and retry."
-            ) from None
 
-    def _submit(self, scripts: Mapping[int, Script]) -> Future[tuple[dict[int, Replayed], bytes]]:
-        return self._workers.submit(play_all, self._spec, scripts, self._view)
-
-    def _from_states(self, scripts: Mapping[int, Script]) -> Iterator[tuple[int, Replayed]]:
-        """Plays episodes from their own start states, in tasks of about equal length, a few ahead of the caller."""
-        numbers = np.array(list(scripts))
-        steps = np.cumsum([len(script.actions) for script in scripts.values()])
-        tasks = steps // min(_STEPS_PER_TASK, steps.max(initial=0) // self._cores + 1)
-        running = []
-        for task in np.unique(tasks):
-            running.append(self._submit({i: scripts[i] for i in numbers[tasks == task].tolist()}))
-            if len(running) > 2 * self._cores:
-                yield from running.pop(0).result()[0].items()
-        for waiting in running:
-            yield from waiting.result()[0].items()
+    def _after_earlier(self, shard: Shard, numbers: Collection[int]) -> dict[int, Replayed]:
+        while self._played <= self.shards.index(shard):
+            logs = self._in_order(read_scripts(self.shards[self._played]))
+            self._played += 1
+        return {number: logs[number] for number in sorted(numbers)}
 
     def _in_order(self, scripts: Sequence[Script]) -> dict[int, Replayed]:
         """Plays a whole shard, with each emulator going on from where the shard before left it."""
@@ -95,9 +120,32 @@ class Replayer:
             chain = chains[script.emulator]
             start = script.start or (None if chain else self._next_starts.get(script.emulator))
             chain[number] = script._replace(start=start)
-        tasks = {emulator: self._submit(chain) for emulator, chain in chains.items()}
+        tasks = {
+            emulator: self._workers.submit(play_in_turn, self._spec, chain, self._view)
+            for emulator, chain in chains.items()
+        }
         self._next_starts |= {emulator: task.result()[1] for emulator, task in tasks.items()}
         return {number: log for task in tasks.values() for number, log in task.result()[0].items()}
+
+
+def _groups(scripts: Mapping[int, Script]) -> Iterator[dict[int, Script]]:
+    group, steps = {}, 0
+    for number, script in scripts.items():
+        group[number], steps = script, steps + len(script.actions)
+        if steps >= _STEPS_PER_TASK:
+            yield group
+            group, steps = {}, 0
+    if group:
+        yield group
+
+
+def _result(task: _Task) -> dict[int, Replayed]:
+    try:
+        return task.result()
+    except BrokenProcessPool:
+        raise UserError(
+            "An emulator process died. If the system killed it, free some memory and retry."
+        ) from None
 
 
 def difference(log: Replayed, stored: StoredEpisode, *, frames: bool) -> str | None:
@@ -127,15 +175,16 @@ def check_against_emulator(run: Run, count: int) -> list[str]:
     total = sum(info.episodes for info in run[1].shards)
     chosen = np.unique(np.linspace(0, total - 1, count).round().astype(int))
     problems: list[str] = []
-    first = 0
     with Replayer(run) as replayer:
-        for shard in replayer.shards:
-            wanted = set((chosen - first).tolist()) & set(range(shard.info.episodes))
-            for number, log in replayer.episodes(shard, wanted) if wanted else ():
-                progress((first + number) / total, "playing episodes again")
+        sizes = [shard.info.episodes for shard in replayer.shards]
+        firsts = dict(zip(replayer.shards, itertools.accumulate([0, *sizes]), strict=False))
+        wanted = (
+            (s, set((chosen - first).tolist()) & set(range(s.info.episodes))) for s, first in firsts.items()
+        )
+        for shard, played in replayer.play((shard, numbers) for shard, numbers in wanted if numbers):
+            for number, log in played:
+                progress((firsts[shard] + number) / total, "playing episodes again")
                 if what := difference(log, StoredEpisode(shard, number), frames=True):
-                    problems.append(
-                        f"Episode {first + number} of {run[0].root}: the stored {what} are not the emulator's."
-                    )
-            first += shard.info.episodes
+                    episode = f"Episode {firsts[shard] + number} of {run[0].root}"
+                    problems.append(f"{episode}: the stored {what} are not the emulator's.")
     return problems
