@@ -68,11 +68,23 @@ install_peers() {
     fi
 }
 
+# XLA's compiler for GPUs, which needs no GPU. It has a folder of its own, since JAX would try to start its plugin.
+install_gpu_compiler() {
+    local packages=({jax,jaxlib,jax-cuda12-pjrt,jax-cuda12-plugin}==0.10.2 nvidia-cuda-nvcc-cu12==12.9.86)
+    local stamp
+    stamp=".venv/gpu_compiler/installed-$(echo "${packages[*]}" | cksum | tr ' ' -)"
+    if [ "$(uname)" = Linux ] && [ ! -e "$stamp" ]; then
+        uv_install .venv --no-deps --target .venv/gpu_compiler "${packages[@]}"
+        touch "$stamp"
+    fi
+}
+
 install_everything() {
     make_venv
     install_peers &
     local peers=$!
     install "[dev,dopamine,gym,hf,minari,s3,video,wandb]"
+    install_gpu_compiler
     wait "$peers"
     export BATCH_RL_PEER_PYTHON=${BATCH_RL_PEER_PYTHON:-$PWD/.venv/peers/bin/python}
 }

@@ -24,6 +24,11 @@ _ONE_THREAD = {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
 }
+# By default XLA leaves convolutions out of its command buffers, and records no sequence of fewer than five kernels.
+_COMMAND_BUFFERS = {
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONVOLUTION",
+    "xla_gpu_graph_min_graph_size": 1,
+}
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,10 @@ class Compute:
     note: str | None = None  # Why a slower path was taken, and the fix.
     precision: str = "float32"  # Of the products in convolutions and dense layers. A CPU always uses float32.
     deterministic: bool = True  # Whether a GPU must give the same bits each time. A CPU always does.
+    command_buffers: bool = (
+        False  # Whether a GPU gets a whole call, with its convolutions, as one CUDA graph.
+    )
+    threads: int | None = None  # The most that the CPU kernels use. None means one per core.
 
     @property
     def accelerator(self) -> bool:
@@ -49,20 +58,30 @@ class Compute:
         `is_light` says that the CPU kernels do nearly all of the function's work.
         """
         compiler_options: dict[str, Any] = {"xla_gpu_deterministic_ops": self.deterministic}
+        if self.command_buffers:
+            compiler_options |= _COMMAND_BUFFERS
         # Where a CPU stands in for an accelerator, its other cores are the emulators'.
         if (is_light or self.accelerator) and jax.default_backend() == "cpu":
             compiler_options |= _ONE_THREAD
         return jax.jit(function, compiler_options=compiler_options, **options)
 
+    def limited(self, threads: int | None) -> int | None:
+        """Returns the lower of `threads` and its own limit, or None if there is neither."""
+        return min(filter(None, (threads, self.threads)), default=None)
+
     @contextlib.contextmanager
     def tracing(self, threads: int | None) -> Iterator[None]:
         """Networks that are traced inside the block use this path and precision. `threads` limits the CPU kernels."""
-        with use_path(self.path, threads), jax.default_matmul_precision(self.precision):
+        with use_path(self.path, self.limited(threads)), jax.default_matmul_precision(self.precision):
             yield
 
 
 def choose_compute(
-    requested: ComputePath, precision: Precision | None = None, deterministic: bool | None = None
+    requested: ComputePath,
+    precision: Precision | None = None,
+    deterministic: bool | None = None,
+    command_buffers: bool = False,
+    threads: int | None = None,
 ) -> Compute:
     """Resolves the `Runner` settings for the devices that JAX finds.
 
@@ -85,7 +104,7 @@ def choose_compute(
         flags = os.environ.get("XLA_FLAGS", "").lower()
         deterministic = not re.search("xla_gpu_deterministic_ops=(false|0)", flags)
     precision = precision or jax.config.values["jax_default_matmul_precision"] or "float32"
-    return Compute(path, note or slowness_note(), precision, deterministic)
+    return Compute(path, note or slowness_note(), precision, deterministic, command_buffers, threads)
 
 
 def _choose_path(requested: ComputePath, backend: str) -> tuple[str, str | None]:

@@ -140,7 +140,7 @@ class Policy:
 
         memo.weights, memo.states, memo.data, memo.direct = None, len(frames), None, None
         if self.compute.path == "sparse" and len(frames) <= _MOST_MEMO_STATES:
-            memo.direct = DirectNetwork.of(function, weights, frames, threads)
+            memo.direct = DirectNetwork.of(function, weights, frames, self.compute.limited(threads))
             memo.data = None if memo.direct else empty_memo(function, weights)
 
     def choose(

@@ -172,7 +172,14 @@ class Update:
         """
         with blaming("The optimiser"), self._agent.part_bindings.applied():
             if isinstance(prepared.gradient, fused.PartialGradient):
-                step = fused.descend(prepared.gradient, state.online, state.optimizer, self._optimizer, idle)
+                step = fused.descend(
+                    prepared.gradient,
+                    state.online,
+                    state.optimizer,
+                    self._optimizer,
+                    idle,
+                    self._policy.compute.threads,
+                )
                 online, optimizer, finite, idle = step
             else:
                 updates, optimizer = self._optimizer.update(prepared.gradient, state.optimizer, state.online)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import jax
@@ -118,16 +118,28 @@ def _network_rates(
     return _rate(sample, seconds * 0.2), _rate(update, seconds * 0.6), _rate(act, seconds * 0.2) * len(states)
 
 
-def bench(planned: Config, paths: RunPaths, seconds: float) -> Figures:
-    """Measures a config's speed for about `seconds`.
-
-    It runs a copy of the config with a short warm-up, and with an iteration too long to end in that time.
-    """
+@contextlib.contextmanager
+def endless(planned: Config, paths: RunPaths) -> Iterator[Trainer]:
+    """Builds the trainer of a copy of the config, with a short warm-up and an iteration too long to end."""
     warm_up = {"Agent.min_replay_history": _WARM_UP_STEPS, "Agent.epsilon_decay_period": 0}
     config = with_values(planned, {"Runner.training_steps": 10**8, **warm_up})
     with config.activated(), paths.environment_code():
         trainer = build_trainer(config, paths)
         refuse_unread(trainer.config)
+        yield trainer
+
+
+def warm_up_steps(config: Config) -> int:
+    """Returns the steps after which an `endless` trainer has compiled what it usually calls."""
+    if config.offline:
+        return 100
+    rollout = config.runner.num_envs * config.agent.rollout_length * config.agent.uses_rollouts
+    return _WARM_UP_STEPS + max(200, 3 * config.runner.num_envs) + rollout
+
+
+def bench(planned: Config, paths: RunPaths, seconds: float) -> Figures:
+    """Measures a config's speed for about `seconds`."""
+    with endless(planned, paths) as trainer:
         print_header(trainer, [])
         return _measure(trainer, planned, seconds)
 
@@ -147,7 +159,7 @@ def _measure(trainer: Trainer, planned: Config, seconds: float) -> Figures:
     progress(0.4, "timing the real loop")
     with contextlib.closing(trainer):
         trainer.start(None, StopFlag())
-        skip = _WARM_UP_STEPS + 200 if online else 100
+        skip = warm_up_steps(planned)
         rates.end_to_end = _loop_rate(partial(trainer.train, 0), seconds * 0.35, skip, trainer.watch.restart)
         memory = sum(p.memory_info().rss for p in (psutil.Process(), *psutil.Process().children()))
         weights = trainer.weights()

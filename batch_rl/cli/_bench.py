@@ -29,12 +29,19 @@ def add_flags(parser: Parser) -> None:
     parser.option("--base_dir", "ignored, so that a training command's flags can be pasted")
     add_init_flag(parser)
     parser.switch("--online", "with --replay_dir: measure `train`, not `train-offline`")
-    parser.count("--seconds", "about how long to take", default=60)
+    parser.switch("--tune", "try the settings that could be faster here, and check a GPU's results")
+    parser.count("--seconds", "about how long to take; --tune times each trial for a sixth of it", default=60)
     parser.option("--json=FILE", "save the figures; default: bench.json", nargs="?", const="bench.json")
     parser.option("--compare=FILE", "show the figures beside those saved by --json")
 
 
-def run(flags: argparse.Namespace) -> None:
+def run(flags: argparse.Namespace) -> int:
+    if flags.tune:
+        if flags.json or flags.compare:
+            raise UserError("--tune saves no figures. Drop --json and --compare, or run them without --tune.")
+        from batch_rl.bench.tuning import Tuning
+
+        return 0 if Tuning(flags, flags.seconds / 6).run() else 1
     earlier = read_measurement(full_path(flags.compare)) if flags.compare else None
     if flags.json:
         if not (folder := full_path(flags.json).parent).is_dir():
@@ -50,6 +57,7 @@ def run(flags: argparse.Namespace) -> None:
     if flags.json:
         save_figures(full_path(flags.json), figures)
         say(f"Saved the figures in {flags.json}")
+    return 0
 
 
 def _rate_lines(figures: Figures, earlier: Measurement | None) -> list[str]:

@@ -46,6 +46,7 @@ def add_flags(parser: Parser) -> None:
     )
     parser.count("--max_parallel=N", "the most jobs to run at once; default: as many as fit")
     parser.option("--max_retries=N", "how often a job that crashes is resumed", type=natural, default=2)
+    parser.switch("--mps", "let runs that share a GPU compute at the same time, under NVIDIA's MPS")
     parser.switch("--dry_run", "print the jobs and what they need, and start none")
     parser.heading("with --executor=slurm")
     parser.option("--partition", "the Slurm partition; default: the cluster's")

@@ -35,15 +35,19 @@ class Runner:
     behaviour_policy: str | None = None  # A saved policy that acts, frozen, in place of a learner.
     compute_path: ComputePath = "auto"
     num_workers: int | None = None  # The number of emulator processes. None: chosen from the cores.
+    num_threads: Count | None = None  # The most that the CPU kernels use. None: one per core.
     # Whether to evaluate while the next iteration trains. None: if there is an accelerator and cores to spare.
     concurrent_evaluation: bool | None = None
     precision: Precision | None = None  # None: JAX's own setting, or else float32.
     deterministic: bool | None = None  # None: True, unless XLA_FLAGS says otherwise.
+    command_buffers: bool = False  # Whether a GPU gets each call as one CUDA graph.
     # The most device memory that the replay's frames may take. None: half of what is free.
     device_replay_gb: float | None = None
 
     def compute(self) -> Compute:
-        return choose_compute(self.compute_path, self.precision, self.deterministic)
+        return choose_compute(
+            self.compute_path, self.precision, self.deterministic, self.command_buffers, self.num_threads
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -132,7 +132,7 @@ class Supervisor:
         self._running.append(_Running(job, process, cores, gpu, start))
 
     def _environment(self, job: Job, cores: int, gpu: str | None) -> dict[str, str]:
-        environment = {**os.environ, **same_batch_rl(), FROZEN_CODE: job.code}
+        environment = {**os.environ, **same_batch_rl(), **self._gpus.variables, FROZEN_CODE: job.code}
         environment |= {RUNS_PER_HOST: str(self._slots.parallel), CORES_PER_RUN: str(cores)}
         if gpu is not None:
             environment.update(CUDA_VISIBLE_DEVICES=gpu, XLA_PYTHON_CLIENT_PREALLOCATE="false")

@@ -13,6 +13,7 @@ from batch_rl.config.unread import refuse_unread
 from batch_rl.console.output import say
 from batch_rl.console.progress import tracked
 from batch_rl.console.wording import counted, format_bytes, format_range
+from batch_rl.errors import UserError
 from batch_rl.frames.native import slowness_note
 from batch_rl.jobs._data import is_running
 from batch_rl.jobs._frozen import FrozenFiles
@@ -28,6 +29,7 @@ from batch_rl.jobs.status import format_table, read_state
 from batch_rl.runs.identity import run_folder
 from batch_rl.runs.wandb_log import import_wandb, is_behind
 from batch_rl.system.gpus import Gpus, find_gpus, refuse_fallback
+from batch_rl.system.mps import MOST_CLIENTS, MPS_LOGS, check_mps, under_mps
 from batch_rl.system.signals import stop_on_signals
 
 _PLAIN_SECONDS = 60  # The time between tables when the output is not a terminal.
@@ -52,11 +54,42 @@ class Launch:
         self._gpus = gpus = Gpus() if slurm else find_gpus()  # Slurm hands out its own.
         if self._todo and not (slurm or cpu_only or gpus.usable):
             refuse_fallback(gpus)
+        if request.mps:
+            self._check_mps()
         # More jobs than fit are the user's risk on a GPU, but a TPU would only refuse the second.
         at_once = 1 if gpus.room and not gpus.ids else request.max_parallel
-        self._slots = plan_slots(len(self._todo), self._num_envs, at_once, gpu=gpus.usable, room=gpus.room)
+        room = [min(runs, MOST_CLIENTS) for runs in gpus.room] if request.mps else gpus.room
+        self._slots = plan_slots(len(self._todo), self._num_envs, at_once, gpu=gpus.usable, room=room)
         self.summary = "\n".join([self._counts(), *(f"Note: {note}" for note in self._notes())])
         refuse_unread(*(plan.trainer.config for plan in plans))
+
+    def _check_mps(self) -> None:
+        """Refuses --mps where it cannot work. Only a Slurm job itself can see what its node has."""
+        if not self._slurm:
+            check_mps(self._gpus)
+        elif not self._slurm.gpus:
+            raise UserError("--mps needs jobs with a GPU. Add --gpus=1 --runs_per_gpu=5, or drop --mps.")
+
+    def _gpus_held(self) -> str:
+        """Returns a line on the most GPUs that the launch will hold, and on how runs can share one."""
+        if slurm := self._slurm:
+            jobs = -(-len(self._todo) // slurm.runs_per_task)
+            held = min(jobs, slurm.max_parallel or jobs) * slurm.gpus
+            each = min(slurm.runs_per_gpu, -(-len(self._todo) // max(1, slurm.gpus)))
+            to_share = "add --runs_per_gpu=5 --mps" if slurm.gpus else "add --gpus=1 --runs_per_gpu=5 --mps"
+        else:
+            held = min(self._slots.parallel, len(self._gpus.ids))
+            each = -(-self._slots.parallel // max(1, held))
+            to_share = "name it in CUDA_VISIBLE_DEVICES, and add --max_parallel=5 --mps" if held else ""
+        line = (
+            f"It will hold {counted(held, 'GPU')} at once, with up to {counted(each, 'run')} on each"
+            if held
+            else "It will hold no GPU"
+        )
+        if held and each > 1:
+            turns = ". They take turns on it: add --mps to let them compute at the same time"
+            return f"{line}{', under MPS' if self._request.mps else turns}."
+        return f"{line}. For five runs to share one GPU, {to_share}." if to_share else f"{line}."
 
     def _counts(self) -> str:
         jobs, finished, todo = len(self._jobs), sum(job.finished for job in self._jobs), len(self._todo)
@@ -82,11 +115,13 @@ class Launch:
         return [note for note in dict.fromkeys([*notes, self._gpus.note]) if note]
 
     def dry_run(self) -> None:
-        """Prints the jobs that are left, any script for Slurm, and the disk space that all the runs will take."""
+        """Prints the jobs that are left, any script for Slurm, and the GPUs and disk space that the runs will take."""
         for job in self._todo:
             print(f"{job.name}: {shlex.join(job.by_hand)}")
         if self._slurm and self._todo:
             self._submission(self._slurm).dry_run()
+        if self._todo:
+            print(self._gpus_held())
         runs = [(plan, draft) for plan in self._plans for draft in plan.drafts]
         sizes = [plan.disk_range(draft) for plan, draft in tracked(runs, "Estimating the disk space")]
         size = format_range(np.sum(sizes, axis=0), format_bytes)
@@ -96,7 +131,10 @@ class Launch:
     def start(self) -> int:
         """Submits the jobs to Slurm, or runs them here until all have ended. Returns an exit status."""
         if not self._slurm:
-            return self._run_here()
+            with under_mps(
+                self._gpus, self._root / MPS_LOGS if self._request.mps and self._todo else None
+            ) as gpus:
+                return self._run_here(gpus)
         if self._todo:
             arrays = self._submission(self._slurm).submit()
             say(
@@ -106,15 +144,14 @@ class Launch:
         return 0
 
     def _submission(self, slurm: SlurmOptions) -> Submission:
-        retries = self._request.max_retries
-        return Submission(self._root, self._todo, self._frozen, slurm, self._num_envs, retries)
+        return Submission(self._root, self._todo, self._frozen, slurm, self._num_envs, self._request)
 
-    def _run_here(self) -> int:
+    def _run_here(self, gpus: Gpus) -> int:
         if self._todo:
             self._frozen.write()
         for job in self._todo:
             job.mark_launched()
-        supervisor = Supervisor(self._todo, self._slots, self._gpus, self._request.max_retries)
+        supervisor = Supervisor(self._todo, self._slots, gpus, self._request.max_retries)
         live = Live(auto_refresh=False, transient=True) if sys.stdout.isatty() else None
         due = time.monotonic() + (0 if live else _PLAIN_SECONDS / 4)
 

@@ -30,6 +30,7 @@ class Request:
     init_root: str | None = None
     online: bool = False
     wandb: bool | str = False
+    mps: bool = False
 
     @property
     def offline(self) -> bool:

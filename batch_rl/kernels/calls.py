@@ -27,7 +27,7 @@ _path = contextvars.ContextVar("compute_path", default=("xla", _ALL_THREADS))
 def use_path(path: str, threads: int | None = None) -> Iterator[None]:
     """Torsos that are traced inside the block run on the kernels if `path` is "sparse", and otherwise on plain JAX.
 
-    `threads` limits a forward pass. Neither is in JAX's cache keys, so a jitted function keeps its first trace's.
+    `threads` limits the kernels. Neither is in JAX's cache keys, so a jitted function keeps its first trace's.
     """
     token = _path.set((path, threads or _ALL_THREADS))
     try:
@@ -211,7 +211,9 @@ def backward(
     aliases = {4: 0, 9: 5} | {10 + i: 10 + i for i in range(len(step.moments))} if step.moments else {}
     call = jax.ffi.ffi_call(native.BACKWARD, results, vmap_method="sequential", input_output_aliases=aliases)
     sizes = {name: np.int32(getattr(layout, name)) for name in ("planes", "height", "width")}
-    idle, norms, *out = call(*inputs, **sizes, padded=layout.padded, rule=np.int32(step.rule))
+    idle, norms, *out = call(
+        *inputs, **sizes, padded=layout.padded, rule=np.int32(step.rule), threads=np.int32(_path.get()[1])
+    )
     out[0] = layout.first_kernel(out[0])
     ends = list(itertools.accumulate(map(len, weights.norms)))
     return Weights.from_leaves([*out[:8], *jnp.split(norms, ends)[:-1]]), tuple(out[8:]), idle

@@ -149,7 +149,12 @@ def no_idle_rows(gradient: Any, optimizer: Any) -> IdleRows | None:
 
 
 def descend(
-    gradient: PartialGradient, variables: Any, opt_state: Any, optimizer: Fusable, idle: IdleRows | None
+    gradient: PartialGradient,
+    variables: Any,
+    opt_state: Any,
+    optimizer: Fusable,
+    idle: IdleRows | None,
+    threads: int | None = None,
 ) -> tuple[Any, Any, jax.Array, IdleRows | None]:
     """Finishes the gradient and takes the step. Rows are skipped only if `idle` is there to count them.
 
@@ -164,7 +169,8 @@ def descend(
     moments = _moments(opt_state, optimizer, dense)
     counts = idle.counts if idle else None
     step = calls.Step(optimizer.rule, optimizer.settings_at(opt_state), moments, counts)
-    results, moments, counts = calls.backward(site.layout, weights, features, tape, cotangent, step)
+    with calls.use_path("sparse", threads):
+        results, moments, counts = calls.backward(site.layout, weights, features, tape, cotangent, step)
     torso_results = jax.tree.leaves(results)
 
     # optax steps the whole tree. XLA drops its work on the dense kernel, which is replaced below.

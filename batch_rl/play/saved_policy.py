@@ -1,10 +1,9 @@
 """Opens a saved policy and scores it, for `batch-rl evaluate`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from batch_rl.agents.compute import choose_compute
 from batch_rl.agents.policy import Policy
 from batch_rl.config.load import load_config
 from batch_rl.console.progress import progress
@@ -76,7 +75,7 @@ def evaluate(
         progress(done / episodes, f"{steps:,} steps")
 
     with config.activated(), guard.importing(gym_modules(spec)):
-        policy = Policy(config.agent, spec, choose_compute("auto", runner.precision, runner.deterministic))
+        policy = Policy(config.agent, spec, replace(runner, compute_path="auto").compute())
         rng = random_stream(seed, Stream.EVALUATION)
         scores = evaluation.play(policy, saved.weights(policy), rng, show_progress)
     record = PolicyScores(

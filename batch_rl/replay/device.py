@@ -20,7 +20,7 @@ from batch_rl.replay.window import Played, Window
 from batch_rl.storage.episode import EpisodeLog
 from batch_rl.storage.manifest import EnvironmentSpec
 from batch_rl.system.arrays import Array
-from batch_rl.system.gpus import RUNS_PER_DEVICE
+from batch_rl.system.gpus import RUNS_PER_DEVICE, free_gpu_memory
 from batch_rl.system.machine import spare_memory
 
 _Arrays = TypeVar("_Arrays")
@@ -40,6 +40,11 @@ def device_budget(gigabytes: float | None) -> float:
         return gigabytes * 1e9
     stats = jax.devices()[0].memory_stats() or {}  # The CPU back end has none.
     free = stats["bytes_limit"] - stats["bytes_in_use"] if "bytes_limit" in stats else spare_memory()
+    if (
+        stats and (untaken := free_gpu_memory()) is not None
+    ):  # JAX's limit takes no account of other processes.
+        reserved = max(0, stats.get("pool_bytes", 0) - stats["bytes_in_use"])
+        free = min(free, untaken + reserved)
     return float(free / 2 / int(os.environ.get(RUNS_PER_DEVICE, "1")))
 
 

@@ -30,6 +30,8 @@ _LATER_SETTINGS = {
     "Optimizer.name": {
         "Runner.precision": "None",
         "Runner.deterministic": "None",
+        "Runner.command_buffers": "False",
+        "Runner.num_threads": "None",
         "Runner.device_replay_gb": "None",
         "Environment.full_action_space": "None",
         "Environment.mode": "None",

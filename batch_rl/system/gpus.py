@@ -7,7 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from batch_rl.errors import UserError
@@ -30,6 +30,7 @@ class Gpus(NamedTuple):
     note: str | None = None  # What to tell the user, if a GPU is installed and JAX cannot use it.
     room: tuple[int, ...] = ()  # How many runs fit on each device. It is empty if that is not known.
     failure: str | None = None  # JAX's own error, if it has CUDA's plugin and that failed to start.
+    variables: Mapping[str, str] = {}  # What a job's environment needs besides, to use them.
 
 
 def prefers_cpu(*choices: str | None) -> bool:
@@ -91,7 +92,7 @@ def find_gpus(*, expected: bool = False) -> Gpus:
     """
     if _cpu_was_chosen():
         return Gpus()
-    installed = _nvidia_smi("--query-gpu=uuid", "--format=csv,noheader").split()
+    installed = _installed()
     ids, expected = _named(installed), expected or _was_given_one()
     if not (ids or expected or importlib.util.find_spec("libtpu")):
         return Gpus()
@@ -108,6 +109,30 @@ def find_gpus(*, expected: bool = False) -> Gpus:
     memory = _free_memory(ids)
     room = tuple(max(1, mib // _MIB_PER_RUN) for mib in memory.values() if mib is not None)
     return Gpus(usable=True, ids=tuple(memory), room=room if len(room) == len(memory) else ())
+
+
+def _installed() -> list[str]:
+    """Returns the UUID of each GPU, in the order of their numbers."""
+    return _nvidia_smi("--query-gpu=uuid", "--format=csv,noheader").split()
+
+
+def uuids(ids: Sequence[str]) -> tuple[str, ...]:
+    """Names the GPUs that are given by their number by their UUID instead."""
+    by_number = {str(number): uuid for number, uuid in enumerate(_installed())}
+    return tuple(by_number.get(name, name) for name in ids)
+
+
+def free_gpu_memory() -> int | None:
+    """Returns the bytes that no process has taken on this process's GPU, or None if the driver does not say."""
+    mib = next(iter(_free_memory(_named(["0"])[:1]).values()), None)
+    return None if mib is None else mib << 20
+
+
+def gpu_utilisation() -> float | None:
+    """Returns the share of the last second or so in which this process's GPU ran a kernel, if the driver says."""
+    query = "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits"
+    percent = _nvidia_smi(*query, *(f"--id={name}" for name in _named(["0"])[:1])).strip()
+    return int(percent) / 100 if percent.isdecimal() else None
 
 
 def _reason(stderr: str) -> str | None:

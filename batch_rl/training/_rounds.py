@@ -6,6 +6,7 @@ priorities take effect one round late. That lag is fixed, so results never depen
 """
 
 import ctypes
+import sys
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -34,7 +35,7 @@ class Rounds:
         self, learner: Learner, source: BatchSource, compute: Compute, busy_cores: int, has_gaps: bool = False
     ):
         self._learner, self._source, self._compute = learner, source, compute
-        cores = usable_cores()
+        cores = min(usable_cores(), compute.threads or sys.maxsize)
         # Spare cores gather the next round's frames. On a CPU an update needs every core, so the caller does.
         self._threads = min(_MAX_THREADS, max(0, cores - busy_cores)) if compute.accelerator else 0
         self.acting_threads: int | None = None  # None means all cores.

@@ -45,7 +45,7 @@ class PlayingTrainer(Trainer):
     def __init__(self, config: Config, paths: RunPaths, spec: EnvironmentSpec, data: SelectedData | None):
         super().__init__(config, paths, spec, data)
         runner, accelerator = self.config.runner, self.policy.compute.accelerator
-        self._workers = count_workers(runner.num_workers, spec, runner.num_envs, accelerator)
+        self.workers = count_workers(runner.num_workers, spec, runner.num_envs, accelerator)
         self._player, self._recorder = NetworkPlayer(self.policy), Recorder(spec)
         protocol = describe_protocol(self.config, spec, self._first is not None)
         self.manifest = dataclasses.replace(self.manifest, num_envs=runner.num_envs, protocol=protocol)
@@ -57,7 +57,7 @@ class PlayingTrainer(Trainer):
     def _start_emulators(self, checkpoint: Checkpoint | None, stop: StopFlag) -> None:
         """Starts the emulators, where the checkpoint left them if there is one."""
         runner, spec = self.config.runner, self.policy.spec
-        pool = Pool(spec, runner.num_envs, self._workers, logs=True, eager=self.policy.compute.accelerator)
+        pool = Pool(spec, runner.num_envs, self.workers, logs=True, eager=self.policy.compute.accelerator)
         self._resources.enter_context(pool)
         self._driver = Driver(pool, self._player, self._recorder, self.watch.lap)
         if checkpoint:
@@ -94,11 +94,11 @@ class OnlineTrainer(PlayingTrainer):
             self.notes.append("Epsilon is always 0 and the network has no noise, so nothing explores.")
         self._build_replay(data)
         has_gaps = num_envs < agent.update_period and not agent.uses_rollouts
-        self._rounds = Rounds(self._learner, self.source, policy.compute, 1 + self._workers, has_gaps)
+        self._rounds = Rounds(self._learner, self.source, policy.compute, 1 + self.workers, has_gaps)
         if (
             self._rounds.acting_threads and config.runner.num_workers is None
         ):  # The other cores are the learner's.
-            self._workers = min(self._workers, self._rounds.acting_threads)
+            self.workers = min(self.workers, self._rounds.acting_threads)
         self._resources.callback(self._rounds.close)
         self._player.training, self._player.threads = True, self._rounds.acting_threads
         # A memo lets the CPU kernels reuse work from the last tick. It pays only if the weights stay the same for

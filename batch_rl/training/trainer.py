@@ -80,6 +80,7 @@ class Trainer(abc.ABC):
         str, ...
     ]  # What an iteration's time is spent on. They include "logging" and "evaluating".
     learns = True
+    workers = 0  # The processes that step its emulators.
     source: BatchSource  # Of a trainer that learns.
 
     def __init__(self, config: Config, paths: RunPaths, spec: EnvironmentSpec, data: SelectedData | None):

@@ -112,9 +112,10 @@ def test_a_run_that_resumes_with_its_replay_on_the_host_equals_an_unbroken_one(
         assert digests(whole) == digests(resumed)
 
 
-def test_five_seeds_share_the_gpu_and_each_logs_what_it_would_alone(tmp_path):
+@pytest.mark.parametrize("sharing", [[], ["--mps", "--gin_bindings=Runner.command_buffers=True"]])
+def test_five_seeds_share_the_gpu_and_each_logs_what_it_would_alone(tmp_path, sharing):
     settings = as_flags([*ONLINE[1:], *REPLAY, "Runner.num_iterations=2", "Runner.evaluation_steps=100"])
-    flags = ["--gin_files=configs/dqn.gin", *settings]
+    flags = ["--gin_files=configs/dqn.gin", *settings, *sharing]
     assert cli("launch", f"--root={tmp_path / 'five'}", "--games=Breakout", *flags) == 0
     runs = sorted(path.parent for path in tmp_path.glob("five/**/manifest.json"))
     assert len({str(digests(folder)) for folder in runs}) == 5

@@ -4,10 +4,12 @@ import os
 import shlex
 import shutil
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
 from helpers import as_flags, cli, digests, run, wait_for
+from pretend import given, needs_mps, pretend_gpus
 
 from batch_rl import UserError
 from batch_rl.jobs._frozen import FrozenFiles
@@ -19,6 +21,7 @@ from batch_rl.jobs.slurm.submission import Submission
 from batch_rl.jobs.status import read_state, read_states
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.lock import is_alive, read_status
+from batch_rl.system.gpus import Gpus
 from batch_rl.system.machine import CORES_PER_RUN
 
 needs_slurm = pytest.mark.skipif(
@@ -72,7 +75,7 @@ def test_the_script_quotes_all_text_but_the_setup_lines(tmp_path, monkeypatch, c
     options = SlurmOptions(sbatch=["comment={{ 1 }}; $a", "export=NONE", "hold"], setup=["echo $A && ls"])
     jobs = [Job(name, name, (), 1, 1) for name in "ab"]
     root = tmp_path / "my $data"
-    Submission(root, jobs, FrozenFiles(root), options, 1, 0).dry_run()
+    Submission(root, jobs, FrozenFiles(root), options, 1, SimpleNamespace(mps=False, max_retries=0)).dry_run()
     lines = capsys.readouterr().out.splitlines()
     assert {"#SBATCH --comment='{{ 1 }}; $a'", "#SBATCH --hold", "#SBATCH --array=0-1%2", "echo $A && ls"} < {
         *lines
@@ -89,7 +92,7 @@ def test_a_task_skips_a_run_that_looks_finished_only_once_it_is_requeued(
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     job = Job("", str(shutil.copytree(tiny_run, tmp_path / "run")), ("true",), 5, 40)
     assert read_state(job.folder, "").state == "finished"
-    Task([job], gpus=0, max_retries=0, usable_seconds=60)._supervise()
+    Task([job], gpus=0, max_retries=0, usable_seconds=60)._supervise(Gpus())
     assert job.log.exists() == is_run
 
 
@@ -227,6 +230,20 @@ def test_status_says_what_to_do_once_slurm_has_cancelled_a_job(tmp_path, capsys)
     capsys.readouterr()
     slurm(tmp_path, "--dry_run")
     assert "1 to run" in capsys.readouterr().out
+
+
+@needs_slurm
+@needs_mps
+@pytest.mark.slow
+def test_a_job_runs_an_mps_daemon_for_the_runs_that_share_its_gpu(tmp_path, monkeypatch):
+    pretend_gpus(tmp_path / "gpus", monkeypatch)
+    flags = "--gpus=1", "--runs_per_gpu=2", "--seeds=1-2", "--mps", "--setup=export CUDA_VISIBLE_DEVICES=0"
+    folder = launch(
+        tmp_path / "runs", "--executor=slurm", "--cpus=1", "--mem=2G", *flags, steps=20, iterations=1
+    )
+    assert wait_until_gone(folder).state == "finished"
+    first, second = map(given, folder.root.parent.iterdir())
+    assert first == second and first[:2] == ["GPU-a", "True"] and not os.path.exists(first[2])
 
 
 def shown(folder):

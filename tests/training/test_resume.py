@@ -33,7 +33,7 @@ ENDLESS = (*SMALL_ATARI, "Runner.training_steps=1", "Runner.num_iterations=1000"
 @pytest.mark.parametrize(
     "change",
     [
-        ("Runner.evaluation_steps=40", "Runner.num_workers=1"),
+        ("Runner.evaluation_steps=40", "Runner.num_workers=1", "Runner.num_threads=1"),
         ("Runner.evaluation_steps=40", "Runner.concurrent_evaluation=True"),
     ],
 )

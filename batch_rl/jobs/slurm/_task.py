@@ -1,5 +1,6 @@
 """Runs on a Slurm node: supervises one array task's runs, and requeues the task while they make progress."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -22,6 +23,7 @@ from batch_rl.storage.metrics_file import read_metrics
 from batch_rl.storage.records import parse_record
 from batch_rl.system.gpus import Gpus, find_gpus, slurm_gave_gpus, why_unusable
 from batch_rl.system.machine import usable_cores
+from batch_rl.system.mps import under_mps
 from batch_rl.system.signals import Stopped
 
 _MAX_IDLE_TIMEOUTS = 2
@@ -36,6 +38,7 @@ class Task:
     gpus: int
     max_retries: int
     usable_seconds: float  # From the task's start until Slurm warns of the time limit.
+    mps_logs: str | None = None  # If it is set, the task runs an MPS daemon of its own.
 
     def run(self) -> None:
         began, before = time.monotonic(), self._progress()
@@ -43,17 +46,18 @@ class Task:
         signal.signal(signal.SIGTERM, lambda *_: None)
         try:
             signal.signal(signal.SIGUSR2, _heed_warning)
-            self._supervise()
+            with contextlib.ExitStack() as stack:
+                self._supervise(self._take_gpus(stack))
         except Stopped:
             timed_out = time.monotonic() - began >= self.usable_seconds - _SIGNAL_SLACK_SECONDS
             idle = read_record(self.jobs[0].folder).idle_timeouts + timed_out
             self._requeue(0 if self._progress() > before else idle)
 
-    def _supervise(self) -> None:
+    def _supervise(self, gpus: Gpus) -> None:
         slots = Slots(len(self.jobs), max(1, usable_cores() // len(self.jobs)))
         # At first the launch knows better than a run's state, which is "finished" also with a checkpoint to redo.
         jobs = self._unfinished() if os.environ.get("SLURM_RESTART_COUNT") else self.jobs
-        gpus, failed = self._find_gpus(), False
+        failed = False
         while jobs:
             supervisor = Supervisor(jobs, slots, gpus, self.max_retries)
             supervisor.run()
@@ -79,6 +83,13 @@ class Task:
         array, number = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
         ask("scontrol", "requeue", f"{array}_{number}" if array else os.environ["SLURM_JOB_ID"], seconds=60)
         sys.exit("The job is requeued.")
+
+    def _take_gpus(self, stack: contextlib.ExitStack) -> Gpus:
+        gpus = self._find_gpus()
+        try:
+            return stack.enter_context(under_mps(gpus, Path(self.mps_logs) if self.mps_logs else None))
+        except UserError as error:
+            self._fail(str(error))
 
     def _find_gpus(self) -> Gpus:
         if not (self.gpus or slurm_gave_gpus()):

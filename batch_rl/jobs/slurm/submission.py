@@ -12,10 +12,12 @@ from batch_rl.console.wording import counted
 from batch_rl.errors import UserError
 from batch_rl.jobs._frozen import FrozenFiles
 from batch_rl.jobs._job import Job, read_record, update_record
+from batch_rl.jobs.request import Request
 from batch_rl.jobs.slurm._task import Task
 from batch_rl.jobs.slurm.commands import ask, max_array_size, queued_jobs
 from batch_rl.jobs.slurm.options import SlurmOptions
 from batch_rl.storage.records import to_fields
+from batch_rl.system.mps import MPS_LOGS
 from batch_rl.usercode.modules import same_batch_rl
 
 
@@ -36,7 +38,7 @@ class Submission:
         frozen: FrozenFiles,
         options: SlurmOptions,
         num_envs: int,
-        max_retries: int,
+        request: Request,
     ):
         if not str(root).isprintable() or re.search(r"[%\\'\"]", str(root)):
             raise UserError(
@@ -46,7 +48,8 @@ class Submission:
         self._sbatch = options.for_sbatch(num_envs)
         size, usable = options.runs_per_task, 60 * options.minutes - options.warning_seconds
         groups = (jobs[i : i + size] for i in range(0, len(jobs), size))
-        tasks = [Task(group, options.gpus, max_retries, usable) for group in groups]
+        mps_logs = str(root / MPS_LOGS) if request.mps else None
+        tasks = [Task(group, options.gpus, request.max_retries, usable, mps_logs) for group in groups]
         limit = max_array_size()
         arrays = (tasks[i : i + limit] for i in range(0, len(tasks), limit))
         # Each is keyed by the file from which the nodes read its tasks.

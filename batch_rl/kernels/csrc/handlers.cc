@@ -103,10 +103,10 @@ ffi::Error Act(ffi::ThreadPool pool, int32_t threads, bool padded, int32_t first
 // the rule is kGradient, both go on with v and, if the rule has it, m, which must be aliased. So must
 // the counts of idle rows, which may be empty, as may `norms`.
 ffi::Error Backward(ffi::ThreadPool pool, int32_t planes, int32_t height, int32_t width, bool padded,
-                    int32_t rule, ffi::Buffer<ffi::U8> tape, Floats features, Floats cotangent,
-                    Floats settings, ffi::Buffer<ffi::U8>, Floats norms, ffi::RemainingArgs inputs,
-                    ffi::ResultBuffer<ffi::U8> idle, ffi::Result<Floats> norm_gradients,
-                    ffi::RemainingRets results) {
+                    int32_t rule, int32_t threads, ffi::Buffer<ffi::U8> tape, Floats features,
+                    Floats cotangent, Floats settings, ffi::Buffer<ffi::U8>, Floats norms,
+                    ffi::RemainingArgs inputs, ffi::ResultBuffer<ffi::U8> idle,
+                    ffi::Result<Floats> norm_gradients, ffi::RemainingRets results) {
   const auto result = [&](size_t i) {
     return i < results.size() ? (*results.get<Floats>(i))->typed_data() : nullptr;
   };
@@ -128,7 +128,7 @@ ffi::Error Backward(ffi::ThreadPool pool, int32_t planes, int32_t height, int32_
   if (Occasionally(calls)) {
     for (float* moment : {call.m, call.v}) PreferHugePages(moment, inputs.get<Floats>(kLayers)->size_bytes());
   }
-  return Run(selected.load()->backward, call, pool, kMostThreads);
+  return Run(selected.load()->backward, call, pool, threads);
 }
 
 // The moment must be aliased.
@@ -178,6 +178,7 @@ XLA_FFI_DEFINE_HANDLER(kBackward, Backward,
                            .Attr<int32_t>("width")
                            .Attr<bool>("padded")
                            .Attr<int32_t>("rule")
+                           .Attr<int32_t>("threads")
                            .Arg<ffi::Buffer<ffi::U8>>()
                            .Arg<Floats>()
                            .Arg<Floats>()

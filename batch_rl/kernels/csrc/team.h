@@ -48,7 +48,7 @@ class FlushDenormals {
 // than most of those loops. Between calls they sleep.
 class Team {
  public:
-  explicit Team(int threads) : board_(std::make_shared<Board>()), threads_(threads) {
+  explicit Team(int threads) : board_(std::make_shared<Board>()) {
     Roster& all = roster();
     std::unique_lock<std::mutex> lock(all.mutex);
     board_->vacancies = threads - 1;
@@ -67,8 +67,6 @@ class Team {
     auto& boards = roster().boards;
     boards.erase(std::find(boards.begin(), boards.end(), board_));
   }
-
-  int threads() const { return threads_; }
 
   // Calls task(0) ... task(count - 1), starting them in that order, and returns when all are done.
   template <typename Task>
@@ -177,7 +175,6 @@ class Team {
 
   FlushDenormals flush_;
   std::shared_ptr<Board> board_;
-  int threads_;
 };
 
 }  // namespace batch_rl
