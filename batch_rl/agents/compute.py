@@ -19,7 +19,7 @@ ComputePath = Literal["auto", "sparse", "xla", "accelerator"]
 Precision = Literal["float32", "tensorfloat32", "bfloat16", "highest", "high", "default"]  # JAX's names.
 
 # XLA's CPU back end hands even tiny operations to other threads, and waking one takes longer than they do. These keep
-# them on the calling thread. Large products and convolutions still use all cores, and no result changes.
+# them on the calling thread. Large products and convolutions still use all cores.
 _ONE_THREAD = {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
