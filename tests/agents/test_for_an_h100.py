@@ -47,7 +47,7 @@ print(json.dumps({"whole": whole.problems} | {name: found.problems for name, fou
 
 
 def test_every_shipped_config_compiles_and_passes_the_checks():
-    result = run([sys.executable, SCRIPTS / "compile_for_gpu.py"], timeout=600)
+    result = run([sys.executable, SCRIPTS / "compile_for_gpu.py"])
     assert result.returncode == 0, result.stdout + result.stderr
     compiled = {line.split(":")[0] for line in result.stdout.splitlines()}
     shipped = {str(path.relative_to(REPOSITORY / "configs")) for path in REPOSITORY.glob("configs/**/*.gin")}

@@ -129,7 +129,8 @@ def test_a_dry_run_and_refusals_write_nothing(tmp_path, capsys):
         "--dry_run",
     )
     lines = capsys.readouterr().out.splitlines()
-    assert len(lines) == 12 and "of disk, in 14,300 files" in lines[-1]
+    assert lines[-2] == "It will hold no GPU."
+    assert len(lines) == 13 and "of disk, in 14,300 files" in lines[-1]
     assert shlex.split(lines[10])[2:] == [
         "-m",
         "batch_rl.baselines.train",
