@@ -54,6 +54,8 @@ gpu_device_info {
   block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
 }
 """
+# These come after all that is checked, and so save time without changing it.
+QUICKLY = {"xla_backend_optimization_level": 0, "xla_gpu_disable_gpuasm_optimizations": True}
 # Each ring takes more than any update's own arrays do, so that a copy of one shows in the memory that a call needs.
 TILES, NUMBERS = jax.ShapeDtypeStruct((2**24, 144), np.uint8), jax.ShapeDtypeStruct((2**24, 49), np.uint32)
 
@@ -148,7 +150,7 @@ class Compiled(NamedTuple):
 
 def inspect(program: Program, lowered: jax.stages.Lowered) -> Compiled:
     with tempfile.TemporaryDirectory() as folder:
-        memory = lowered.compile({"xla_dump_to": folder}).memory_analysis()
+        memory = lowered.compile({"xla_dump_to": folder, **QUICKLY}).memory_analysis()
         thunks = max(Path(folder).glob("*thunk_sequence*.txt"))  # The one after the passes, if any.
         launches = count_launches(thunks.read_text())
     problems = []

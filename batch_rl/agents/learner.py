@@ -37,6 +37,7 @@ class Learner:
         self._own_optimizer = optimizer.factory
         self._seed = seed
         self._update = Update(agent, policy, self._optimizer)
+        self._plain_prepare = self._update.prepare  # JAX reuses a trace only for the very same function.
         self._compile(is_light=False)
         self._unfetched: list[jax.Array] = []
         self._sums: list[Array] = []
@@ -47,7 +48,7 @@ class Learner:
 
     def _compile(self, is_light: bool) -> None:
         jit = functools.partial(self._policy.compute.jit, is_light=is_light)
-        self._prepare = jit(self._update.prepare, static_argnums=3)
+        self._prepare = jit(self._plain_prepare, static_argnums=3)
         # The next two are passed the state without the target weights, and overwrite it in place.
         self._apply = jit(self._update.apply, donate_argnums=(0, 2))
         self._several = jit(self._update.several, donate_argnums=0)
