@@ -43,9 +43,7 @@ class Compute:
     note: str | None = None  # Why a slower path was taken, and the fix.
     precision: str = "float32"  # Of the products in convolutions and dense layers. A CPU always uses float32.
     deterministic: bool = True  # Whether a GPU must give the same bits each time. A CPU always does.
-    command_buffers: bool = (
-        False  # Whether a GPU gets a whole call, with its convolutions, as one CUDA graph.
-    )
+    command_buffers: bool = False  # Whether a GPU gets each whole call as one CUDA graph.
     threads: int | None = None  # The most that the CPU kernels use. None means one per core.
 
     @property

@@ -217,9 +217,8 @@ class Learner:
 
     def _fetch(self, calls: int) -> None:
         fetched, self._unfetched = self._unfetched[:calls], self._unfetched[calls:]
-        rows = np.array(
-            [np.asarray(metrics) for metrics in fetched], np.float64
-        )  # `device_get` is far slower.
+        # `device_get` is far slower than this.
+        rows = np.array([np.asarray(metrics) for metrics in fetched], np.float64)
         self._sums.append(rows.sum(axis=0))
         if not np.isfinite(self._sums[-1][0]):
             raise self._not_finite(rows[~np.isfinite(rows[:, 0])][0])

@@ -19,9 +19,8 @@ from batch_rl.errors import Crash, UserError
 from batch_rl.storage.manifest import EnvironmentSpec
 from batch_rl.system.machine import nameless_file, usable_cores
 
-_OWN_STEPS = (
-    2  # While the emulators step, the pool's own process works for about as long as this many steps take.
-)
+# While the emulators step, the pool's own process works for about as long as this many steps take.
+_OWN_STEPS = 2
 
 
 def count_workers(requested: int | None, spec: EnvironmentSpec, num_envs: int, accelerator: bool) -> int:

@@ -98,10 +98,8 @@ class Replayer:
                     yield _Task(
                         shard, steps, self._workers.submit(play_each, self._spec, group, self._view).result
                     )
-            except (
-                UserError,
-                BrokenProcessPool,
-            ) as error:  # It waits until the shards before this one are done.
+            except (UserError, BrokenProcessPool) as error:
+                # It is raised once the shards before this one are done.
                 failed: Future[dict[int, Replayed]] = Future()
                 failed.set_exception(error)
                 yield _Task(shard, 0, failed.result)

@@ -6,7 +6,6 @@ priorities take effect one round late. That lag is fixed, so results never depen
 """
 
 import ctypes
-import sys
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -35,7 +34,7 @@ class Rounds:
         self, learner: Learner, source: BatchSource, compute: Compute, busy_cores: int, has_gaps: bool = False
     ):
         self._learner, self._source, self._compute = learner, source, compute
-        cores = min(usable_cores(), compute.threads or sys.maxsize)
+        cores = compute.limited(usable_cores()) or 1
         # Spare cores gather the next round's frames. On a CPU an update needs every core, so the caller does.
         self._threads = min(_MAX_THREADS, max(0, cores - busy_cores)) if compute.accelerator else 0
         self.acting_threads: int | None = None  # None means all cores.
@@ -51,7 +50,7 @@ class Rounds:
         self._updates = 0
 
     def sample(self, rng: np.random.Generator, updates: int, next_updates: int) -> Draw:
-        """Returns this round's batches with their frames gathered, and draws the next round's."""
+        """Returns this round's batches, gathered here or by the overlap's thread, and draws the next round's."""
         draw = self._upcoming or self._draw(rng, updates)
         if not self._preparing:
             draw.batches()

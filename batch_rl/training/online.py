@@ -95,10 +95,8 @@ class OnlineTrainer(PlayingTrainer):
         self._build_replay(data)
         has_gaps = num_envs < agent.update_period and not agent.uses_rollouts
         self._rounds = Rounds(self._learner, self.source, policy.compute, 1 + self.workers, has_gaps)
-        if (
-            self._rounds.acting_threads and config.runner.num_workers is None
-        ):  # The other cores are the learner's.
-            self.workers = min(self.workers, self._rounds.acting_threads)
+        if self._rounds.acting_threads and config.runner.num_workers is None:
+            self.workers = min(self.workers, self._rounds.acting_threads)  # The other cores learn.
         self._resources.callback(self._rounds.close)
         self._player.training, self._player.threads = True, self._rounds.acting_threads
         # A memo lets the CPU kernels reuse work from the last tick. It pays only if the weights stay the same for
