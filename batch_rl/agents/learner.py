@@ -1,6 +1,5 @@
 """The learner that every agent uses. Online and offline training differ only in where its batches come from."""
 
-import functools
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -12,7 +11,8 @@ from batch_rl.agents.policy import Policy, Weights
 from batch_rl.agents.settings import Agent
 from batch_rl.agents.update import LearnerState, Lookup, Prepared, Update
 from batch_rl.errors import UserError
-from batch_rl.kernels.fused import IdleRows, catch_up, cost_of_doing_without, is_light, no_idle_rows
+from batch_rl.kernels.descent import Descent
+from batch_rl.kernels.fused import Fusable, PartialGradient, cost_of_doing_without, is_light
 from batch_rl.sampling.packed import pack, set_importance
 from batch_rl.sampling.plan import Transitions
 from batch_rl.system.arrays import Array
@@ -37,21 +37,15 @@ class Learner:
         self._own_optimizer = optimizer.factory
         self._seed = seed
         self._update = Update(agent, policy, self._optimizer)
-        self._plain_prepare = self._update.prepare  # JAX reuses a trace only for the very same function.
-        self._compile(is_light=False)
-        self._unfetched: list[jax.Array] = []
+        self._prepare = policy.compute.jit(self._update.prepare, static_argnums=3)
+        # The next two are passed the state without the target weights, and overwrite it in place.
+        self._apply = policy.compute.jit(self._update.apply, donate_argnums=0)
+        self._several = policy.compute.jit(self._update.several, donate_argnums=0)
+        self._unfetched: list[jax.Array | Array] = []
         self._sums: list[Array] = []
         self._counted = 0
-        self._catch_up = jax.jit(lambda state, idle: catch_up(state, self._optimizer, idle), donate_argnums=0)
         self._state: LearnerState
-        self._idle: IdleRows | None = None
-
-    def _compile(self, is_light: bool) -> None:
-        jit = functools.partial(self._policy.compute.jit, is_light=is_light)
-        self._prepare = jit(self._plain_prepare, static_argnums=3)
-        # The next two are passed the state without the target weights, and overwrite it in place.
-        self._apply = jit(self._update.apply, donate_argnums=(0, 2))
-        self._several = jit(self._update.several, donate_argnums=0)
+        self._descent: Descent | None = None  # While it holds the arrays of `_state`.
 
     @property
     def weights(self) -> Weights:
@@ -61,13 +55,14 @@ class Learner:
     @property
     def state(self) -> LearnerState:
         """The state that a checkpoint saves. Reading it updates any moments that the fused step has skipped."""
-        if self._idle:
-            self.state = self._state._replace(optimizer=self._catch_up(self._state.optimizer, self._idle))
+        if self._descent:
+            self._descent.catch_up()
+            self._descent = None  # The next one copies any array of which the caller has kept a view.
         return self._state
 
     @state.setter
     def state(self, state: LearnerState) -> None:
-        self._state, self._idle = state, None
+        self._state, self._descent = state, None
 
     def _first_state(self, weights: Weights = None) -> LearnerState:
         init_key, key = jax.random.split(jax.random.PRNGKey(self._seed))
@@ -93,9 +88,11 @@ class Learner:
         frames = np.zeros((size, spec.stack_size + 1, *spec.observation_shape), spec.observation_dtype)
         batch = Transitions(frames, *(np.zeros(size, kind) for kind in ("i4", "f4", "f4", "?", "?")))
         shapes = self.state_shapes()
-        traced = self._prepare.trace(shapes._replace(optimizer=None), batch, None, self.threads)
-        if is_light(traced.out_info.gradient):
-            self._compile(is_light=True)
+        traced = self._prepare.trace(self._without_moments(shapes), batch, None, self.threads)
+        if is_light(traced.out_info.gradient):  # JAX reuses the trace, since it is of the very same function.
+            self._prepare = self._policy.compute.jit(
+                self._prepare.__wrapped__, is_light=True, static_argnums=3
+            )
         if self._own_optimizer:
             self._check_optimizer(shapes)
         notes = list(self._policy.model.notes)
@@ -119,7 +116,8 @@ class Learner:
 
     def snapshot(self) -> Weights:
         """Returns a copy of the online weights that later updates leave alone."""
-        return _copy(self._state.online)
+        copy = _copy(self._state.online)
+        return jax.block_until_ready(copy) if self._descent else copy  # That would not wait for JAX.
 
     def learn(
         self,
@@ -159,18 +157,41 @@ class Learner:
 
     def prepare(self, batch: Transitions, importance: Array | None) -> Prepared:
         """Computes one batch's gradient. It changes nothing, so it can run on a thread while the agent acts."""
-        return self._prepare(self._state._replace(optimizer=None), batch, importance, self.threads)
+        return self._prepare(self._without_moments(self._state), batch, importance, self.threads)
+
+    def _without_moments(self, state: LearnerState) -> LearnerState:
+        """Leaves out what `prepare` never reads, since each array adds to the time of a call."""
+        fusable = isinstance(self._optimizer, Fusable)
+        return state._replace(optimizer=self._optimizer.without_moments(state.optimizer) if fusable else None)
 
     def apply(self, prepared: Prepared, step: int) -> jax.Array:
         """Applies the result of `prepare` as the update that is due at `step`. Returns each example's loss."""
-        idle = self._idle or no_idle_rows(prepared.gradient, self._optimizer)
-        state, metrics, self._idle = self._apply(self._state._replace(target=None), prepared, idle)
-        self._advance(state, metrics, [step])
+        if isinstance(prepared.gradient, PartialGradient):
+            self._descend(prepared, step)
+        else:
+            state = self._apply(self._state._replace(target=None), prepared.gradient)
+            self._advance(state, prepared.metrics, [step])
         return prepared.losses
+
+    def _descend(self, prepared: Prepared, step: int) -> None:
+        online, _, optimizer, key, updates = self._state
+        if not self._descent:
+            threads = self._policy.compute.threads
+            self._descent = Descent(
+                prepared.gradient.site, self._optimizer, online, optimizer, updates, threads
+            )
+        descent, metrics = self._descent, np.array(prepared.metrics)
+        # If the loss is already not finite, the other metrics stay, since they help to find the cause.
+        if not descent.step(prepared.gradient) and np.isfinite(metrics[0]):
+            metrics[:] = np.nan
+        # A new dictionary tells those who keep a memo that the weights have changed.
+        self._advance(
+            LearnerState(dict(descent.variables), None, descent.state, key, descent.steps), metrics, [step]
+        )
 
     def wait(self) -> None:
         """Blocks until the device has finished the latest update."""
-        self._unfetched[-1].block_until_ready()
+        self._state.updates.block_until_ready()
 
     def _learn_on_device(
         self, frames: Array | None, packed: Array, steps: Sequence[int], lookup: Lookup | None
@@ -198,9 +219,10 @@ class Learner:
             last // period > (first - self._agent.update_period) // period and not self._agent.uses_rollouts
         )
 
-    def _advance(self, state: LearnerState, metrics: jax.Array, steps: Sequence[int]) -> None:
-        target = _copy(state.online) if self._syncs_target(steps[-1], steps[-1]) else self._state.target
-        self._state = LearnerState(state.online, target, *state[2:])
+    def _advance(self, state: LearnerState, metrics: jax.Array | Array, steps: Sequence[int]) -> None:
+        self._state = LearnerState(state.online, self._state.target, *state[2:])
+        if self._syncs_target(steps[-1], steps[-1]):
+            self._state = self._state._replace(target=self.snapshot())
         self._unfetched.append(metrics)
         self._counted += len(steps)
         if len(self._unfetched) > _CALLS_PER_FETCH:

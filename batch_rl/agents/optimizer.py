@@ -11,8 +11,7 @@ import optax
 
 from batch_rl.agents.parts import BelowOne, Count, Positive, Share, bindable
 from batch_rl.errors import UserError
-from batch_rl.kernels.calls import Rule
-from batch_rl.kernels.fused import Fusable
+from batch_rl.kernels.fused import Fusable, Rule
 from batch_rl.usercode.blame import blaming, defined_at, first_line
 
 _ADAMW_DECAY = 1e-4  # optax's default.

@@ -1,7 +1,7 @@
 """One update, as pure functions for `jax.jit`: a half that reads the weights, and a half that changes them.
 
 The plain step is `jax.grad` and optax, and runs on any device. On the sparse path, the kernels take their fused step
-instead, wherever that gives the same result.
+instead, wherever that gives the same result. Its second half is `kernels.descent`.
 """
 
 import contextlib
@@ -67,7 +67,7 @@ class Update:
         threads: int | None,
         lookup: Lookup | None = None,
     ) -> Prepared:
-        """Computes one batch's gradient, losses and metrics. Does not use `state.optimizer`.
+        """Computes one batch's gradient, losses and metrics. Does not use the optimiser's moments.
 
         `importance` is (B,) and weighs each example's loss, or is None for equal weights. With a `lookup`, the batch
         holds only the ids of its frames.
@@ -93,7 +93,7 @@ class Update:
             torso.reading_in_place(*zip(states, [frames] * 2, firsts, strict=True)),
         ):
             inputs_at = self._loss_inputs(state, batch, *states)
-            (loss, (losses, means)), gradient = self._differentiate(mean_loss, state.online)
+            (loss, (losses, means)), gradient = self._differentiate(mean_loss, state)
         self.metric_names = ["loss", *("own_loss" if name == "loss" else name for name in means)]
         return Prepared(gradient, jnp.stack([loss, *means.values()]), losses)
 
@@ -148,14 +148,16 @@ class Update:
 
         return inputs_at
 
-    def _differentiate(self, mean_loss: Callable[[Weights], Any], weights: Weights) -> Any:
+    def _differentiate(self, mean_loss: Callable[[Weights], Any], state: LearnerState) -> Any:
         """Returns the results of `mean_loss`, and its gradient. It may trace that function twice."""
         try:
-            site = fused.find_site(mean_loss, weights, self._optimizer)
+            site = fused.find_site(mean_loss, state.online, self._optimizer)
             if isinstance(site, torso.Site):
-                return fused.differentiate(mean_loss, weights, site)
+                with blaming("The optimiser"):
+                    settings = self._optimizer.settings_at(state.optimizer)
+                return fused.differentiate(mean_loss, state.online, site, settings)
             self.why_unfused = site
-            return jax.value_and_grad(mean_loss, has_aux=True)(weights)
+            return jax.value_and_grad(mean_loss, has_aux=True)(state.online)
         except (ValueError, NotImplementedError) as error:
             # JAX finds this only after the user's code has returned.
             if not (places := defined_at(self._agent.loss) + defined_at(self._agent.network)):
@@ -163,33 +165,14 @@ class Update:
             problem = f"JAX cannot take the gradient of the loss or the network{places}"
             raise UserError(f"{problem}: {first_line(error)}") from error
 
-    def apply(
-        self, state: LearnerState, prepared: Prepared, idle: fused.IdleRows | None = None
-    ) -> tuple[LearnerState, jax.Array, fused.IdleRows | None]:
-        """Takes the optimiser's step. Returns the new state, the metrics and the new `idle` counts.
-
-        The metrics are NaN if the fused step found a weight that is not finite. Does not use `state.target`.
-        """
+    def apply(self, state: LearnerState, gradient: Weights) -> LearnerState:
+        """Takes the optimiser's plain step. Does not use `state.target`."""
         with blaming("The optimiser"), self._agent.part_bindings.applied():
-            if isinstance(prepared.gradient, fused.PartialGradient):
-                step = fused.descend(
-                    prepared.gradient,
-                    state.online,
-                    state.optimizer,
-                    self._optimizer,
-                    idle,
-                    self._policy.compute.threads,
-                )
-                online, optimizer, finite, idle = step
-            else:
-                updates, optimizer = self._optimizer.update(prepared.gradient, state.optimizer, state.online)
-                online, finite = optax.apply_updates(state.online, updates), jnp.array(True)
+            updates, optimizer = self._optimizer.update(gradient, state.optimizer, state.online)
+            online = optax.apply_updates(state.online, updates)
         # Only "params" is trained. Weight decay would otherwise shrink the other Flax collections too.
         online = {name: online[name] if name == "params" else old for name, old in state.online.items()}
-        state = state._replace(online=online, optimizer=optimizer, updates=state.updates + 1)
-        # If the loss is already not finite, the other metrics stay, since they help to find the cause.
-        reported = finite | ~jnp.isfinite(prepared.metrics[0])
-        return state, jnp.where(reported, prepared.metrics, jnp.nan), idle
+        return state._replace(online=online, optimizer=optimizer, updates=state.updates + 1)
 
     def several(
         self,
@@ -208,8 +191,7 @@ class Update:
             batch, importance = unpack(inputs[1])
             batch = batch if lookup else batch._replace(frames=inputs[0])
             prepared = self.prepare(state._replace(target=target), batch, importance, None, lookup)
-            state, metrics, _ = self.apply(state, prepared)
-            return state, (metrics, prepared.losses)
+            return self.apply(state, prepared.gradient), (prepared.metrics, prepared.losses)
 
         count = packed.shape[1] // self._agent.batch_size
         frames = None if lookup else frames.reshape(count, -1, *frames.shape[1:])

@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import enum
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +9,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 
 from batch_rl.kernels import native
 from batch_rl.system.machine import reuse_large_blocks
@@ -51,6 +49,10 @@ class Weights(NamedTuple):
     def from_leaves(cls, leaves: Sequence[jax.Array]) -> "Weights":
         return cls(tuple(leaves[:4]), tuple(leaves[4:8]), tuple(leaves[8:]))
 
+    def joined_norms(self) -> jax.Array:
+        """Returns `norms` as the kernels take them: in one array, which may be empty."""
+        return jnp.concatenate(self.norms) if self.norms else jnp.zeros(0, jnp.float32)
+
 
 class Layout(NamedTuple):
     """The shape of the images, and the kind of torso."""
@@ -75,7 +77,7 @@ class Layout(NamedTuple):
     def planes_of(self, images: jax.Array) -> jax.Array:
         return images[:, self.first_plane : self.first_plane + self.planes]
 
-    def first_kernel(self, kernel: jax.Array) -> jax.Array:
+    def first_kernel(self, kernel: Any) -> Any:
         """Applies `motion_gain` to the first convolution's stored kernel, and returns the kernel to convolve with.
 
         The map is linear and symmetric, so it also turns that kernel's gradient into the stored kernel's.
@@ -100,43 +102,6 @@ class Layout(NamedTuple):
         return [*shapes, (self.activations if self.dense else 0, FEATURES)]
 
 
-class Rule(enum.IntEnum):
-    """What the backward pass returns for the dense kernel: its gradient, or its value after an optimiser's step.
-
-    The numbers must match `Rule` in csrc/torso.h.
-    """
-
-    GRADIENT = 0
-    ADAM = 1
-    RMSPROP = 2
-    CENTERED_RMSPROP = 3
-
-
-class Settings(NamedTuple):
-    """The numbers that define one optimiser step. csrc/torso.h has the same fields, and the formulas.
-
-    `m` is the running mean of the gradient g, and `v` that of its square: m = m_decay * m + m_gain * g.
-    """
-
-    rate: ArrayLike = 0.0
-    eps: ArrayLike = 0.0
-    correction: ArrayLike = 1.0  # Adam's bias correction of v. That of m is folded into `rate`.
-    m_decay: ArrayLike = 0.0
-    m_gain: ArrayLike = 0.0
-    v_decay: ArrayLike = 0.0
-    v_gain: ArrayLike = 0.0
-    shrink: ArrayLike = 0.0  # AdamW's weight decay times its rate.
-
-
-class Step(NamedTuple):
-    """The optimiser step that `backward` takes on the dense kernel. By default it takes none."""
-
-    rule: Rule = Rule.GRADIENT
-    settings: Settings = Settings()
-    moments: tuple[jax.Array, ...] = ()  # The dense kernel's v, and then its m if the rule has one.
-    idle: jax.Array | None = None  # A count per row of the dense kernel. See `fused.IdleRows`.
-
-
 def _checked(layout: Layout, weights: Weights, images: jax.Array) -> list[jax.Array]:
     """Returns the weights as the forward handlers take them. The native code trusts their shapes."""
     kernels = layout.kernel_shapes
@@ -146,7 +111,7 @@ def _checked(layout: Layout, weights: Weights, images: jax.Array) -> list[jax.Ar
     if found != expected or layout.planes_of(images).shape != layout[:4]:
         raise ValueError(f"Images of shape {images.shape} need weights of shapes {expected}, not {found}.")
     first, *others = weights.kernels
-    joined_norms = [jnp.concatenate(weights.norms)] if norms else []
+    joined_norms = [weights.joined_norms()] if norms else []
     return [layout.first_kernel(first), *others, *weights.biases, *joined_norms]
 
 
@@ -193,34 +158,17 @@ def act(
 
 
 def backward(
-    layout: Layout, weights: Weights, features: jax.Array, tape: jax.Array, cotangent: jax.Array, step: Step
-) -> tuple[Weights, tuple[jax.Array, ...], jax.Array]:
-    """Runs the backward pass. Returns the weights' gradients, the new moments and the new counts of idle rows.
+    layout: Layout, weights: Weights, features: jax.Array, tape: jax.Array, cotangent: jax.Array
+) -> Weights:
+    """Returns the weights' gradients, given `cotangent`, the gradient of the loss with respect to `features`.
 
-    `cotangent` is the gradient of the loss with respect to `features`. If `step` names an optimiser, the result
-    holds the updated dense kernel in place of its gradient. If that kernel has a non-finite weight, the dense
-    bias's gradient holds a NaN.
+    If the dense kernel has a non-finite weight, the dense bias's gradient holds a NaN.
     """
-    settings = jnp.stack([jnp.asarray(value, jnp.float32) for value in step.settings])
-    idle = jnp.zeros(0, jnp.uint8) if step.idle is None else step.idle
-    norms = jnp.concatenate(weights.norms) if weights.norms else jnp.zeros(0, jnp.float32)
-    inputs = (tape, features, cotangent, settings, idle, norms, *weights.kernels, *step.moments)
-    like = (idle, norms, *weights.kernels, *weights.biases, *step.moments)
-    results = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in like]
-    # The idle counts, the dense kernel and its moments are updated in place. This maps input to result.
-    aliases = {4: 0, 9: 5} | {10 + i: 10 + i for i in range(len(step.moments))} if step.moments else {}
-    call = jax.ffi.ffi_call(native.BACKWARD, results, vmap_method="sequential", input_output_aliases=aliases)
+    norms = weights.joined_norms()
+    results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (norms, *weights.kernels, *weights.biases)]
+    call = jax.ffi.ffi_call(native.BACKWARD, results, vmap_method="sequential")
     sizes = {name: np.int32(getattr(layout, name)) for name in ("planes", "height", "width")}
-    idle, norms, *out = call(
-        *inputs, **sizes, padded=layout.padded, rule=np.int32(step.rule), threads=np.int32(_path.get()[1])
-    )
-    out[0] = layout.first_kernel(out[0])
+    inputs = tape, features, cotangent, norms, *weights.kernels
+    norms, first, *others = call(*inputs, **sizes, padded=layout.padded, threads=np.int32(_path.get()[1]))
     ends = list(itertools.accumulate(map(len, weights.norms)))
-    return Weights.from_leaves([*out[:8], *jnp.split(norms, ends)[:-1]]), tuple(out[8:]), idle
-
-
-def catch_up(moment: jax.Array, decay: ArrayLike, idle: jax.Array) -> jax.Array:
-    """Returns a moment of the dense kernel, with each row decayed once for every step in which it was skipped."""
-    result = jax.ShapeDtypeStruct(moment.shape, moment.dtype)
-    call = jax.ffi.ffi_call(native.CATCH_UP, result, input_output_aliases={1: 0})
-    return call(idle, moment, decay=np.asarray(decay, np.float32)[()])
+    return Weights.from_leaves([layout.first_kernel(first), *others, *jnp.split(norms, ends)[:-1]])

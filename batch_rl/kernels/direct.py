@@ -1,8 +1,9 @@
 """Acting with no JAX in between, for a network that is the torso and one linear layer, as DQN's is.
 
-With one emulator, a compiled call's dispatch takes about half as long as the kernels that it runs.
+With one emulator, the kernels' work for a step is so short that a compiled call's dispatch would add much to it.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -68,11 +69,7 @@ class DirectNetwork:
     def __call__(self, variables: Any, frames: Array) -> Array:
         """Returns the outputs for frames (batch, planes, height, width) of uint8."""
         if fresh := variables is not self._variables:
-            leaves = jax.tree.leaves(variables)
-            self._weights = [_on_device(leaves[index]) for index in self._indices]
-            for place, array in enumerate(self._weights, -len(self._weights)):
-                self._struct.values[place] = array.unsafe_buffer_pointer()
-            self._variables = variables
+            self._point_at(variables)
         frames = np.ascontiguousarray(frames, np.uint8)
         if frames.shape != self._shape or self._weights[0].is_deleted():  # The native code trusts both.
             raise ValueError(
@@ -81,6 +78,14 @@ class DirectNetwork:
         if not self._act(self._struct.address, address(frames), fresh):
             raise MemoryError
         return self._results.copy()
+
+    def _point_at(self, variables: Any) -> None:
+        leaves, self._variables = jax.tree.leaves(variables), variables
+        if self._weights and all(map(operator.is_, self._weights, map(leaves.__getitem__, self._indices))):
+            return  # A `Descent` has updated them in place.
+        self._weights = [_on_device(leaves[index]) for index in self._indices]
+        for place, array in enumerate(self._weights, -len(self._weights)):
+            self._struct.values[place] = array.unsafe_buffer_pointer()
 
 
 def _on_device(leaf: jax.Array | Array) -> jax.Array:

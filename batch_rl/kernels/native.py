@@ -4,6 +4,7 @@ import ctypes
 import functools
 import itertools
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -14,7 +15,6 @@ from batch_rl.frames.native import built, how_to_build
 FORWARD = "batch_rl_forward"
 ACT = "batch_rl_act"
 BACKWARD = "batch_rl_backward"
-CATCH_UP = "batch_rl_catch_up"
 INSTRUCTION_SET_VARIABLE = "BATCH_RL_INSTRUCTION_SET"
 
 _FOLDER = Path(__file__).parent / "csrc"
@@ -31,9 +31,12 @@ class Library:
         self._dll = ctypes.CDLL(str(path))
         self._dll.batch_rl_tape_bytes.restype = self._dll.batch_rl_memo_bytes.restype = ctypes.c_size_t
         self._dll.batch_rl_instruction_set.restype = ctypes.c_char_p
-        self.act_directly = self._dll.batch_rl_act_directly  # See `DirectNetwork`.
-        self.act_directly.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_bool
-        self.act_directly.restype = ctypes.c_bool
+        # `DirectNetwork` and `Descent` call these. csrc/handlers.cc describes them.
+        pointer, flag = ctypes.c_void_p, ctypes.c_bool
+        self.act_directly = self._function("act_directly", flag, pointer, pointer, flag)
+        self.backward_directly = self._function("backward_directly", flag, pointer)
+        self.step = self._function("step", flag, pointer, pointer, ctypes.c_int)
+        self.catch_up = self._function("catch_up", None, pointer, ctypes.c_float, pointer, ctypes.c_size_t)
         names = itertools.takewhile(bool, map(self._dll.batch_rl_instruction_set, itertools.count()))
         # Those this CPU has, best first.
         self.instruction_sets: list[str] = [name.decode() for name in names]
@@ -41,8 +44,11 @@ class Library:
         # Start the back end first, so that a refused handler raises an error here. A handler that is refused
         # while the back end starts would leave JAX unusable.
         jax.devices("cpu")
-        for name in (FORWARD, ACT, BACKWARD, CATCH_UP):
+        for name in (FORWARD, ACT, BACKWARD):
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(self._dll[name]), platform="cpu")
+
+    def _function(self, name: str, result: type | None, *arguments: type) -> Callable[..., bool]:
+        return ctypes.CFUNCTYPE(result, *arguments)((f"batch_rl_{name}", self._dll))
 
     def select(self, name: str) -> None:
         """Makes every later kernel call use this instruction set, even in functions that are already compiled."""

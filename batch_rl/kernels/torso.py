@@ -31,7 +31,7 @@ def _sparse_forward(layout: Layout, weights: Weights, images: jax.Array) -> tupl
 
 
 def _sparse_backward(layout: Layout, residuals: _Residuals, cotangent: jax.Array) -> tuple[Weights, None]:
-    return calls.backward(layout, *residuals, cotangent, calls.Step())[0], None
+    return calls.backward(layout, *residuals, cotangent), None
 
 
 sparse_features.defvjp(_sparse_forward, _sparse_backward)

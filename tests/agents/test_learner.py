@@ -187,9 +187,11 @@ def test_the_accelerator_path_lowers_for_cuda_with_no_cpu_kernel():
         policy = Policy(config.agent, spec, Compute(path))
         learner = Learner(config.agent, config.optimizer, policy, 0)
         state, batch = learner.state_shapes(), batches(4, spec)
-        update = learner._several.trace(
-            state._replace(target=None), state.target, batch.frames, np.zeros((6, 12), np.uint32)
-        )
+        if path == "sparse":
+            update = learner._prepare.trace(state, batch, None, None)
+        else:
+            packed = np.zeros((6, 12), np.uint32)
+            update = learner._several.trace(state._replace(target=None), state.target, batch.frames, packed)
         act = policy._preferences.trace(state.online, batch.frames[:, :4], None, True, None)
         return [traced.lower(lowering_platforms=(platform,)).as_text() for traced in (update, act)]
 

@@ -108,7 +108,7 @@ def test_a_loss_pays_only_for_what_it_uses_and_keeps_the_fused_step(library, ter
     assert learner.check() == []
     learner.initialise()
     before = learner.snapshot()
-    text = learner._prepare.lower(learner.state._replace(optimizer=None), BATCH, None, None).as_text()
+    text = learner._prepare.lower(learner.state, BATCH, None, None).as_text()
     assert text.count("@batch_rl_forward(") == passes
     learner.learn(BATCH, [4])
     assert jax.tree.all(jax.tree.map(np.array_equal, before, learner.weights)) != learns

@@ -1,7 +1,6 @@
 """The kernels' fused gradient step against optax on plain XLA."""
 
 import functools
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -15,14 +14,14 @@ import pytest
 from batch_rl.agents.optimizer import Optimizer
 from batch_rl.agents.torsos import NatureTorso
 from batch_rl.kernels.calls import use_path
-from batch_rl.kernels.fused import catch_up, descend, differentiate, find_site, no_idle_rows
+from batch_rl.kernels.descent import Descent
+from batch_rl.kernels.fused import PartialGradient, differentiate, find_site
 from batch_rl.kernels.torso import Site
 
 pytestmark = pytest.mark.usefixtures("library")
 
 SHAPE = (6, 36, 20, 4)
 SMALL_SHAPE = (3, 20, 12, 4)  # For hundreds of steps.
-DENSE_KERNEL = "f32[960,512]"
 
 
 def falling(updates: jax.Array) -> jax.Array:
@@ -70,22 +69,44 @@ def penalised(layer: str) -> Outputs:
     return lambda v, states: plain(v, states) + jnp.square(v["params"]["torso"][layer]["kernel"]).mean() * 100
 
 
-def make_step(path: str, optimizer: optax.GradientTransformation, outputs: Outputs = plain) -> Any:
-    def step(variables: Any, state: Any, states: jax.Array) -> Any:
+def make_gradient(path: str, optimizer: Any, outputs: Outputs = plain) -> Any:
+    @jax.jit
+    def gradient(variables: Any, state: Any, states: jax.Array) -> Any:
         def loss_fn(variables: Any) -> tuple[jax.Array, jax.Array]:
             errors = outputs(variables, states) - 1
             return jnp.square(errors).mean(), errors
 
         with use_path(path):
             if isinstance(site := find_site(loss_fn, variables, optimizer), Site):
-                (loss, aux), gradient = differentiate(loss_fn, variables, site)
-                variables, state, finite, _ = descend(gradient, variables, state, optimizer, None)
-                return variables, state, jnp.where(finite, loss, jnp.nan), aux
-            (loss, aux), gradient = jax.value_and_grad(loss_fn, has_aux=True)(variables)
-        updates, state = optimizer.update(gradient, state, variables)
-        return optax.apply_updates(variables, updates), state, loss, aux
+                return differentiate(loss_fn, variables, site, optimizer.settings_at(state))
+            return jax.value_and_grad(loss_fn, has_aux=True)(variables)
 
-    return jax.jit(step, donate_argnums=(0, 1))
+    return gradient
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def plain_step(optimizer: Any, gradient: Any, variables: Any, state: Any) -> Any:
+    updates, state = optimizer.update(gradient, state, variables)
+    return optax.apply_updates(variables, updates), state
+
+
+class Training:
+    def __init__(self, gradient: Any, optimizer: Any, initial: Any, threads: int | None = None):
+        self.gradient, self.optimizer, self.threads, self.descent = gradient, optimizer, threads, None
+        self.variables = jax.tree.map(jnp.array, initial)
+        self.state = optimizer.init(self.variables)
+
+    def step(self, states: np.ndarray) -> Any:
+        results, gradient = self.gradient(self.variables, self.state, states)
+        if not isinstance(gradient, PartialGradient):
+            self.variables, self.state = plain_step(self.optimizer, gradient, self.variables, self.state)
+            return results
+        if not self.descent:
+            owned = self.variables, self.state, jnp.int32(0)
+            self.descent = Descent(gradient.site, self.optimizer, *owned, self.threads)
+            self.variables, self.state = self.descent.variables, self.descent.state
+        self.finite = self.descent.step(gradient)
+        return results
 
 
 @functools.cache
@@ -108,12 +129,15 @@ def initial() -> Any:
     return random_weights(Network())
 
 
-def train(step: Any, optimizer: optax.GradientTransformation, initial: Any) -> Any:
-    variables = jax.tree.map(jnp.array, initial)
-    state = optimizer.init(variables)
+def train(gradient: Any, optimizer: Any, initial: Any, *, fused: bool = False, **options: Any) -> Any:
+    training = Training(gradient, optimizer, initial, **options)
     for seed in range(4):
-        variables, state, loss, aux = step(variables, state, make_states(seed))
-    return jax.tree.map(np.subtract, jax.device_get(variables), initial), state, loss, aux
+        results = training.step(make_states(seed))
+    assert bool(training.descent) == fused
+    if fused:
+        training.descent.catch_up()
+        assert training.descent.steps == 4 and training.finite
+    return jax.tree.map(np.subtract, jax.device_get(training.variables), initial), training.state, results
 
 
 def assert_same_training(actual: Any, expected: Any) -> None:
@@ -122,23 +146,17 @@ def assert_same_training(actual: Any, expected: Any) -> None:
         assert np.abs(a - e).max() <= 1e-3 * np.abs(e).max()
 
 
-def is_fused(step: Any, optimizer: optax.GradientTransformation, variables: Any) -> bool:
-    text = step.lower(variables, optimizer.init(variables), make_states(0)).as_text()
-    return bool(re.search(r"@batch_rl_backward.*rule = [1-9]", text))
-
-
 @pytest.fixture(scope="module", params=OPTIMIZERS)
 def case(request: pytest.FixtureRequest, initial: Any) -> Any:
     ours, theirs = OPTIMIZERS[request.param]
-    return request.param, make_step("sparse", ours), train(make_step("xla", theirs), theirs, initial)
+    return request.param, make_gradient("sparse", ours), train(make_gradient("xla", theirs), theirs, initial)
 
 
 @pytest.mark.usefixtures("each_instruction_set")
 def test_steps_match_optax(case: Any, initial: Any) -> None:
-    name, step, expected = case
-    optimizer = OPTIMIZERS[name][0]
-    assert is_fused(step, optimizer, initial) == (name not in ("momentum", "unlabelled"))
-    assert_same_training(train(step, optimizer, initial), expected)
+    name, gradient, expected = case
+    fused = name not in ("momentum", "unlabelled")
+    assert_same_training(train(gradient, OPTIMIZERS[name][0], initial, fused=fused), expected)
 
 
 UNUSUAL_LOSSES: dict[str, tuple[Outputs, bool]] = {
@@ -160,79 +178,96 @@ UNUSUAL_LOSSES: dict[str, tuple[Outputs, bool]] = {
 @pytest.mark.parametrize("name", UNUSUAL_LOSSES)
 def test_fuses_only_where_that_is_valid(name: str, initial: Any) -> None:
     (outputs, fusable), (ours, theirs) = UNUSUAL_LOSSES[name], OPTIMIZERS["adam"]
-    step = make_step("sparse", ours, outputs)
-    assert is_fused(step, ours, initial) == fusable
     assert_same_training(
-        train(step, ours, initial), train(make_step("xla", theirs, outputs), theirs, initial)
+        train(make_gradient("sparse", ours, outputs), ours, initial, fused=fusable),
+        train(make_gradient("xla", theirs, outputs), theirs, initial),
     )
 
 
-def test_only_the_kernels_touch_the_dense_kernel(initial: Any) -> None:
-    optimizer = OPTIMIZERS["adam"][0]
-    lowered = make_step("sparse", optimizer).lower(initial, optimizer.init(initial), make_states(0))
-    makers = re.findall(rf"= {re.escape(DENSE_KERNEL)}\S* ([\w-]+)\(", lowered.compile().as_text())
-    assert set(makers) == {"parameter", "get-tuple-element"}
+ADAM = OPTIMIZERS["adam"][0]
+ADAM_GRADIENT = make_gradient("sparse", ADAM)
 
 
-def test_inputs_that_were_not_donated_stay_intact(initial: Any) -> None:
-    optimizer = OPTIMIZERS["adam"][0]
-    variables = jax.tree.map(jnp.array, initial)
-    step = jax.jit(make_step("sparse", optimizer).__wrapped__)
-    jax.block_until_ready(step(variables, optimizer.init(variables), make_states(0)))
-    assert jax.tree.all(jax.tree.map(np.array_equal, variables, initial))
+def is_same(first: Any, second: Any) -> bool:
+    return jax.tree.all(jax.tree.map(np.array_equal, first, second))
+
+
+def test_threads_change_no_bit(initial: Any) -> None:
+    assert is_same(*(train(ADAM_GRADIENT, ADAM, initial, fused=True, threads=n) for n in (1, 2)))
+
+
+@pytest.mark.parametrize("held", ["as a view", "by numpy"])
+def test_memory_that_something_else_can_see_stays_intact(held: str, initial: Any) -> None:
+    training = Training(ADAM_GRADIENT, ADAM, initial)
+    seen = jax.tree.map(np.asarray, training.variables)
+    if held == "by numpy":
+        training.variables = jax.device_put(seen, may_alias=True)
+    training.step(make_states(0))
+    assert is_same(seen, initial) and not is_same(training.variables, initial)
+
+
+def test_moments_that_were_one_array_part_ways(initial: Any) -> None:
+    training = Training(ADAM_GRADIENT, ADAM, initial)
+    zeros = jax.tree.map(np.zeros_like, initial)
+    training.state = training.state[0]._replace(mu=zeros, nu=zeros), *training.state[1:]
+    training.step(make_states(0))
+    assert not is_same(*ADAM.moments(training.state))
+
+
+def test_only_params_are_trained(initial: Any) -> None:
+    optimizer, start = OPTIMIZERS["adamw"][0], {**initial, "constants": {"scale": np.ones(3, np.float16)}}
+    moves, *_ = train(make_gradient("sparse", optimizer), optimizer, start, fused=True)
+    assert not moves["constants"]["scale"].any() and moves["params"]["Dense_0"]["bias"].all()
+
+
+def test_parameters_of_another_type_take_the_plain_step(initial: Any) -> None:
+    start = {
+        "params": {**initial["params"], "Dense_0": jax.tree.map(np.float16, initial["params"]["Dense_0"])}
+    }
+    train(ADAM_GRADIENT, ADAM, start, fused=False)
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
-def test_a_non_finite_weight_in_a_skipped_row_reaches_the_loss(value: float, initial: Any) -> None:
-    optimizer = OPTIMIZERS["adam"][0]
+def test_a_non_finite_weight_in_a_skipped_row_is_reported(value: float, initial: Any) -> None:
     variables = jax.tree.map(np.array, initial)
     variables["params"]["torso"]["Dense_0"]["kernel"][100, 7] = value
-    step = make_step("sparse", optimizer)
-    assert np.isnan(step(variables, optimizer.init(variables), np.zeros(SHAPE, np.uint8))[2])
+    training = Training(ADAM_GRADIENT, ADAM, variables)
+    training.step(np.zeros(SHAPE, np.uint8))
+    assert not training.finite
+
+
+@pytest.fixture(scope="module", params=["adam", "centered", "rmsprop"])
+def rule(request: pytest.FixtureRequest) -> Any:
+    optimizer = OPTIMIZERS[request.param][0]
+    return make_gradient("sparse", optimizer), optimizer
 
 
 @pytest.mark.usefixtures("each_instruction_set")
-@pytest.mark.parametrize("name", ["adam", "centered", "rmsprop"])
-def test_skipping_idle_rows_changes_no_bit(name: str) -> None:
-    initial = random_weights(Network(), SMALL_SHAPE)
-    actual, most_owed = train_long(name, initial, skip=True)
-    expected, _ = train_long(name, initial, skip=False)
-    assert most_owed == 255  # Some rows rested until their counts were full.
-    assert jax.tree.all(jax.tree.map(np.array_equal, actual, expected))
+def test_skipping_idle_rows_changes_no_bit(rule: Any) -> None:
+    (actual, most_owed), (expected, never) = train_long(*rule, skip=True), train_long(*rule, skip=False)
+    assert most_owed == 255 and never <= 1  # Some rows rested until their counts were full.
+    assert is_same(actual, expected)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=(2, 3))
-def counting_step(name: str, skip: bool, variables: Any, state: Any, idle: Any, states: Any) -> Any:
-    optimizer = OPTIMIZERS[name][0]
-
-    def loss_fn(variables: Any) -> tuple[jax.Array, int]:
-        return jnp.square(plain(variables, states) - 1).mean(), 0
-
-    with use_path("sparse"):
-        _, gradient = differentiate(loss_fn, variables, find_site(loss_fn, variables, optimizer))
-        idle = (idle or no_idle_rows(gradient, optimizer)) if skip else None
-        variables, state, _, idle = descend(gradient, variables, state, optimizer, idle)
-    return variables, state, idle
-
-
-def train_long(name: str, initial: Any, skip: bool) -> Any:
+def train_long(gradient: Any, optimizer: Any, skip: bool) -> Any:
     """Noise now and then wakes rows that the other states leave idle."""
-    optimizer, variables = OPTIMIZERS[name][0], jax.tree.map(jnp.array, initial)
-    state, idle, most_owed = optimizer.init(variables), None, 0
+    training, most_owed = Training(gradient, optimizer, random_weights(Network(), SMALL_SHAPE)), 0
     for seed in range(262):
         states = make_states(seed, SMALL_SHAPE)
         if seed % 50 == 3:
             states = np.random.default_rng(seed).integers(256, size=SMALL_SHAPE, dtype=np.uint8)
-        variables, state, idle = counting_step(name, skip, variables, state, idle, states)
-        most_owed = max(most_owed, np.asarray(idle.counts).max() if idle else 0)
-    return (variables, catch_up(state, optimizer, idle) if idle else state), most_owed
+        training.step(states)
+        most_owed = max(most_owed, training.descent._idle.max())
+        if not skip:
+            training.descent.catch_up()  # Then every row takes the next step.
+    training.descent.catch_up()
+    return (training.variables, training.state), most_owed
 
 
 def test_the_fused_step_takes_the_other_forms_of_the_torso() -> None:
     torso, (ours, theirs) = NatureTorso(layer_norm=True, motion_gain=4.0), OPTIMIZERS["adam"]
     start = random_weights(torso)
-    step = make_step("sparse", ours, torso.apply)
-    assert is_fused(step, ours, start)
     assert_same_training(
-        train(step, ours, start), train(make_step("xla", theirs, torso.apply), theirs, start)
+        train(make_gradient("sparse", ours, torso.apply), ours, start, fused=True),
+        train(make_gradient("xla", theirs, torso.apply), theirs, start),
     )

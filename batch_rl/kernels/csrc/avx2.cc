@@ -18,5 +18,5 @@
 #pragma clang attribute pop
 #endif
 
-const batch_rl::Kernels batch_rl::kAvx2 = {"avx2", Forward, Act, Backward, CatchUp};
+const batch_rl::Kernels batch_rl::kAvx2 = {"avx2", Forward, Act, Backward, StepParameters, CatchUp};
 #endif

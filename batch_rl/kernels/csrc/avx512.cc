@@ -20,5 +20,5 @@
 #pragma clang attribute pop
 #endif
 
-const batch_rl::Kernels batch_rl::kAvx512 = {"avx512", Forward, Act, Backward, CatchUp};
+const batch_rl::Kernels batch_rl::kAvx512 = {"avx512", Forward, Act, Backward, StepParameters, CatchUp};
 #endif

@@ -4,6 +4,7 @@
 
 #include "dense.h"
 #include "last_level.h"
+#include "step.h"
 
 namespace batch_rl {
 namespace {
@@ -65,23 +66,6 @@ BATCH_RL_INLINE void Decay(float* moment, float decay, int steps) {
 void CatchUp(float* moment, float decay, const uint8_t* idle, size_t rows) {
   for (size_t i = 0; i < rows * kFeatures; i += kTile)
     Decay<kTileVecs>(moment + i, decay, idle[i / kFeatures] - kRested);
-}
-
-// Applies a rule to the kLanes weights at `index`.
-template <Rule kRule>
-BATCH_RL_INLINE Vec Step(const Settings& s, Vec w, Vec g, float* ms, float* vs, size_t index) {
-  if (kRule == Rule::kGradient) return g;
-  const Vec v = s.v_decay * Load(vs + index) + s.v_gain * (g * g);
-  if (kRule == Rule::kRmsProp) {
-    Store(vs + index, v);
-    return w - s.rate * g / Sqrt(v + s.eps);
-  }
-  // Loads before stores: the arrays tend to share their page offsets, which stalls a load behind a store.
-  const Vec m = s.m_decay * Load(ms + index) + s.m_gain * g;
-  Store(vs + index, v);
-  Store(ms + index, m);
-  if (kRule == Rule::kCenteredRmsProp) return w - s.rate * g / Sqrt(v - m * m + s.eps);
-  return w - (s.rate * m / (Sqrt(v * s.correction) + s.eps) + s.shrink * w);
 }
 
 template <Rule kRule>

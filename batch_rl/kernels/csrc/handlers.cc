@@ -99,44 +99,39 @@ ffi::Error Act(ffi::ThreadPool pool, int32_t threads, bool padded, int32_t first
   return Run(selected.load()->act, call, pool, threads);
 }
 
-// `inputs` are the four kernels; `results` are for the four kernels, then the four biases. Unless
-// the rule is kGradient, both go on with v and, if the rule has it, m, which must be aliased. So must
-// the counts of idle rows, which may be empty, as may `norms`.
+// `inputs` are the four kernels; `results` are the gradients of those, and then of the four biases. `norms`
+// may be empty.
 ffi::Error Backward(ffi::ThreadPool pool, int32_t planes, int32_t height, int32_t width, bool padded,
-                    int32_t rule, int32_t threads, ffi::Buffer<ffi::U8> tape, Floats features,
-                    Floats cotangent, Floats settings, ffi::Buffer<ffi::U8>, Floats norms,
-                    ffi::RemainingArgs inputs, ffi::ResultBuffer<ffi::U8> idle,
-                    ffi::Result<Floats> norm_gradients, ffi::RemainingRets results) {
-  const auto result = [&](size_t i) {
-    return i < results.size() ? (*results.get<Floats>(i))->typed_data() : nullptr;
-  };
+                    int32_t threads, ffi::Buffer<ffi::U8> tape, Floats features, Floats cotangent,
+                    Floats norms, ffi::RemainingArgs inputs, ffi::Result<Floats> norm_gradients,
+                    ffi::RemainingRets results) {
   const Layout layout{planes, height, width, padded, norms.element_count() > 0};
   BackwardCall call{PlanFor(layout), int(features.dimensions()[0]), tape.typed_data(), features.typed_data(),
                     cotangent.typed_data()};
   for (int i = 0; i <= kLayers; ++i) {
     call.kernels[i] = NullIfEmpty(*inputs.get<Floats>(i));
-    call.kernel_results[i] = result(i);
-    call.bias_gradients[i] = result(kLayers + 1 + i);
+    call.kernel_results[i] = (*results.get<Floats>(i))->typed_data();
+    call.bias_gradients[i] = (*results.get<Floats>(kLayers + 1 + i))->typed_data();
   }
-  if (layout.normalized) call.norms = norms.typed_data(), call.norm_gradients = norm_gradients->typed_data();
-  call.rule = Rule(rule);
-  std::memcpy(&call.settings, settings.typed_data(), sizeof call.settings);
-  call.v = result(2 * (kLayers + 1));
-  call.m = result(2 * (kLayers + 1) + 1);
-  call.idle = idle->element_count() ? idle->typed_data() : nullptr;
-  static std::atomic<unsigned> calls;
-  if (Occasionally(calls)) {
-    for (float* moment : {call.m, call.v}) PreferHugePages(moment, inputs.get<Floats>(kLayers)->size_bytes());
-  }
+  call.norms = NullIfEmpty(norms), call.norm_gradients = norm_gradients->typed_data();
+  call.rule = Rule::kGradient;
   return Run(selected.load()->backward, call, pool, threads);
 }
 
-// The moment must be aliased.
-ffi::Error CatchUp(float decay, ffi::Buffer<ffi::U8> idle, Floats, ffi::Result<Floats> moment) {
-  FlushDenormals flush;
-  selected.load()->catch_up(moment->typed_data(), decay, idle.typed_data(), idle.element_count());
-  return ffi::Error::Success();
+size_t DenseBytes(const Plan& plan) {
+  return sizeof(float) * plan.positions(kLayers) * kChannels[kLayers] * kFeatures;
 }
+
+// A torso that is being trained, as `Descent` in ../descent.py describes it.
+struct Descent {
+  void* tape;
+  const float *features, *cotangent, *norms;
+  const Settings* settings;
+  int64_t threads, rule, batch, planes, height, width, padded, normalized;
+  const float* kernels[kLayers + 1];
+  float *kernel_results[kLayers + 1], *bias_gradients[kLayers + 1], *norm_gradients, *v, *m;
+  uint8_t* idle;
+};
 
 // A torso and a linear layer, as `DirectNetwork` in ../direct.py describes them.
 struct Network {
@@ -177,29 +172,20 @@ XLA_FFI_DEFINE_HANDLER(kBackward, Backward,
                            .Attr<int32_t>("height")
                            .Attr<int32_t>("width")
                            .Attr<bool>("padded")
-                           .Attr<int32_t>("rule")
                            .Attr<int32_t>("threads")
                            .Arg<ffi::Buffer<ffi::U8>>()
                            .Arg<Floats>()
                            .Arg<Floats>()
                            .Arg<Floats>()
-                           .Arg<ffi::Buffer<ffi::U8>>()
-                           .Arg<Floats>()
                            .RemainingArgs()
-                           .Ret<ffi::Buffer<ffi::U8>>()
                            .Ret<Floats>()
                            .RemainingRets());
-
-XLA_FFI_DEFINE_HANDLER(
-    kCatchUp, CatchUp,
-    ffi::Ffi::Bind().Attr<float>("decay").Arg<ffi::Buffer<ffi::U8>>().Arg<Floats>().Ret<Floats>());
 
 }  // namespace
 
 BATCH_RL_EXPORT XLA_FFI_Error* batch_rl_forward(XLA_FFI_CallFrame* frame) { return kForward(frame); }
 BATCH_RL_EXPORT XLA_FFI_Error* batch_rl_act(XLA_FFI_CallFrame* frame) { return kAct(frame); }
 BATCH_RL_EXPORT XLA_FFI_Error* batch_rl_backward(XLA_FFI_CallFrame* frame) { return kBackward(frame); }
-BATCH_RL_EXPORT XLA_FFI_Error* batch_rl_catch_up(XLA_FFI_CallFrame* frame) { return kCatchUp(frame); }
 
 // Acts with no JAX in between. Returns false if memory ran out.
 BATCH_RL_EXPORT bool batch_rl_act_directly(const Network* network, const uint8_t* images, bool fresh) {
@@ -210,9 +196,7 @@ BATCH_RL_EXPORT bool batch_rl_act_directly(const Network* network, const uint8_t
   std::copy_n(n.biases, kLayers + 1, call.biases);
   call.features = n.features;
   static std::atomic<unsigned> calls;
-  if (fresh && Occasionally(calls))
-    PreferHugePages(n.kernels[kLayers],
-                    sizeof(float) * plan.positions(kLayers) * kChannels[kLayers] * kFeatures);
+  if (fresh && Occasionally(calls)) PreferHugePages(n.kernels[kLayers], DenseBytes(plan));
   if (!RunOn(n.threads, selected.load()->act, call)) return false;
   for (int64_t row = 0; row < n.batch; ++row) {
     for (int64_t out = 0; out < n.outputs; ++out) {
@@ -223,6 +207,36 @@ BATCH_RL_EXPORT bool batch_rl_act_directly(const Network* network, const uint8_t
     }
   }
   return true;
+}
+
+// The backward pass, which also steps the dense kernel. Returns false if memory ran out.
+BATCH_RL_EXPORT bool batch_rl_backward_directly(const Descent* descent) {
+  const Descent& d = *descent;
+  const Plan& plan =
+      PlanFor({int(d.planes), int(d.height), int(d.width), bool(d.padded), bool(d.normalized)});
+  BackwardCall call{plan, int(d.batch), d.tape, d.features, d.cotangent};
+  std::copy_n(d.kernels, kLayers + 1, call.kernels);
+  std::copy_n(d.kernel_results, kLayers + 1, call.kernel_results);
+  std::copy_n(d.bias_gradients, kLayers + 1, call.bias_gradients);
+  if (d.normalized) call.norms = d.norms, call.norm_gradients = d.norm_gradients;
+  call.rule = Rule(d.rule), call.settings = *d.settings;
+  call.m = d.m, call.v = d.v, call.idle = d.idle;
+  static std::atomic<unsigned> calls;
+  if (Occasionally(calls)) {
+    for (float* moment : {d.m, d.v}) PreferHugePages(moment, DenseBytes(plan));
+  }
+  return RunOn(d.threads, selected.load()->backward, call);
+}
+
+// Steps the other parameters. Returns false if memory ran out.
+BATCH_RL_EXPORT bool batch_rl_step(const Descent* descent, const Parameter* parameters, int count) {
+  const StepCall call{Rule(descent->rule), *descent->settings, parameters, count};
+  return RunOn(descent->threads, selected.load()->step, call);
+}
+
+BATCH_RL_EXPORT void batch_rl_catch_up(float* moment, float decay, const uint8_t* idle, size_t rows) {
+  FlushDenormals flush;
+  selected.load()->catch_up(moment, decay, idle, rows);
 }
 
 BATCH_RL_EXPORT void batch_rl_help(const std::atomic<bool>* done) { Team::Volunteer(*done); }

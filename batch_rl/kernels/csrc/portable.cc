@@ -5,4 +5,4 @@
 #include "acting.h"
 #include "passes.h"
 
-const batch_rl::Kernels batch_rl::kPortable = {"portable", Forward, Act, Backward, CatchUp};
+const batch_rl::Kernels batch_rl::kPortable = {"portable", Forward, Act, Backward, StepParameters, CatchUp};

@@ -38,8 +38,7 @@ class Products {
 
   BATCH_RL_INLINE void Push(float* out, const float* x, Mask nonzero) {
     if constexpr (kSkipEveryZero) {
-      AddRows<N>(
-          out, nonzero, [&](size_t c) { return x[c]; }, [&](size_t c) { return matrix_ + c * N; });
+      AddRows<N>(out, nonzero, [&](size_t c) { return x[c]; }, [&](size_t c) { return matrix_ + c * N; });
     } else {
       outs_[count_] = out, xs_[count_] = x, channels_ |= nonzero;
       if (++count_ == kHeight) Flush();
@@ -115,8 +114,7 @@ class OuterProducts {
     static_assert(!kSkipEveryZero || kDepth == kBytes);
     const Mask queued = (Mask{1} << count_) - 1;
     const Mask pairs = NonzeroBytes(LoadBytes(nonzero_[c / 8]) & uint8_t(1 << c % 8)) & queued;
-    AddRows<N>(
-        matrix_ + c * N, pairs, [&](size_t k) { return xs_[k][c]; }, [&](size_t k) { return ys_[k]; });
+    AddRows<N>(matrix_ + c * N, pairs, [&](size_t k) { return xs_[k][c]; }, [&](size_t k) { return ys_[k]; });
   }
 
   // Takes the next kCount channels.

@@ -168,6 +168,20 @@ struct BackwardCall {
   uint8_t* idle;  // per row of the dense kernel, updated in place; null if no row may be skipped
 };
 
+// An array of weights, with its moments and its gradient. `m` is null if the rule has none.
+struct Parameter {
+  float *weights, *v, *m;
+  int64_t size;
+  const float* gradient;
+};
+
+struct StepCall {
+  Rule rule;
+  Settings settings;
+  const Parameter* parameters;
+  int count;
+};
+
 // A step with no gradient often leaves a row's weights as they are, and only shrinks its moments. Such
 // steps are counted and not taken, and the moments catch up when the row is next needed. A row's count is
 // kBusy if its next step must be taken, and otherwise kRested plus the steps that it owes.
@@ -178,6 +192,7 @@ struct Kernels {
   void (*forward)(const ForwardCall&, Team&);
   void (*act)(const ActCall&, Team&);
   void (*backward)(const BackwardCall&, Team&);
+  void (*step)(const StepCall&, Team&);
   void (*catch_up)(float* moment, float decay, const uint8_t* idle, size_t rows);
 };
 
