@@ -182,10 +182,8 @@ def check(
     for name, program in programs:
         traced = program.trace()
         if calls := re.findall(r"\b(\w*callback|debug_print|infeed|outfeed)\[", str(traced.jaxpr)):
-            launches, problems = (
-                0,
-                [f"it calls back to the host, in {calls[0]}"],
-            )  # It would need a real GPU to compile.
+            # It would need a real GPU to compile.
+            launches, problems = (0, [f"it calls back to the host, in {calls[0]}"])
         else:
             lowered = traced.lower()
             if (key := (lowered.as_text(), "command_buffers" in name)) not in known:

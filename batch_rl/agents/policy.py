@@ -25,20 +25,23 @@ _MOST_MEMO_STATES = 32  # A memo takes half a megabyte per state, and pays only 
 _on_device = functools.cache(jax.device_put)
 
 
-@dataclass
 class Stacks:
     """The states of N emulators, as frames of which all but the newest may already be on the device.
 
     `Policy.preferences` leaves the newest there too, so that the next tick need send only its own.
     """
 
-    frames: list[Any]  # Oldest first, and each (N, *frame).
-    ages: (
-        Any  # (N,) int32: how many steps each episode has taken. Frames from before its first count as blank.
-    )
+    def __init__(self, states: Array, tick: int):
+        self.tick = tick
+        self.frames: list[Any] = list(states.swapaxes(0, 1).copy())  # Oldest first, and each (N, *frame).
+        self._old_enough = jax.device_put(np.full(len(states), len(self.frames), np.int32))
+        # (N,) int32: how many steps each episode has taken. Frames from before its first count as blank.
+        self.ages: Array | jax.Array = self._old_enough
 
-    def __len__(self) -> int:
-        return len(self.frames[-1])
+    def move_on(self, frames: Array, ages: Array | None) -> None:
+        """Takes the next tick's frames. `ages` may be None if no state has a blank frame, which saves a copy."""
+        self.frames, self.tick = [*self.frames[1:], frames], self.tick + 1
+        self.ages = self._old_enough if ages is None else ages.copy()
 
 
 @dataclass

@@ -93,7 +93,6 @@ def check_accelerator(
         f"Runner.command_buffers={command_buffers}",
     ]
     with tempfile.TemporaryDirectory() as root:
-        resume = _exact_resume(
-            Path(root), [*everywhere, *device], deterministic
-        )  # It makes the other's data.
+        # It makes the other's data.
+        resume = _exact_resume(Path(root), [*everywhere, *device], deterministic)
         return [_one_update(Path(root), everywhere, device, precision), resume]

@@ -46,9 +46,7 @@ class Report(NamedTuple):
 
     starts: dict[int, bytes]  # By emulator: the start state of each episode that has begun.
     # The other two are compressed, and stay empty unless the pool logs.
-    blocks: list[
-        tuple[int, bytes]
-    ]  # An emulator, and the next block of the episode that it has just played in.
+    blocks: list[tuple[int, bytes]]  # An emulator, and the next block of the episode that it played in.
     finals: dict[int, bytes]  # By emulator: the final frame of each episode that has ended.
 
 

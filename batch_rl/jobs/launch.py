@@ -81,14 +81,14 @@ class Launch:
             held = min(self._slots.parallel, len(self._gpus.ids))
             each = -(-self._slots.parallel // max(1, held))
             to_share = "name it in CUDA_VISIBLE_DEVICES, and add --max_parallel=5 --mps" if held else ""
-        line = (
-            f"It will hold {counted(held, 'GPU')} at once, with up to {counted(each, 'run')} on each"
-            if held
-            else "It will hold no GPU"
-        )
+        if not held:
+            line = "It will hold no GPU"
+        else:
+            line = f"It will hold {counted(held, 'GPU')} at once, with up to {counted(each, 'run')} on each"
+        if held and each > 1 and self._request.mps:
+            return f"{line}, under MPS."
         if held and each > 1:
-            turns = ". They take turns on it: add --mps to let them compute at the same time"
-            return f"{line}{', under MPS' if self._request.mps else turns}."
+            return f"{line}. They take turns on it: add --mps to let them compute at the same time."
         return f"{line}. For five runs to share one GPU, {to_share}." if to_share else f"{line}."
 
     def _counts(self) -> str:

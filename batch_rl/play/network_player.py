@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import jax
 import numpy as np
 
 from batch_rl.agents.exploration import draw_actions
@@ -24,9 +23,7 @@ class NetworkPlayer:
     memo: Memo | None = field(default_factory=Memo)
     training: bool = False  # Whether it plays for its own learner.
     see_values: Callable[[Array], None] | None = None  # Is given the largest Q-value of each state, (N,).
-    _stacks: Stacks | None = None  # On the accelerator path, those of `_tick`.
-    _tick: int = 0
-    _old_enough: jax.Array | None = None  # Ages at which no frame is blank, kept on the device.
+    _stacks: Stacks | None = None  # On the accelerator path, the last states.
 
     def __call__(self, observation: Observation, numbers: RandomNumbers) -> Choice:
         if not (self.see_values or self.policy.needs_network(self.weights, self.epsilon)):
@@ -47,12 +44,9 @@ class NetworkPlayer:
         return self.policy.choose(preferences, self.epsilon, uniform)
 
     def _moved_on(self, observation: Observation) -> Stacks:
-        stacks, tick = self._stacks, observation.tick
-        if stacks is not None and tick == self._tick + 1:
-            stacks.frames = [*stacks.frames[1:], observation.frames]
+        if self._stacks is None or observation.tick != self._stacks.tick + 1:
+            self._stacks = Stacks(observation.states, observation.tick)
         else:
-            stacks = self._stacks = Stacks(list(observation.states.swapaxes(0, 1).copy()), None)
-            self._old_enough = jax.device_put(np.full(len(stacks), len(stacks.frames), np.int32))
-        is_young = observation.youngest < len(stacks.frames) - 1
-        stacks.ages, self._tick = observation.ages.copy() if is_young else self._old_enough, tick
-        return stacks
+            has_blanks = observation.youngest < self.policy.spec.stack_size - 1
+            self._stacks.move_on(observation.frames, observation.ages if has_blanks else None)
+        return self._stacks

@@ -152,9 +152,8 @@ class DeviceWindow:
         self._states = np.zeros((window.num_envs, self._stack), np.uint32)  # The ids of the next tick's.
         self._waiting: list[Cut] = []  # Frames that have ids, and are not in the ring yet.
         self._next_id = 0
-        self._sent = self._added = (
-            window.ticks.start
-        )  # The first tick that the ring lacks, and that has no ids.
+        # The first tick that the ring lacks, and that has no ids.
+        self._sent = self._added = window.ticks.start
         self._marks: collections.deque[_Mark] = collections.deque()
         # The oldest tick that the last draw could hold, if there was one. Its frames stay until it is learned from.
         self._needed: int | None = None

@@ -35,9 +35,8 @@ def crc32_of_member(member: Buffer, running: int) -> int:
     """Returns `crc32(inflate(member), running)`, from the CRC and the size at the member's end."""
     own, size = struct.unpack("<II", member[-_TRAILER_BYTES:])
     zeros, of_zeros = _zeros(size)
-    return (
-        crc32(zeros, running) ^ of_zeros ^ own
-    )  # A CRC is linear, but for a term that only the size decides.
+    # A CRC is linear, but for a term that only the size decides.
+    return crc32(zeros, running) ^ of_zeros ^ own
 
 
 @functools.lru_cache(maxsize=2)

@@ -125,6 +125,5 @@ def survey_runs(path: PathLike) -> list[RunFolder]:
     """Returns every run under `path`, including broken runs and runs inside others, for commands that check runs."""
     found = run_folders(named_folder(path), SURVEY_DEPTH, nested=True)
     runs = [run for run in found if run.looks_like_a_run() or run.job_record.exists()]
-    return runs or [
-        folder for folder, _ in find_runs(path, SURVEY_DEPTH)
-    ]  # That raises, and says what is wrong.
+    # That raises, and says what is wrong.
+    return runs or [folder for folder, _ in find_runs(path, SURVEY_DEPTH)]

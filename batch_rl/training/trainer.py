@@ -76,9 +76,7 @@ class Trainer(abc.ABC):
     Call `start` once. For each iteration then call `train`, and save `take_episodes`, `checkpoint` and `weights`.
     """
 
-    activities: tuple[
-        str, ...
-    ]  # What an iteration's time is spent on. They include "logging" and "evaluating".
+    activities: tuple[str, ...]  # What an iteration's time is spent on, including "logging" and "evaluating".
     learns = True
     workers = 0  # The processes that step its emulators.
     source: BatchSource  # Of a trainer that learns.

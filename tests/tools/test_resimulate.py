@@ -126,6 +126,18 @@ def test_a_compact_export_rebuilds_to_the_same_bytes(full_size_run, tmp_path):
     assert digests(compact) == digests(full_size_run)
 
 
+def test_a_fault_met_while_playing_ahead_waits_until_the_shards_before_it_are_rebuilt(
+    full_size_run, tmp_path
+):
+    compact = tmp_path / "compact"
+    cli("export", full_size_run, compact, "--format=compact")
+    flip_byte(compact / "replay_logs/$store$_action_ckpt.1.gz")
+    with pytest.raises(UserError, match=r"action_ckpt\.1"):
+        cli("rebuild", compact)
+    (rebuilt,) = compact.glob("replay_logs/*observation*")
+    assert rebuilt.read_bytes() == (full_size_run / "replay_logs/$store$_observation_ckpt.0.gz").read_bytes()
+
+
 @pytest.mark.slow
 def test_with_another_ale_version_each_emulator_plays_from_the_start(tmp_path):
     original = random_run(tmp_path / "original", "Assault", "Runner.num_envs=2", "Runner.num_iterations=3")
