@@ -15,6 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from batch_rl.system.machine import usable_cores
 
 HERE = Path(__file__).absolute().parent
@@ -55,6 +57,20 @@ def finish(process: subprocess.Popen[str]) -> str:
     if process.returncode:
         sys.exit(f"{process.args!r} failed:\n{output}")
     return output
+
+
+def peak_bytes(process: subprocess.Popen[str], kind: str = "rss") -> int:
+    """Returns the largest sum of the memory of a process and its children. "pss" counts shared pages only once."""
+    peak, read = 0, psutil.Process.memory_info if kind == "rss" else psutil.Process.memory_full_info
+    while process.poll() is None:
+        with contextlib.suppress(psutil.Error):  # One of them has just ended.
+            parent = psutil.Process(process.pid)
+            peak = max(
+                peak, sum(getattr(read(one), kind) for one in (parent, *parent.children(recursive=True)))
+            )
+        time.sleep(0.05)
+    finish(process)
+    return peak
 
 
 def bindings(*settings: str) -> list[str]:

@@ -6,8 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 
-import psutil
-from common import bindings, compare, finish, start
+from common import bindings, compare, finish, peak_bytes, start
 
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.lock import read_status
@@ -17,15 +16,8 @@ SHARD_STEPS = 250_000
 
 def peak_memory(*arguments: object) -> str:
     """Runs a command, and describes the largest sum of its processes' RSS."""
-    process, peak, began = start(arguments), 0, time.perf_counter()
-    while process.poll() is None:
-        try:
-            family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
-            peak = max(peak, sum(member.memory_info().rss for member in family))
-        except psutil.Error:  # One of them has just ended.
-            continue
-        time.sleep(0.05)
-    finish(process)
+    began = time.perf_counter()
+    peak = peak_bytes(start(arguments))
     return f"{peak / 1e6:,.0f} MB at most, {time.perf_counter() - began:.0f} s"
 
 

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from common import HERE, NEAR_FREE, bindings, compare, finish, learning_flags, start, train
+from common import HERE, NEAR_FREE, bindings, compare, finish, learning_flags, peak_bytes, start, train
 
 READER = """
 import sys, time, batch_rl
@@ -65,12 +65,12 @@ print(metrics[1]["train_steps"] / (seconds[1] - seconds[0]))
 """
 GAMES = ("Pong", "Breakout", "Riverraid")
 BY_CPU_TIME = "steps per CPU second"
+MEMORY = "MB"
 OPTIMISERS = {"RMSProp": "dqn.gin", "Adam": "dqn_adam.gin"}
 
 Measure = Callable[[Path], float]  # A rate of the batch_rl that is in a folder.
-Case = tuple[
-    str, Callable[[], Measure]
-]  # A unit, and a function that makes any data and returns the measure.
+# A unit, and a function that makes any data and returns the measure.
+Case = tuple[str, Callable[[], Measure]]
 
 
 @functools.cache
@@ -109,6 +109,13 @@ def cases(root: Path, release: Path) -> dict[str, Case]:
 
         return BY_CPU_TIME, lambda: measure
 
+    def memory(*flags: str) -> Case:
+        def measure(source: Path) -> float:
+            command = ["-m", "batch_rl.baselines.train", f"--base_dir={next(folders)}", "--seed=0", *flags]
+            return peak_bytes(start(command, source=source), "pss") / 1e6
+
+        return MEMORY, lambda: measure
+
     def offline(config: str, steps: int, *flags: str) -> Case:
         plan = bindings(
             "Runner.num_iterations=2", f"Runner.training_steps={steps}", "Runner.evaluation_steps=0"
@@ -143,6 +150,7 @@ def cases(root: Path, release: Path) -> dict[str, Case]:
 
     prioritised = bindings("Agent.replay_scheme='prioritized'")
     evaluation = bindings("Runner.num_iterations=1", "Runner.evaluation_steps=24000")
+    short_episodes = bindings("Runner.max_steps_per_episode=64")
     streamed = bindings("Runner.device_replay_gb=0")
     return {
         **{
@@ -166,6 +174,10 @@ def cases(root: Path, release: Path) -> dict[str, Case]:
         "Many games, all shards": games_reader("all"),
         "Many games, a shard of each run": games_reader("shards:199"),
         "Many games, one of them": games_reader("shards:199", "Pong"),
+        "Memory, exact protocol": memory(*learning_flags("Pong", 2000, "dqn.gin")),
+        "Memory, expert": memory(*learning_flags("Pong", 8000, "expert.gin")),
+        "Memory, PQN": memory(*learning_flags("Pong", 8192, "pqn.gin"), *short_episodes),
+        "Memory, accelerator path": memory(*learning_flags("Pong", 8000, "dqn_fast.gin"), *NEAR_FREE),
         "Starting up": ("dry runs/minute", lambda: start_up),
     }
 
@@ -186,7 +198,14 @@ def main() -> None:
             if re.search(flags.only, title, re.IGNORECASE):
                 measure = prepare()
                 sides = {name: functools.partial(measure, source) for name, source in sources.items()}
-                compare(title, unit, sides, flags.repeats, in_turns=True, by_wall_time=unit != BY_CPU_TIME)
+                compare(
+                    title,
+                    unit,
+                    sides,
+                    flags.repeats,
+                    in_turns=unit != MEMORY,
+                    by_wall_time=unit != BY_CPU_TIME,
+                )
         for game in GAMES:
             if re.search(flags.only, title := f"Reading on threads, {game}", re.IGNORECASE):
                 measure = functools.partial(read, random_play(Path(root), release, game), HERE.parent)

@@ -12,6 +12,7 @@ needs_mps = pytest.mark.skipif(
 DRIVER = """#!/bin/sh
 case "$1" in
 --query-gpu=uuid) printf 'GPU-a\\nGPU-b\\n' ;;
+--query-gpu=name) printf 'H100\\n%s\\n' "${SECOND_GPU:-H100}" ;;
 --query-gpu=index,*) printf '0, GPU-a, 40000\\n1, GPU-b, 30000\\n' ;;
 --query-gpu=utilization.gpu) echo 37 ;;
 esac

@@ -82,7 +82,8 @@ class Learner:
     def check(self) -> list[str]:
         """Traces an update without running it, so that a network and a loss that do not fit fail early.
 
-        Returns notes on variables that are not trained, and on a step that the CPU kernels cannot take.
+        The trace also decides how the update is compiled. Returns notes on variables that are not trained, and on a
+        step that the CPU kernels cannot take.
         """
         spec, size = self._policy.spec, self._agent.batch_size
         frames = np.zeros((size, spec.stack_size + 1, *spec.observation_shape), spec.observation_dtype)

@@ -48,7 +48,7 @@ class Stacks:
 class Memo:
     """The activations that the CPU kernels keep from one call to the next. See `kernels.calls.act`.
 
-    Each caller that plays keeps its own. A memo saves time, and never changes a result.
+    Each caller that plays keeps its own. What a memo holds saves time, and never changes a result.
     """
 
     weights: Weights = None  # The weights with which `data` was computed.

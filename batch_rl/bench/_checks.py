@@ -49,7 +49,7 @@ def _train(
 
 
 def _one_update(root: Path, everywhere: Sequence[str], device: Sequence[str], precision: str) -> Check:
-    """Compares CQL's loss and its gradient, which after one step is a tenth of Adam's mean."""
+    """Compares CQL's loss and its gradient, a tenth of which is Adam's mean after one step."""
 
     def update(name: str, count: int, *flags: str, on_cpu: bool = True) -> list[Array]:
         cql = ["--gin_files=configs/offline/cql.gin", f"--replay_dir={root / 'whole'}", *flags]

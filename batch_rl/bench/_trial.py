@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -25,6 +26,7 @@ from batch_rl.system.gpus import gpu_utilisation
 from batch_rl.usercode.modules import same_batch_rl
 
 _Answer = TypeVar("_Answer")
+_SECONDS_TO_END = 10
 
 
 class Setup(msgspec.Struct):
@@ -41,6 +43,8 @@ class Setup(msgspec.Struct):
     threads: int
     num_envs: int  # 0 offline.
     workers: int
+    eval_workers: int  # 0 if it does not evaluate.
+    evaluates_meanwhile: bool
 
 
 class Timing(msgspec.Struct):
@@ -73,9 +77,12 @@ class Trial:
             return msgspec.json.decode(line, type=kind)
         status = self._process.wait()
         self._log.seek(0)
+        if status < 0:
+            raise UserError(f"A trial was ended by {signal.Signals(-status).name}.")
         said = self._log.read().strip()
-        reason = said.rpartition("Error: ")[2] if "Error: " in said else said.rpartition("\n")[2]
-        raise UserError(reason or f"A trial ended with status {status}.")
+        _, found, message = f"\n{said}".partition("\nError: ")
+        last_line = said.rpartition("\n")[2]
+        raise UserError(message if found else last_line or f"A trial ended with status {status}.")
 
     def time(self, seconds: float) -> None:
         assert self._process.stdin
@@ -83,7 +90,11 @@ class Trial:
             os.write(self._process.stdin.fileno(), f"{seconds}\n".encode())
 
     def close(self) -> None:
-        self._process.communicate()
+        try:
+            self._process.communicate(timeout=_SECONDS_TO_END)
+        except subprocess.TimeoutExpired:  # It is still starting, or it hangs.
+            self._process.kill()
+            self._process.wait()
         self._answers.close()
         self._log.close()
 
@@ -122,6 +133,7 @@ def _serve() -> None:
             sys.exit()
         if not is_warm and taken >= warm_up_steps(config):
             is_warm, compute = True, trainer.policy.compute
+            evaluates = config.runner.evaluation_steps > 0
             setup = Setup(
                 title=f"{config.agent.name} on {trainer.policy.spec.game}",
                 device=jax.devices()[0].device_kind,
@@ -134,6 +146,8 @@ def _serve() -> None:
                 threads=compute.threads or usable_cores(),
                 num_envs=0 if config.offline else config.runner.num_envs,
                 workers=trainer.workers,
+                eval_workers=trainer.evaluation.workers(compute.accelerator) if evaluates else 0,
+                evaluates_meanwhile=evaluates and trainer.evaluates_meanwhile,
             )
             say(setup)
         steps = taken

@@ -114,6 +114,7 @@ def _network_rates(
     stacks = sample().frames[:, : policy.spec.stack_size]
     states = np.resize(stacks, (planned.runner.num_envs, *stacks.shape[1:]))
     learner = Learner(agent, planned.optimizer, policy, 0)
+    learner.check()
     learner.initialise()
     return _rate(sample, seconds * 0.2), _rate(update, seconds * 0.6), _rate(act, seconds * 0.2) * len(states)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from batch_rl.bench._checks import check_accelerator
+from batch_rl.bench._checks import Check, check_accelerator
 from batch_rl.bench._trial import Setup, Timing, Trial
 from batch_rl.console.output import say
 from batch_rl.console.wording import counted, format_bytes
@@ -36,7 +36,10 @@ def choices(setup: Setup) -> Iterator[Choice]:
     """Yields what is worth trying, apart from what the config has already."""
     cores = setup.cores
     workers = {min(count, setup.num_envs) for count in (0, cores // 4, cores // 2, cores - 1, cores)}
-    yield from (Choice("num_workers", count) for count in sorted(workers - {setup.workers}))
+    for count in sorted(workers - {setup.workers}):
+        # Evaluation, which no trial times, has the same setting. Training uses at most one per emulator.
+        if count >= setup.eval_workers or count == setup.num_envs:
+            yield Choice("num_workers", max(count, setup.eval_workers))
     if setup.path == "sparse":
         threads = {max(1, cores // part) for part in (1, 2, 4)}
         yield from (Choice("num_threads", count) for count in sorted(threads - {setup.threads}))
@@ -104,33 +107,35 @@ class Tuning:
         }
         again = self._try("As configured, again", [], "shows the noise")
         to_beat = _LEAST_GAIN * max(timing.rate, again)
-        safe = self._together({choice: rate for choice, rate in rates.items() if not choice.effect}, to_beat)
-        fastest = self._together(rates, to_beat) if any(c.effect for c in best(rates, to_beat)) else safe
+        safe, rate = self._together({c: rate for c, rate in rates.items() if not c.effect}, to_beat)
         advice = [
-            f"Faster, with the same numbers: {_as_flags(safe)}"
+            f"Faster, with the same numbers: {_as_flags(safe, setup)}"
             if safe
             else "No choice that keeps the numbers is clearly faster."
         ]
-        if any(choice.effect for choice in fastest):
-            advice.append(f"Fastest, with other numbers: {_as_flags(fastest)}")
+        if any(choice.effect for choice in best(rates, to_beat)):
+            fastest, fastest_rate = self._together(rates, to_beat)
+            if fastest_rate > _LEAST_GAIN * rate and any(choice.effect for choice in fastest):
+                advice.append(f"Fastest, with other numbers: {_as_flags(fastest, setup)}")
         if setup.on_gpu:
             advice += self._share_the_gpu(setup, safe)
         passed = setup.path != "accelerator" or self._check(setup, safe)
         say("\n".join(["", *advice]))
         return passed
 
-    def _together(self, rates: Mapping[Choice, float], to_beat: float) -> list[Choice]:
-        """Returns the best choices if they are faster together, and otherwise the one best."""
+    def _together(self, rates: Mapping[Choice, float], to_beat: float) -> tuple[list[Choice], float]:
+        """Returns the best choices if they are faster together, and otherwise the one best. Also returns the rate."""
         chosen = best(rates, to_beat)
         if len(chosen) < 2:
-            return chosen
+            return chosen, rates[chosen[0]] if chosen else 0.0
         alone = max(chosen, key=rates.__getitem__)
         together = self._try(f"The best {len(chosen)} together", chosen, ", ".join(c.setting for c in chosen))
-        return chosen if together > rates[alone] else [alone]
+        return (chosen, together) if together > rates[alone] else ([alone], rates[alone])
 
     def _share_the_gpu(self, setup: Setup, safe: Sequence[Choice]) -> list[str]:
         """Times five runs on one GPU, as the launcher would start them."""
         gpus = find_gpus(expected=True)
+        which = ", with one named in CUDA_VISIBLE_DEVICES" if len(gpus.ids) > 1 else ""
         gpus, chosen = gpus._replace(ids=gpus.ids[:1]), [c for c in safe if c.setting == "command_buffers"]
         cores = plan_slots(_SEEDS, max(1, setup.num_envs), _SEEDS, gpu=True).cores
         shares = {CORES_PER_RUN: str(cores), RUNS_PER_HOST: str(_SEEDS), RUNS_PER_DEVICE: str(_SEEDS)}
@@ -147,13 +152,19 @@ class Tuning:
             at_once = self._row(
                 "Five runs, under MPS", lambda: five(Path(logs)), "all together; same numbers"
             )
+        if not (at_once and in_turns):
+            return ["Five runs could not be timed both with and without MPS, so there is no advice on it."]
         if at_once > _LEAST_GAIN * in_turns:
-            return [f"For five seeds on one GPU, give `batch-rl launch`: --mps {_as_flags(chosen)}".rstrip()]
+            flags = f"--max_parallel={_SEEDS} --mps {_as_flags(chosen, setup)}".rstrip()
+            return [f"For five seeds on one GPU{which}, give `batch-rl launch`: {flags}"]
         return ["MPS is not clearly faster for five seeds."]
 
     def _check(self, setup: Setup, safe: Sequence[Choice]) -> bool:
         buffers = setup.command_buffers != any(choice.setting == "command_buffers" for choice in safe)
-        checks = check_accelerator(setup.precision, setup.deterministic, buffers)
+        try:
+            checks = check_accelerator(setup.precision, setup.deterministic, buffers)
+        except UserError as error:
+            checks = [Check("The device's checks", False, f"since they could not run. {error}")]
         say("\n".join(["", *(f"{c.title}: {'ok' if c.passed else 'FAILED'}, {c.result}" for c in checks)]))
         return all(check.passed for check in checks)
 
@@ -167,5 +178,8 @@ def _usage(timing: Timing) -> str:
     return ", ".join(parts)
 
 
-def _as_flags(chosen: Sequence[Choice]) -> str:
+def _as_flags(chosen: Sequence[Choice], setup: Setup) -> str:
+    # More workers leave fewer spare cores, which would otherwise make training wait for evaluation.
+    if setup.evaluates_meanwhile and any(choice.setting == "num_workers" for choice in chosen):
+        chosen = [*chosen, Choice("concurrent_evaluation", True)]
     return shlex.join(f"--gin_bindings={choice.binding}" for choice in chosen)

@@ -58,6 +58,14 @@ class Evaluation:
             num_workers=runner.num_workers,
         )
 
+    @property
+    def _size(self) -> int:
+        return self.num_envs if self.steps else min(self.num_envs, self.episodes)
+
+    def workers(self, accelerator: bool) -> int:
+        """Returns how many processes step its emulators."""
+        return count_workers(self.num_workers, self.spec, self._size, accelerator)
+
     def play(
         self, policy: Policy, weights: Weights, rng: np.random.Generator, on_step: Callable[[int, int], None]
     ) -> Scores:
@@ -65,8 +73,7 @@ class Evaluation:
 
         `on_step` is called now and then with the numbers of steps and episodes played. It may raise to stop the play.
         """
-        size = self.num_envs if self.steps else min(self.num_envs, self.episodes)
-        workers = count_workers(self.num_workers, self.spec, size, policy.compute.accelerator)
+        size, workers = self._size, self.workers(policy.compute.accelerator)
         # Each half has a thread, so that the network acts for one while the other's emulators run.
         # A user's environment or exploration stays on the calling thread.
         groups = 2 if size > 1 and self.spec.kind == "atari" and policy.explores_plainly else 1

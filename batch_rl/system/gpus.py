@@ -122,6 +122,13 @@ def uuids(ids: Sequence[str]) -> tuple[str, ...]:
     return tuple(by_number.get(name, name) for name in ids)
 
 
+def numbers_are_ambiguous(ids: Sequence[str]) -> bool:
+    """Whether CUDA may take one of these numbers for another GPU than the driver does. It counts the fastest first."""
+    if os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or not any(map(str.isdecimal, ids)):
+        return False
+    return len(set(_nvidia_smi("--query-gpu=name", "--format=csv,noheader").splitlines())) > 1
+
+
 def free_gpu_memory() -> int | None:
     """Returns the bytes that no process has taken on this process's GPU, or None if the driver does not say."""
     mib = next(iter(_free_memory(_named(["0"])[:1]).values()), None)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from batch_rl.errors import UserError
-from batch_rl.system.gpus import Gpus, uuids
+from batch_rl.system.gpus import Gpus, numbers_are_ambiguous, uuids
 
 MOST_CLIENTS = 48  # Per GPU, from Volta on.
 MPS_LOGS = ".mps"  # The folder in a launch's root.
@@ -38,6 +38,8 @@ def why_no_mps(gpus: Gpus) -> str | None:
         return f"{_PIPES} is set, so runs already use the MPS daemon that it names."
     if not shutil.which(_CONTROL):
         return f"There is no {_CONTROL} on the PATH. It comes with NVIDIA's driver; on Debian, in nvidia-cuda-mps."
+    if numbers_are_ambiguous(gpus.ids):
+        return "The GPUs differ, so name them by UUID in CUDA_VISIBLE_DEVICES, or set CUDA_DEVICE_ORDER=PCI_BUS_ID."
     return None
 
 

@@ -8,20 +8,12 @@ import numpy as np
 
 from batch_rl.agents.policy import Weights
 from batch_rl.console.output import say
-from batch_rl.envs.pool import count_workers
 from batch_rl.play.evaluation import SAME_TRAJECTORY
 from batch_rl.play.randomness import Stream, random_stream
 from batch_rl.storage.metrics_file import Metrics
-from batch_rl.system.machine import usable_cores
 from batch_rl.system.signals import StopFlag
 from batch_rl.training._meter import Meter
 from batch_rl.training.trainer import Trainer
-
-
-def _has_cores_to_spare(trainer: Trainer) -> bool:
-    runner, policy = trainer.config.runner, trainer.policy
-    busy = 2 + count_workers(runner.num_workers, policy.spec, runner.num_envs, policy.compute.accelerator)
-    return policy.compute.accelerator and usable_cores() >= busy + 2  # On a CPU, updates use every core.
 
 
 class _Abandoned(Exception):
@@ -36,9 +28,7 @@ class Evaluator:
     ):
         self._trainer, self._meter, self._stop, self._report = trainer, meter, stop, report
         self._runner = trainer.config.runner
-        if (concurrent := self._runner.concurrent_evaluation) is None:
-            concurrent = _has_cores_to_spare(trainer)
-        self._background = ThreadPoolExecutor(1) if concurrent else None
+        self._background = ThreadPoolExecutor(1) if trainer.evaluates_meanwhile else None
         self._pending: tuple[Metrics, Future[Metrics]] | None = None
         self._warned = self._closed = False
 

@@ -13,6 +13,7 @@ from batch_rl.config.settle import settle
 from batch_rl.config.unread import check_reads
 from batch_rl.dataset.reader import read_runs
 from batch_rl.envs.gym import gym_modules
+from batch_rl.envs.pool import count_workers
 from batch_rl.play.evaluation import Evaluation
 from batch_rl.replay.device import device_budget
 from batch_rl.replay.selection import SelectedData
@@ -27,6 +28,7 @@ from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import EnvironmentSpec, Manifest
 from batch_rl.storage.metrics_file import Metrics
 from batch_rl.system.arrays import Array
+from batch_rl.system.machine import usable_cores
 from batch_rl.system.signals import StopFlag
 from batch_rl.training.parents import first_weights, load_first_weights
 from batch_rl.usercode.trust import ImportGuard
@@ -109,6 +111,15 @@ class Trainer(abc.ABC):
         )
         self.watch = Stopwatch(self.activities)
         self._resources = contextlib.ExitStack()
+
+    @property
+    def evaluates_meanwhile(self) -> bool:
+        """Whether each evaluation runs beside the next iteration. By default it does if there are cores to spare."""
+        runner, accelerator = self.config.runner, self.policy.compute.accelerator
+        if runner.concurrent_evaluation is not None:
+            return runner.concurrent_evaluation
+        busy = 2 + count_workers(runner.num_workers, self.policy.spec, runner.num_envs, accelerator)
+        return accelerator and usable_cores() >= busy + 2  # On a CPU, updates use every core.
 
     def start(self, checkpoint: Checkpoint | None, stop: StopFlag) -> None:
         """Starts the learner afresh, or exactly where the checkpoint's iteration ended."""

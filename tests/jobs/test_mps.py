@@ -115,3 +115,13 @@ def test_room_on_the_device_allows_for_other_processes(launch, monkeypatch, limi
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-b")
     monkeypatch.setenv(RUNS_PER_DEVICE, "5")
     assert device.device_budget(None) == expected_mib * 2**20
+
+
+@needs_mps
+def test_numbers_are_refused_where_they_may_name_another_gpu(launch, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    monkeypatch.setenv("SECOND_GPU", "T4")
+    with pytest.raises(UserError, match="The GPUs differ, so name them by UUID"):
+        launch("--dry_run", "--mps")
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+    assert not launch("--dry_run", "--mps")
