@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from batch_rl.dataset.batches import Batch, GameBatch, GameSequenceBatch, SequenceBatch
 from batch_rl.dataset.episode import Episode
 from batch_rl.dataset.games import Games, open_games
-from batch_rl.dataset.reader import Dataset, open_dataset
+from batch_rl.dataset.reader import Dataset, load, open_dataset
 from batch_rl.dataset.writer import DatasetWriter, custom_environment
 from batch_rl.errors import UserError
 from batch_rl.storage.manifest import EnvironmentSpec
@@ -20,8 +20,8 @@ from batch_rl.training.api import train, train_offline
 
 if TYPE_CHECKING:
     from batch_rl.envs.atari import atari_environment
-    from batch_rl.envs.make_env import make_env
     from batch_rl.play.collect import collect
+    from batch_rl.play.make_env import make_env
 
 __all__ = [
     "Batch",
@@ -37,6 +37,7 @@ __all__ = [
     "atari_environment",
     "collect",
     "custom_environment",
+    "load",
     "make_env",
     "open_dataset",
     "open_games",
@@ -48,7 +49,7 @@ __all__ = [
 _LAZY = {
     "atari_environment": "batch_rl.envs.atari",
     "collect": "batch_rl.play.collect",
-    "make_env": "batch_rl.envs.make_env",
+    "make_env": "batch_rl.play.make_env",
 }
 
 

@@ -56,7 +56,7 @@ install_peers() {
     # rliable's `arch` does not import with pandas 3. The second line is what batch_rl and the Atari wrappers need.
     local packages=(
         torch==2.13.0 d3rlpy==2.8.1 rliable==1.2.0 'pandas<3' stable-baselines3==2.9.2
-        ale-py deflate gymnasium msgspec opencv-python-headless psutil
+        ale-py deflate gymnasium msgspec opencv-python-headless platformdirs psutil
     )
     local stamp
     stamp=".venv/peers/installed-$(echo "${packages[*]}" | cksum | tr ' ' -)"
@@ -79,12 +79,18 @@ install_gpu_compiler() {
     fi
 }
 
+# An older ale-py, whose saved states are not this one's. The tests make frames with it.
+install_other_ale() {
+    [ -d .venv/other_ale/ale_py ] || uv_install .venv --no-deps --target .venv/other_ale ale-py==0.11.2
+}
+
 install_everything() {
     make_venv
     install_peers &
     local peers=$!
     install "[dev,dopamine,gym,hf,minari,s3,video,wandb]"
     install_gpu_compiler
+    install_other_ale
     wait "$peers"
     export BATCH_RL_PEER_PYTHON=${BATCH_RL_PEER_PYTHON:-$PWD/.venv/peers/bin/python}
 }

@@ -35,6 +35,7 @@ def pytest_configure(config):
     state = tempfile.TemporaryDirectory(prefix="batch_rl_state_")  # The list of the user's own modules.
     config.add_cleanup(state.cleanup)
     os.environ["XDG_STATE_HOME"] = state.name
+    os.environ["BATCH_RL_CACHE"] = f"{state.name}/cache"
     # The tests compile the same few programs many times, in many processes.
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         cache = tempfile.TemporaryDirectory(prefix="batch_rl_jax_")
@@ -113,6 +114,13 @@ def dopamine():
     import batch_rl.interop.dopamine
 
     return batch_rl.interop.dopamine
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """An empty cache of frames."""
+    monkeypatch.setenv("BATCH_RL_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
 
 
 @pytest.fixture

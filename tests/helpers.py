@@ -1,9 +1,12 @@
 """What many tests share. Arguments that start with "--" are flags, and the others are gin bindings."""
 
+import contextlib
+import dataclasses
 import functools
 import hashlib
 import json
 import os
+import resource
 import subprocess
 import sys
 import time
@@ -14,6 +17,9 @@ import numpy as np
 import pytest
 
 from batch_rl import DatasetWriter, atari_environment, custom_environment
+from batch_rl.storage.layout import RunFolder
+from batch_rl.storage.manifest import read_manifest, write_manifest
+from batch_rl.storage.provenance import Platform, PlatformChange
 
 REPOSITORY = Path(__file__).parents[1]
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -85,6 +91,22 @@ def train(folder, *arguments, config="dqn_adam.gin"):
 
 def train_tiny(folder, *arguments):
     return train(folder, *TINY, *arguments, config="cartpole.gin")
+
+
+def random_run(folder, game, *more):
+    options = (
+        "Runner.num_iterations=2",
+        "Runner.training_steps=200",
+        "Runner.max_steps_per_episode=100",
+        "Runner.num_workers=0",
+    )
+    return train(folder, f"--game={game}", *options, *more, config="random.gin")
+
+
+def as_if_made_by_another_ale(folder):
+    manifest = read_manifest(RunFolder(folder))
+    platforms = (PlatformChange(0, Platform(versions={"ale-py": "0.0"})),)
+    write_manifest(RunFolder(folder), dataclasses.replace(manifest, platforms=platforms))
 
 
 def train_offline(folder, data, *arguments, config="dqn.gin"):
@@ -236,6 +258,16 @@ def assert_same_steps(data, other, *, final_frames=True):
         np.testing.assert_array_equal(ours.observations[:stop], theirs.observations[:stop])
         np.testing.assert_array_equal(ours.actions, theirs.actions)
         np.testing.assert_array_equal(ours.rewards, theirs.rewards)
+
+
+@contextlib.contextmanager
+def files_limited_to(size):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 def flip_byte(path, at=None):

@@ -19,9 +19,10 @@ LAYERS = [
     "storage",
     "usercode",
     "program",
+    "envs",
+    "playback",
     "sampling",
     "dataset",
-    "envs",
     "kernels",
     "agents",
     "config",
@@ -149,7 +150,7 @@ def test_libraries_stay_in_their_layers():
 @pytest.mark.parametrize(
     ("modules", "unwanted"),
     [
-        ("baselines.train fixed_replay.train cli._launch envs._worker tools.replayer", "jax gin"),
+        ("baselines.train fixed_replay.train cli._launch envs._worker playback.replayer", "jax gin"),
         ("cli._status cli._inspect cli._verify", "jax gin ale_py"),
         ("cli._export cli._import", "jax gin requests jinja2"),
     ],
@@ -197,6 +198,6 @@ def test_every_file_that_the_code_reads_is_installed():
     ]
     package = REPOSITORY / "batch_rl"
     installed = {path for pattern in patterns["*"] for path in package.rglob(pattern)}
-    installed |= {package / name for name in patterns["batch_rl"]}
+    installed |= {path for pattern in patterns["batch_rl"] for path in package.glob(pattern)}
     others = {path for path in package.rglob("*.*") if path.suffix not in (".py", ".pyc", ".so", ".cc", ".h")}
     assert others == installed

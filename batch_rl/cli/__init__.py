@@ -15,6 +15,7 @@ __all__ = ["main"]
 
 # Each is a module with `add_flags` and `run`, imported only when it is used.
 COMMANDS = {
+    "datasets": "list the datasets that come with batch_rl",
     "train": "train one agent online, and log every step",
     "train-offline": "train one agent on logged data",
     "launch": "train games x seeds, on this machine or on Slurm",

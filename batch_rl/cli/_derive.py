@@ -9,7 +9,7 @@ from batch_rl.tools.derive import Wanted, derive_runs
 
 
 def add_flags(parser: Parser) -> None:
-    parser.argument("source", "SRC", "a run, a game's folder or a root of games, also a compact export")
+    parser.argument("source", "SRC", "a run, a game's folder, a root of games, or a dataset's name")
     parser.argument("destination", "DEST", "a new folder")
     parser.count("--screen_size=N", "the frames' height and width; default: the source's")
     parser.add_argument(

@@ -15,7 +15,7 @@ from batch_rl.storage.manifest import Run
 
 
 def add_flags(parser: Parser) -> None:
-    parser.argument("source", "SRC", "a run, a game's folder, or a root of games")
+    parser.argument("source", "SRC", "a run, a game's folder, a root of games, or a dataset's name")
     parser.argument(
         "destination", "DEST", "a new folder; for the compact format, also an s3://, gs:// or hf:// URL"
     )

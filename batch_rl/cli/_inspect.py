@@ -3,12 +3,14 @@
 import argparse
 import json
 import textwrap
+from pathlib import Path
 from typing import NamedTuple
 
 from batch_rl.console.output import say
 from batch_rl.console.parser import Parser
 from batch_rl.console.table import table_lines
 from batch_rl.console.wording import format_bytes, numbered, on_or_off, plain
+from batch_rl.storage.compact import is_compact, shards_to_make
 from batch_rl.storage.copies import split_copies
 from batch_rl.storage.discovery import find_runs
 from batch_rl.storage.layout import RunFolder, numbered_files
@@ -28,7 +30,7 @@ class _Run(NamedTuple):
 
 
 def add_flags(parser: Parser) -> None:
-    parser.argument("path", "PATH", "a run, a game's folder, or a root of games")
+    parser.argument("path", "PATH", "a run, a game's folder, a root of games, or a dataset's name")
     parser.switch("--json", "print totals and a record per run")
 
 
@@ -40,7 +42,7 @@ def run(flags: argparse.Namespace) -> None:
             manifest,
             [str(copy.root) for copy, original in copies.items() if original == folder],
             [number for number, _ in numbered_files(folder.policies)],
-            [_shard_row(folder, info) for info in manifest.shards],
+            _shard_rows(folder, manifest),
         )
         for folder, manifest in found
     ]
@@ -53,8 +55,16 @@ def run(flags: argparse.Namespace) -> None:
         say(f"\nIn all: {len(runs)} runs, {totals['steps']:,} steps, {format_bytes(totals['bytes'])}")
 
 
-def _shard_row(folder: RunFolder, info: ShardInfo) -> _Shard:
-    paths = folder.shard_files(info.index)
+def _shard_rows(folder: RunFolder, manifest: Manifest) -> list[_Shard]:
+    to_make = shards_to_make(folder, manifest)
+    rows = []
+    for info in manifest.shards:
+        frames, *others = folder.shard_files(info.index)
+        rows.append(_shard_row(info, others if info.index in to_make else [frames, *others]))
+    return rows
+
+
+def _shard_row(info: ShardInfo, paths: list[Path]) -> _Shard:
     sizes = [path.stat().st_size for path in paths if path.exists()]
     counts = {"index": info.index, "steps": info.steps, "episodes": info.episodes}
     files = {"bytes": sum(sizes), "missing_files": len(paths) - len(sizes)}
@@ -89,6 +99,8 @@ def _lines(run: _Run) -> list[str]:
     player = manifest.parent(Player)
     original = manifest.parent(Original)
     size = f"{totals['steps']:,} steps, {totals['episodes']:,} episodes, {format_bytes(totals['bytes'])}"
+    if is_compact(run.folder, manifest):
+        size += " without the frames, which are made on first use"
     options = [f"{name} {value}" for name, value in spec_options(spec).items()]
     if spec.sticky_probability not in (0, 0.25):
         options.append(f"sticky_probability {spec.sticky_probability}")

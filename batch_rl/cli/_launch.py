@@ -29,7 +29,10 @@ def add_flags(parser: Parser) -> None:
     )
     parser.selection("--seeds", "a range or a list, such as 0,3,7", default="1-5")
     add_config_flags(parser)
-    parser.option("--replay_root=FOLDER", "train offline: each job learns from the data in FOLDER/GAME/SEED")
+    parser.option(
+        "--replay_root=FOLDER",
+        "train offline: each job learns from FOLDER/GAME/SEED, or from the dataset of this name",
+    )
     parser.switch("--online", "with --replay_root: train online, and mix that data into each batch")
     parser.option("--init_root=FOLDER", "start each job from the last policy of FOLDER/GAME/SEED")
     parser.selection("--subset", "the part of each dataset to learn from, such as 10%; default: all")

@@ -10,7 +10,8 @@ from batch_rl.errors import UserError
 from batch_rl.jobs.request import parse_games, parse_seeds
 from batch_rl.publish.pull import Pull
 from batch_rl.publish.stores import open_store
-from batch_rl.tools.rebuild import rebuild_runs
+from batch_rl.storage.discovery import find_runs
+from batch_rl.tools.rebuild import estimate_of_time, rebuild_runs
 
 
 def add_flags(parser: Parser) -> None:
@@ -22,7 +23,7 @@ def add_flags(parser: Parser) -> None:
     parser.argument("destination", "DEST", "a folder, which may hold earlier pulls")
     parser.selection("--games", "the games to fetch, such as Breakout,Pong", default="all")
     parser.selection("--seeds", "the seeds to fetch, such as 1-3 or 1,5; default: all")
-    parser.switch("--no_frames", "only download, and leave the frames for rebuild or derive")
+    parser.switch("--no_frames", "only download, and leave the frames to be made on first use")
     parser.switch("--dry_run", "print the sizes, and fetch nothing but the index")
     parser.count("--timeout=SECONDS", "give up on a web server that is silent for this long", default=30)
     add_storage_flag(parser)
@@ -40,6 +41,8 @@ def run(flags: argparse.Namespace) -> None:
         f"{size}, {sum(run.steps for run in pull.runs):,} steps. To download: {format_bytes(pull.download_bytes)}. "
         f"To add to the disk: {format_bytes(needed)}, of {format_bytes(free)} free."
     )
+    if not flags.no_frames and (estimate := estimate_of_time(pull.steps_without_frames())):
+        say(estimate)
     if flags.dry_run:
         return
     if needed > free:
@@ -48,7 +51,9 @@ def run(flags: argparse.Namespace) -> None:
         )
     folders = pull.fetch()
     if flags.no_frames:
-        say(f"{pull.root} has them all, without frames. `batch-rl rebuild` restores those.")
+        say(
+            f"{pull.root} has them all, without frames. Those are made on first use, or by `batch-rl rebuild`."
+        )
         return
-    for folder, _ in rebuild_runs(pull.root, flags.trust, folders):
+    for folder, _ in rebuild_runs(find_runs(folders, with_data=True), pull.root, flags.trust):
         say(f"{folder.root}: all frames match the manifest.")

@@ -8,6 +8,7 @@ from batch_rl.console.parser import Parser
 from batch_rl.console.wording import plain
 from batch_rl.errors import UserError
 from batch_rl.repair import Plan, repair_run
+from batch_rl.storage.catalogue import catalogue_name
 from batch_rl.storage.discovery import survey_runs
 from batch_rl.storage.layout import RunFolder
 
@@ -27,6 +28,10 @@ def run(flags: argparse.Namespace) -> int:
 
 
 def _repair(folder: RunFolder, flags: argparse.Namespace) -> int:
+    if name := catalogue_name(folder.root):
+        raise UserError(
+            f"{name} is a part of batch_rl. If `batch-rl verify` finds it damaged, install batch_rl again."
+        )
     try:
         plan = repair_run(
             folder,

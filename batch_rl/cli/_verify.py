@@ -13,7 +13,7 @@ _SAMPLE = 10
 
 
 def add_flags(parser: Parser) -> None:
-    parser.argument("path", "PATH", "a run, a game's folder, or a root of games")
+    parser.argument("path", "PATH", "a run, a game's folder, a root of games, or a dataset's name")
     parser.option(
         "--resimulate=N|all",
         f"also play episodes again, and compare frames and rewards: {_SAMPLE} per run, N, or all",

@@ -7,7 +7,7 @@ from batch_rl.config.settings import ATARI_OPTIONS, Config, Environment
 from batch_rl.console.wording import on_or_off
 from batch_rl.envs.atari import STICKY_PROBABILITY, atari_environment, rom_warning
 from batch_rl.envs.gym import gym_environment
-from batch_rl.envs.make_env import with_sticky_actions
+from batch_rl.envs.options import with_sticky_actions
 from batch_rl.errors import UserError
 from batch_rl.storage.manifest import NUM_ALE_ACTIONS, EnvironmentSpec, spec_options
 

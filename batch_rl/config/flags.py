@@ -69,7 +69,7 @@ def add_run_flags(parser: Parser) -> None:
 def add_data_flags(parser: Parser, *, required: bool) -> None:
     parser.repeatable(
         "--replay_dir=FOLDER",
-        "the data to learn from: a run, or a game's folder of runs; repeatable",
+        "the data to learn from: a dataset's name, a run, or a game's folder of runs; repeatable",
         required=required,
         default=None,
     )

@@ -16,7 +16,7 @@ from batch_rl.config._checks import check_scheme
 from batch_rl.config._statements import BareWord, Binding, Reference
 from batch_rl.config.settings import Config, Given
 from batch_rl.config.unread import has_torso, without
-from batch_rl.envs.make_env import evaluation_noops
+from batch_rl.envs.options import evaluation_noops
 from batch_rl.errors import UserError
 from batch_rl.storage.manifest import EnvironmentSpec, Manifest
 from batch_rl.storage.migrations import applied_indirect_bindings, changed_defaults

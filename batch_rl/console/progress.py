@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Self, TypeVar
 
 from batch_rl.console.output import say, tolerant
-from batch_rl.console.wording import plain
+from batch_rl.console.wording import format_duration, plain
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -34,6 +34,7 @@ class ProgressBar:
         self._due = 0.0 if self._live else time.monotonic() + _PLAIN_SECONDS / 6
         self.start, self.width = 0.0, 1.0  # The part of the bar that belongs to the item being worked on.
         self.steps, self.expected_steps = 0, 1
+        self.played, self.began = 0, 0.0  # The steps that took time, and since when.
 
     def __enter__(self) -> Self:
         self._token = _open_bar.set(self)
@@ -96,10 +97,16 @@ def tracked(items: Collection[Item], text: str) -> Iterator[Item]:
 def expect_steps(total: int) -> None:
     """Makes the bar count this many of an emulator's steps, which `advance` then reports."""
     if bar := _open_bar.get(None):
-        bar.steps, bar.expected_steps = 0, total
+        bar.steps, bar.expected_steps, bar.played, bar.began = 0, total, 0, time.monotonic()
 
 
-def advance(steps: int) -> None:
+def advance(steps: int, *, skipped: bool = False) -> None:
+    """Counts steps as done. Those that were `skipped`, as they had been done before, say nothing of the time left."""
     if bar := _open_bar.get(None):
         bar.steps += steps
-        bar.show(bar.steps / bar.expected_steps, f"{bar.steps:,} of {bar.expected_steps:,} steps")
+        bar.played += 0 if skipped else steps
+        text = f"{bar.steps:,} of {bar.expected_steps:,} steps"
+        if bar.played:
+            left = (time.monotonic() - bar.began) / bar.played * (bar.expected_steps - bar.steps)
+            text += f", {format_duration(left)} left"
+        bar.show(bar.steps / bar.expected_steps, text)

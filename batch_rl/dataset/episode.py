@@ -12,16 +12,17 @@ from batch_rl.system.arrays import Array
 class Episode:
     """One episode of T = len(episode) steps, or the part of it that a subset kept. Get one from `Dataset.episodes`.
 
-    Frames are decompressed when `observations` is first read.
+    Frames are decompressed when `observations` is first read, or made then if the dataset is stored without them.
 
     Example:
         episode = batch_rl.open_dataset("data/Pong").episodes[0]
         print(episode.observations.shape, episode.actions.shape)  # (T + 1, 84, 84) and (T,)
     """
 
-    def __init__(self, index: StepIndex, shard: int, number: int, start: int, stop: int):
-        self._store, self._shard = index.store, shard
-        self._stored = StoredEpisode(index.shards.open(shard), number)
+    def __init__(self, index: StepIndex, place: int):
+        _, self._shard, number, start, stop = (column.item(place) for column in index.ranges)
+        self._index, self._place = index, place
+        self._stored = StoredEpisode(index.shards.open(self._shard), number)
         self._steps = slice(start, stop)
 
     def __len__(self) -> int:
@@ -34,7 +35,8 @@ class Episode:
     def observations(self) -> Array:
         """The unstacked frames, from the first to the one after the last action, as (T + 1, *frame)."""
         first = self._steps.start + self._stored.spec.stack_size - 1
-        return self._store.rows(self._shard, self._stored, first, len(self) + 1)
+        self._index.make_frames_from(self._place)
+        return self._index.store.rows(self._shard, self._stored, first, len(self) + 1)
 
     @property
     def actions(self) -> Array:

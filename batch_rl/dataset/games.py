@@ -6,6 +6,7 @@ import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -25,7 +26,7 @@ Weights = Literal["size", "equal"] | Mapping[str, float] | Sequence[float]
 
 
 def open_games(
-    root: PathLike,
+    root: PathLike | Iterable[PathLike],
     games: str | Iterable[str] | None = None,
     *,
     allow_mixed: bool = False,
@@ -39,26 +40,25 @@ def open_games(
         print(games.names[batch.game[0]])
 
     Args:
-        root: a folder of runs, such as the `ROOT/GAME/SEED` that a launch or a pull writes.
+        root: a folder of runs, such as the `ROOT/GAME/SEED` that a launch or a pull writes. It may also be a list of
+            folders, or of names that `load` takes.
         games: the games' names, in the order that `batch.game` indexes. None takes all, in alphabetical order.
         allow_mixed: accept runs of one game that differ in their settings.
         cache_gb: about how much memory to spend on the actions, rewards and offsets of shards that have been read.
     """
     if isinstance(cache_gb, str) or not 0 < cache_gb < math.inf:
         raise UserError(f"cache_gb must be a number above 0, not {cache_gb!r}.")
-    if not isinstance(root, str | os.PathLike):
-        raise UserError("root must be one folder that holds the games. Choose among them with `games`.")
-    top = named_folder(root)
+    tops = [named_folder(path) for path in ([root] if isinstance(root, str | os.PathLike) else root)]
     asked = None if games is None else [*map(str, games.split(",") if isinstance(games, str) else games)]
     if asked == []:
         raise UserError("games is empty. Name some, such as ['Pong', 'Breakout'], or pass None for all.")
-    # Where each game has a folder of its name, the other games' manifests need not be read.
-    folders = {spelling(folder.name): folder for folder in subfolders(top)}
-    own = [folders.get(spelling(name), top) for name in asked] if asked else [top]
     by_game: dict[str, list[Run]] = {}
-    for run in read_runs([top] if top in own else own):
+    for run in read_runs([folder for top in tops for folder in _folders_of(asked, top)]):
         by_game.setdefault(run[1].environment.game, []).append(run)
-    names = list(dict.fromkeys(find_game(name, by_game, top) for name in asked)) if asked else sorted(by_game)
+    where = tops[0] if len(tops) == 1 else "This data"
+    names = (
+        list(dict.fromkeys(find_game(name, by_game, where) for name in asked)) if asked else sorted(by_game)
+    )
     for name in names:
         # Actions become ALE's ids, so a game's runs need not agree on theirs.
         check_runs([_without_actions(run) for run in by_game[name]], allow_mixed)
@@ -66,6 +66,13 @@ def open_games(
     shards = Shards([run for name in names for run in by_game[name]], cache_gb * 1e9)
     index = StepIndex(shards, _whole_shards(shards, names), ale_actions=True)
     return Games(index, {name: by_game[name] for name in names}, subsets=[])
+
+
+def _folders_of(games: list[str] | None, top: Path) -> list[Path]:
+    """Returns the games' own folders if each has one, so that the other games' manifests need not be read."""
+    folders = {spelling(folder.name): folder for folder in subfolders(top)}
+    own = [folders.get(spelling(name), top) for name in games] if games else [top]
+    return [top] if top in own else own
 
 
 def _whole_shards(shards: Shards, names: list[str]) -> Ranges:

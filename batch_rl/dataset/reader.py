@@ -1,4 +1,4 @@
-"""`open_dataset`, and the view of one or more runs that it returns."""
+"""`load` and `open_dataset`, and the view of one or more runs that they return."""
 
 import dataclasses
 import itertools
@@ -17,6 +17,7 @@ from batch_rl.dataset.subsets import STRETCHES, Selection, all_episodes, parse_s
 from batch_rl.errors import UserError
 from batch_rl.sampling.index import Preload, StepIndex
 from batch_rl.sampling.shards import Shards
+from batch_rl.storage.compact import shards_to_make
 from batch_rl.storage.copies import split_copies
 from batch_rl.storage.discovery import PathLike, Paths, find_runs
 from batch_rl.storage.faults import by_cause, missing_errors
@@ -33,13 +34,35 @@ _FOR_OTHER_ACTIONS = (
 _LARGE_BLOCK = 16 << 20  # The bytes that `Dataset.batches` allocates and frees, to make glibc reuse memory.
 
 
+def load(
+    name: PathLike | Iterable[PathLike], subset: str = "all", *, seed: int = 0, preload: Preload = False
+) -> "Dataset":
+    """Opens one of the datasets that come with batch_rl. `batch-rl datasets` lists them.
+
+    Its returns, actions and rewards are there at once. Its frames are made when they are first needed, and are kept
+    in a cache for next time.
+
+    Example:
+        data = batch_rl.load("pong-expert", subset="10%")
+        batch = next(data.batches(32, seed=0))
+        print(batch.state.shape)  # (32, 84, 84, 4)
+
+    Args:
+        name: a name such as "breakout-expert", or a list of one game's. A folder of that name wins, if there is one.
+        subset: which steps to keep, as in `Dataset.subset`. Only their frames are made.
+        seed: the seed for subsets that choose episodes at random.
+        preload: keeps the subset's frames in memory, as in `open_dataset`.
+    """
+    return _preloaded(open_runs(read_runs(name)).subset(subset, seed), preload)
+
+
 def open_dataset(
     paths: PathLike | Iterable[PathLike], *, preload: Preload = False, allow_mixed: bool = False
 ) -> "Dataset":
     """Opens one or more runs as a `Dataset`. It reads no frames, unless they are to be preloaded.
 
     A run that is still being written gives the shards that it has finished so far. A run beside its copy or
-    backup counts once.
+    backup counts once. A compact export opens as it is, and its frames are made when they are first needed.
 
     Example:
         data = batch_rl.open_dataset("data/Pong")
@@ -47,17 +70,20 @@ def open_dataset(
         print(batch.state.shape)  # (32, 84, 84, 4)
 
     Args:
-        paths: a run folder, its `replay_logs`, a game's folder of runs, or a list of these.
+        paths: a run folder, its `replay_logs`, a game's folder of runs, a name that `load` takes, or a list of these.
         preload: True keeps the compressed frames in memory, for file systems on which small reads are slow. "decoded"
             keeps them in a larger form that is several times faster to read. If either does not fit in memory, there is
             a warning and the files are read instead.
         allow_mixed: accept runs that differ in game or settings, if their frames and actions fit together.
     """
-    data = open_runs(read_runs(paths), allow_mixed=allow_mixed)
+    return _preloaded(open_runs(read_runs(paths), allow_mixed=allow_mixed), preload)
+
+
+def _preloaded(data: "Dataset", preload: Preload) -> "Dataset":
     decoded = isinstance(preload, str) and preload.lower() == "decoded"
     wanted: Preload = "decoded" if decoded else as_switch("preload", preload, others=("'decoded'",))
     if note := data._index.load(wanted, lambda share: None):
-        warnings.warn(note, stacklevel=2)
+        warnings.warn(note, stacklevel=3)
     return data
 
 
@@ -128,7 +154,7 @@ def _check_alike(first: Run, other: Run, allow_mixed: bool) -> None:
 
 def _check_present(folder: RunFolder, manifest: Manifest, need_frames: bool) -> None:
     needed = ["action_ckpt", "reward_ckpt", "meta."]
-    if need_frames:
+    if need_frames and not shards_to_make(folder, manifest):
         needed.append("observation_ckpt")
     missing = folder.missing_files(info.index for info in manifest.shards)
     if any(part in path.name for path in missing for part in needed):
@@ -262,6 +288,4 @@ class _Episodes(Sequence[Episode]):
             return [self[i] for i in range(len(self))[index]]
         if not -len(self) <= index < len(self):
             raise IndexError(f"There is no episode {index}: the dataset has {len(self)}.")
-        rows = self._data._selection
-        columns = rows.shard, rows.episode, rows.start, rows.stop
-        return Episode(self._data._index, *(int(column[index]) for column in columns))
+        return Episode(self._data._index, range(len(self))[index])

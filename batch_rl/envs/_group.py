@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from batch_rl.envs.board import IDLE, RESET, Board, Commands, Report
 from batch_rl.envs.emulator import Emulator
 from batch_rl.frames.blocks import BLOCK_ROWS
-from batch_rl.sampling.plan import GOES_ON, TERMINAL, TRUNCATED
 from batch_rl.storage.compression import compress
-from batch_rl.storage.episode import clipped
+from batch_rl.storage.episode import GOES_ON, TERMINAL, TRUNCATED, clipped
 
 
 class Group:

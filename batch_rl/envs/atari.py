@@ -20,6 +20,9 @@ from batch_rl.system.arrays import Array
 
 STICKY_PROBABILITY = 0.25
 MOST_NOOPS = 10_000
+POWER_ON = (
+    b""  # The start state of a console that was just switched on. It is the same in every version of ale-py.
+)
 
 
 def atari_environment(
@@ -177,6 +180,7 @@ class AtariEmulator:
     def __init__(self, spec: EnvironmentSpec):
         check_rom(spec)
         self.ale = _load(spec.game, spec.mode, spec.difficulty)
+        self._power_on = self.ale.cloneState()
         self._skip = spec.frame_skip
         self._noop_max = spec.noop_max
         self._actions = [ale_py.Action(number) for number in spec.action_ids]
@@ -192,15 +196,18 @@ class AtariEmulator:
     def reset(self, seed: int, start: bytes | None = None) -> tuple[Array, bytes]:
         """Begins an episode, and returns its first frame and its start state (ALE's state before the reset).
 
-        Pass `start` to play an earlier episode again. It must be undamaged, and come from this version of ale-py.
+        Pass `start` to play an earlier episode again. It must be undamaged, and come from this version of ale-py,
+        unless it is `POWER_ON`.
 
         The episode begins with `seed % (noop_max + 1)` no-ops, so a logged number of no-ops can serve as the seed.
         """
         # Saved before the reset, because in some games memory survives it.
         if start is None:
-            start = self.ale.cloneState().serialize()
+            # `serialize` gives the same bytes, but fails before ale-py 0.12, where they come in a tuple.
+            saved: bytes | tuple[bytes] = self.ale.cloneState().__getstate__()
+            start = saved[0] if isinstance(saved, tuple) else saved
         else:
-            self.ale.restoreState(ale_py.ALEState(start))
+            self.ale.restoreState(ale_py.ALEState(start) if start else self._power_on)
         self.ale.reset_game()
         self._held = ale_py.Action.NOOP
         for _ in range(seed % (self._noop_max + 1)):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from batch_rl.frames.blocks import BLOCK_ROWS
-from batch_rl.sampling.plan import STEP
+from batch_rl.storage.episode import STEP
 from batch_rl.storage.manifest import EnvironmentSpec
 from batch_rl.system.arrays import Array, aligned_empty
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from batch_rl.console.wording import format_bytes
-from batch_rl.dataset.reader import Dataset
+from batch_rl.dataset.reader import Dataset, step_index
 from batch_rl.errors import UserError, require
 from batch_rl.storage.manifest import is_in_colour
 from batch_rl.system.machine import usable_memory
@@ -39,6 +39,7 @@ def to_episodes(data: Dataset) -> list[Any]:
             f"a part, such as data.subset('{share}%')."
         )
     episode_type = require("d3rlpy.dataset", "d3rlpy").Episode
+    step_index(data).make_frames()
     episodes = []
     for episode in data.episodes:
         # d3rlpy learns nothing from the last row of an episode that timed out, so that row is the final frame.

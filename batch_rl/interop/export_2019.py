@@ -41,6 +41,7 @@ def export_2019(
     with staged_folder(final, [folder.root for folder, _ in runs.values()]) as staging:
         for place, run in tracked(runs.items(), "exporting"):
             data, free = open_runs([run]).subset(subset, seed), 0
+            step_index(data).make_frames()
             for first, part in _d4rl_parts(data, subset) if d4rl else [(0, data)]:
                 stream = _Stream(part, shard_rows, max(first, free), d4rl)
                 stream.write(staging / place)

@@ -6,7 +6,6 @@ import re
 import resource
 import shutil
 from collections.abc import Sequence
-from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,7 +15,7 @@ from batch_rl.console.progress import progress
 from batch_rl.console.wording import format_bytes
 from batch_rl.dataset.episode import Episode
 from batch_rl.dataset.reader import Dataset, open_runs, step_index
-from batch_rl.errors import UserError, require
+from batch_rl.errors import Crash, UserError, require
 from batch_rl.publish.anonymous import without_absolute_paths
 from batch_rl.storage.discovery import PathLike, full_path
 from batch_rl.storage.manifest import Run
@@ -86,6 +85,7 @@ def _write_dataset(data: Dataset, folder: Path, name: str) -> None:
     )
     with Workers(1) as writer:  # HDF5 crashes the process in which a write has failed.
         writer.submit(_silence)
+        step_index(data).make_frames()
         for number, episode in enumerate(data.episodes):
             buffer = _buffer(episode)
             try:
@@ -93,7 +93,7 @@ def _write_dataset(data: Dataset, folder: Path, name: str) -> None:
             except Exception as error:
                 _raise_disk_error(storage.data_path / "main_data.hdf5")
                 died = "its process died. If the system killed it, free some memory and retry"
-                reason = died if isinstance(error, BrokenProcessPool) else " ".join(repr(error).split())[:200]
+                reason = died if isinstance(error, Crash) else " ".join(repr(error).split())[:200]
                 raise UserError(f"Minari could not write an episode: {reason}.") from error
             progress((number + 1) / data.num_episodes, "exporting")
 

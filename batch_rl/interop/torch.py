@@ -27,6 +27,7 @@ _DRAWN_AT_ONCE = 4096
 class _StepDataset(_Base):
     def __init__(self, data: Dataset | Games, read: Callable[[StepIndex, Array], tuple[Array, ...]]):
         self._index = step_index(data) if isinstance(data, Dataset) else game_index(data)
+        self._index.make_frames()  # Here it has all cores, and is done once for all workers.
         self._index.shards.share()
         self._read = read
 

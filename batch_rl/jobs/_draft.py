@@ -25,7 +25,8 @@ from batch_rl.runs.identity import existing_run, finished_so_far, run_folder
 from batch_rl.runs.policies import load_policy
 from batch_rl.runs.store import plan_resume
 from batch_rl.runs.survey import has_results
-from batch_rl.storage.discovery import full_path
+from batch_rl.storage.catalogue import catalogue_name
+from batch_rl.storage.discovery import full_path, named_folder
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import EnvironmentSpec, Manifest, Run, read_manifest
 from batch_rl.training.parents import check_environment
@@ -82,7 +83,9 @@ class Draft:
     def data(self) -> Path | None:
         if not self.request.replay_root:
             return None
-        if not (path := full_path(self.request.replay_root) / self.place).exists():
+        if catalogue_name(root := named_folder(self.request.replay_root)):
+            return root
+        if not (path := root / self.place).exists():
             raise UserError(
                 f"{path} does not exist, and seed {self.seed} would learn from it. "
                 "Name the datasets that you have with --games and --seeds."

@@ -14,7 +14,8 @@ from batch_rl.jobs._frozen import FrozenFiles
 from batch_rl.jobs._sweep import Combination, combinations
 from batch_rl.jobs.cost import disk_range
 from batch_rl.jobs.request import MAX_JOBS, Request, parse_games, parse_seeds
-from batch_rl.storage.discovery import full_path, runs_under, subfolders
+from batch_rl.storage.catalogue import catalogue_name
+from batch_rl.storage.discovery import full_path, named_folder, runs_under, subfolders
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import read_manifest
 from batch_rl.training.run import build_trainer
@@ -86,6 +87,11 @@ def _build_trainer(draft: Draft) -> Trainer:
 
 def _games(request: Request) -> list[Game]:
     """Returns the games of --games, or else those of the earlier launch that it builds on, or else the config's."""
+    if request.replay_root and catalogue_name(data := named_folder(request.replay_root)):
+        game = read_manifest(RunFolder(data)).environment.game
+        if {parse_game(typed).name for typed in parse_games(request.games or "all") or ()} - {game}:
+            raise UserError(f"{data.name} is data of {game} alone. Drop --games.")
+        return [Game(game, None if request.offline else game)]
     if request.games is not None:
         typed = parse_games(request.games) or GAMES
         return list({(name := parse_game(game).name): Game(name, game) for game in typed}.values())

@@ -15,7 +15,7 @@ from batch_rl.dataset.reader import Dataset, open_dataset
 from batch_rl.dataset.writer import require_empty
 from batch_rl.envs.atari import atari_environment
 from batch_rl.envs.emulator import can_restore, check_playable
-from batch_rl.envs.make_env import with_sticky_actions
+from batch_rl.envs.options import with_sticky_actions
 from batch_rl.envs.pool import Pool, count_workers
 from batch_rl.errors import UserError
 from batch_rl.play._python_player import PythonPlayer

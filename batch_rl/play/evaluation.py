@@ -13,7 +13,7 @@ import numpy as np
 
 from batch_rl.agents.policy import Policy, Weights
 from batch_rl.config.settings import Config
-from batch_rl.envs.make_env import with_noops
+from batch_rl.envs.options import with_noops
 from batch_rl.envs.pool import Pool, count_workers
 from batch_rl.play.driver import Choice, Driver, Observation, Quota
 from batch_rl.play.network_player import NetworkPlayer

@@ -14,9 +14,8 @@ from batch_rl.envs.board import IDLE, Board, Report
 from batch_rl.errors import UserError
 from batch_rl.frames.blocks import BLOCK_ROWS
 from batch_rl.play.driver import Driver, Start
-from batch_rl.sampling.plan import TRUNCATED
 from batch_rl.storage.compression import Buffer
-from batch_rl.storage.episode import EpisodeLog
+from batch_rl.storage.episode import TRUNCATED, EpisodeLog
 from batch_rl.storage.manifest import EnvironmentSpec
 from batch_rl.system.arrays import Array
 from batch_rl.system.signals import StopFlag

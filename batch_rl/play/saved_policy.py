@@ -10,7 +10,7 @@ from batch_rl.console.progress import progress
 from batch_rl.envs.atari import rom_warning
 from batch_rl.envs.emulator import check_playable
 from batch_rl.envs.gym import gym_modules
-from batch_rl.envs.make_env import evaluation_noops, with_noops, with_sticky_actions
+from batch_rl.envs.options import evaluation_noops, with_noops, with_sticky_actions
 from batch_rl.play.evaluation import SAME_TRAJECTORY, Evaluation
 from batch_rl.play.randomness import Stream, random_stream
 from batch_rl.runs.policies import SavedPolicy, load_policy

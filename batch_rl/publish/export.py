@@ -69,10 +69,10 @@ def _write_export(places: Mapping[str, Run], store: WritableStore, name: str, pa
     store.commit()
 
     steps, size = sum(run.steps for run in published), sum(run.download_bytes for run in published)
-    in_place = "" if pack else ", and `batch-rl rebuild` does so in place"
+    in_place = "" if pack else " The folder also opens as it is, and makes them on first use."
     return [
         f"Wrote {name}: {counted(len(places), 'run')}, {steps:,} steps, {format_bytes(size)}, without frames. "
-        f"`batch-rl pull` fetches and restores them{in_place}.",
+        f"`batch-rl pull` fetches and restores them.{in_place}",
         *([f"Note: {SUBSET_WARNING}"] if any(map(subset_of, manifests.values())) else []),
         "Its README.md is the dataset card. Add your licence, and how you would like to be cited."
         if readme in (None, card)

@@ -1,5 +1,6 @@
 """Fetches the runs of a published dataset. A file is installed only once its size and checksum match the index."""
 
+import collections
 import contextlib
 import functools
 import math
@@ -51,9 +52,18 @@ class Pull:
 
     def disk_bytes(self, frames: bool) -> int:
         """Returns how many more bytes the destination will hold, with or without the rebuilt `frames`."""
-        present = (path for run in self.runs for path in self._folder(run).replay_logs.glob("*observation*"))
-        lacking = sum(run.frame_bytes for run in self.runs) - sum(path.stat().st_size for path in present)
-        return self.download_bytes + (max(0, lacking) if frames else 0)
+        return self.download_bytes + (sum(map(self._lacking_frame_bytes, self.runs)) if frames else 0)
+
+    def _lacking_frame_bytes(self, run: PublishedRun) -> int:
+        present = self._folder(run).replay_logs.glob("*observation*")
+        return max(0, run.frame_bytes - sum(path.stat().st_size for path in present))
+
+    def steps_without_frames(self) -> dict[str, int]:
+        """Returns about how many steps of each game have yet to be rebuilt."""
+        steps: collections.Counter[str] = collections.Counter()
+        for run in self.runs:
+            steps[run.game] += run.steps * self._lacking_frame_bytes(run) // max(1, run.frame_bytes)
+        return steps
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(next(path for path in (self.root, *self.root.parents) if path.exists())).free

@@ -82,11 +82,11 @@ def _implied_file(shard: Shard, path: Path) -> bytes | None:
 
 
 def _rebuild(plan: Plan, indices: set[int]) -> None:
+    from batch_rl.playback.replayer import replaying  # Loads ALE.
     from batch_rl.tools.rebuild import rebuild_shards
-    from batch_rl.tools.replayer import Replayer, playing  # Loads ALE.
 
     run = plan.folder, plan.manifest
-    with playing(run, plan.named, plan.trust), Replayer(run) as replayer:
+    with replaying(run, plan.named, plan.trust) as replayer:
         shards = [shard for shard in replayer.shards if shard.info.index in indices]
         expect_steps(sum(shard.info.steps for shard in shards))
         rebuild_shards(shards, replayer)

@@ -10,6 +10,7 @@ from batch_rl.errors import UserError
 from batch_rl.runs.experiment import fits
 from batch_rl.runs.policies import load_policy
 from batch_rl.runs.survey import is_kept_as_data, read_finished, survey
+from batch_rl.storage.compact import is_compact
 from batch_rl.storage.discovery import PathLike
 from batch_rl.storage.faults import by_cause, missing_errors, unlisted_error
 from batch_rl.storage.files import damaged
@@ -38,8 +39,11 @@ def verify_run(
         summary = f"{counted(len(manifest.shards), 'shard')}, {manifest.num_steps:,} steps"
         if manifest.offline:
             summary = f"an offline run of {counted(manifest.iterations, 'iteration')}"
-        problems += shard_faults(run)
-        if manifest.settings and manifest.iterations and is_kept_as_data(folder, manifest):
+        compact = is_compact(folder, manifest) and is_kept_as_data(folder, manifest)
+        problems += shard_faults(run, has_frames=not compact)
+        if compact:
+            summary += "; it is stored without its frames, which are checked as they are made"
+        elif manifest.settings and manifest.iterations and is_kept_as_data(folder, manifest):
             summary += "; it is kept as data alone, and cannot resume"
             problems += policy_faults(run) if folder.policies.exists() else ()
         elif manifest.settings:
@@ -48,23 +52,23 @@ def verify_run(
             problems.append(unlisted)
         read_metrics(folder)  # A file past its limits would stop a resume.
         if resimulate is not None and not problems and manifest.shards:
-            from batch_rl.tools.replayer import check_against_emulator, playing  # Loads ALE.
+            from batch_rl.repair._emulator import check_against_emulator  # Loads ALE.
 
             episodes = sum(info.episodes for info in manifest.shards)
             count = min(episodes, resimulate) if isinstance(resimulate, int) else episodes
-            with playing(run, named, trust):
-                problems += map(UserError, check_against_emulator(run, count))
+            problems += map(UserError, check_against_emulator(run, count, named, trust))
             summary += f"; {count:,} episodes match the emulator"
     return summary, by_cause(folder, problems)
 
 
-def shard_faults(run: Run) -> list[UserError]:
+def shard_faults(run: Run, *, has_frames: bool = True) -> list[UserError]:
     """Reads every byte of every shard, and returns the problems that it finds."""
     folder, manifest = run
     faults: list[UserError] = []
     pool = ThreadPoolExecutor(min(4, usable_cores()))
     try:
-        results = pool.map(lambda info: verify_shard(Shard(folder, manifest, info)), manifest.shards)
+        shards = (Shard(folder, manifest, info) for info in manifest.shards)
+        results = pool.map(lambda shard: verify_shard(shard.unloaded(), has_frames=has_frames), shards)
         for done, found in enumerate(results, 1):
             faults += found
             progress(done / len(manifest.shards), f"checking {folder.root}")

@@ -46,6 +46,7 @@ class FixedReplay(BatchSource):
             stop.check()
             progress(share_done, "decoding the data")
 
+        self._index.make_frames(stop.check)
         with ProgressBar():
             if device_bytes and self._upload(device_bytes, on_progress):
                 return

@@ -16,8 +16,8 @@ from batch_rl.replay.source import Draw
 from batch_rl.replay.window import Window, dropped_steps
 from batch_rl.runs.checkpoints import Checkpoint
 from batch_rl.sampling.gather import Gather
-from batch_rl.sampling.plan import GOES_ON, TRUNCATED, Transitions
-from batch_rl.storage.episode import EpisodeLog
+from batch_rl.sampling.plan import Transitions
+from batch_rl.storage.episode import GOES_ON, TRUNCATED, EpisodeLog
 from batch_rl.storage.manifest import EnvironmentSpec
 from batch_rl.system.arrays import Array
 

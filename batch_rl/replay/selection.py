@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from batch_rl.console.wording import counted
 from batch_rl.dataset.reader import Dataset, open_runs, selection_of, take_subset
 from batch_rl.errors import UserError
 from batch_rl.runs.identity import finished_so_far
+from batch_rl.storage.catalogue import catalogue_name
 from batch_rl.storage.copies import copy_note, split_copies
 from batch_rl.storage.discovery import PathLike, find_runs, named_folder
 from batch_rl.storage.layout import RunFolder
@@ -75,16 +77,20 @@ def select_data(config: Config, replay_dirs: Sequence[PathLike], folder: RunFold
     summary = [
         f"Data: {data.num_steps:,} of {whole.num_steps:,} steps (subset {config.data.subset}), "
         f"{counted(data.num_episodes, 'episode')}, mean return {record.mean_return:,.1f}, from",
-        *(f"  {path}" for path in data.runs),
+        *(f"  {_shown(path)}" for path in data.runs),
     ]
     return SelectedData(data, record, list(map(_describe, runs)), [*summary, *lines])
+
+
+def _shown(root: Path) -> str:
+    return catalogue_name(root) or str(root)
 
 
 def _describe(run: Run) -> DataRun:
     folder, manifest = run
     return DataRun(
         checksum=manifest.checksum_of_shards(len(manifest.shards)),
-        path=str(folder.root),
+        path=_shown(folder.root),
         agent=manifest.agent,
         seed=manifest.seed,
         shards=len(manifest.shards),
@@ -101,7 +107,7 @@ def pin_runs(runs: Sequence[Run], recorded: Sequence[DataRun], folder: RunFolder
     for entry in recorded:
         count = entry.shards
         run = next((run for run in runs if run[1].checksum_of_shards(count) == entry.checksum), None)
-        if run is None and any(str(data.root) == entry.path for data, _ in runs):
+        if run is None and any(_shown(data.root) == entry.path for data, _ in runs):
             raise UserError(
                 f"{entry.path} no longer holds the {count} shards that {folder.root} was trained on. Restore "
                 "them to resume, or use another base_dir."

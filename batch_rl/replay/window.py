@@ -15,8 +15,7 @@ import numpy as np
 from batch_rl.envs.board import Board
 from batch_rl.replay.source import BatchSource
 from batch_rl.runs.checkpoints import Checkpoint
-from batch_rl.sampling.plan import STEP, TERMINAL, TRUNCATED
-from batch_rl.storage.episode import EpisodeLog
+from batch_rl.storage.episode import STEP, TERMINAL, TRUNCATED, EpisodeLog
 from batch_rl.storage.shard import Shard, StoredEpisode
 from batch_rl.system.arrays import Array
 

@@ -13,7 +13,7 @@ from batch_rl.agents.settings import Agent
 from batch_rl.console.progress import progress
 from batch_rl.console.wording import on_or_off
 from batch_rl.envs.atari import STICKY_PROBABILITY
-from batch_rl.envs.make_env import with_sticky_actions
+from batch_rl.envs.options import with_sticky_actions
 from batch_rl.report._places import Places, find_places, public_settings, run_names
 from batch_rl.runs.evaluations import KeptEvaluation, read_evaluations
 from batch_rl.storage.copies import split_copies

@@ -1,11 +1,12 @@
 """The index behind a `Dataset` and behind `Games`: which steps are selected, and where each one is stored."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 
 from batch_rl.frames.tiles import NoRoom, check_room
+from batch_rl.playback.compact import CompactShard, make_frames
 from batch_rl.sampling.gather import Gather
 from batch_rl.sampling.plan import consecutive, plan_transitions
 from batch_rl.sampling.shards import Shards
@@ -57,6 +58,8 @@ class StepIndex:
         self._game_ends = self._ends[np.cumsum(np.bincount(ranges.game)) - 1]
         self.game_sizes = np.diff(self._game_ends, prepend=0)
         self._ale_ids = _ale_ids(shards) if ale_actions else None
+        self._has_frames = not shards.is_compact.any()  # Whether none is left to make.
+        self._ranges_made = 0  # How many `make_frames_from` has made.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return StepIndex, (self.shards, self.ranges, self._ale_actions)  # Frames in memory are not pickled.
@@ -64,8 +67,34 @@ class StepIndex:
     def narrowed(self, ranges: Ranges) -> "StepIndex":
         """Returns the index of some of these steps. It shares all that this one has read."""
         index = StepIndex(self.shards, ranges, self._ale_actions)
-        index.store, index._steps = self.store, self._steps
+        index.store, index._steps, index._has_frames = self.store, self._steps, self._has_frames
         return index
+
+    def make_frames(self, check: Callable[[], None] = lambda: None) -> None:
+        """Makes the frames that the selected episodes of compact runs lack. It calls `check` now and then."""
+        if not self._has_frames:
+            make_frames(self._compact_episodes(self.ranges), check)
+            self._has_frames = True
+
+    def make_frames_from(self, first: int) -> None:
+        """Makes any frames that this range lacks, and those of as many after it as it has made so far.
+
+        So one episode costs only its own time, and a loop over all of them soon uses every core.
+        """
+
+        def episodes(count: int) -> dict[CompactShard, list[int]]:
+            return self._compact_episodes(Ranges(*(column[first : first + count] for column in self.ranges)))
+
+        if not self._has_frames and any(shard.lacking(numbers) for shard, numbers in episodes(1).items()):
+            make_frames(episodes(count := max(1, self._ranges_made)))
+            self._ranges_made += count
+
+    def _compact_episodes(self, ranges: Ranges) -> dict[CompactShard, list[int]]:
+        ranges = Ranges(*(column[self.shards.is_compact[ranges.shard]] for column in ranges))
+        return {
+            cast(CompactShard, self.shards.open(number)): np.flatnonzero(mask).tolist()
+            for number, mask in self._episodes(ranges).items()
+        }
 
     def draw(self, rng: np.random.Generator, count: int, shares: Array | None = None) -> Array:
         """Draws `count` positions uniformly, with replacement. With `shares`, each draws its game by those first."""
@@ -79,6 +108,7 @@ class StepIndex:
 
     def find(self, positions: Array, count: int) -> Found:
         """Finds the steps at these positions, and reads up to `count` from each on, even past its range's end."""
+        self.make_frames()
         ranges, rows = self.ranges, self._ends.searchsorted(positions, side="right")
         shards, left = ranges.shard[rows], self._ends[rows] - positions
         offsets = ranges.stop[rows] - left  # From the start of each range's first episode.
@@ -95,6 +125,8 @@ class StepIndex:
 
     def load(self, preload: Preload, on_progress: Callable[[float], None]) -> str | None:
         """Keeps the frames in memory, as `preload` asks. If they do not fit, it returns a sentence that says so."""
+        if preload:
+            self.make_frames()
         try:
             if preload == "decoded":
                 self.store = self.decode(spare_memory(), on_progress)
@@ -112,15 +144,20 @@ class StepIndex:
         self, budget: float, on_progress: Callable[[float], None], must_repeat: bool = False
     ) -> TileStore:
         """Returns the selected episodes' frames as tiles, and keeps their steps. See `decode` for the arguments."""
-        store, self._steps = decode(self.shards, self._episodes(), budget, on_progress, must_repeat)
+        self.make_frames()
+        masks = self._episodes(self.ranges)
+        wanted = [masks.get(n, np.zeros(info.episodes, np.bool_)) for n, info in enumerate(self.shards.infos)]
+        store, self._steps = decode(self.shards, wanted, budget, on_progress, must_repeat)
         return store
 
-    def _episodes(self) -> Sequence[Array]:
-        """Returns, for each shard, a mask of the episodes that have a selected step."""
+    def _episodes(self, ranges: Ranges) -> dict[int, Array]:
+        """Returns, for each shard that has one of these ranges, a mask of the episodes that they reach into."""
         # For each shard, how many steps come before each episode, and how many there are in all.
-        bounds = [np.cumsum([0, *self.shards.open(n).table.length]) for n in range(len(self.shards))]
-        masks, ranges = [np.zeros(len(own) - 1, np.bool_) for own in bounds], self.ranges
-        for shard, first, stop in zip(ranges.shard, ranges.episode, ranges.stop, strict=True):
+        bounds = {
+            n: np.cumsum([0, *self.shards.open(n).table.length]) for n in np.unique(ranges.shard).tolist()
+        }
+        masks = {number: np.zeros(len(own) - 1, np.bool_) for number, own in bounds.items()}
+        for shard, first, stop in zip(ranges.shard.tolist(), ranges.episode, ranges.stop, strict=True):
             masks[shard][first : bounds[shard].searchsorted(bounds[shard][first] + stop)] = True
         return masks
 

@@ -8,11 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from batch_rl.storage.episode import GOES_ON, STEP, TERMINAL, TRUNCATED
 from batch_rl.system.arrays import Array
-
-# All that a plan needs to know about a step. It is `struct Step` in frames/csrc/steps.cc.
-STEP = np.dtype([("action", np.int32), ("reward", np.float32), ("ending", np.int8)])
-GOES_ON, TERMINAL, TRUNCATED = range(3)  # The values of "ending": whether a return ends there, and why.
 
 # Given how many steps after its first to look, for each of B transitions or for all, it returns the numbers of that
 # step's frames as (B, stack_size + 1): those of its state, and the one that its action led to.

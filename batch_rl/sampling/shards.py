@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from batch_rl.playback.compact import CompactShard
 from batch_rl.sampling.steps import StepReader, StepTable
+from batch_rl.storage.compact import shards_to_make
 from batch_rl.storage.manifest import Run
 from batch_rl.storage.shard import Shard
 from batch_rl.storage.shared import SharedArrays, reserve
@@ -32,12 +34,17 @@ class Shards:
         self.infos = [info for _, _, info in places]
         # The position in `runs` of each shard's run.
         self.run_of = np.repeat(np.arange(len(runs)), [len(manifest.shards) for _, manifest in runs])
+        # For each shard, whether its frames are made on first use.
+        self.is_compact = np.concatenate(
+            [np.isin([info.index for info in run[1].shards], list(shards_to_make(*run))) for run in runs]
+        )
+        kinds = [CompactShard if is_compact else Shard for is_compact in self.is_compact]
         self._shared: list[SharedArrays] = []
         costs = [info.rows * _BYTES_PER_ROW + info.episodes * _BYTES_PER_EPISODE for info in self.infos]
         cache = functools.lru_cache(max(1, int(cache_bytes / np.mean(costs))) if cache_bytes else None)
         held: weakref.WeakValueDictionary[int, Shard] = weakref.WeakValueDictionary()  # Cached, or in use.
         # These do not refer to `self`. In a cycle, a dropped dataset would keep its memory until the next collection.
-        self.open = open_shard = cache(lambda n: held.get(n) or held.setdefault(n, Shard(*places[n])))
+        self.open = open_shard = cache(lambda n: held.get(n) or held.setdefault(n, kinds[n](*places[n])))
         table_of = cache(lambda number: StepTable(open_shard(number)))
         self.steps = StepReader(table_of, len(places), keep=not cache_bytes)
 

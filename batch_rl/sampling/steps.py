@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from batch_rl.frames import native
-from batch_rl.sampling.plan import STEP, TERMINAL, TRUNCATED
+from batch_rl.storage.episode import STEP, TERMINAL, TRUNCATED
 from batch_rl.storage.shard import Shard
 from batch_rl.system.arrays import Array
 

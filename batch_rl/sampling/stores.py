@@ -42,8 +42,9 @@ class ShardStore(NamedTuple):
 
     def fetch(self, shards: Array, episodes: Array, numbers: Array) -> Fetch:
         opened = list(map(self.shards.open, shards.tolist()))
-        files, spec = [shard.block_file for shard in opened], self.shards.spec
-        return _fetch(spec, files, episodes, numbers, lambda i: StoredEpisode(opened[i], episodes.item(i)))
+        spec, own = self.shards.spec, episodes.tolist()
+        files = [shard.block_file(episode) for shard, episode in zip(opened, own, strict=True)]
+        return _fetch(spec, files, episodes, numbers, lambda i: StoredEpisode(opened[i], own[i]))
 
     def rows(self, shard: int, episode: StoredEpisode, first: int, count: int) -> Array:
         return episode.rows(first, count)
@@ -68,7 +69,7 @@ def fetch_from_episodes(episodes: Sequence[EpisodeLog | StoredEpisode], numbers:
     files = [BlockFile(contents, offsets, np.array(first_blocks), np.array(rows), None)] * len(episodes)
     in_file = np.arange(len(episodes))
     for i, episode in stored.items():
-        files[i], in_file[i] = episode.shard.block_file, episode.number
+        files[i], in_file[i] = episode.shard.block_file(episode.number), episode.number
     return _fetch(episodes[0].spec, files, in_file, numbers, episodes.__getitem__)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from batch_rl.console.address import shown_url
 from batch_rl.errors import UserError
+from batch_rl.storage.catalogue import find_in_catalogue
 from batch_rl.storage.files import damaged
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import Run, read_manifest
@@ -90,9 +91,14 @@ def _is_export(path: Path) -> bool:
 
 
 def named_folder(path: PathLike) -> Path:
-    """Returns the absolute path of an existing folder. A run's `replay_logs` is taken to mean the run."""
+    """Returns the absolute path of an existing folder, or else of the catalogue's dataset with this name.
+
+    A run's `replay_logs` is taken to mean the run.
+    """
     root = full_path(path)
     if not os.path.isdir(root):
+        if shipped := find_in_catalogue(os.fspath(path)):
+            return shipped
         raise UserError(f"{root} is not a folder." if os.path.exists(root) else f"{root} does not exist.")
     return root.parent if root.name == "replay_logs" else root
 
@@ -100,8 +106,8 @@ def named_folder(path: PathLike) -> Path:
 def find_runs(paths: Paths, depth: int = SEARCH_DEPTH, *, with_data: bool = False) -> list[Run]:
     """Returns the runs under one or more paths, each once. `split_copies` tells their copies and backups apart.
 
-    A path is a run folder, its `replay_logs`, a game's folder or a folder of games. One that holds no run raises
-    UserError. `with_data` counts only the runs that have a finished shard.
+    A path is a run folder, its `replay_logs`, a game's folder, a folder of games or a name in the catalogue. One that
+    holds no run raises UserError. `with_data` counts only the runs that have a finished shard.
     """
     runs: dict[Path, Run] = {}
     for root in map(named_folder, [paths] if isinstance(paths, str | os.PathLike) else paths):

@@ -13,6 +13,10 @@ from batch_rl.system.arrays import Array
 
 RAM_BYTES = 128
 
+# All that a batch needs to know about a step. It is `struct Step` in frames/csrc/steps.cc.
+STEP = np.dtype([("action", np.int32), ("reward", np.float32), ("ending", np.int8)])
+GOES_ON, TERMINAL, TRUNCATED = range(3)  # The values of "ending": whether a return ends there, and why.
+
 _Count = TypeVar("_Count", int, Array)
 
 

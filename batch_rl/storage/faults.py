@@ -47,12 +47,6 @@ def by_cause(folder: RunFolder, errors: Sequence[UserError], *, advice: bool = T
     files = list({error.path: error for error in errors if isinstance(error, FileError)}.values())
     others = lookalikes(folder) if files else {}
     found = []  # Causes, and their fixes.
-    frames = [error for error in files if "observation_ckpt" in error.path.name]
-    may_be_export = frames and folder.data_only and folder.config.exists()
-    if may_be_export and not any(folder.replay_logs.glob("*observation*")):
-        cause = f"{folder.root} lacks {frames[0].path.name} and all other frames, as a compact export does."
-        found.append((cause, f"To restore them, run: {command_for('rebuild', folder)}"))
-        files = [error for error in files if error not in frames]
     if renamed := [error.path for error in files if error.path in others]:
         cause = (
             f"A copy has renamed {counted(len(renamed), 'shard file')} of {folder.root}: "

@@ -17,13 +17,23 @@ from batch_rl.storage.episode import RAM_BYTES, BlockEpisode, count_blocks
 from batch_rl.storage.files import damaged, parsing
 from batch_rl.storage.layout import SHARD_FIELDS, RunFolder
 from batch_rl.storage.manifest import EnvironmentSpec, Manifest, ShardInfo
-from batch_rl.storage.npy import HEADER_BYTES, check_inflated, checksum, read_archive, read_npy_header
+from batch_rl.storage.npy import (
+    HEADER_BYTES,
+    archive_names,
+    check_inflated,
+    checksum,
+    read_archive,
+    read_npy_header,
+)
 from batch_rl.storage.shared import SharedArrays
 from batch_rl.system.arrays import Array
 
 MAX_ROWS = 20_000_000  # The most rows that are accepted from a shard whose size no manifest gives.
 _TABLE_BYTES_PER_ROW = 4
 _MAX_STATE_BYTES = 2**15  # ALE's saved states take about 8 kB.
+# These arrays of a sidecar have no checksum in the manifest, so they are no part of a run's identity. Another
+# libdeflate may pack the same frames into other sizes, and older releases wrote no running checksums.
+UNLISTED = ("block_size", "running_checksum")
 # The file has passed its own CRC by then, so its bytes are as someone wrote them.
 _OF_ANOTHER = "does not match the manifest: it is of another shard, run or game"
 
@@ -41,6 +51,23 @@ def read_shard_array(path: Path, max_rows: int) -> Array:
         if len(data := file.read(size + 1)) > size:
             raise ValueError(f"it inflates past the limit of {format_bytes(size)} that its header sets")
         return np.frombuffer(data, dtype).reshape(shape)
+
+
+def read_member(source: Path | Array, offsets: Array, member: int, size: int) -> Buffer:
+    """Returns the `size` raw bytes of one gzip member of a file or of its bytes, checked against the member's CRC."""
+    start, stop = offsets[member : member + 2].tolist()
+    if isinstance(source, Path):
+        # Opening per read costs a few microseconds, and is safe under threads, forks and `ulimit -n`.
+        descriptor = os.open(source, os.O_RDONLY)
+        try:
+            packed: Buffer = os.pread(descriptor, stop - start, start)
+        finally:
+            os.close(descriptor)
+    else:
+        packed = source[start:stop].data
+    if len(data := inflate(packed, size)) != size:
+        raise ValueError(f"block {member} has the wrong size")
+    return data
 
 
 def sidecar_limits(spec: EnvironmentSpec, rows: int, episodes: int, names: Iterable[str]) -> dict[str, int]:
@@ -66,7 +93,7 @@ class Shard:
     """Reads one shard. It loads each part on first use, checks it against the manifest, and keeps no file open."""
 
     def __init__(self, folder: RunFolder, manifest: Manifest, info: ShardInfo):
-        self.folder, self._manifest = folder, manifest
+        self.folder, self.manifest = folder, manifest
         self.spec = manifest.environment
         self.missing = manifest.missing
         self.info = info
@@ -103,7 +130,7 @@ class Shard:
         limits = sidecar_limits(self.spec, self.info.rows, self.info.episodes, names)
         arrays = read_archive(self._sidecar, limits)
         for name, values in arrays.items():
-            if name != "block_size" and checksum(values) != self.info.checksums[name]:
+            if name not in UNLISTED and checksum(values) != self.info.checksums[name]:
                 raise damaged(self._sidecar, f"the checksum of {name} {_OF_ANOTHER}")
         return list(arrays.values())
 
@@ -115,6 +142,7 @@ class Shard:
 
     def read_whole_sidecar(self) -> dict[str, Array]:
         names = [*(name for name in self.info.checksums if name not in SHARD_FIELDS), "block_size"]
+        names += ["running_checksum"] if self.running_checksums else []
         return dict(zip(names, self.read_sidecar(*names), strict=True))
 
     def start_states(self) -> list[bytes]:
@@ -171,6 +199,16 @@ class Shard:
         return self.read_sidecar("episode_noops")[0].tolist()
 
     @cached_property
+    def running_checksums(self) -> list[int] | None:
+        """The CRC-32 of the frames up to the end of each episode, or None if an older release wrote the shard."""
+        if "running_checksum" not in archive_names(self._sidecar):
+            return None
+        (sums,) = self.read_sidecar("running_checksum")
+        if sums.shape != (self.info.episodes,) or sums.dtype != np.uint32:
+            raise damaged(self._sidecar, "its running checksums are not those of its episodes")
+        return sums.tolist()
+
+    @cached_property
     def first_blocks(self) -> Array:
         """The index of each episode's first gzip member in the observation file. Member 0 is the `.npy` header."""
         counts = count_blocks(self.episode_rows)
@@ -191,11 +229,18 @@ class Shard:
                 raise ValueError(f"it has {size} bytes, not {offsets[-1]}")
         return offsets.astype(np.uint32) if offsets[-1] < 2**32 else offsets
 
+    def block_file(self, episode: int) -> BlockFile:
+        """Returns the file that has this episode's frames, for native code."""
+        return self._block_file
+
+    @property
+    def _source(self) -> Path | Array:
+        return self.frames_path if self._preloaded is None else self._preloaded
+
     @cached_property
-    def block_file(self) -> BlockFile:
-        source = self.frames_path if self._preloaded is None else self._preloaded
+    def _block_file(self) -> BlockFile:
         fingerprints = self._large("fingerprints", lambda: np.zeros(len(self.offsets), np.uint16))
-        return BlockFile(source, self.offsets, self.first_blocks, self.episode_rows, fingerprints)
+        return BlockFile(self._source, self.offsets, self.first_blocks, self.episode_rows, fingerprints)
 
     @cached_property
     def final_frames(self) -> Array:
@@ -225,36 +270,26 @@ class Shard:
             self._preloaded = np.frombuffer(self.frames_path.read_bytes(), np.uint8)
             if len(self._preloaded) != self.offsets[-1]:
                 raise ValueError("its size has changed")
-        vars(self).pop("block_file", None)
+        vars(self).pop("_block_file", None)
 
-    def read_block(self, first_block: int, rows: int, index: int) -> Buffer:
-        """Returns a block of the episode that begins at the member `first_block`, and has that many `rows`."""
-        size = min(BLOCK_ROWS, rows - index * BLOCK_ROWS) * self.spec._frame_bytes
-        return self.inflate(first_block + index, size)
+    def block_bytes(self, episode: int, index: int) -> int:
+        """Returns the size of one of an episode's blocks, once it is inflated."""
+        return min(BLOCK_ROWS, self.episode_rows.item(episode) - index * BLOCK_ROWS) * self.spec._frame_bytes
+
+    def read_block(self, episode: int, index: int) -> Buffer:
+        """Returns one of an episode's blocks, inflated."""
+        return self.inflate(self.first_blocks.item(episode) + index, self.block_bytes(episode, index))
 
     def inflate(self, member: int, size: int) -> Buffer:
-        """Returns the `size` raw bytes of one gzip member, checked against its CRC."""
-        start, stop = self.offsets[member : member + 2].tolist()
+        """Returns the `size` raw bytes of one gzip member of the observation file."""
         try:
-            if self._preloaded is not None:
-                packed: Buffer = self._preloaded[start:stop].data
-            else:
-                # Opening per read costs a few microseconds, and is safe under threads, forks and `ulimit -n`.
-                descriptor = os.open(self.frames_path, os.O_RDONLY)
-                try:
-                    packed = os.pread(descriptor, stop - start, start)
-                finally:
-                    os.close(descriptor)
-            data = inflate(packed, size)
-            if len(data) != size:
-                raise ValueError(f"block {member} has the wrong size")
+            return read_member(self._source, self.offsets, member, size)
         except (OSError, ValueError, CompressionError) as error:
             raise damaged(self.frames_path, error) from error
-        return data
 
     def unloaded(self) -> "Shard":
         """Returns another handle on the same shard, which has loaded nothing."""
-        return Shard(self.folder, self._manifest, self.info)
+        return Shard(self.folder, self.manifest, self.info)
 
 
 @lru_cache(maxsize=4)  # Only a few are cached, since one shard's "ram" array takes 32 MB.
@@ -304,8 +339,7 @@ class StoredEpisode(BlockEpisode):
         return _recent_array(self.shard, name)[first : first + self.length + 1]
 
     def block(self, index: int) -> Buffer:
-        rows = self.length + self.spec.stack_size - 1
-        return self.shard.read_block(self.shard.first_blocks.item(self.number), rows, index)
+        return self.shard.read_block(self.number, index)
 
     def last_frame(self) -> Buffer:
         block, row = divmod(self.number, BLOCK_ROWS)

@@ -12,6 +12,7 @@ from batch_rl.storage.files import atomic_write
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import EnvironmentSpec, ShardInfo
 from batch_rl.storage.npy import checksum, npy_bytes, npy_header, write_archive
+from batch_rl.storage.shard import UNLISTED
 from batch_rl.system.arrays import Array
 
 
@@ -40,15 +41,13 @@ def write_shard(
             file.write(compress(npy_bytes(values)))
     sidecar = _sidecar(episodes)
     with atomic_write(folder, folder.sidecar(index)) as file:
-        write_archive(file, {**sidecar, "block_size": frames.block_sizes}, compress=True)
+        write_archive(file, {**sidecar, **frames.tables()}, compress=True)
     return shard_info(index, first_row, frames.checksum, {**arrays, **sidecar})
 
 
 def shard_info(index: int, first_row: int, frames_checksum: int, arrays: Mapping[str, Array]) -> ShardInfo:
     """Returns the manifest's entry for the shard that has these arrays in its small files and its sidecar."""
-    # Block sizes get no checksum: another libdeflate may rebuild the same frames into other sizes, and a wrong size
-    # cannot pass the blocks' own CRCs.
-    checksums = {name: checksum(values) for name, values in arrays.items() if name != "block_size"}
+    checksums = {name: checksum(values) for name, values in arrays.items() if name not in UNLISTED}
     return ShardInfo(
         index=index,
         first_row=first_row,
@@ -75,11 +74,17 @@ class FramesWriter:
         self._file = file
         self._sizes = [file.write(compress(header))]
         self.checksum = 0
+        self._checksums: list[int] = []  # After each episode.
 
     def add(self, episode: EpisodeLog) -> None:
         for block in episode.blocks:
             self._sizes.append(self._file.write(block))
             self.checksum = crc32_of_member(block, self.checksum)
+        self._checksums.append(self.checksum)
+
+    def tables(self) -> dict[str, Array]:
+        """Returns the sidecar's arrays that describe the file."""
+        return {"block_size": self.block_sizes, "running_checksum": np.array(self._checksums, np.uint32)}
 
     @property
     def block_sizes(self) -> Array:

@@ -28,7 +28,7 @@ def collecting(problems: list[UserError]) -> Iterator[None]:
             problems.append(error)
 
 
-def verify_shard(shard: Shard, *, quick: bool = False) -> list[UserError]:
+def verify_shard(shard: Shard, *, quick: bool = False, has_frames: bool = True) -> list[UserError]:
     """Checks a shard, and returns an error for each problem. The list is empty if the shard is sound.
 
     A `quick` check finds files that are missing, cut short or from another shard, but does not read the frames or the
@@ -39,11 +39,12 @@ def verify_shard(shard: Shard, *, quick: bool = False) -> list[UserError]:
     for name in SHARD_FIELDS[1:]:
         with collecting(problems):
             arrays[name] = shard.read_array(name)
-    with collecting(problems):
-        if not shard.frames_path.exists():
-            raise damaged(shard.frames_path, FileNotFoundError())
-    with collecting(problems):
-        _ = shard.offsets
+    if has_frames:
+        with collecting(problems):
+            if not shard.frames_path.exists():
+                raise damaged(shard.frames_path, FileNotFoundError())
+        with collecting(problems):
+            _ = shard.offsets
     if quick:
         return problems
     with collecting(problems):
@@ -51,8 +52,9 @@ def verify_shard(shard: Shard, *, quick: bool = False) -> list[UserError]:
     if not problems:
         where = f"Shard {shard.info.index} of {shard.folder.root}"
         problems = [UserError(f"{where} breaks the format: {rule}.") for rule in _broken_rules(shard, arrays)]
-    with collecting(problems):
-        verify_frames(shard)
+    if has_frames:
+        with collecting(problems):
+            verify_frames(shard)
     return problems
 
 
@@ -83,9 +85,9 @@ def _frames_checksum(shard: Shard) -> int:
     if shard.inflate(0, len(header)) != header:
         raise damaged(shard.frames_path, "its header has the wrong shape or type")
     crc = 0
-    for first, rows in zip(shard.first_blocks.tolist(), shard.episode_rows.tolist(), strict=True):
+    for episode, rows in enumerate(shard.episode_rows.tolist()):
         for index in range(count_blocks(rows)):
-            block = shard.read_block(first, rows, index)
+            block = shard.read_block(episode, index)
             padding = max(0, spec.stack_size - 1 - index * BLOCK_ROWS) * spec._frame_bytes
             if padding and np.frombuffer(block, np.uint8)[:padding].any():
                 raise damaged(shard.frames_path, "an episode's padding is not blank")

@@ -7,12 +7,13 @@ import ale_py
 import numpy as np
 
 from batch_rl.dataset.episode import Episode, stored_steps
-from batch_rl.envs.atari import AtariEmulator
+from batch_rl.envs.atari import POWER_ON, AtariEmulator
 from batch_rl.errors import UserError
-from batch_rl.storage.manifest import EnvironmentSpec, read_manifest
+from batch_rl.playback.checks import difference
+from batch_rl.playback.player import Player, Script, read_scripts
+from batch_rl.storage.manifest import EnvironmentSpec
 from batch_rl.storage.shard import Shard, StoredEpisode
 from batch_rl.system.arrays import Array
-from batch_rl.tools._player import Player, Script, read_scripts
 
 
 class NativeFrame(NamedTuple):
@@ -91,6 +92,9 @@ def resimulate(episode: Episode) -> Iterator[NativeFrame]:
 
 
 def _native_frames(stored: StoredEpisode, steps: slice, script: Script) -> Iterator[NativeFrame]:
+    if script.start is None and stored.shard.running_checksums:
+        plain = script._replace(start=POWER_ON)
+        script = script if difference(Player(stored.spec).play(plain), stored) else plain
     player = Player(stored.spec)
     if script.start is None:
         for earlier in _earlier_scripts(stored, script.emulator):
@@ -119,8 +123,7 @@ def _native_frames(stored: StoredEpisode, steps: slice, script: Script) -> Itera
 
 
 def _earlier_scripts(stored: StoredEpisode, emulator: int) -> Iterator[Script]:
-    folder, index = stored.shard.folder, stored.shard.info.index
-    manifest = read_manifest(folder)
+    folder, manifest, index = stored.shard.folder, stored.shard.manifest, stored.shard.info.index
     for info in manifest.shards:
         if info.index <= index:
             stop = stored.number if info.index == index else None

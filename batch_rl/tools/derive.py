@@ -13,8 +13,10 @@ from batch_rl.dataset.reader import check_runs, open_runs, read_runs, selection_
 from batch_rl.dataset.writer import require_empty
 from batch_rl.envs.emulator import check_playable
 from batch_rl.errors import UserError
+from batch_rl.playback.checks import checked
+from batch_rl.playback.player import View
+from batch_rl.playback.replayer import Played, replaying
 from batch_rl.storage.appender import Appender
-from batch_rl.storage.compression import crc32_of_member
 from batch_rl.storage.discovery import PathLike, full_path, named_folder
 from batch_rl.storage.episode import EpisodeLog
 from batch_rl.storage.layout import RunFolder
@@ -24,8 +26,6 @@ from batch_rl.storage.provenance import Original
 from batch_rl.storage.records import to_fields
 from batch_rl.storage.shard import Shard, StoredEpisode
 from batch_rl.system.machine import library_versions
-from batch_rl.tools._player import View
-from batch_rl.tools.replayer import Played, Replayer, difference, not_reproduced
 
 _SCREEN_SIZES = range(8, 513)
 
@@ -146,8 +146,8 @@ def _derive(job: _Job, wanted: Wanted, lock: RunLock) -> Derived:
     spec, before = manifest.environment, len(manifest.shards)
     appender = Appender(job.target, lock, manifest)
     appender.commit(manifest)
-    advance(manifest.num_steps)
-    with Replayer(job.run, View(spec, wanted.ram)) as replayer:
+    advance(manifest.num_steps, skipped=True)
+    with replaying(job.run, job.run[0].root, False, View(spec, wanted.ram)) as replayer:
         left = (shard for shard in replayer.shards if shard.info.index >= manifest.iterations)
         chosen = ((shard, job.episodes.get(shard.info.index)) for shard in left)
         for shard, played in replayer.play((shard, numbers) for shard, numbers in chosen if numbers):
@@ -160,21 +160,10 @@ def _derive(job: _Job, wanted: Wanted, lock: RunLock) -> Derived:
 
 
 def _checked(shard: Shard, played: Played) -> Iterator[EpisodeLog]:
-    """Yields each episode with its new observations, after checking that the emulator reproduced the stored ones.
-
-    A compact export stores only each episode's last frame. If all of such a shard is played, its frames are also
-    checked against the checksum in the manifest.
-    """
-    has_frames, crc, count = shard.frames_path.exists(), 0, 0
-    for number, log in played:
-        stored = StoredEpisode(shard, number)
-        if what := difference(log, stored, frames=has_frames):
-            raise not_reproduced(shard, f"the {what} of episode {number}")
-        for block in () if has_frames else log.blocks:
-            crc = crc32_of_member(block, crc)
-        count += 1
-        log.view.probabilities = array.array("f", shard.probabilities[stored.span].tolist())
+    """Yields each episode with its new observations, after checking that the emulator reproduced the stored ones."""
+    for number, log in checked(shard, played, frames=shard.frames_path.exists()):
+        log.view.probabilities = array.array(
+            "f", shard.probabilities[StoredEpisode(shard, number).span].tolist()
+        )
         advance(log.length)
         yield log.view
-    if not has_frames and count == shard.info.episodes and crc != shard.info.checksums["observation"]:
-        raise not_reproduced(shard, "the frames")

@@ -78,7 +78,7 @@ def train_offline(
 
     Args:
         base_dir: the folder of this run, which is not the data's.
-        replay_dir: the data: a run's folder, a game's folder of runs, or a list of these.
+        replay_dir: the data: a name that `load` takes, a run's folder, a game's folder of runs, or a list of these.
         subset: the part of the data to learn from, such as "10%" or "shards:0-9". None leaves it to the config.
 
     The other arguments, the result and the errors are those of `train`.

@@ -6,7 +6,7 @@ from pathlib import Path
 from batch_rl.config.environment import option_bindings
 from batch_rl.config.load import load_config
 from batch_rl.envs.emulator import check_playable
-from batch_rl.envs.make_env import with_sticky_actions
+from batch_rl.envs.options import with_sticky_actions
 from batch_rl.errors import UserError
 from batch_rl.runs.identity import finished_so_far, run_folder
 from batch_rl.runs.policies import SavedPolicy

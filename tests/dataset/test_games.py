@@ -142,10 +142,11 @@ def test_games_with_different_actions_are_sent_to_open_games_and_not_to_allow_mi
 
 
 def test_a_batch_from_more_shards_than_the_cache_holds_opens_each_once(tmp_path, monkeypatch):
-    games, opened = open_games(write_games(tmp_path), cache_gb=1e-9), []
+    opened = []
     monkeypatch.setattr(
         "batch_rl.sampling.shards.Shard", lambda *place: opened.append(place) or Shard(*place)
     )
+    games = open_games(write_games(tmp_path), cache_gb=1e-9)
     next(games.sequences(3, 100, seed=0))
     places = [(folder, info.index) for folder, _, info in opened]
     assert len(places) == len(set(places)) > 1

@@ -1,15 +1,13 @@
 """A command that is killed, or meets a full disk, says what is true and leaves nothing for good."""
 
-import contextlib
 import json
 import os
-import resource
 import shutil
 import sys
 import types
 
 import pytest
-from helpers import FIXTURES, cli, digests, run
+from helpers import FIXTURES, cli, digests, files_limited_to, run
 
 from batch_rl import UserError
 from batch_rl.storage import lock
@@ -86,16 +84,6 @@ def test_the_next_command_removes_a_partial_shard(atari_run, tmp_path, command):
     (folder / ".staging/77.$store$_observation_ckpt.1.gz").write_bytes(b"half")
     assert cli(command, *arguments) == 0
     assert not list(folder.glob(".staging/*"))
-
-
-@contextlib.contextmanager
-def files_limited_to(size):
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 @pytest.mark.parametrize("size", [10, 1000])

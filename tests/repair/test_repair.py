@@ -140,7 +140,7 @@ def test_giving_up_keeps_the_whole_shards_as_data(folder, tiny_run, lost, kept, 
 
 def test_a_compact_export_is_named_as_one_and_never_given_up(tiny_run, tmp_path, capsys):
     cli("export", tiny_run, tmp_path / "compact", "--format=compact")
-    assert cli("verify", tmp_path) == 1 and "as a compact export does" in capsys.readouterr().out
+    assert cli("verify", tmp_path) == 0 and "stored without its frames" in capsys.readouterr().out
     assert cli("repair", tmp_path, "--drop_lost") == 0
     assert digests(tmp_path / "compact") == digests(tiny_run)
 

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from batch_rl.sampling.plan import STEP, TERMINAL, TRUNCATED, consecutive, plan_sequences, plan_transitions
+from batch_rl.sampling.plan import consecutive, plan_sequences, plan_transitions
+from batch_rl.storage.episode import STEP, TERMINAL, TRUNCATED
 
 # One row goes on, one is terminal at once, and one is cut off at its second step. A 9 follows an ending.
 STEPS = np.array(

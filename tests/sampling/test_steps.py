@@ -5,7 +5,7 @@ from helpers import toy_episode, write_toy
 
 from batch_rl import open_dataset
 from batch_rl.dataset.reader import step_index
-from batch_rl.sampling.plan import TERMINAL, TRUNCATED
+from batch_rl.storage.episode import TERMINAL, TRUNCATED
 
 
 def test_a_step_counts_on_into_later_episodes_and_a_read_stops_at_its_own_end(tmp_path, each_build):

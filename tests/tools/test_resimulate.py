@@ -1,21 +1,29 @@
-import dataclasses
-import shutil
+import re
 
 import cv2
 import numpy as np
 import pytest
-from helpers import assert_same_steps, cli, digests, flip_byte, slow, toy_episode, train, write_toy
+from helpers import (
+    assert_same_steps,
+    cli,
+    digests,
+    flip_byte,
+    random_run,
+    slow,
+    toy_episode,
+    train,
+    write_toy,
+)
 from PIL import Image, ImageSequence
 
 from batch_rl import UserError, open_dataset
 from batch_rl.frames.screens import NativeScreens
+from batch_rl.playback.checks import difference
+from batch_rl.playback.player import Player, read_scripts
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import read_manifest, write_manifest
-from batch_rl.storage.provenance import Platform, PlatformChange
 from batch_rl.storage.shard import Shard, StoredEpisode
 from batch_rl.tools import executed_actions, resimulate
-from batch_rl.tools._player import Player, read_scripts
-from batch_rl.tools.replayer import difference
 
 REMEMBERING = [
     "Assault",
@@ -28,22 +36,6 @@ REMEMBERING = [
     "TimePilot",
     "YarsRevenge",
 ]
-
-
-def random_run(folder, game, *more):
-    options = (
-        "Runner.num_iterations=2",
-        "Runner.training_steps=200",
-        "Runner.max_steps_per_episode=100",
-        "Runner.num_workers=0",
-    )
-    return train(folder, f"--game={game}", *options, *more, config="random.gin")
-
-
-def as_if_made_by_another_ale(folder):
-    manifest = read_manifest(RunFolder(folder))
-    platforms = (PlatformChange(0, Platform(versions={"ale-py": "0.0"})),)
-    write_manifest(RunFolder(folder), dataclasses.replace(manifest, platforms=platforms))
 
 
 @pytest.mark.parametrize("game", [REMEMBERING[0], *map(slow, REMEMBERING[1:]), "Qbert"])
@@ -116,13 +108,15 @@ def test_whole_frames_that_the_manifest_does_not_list_are_neither_passed_nor_reb
         cli("rebuild", tmp_path)
 
 
-def test_a_compact_export_rebuilds_to_the_same_bytes(full_size_run, tmp_path):
+def test_a_compact_export_rebuilds_to_the_same_bytes(full_size_run, tmp_path, capsys):
     compact = tmp_path / "compact"
     cli("export", full_size_run, compact, "--format=compact")
     assert not list(compact.glob("**/*observation*")) and not (compact / "policies").exists()
-    with pytest.raises(UserError, match="batch-rl rebuild"):
-        open_dataset(compact)
     cli("rebuild", compact)
+    assert re.search(
+        rf"frames of {open_dataset(compact).num_steps:,} steps should take about \dm \d\ds on",
+        capsys.readouterr().out,
+    )
     assert digests(compact) == digests(full_size_run)
 
 
@@ -136,20 +130,6 @@ def test_a_fault_met_while_playing_ahead_waits_until_the_shards_before_it_are_re
         cli("rebuild", compact)
     (rebuilt,) = compact.glob("replay_logs/*observation*")
     assert rebuilt.read_bytes() == (full_size_run / "replay_logs/$store$_observation_ckpt.0.gz").read_bytes()
-
-
-@pytest.mark.slow
-def test_with_another_ale_version_each_emulator_plays_from_the_start(tmp_path):
-    original = random_run(tmp_path / "original", "Assault", "Runner.num_envs=2", "Runner.num_iterations=3")
-    copy = shutil.copytree(original, tmp_path / "copy")
-    as_if_made_by_another_ale(copy)
-    flip_byte(copy / "replay_logs/$store$_observation_ckpt.2.gz")
-    cli("rebuild", copy)
-    assert digests(copy) == digests(original)
-    last_screens = [
-        list(resimulate(open_dataset(folder).episodes[-1]))[-1].rgb for folder in (copy, original)
-    ]
-    np.testing.assert_array_equal(*last_screens)
 
 
 def test_rebuild_with_another_compressor_and_a_gym_environment(tmp_path, monkeypatch):

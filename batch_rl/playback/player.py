@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batch_rl.envs.atari import AtariEmulator
+from batch_rl.envs.atari import POWER_ON, AtariEmulator
 from batch_rl.envs.emulator import Emulator, can_restore
 from batch_rl.errors import UserError
 from batch_rl.storage.episode import EpisodeLog
@@ -19,7 +19,7 @@ class Script(NamedTuple):
     """Everything that is needed to play one episode again."""
 
     emulator: int
-    # None if another ale-py saved the state. The emulator's earlier episodes must then be played first.
+    # None if another ale-py saved the state. `Replayer` then finds another way to the start.
     start: bytes | None
     actions: Array
     stuck_frames: Array
@@ -34,10 +34,11 @@ def read_scripts(shard: Shard) -> list[Script]:
     usable = can_restore(shard.spec, shard.platform.versions.get("ale-py"))
     emulators, stuck = shard.read_sidecar("episode_emulator", "stuck_frames")
     episodes = (StoredEpisode(shard, number) for number in range(shard.info.episodes))
+    starts = (start if usable or start == POWER_ON else None for start in shard.start_states())
     return [
-        Script(emulator, start if usable else None, np.array(episode.actions), stuck[episode.span], noops)
+        Script(emulator, start, np.array(episode.actions), stuck[episode.span], noops)
         for episode, emulator, start, noops in zip(
-            episodes, emulators.tolist(), shard.start_states(), shard.noops, strict=True
+            episodes, emulators.tolist(), starts, shard.noops, strict=True
         )
     ]
 

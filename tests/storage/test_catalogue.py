@@ -1,0 +1,118 @@
+"""Names in the catalogue stand for folders. These tests put small runs in its place."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import BRIEF, as_flags, assert_same_steps, cli, digests, manifest, train_offline
+
+import batch_rl
+from batch_rl import UserError
+from batch_rl.storage import catalogue
+
+
+@pytest.fixture(autouse=True)
+def shipped(full_size_run, tmp_path, monkeypatch, cache):
+    root = tmp_path / "package/catalogue"
+    cli("export", full_size_run, root / "breakout-expert")
+    for name in ("breakout-mixed-nosticky", "battlezone-best"):
+        shutil.copytree(root / "breakout-expert", root / name)
+    monkeypatch.setattr(catalogue, "CATALOGUE", root)
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    before = digests(root, "**/*")
+    yield root
+    assert digests(root, "**/*") == before
+
+
+@pytest.mark.parametrize(
+    "typed", ["battlezone-best", " BattleZone-Best", "battle_zone_best", Path("battle-zone-best")]
+)
+def test_a_name_as_users_type_it(shipped, typed):
+    assert batch_rl.load(typed).runs == batch_rl.open_dataset([typed]).runs == [shipped / "battlezone-best"]
+
+
+def test_a_folder_of_that_name_wins(tiny_run):
+    shutil.copytree(tiny_run, "breakout-expert")
+    assert batch_rl.load("breakout-expert").environment.game == "CartPole-v1"
+
+
+@pytest.mark.parametrize(
+    ("typed", "message"),
+    [
+        ("breakout-expert-v0", "d4rl-atari's name for a part of the 2019.*Its own breakout-expert is"),
+        ("battle-zone-expert-v4", "2019.*Its own battlezone-best is"),
+        ("alien-mixed-v0", "2019.*`batch-rl datasets` lists"),
+        ("battlezone-expert", "falls short of the 2019 agent's, and is called battlezone-best"),
+        ("breakout-medium", "That game has breakout-expert, breakout-mixed-nosticky"),
+        ("Breakout", "Did you mean breakout-expert or breakout-mixed-nosticky"),
+        ("brekout-expert", r"Did you mean breakout-expert\?"),
+        ("breakout-exprt", r"Did you mean breakout-expert\?"),
+        ("alien-expert", "`batch-rl datasets` lists"),
+        ("./breakout-expert", "here/breakout-expert does not exist"),
+        ("data", "here/data does not exist"),
+    ],
+)
+def test_another_name_is_refused_with_the_one_to_take(typed, message):
+    with pytest.raises(UserError, match=message):
+        batch_rl.load(typed)
+
+
+def test_the_list(full_size_run, capsys):
+    data = batch_rl.open_dataset(full_size_run)
+    capsys.readouterr()
+    cli("datasets", "--json")
+    assert json.loads(capsys.readouterr().out)[1] == {
+        "name": "breakout-expert",
+        "game": "Breakout",
+        "steps": data.num_steps,
+        "episodes": data.num_episodes,
+        "mean_return": pytest.approx(data.returns.mean()),
+        "sticky_actions": True,
+    }
+    cli("datasets")
+    assert capsys.readouterr().out.splitlines()[2].split()[:3] == [
+        "breakout-expert",
+        "Breakout",
+        f"{data.num_steps:,}",
+    ]
+
+
+def test_every_command_takes_a_name_and_leaves_the_package_alone(full_size_run, cache, capsys):
+    name = "breakout-expert"
+    for command in ("inspect", "verify", "status"):
+        assert cli(command, name) == 0
+    assert cli("render", name, "--max_steps=5") == cli("export", name, "copy") == 0
+    assert cli("derive", name, "small", "--screen_size=16", "--subset=first:1%") == 0
+    assert not cache.exists()
+    assert cli("rebuild", name) == 0 and "should take about" in capsys.readouterr().out
+    assert cli("rebuild", name) == 0 and "should take about" not in capsys.readouterr().out
+    assert_same_steps(batch_rl.open_dataset("copy"), batch_rl.open_dataset(full_size_run))
+    assert batch_rl.open_games([name]).names == ["Breakout"]
+    with pytest.raises(UserError, match="is a part of batch_rl"):
+        cli("repair", name)
+
+
+def test_an_offline_run_records_the_name_and_resumes_after_the_package_has_moved(
+    shipped, tmp_path, monkeypatch
+):
+    run = train_offline(Path("run"), "breakout-expert", "--seed=1", "--subset=20%", *BRIEF)
+    assert [parent["path"] for parent in manifest(run)["parents"]] == ["breakout-expert"]
+    monkeypatch.setattr(catalogue, "CATALOGUE", shutil.copytree(shipped, tmp_path / "moved"))
+    train_offline(run, "breakout-expert", "--seed=1", "--subset=20%", *BRIEF, "Runner.num_iterations=3")
+    assert manifest(run)["iterations"] == 3
+
+
+def test_a_launch_gives_every_seed_the_named_data(capsys):
+    flags = (
+        "--root=runs",
+        "--replay_root=breakout-expert",
+        "--gin_files=configs/offline/bc.gin",
+        "--seeds=1-2",
+    )
+    assert cli("launch", *flags, *as_flags(BRIEF), "--dry_run") == 0
+    jobs = [line for line in capsys.readouterr().out.splitlines() if "--replay_dir" in line]
+    assert len(jobs) == 2 and all("breakout-expert" in job for job in jobs)
+    with pytest.raises(UserError, match="of Breakout alone"):
+        cli("launch", *flags, "--games=Pong", "--dry_run")
