@@ -11,6 +11,7 @@ import numpy as np
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import read_manifest
 from batch_rl.storage.records import to_fields
+from release import NEW_ARRAYS
 from release.configs import OFFLINE, ONLINE
 
 _ITERATIONS = 3
@@ -70,7 +71,7 @@ def commands(folder: str, *, unfinished: bool = False) -> dict[str, list[str]]:
 
 def _arrays(path: Path) -> dict[str, Any]:
     with np.load(path) as arrays:
-        return {name: arrays[name] for name in arrays if name != "record"}
+        return {name: arrays[name] for name in arrays if name not in ("record", *NEW_ARRAYS)}
 
 
 def _contents(run: Path) -> dict[str, Any]:

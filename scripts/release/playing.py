@@ -14,6 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from release import NEW_ARRAYS
+
 _SMALL = "--game=Breakout --seed=1 Environment.screen_size=36 Runner.max_steps_per_episode=170"
 _BRIEF = "Runner.num_iterations=2 Runner.training_steps=250 Runner.evaluation_steps=0 Runner.compute_path=xla"
 _LEARNS = (
@@ -118,7 +120,9 @@ def _outcome(run: Path, printed: str) -> dict[str, Any]:
     for path in (*run.glob("meta/*"), *run.glob("checkpoints/*")):
         with np.load(path) as arrays:
             names = (name for name in arrays if name.startswith("playing/") or path.parent.name == "meta")
-            found |= {f"{name} of {path.name}": arrays[name].tobytes() for name in names}
+            found |= {
+                f"{name} of {path.name}": arrays[name].tobytes() for name in names if name not in NEW_ARRAYS
+            }
     for path in run.glob("metrics.jsonl"):
         for line in map(json.loads, path.read_text().splitlines()):
             found |= {f"{key} of iteration {line['iteration']}": line.get(key) for key in _SCORES}

@@ -113,6 +113,19 @@ def test_a_non_finite_loss_stops_the_run_before_it_commits(tmp_path):
     assert manifest(tmp_path)["iterations"] == 0
 
 
+def test_a_non_finite_weight_that_the_kernels_skip_stops_the_run(library):
+    spec = atari_environment("Pong", screen_size=24)
+    learner = make_learner(spec=spec, path="sparse")
+    state = jax.tree.map(np.array, learner.state)
+    state.online["params"]["NatureTorso_0"]["Dense_0"]["kernel"][100, 7] = np.inf
+    learner.state = jax.device_put(state)
+    batch = batches(spec=spec)
+    (losses,) = learner.learn(batch._replace(frames=np.zeros_like(batch.frames)), [4])
+    assert np.isfinite(losses).all()
+    with pytest.raises(UserError, match="loss became nan"):
+        learner.take_metrics()
+
+
 def test_a_network_and_loss_that_do_not_fit_are_refused():
     with pytest.raises(UserError, match="belong together"):
         make_learner("Agent.loss=@quantile_loss").check()
