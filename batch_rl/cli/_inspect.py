@@ -96,7 +96,7 @@ def _fields(run: _Run) -> dict[str, object]:
 def _lines(run: _Run) -> list[str]:
     manifest, spec, totals = run.manifest, run.manifest.environment, _totals(run.shards)
     weights = manifest.parent(FirstWeights)
-    player = manifest.parent(Player)
+    players = [parent.checksum for parent in manifest.parents if isinstance(parent, Player)]
     original = manifest.parent(Original)
     size = f"{totals['steps']:,} steps, {totals['episodes']:,} episodes, {format_bytes(totals['bytes'])}"
     if is_compact(run.folder, manifest):
@@ -119,7 +119,9 @@ def _lines(run: _Run) -> list[str]:
         "Size": None if manifest.offline else size,
         "Began from": weights and weights.path,
         "Trained on" if manifest.offline else "Mixed with": _data(manifest),
-        "Played by": player and f"the policy {player.checksum}",
+        "Played by": f"the policy {players[0]}"
+        if len(players) == 1
+        else players and f"{len(players)} policies",
         "Derived": original
         and f"from the run {original.checksum}, subset {original.subset}, seed {original.seed}, ram {original.ram}",
         "Policies": " ".join(map(str, run.policies)),

@@ -12,6 +12,7 @@ from batch_rl.errors import UserError
 from batch_rl.jobs._job import JobRecord, read_record
 from batch_rl.jobs.request import MAX_JOBS
 from batch_rl.jobs.slurm.commands import queued_jobs
+from batch_rl.storage.compact import is_compact
 from batch_rl.storage.discovery import PathLike, named_folder, survey_runs
 from batch_rl.storage.faults import by_cause, missing_errors, unlisted_error
 from batch_rl.storage.files import FileError, damaged
@@ -94,7 +95,10 @@ def _read_once(folder: RunFolder, written: float, _version: object) -> _Progress
 
 def _fault(folder: RunFolder, done: int, shards: Sequence[int]) -> str | None:
     """Describes any missing or unlisted files of a run. It goes by names alone, while `verify` reads the files."""
-    if missing := folder.missing_files(shards):
+    missing = folder.missing_files(shards)
+    if missing and is_compact(folder, read_manifest(folder)):
+        missing = [path for path in missing if "observation_ckpt" not in path.name]
+    if missing:
         return by_cause(folder, missing_errors(missing))[0]
     newest = max((number for number, _ in numbered_files(folder.checkpoints)), default=0)
     if newest > done or folder.sidecar(done + 1).exists():

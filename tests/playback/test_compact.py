@@ -54,13 +54,14 @@ def assert_same_batch(data, other):
     np.testing.assert_equal(*(next(one.batches(256, seed=0, n_step=3)) for one in (data, other)))
 
 
-def test_returns_actions_and_rewards_need_no_frames(compact, original, cache):
+def test_returns_actions_and_rewards_need_no_frames(compact, original, cache, capsys):
     data = open_dataset(compact)
     np.testing.assert_array_equal(data.returns, original.returns)
     for ours, theirs in zip(data.episodes, original.episodes, strict=True):
         for name in ("actions", "rewards", "raw_rewards", "lives", "returns_to_go"):
             np.testing.assert_array_equal(getattr(ours, name), getattr(theirs, name))
-    assert cli("inspect", compact) == cli("verify", compact) == 0
+    assert cli("inspect", compact) == cli("verify", compact) == cli("status", compact) == 0
+    assert "missing" not in capsys.readouterr().out
     assert not cache.exists()
 
 
