@@ -16,6 +16,7 @@ from batch_rl.agents.losses import (
     td_error,
 )
 from batch_rl.agents.methods.dr3 import dr3_loss
+from batch_rl.agents.methods.expert import DuelingQuantileNetwork, quantile_advantage_loss
 from batch_rl.agents.methods.iqn import IQNNetwork, iqn_loss
 from batch_rl.agents.methods.munchausen import munchausen_loss
 from batch_rl.agents.methods.rainbow import FullRainbowNetwork, categorical_cql_loss
@@ -38,6 +39,7 @@ __all__ = [
     "CategoricalNetwork",
     "DQNNetwork",
     "DuelingNetwork",
+    "DuelingQuantileNetwork",
     "FullRainbowNetwork",
     "IQNNetwork",
     "ImpalaTorso",
@@ -61,6 +63,7 @@ __all__ = [
     "multi_head_loss",
     "munchausen_loss",
     "pqn_loss",
+    "quantile_advantage_loss",
     "quantile_loss",
     "random_shift",
     "select",

@@ -8,7 +8,16 @@ import numpy as np
 import pytest
 
 from batch_rl import UserError
-from batch_rl.agents import LossInputs, NetworkOutput, categorical_cql_loss, dr3_loss, losses, munchausen_loss
+from batch_rl.agents import (
+    DuelingQuantileNetwork,
+    LossInputs,
+    NetworkOutput,
+    categorical_cql_loss,
+    dr3_loss,
+    losses,
+    munchausen_loss,
+    quantile_advantage_loss,
+)
 from batch_rl.agents.exploration import draw_actions, draw_epsilon_greedy, epsilon_greedy, linear_epsilon
 from batch_rl.agents.networks import constrain
 
@@ -49,6 +58,29 @@ def test_advantage_learning_lowers_the_target_by_half_the_gap_of_at_most_one(oth
     value, gradient = jax.value_and_grad(loss)(jnp.array([[0.5, other]]))
     assert value == (target - 0.5) ** 2
     assert gradient.tolist() == [[2 * (0.5 - target), 0]]
+
+
+@pytest.mark.parametrize(("other", "target"), [(0.25, 3), (1, 2.6), (9, 2.2)])
+def test_quantile_advantage_learning_lowers_each_target_quantile(other, target):
+    """The one quantile is the median, so its loss is half of Huber's."""
+
+    def loss(heads):
+        online = NetworkOutput(heads.mean(axis=-1), heads)
+        return quantile_advantage_loss(inputs(online, output(heads=[[2], [4]])))[0]
+
+    value, gradient = jax.value_and_grad(loss)(jnp.array([[[0.5], [other]]]))
+    assert value == pytest.approx((target - 0.5 - 0.5) / 2)
+    assert gradient.tolist() == [[[-0.5], [0]]]
+
+
+def test_duelling_quantiles_are_the_states_plus_centred_advantages():
+    network = DuelingQuantileNetwork(num_actions=2, hidden_sizes=(), num_atoms=2)
+    biases = {"Dense_0": [1.0, 2, 3, 6], "Dense_1": [10.0, 20]}
+    params = {
+        name: {"kernel": jnp.zeros((1, len(bias))), "bias": jnp.array(bias)} for name, bias in biases.items()
+    }
+    found = network.apply({"params": params}, jnp.zeros((1, 1, 1)))
+    assert (found.heads.tolist(), found.q_values.tolist()) == ([[[9, 18], [11, 22]]], [[13.5, 16.5]])
 
 
 def test_munchausen():
