@@ -36,6 +36,8 @@ from batch_rl.sampling.packed import pack
 from batch_rl.sampling.plan import Transitions
 from batch_rl.training.offline import _round_size
 
+jax.default_backend = lambda: "gpu"  # So batch_rl traces what it would on one.
+
 LAUNCHES = ROOT / "scripts/gpu_launches.json"
 # The figures are from XLA's own description of the card. Without the versions, XLA keeps the calls of cuDNN and
 # cuBLAS out of command buffers.
@@ -64,6 +66,14 @@ def size_of(tree: Any) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
+class Pinned(jax.ShapeDtypeStruct):
+    """An argument in the host's pinned memory."""
+
+    @classmethod
+    def like(cls, values: Any) -> "Pinned":
+        return cls(values.shape, values.dtype)
+
+
 class Program(NamedTuple):
     jitted: Any
     arguments: tuple[Any, ...]
@@ -71,11 +81,13 @@ class Program(NamedTuple):
 
     def trace(self) -> jax.stages.Traced:
         (gpu,) = topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x1").devices
-        place = jax.sharding.SingleDeviceSharding(gpu)
 
         def placed(leaf: Any) -> Any:
-            is_array = hasattr(leaf, "shape")
-            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=place) if is_array else leaf
+            if not hasattr(leaf, "shape"):
+                return leaf
+            memory = "pinned_host" if isinstance(leaf, Pinned) else "device"
+            place = jax.sharding.SingleDeviceSharding(gpu, memory_kind=memory)
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=place)
 
         return self.jitted.trace(*jax.tree.map(placed, self.arguments))
 
@@ -97,9 +109,9 @@ def programs_of(config: Config) -> Iterator[tuple[str, Program]]:
 
     settings = None, not config.offline, np.zeros(2, np.uint32) if policy.is_random else None
     if size == 1:
-        yield "acting", Program(policy._preferences, (state.online, frames(1, stack), *settings))
+        yield "acting", Program(policy._preferences, (state.online, Pinned.like(frames(1, stack)), *settings))
     else:
-        stacks = [frames(size)] * stack, np.zeros(size, np.int32)
+        stacks = [*[frames(size)] * (stack - 1), Pinned.like(frames(size))], np.zeros(size, np.int32)
         yield "acting", Program(policy._from_stacks, (state.online, *stacks, *settings))
 
     updates, width = (
@@ -120,7 +132,7 @@ def programs_of(config: Config) -> Iterator[tuple[str, Program]]:
         state._replace(target=None),
         state.target,
         None if lookup else frames(count, width),
-        packed,
+        Pinned.like(packed),
         lookup,
     )
     yield "learning", Program(learner._several, arguments, (state.online, state.optimizer))

@@ -24,10 +24,12 @@ _ONE_THREAD = {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
 }
-# By default XLA leaves convolutions out of its command buffers, and records no sequence of fewer than five kernels.
+# By default XLA leaves convolutions out of its command buffers, records no sequence of fewer than five kernels, and
+# runs a buffer's kernels one after another.
 _COMMAND_BUFFERS = {
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONVOLUTION",
     "xla_gpu_graph_min_graph_size": 1,
+    "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",
 }
 
 
@@ -43,12 +45,17 @@ class Compute:
     note: str | None = None  # Why a slower path was taken, and the fix.
     precision: str = "float32"  # Of the products in convolutions and dense layers. A CPU always uses float32.
     deterministic: bool = True  # Whether a GPU must give the same bits each time. A CPU always does.
-    command_buffers: bool = False  # Whether a GPU gets each whole call as one CUDA graph.
+    command_buffers: bool = False  # Whether a GPU's CUDA graphs hold all kernels, and run them side by side.
     threads: int | None = None  # The most that the CPU kernels use. None means one per core.
 
     @property
     def accelerator(self) -> bool:
         return self.path == "accelerator"
+
+    @property
+    def pins_memory(self) -> bool:
+        """Whether the arguments and results of each step go through pinned memory. See `_pinned.py`."""
+        return self.accelerator and jax.default_backend() == "gpu"
 
     def jit(self, function: Callable[..., Any], *, is_light: bool = False, **options: Any) -> Any:
         """Calls `jax.jit` with this determinism setting. Unlike XLA_FLAGS, that works even after JAX has started.
@@ -56,6 +63,9 @@ class Compute:
         `is_light` says that the CPU kernels do nearly all of the function's work.
         """
         compiler_options: dict[str, Any] = {"xla_gpu_deterministic_ops": self.deterministic}
+        # Later versions take cuBLAS by themselves. This one takes untuned kernels, some of which fail to compile.
+        if self.deterministic and jax.__version_info__ < (0, 11):
+            compiler_options["xla_gpu_enable_triton_gemm"] = False
         if self.command_buffers:
             compiler_options |= _COMMAND_BUFFERS
         # Where a CPU stands in for an accelerator, its other cores are the emulators'.

@@ -1,11 +1,13 @@
 """The learner that every agent uses. Online and offline training differ only in where its batches come from."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from batch_rl.agents._pinned import Outbox, to_device
 from batch_rl.agents.optimizer import Optimizer
 from batch_rl.agents.policy import Policy, Weights
 from batch_rl.agents.settings import Agent
@@ -19,6 +21,8 @@ from batch_rl.system.arrays import Array
 from batch_rl.usercode.blame import blaming, defined_at, first_line
 
 _CALLS_PER_FETCH = 64  # Metrics are fetched late, so that the host never waits for them.
+_CALLS_AHEAD = 4  # How far the host may run ahead of a GPU.
+_stack = jax.jit(jnp.stack)
 _copy = jax.jit(lambda weights: jax.tree.map(jnp.copy, weights))
 
 
@@ -40,7 +44,8 @@ class Learner:
         self._prepare = policy.compute.jit(self._update.prepare, static_argnums=3)
         # The next two are passed the state without the target weights, and overwrite it in place.
         self._apply = policy.compute.jit(self._update.apply, donate_argnums=0)
-        self._several = policy.compute.jit(self._update.several, donate_argnums=0)
+        self._several = policy.compute.jit(self._trace_several, donate_argnums=0)
+        self._outbox = Outbox(_CALLS_AHEAD) if policy.compute.pins_memory else None
         self._unfetched: list[jax.Array | Array] = []
         self._sums: list[Array] = []
         self._counted = 0
@@ -62,6 +67,10 @@ class Learner:
 
     @state.setter
     def state(self, state: LearnerState) -> None:
+        if (
+            self._outbox
+        ):  # A call with a pinned argument commits its results to the device, and would compile twice.
+            state = jax.device_put(state, next(iter(state.updates.devices())))
         self._state, self._descent = state, None
 
     def _first_state(self, weights: Weights = None) -> LearnerState:
@@ -207,11 +216,26 @@ class Learner:
             ]
         online, target, *rest = self._state
         # A compiled call takes numpy arrays several times faster than `device_put` does.
+        slot = self._outbox and self._outbox.put(packed)
         state, metrics, losses = self._several(
-            LearnerState(online, None, *rest), target, frames, packed, lookup
+            LearnerState(online, None, *rest), target, frames, slot.array if slot else packed, lookup
         )
+        if slot:
+            slot.reader = metrics
         self._advance(state, metrics, steps)
         return [losses]
+
+    def _trace_several(
+        self,
+        state: LearnerState,
+        target: Weights,
+        frames: Any,
+        packed: jax.Array,
+        lookup: Lookup | None = None,
+    ) -> tuple[LearnerState, jax.Array, jax.Array]:
+        return self._update.several(
+            state, target, frames, to_device(packed) if self._outbox else packed, lookup
+        )
 
     def _syncs_target(self, first: int, last: int) -> bool:
         """Whether the target is synced after any of the updates that are due from step `first` to step `last`."""
@@ -227,7 +251,7 @@ class Learner:
         self._unfetched.append(metrics)
         self._counted += len(steps)
         if len(self._unfetched) > _CALLS_PER_FETCH:
-            self._fetch(len(self._unfetched) // 2)
+            self._fetch(_CALLS_PER_FETCH // 2)
 
     def take_metrics(self) -> dict[str, float]:
         """Returns each metric's mean over the updates since the last call."""
@@ -240,8 +264,10 @@ class Learner:
 
     def _fetch(self, calls: int) -> None:
         fetched, self._unfetched = self._unfetched[:calls], self._unfetched[calls:]
-        # `device_get` is far slower than this.
-        rows = np.array([np.asarray(metrics) for metrics in fetched], np.float64)
+        if self._policy.compute.accelerator and calls == _CALLS_PER_FETCH // 2:
+            rows = np.array(_stack(fetched), np.float64)  # Each transfer takes about as long as an update.
+        else:  # `device_get` is far slower than this.
+            rows = np.array([np.asarray(metrics) for metrics in fetched], np.float64)
         self._sums.append(rows.sum(axis=0))
         if not np.isfinite(self._sums[-1][0]):
             raise self._not_finite(rows[~np.isfinite(rows[:, 0])][0])

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from batch_rl.agents._model import Model
+from batch_rl.agents._pinned import Outbox, read, to_device, to_host
 from batch_rl.agents.compute import Compute
 from batch_rl.agents.exploration import draw_actions, draw_epsilon_greedy, epsilon_greedy
 from batch_rl.agents.settings import Agent
@@ -31,9 +32,11 @@ class Stacks:
     `Policy.preferences` leaves the newest there too, so that the next tick need send only its own.
     """
 
-    def __init__(self, states: Array, tick: int):
+    def __init__(self, states: Array, tick: int, is_committed: bool):
         self.tick = tick
         self.frames: list[Any] = list(states.swapaxes(0, 1).copy())  # Oldest first, and each (N, *frame).
+        # The older ones go where a call would have left them, so that it is compiled only once.
+        self.frames[:-1] = jax.device_put(self.frames[:-1], jax.devices()[0] if is_committed else None)
         self._old_enough = jax.device_put(np.full(len(states), len(self.frames), np.int32))
         # (N,) int32: how many steps each episode has taken. Frames from before its first count as blank.
         self.ages: Array | jax.Array = self._old_enough
@@ -72,7 +75,9 @@ class Policy:
         self.is_random = self._model is not None and self._model.is_random
         # Whether the exploration is the shipped epsilon-greedy. A user's may keep state or draw random numbers.
         self.explores_plainly = agent.exploration is epsilon_greedy
-        self._preferences = compute.jit(self._trace_preferences, static_argnums=(2, 3))
+        self._outbox = Outbox(depth=1) if compute.pins_memory else None
+        self._read = read if self._outbox else np.asarray
+        self._preferences = compute.jit(self._trace_from_states, static_argnums=(2, 3))
         self._from_stacks = compute.jit(self._trace_from_stacks, static_argnums=(3, 4))
         remembering = functools.partial(with_memo, self._trace_preferences)
         self._with_memo = compute.jit(remembering, static_argnums=(4, 5), donate_argnums=0)
@@ -92,15 +97,26 @@ class Policy:
         with self.compute.tracing(threads), reading_in_place((states, frames, 0)):
             return self.model.apply(weights, states, key, training).preferences
 
+    def _trace_from_states(self, weights: Weights, frames: Any, *settings: Any) -> jax.Array:
+        if not self._outbox:
+            return self._trace_preferences(weights, frames, *settings)
+        return to_host(self._trace_preferences(weights, to_device(frames), *settings))
+
     def _trace_from_stacks(
         self, weights: Weights, frames: list[jax.Array], ages: jax.Array, *settings: Any
     ) -> tuple[jax.Array, jax.Array]:
         """Returns the preferences, and the newest frames, which thereby stay on the device."""
+        frames = [*frames[:-1], to_device(frames[-1])] if self._outbox else frames
         ages = ages.reshape(-1, *[1] * len(self.spec.observation_shape))
         shown = [
             jnp.where(ages >= back, frame, jnp.zeros_like(frame)) for back, frame in enumerate(frames[::-1])
         ]
-        return self._trace_preferences(weights, jnp.stack(shown[::-1], axis=1), *settings), frames[-1]
+        preferences = self._trace_preferences(weights, jnp.stack(shown[::-1], axis=1), *settings)
+        return to_host(preferences) if self._outbox else preferences, frames[-1]
+
+    def _sent(self, frames: Array) -> Any:
+        """Returns frames as the argument of a call whose result is read before this thread sends any others."""
+        return self._outbox.put(frames).array if self._outbox else frames
 
     def needs_network(self, weights: Weights, epsilon: float) -> bool:
         """Whether the probabilities depend on the network. If not, they are all equal."""
@@ -123,8 +139,9 @@ class Policy:
         key = np.array(divmod(seed, 2**32), np.uint32) if self.is_random else None
         settings = threads, training, key
         if isinstance(frames, Stacks):
-            preferences, frames.frames[-1] = self._from_stacks(weights, frames.frames, frames.ages, *settings)
-            return np.asarray(preferences)
+            sent = [*frames.frames[:-1], self._sent(frames.frames[-1])]
+            preferences, frames.frames[-1] = self._from_stacks(weights, sent, frames.ages, *settings)
+            return self._read(preferences)
         if memo and memo.states != len(frames):
             self._begin_memo(memo, weights, frames, *settings)
         if memo and memo.direct:
@@ -133,7 +150,7 @@ class Policy:
             fresh, memo.weights = _on_device(weights is not memo.weights), weights
             preferences, memo.data = self._with_memo(memo.data, fresh, weights, frames, *settings)
             return np.asarray(preferences)
-        return np.asarray(self._preferences(weights, frames, *settings))
+        return self._read(self._preferences(weights, self._sent(frames), *settings))
 
     def _begin_memo(
         self, memo: Memo, weights: Weights, frames: Array, threads: int | None, *more: Any

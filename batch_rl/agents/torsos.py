@@ -8,6 +8,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from batch_rl.agents._convolution import convolve
 from batch_rl.agents.parts import Positive, Range, bindable
 from batch_rl.errors import UserError
 from batch_rl.kernels.calls import CONVOLUTIONS, FEATURES, Layout, Weights
@@ -139,10 +140,7 @@ def _xla_features(layout: Layout, weights: Weights, states: jax.Array) -> jax.Ar
     x, padding = states.astype(jnp.float32) / 255, "SAME" if layout.padded else "VALID"
     for i, (_, _, stride) in enumerate(CONVOLUTIONS):
         kernel = (weights.kernels[i] if i else layout.first_kernel(weights.kernels[0])).astype(x.dtype)
-        x = jax.lax.conv_general_dilated(
-            x, kernel, (stride, stride), padding, dimension_numbers=("NHWC", "HWIO", "NHWC")
-        )
-        x += weights.biases[i]
+        x = convolve(x, kernel, stride, padding) + weights.biases[i]
         x = nn.relu(_normalize(x, *weights.norms[2 * i : 2 * i + 2]) if layout.normalized else x)
     x = jax.lax.collapse(x, 1)
     if not layout.dense:

@@ -40,7 +40,7 @@ class Runner:
     concurrent_evaluation: bool | None = None
     precision: Precision | None = None  # None: JAX's own setting, or else float32.
     deterministic: bool | None = None  # None: True, unless XLA_FLAGS says otherwise.
-    command_buffers: bool = False  # Whether a GPU gets each call as one CUDA graph.
+    command_buffers: bool = False  # Whether a GPU's CUDA graphs hold all kernels, and run them side by side.
     # The most device memory that the replay's frames may take. None: half of what is free.
     device_replay_gb: float | None = None
 

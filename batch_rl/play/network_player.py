@@ -45,7 +45,7 @@ class NetworkPlayer:
 
     def _moved_on(self, observation: Observation) -> Stacks:
         if self._stacks is None or observation.tick != self._stacks.tick + 1:
-            self._stacks = Stacks(observation.states, observation.tick)
+            self._stacks = Stacks(observation.states, observation.tick, self.policy.compute.pins_memory)
         else:
             has_blanks = observation.youngest < self.policy.spec.stack_size - 1
             self._stacks.move_on(observation.frames, observation.ages if has_blanks else None)

@@ -1,6 +1,6 @@
 """Feeds the learner from a batch source. A *round* is a group of updates whose batches are drawn together.
 
-The next round's batches are chosen before the current ones are learned from, so that their frames can be gathered
+The next round's batches are chosen before the current ones' losses are known, so that their frames can be gathered
 while the learner is busy. In return, the source receives each round's losses after the next has been drawn, so new
 priorities take effect one round late. That lag is fixed, so results never depend on timing.
 """
@@ -47,16 +47,26 @@ class Rounds:
         self._is_prepared = ctypes.c_bool()
         self._upcoming: Draw | None = None
         self._unreported: tuple[Draw, Losses] | None = None
+        self._next_round: tuple[np.random.Generator, int]  # What to draw it with, and its number of updates.
         self._updates = 0
 
     def sample(self, rng: np.random.Generator, updates: int, next_updates: int) -> Draw:
-        """Returns this round's batches, gathered here or by the overlap's thread, and draws the next round's."""
+        """Returns this round's batches, gathered here or by the overlap's thread.
+
+        On a CPU it also draws the next round's. On an accelerator `learn` does that.
+        """
         draw = self._upcoming or self._draw(rng, updates)
         if not self._preparing:
             draw.batches()
-        self._report_losses()
-        self._upcoming = self._draw(rng, next_updates) if next_updates else None
+        self._next_round = rng, next_updates
+        if not self._compute.accelerator:
+            self._draw_ahead()
         return draw
+
+    def _draw_ahead(self) -> None:
+        rng, updates = self._next_round
+        self._report_losses()
+        self._upcoming = self._draw(rng, updates) if updates else None
 
     def gather_ahead(self, transitions: int) -> None:
         """Uses a tick without an update to gather the frames of some `transitions` of the next round."""
@@ -70,6 +80,8 @@ class Rounds:
         else:
             lookup = draw.lookup() if draw.lookup else None
             losses = self._learner.learn(draw.batches(), due, draw.importance, lookup)
+        if self._compute.accelerator:  # Only now, so that the device has work meanwhile.
+            self._draw_ahead()
         self._unreported = draw, losses  # By the next round, the device has had time to compute them.
         self._updates += len(due)
         if not self._compute.accelerator:
