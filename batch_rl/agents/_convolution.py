@@ -1,4 +1,4 @@
-"""The shipped torsos' convolution. On a GPU it is one matrix product over the image's patches.
+"""The Nature torso's convolution. On a GPU it is one matrix product over the image's patches.
 
 cuDNN's deterministic float32 kernels suit large images. On a batch of 32 Atari frames they leave most of a GPU idle.
 """

@@ -27,7 +27,7 @@ def to_host(values: jax.Array) -> jax.Array:
     return jax.device_put(values, jax.memory.Space.Host)
 
 
-def read(result: jax.Array) -> Array:
+def read(result: Any) -> Array:
     """Returns a result of `to_host`. It waits without sleeping, since waking up can take longer than the call."""
     while not result.is_ready():
         os.sched_yield()
@@ -36,9 +36,9 @@ def read(result: jax.Array) -> Array:
 
 @dataclass
 class Slot:
-    array: (
-        jax.Array
-    )  # In pinned memory. It is overwritten through `view`, so no call may return or donate it.
+    """An array in pinned memory. It is overwritten through `view`, so no call may return or donate it."""
+
+    array: jax.Array
     view: Array
     reader: jax.Array | None = None  # Its owner sets this to a result of the call that it passed `array` to.
 

@@ -67,9 +67,8 @@ class Learner:
 
     @state.setter
     def state(self, state: LearnerState) -> None:
-        if (
-            self._outbox
-        ):  # A call with a pinned argument commits its results to the device, and would compile twice.
+        # A call with a pinned argument commits its results to the device, and would otherwise compile twice.
+        if self._outbox:
             state = jax.device_put(state, next(iter(state.updates.devices())))
         self._state, self._descent = state, None
 

@@ -94,11 +94,8 @@ class CompactShard(Shard):
     def read_block(self, episode: int, index: int) -> Buffer:
         try:
             return self._read_block(episode, index)
-        except (
-            OSError,
-            ValueError,
-            CompressionError,
-        ):  # The cache has changed, perhaps in other episodes too.
+        except (OSError, ValueError, CompressionError):
+            # The cache has changed, perhaps in other episodes too.
             used = [number for number, frames in self._frames.copy().items() if frames.contents is None]
             for number in used:
                 self._frames.pop(number, None)

@@ -52,10 +52,8 @@ class Replayer:
         self.shards = [Shard(self.folder, manifest, info) for info in manifest.shards]
         self._spec, self._workers, self._view = manifest.environment, workers, view
         self._remembers = False  # Whether an episode has been found to depend on earlier ones.
-        self._reached: tuple[int, _States] = (
-            0,
-            {},
-        )  # How many shards were last played in order, and the states then.
+        # How many shards were last played in order, and the states then.
+        self._reached: tuple[int, _States] = 0, {}
 
     def play(self, wanted: Iterable[tuple[Shard, Collection[int]]]) -> Iterator[tuple[Shard, Played]]:
         """Plays these episodes of these shards again. It plays ahead into the next shards, so that no core waits."""

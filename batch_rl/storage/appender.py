@@ -8,6 +8,7 @@ from batch_rl.storage.files import install_and_tell
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.lock import RunLock
 from batch_rl.storage.manifest import Manifest, ShardInfo, write_manifest
+from batch_rl.storage.migrations import lacks_running_checksums
 from batch_rl.storage.provenance import UNKNOWN_PLATFORM, Platform
 from batch_rl.storage.shard_writer import count_rows, write_shard
 
@@ -70,7 +71,12 @@ class Appender:
     def repeat(self, listed: ShardInfo, episodes: Sequence[EpisodeLog], *, mend: bool) -> bool:
         """Returns whether these episodes make the shard that is `listed`. If so, `mend` replaces its damaged files."""
         spec, rows = self.manifest.environment, count_rows(episodes)
-        shard = write_shard(self.scratch, spec, listed.index, listed.first_row, rows, episodes)
+        sums = not lacks_running_checksums(
+            self.manifest, listed.index
+        )  # Its files must come out as they were.
+        shard = write_shard(
+            self.scratch, spec, listed.index, listed.first_row, rows, episodes, running_checksums=sums
+        )
         same = shard.checksums == listed.checksums
         if same and mend:
             self._move_in(listed.index)

@@ -155,6 +155,11 @@ def _is_of_an_earlier_release(versions: Mapping[str, str]) -> bool:
     return versions.get("batch_rl", "unknown").startswith(("0.1.", "0.2.", "unknown"))
 
 
+def lacks_running_checksums(run: "Manifest", shard: int) -> bool:
+    """Whether the release that wrote this shard left them out of its sidecar."""
+    return _is_of_an_earlier_release(run.platform_of(shard).versions)
+
+
 def _began_in_an_earlier_release(begun: "Manifest") -> bool:
     return _is_of_an_earlier_release(begun.platform_of(0).versions)
 

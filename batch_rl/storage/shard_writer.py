@@ -23,6 +23,8 @@ def write_shard(
     first_row: int,
     rows: int,
     stream: Iterable[EpisodeLog],
+    *,
+    running_checksums: bool = True,
 ) -> ShardInfo:
     """Writes a shard's files, and returns its entry for the manifest. It keeps no episode's frames in memory.
 
@@ -39,9 +41,11 @@ def write_shard(
     for name, values in arrays.items():
         with atomic_write(folder, folder.shard_file(name, index)) as file:
             file.write(compress(npy_bytes(values)))
-    sidecar = _sidecar(episodes)
+    sidecar, tables = _sidecar(episodes), {"block_size": frames.block_sizes}
+    if running_checksums:
+        tables["running_checksum"] = np.array(frames.running_checksums, np.uint32)
     with atomic_write(folder, folder.sidecar(index)) as file:
-        write_archive(file, {**sidecar, **frames.tables()}, compress=True)
+        write_archive(file, {**sidecar, **tables}, compress=True)
     return shard_info(index, first_row, frames.checksum, {**arrays, **sidecar})
 
 
@@ -74,17 +78,13 @@ class FramesWriter:
         self._file = file
         self._sizes = [file.write(compress(header))]
         self.checksum = 0
-        self._checksums: list[int] = []  # After each episode.
+        self.running_checksums: list[int] = []  # After each episode.
 
     def add(self, episode: EpisodeLog) -> None:
         for block in episode.blocks:
             self._sizes.append(self._file.write(block))
             self.checksum = crc32_of_member(block, self.checksum)
-        self._checksums.append(self.checksum)
-
-    def tables(self) -> dict[str, Array]:
-        """Returns the sidecar's arrays that describe the file."""
-        return {"block_size": self.block_sizes, "running_checksum": np.array(self._checksums, np.uint32)}
+        self.running_checksums.append(self.checksum)
 
     @property
     def block_sizes(self) -> Array:

@@ -1,4 +1,5 @@
 import threading
+import types
 
 import pytest
 
@@ -23,12 +24,15 @@ def test_nested_loops_share_one_bar(shown):
     assert shown[-1] == (0.5, "after")
 
 
-def test_steps_add_up(shown):
+def test_steps_add_up_and_only_those_that_took_time_say_how_long_is_left(shown, monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr("batch_rl.console.progress.time", types.SimpleNamespace(monotonic=lambda: clock[0]))
     with ProgressBar():
         expect_steps(4000)
-        advance(1000)
+        advance(1000, skipped=True)
+        clock[0] = 30
         advance(2000)
-    assert shown == [(0.25, "1,000 of 4,000 steps"), (0.75, "3,000 of 4,000 steps")]
+    assert shown == [(0.25, "1,000 of 4,000 steps"), (0.75, "3,000 of 4,000 steps, 0m 15s left")]
 
 
 def test_nothing_is_shown_outside_a_bar_or_from_another_thread(shown):
