@@ -1,13 +1,12 @@
 """The learner that every agent uses. Online and offline training differ only in where its batches come from."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from batch_rl.agents._pinned import Outbox, to_device
+from batch_rl.agents._pinned import Outbox
 from batch_rl.agents.optimizer import Optimizer
 from batch_rl.agents.policy import Policy, Weights
 from batch_rl.agents.settings import Agent
@@ -44,7 +43,7 @@ class Learner:
         self._prepare = policy.compute.jit(self._update.prepare, static_argnums=3)
         # The next two are passed the state without the target weights, and overwrite it in place.
         self._apply = policy.compute.jit(self._update.apply, donate_argnums=0)
-        self._several = policy.compute.jit(self._trace_several, donate_argnums=0)
+        self._several = policy.compute.jit(self._update.several, donate_argnums=0)
         self._outbox = Outbox(_CALLS_AHEAD) if policy.compute.pins_memory else None
         self._unfetched: list[jax.Array | Array] = []
         self._sums: list[Array] = []
@@ -223,18 +222,6 @@ class Learner:
             slot.reader = metrics
         self._advance(state, metrics, steps)
         return [losses]
-
-    def _trace_several(
-        self,
-        state: LearnerState,
-        target: Weights,
-        frames: Any,
-        packed: jax.Array,
-        lookup: Lookup | None = None,
-    ) -> tuple[LearnerState, jax.Array, jax.Array]:
-        return self._update.several(
-            state, target, frames, to_device(packed) if self._outbox else packed, lookup
-        )
 
     def _syncs_target(self, first: int, last: int) -> bool:
         """Whether the target is synced after any of the updates that are due from step `first` to step `last`."""

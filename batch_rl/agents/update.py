@@ -15,6 +15,7 @@ import numpy as np
 import optax
 from jax.tree_util import Partial
 
+from batch_rl.agents._pinned import to_device
 from batch_rl.agents.interfaces import Augmentation, Loss, LossInputs, NetworkOutput, select
 from batch_rl.agents.losses import td_error
 from batch_rl.agents.policy import Policy, Weights
@@ -193,6 +194,7 @@ class Update:
             prepared = self.prepare(state._replace(target=target), batch, importance, None, lookup)
             return self.apply(state, prepared.gradient), (prepared.metrics, prepared.losses)
 
+        packed = to_device(packed) if self._policy.compute.pins_memory else packed
         count = packed.shape[1] // self._agent.batch_size
         frames = None if lookup else frames.reshape(count, -1, *frames.shape[1:])
         batches = frames, packed.reshape(len(packed), count, -1).swapaxes(0, 1)

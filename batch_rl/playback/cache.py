@@ -25,9 +25,8 @@ from batch_rl.storage.shard import Shard
 CACHE = "BATCH_RL_CACHE"
 # The disk is full, or someone has just emptied the cache.
 _PASSING = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOENT)
-_STALLED_SECONDS = (
-    60  # A process that has added nothing for this long is not waited for. It may be suspended.
-)
+# A process that has added nothing for this long is not waited for. It may be suspended.
+_STALLED_SECONDS = 60
 
 
 def cache_root() -> Path:

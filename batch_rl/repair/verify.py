@@ -67,8 +67,9 @@ def shard_faults(run: Run, *, has_frames: bool = True) -> list[UserError]:
     faults: list[UserError] = []
     pool = ThreadPoolExecutor(min(4, usable_cores()))
     try:
-        shards = (Shard(folder, manifest, info) for info in manifest.shards)
-        results = pool.map(lambda shard: verify_shard(shard.unloaded(), has_frames=has_frames), shards)
+        results = pool.map(
+            lambda info: verify_shard(Shard(folder, manifest, info), has_frames=has_frames), manifest.shards
+        )
         for done, found in enumerate(results, 1):
             faults += found
             progress(done / len(manifest.shards), f"checking {folder.root}")

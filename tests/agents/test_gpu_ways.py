@@ -11,6 +11,8 @@ from batch_rl.agents._convolution import as_product, convolve
 from batch_rl.agents._pinned import Outbox
 from batch_rl.agents.compute import Compute
 
+ACTING_AND_LEARNING = "Compiling jit(_trace_from", "Compiling jit(several)"
+
 
 @pytest.mark.parametrize("padding", ["SAME", "VALID"])
 @pytest.mark.parametrize(("height", "side", "stride"), [(84, 8, 4), (21, 4, 2), (11, 3, 1)])
@@ -49,9 +51,7 @@ def test_pinned_memory_changes_no_result_and_compiles_nothing_twice(tmp_path, mo
         caplog.clear()
         with jax.log_compiles(), caplog.at_level(logging.WARNING):
             train(tmp_path / str(pins), *SMALL_ATARI, *flags)
-        compiled.append(
-            [line.split()[1] for line in caplog.messages if line.startswith("Compiling jit(_trace")]
-        )
-    assert compiled[0] and compiled[1] == compiled[0]
+        compiled.append([line.split()[1] for line in caplog.messages if line.startswith(ACTING_AND_LEARNING)])
+    assert len(set(compiled[0])) == 2 and compiled[1] == compiled[0]
     assert digests(tmp_path / "True") == digests(tmp_path / "False")
     assert_same_weights(tmp_path / "True", tmp_path / "False")
