@@ -17,7 +17,8 @@ case "$1" in
 --query-gpu=utilization.gpu) echo 37 ;;
 esac
 """
-# A job first says which GPU it was given, and whether the daemon that its variables name answers.
+# A job first says which GPU it was given, and whether the daemon that its variables name answers. Jobs ask in
+# turn, since the daemon can drop one of two commands that come at once.
 SITE = """
 import os, subprocess, sys
 if any("jax.devices('cuda')" in word for word in sys.orig_argv):
@@ -25,7 +26,8 @@ if any("jax.devices('cuda')" in word for word in sys.orig_argv):
     os._exit(0)
 if any("--base_dir" in word for word in sys.orig_argv):
     pipes = os.environ.get("CUDA_MPS_PIPE_DIRECTORY")
-    answers = pipes and not subprocess.run("nvidia-cuda-mps-control", input=b"get_server_list\\n").returncode
+    ask = ["flock", __file__, "nvidia-cuda-mps-control"]
+    answers = pipes and not subprocess.run(ask, input=b"get_server_list\\n").returncode
     print("GIVEN", os.environ["CUDA_VISIBLE_DEVICES"], answers, pipes, flush=True)
     os.environ["JAX_PLATFORMS"] = "cpu"
 """

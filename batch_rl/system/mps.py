@@ -16,13 +16,13 @@ MPS_LOGS = ".mps"  # The folder in a launch's root.
 _CONTROL = "nvidia-cuda-mps-control"
 _PIPES, _LOGS = "CUDA_MPS_PIPE_DIRECTORY", "CUDA_MPS_LOG_DIRECTORY"
 # The daemon detaches itself. So this shell keeps it, until its input closes, as that does however its owner ends.
-# Clients then have a minute to finish.
+# Clients then have a minute to finish. The daemon can drop a command that comes together with another.
 _KEEPER = f"""
 if {_CONTROL} -d </dev/null; then
     trap '' INT TERM HUP USR2
     exec >/dev/null 2>&1
     read -r _
-    echo 'quit -t 60' | {_CONTROL}
+    for _ in 1 2 3; do echo 'quit -t 60' | {_CONTROL} && break; sleep 1; done
 else
     echo "It exited with status $?."
 fi
