@@ -38,7 +38,7 @@ def add_flags(parser: Parser) -> None:
     parser.selection("--subset", "the part of each dataset to learn from, such as 10%; default: all")
     parser.option(
         "--sweep=NAME=A,B",
-        "run each value of a gin name, of subset or of gin_files, in a folder of its own; repeatable",
+        "run each value of a gin name, subset, replay_root or gin_files, in a folder of its own; repeatable",
         action=_Sweep,
         default=[],
     )

@@ -1,5 +1,7 @@
 """Turns each combination of a launch's sweep into a checked job for each game and seed. Nothing is written here."""
 
+from pathlib import Path
+
 import jax
 
 from batch_rl.config.load import load_config, shorthands
@@ -50,10 +52,11 @@ class Plan:
             self.notes.append(f"{first.place} learns from {subset}. Each job's log.txt has its own.")
 
     @property
-    def effective_text(self) -> str:
-        """The config without the bindings that have no effect."""
+    def experiment(self) -> tuple[str, Path | None]:
+        """The config without the bindings that have no effect, and the first job's data."""
         bindings, unread = self.config.bindings, self.trainer.config.unread
-        return gin_text(self.config.imports, {key: bindings[key] for key in bindings if key not in unread})
+        text = gin_text(self.config.imports, {key: bindings[key] for key in bindings if key not in unread})
+        return text, self.drafts[0].data
 
     def disk_range(self, draft: Draft) -> list[float]:
         """Estimates the least and the most bytes of one of its runs, by playing its game briefly."""

@@ -6,7 +6,7 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,6 +46,10 @@ def combinations(request: Request) -> list[Combination]:
             f"--subset and a sweep of subsets contradict each other. For subsets within {request.subset}, write "
             f"--sweep=subset={request.subset}+10%,{request.subset}+50%."
         )
+    if request.replay_root and "replay_root" in names:
+        raise UserError(
+            "--replay_root and a sweep of it contradict each other. Name all the data in the sweep."
+        )
     stand_ins = {setting: stand_in for axis in axes for setting, stand_in in _stand_ins(axis).items()}
     found: dict[str, Combination] = {}
     for settings in itertools.product(*axes):
@@ -64,6 +68,8 @@ def _with_setting(request: Request, setting: Setting) -> Request:
     (name, value), files = setting, request.gin_files
     if name == "subset":
         return dataclasses.replace(request, subset=value)
+    if name == "replay_root":
+        return dataclasses.replace(request, replay_root=value)
     if name == "gin_files":
         place = len(files) if request.sweep_after is None else request.sweep_after
         return dataclasses.replace(request, gin_files=[*files[:place], value, *files[place:]])
@@ -85,14 +91,14 @@ def _stand_ins(axis: list[Setting]) -> dict[Setting, Setting]:
     return dict.fromkeys(ordered[1:], ordered[-1])
 
 
-def note_on_repeats(configs: Mapping[str, str]) -> str | None:
+def note_on_repeats(experiments: Mapping[str, Hashable]) -> str | None:
     """Returns a note if some combinations are the same experiment, and refuses a sweep in which all are.
 
-    `configs` maps the name of each combination's folder to its resolved config text.
+    `experiments` maps the name of each combination's folder to its resolved config and its data.
     """
-    folders: dict[str, list[str]] = {}
-    for label, text in configs.items():
-        folders.setdefault(text, []).append(label)
+    folders: dict[Hashable, list[str]] = {}
+    for label, experiment in experiments.items():
+        folders.setdefault(experiment, []).append(label)
     if not (same := next((" and ".join(labels[:2]) for labels in folders.values() if len(labels) > 1), None)):
         return None
     if len(folders) == 1:
@@ -118,7 +124,7 @@ def _split_values(text: str) -> list[str]:
 def _axis(text: str) -> list[Setting]:
     name, _, values = (part.strip() for part in text.partition("="))
     entries = _split_values(values)
-    if not all(entries) or not ("." in name or name in ("subset", "gin_files")):
+    if not all(entries) or not ("." in name or name in ("subset", "replay_root", "gin_files")):
         raise UserError(
             f"Cannot read --sweep={text}. Write it like --sweep=Agent.gamma=0.9,0.99 or --sweep=subset=1%,10%."
         )
@@ -132,5 +138,10 @@ def _folder_name(settings: Iterable[Setting]) -> str:
 
 
 def _label(name: str, value: str) -> str:
-    value = Path(value).stem if name == "gin_files" else value.strip("'\"@")
+    if name == "gin_files":
+        value = Path(value).stem
+    elif name == "replay_root":
+        value = Path(value).name
+    else:
+        value = value.strip("'\"@")
     return re.sub(r"[^\w.%+=-]+", "_", f"{name}={value}")

@@ -105,7 +105,7 @@ class Launch:
         notes: list[str | None] = []
         for plan in self._plans:
             notes += [*plan.notes, slowness_note() if on_gpu else plan.trainer.policy.compute.note]
-        notes.append(note_on_repeats({plan.label: plan.effective_text for plan in self._plans}))
+        notes.append(note_on_repeats({plan.label: plan.experiment for plan in self._plans}))
         unsent = [job for job in self._jobs if self._request.wandb and job.finished and is_behind(job.folder)]
         if unsent:
             notes.append(

@@ -60,6 +60,7 @@ def test_each_network_of_a_sweep_is_built(launch, monkeypatch):
         (["--sweep=subset=1%,10%", "--subset=expert"], r"subset=expert\+10%"),
         (["--sweep=gin_files=configs/offline/quick.gin"], "NatureTorso takes frames"),
         (["--sweep=subset=50%,shards:9"], "In the sweep's subset=shards_9: .*no shard 9"),
+        (["--sweep=replay_root=a,b"], "Name all the data in the sweep"),
         (["--sweep=gamma=0.5"], "Cannot read"),
         (["--sweep=Agent.name=" + "x" * 300], "too long"),
     ],

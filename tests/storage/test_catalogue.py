@@ -1,6 +1,7 @@
 """Names in the catalogue stand for folders. These tests put small runs in its place."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -116,3 +117,16 @@ def test_a_launch_gives_every_seed_the_named_data(capsys):
     assert len(jobs) == 2 and all("breakout-expert" in job for job in jobs)
     with pytest.raises(UserError, match="of Breakout alone"):
         cli("launch", *flags, "--games=Pong", "--dry_run")
+
+
+def test_a_launch_sweeps_over_names_and_folders(full_size_run, capsys):
+    shutil.copytree(full_size_run, "data/own/Breakout/1")
+    flags = "--root=runs", "--gin_files=configs/offline/bc.gin", "--seeds=1", *as_flags(BRIEF), "--dry_run"
+    assert cli("launch", *flags, "--sweep=replay_root=breakout-expert,data/own/") == 0
+    jobs = re.findall(r"^(\S+): .* --replay_dir=\S*/(\S+) ", capsys.readouterr().out, re.M)
+    assert jobs == [
+        ("replay_root=breakout-expert/Breakout/1", "breakout-expert"),
+        ("replay_root=own/Breakout/1", "1"),
+    ]
+    with pytest.raises(UserError, match="The sweep changes nothing"):
+        cli("launch", *flags, "--sweep=replay_root=breakout-expert,Breakout_Expert")
