@@ -1,11 +1,12 @@
 """What a released version stored must open whole in every later one. Never regenerate these fixtures."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import pytest
-from helpers import FIXTURES, cli, digests, last_weights, manifest, metrics
+from helpers import FIXTURES, as_flags, cli, digests, last_weights, manifest, metrics
 
 import batch_rl
 from batch_rl import open_dataset
@@ -134,6 +135,19 @@ def test_a_run_of_version_0_2_0_resumes_as_it_began(released, name, by_its_confi
     kept = ("replay_logs/*", "meta/*", "policies/*")
     assert digests(RELEASED / name, *kept).items() < digests(Path(name), *kept).items()
     assert cli("verify", name) == 0
+
+
+@pytest.mark.slow
+def test_a_run_of_the_expert_config_of_version_0_2_0_resumes_by_its_saved_config(tmp_path):
+    """The fixture is only such a run's config.gin, since its weights are large."""
+    train, longer = ("train", f"--base_dir={tmp_path}"), "--gin_bindings=Runner.num_iterations=2"
+    small = as_flags(["Environment.screen_size=36", "Runner.num_envs=2", "Runner.training_steps=200"])
+    cli(*train, f"--gin_files={RELEASED}/saved_expert.gin", *small)
+    with pytest.raises(batch_rl.UserError, match="other settings") as refusal:
+        cli(*train, "--gin_files=configs/expert.gin", "--game=Pong", "--seed=3", longer)
+    cli(*train, re.search(r"--gin_files=\S+\.gin", str(refusal.value))[0], longer)
+    after = manifest(tmp_path)
+    assert (after["iterations"], after["settings"]["Agent.loss"]) == (2, "@advantage_loss")
 
 
 def test_a_lost_shard_of_random_play_on_many_emulators_comes_out_as_version_0_2_0_cut_it(released):

@@ -65,7 +65,7 @@ def existing_run(folder: RunFolder, wanted: Manifest, defaults: Mapping[str, str
         hint = f" If its default has changed, bind {moved[0]} = {old[moved[0]]}." if moved else ""
         raise UserError(
             f"{folder.root} holds a run with other settings ({'; '.join(changed[:4])}). "
-            f"Use those settings to resume it, or another base_dir.{hint}"
+            f"To resume it as it began, use --gin_files={folder.config}. For a new run, use another base_dir.{hint}"
         )
     return found
 
