@@ -16,7 +16,12 @@ from batch_rl.config._statements import Reference
 from batch_rl.config.settings import Config, Given
 from batch_rl.usercode.blame import blaming
 
-_ONLINE_REPLAY = {"Agent.replay_capacity", "Agent.first_update_horizon", "Agent.horizon_decay_period"}
+_ONLINE_REPLAY = {
+    "Agent.replay_capacity",
+    "Agent.first_update_horizon",
+    "Agent.horizon_decay_period",
+    "Agent.max_priority",
+}
 _ONLINE_ONLY = _ONLINE_REPLAY | {
     "Runner.num_envs",
     "Runner.behaviour_policy",

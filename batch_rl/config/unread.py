@@ -56,6 +56,8 @@ def _why_idle(key: str, config: Config, spec: EnvironmentSpec) -> str | None:
         return f"{optimizer.name} has no such setting"
     if key == "Agent.horizon_decay_period" and not agent.first_update_horizon:
         return "Agent.first_update_horizon is not set"
+    if key == "Agent.max_priority" and agent.replay_scheme != "prioritized":
+        return "Agent.replay_scheme is not 'prioritized'"
     if parameter == "hidden_sizes" and has_torso(config, spec):
         return "this run has another torso than that MLP"
     return None

@@ -59,14 +59,15 @@ class SumTree:
 class PrioritizedReplay(UniformReplay):
     """A batch source that draws each of the newest steps in proportion to its priority.
 
-    A step's priority is the square root of its latest loss. To correct the bias of that sampling, its loss is
-    weighted by 1 / sqrt(priority), scaled so that the largest weight in each batch is 1.
+    A step's priority is the square root of its latest loss, up to any `max_priority`. To correct the bias of that
+    sampling, its loss is weighted by 1 / sqrt(priority), scaled so that the largest weight in each batch is 1.
     """
 
     def __init__(self, agent: Agent, num_envs: int, planned_steps: int = 0):
         super().__init__(agent, num_envs, planned_steps)
         self._tree = SumTree(self.size * num_envs)  # A step's leaf is its number, wrapped around.
-        self._highest = 1.0  # New steps get the highest priority yet seen.
+        self._cap = np.float32(agent.max_priority or np.inf)
+        self._highest = min(1.0, float(self._cap))  # New steps get the highest priority yet seen.
         self._known = range(0)  # The ticks that have priorities in the tree: `span` at the last draw.
 
     def draw(self, rng: np.random.Generator, batches: int) -> Draw:
@@ -85,7 +86,7 @@ class PrioritizedReplay(UniformReplay):
         values = np.concatenate(jax.device_get(losses))
         # A step may have left the window since it was drawn. A loss that is not finite stops the run soon.
         live = (draw.places >= self._known.start * self.num_envs) & np.isfinite(values)
-        priorities = np.sqrt(np.abs(values[live]) + np.float32(1e-10))
+        priorities = np.minimum(np.sqrt(np.abs(values[live]) + np.float32(1e-10)), self._cap)
         self._tree.set(draw.places[live] % self._tree.size, priorities)
         self._highest = max(self._highest, float(priorities.max(initial=0)))
 

@@ -48,7 +48,11 @@ _LATER_SETTINGS = {
         "Agent.epsilon_schedule": "None",
         "Agent.offline_share": "0.0",
     },
-    "Agent.replay_capacity": {"Agent.first_update_horizon": "None", "Agent.horizon_decay_period": "250000"},
+    "Agent.replay_capacity": {
+        "Agent.first_update_horizon": "None",
+        "Agent.horizon_decay_period": "250000",
+        "Agent.max_priority": "None",
+    },
 }
 _OPTIMIZER = ("Optimizer.name", "Optimizer.learning_rate", "Optimizer.eps", "Optimizer.max_grad_norm")
 _ROLLOUTS = ("Agent.replay_scheme", "Agent.batch_size", "Agent.min_replay_history")

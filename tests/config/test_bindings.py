@@ -90,6 +90,11 @@ def test_a_binding_that_nothing_reads_is_refused(tiny_run, tmp_path, bindings):
     assert not any(tmp_path.iterdir())
 
 
+def test_a_cap_on_priorities_needs_a_prioritised_replay():
+    with pytest.raises(UserError, match=r"max_priority would have no effect: .* is not 'prioritized'"):
+        cli("train", "--gin_files=configs/cartpole.gin", "--gin_bindings=Agent.max_priority=1", "--dry_run")
+
+
 def test_a_file_may_hold_online_settings_but_no_unread_part(tiny_run, tmp_path, capsys):
     file = tmp_path / "mine.gin"
     file.write_text("Agent.epsilon_train = 0.5\n")

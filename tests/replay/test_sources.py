@@ -93,14 +93,22 @@ def assert_drawn_in_proportion(replay, priorities):
     assert draw.importance == pytest.approx((weights / weights.max(axis=1, keepdims=True)).ravel())
 
 
-def test_priorities_are_roots_of_losses_and_a_new_step_gets_the_highest():
-    replay = PrioritizedReplay(Agent(replay_capacity=8, batch_size=32), 1)
+@pytest.mark.parametrize(
+    ("cap", "losses", "priorities"),
+    [
+        (None, [4, 9, 16, 81], [2, 3, 4, 9, 9]),
+        (3.5, [4, 9, 16, 81], [2, 3, 3.5, 3.5, 3.5]),
+        (0.5, [0.01, 0.04, 0.09, 0.16], [0.1, 0.2, 0.3, 0.4, 0.5]),
+    ],
+)
+def test_priorities_are_capped_roots_of_losses_and_a_new_step_gets_the_highest(cap, losses, priorities):
+    replay = PrioritizedReplay(Agent(replay_capacity=8, batch_size=32, max_priority=cap), 1)
     steps = fill(replay, [100], 5)
     for _ in range(4):
         next(steps)
-    give_losses(replay, replay.draw(np.random.default_rng(0), 1), [4, 9, 16, 81])
+    give_losses(replay, replay.draw(np.random.default_rng(0), 1), losses)
     next(steps)
-    assert_drawn_in_proportion(replay, [2, 3, 4, 9, 9])
+    assert_drawn_in_proportion(replay, priorities)
 
 
 def test_a_restored_replay_gives_a_new_step_the_highest_priority_yet_seen():
