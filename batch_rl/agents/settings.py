@@ -38,9 +38,8 @@ class Agent:
     # "linear" falls from 1 to epsilon_train. None: "constant" in a run that begins from a policy, and else "linear".
     epsilon_schedule: Literal["linear", "constant"] | None = None
     replay_scheme: Literal["uniform", "prioritized", "rollout"] = "uniform"
-    max_priority: Annotated[float, Range(1e-5, 1e5)] | None = (
-        None  # In a prioritised replay, the cap on the square root of a step's loss.
-    )
+    # In a prioritised replay, the cap on the square root of a step's loss.
+    max_priority: Annotated[float, Range(1e-5, 1e5)] | None = None
     replay_capacity: Annotated[int, Range(1, 10**9)] = 1_000_000
     batch_size: Annotated[int, Range(1, 65_536)] = 32
     offline_share: Share = 0.0  # In an online run, the share of each batch that is drawn from fixed data.
