@@ -26,6 +26,8 @@ class Agent:
     # If set, the horizon starts here, and moves geometrically to `update_horizon` over the decay period.
     first_update_horizon: Annotated[int, Range(1, 1000)] | None = None
     horizon_decay_period: Count = 250_000
+    # That horizon falls no lower than this share of the mean number of steps from one reward to the next.
+    reward_gap_share: Share = 0.0
     double_q: bool = False
     # If False, the time limit ends a return as a game over does. None: False for Atari, as in 2019, and else True.
     bootstrap_on_timeout: bool | None = None
@@ -54,10 +56,11 @@ class Agent:
     def longest_horizon(self) -> int:
         return max(self.update_horizon, self.first_update_horizon or 1)
 
-    def horizon_at(self, step: int) -> int:
-        """Returns the n of the n-step returns after `step` steps of an online run."""
+    def horizon_at(self, step: int, reward_gap: float) -> int:
+        """Returns the n of the n-step returns after `step` steps of an online run, with rewards this far apart."""
         first = self.first_update_horizon or self.update_horizon
-        return round(first * (self.update_horizon / first) ** min(1, step / self.horizon_decay_period))
+        scheduled = first * (self.update_horizon / first) ** min(1, step / self.horizon_decay_period)
+        return round(max(scheduled, min(first, self.reward_gap_share * reward_gap)))
 
     @property
     def offline_rows(self) -> int:

@@ -20,6 +20,7 @@ _ONLINE_REPLAY = {
     "Agent.replay_capacity",
     "Agent.first_update_horizon",
     "Agent.horizon_decay_period",
+    "Agent.reward_gap_share",
     "Agent.max_priority",
 }
 _ONLINE_ONLY = _ONLINE_REPLAY | {

@@ -54,7 +54,7 @@ def _why_idle(key: str, config: Config, spec: EnvironmentSpec) -> str | None:
         return None  # A saved config spells out every default.
     if owner == "Optimizer" and parameter in (_ADAM_ONLY if optimizer.name == "rmsprop" else _RMSPROP_ONLY):
         return f"{optimizer.name} has no such setting"
-    if key == "Agent.horizon_decay_period" and not agent.first_update_horizon:
+    if key in ("Agent.horizon_decay_period", "Agent.reward_gap_share") and not agent.first_update_horizon:
         return "Agent.first_update_horizon is not set"
     if key == "Agent.max_priority" and agent.replay_scheme != "prioritized":
         return "Agent.replay_scheme is not 'prioritized'"

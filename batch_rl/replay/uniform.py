@@ -32,6 +32,7 @@ class UniformReplay(Window):
         self.ticks_per_round = agent.update_period / num_envs
         self._device: DeviceWindow | None = None
         self._planner: Planner | None = None
+        self._counted_until, self._gap = 0, 0.0
 
     def load(self, device_bytes: float, stop: StopFlag) -> None:
         """Makes later draws read their frames from a copy on the device, for as long as that fits."""
@@ -80,7 +81,21 @@ class UniformReplay(Window):
     @property
     def horizon(self) -> int:
         """The n of the n-step returns that are drawn now."""
-        return self._agent.horizon_at(self.steps)
+        return self._agent.horizon_at(self.steps, self._reward_gap() if self._agent.reward_gap_share else 0)
+
+    def _reward_gap(self) -> float:
+        """Returns the mean number of steps per reward over half of the window, or all its steps if it has no reward.
+
+        That half moves on only at fixed ticks. So it is seldom counted, and a resumed run counts the same steps.
+        """
+        period = max(1, self.size // 8)
+        end = self.tick // period * period
+        if end != self._counted_until:
+            self.catch_up()
+            first = max(self.ticks.start, end - 4 * period)
+            rewards = self.read_steps(np.arange(first * self.num_envs, end * self.num_envs))["reward"]
+            self._counted_until, self._gap = end, rewards.size / max(1, np.count_nonzero(rewards))
+        return self._gap
 
     def draw(self, rng: np.random.Generator, batches: int) -> Draw:
         span, width = self.span, self.num_envs

@@ -51,6 +51,7 @@ _LATER_SETTINGS = {
     "Agent.replay_capacity": {
         "Agent.first_update_horizon": "None",
         "Agent.horizon_decay_period": "250000",
+        "Agent.reward_gap_share": "0.0",
         "Agent.max_priority": "None",
     },
 }

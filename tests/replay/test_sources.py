@@ -20,12 +20,13 @@ from batch_rl.storage.manifest import Manifest
 SPEC = custom_environment("toy", (2,), 1000, observation_dtype=np.int16, stack_size=2)
 
 
-def fill(replay, periods, ticks, loses_a_life_at=None):
+def fill(replay, periods, ticks, loses_a_life_at=None, reward_at=lambda tick: 1.0):
     """Emulator e ends an episode every periods[e] ticks. Its frame at tick t is [e, t], and its action t."""
     stage = Stage(replay, [EpisodeLog(SPEC, np.int16([e, 0]), emulator=e) for e in range(len(periods))])
     for tick in range(ticks):
         for e, period in enumerate(periods):
-            stage.playing[e].add_step(tick, 1.0, np.int16([e, tick + 1]), ended=(tick + 1) % period == 0)
+            ended = (tick + 1) % period == 0
+            stage.playing[e].add_step(tick, reward_at(tick), np.int16([e, tick + 1]), ended=ended)
         ended = [e.emulator for e in stage.playing if e.ended]
         begun = [EpisodeLog(SPEC, np.int16([e, tick + 1]), emulator=e) for e in ended]
         stage.end_tick(begun, [0] if tick == loses_a_life_at else [])
@@ -65,6 +66,17 @@ def test_the_horizon_halves_in_equal_times_until_it_is_the_last_one():
         if replay.span:  # Each step's reward is 1.
             (horizons[2 * (tick + 1)],) = set(replay.draw(np.random.default_rng(0), 1).gather.result().reward)
     assert [horizons[step] for step in (16, 40, 80, 120)] == [6, 4, 2, 2]
+
+
+@pytest.mark.parametrize(("gap", "horizon"), [(1, 2), (8, 4), (10, 5), (40, 6), (1000, 6)])
+def test_the_horizon_stays_a_share_of_the_gap_between_the_newest_rewards(gap, horizon):
+    horizons = {"first_update_horizon": 6, "update_horizon": 2, "horizon_decay_period": 1}
+    replay = UniformReplay(Agent(**horizons, reward_gap_share=0.5, replay_capacity=160), 2)
+    # The window has ticks 25 to 104, and the rewards are counted in ticks 60 to 99.
+    for _ in fill(replay, [200, 200], 105, reward_at=lambda t: -3.0 * (t % gap == 0 or not 60 <= t < 100)):
+        assert 2 <= replay.horizon <= 6
+    frames = replay.draw(np.random.default_rng(0), 1).gather.result().frames
+    assert set(frames[:, -1, 1] - frames[:, 1, 1]) == {horizon}
 
 
 def test_a_lost_life_ends_the_return_and_not_the_frames():
