@@ -12,10 +12,13 @@ BEGAN = time.monotonic()
 
 
 def games(game: str, seed: int, count: int) -> Any:
-    import ale_py  # noqa: F401  (It registers the games.)
+    import gymnasium
+    from ale_py.registration import register_v0_v4_envs
     from stable_baselines3.common.env_util import make_atari_env
     from stable_baselines3.common.vec_env import VecFrameStack
 
+    if f"{game}NoFrameskip-v4" not in gymnasium.registry:  # With the Gymnasium that d3rlpy pins.
+        register_v0_v4_envs()
     sticky = {"repeat_action_probability": 0.25}
     return VecFrameStack(make_atari_env(f"{game}NoFrameskip-v4", count, seed, env_kwargs=sticky), 4)
 
