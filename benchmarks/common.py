@@ -91,10 +91,10 @@ def train(folder: Path, *flags: str, offline: bool = False, **options: Any) -> d
     return last_metrics(folder)
 
 
-def learning_flags(game: str, steps: int, config: str = "dqn_adam.gin") -> list[str]:
+def learning_flags(game: str, steps: int, config: str | Path = "dqn_adam.gin") -> list[str]:
     """Two iterations. The first warms up and compiles; the second learns at epsilon 0.01, logs and commits."""
     return [
-        f"--gin_files=configs/{config}",
+        f"--gin_files={Path('configs', config)}",
         f"--game={game}",
         *bindings(
             "Runner.num_iterations=2",

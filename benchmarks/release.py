@@ -152,13 +152,14 @@ def cases(root: Path, release: Path) -> dict[str, Case]:
     evaluation = bindings("Runner.num_iterations=1", "Runner.evaluation_steps=24000")
     short_episodes = bindings("Runner.max_steps_per_episode=64")
     streamed = bindings("Runner.device_replay_gb=0")
+    expert = release / "configs/expert.gin"  # The recipe may differ between releases, and the work must not.
     return {
         **{
             f"Training, {game}, {name}": online(*learning_flags(game, 3000, config))
             for game in (*GAMES, "Qbert")
             for name, config in OPTIMISERS.items()
         },
-        "Expert, Pong": online(*learning_flags("Pong", 16_000, "expert.gin")),
+        "Expert, Pong": online(*learning_flags("Pong", 16_000, expert)),
         "Prioritised, Breakout": online(*learning_flags("Breakout", 3000), *prioritised),
         "Evaluation, Pong": online(*learning_flags("Pong", 1), *evaluation, metric="eval_steps_per_second"),
         "Main thread, one emulator": main_thread(*learning_flags("Pong", 15_000, "dqn.gin")),
@@ -175,7 +176,7 @@ def cases(root: Path, release: Path) -> dict[str, Case]:
         "Many games, a shard of each run": games_reader("shards:199"),
         "Many games, one of them": games_reader("shards:199", "Pong"),
         "Memory, exact protocol": memory(*learning_flags("Pong", 2000, "dqn.gin")),
-        "Memory, expert": memory(*learning_flags("Pong", 8000, "expert.gin")),
+        "Memory, expert": memory(*learning_flags("Pong", 8000, expert)),
         "Memory, PQN": memory(*learning_flags("Pong", 8192, "pqn.gin"), *short_episodes),
         "Memory, accelerator path": memory(*learning_flags("Pong", 8000, "dqn_fast.gin"), *NEAR_FREE),
         "Starting up": ("dry runs/minute", lambda: start_up),

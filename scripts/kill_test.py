@@ -25,7 +25,7 @@ SMALL = (
 REPLAY = ("Agent.min_replay_history=100", "Agent.target_update_period=100", "Agent.replay_capacity=1000")
 CONFIGS = {
     "dqn_adam": (*SMALL, *REPLAY, "Environment.screen_size=24", "Agent.replay_scheme='prioritized'"),
-    "expert": (*SMALL, *REPLAY, "Environment.screen_size=36", "Agent.horizon_decay_period=2000"),
+    "expert": (*SMALL, *REPLAY, "Environment.screen_size=36", "Agent.horizon_decay_period=1000"),
     "pqn": (*SMALL, "Environment.screen_size=36", "Agent.rollout_length=8"),
 }
 

@@ -60,7 +60,6 @@ _ROLLOUTS = ("Agent.replay_scheme", "Agent.batch_size", "Agent.min_replay_histor
 # The defaults that have changed since version 0.1 or 0.2, by what a run called its agent and what its config does now.
 _CHANGED_DEFAULTS = {
     ("bcq", "bcq"): ("Agent.target_update_period",),  # It was DQN's in version 0.1.
-    ("dqn", "expert"): ("Agent.name", *_OPTIMIZER),
     ("c51", "rainbow"): ("Agent.name", "Agent.update_horizon", "Agent.replay_scheme", *_OPTIMIZER),
     # A config that bound one of its parts was a user's own agent, and so had DQN's defaults.
     ("pqn", "pqn"): ("Agent.network", "Agent.loss", *_ROLLOUTS, *_OPTIMIZER),

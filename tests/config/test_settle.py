@@ -147,7 +147,6 @@ def test_a_files_decay_period_is_said_to_be_idle_in_a_run_that_begins_from_a_pol
     ("config", "then"),
     [
         ("offline/bcq", "Agent.target_update_period = 8000"),
-        ("expert", "Agent.name = 'dqn'"),
         ("rainbow", "Agent.name = 'c51'"),
     ],
 )
