@@ -7,9 +7,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from common import HERE, bare_emulation, compare, finish, start
+from common import bare_emulation, compare, finish, start
 
 import batch_rl
+from batch_rl.storage.catalogue import CATALOGUE
 
 
 def rebuild(run: Path) -> float:
@@ -25,15 +26,15 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as root, bare_emulation("Pong") as (_, on_all_cores):
-        sample, single = Path(root, "sample"), Path(root, "single")
-        shutil.copytree(HERE.parent / "samples/expert_pong", sample)
-        finish(start(["-m", "batch_rl", "derive", sample, single, "--subset=shards:0"]))
+        whole, single = Path(root, "whole"), Path(root, "single")
+        shutil.copytree(CATALOGUE / "pong-expert", whole)
+        finish(start(["-m", "batch_rl", "derive", whole, single, "--subset=shards:0"]))
         sides = {
             "bare emulation, all cores": on_all_cores,
             "its first shard, as a run of its own": functools.partial(rebuild, single),
-            "the sample": functools.partial(rebuild, sample),
+            "all of it": functools.partial(rebuild, whole),
         }
-        compare("Rebuilding the sample of expert Pong", "steps/s", sides, flags.repeats)
+        compare("Rebuilding pong-expert", "steps/s", sides, flags.repeats)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Offline updates and reading on the shipped sample of expert Pong, beside random play of the same game.
+"""Offline updates and reading on two shards of `pong-expert`, beside random play of the same game.
 
 The kernels and the compression both skip what frames have in common, and skilled play has less in common.
 """
@@ -6,12 +6,11 @@ The kernels and the compression both skip what frames have in common, and skille
 import argparse
 import functools
 import itertools
-import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from common import HERE, bindings, compare, finish, start, train
+from common import bindings, compare, finish, start, train
 from peers import timed
 
 import batch_rl
@@ -29,8 +28,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         root = Path(name)
         data = {"random play": root / "random", "expert play": root / "expert"}
-        shutil.copytree(HERE.parent / "samples/expert_pong", data["expert play"])
-        finish(start(["-m", "batch_rl", "rebuild", data["expert play"]]))
+        finish(start(["-m", "batch_rl", "derive", "pong-expert", data["expert play"], "--subset=shards:0-1"]))
         once = bindings("Runner.num_iterations=1", "Runner.training_steps=20000")
         train(data["random play"], "--gin_files=configs/random.gin", "--game=Pong", *once)
         folders = (root / str(number) for number in itertools.count())

@@ -6,11 +6,13 @@ kind of CPU, or with another number of cores, the agents learn other policies.
 
 import argparse
 import json
+import multiprocessing
 import shutil
 import statistics
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,11 +40,22 @@ from batch_rl.storage.metrics_file import read_metrics
 from batch_rl.storage.provenance import Player
 from batch_rl.storage.records import to_fields
 from batch_rl.storage.staged_folder import staged_folder
+from batch_rl.system.machine import usable_cores
 
 ROOT = Path(__file__).absolute().parents[1]
 # The 2019 agent's mean training return over its last ten iterations. An expert must reach it.
 LINES = {game: own["line"] for game, own in json.loads((ROOT / "benchmarks/lines.json").read_text()).items()}
-ITERATIONS = dict.fromkeys(LINES, 100)  # Of training.
+ITERATIONS = {  # Of training.
+    "Asterix": 100,
+    "BattleZone": 100,
+    "Breakout": 40,
+    "DoubleDunk": 100,
+    "NameThisGame": 100,
+    "Phoenix": 100,
+    "Pong": 46,
+    "Qbert": 100,
+    "Seaquest": 100,
+}
 ALSO_WITHOUT_STICKY = ("Asterix", "Breakout", "Pong", "Qbert", "Seaquest")
 TRAINING_SEED = 101
 EPSILON = 0.01  # As in the 2019 data, once its agent had stopped exploring.
@@ -53,6 +66,13 @@ KINDS = ("expert", "medium", "mixed")
 class Stage(NamedTuple):
     iteration: int | None  # Of the saved policy. None plays at random.
     epsilon: float
+
+
+Played = list[tuple[Stage, EpisodeLog]]
+
+
+def mean_return(played: Played) -> float:
+    return statistics.mean(episode.raw_return for _, episode in played)
 
 
 class Maker:
@@ -82,29 +102,34 @@ class Maker:
                     pass
                 yield from recorder.take_finished()
 
-    def _play(self, stages: Sequence[Stage], steps: int, seed: int) -> Iterator[tuple[Stage, EpisodeLog]]:
+    def _play(self, stages: Sequence[Stage], steps: int, seed: int) -> Played:
         """Gives each stage an equal share of the steps, in whole episodes and with at least one."""
-        rng, played = np.random.default_rng(seed), 0
+        rng, played, total = np.random.default_rng(seed), [], 0
         for number, stage in enumerate(stages, 1):
             for episode in self._episodes(stage, rng):
-                yield stage, episode
-                played += episode.length
-                if played >= steps * number / len(stages):
+                played.append((stage, episode))
+                total += episode.length
+                if total >= steps * number / len(stages):
                     break
+        return played
+
+    def _seed(self, kind: str) -> int:
+        return 1 + KINDS.index(kind) + len(KINDS) * (not self._sticky)
+
+    def _play_for(self, kind: str, stages: Sequence[Stage]) -> Played:
+        return self._play(stages, self._steps, self._seed(kind))
 
     def _trial(self, iteration: int) -> float:
         """Returns a policy's mean return over games that go into no dataset."""
-        played = self._play([Stage(iteration, EPSILON)], self._steps // 10, seed=0)
-        return statistics.mean(episode.raw_return for _, episode in played)
+        return mean_return(self._play([Stage(iteration, EPSILON)], self._steps // 10, seed=0))
 
     def _best(self) -> int:
         """Tries the policies whose iterations, with the two before them, scored highest in training."""
         returns = np.convolve([line["train_return"] for line in self._metrics], np.ones(3), "valid")
         return max((np.argsort(returns)[-3:] + 2).tolist(), key=self._trial)
 
-    def _halfway(self, expert: float) -> int:
-        """Searches for the policy whose return is nearest to halfway from random play to the `expert`'s."""
-        target = (published_scores()[self._spec.game]["random"] + expert) / 2
+    def _near(self, target: float, margin: float) -> int:
+        """Searches for a policy whose trial's return is within `margin` of the `target`, or else for the nearest."""
         curve = np.array([line["train_return"] for line in self._metrics])
         tried: dict[int, float] = {}
         low, high = -1, len(curve)  # The policies that are known to lie below and above the target.
@@ -112,10 +137,30 @@ class Maker:
             by_curve = low + 1 + int(np.argmin(np.abs(curve[low + 1 : high] - target)))
             iteration = by_curve if not tried else (low + high) // 2
             tried[iteration] = self._trial(iteration)
-            if abs(tried[iteration] - target) < 0.1 * (expert - target):
+            if abs(tried[iteration] - target) < margin:
                 break
             low, high = (iteration, high) if tried[iteration] < target else (low, iteration)
         return min(tried, key=lambda iteration: abs(tried[iteration] - target))
+
+    def _medium(self, expert: float) -> Played:
+        """Returns play whose return is 40% to 60% of the way from random play to the `expert`'s, or the nearest to it.
+
+        A trial is short and can mislead. So where the whole play misses, the nearest policy's neighbours play too.
+        """
+        random = published_scores()[self._spec.game]["random"]
+        target, margin = (random + expert) / 2, (expert - random) / 10
+        waiting = [self._near(target, margin / 2)]
+        tried: dict[int, Played] = {}
+        while waiting and len(tried) < TRIALS:
+            tried[waiting[0]] = self._play_for("medium", [Stage(waiting[0], EPSILON)])
+            nearest = min(tried, key=lambda iteration: abs(mean_return(tried[iteration]) - target))
+            if abs(miss := mean_return(tried[nearest]) - target) <= margin:
+                break
+            neighbours = sorted((nearest - 1, nearest + 1), reverse=miss < 0)
+            waiting = [
+                other for other in neighbours if other not in tried and 0 <= other < len(self._metrics)
+            ]
+        return tried[nearest]
 
     def _all_stages(self) -> list[Stage]:
         """Returns random play, and then policies that lie closer together early on, where most is learned."""
@@ -129,29 +174,26 @@ class Maker:
             stages.append(Stage(iteration, max(EPSILON, round(epsilon, 2))))
         return stages
 
-    def make(self) -> None:
-        if not (self._folder("expert").exists() or self._folder("best").exists()):
-            self._write("expert", [Stage(self._best(), EPSILON)])
-        if not self._folder("medium").exists():
-            best = next(folder for folder in map(self._folder, ("expert", "best")) if folder.exists())
+    def make(self, kind: str) -> None:
+        """Makes the dataset of this kind, unless it exists. `medium` needs `expert` first."""
+        best = next(filter(Path.exists, map(self._folder, ("expert", "best"))), None)
+        if kind == "expert" and not best:
+            self._write(kind, self._play_for(kind, [Stage(self._best(), EPSILON)]))
+        elif kind == "medium" and best and not self._folder(kind).exists():
             expert = json.loads((best / RECIPE).read_text())["played"][0]["mean_return"]
-            self._write("medium", [Stage(self._halfway(expert), EPSILON)])
-        if not self._folder("mixed").exists():
-            self._write("mixed", self._all_stages())
+            self._write(kind, self._medium(expert))
+        elif kind == "mixed" and not self._folder(kind).exists():
+            self._write(kind, self._play_for(kind, self._all_stages()))
 
-    def _write(self, kind: str, stages: Sequence[Stage]) -> None:
-        seed = 1 + KINDS.index(kind) + len(KINDS) * (not self._sticky)
-        played = list(self._play(stages, self._steps, seed))
-        episodes = [episode for _, episode in played]
-        mean = statistics.mean(episode.raw_return for episode in episodes)
+    def _write(self, kind: str, played: Played) -> None:
+        episodes, mean = [episode for _, episode in played], mean_return(played)
+        stages = dict.fromkeys(stage for stage, _ in played)
         folder = self._folder("best" if kind == "expert" and mean < LINES[self._spec.game] else kind)
-        saved = (
-            load_policy(self._run.root, s.iteration) for s in dict.fromkeys(stages) if s.iteration is not None
-        )
+        saved = (load_policy(self._run.root, s.iteration) for s in stages if s.iteration is not None)
         manifest = Manifest(
             environment=self._spec,
             agent=self._trained.agent,
-            seed=seed,
+            seed=self._seed(kind),
             protocol="not the 2019 protocol: saved policies of expert.gin played",
             parents=tuple(Player(checksum=policy.checksum, iteration=policy.iteration) for policy in saved),
         )
@@ -170,7 +212,7 @@ class Maker:
             flush=True,
         )
 
-    def _recipe(self, played: Sequence[tuple[Stage, EpisodeLog]]) -> dict[str, object]:
+    def _recipe(self, played: Played) -> dict[str, object]:
         stages = []
         for stage in dict.fromkeys(stage for stage, _ in played):
             own = [episode for other, episode in played if other == stage]
@@ -207,18 +249,26 @@ def train(work: Path, game: str) -> RunFolder:
     return run
 
 
+def make(run: RunFolder, sticky: bool, kinds: Sequence[str], catalogue: Path) -> None:
+    for kind in kinds:
+        Maker(run, sticky, 500_000, catalogue).make(kind)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path, help="a folder for the training runs, which take several GB each")
     parser.add_argument("--games", nargs="+", default=list(LINES), choices=LINES)
     parser.add_argument("--catalogue", type=Path, default=CATALOGUE, help="where the datasets go")
     flags = parser.parse_args()
+    jobs = []
     for game in flags.games:
         stickiness = (True, False) if game in ALSO_WITHOUT_STICKY else (True,)
         if len(list(flags.catalogue.glob(f"{game.lower()}-*"))) < len(stickiness) * len(KINDS):
             run = train(flags.work, game)
-            for sticky in stickiness:
-                Maker(run, sticky, 500_000, flags.catalogue).make()
+            jobs += [(run, sticky, kinds) for kinds in (KINDS[:2], KINDS[2:]) for sticky in stickiness]
+    with ProcessPoolExecutor(usable_cores(), multiprocessing.get_context("spawn")) as workers:
+        for job in [workers.submit(make, *job, flags.catalogue) for job in jobs]:
+            job.result()
 
 
 if __name__ == "__main__":

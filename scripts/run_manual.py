@@ -8,7 +8,6 @@ import argparse
 import importlib.util
 import os
 import re
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -18,8 +17,8 @@ from pathlib import Path
 REPOSITORY = Path(__file__).parents[1]
 # In the order in which one page's examples make the data for the next. own-agent.md has a test of its own.
 PAGES = (
-    "install ../README expert reading offline comparing jobs protocol publishing mending python agents agent-parts "
-    "settings datasets migrating"
+    "install ../README catalogue expert reading offline comparing jobs protocol publishing mending python agents "
+    "agent-parts settings datasets migrating"
 )
 # What an example needs, by a piece of its text.
 MODULES = {
@@ -99,7 +98,7 @@ def main() -> None:
     parser.add_argument("--pages", nargs="+", default=PAGES.split(), help="default: all")
     flags = parser.parse_args()
     folder = (flags.folder or Path(tempfile.mkdtemp(prefix="batch_rl_manual_"))).absolute()
-    shutil.copytree(REPOSITORY / "samples", folder / "samples", dirs_exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     results = [run_page(page, folder) for page in flags.pages]
     sys.exit(not all(results))
 

@@ -16,7 +16,7 @@ from batch_rl.console.parser import Parser
 
 PAGES = {
     path.relative_to(REPOSITORY).as_posix(): path.read_text()
-    for pattern in ("*.md", "docs/*.md", "samples/*.md")
+    for pattern in ("*.md", "docs/*.md")
     for path in sorted(REPOSITORY.glob(pattern))
 }
 GIN_NAMES = {f"{owner}.{name}": p for owner in (*SETTINGS, *PARTS) for name, p in parameters(owner).items()}

@@ -1,4 +1,4 @@
-"""Draws expert.png and breakout.png in docs/images from the metrics files beside this script."""
+"""Draws the charts in docs/images, from the files beside this script and from the shipped datasets."""
 
 import json
 from pathlib import Path
@@ -6,7 +6,13 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+import batch_rl
+from batch_rl.report._scales import published_scores
+from batch_rl.storage.catalogue import catalogue_names
+
 HERE = Path(__file__).parent
+LINES = json.loads((HERE.parents[1] / "benchmarks/lines.json").read_text())
+KINDS = {"mixed": "C2", "medium": "C1", "best": "C0", "expert": "C0"}
 # Training returns by iteration in Dopamine's baselines/atari/data: the lowest and highest of five runs.
 PUBLISHED = {
     "Adam": {
@@ -31,34 +37,66 @@ def draw_returns(axes: Any, optimiser: str) -> None:
     axes.set(ylabel="training return", xticks=range(3), ylim=0)
 
 
+def draw_lines(draw: Any, game: str) -> None:
+    draw(published_scores()[game]["random"], color="0.5", linestyle=":", linewidth=1, label="random play")
+    draw(LINES[game]["line"], color="0.2", linestyle="--", linewidth=1, label="the 2019 line")
+
+
 def draw_races(axes: Any, game: str) -> None:
-    for name, seed, curve in zip(*(column("races", key) for key in ("game", "seed", "curve")), strict=True):
+    for name, agent, curve in zip(*(column("races", key) for key in ("game", "agent", "curve")), strict=True):
         if name == game:
-            axes.plot(
-                *([point[key] for point in curve] for key in ("minutes", "return")), label=f"seed {seed}"
-            )
-    target = column("races", "target")[column("races", "game").index(game)]
-    axes.axhline(target, color="0.3", linestyle="--", linewidth=1, label="2019 agent's last")
-    axes.set(title=game, xlabel="minutes on two cores", ylabel="training return", xlim=0)
+            points = ([point[key] for point in curve] for key in ("minutes", "return"))
+            axes.plot(*points, color="C1" if agent == "PPO" else "C0", linewidth=1, label=agent)
+    draw_lines(axes.axhline, game)
+    axes.set(title=game, xlim=0)
 
 
-def save(figure: Figure, name: str, legend_at: str) -> None:
+def draw_datasets(axes: Any, game: str) -> None:
+    """Draws a box from the first to the third quartile of each dataset's returns, with whiskers to the extremes."""
+    prefix, own = f"{game.lower()}-", catalogue_names()
+    names = [f"{kind}{end}" for end in ("-nosticky", "") for kind in KINDS if f"{prefix}{kind}{end}" in own]
+    for place, name in enumerate(names):
+        axes.boxplot(
+            batch_rl.load(prefix + name).returns,
+            positions=[place],
+            tick_labels=[name],
+            orientation="horizontal",
+            whis=(0, 100),
+            widths=len(names) / 10,
+            patch_artist=True,
+            boxprops={"facecolor": KINDS[name.partition("-")[0]]},
+            medianprops={"color": "black"},
+        )
+    draw_lines(axes.axvline, game)
+    axes.set(title=game)
+    axes.locator_params("x", nbins=4)
+
+
+def save(figure: Figure, name: str) -> None:
+    entries = {}
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False, loc=legend_at)
+        entries |= {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
+    figure.legend(entries.values(), entries, frameon=False, loc="outside upper center", ncols=len(entries))
     figure.savefig(HERE.parent / "images" / name, dpi=100)
 
 
+def by_game(draw: Any, across: str, up: str = "") -> Figure:
+    figure = Figure(figsize=(10, 7), layout="constrained")
+    for axes, game in zip(figure.subplots(3, 3).flat, LINES, strict=True):
+        draw(axes, game)
+    figure.supxlabel(across, fontsize="medium")
+    figure.supylabel(up, fontsize="medium")
+    return figure
+
+
 def main() -> None:
-    figure = Figure(figsize=(10, 3.3), layout="constrained")
-    games = dict.fromkeys(column("races", "game"))
-    for axes, game in zip(figure.subplots(1, len(games)), games, strict=True):
-        draw_races(axes, game)
-    save(figure, "expert.png", "lower right")
+    save(by_game(draw_races, "minutes on two cores", "training return"), "expert.png")
+    save(by_game(draw_datasets, "episodes' returns: lowest, quartiles and highest"), "catalogue.png")
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     for axes, optimiser in zip(figure.subplots(1, 2), OURS, strict=True):
         draw_returns(axes, optimiser)
-    save(figure, "breakout.png", "upper left")
+    save(figure, "breakout.png")
 
 
 if __name__ == "__main__":

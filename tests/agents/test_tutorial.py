@@ -1,4 +1,4 @@
-"""Follows docs/own-agent.md from an empty folder, with a short run in place of the sample."""
+"""Follows docs/own-agent.md from an empty folder, with a short run in a folder that has the dataset's name."""
 
 import base64
 import os
@@ -23,8 +23,8 @@ def test_the_page_shows_the_example_files():
 
 @pytest.mark.slow
 def test_its_commands_train_both_agents_and_compare_them(full_size_run, tmp_path):
-    cli("export", full_size_run, tmp_path / "clone/samples/expert_pong", "--format=compact")
     (folder := tmp_path / "empty").mkdir()
+    cli("export", full_size_run, folder / "pong-expert", "--format=compact")
     (folder / "margin.py").write_text(*blocks("python"))
     (folder / "margin.gin").write_text(*blocks("gin"))
     script = "".join(blocks("sh"))
@@ -35,9 +35,7 @@ def test_its_commands_train_both_agents_and_compare_them(full_size_run, tmp_path
         assert long in script
         script = script.replace(long, short)
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    result = run(
-        ["bash", "-ec", script], cwd=folder, env={**os.environ, "PATH": path, "CLONE": f"{tmp_path}/clone"}
-    )
+    result = run(["bash", "-ec", script], cwd=folder, env={**os.environ, "PATH": path})
     assert result.returncode == 0, result.stdout + result.stderr
     (line,) = metrics(folder / "runs/gin_files=margin/Pong/1")
     assert line["updates"] == 10 and line["penalty"] > 0
