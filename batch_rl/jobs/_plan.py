@@ -49,7 +49,9 @@ class Plan:
             self.notes += self.trainer.notes
         if request.offline and not first.begun:
             subset = first.describe_subset()
-            self.notes.append(f"{first.place} learns from {subset}. Each job's log.txt has its own.")
+            self.notes.append(
+                f"In {request.replay_root}, {first.place} learns from {subset}. Each job's log.txt has its own."
+            )
 
     @property
     def experiment(self) -> tuple[str, Path | None]:

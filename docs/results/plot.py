@@ -1,6 +1,7 @@
 """Draws the charts in docs/images, from the files beside this script and from the shipped datasets."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +67,13 @@ def draw_datasets(axes: Any, game: str) -> None:
             patch_artist=True,
             boxprops={"facecolor": KINDS[name.partition("-")[0]]},
             medianprops={"color": "black"},
+            showmeans=True,
+            meanprops={
+                "marker": "o",
+                "markerfacecolor": "white",
+                "markeredgecolor": "black",
+                "markersize": 5,
+            },
         )
     draw_lines(axes.axvline, game)
     axes.set(title=game)
@@ -81,18 +89,27 @@ def save(figure: Figure, name: str) -> None:
     figure.savefig(HERE.parent / "images" / name, dpi=100)
 
 
-def by_game(draw: Any, across: str, up: str = "") -> Figure:
-    figure = Figure(figsize=(10, 7), layout="constrained")
-    for axes, game in zip(figure.subplots(3, 3).flat, LINES, strict=True):
-        draw(axes, game)
+def by_game(draw: Any, games: list[str], across: str, up: str = "") -> Figure:
+    columns = min(len(games), 3)
+    rows = math.ceil(len(games) / columns)
+    figure = Figure(figsize=(10, 1 + 2 * rows), layout="constrained")
+    for place, game in enumerate(games, 1):
+        draw(figure.add_subplot(rows, columns, place), game)
     figure.supxlabel(across, fontsize="medium")
     figure.supylabel(up, fontsize="medium")
     return figure
 
 
 def main() -> None:
-    save(by_game(draw_races, "minutes on two cores", "training return"), "expert.png")
-    save(by_game(draw_datasets, "episodes' returns: lowest, quartiles and highest"), "catalogue.png")
+    raced = sorted(set(column("races", "game")))
+    shipped = [game for game in LINES if f"{game.lower()}-mixed" in catalogue_names()]
+    save(by_game(draw_races, raced, "minutes on two cores", "training return"), "expert.png")
+    save(
+        by_game(
+            draw_datasets, shipped, "episodes' returns: lowest, quartiles and highest, with a dot at the mean"
+        ),
+        "catalogue.png",
+    )
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     for axes, optimiser in zip(figure.subplots(1, 2), OURS, strict=True):
         draw_returns(axes, optimiser)

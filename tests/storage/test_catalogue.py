@@ -123,7 +123,9 @@ def test_a_launch_sweeps_over_names_and_folders(full_size_run, capsys):
     shutil.copytree(full_size_run, "data/own/Breakout/1")
     flags = "--root=runs", "--gin_files=configs/offline/bc.gin", "--seeds=1", *as_flags(BRIEF), "--dry_run"
     assert cli("launch", *flags, "--sweep=replay_root=breakout-expert,data/own/") == 0
-    jobs = re.findall(r"^(\S+): .* --replay_dir=\S*/(\S+) ", capsys.readouterr().out, re.M)
+    printed = capsys.readouterr().out
+    assert re.findall(r"In (\S+), Breakout/1 learns from", printed) == ["breakout-expert", "data/own/"]
+    jobs = re.findall(r"^(\S+): .* --replay_dir=\S*/(\S+) ", printed, re.M)
     assert jobs == [
         ("replay_root=breakout-expert/Breakout/1", "breakout-expert"),
         ("replay_root=own/Breakout/1", "1"),
