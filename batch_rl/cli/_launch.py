@@ -31,7 +31,7 @@ def add_flags(parser: Parser) -> None:
     add_config_flags(parser)
     parser.option(
         "--replay_root=FOLDER",
-        "train offline: each job learns from FOLDER/GAME/SEED, or from the dataset of this name",
+        "train offline: each job learns from FOLDER/GAME/SEED, or from this one dataset, by name or folder",
     )
     parser.switch("--online", "with --replay_root: train online, and mix that data into each batch")
     parser.option("--init_root=FOLDER", "start each job from the last policy of FOLDER/GAME/SEED")

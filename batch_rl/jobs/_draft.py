@@ -25,7 +25,6 @@ from batch_rl.runs.identity import existing_run, finished_so_far, run_folder
 from batch_rl.runs.policies import load_policy
 from batch_rl.runs.store import plan_resume
 from batch_rl.runs.survey import has_results
-from batch_rl.storage.catalogue import catalogue_name
 from batch_rl.storage.discovery import full_path, named_folder
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import EnvironmentSpec, Manifest, Run, read_manifest
@@ -83,7 +82,7 @@ class Draft:
     def data(self) -> Path | None:
         if not self.request.replay_root:
             return None
-        if catalogue_name(root := named_folder(self.request.replay_root)):
+        if RunFolder(root := named_folder(self.request.replay_root)).manifest.exists():
             return root
         if not (path := root / self.place).exists():
             raise UserError(

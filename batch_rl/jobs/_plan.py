@@ -16,10 +16,9 @@ from batch_rl.jobs._frozen import FrozenFiles
 from batch_rl.jobs._sweep import Combination, combinations
 from batch_rl.jobs.cost import disk_range
 from batch_rl.jobs.request import MAX_JOBS, Request, parse_games, parse_seeds
-from batch_rl.storage.catalogue import catalogue_name
 from batch_rl.storage.discovery import full_path, named_folder, runs_under, subfolders
 from batch_rl.storage.layout import RunFolder
-from batch_rl.storage.manifest import read_manifest
+from batch_rl.storage.manifest import EnvironmentSpec, read_manifest
 from batch_rl.training.run import build_trainer
 from batch_rl.training.trainer import RunPaths, Trainer
 
@@ -92,11 +91,11 @@ def _build_trainer(draft: Draft) -> Trainer:
 
 def _games(request: Request) -> list[Game]:
     """Returns the games of --games, or else those of the earlier launch that it builds on, or else the config's."""
-    if request.replay_root and catalogue_name(data := named_folder(request.replay_root)):
-        game = read_manifest(RunFolder(data)).environment.game
-        if {parse_game(typed).name for typed in parse_games(request.games or "all") or ()} - {game}:
-            raise UserError(f"{data.name} is data of {game} alone. Drop --games.")
-        return [Game(game, None if request.offline else game)]
+    if request.replay_root and (data := RunFolder(named_folder(request.replay_root))).manifest.exists():
+        spec = read_manifest(data).environment
+        if {parse_game(typed).name for typed in parse_games(request.games or "all") or ()} - {spec.game}:
+            raise UserError(f"{request.replay_root} is data of {spec.game} alone. Drop --games.")
+        return [Game(spec.game.replace("/", "_"), _told(request, spec))]
     if request.games is not None:
         typed = parse_games(request.games) or GAMES
         return list({(name := parse_game(game).name): Game(name, game) for game in typed}.values())
@@ -109,9 +108,13 @@ def _games(request: Request) -> list[Game]:
     ]
     if not folders:
         raise UserError(f"{root} holds no runs at GAME/SEED. Name the --root of an earlier launch.")
-    # An offline run takes its game from the data. An online one is told it, if that is an Atari game.
-    is_told = not request.offline and read_manifest(runs_under(folders[0], 1)[0]).environment.kind == "atari"
+    is_told = _told(request, read_manifest(runs_under(folders[0], 1)[0]).environment)
     return [Game(folder.name, folder.name if is_told else None) for folder in folders]
+
+
+def _told(request: Request, spec: EnvironmentSpec) -> str | None:
+    """An offline run takes its game from the data. An online one is told it, if that is an Atari game."""
+    return spec.game if not request.offline and spec.kind == "atari" else None
 
 
 def _load(request: Request, game: str | None) -> Config:

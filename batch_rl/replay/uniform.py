@@ -94,7 +94,7 @@ class UniformReplay(Window):
             self.catch_up()
             first = max(self.ticks.start, end - 4 * period)
             rewards = self.read_steps(np.arange(first * self.num_envs, end * self.num_envs))["reward"]
-            self._counted_until, self._gap = end, rewards.size / max(1, np.count_nonzero(rewards))
+            self._counted_until, self._gap = end, rewards.size / max(1, int(np.count_nonzero(rewards)))
         return self._gap
 
     def draw(self, rng: np.random.Generator, batches: int) -> Draw:

@@ -1,6 +1,7 @@
 """Names in the catalogue stand for folders. These tests put small runs in its place."""
 
 import json
+import os
 import re
 import shutil
 from pathlib import Path
@@ -105,7 +106,10 @@ def test_an_offline_run_records_the_name_and_resumes_after_the_package_has_moved
     assert manifest(run)["iterations"] == 3
 
 
-def test_a_launch_gives_every_seed_the_named_data(capsys):
+@pytest.mark.parametrize("is_folder", [False, True])
+def test_a_launch_gives_every_seed_the_one_dataset(is_folder, full_size_run, capsys):
+    if is_folder:
+        shutil.copytree(full_size_run, "breakout-expert")
     flags = (
         "--root=runs",
         "--replay_root=breakout-expert",
@@ -115,6 +119,7 @@ def test_a_launch_gives_every_seed_the_named_data(capsys):
     assert cli("launch", *flags, *as_flags(BRIEF), "--dry_run") == 0
     jobs = [line for line in capsys.readouterr().out.splitlines() if "--replay_dir" in line]
     assert len(jobs) == 2 and all("breakout-expert" in job for job in jobs)
+    assert (f"--replay_dir={os.getcwd()}/breakout-expert " in jobs[0]) == is_folder
     with pytest.raises(UserError, match="of Breakout alone"):
         cli("launch", *flags, "--games=Pong", "--dry_run")
 
