@@ -31,6 +31,7 @@ def test_its_commands_train_both_agents_and_compare_them(full_size_run, tmp_path
     for long, short in {
         "=4,training_steps=10000": "=1,training_steps=40,num_eval_envs=1",
         "episodes=16": "episodes=1",
+        "/Pong/": "/Breakout/",
     }.items():
         assert long in script
         script = script.replace(long, short)
