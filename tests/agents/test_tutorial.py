@@ -38,7 +38,7 @@ def test_its_commands_train_both_agents_and_compare_them(full_size_run, tmp_path
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     result = run(["bash", "-ec", script], cwd=folder, env={**os.environ, "PATH": path})
     assert result.returncode == 0, result.stdout + result.stderr
-    (line,) = metrics(folder / "runs/gin_files=margin/Pong/1")
+    (line,) = metrics(folder / "runs/gin_files=margin/Breakout/1")
     assert line["updates"] == 10 and line["penalty"] > 0
     charts = re.findall(r"svg\+xml;base64,([^\"]+)", (folder / "report.html").read_text())
     learning = base64.b64decode(charts[-1]).decode()
