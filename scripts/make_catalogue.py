@@ -215,7 +215,7 @@ class Maker:
     def _recipe(self, played: Played) -> dict[str, object]:
         stages = []
         for stage in dict.fromkeys(stage for stage, _ in played):
-            own = [episode for other, episode in played if other == stage]
+            own = [(other, episode) for other, episode in played if other == stage]
             stages.append(
                 {
                     **stage._asdict(),
@@ -223,8 +223,8 @@ class Maker:
                     if stage.iteration is None
                     else self._metrics[stage.iteration]["steps"],
                     "episodes": len(own),
-                    "steps": sum(episode.length for episode in own),
-                    "mean_return": statistics.mean(episode.raw_return for episode in own),
+                    "steps": sum(episode.length for _, episode in own),
+                    "mean_return": mean_return(own),
                 }
             )
         trained = {
@@ -250,8 +250,9 @@ def train(work: Path, game: str) -> RunFolder:
 
 
 def make(run: RunFolder, sticky: bool, kinds: Sequence[str], catalogue: Path) -> None:
+    maker = Maker(run, sticky, 500_000, catalogue)
     for kind in kinds:
-        Maker(run, sticky, 500_000, catalogue).make(kind)
+        maker.make(kind)
 
 
 def main() -> None:

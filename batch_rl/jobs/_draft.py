@@ -82,9 +82,9 @@ class Draft:
     def data(self) -> Path | None:
         if not self.request.replay_root:
             return None
-        if RunFolder(root := named_folder(self.request.replay_root)).manifest.exists():
-            return root
-        if not (path := root / self.place).exists():
+        if dataset := self.request.one_dataset:
+            return dataset.root
+        if not (path := named_folder(self.request.replay_root) / self.place).exists():
             raise UserError(
                 f"{path} does not exist, and seed {self.seed} would learn from it. "
                 "Name the datasets that you have with --games and --seeds."

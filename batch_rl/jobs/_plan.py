@@ -16,7 +16,7 @@ from batch_rl.jobs._frozen import FrozenFiles
 from batch_rl.jobs._sweep import Combination, combinations
 from batch_rl.jobs.cost import disk_range
 from batch_rl.jobs.request import MAX_JOBS, Request, parse_games, parse_seeds
-from batch_rl.storage.discovery import full_path, named_folder, runs_under, subfolders
+from batch_rl.storage.discovery import full_path, runs_under, subfolders
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import EnvironmentSpec, read_manifest
 from batch_rl.training.run import build_trainer
@@ -91,30 +91,34 @@ def _build_trainer(draft: Draft) -> Trainer:
 
 def _games(request: Request) -> list[Game]:
     """Returns the games of --games, or else those of the earlier launch that it builds on, or else the config's."""
-    if request.replay_root and (data := RunFolder(named_folder(request.replay_root))).manifest.exists():
+    if data := request.one_dataset:
         spec = read_manifest(data).environment
         if {parse_game(typed).name for typed in parse_games(request.games or "all") or ()} - {spec.game}:
             raise UserError(f"{request.replay_root} is data of {spec.game} alone. Drop --games.")
-        return [Game(spec.game.replace("/", "_"), _told(request, spec))]
+        return [_game(spec.game, _is_told(request, spec))]
     if request.games is not None:
         typed = parse_games(request.games) or GAMES
         return list({(name := parse_game(game).name): Game(name, game) for game in typed}.values())
     if not (earlier := request.replay_root or request.init_root):
         environment = _load(request, None).environment
-        return [Game(environment.game_name or str(environment.gym_id).replace("/", "_"), None)]
+        return [_game(environment.game_name or str(environment.gym_id), is_told=False)]
     root = full_path(earlier)
     folders = [
         path for path in subfolders(root) if runs_under(path, 1) and not RunFolder(path).manifest.exists()
     ]
     if not folders:
         raise UserError(f"{root} holds no runs at GAME/SEED. Name the --root of an earlier launch.")
-    is_told = _told(request, read_manifest(runs_under(folders[0], 1)[0]).environment)
-    return [Game(folder.name, folder.name if is_told else None) for folder in folders]
+    is_told = _is_told(request, read_manifest(runs_under(folders[0], 1)[0]).environment)
+    return [_game(folder.name, is_told) for folder in folders]
 
 
-def _told(request: Request, spec: EnvironmentSpec) -> str | None:
+def _game(name: str, is_told: bool) -> Game:
+    return Game(name.replace("/", "_"), name if is_told else None)  # A Gymnasium id may hold a slash.
+
+
+def _is_told(request: Request, spec: EnvironmentSpec) -> bool:
     """An offline run takes its game from the data. An online one is told it, if that is an Atari game."""
-    return spec.game if not request.offline and spec.kind == "atari" else None
+    return not request.offline and spec.kind == "atari"
 
 
 def _load(request: Request, game: str | None) -> Config:

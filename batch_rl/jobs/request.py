@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from batch_rl.errors import UserError
+from batch_rl.storage.discovery import named_folder
+from batch_rl.storage.layout import RunFolder
 
 MAX_JOBS = 10_000
 
@@ -35,6 +37,13 @@ class Request:
     @property
     def offline(self) -> bool:
         return bool(self.replay_root) and not self.online
+
+    @property
+    def one_dataset(self) -> RunFolder | None:
+        """The dataset of every job, if --replay_root names one instead of an earlier launch."""
+        if self.replay_root and (data := RunFolder(named_folder(self.replay_root))).manifest.exists():
+            return data
+        return None
 
 
 def parse_seeds(text: str) -> list[int]:

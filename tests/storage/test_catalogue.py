@@ -124,6 +124,15 @@ def test_a_launch_gives_every_seed_the_one_dataset(is_folder, full_size_run, cap
         cli("launch", *flags, "--games=Pong", "--dry_run")
 
 
+def test_an_online_launch_plays_the_game_of_its_one_dataset(tiny_run, capsys):
+    flags = "--root=runs", "--online", "--seeds=1", "--dry_run"
+    assert cli("launch", *flags, "--replay_root=breakout-expert", "--gin_files=configs/dqn.gin") == 0
+    assert re.search(r"baselines.train .*runs/Breakout/1 .*--game=Breakout", capsys.readouterr().out)
+    assert cli("launch", *flags, f"--replay_root={tiny_run}", "--gin_files=configs/cartpole.gin") == 0
+    (job,) = re.findall(r"baselines.train .*runs/CartPole-v1/1 .*", capsys.readouterr().out)
+    assert f"--replay_dir={tiny_run} " in job and "--game" not in job
+
+
 def test_a_launch_sweeps_over_names_and_folders(full_size_run, capsys):
     shutil.copytree(full_size_run, "data/own/Breakout/1")
     flags = "--root=runs", "--gin_files=configs/offline/bc.gin", "--seeds=1", *as_flags(BRIEF), "--dry_run"
