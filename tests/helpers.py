@@ -22,6 +22,7 @@ from batch_rl.storage.manifest import read_manifest, write_manifest
 from batch_rl.storage.provenance import Platform, PlatformChange
 
 REPOSITORY = Path(__file__).parents[1]
+OTHER_ALE = REPOSITORY / ".venv/other_ale"  # scripts/test.sh installs another version of ale-py there.
 FIXTURES = Path(__file__).parent / "fixtures"
 
 # The real emulator, network and loop on small frames.

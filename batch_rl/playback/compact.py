@@ -192,10 +192,14 @@ def _make(replayer: "Replayer", lacking: Mapping[CompactShard, list[int]], check
                 check()
             claims[shard].close()
 
+    def on_wait() -> None:
+        replayer.check_wanted()
+        check()
+
     with contextlib.ExitStack() as stack:
         for claim in claims.values():
             stack.enter_context(claim)
         play(unclaimed())
         for shard in taken_by_others:
-            shard.cache.wait_for_claim(claims[shard], check)
+            shard.cache.wait_for_claim(claims[shard], on_wait)
             play(still_lacking(shard))

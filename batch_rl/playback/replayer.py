@@ -10,7 +10,7 @@ import contextlib
 import contextvars
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
 import msgspec
@@ -59,6 +59,11 @@ class Replayer:
         """Plays these episodes of these shards again. It plays ahead into the next shards, so that no core waits."""
         for shard, tasks in itertools.groupby(_ahead(self._tasks(wanted)), lambda task: task.shard):
             yield shard, (episode for task in tasks for episode in task.result().items())
+
+    def check_wanted(self) -> None:
+        """Ends work that waits for something else in a thread, once Ctrl-C or an error has ended the workers."""
+        if self._workers.is_closed:
+            raise CancelledError
 
     def _tasks(self, wanted: Iterable[tuple[Shard, Collection[int]]]) -> Iterator[_Task]:
         for shard, numbers in wanted:

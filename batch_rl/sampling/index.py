@@ -59,7 +59,7 @@ class StepIndex:
         self.game_sizes = np.diff(self._game_ends, prepend=0)
         self._ale_ids = _ale_ids(shards) if ale_actions else None
         self._has_frames = not shards.is_compact.any()  # Whether none is left to make.
-        self._ranges_made = 0  # How many `make_frames_from` has made.
+        self._made = range(0)  # The ranges that `make_frames_from` has last made in a row.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return StepIndex, (self.shards, self.ranges, self._ale_actions)  # Frames in memory are not pickled.
@@ -77,7 +77,7 @@ class StepIndex:
             self._has_frames = True
 
     def make_frames_from(self, first: int) -> None:
-        """Makes any frames that this range lacks, and those of as many after it as it has made so far.
+        """Makes any frames that this range lacks, and those of as many after it as it has just made before it.
 
         So one episode costs only its own time, and a loop over all of them soon uses every core.
         """
@@ -86,8 +86,9 @@ class StepIndex:
             return self._compact_episodes(Ranges(*(column[first : first + count] for column in self.ranges)))
 
         if not self._has_frames and any(shard.lacking(numbers) for shard, numbers in episodes(1).items()):
-            make_frames(episodes(count := max(1, self._ranges_made)))
-            self._ranges_made += count
+            start = self._made.start if first == self._made.stop else first
+            make_frames(episodes(count := max(1, first - start)))
+            self._made = range(start, first + count)
 
     def _compact_episodes(self, ranges: Ranges) -> dict[CompactShard, list[int]]:
         ranges = Ranges(*(column[self.shards.is_compact[ranges.shard]] for column in ranges))

@@ -29,7 +29,7 @@ class Workers:
             count, initializer=signal.pthread_sigmask, initargs=(signal.SIG_BLOCK, [signal.SIGINT])
         )
         self._processes: dict[int, tuple[subprocess.Popen[bytes], Connection]] = {}  # By thread.
-        self._starting, self._is_closed = threading.Lock(), False
+        self._starting, self.is_closed = threading.Lock(), False
 
     def submit(self, function: Callable[..., Result], *arguments: object) -> Future[Result]:
         """Calls a module's function in one of the processes. If that dies, the result raises `Crash`."""
@@ -50,7 +50,7 @@ class Workers:
 
     def _own_connection(self) -> Connection:
         with self._starting:
-            if self._is_closed:
+            if self.is_closed:
                 raise EOFError
             if (thread := threading.get_ident()) not in self._processes:
                 ours, theirs = Pipe()
@@ -73,7 +73,7 @@ class Workers:
 
     def __exit__(self, *_: object) -> None:
         with self._starting:
-            self._is_closed = True
+            self.is_closed = True
         for process, _connection in self._processes.values():
             process.kill()
         self._threads.shutdown(cancel_futures=True)

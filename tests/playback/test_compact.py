@@ -4,14 +4,19 @@ import contextlib
 import os
 import pickle
 import shutil
+import signal
 import subprocess
 import sys
+import threading
+import time
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from helpers import (
     BRIEF,
     FIXTURES,
+    as_if_made_by_another_ale,
     assert_same_steps,
     assert_same_weights,
     cli,
@@ -99,6 +104,11 @@ def test_a_loop_over_episodes_makes_more_and_more_at_once(compact, cache):
         assert len(episode.observations) == len(episode) + 1
         counts.append(len(made(cache)))
     assert counts == [1, 2, 4, 4, 8]
+
+
+def test_scattered_episodes_make_only_their_own_frames(compact, cache):
+    for count, episode in enumerate(open_dataset(compact).episodes[:8:2], 1):
+        assert len(episode.observations) == len(episode) + 1 and len(made(cache)) == count
 
 
 def test_an_offline_agent_learns_the_same(compact, full_size_run, tmp_path):
@@ -205,6 +215,29 @@ def test_a_shard_that_another_process_is_making_is_left_to_it(compact, original,
         monkeypatch.setattr("batch_rl.playback.cache.time.sleep", while_waiting)
         assert_same_batch(open_dataset(compact), original)
     assert seen[0] == original.num_episodes - theirs.info.episodes
+
+
+def test_ctrl_c_ends_a_thread_that_waits_for_another_process(compact, monkeypatch, request):
+    as_if_made_by_another_ale(compact)  # Such runs are played in threads.
+    monkeypatch.setattr(replayer, "usable_cores", lambda: 9)
+    waits = []
+
+    def while_waiting(seconds):
+        if not waits:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        waits.append(time.sleep(seconds))
+        assert len(waits) < 100
+
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job's is ignored.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
+    data = open_dataset(compact).subset("shards:0")
+    with contextlib.ExitStack() as held, pytest.raises(KeyboardInterrupt):
+        assert step_index(data).shards.open(0).cache.claim(held)
+        monkeypatch.setattr(
+            "batch_rl.playback.cache.time", Mock(sleep=while_waiting, monotonic=time.monotonic)
+        )
+        next(data.batches(1, 0))
+    assert len(waits) < 100
 
 
 def test_a_process_that_has_stalled_is_not_waited_for(compact, original, monkeypatch):

@@ -7,14 +7,12 @@ import threading
 
 import numpy as np
 import pytest
-from helpers import REPOSITORY, as_if_made_by_another_ale, assert_same_steps, cli, digests, random_run, run
+from helpers import OTHER_ALE, as_if_made_by_another_ale, assert_same_steps, cli, digests, random_run, run
 
 from batch_rl import open_dataset
 from batch_rl.playback import replayer
 from batch_rl.storage.npy import read_archive, write_archive
 from batch_rl.tools import resimulate
-
-OTHER_ALE = REPOSITORY / ".venv/other_ale"
 
 
 @pytest.fixture(scope="module")
