@@ -53,7 +53,7 @@ ITERATIONS = {  # Of training.
     "NameThisGame": 100,
     "Phoenix": 100,
     "Pong": 46,
-    "Qbert": 100,
+    "Qbert": 63,
     "Seaquest": 100,
 }
 ALSO_WITHOUT_STICKY = ("Asterix", "Breakout", "Pong", "Qbert", "Seaquest")
@@ -143,7 +143,7 @@ class Maker:
         return min(tried, key=lambda iteration: abs(tried[iteration] - target))
 
     def _medium(self, expert: float) -> Played:
-        """Returns play whose return is 40% to 60% of the way from random play to the `expert`'s, or the nearest to it.
+        """Returns play whose return is 40% to 60% of the way from random play to the `expert`'s.
 
         A trial is short and can mislead. So where the whole play misses, the nearest policy's neighbours play too.
         """
@@ -155,12 +155,15 @@ class Maker:
             tried[waiting[0]] = self._play_for("medium", [Stage(waiting[0], EPSILON)])
             nearest = min(tried, key=lambda iteration: abs(mean_return(tried[iteration]) - target))
             if abs(miss := mean_return(tried[nearest]) - target) <= margin:
-                break
+                return tried[nearest]
             neighbours = sorted((nearest - 1, nearest + 1), reverse=miss < 0)
             waiting = [
                 other for other in neighbours if other not in tried and 0 <= other < len(self._metrics)
             ]
-        return tried[nearest]
+        found = {iteration: round(mean_return(played), 1) for iteration, played in tried.items()}
+        raise SystemExit(
+            f"No policy scores within {margin:.1f} of {target:.1f}. By iteration, they score {found}."
+        )
 
     def _all_stages(self) -> list[Stage]:
         """Returns random play, and then policies that lie closer together early on, where most is learned."""

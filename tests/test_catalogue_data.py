@@ -2,12 +2,13 @@
 
 import hashlib
 import json
+import os
 import re
 import sys
 
 import numpy as np
 import pytest
-from helpers import REPOSITORY, digests, run
+from helpers import OTHER_ALE, REPOSITORY, digests, run
 
 import batch_rl
 from batch_rl.report._scales import published_scores
@@ -15,6 +16,11 @@ from batch_rl.storage.catalogue import CATALOGUE, RECIPE, catalogue_names
 
 NAMES = catalogue_names()
 LINES = json.loads((REPOSITORY / "benchmarks/lines.json").read_text())
+PLAY_THE_SHORTEST = """
+import sys, batch_rl
+for name in sys.argv[1:]:
+    min(batch_rl.load(name).episodes, key=len).observations
+"""
 
 
 def mean_return(name):
@@ -65,11 +71,20 @@ def test_a_dataset_is_what_its_name_says(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in NAMES if "-mixed" in name])  # Each environment has one.
-def test_an_episode_plays_again_to_its_checksum(name, cache):
-    data = batch_rl.load(name)
-    episode = min(data.episodes, key=len)
-    assert episode.observations.shape == (len(episode) + 1, 84, 84)
+@pytest.mark.parametrize("other_ale", [False, True])
+def test_episodes_play_again_to_their_checksums(other_ale, cache):
+    if other_ale and not OTHER_ALE.exists():
+        pytest.skip("needs the other ale-py that scripts/test.sh installs")
+    names = [name for name in NAMES if "-mixed" in name]  # Each environment has one.
+    paths = {"PYTHONPATH": str(OTHER_ALE)} if other_ale else {}
+    result = run([sys.executable, "-c", PLAY_THE_SHORTEST, *names], env={**os.environ, **paths})
+    assert result.returncode == 0, result.stderr
+    assert len(list(cache.glob("shards/*/frames.*"))) == len(names)
+
+
+def test_a_mixed_dataset_is_not_said_to_be_one_policys():
+    with pytest.raises(batch_rl.UserError, match="saved policies played"):
+        batch_rl.load("pong-mixed", subset="expert")
 
 
 def test_the_manual_has_each_datasets_return():

@@ -1,6 +1,7 @@
 """Downloads runs of a published dataset, checks them, and rebuilds their frames. Run it again to resume."""
 
 import argparse
+import os
 
 from batch_rl.config.flags import add_storage_flag, add_trust_flag
 from batch_rl.console.output import say
@@ -10,6 +11,7 @@ from batch_rl.errors import UserError
 from batch_rl.jobs.request import parse_games, parse_seeds
 from batch_rl.publish.pull import Pull
 from batch_rl.publish.stores import open_store
+from batch_rl.storage.catalogue import catalogue_names
 from batch_rl.storage.discovery import find_runs
 from batch_rl.tools.rebuild import estimate_of_time, rebuild_runs
 
@@ -31,6 +33,10 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
+    if flags.url in catalogue_names() and not os.path.exists(flags.url):
+        raise UserError(
+            f"{flags.url} comes with batch_rl, so use its name as it is. For a copy, see `batch-rl export`."
+        )
     games = parse_games(flags.games)
     seeds = None if flags.seeds in (None, "all") else parse_seeds(flags.seeds)
     store = open_store(flags.url, dict(flags.storage_option), flags.timeout)

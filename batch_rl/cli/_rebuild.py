@@ -17,16 +17,21 @@ from batch_rl.tools.rebuild import estimate_of_time, rebuild_runs
 
 
 def add_flags(parser: Parser) -> None:
-    parser.argument("path", "PATH", "a run, a game's folder, a root of games, or a dataset's name")
+    parser.argument(
+        "path",
+        "PATH",
+        "a run, a game's folder, a root of games, or a dataset's name, whose frames go to the cache",
+    )
     add_trust_flag(parser)
 
 
 def run(flags: argparse.Namespace) -> None:
-    runs = find_runs(flags.path, with_data=True)  # A copy of a run needs its frames too.
-    if catalogue_name(runs[0][0].root):
-        for shipped in runs:
-            _fill_the_cache(shipped)
-        return
+    runs = []
+    for found in find_runs(flags.path, with_data=True):  # A copy of a run needs its frames too.
+        if catalogue_name(found[0].root):
+            _fill_the_cache(found)
+        else:
+            runs.append(found)
     steps: collections.Counter[str] = collections.Counter()
     for folder, manifest in runs:
         lacking = (
@@ -47,6 +52,6 @@ def _fill_the_cache(run: Run) -> None:
     step_index(open_runs([run])).make_frames()
     if steps_not_in_cache(run):
         raise UserError(
-            f"The cache {cache_root()} has too little room. Free some, and run the command again."
+            f"The cache {cache_root()} has too little room, or was emptied meanwhile. Make room, and run this again."
         )
     say(f"{run[0].root.name}: all frames match the manifest, and are in {cache_root()}.")

@@ -28,11 +28,11 @@ def run(flags: argparse.Namespace) -> int:
 
 
 def _repair(folder: RunFolder, flags: argparse.Namespace) -> int:
-    if name := catalogue_name(folder.root):
-        raise UserError(
-            f"{name} is a part of batch_rl. If `batch-rl verify` finds it damaged, install batch_rl again."
-        )
     try:
+        if name := catalogue_name(folder.root):
+            raise UserError(
+                f"{name} is a part of batch_rl. If `batch-rl verify` finds it damaged, install batch_rl again."
+            )
         plan = repair_run(
             folder,
             flags.path,

@@ -12,7 +12,7 @@ import numpy as np
 from batch_rl.dataset.subsets import STRETCHES, Selection
 from batch_rl.errors import UserError
 from batch_rl.storage.manifest import Run
-from batch_rl.storage.provenance import Original
+from batch_rl.storage.provenance import Original, Player
 from batch_rl.system.arrays import Array
 
 _SHARDS_IN_2019 = 50  # The number of complete shards in a run of the 2019 dataset.
@@ -76,6 +76,8 @@ def check_stretch(
 def _check_history(name: str, run: Run) -> None:
     """Checks that the run is all that one learning agent played."""
     folder, manifest = run
+    if sum(isinstance(parent, Player) for parent in manifest.parents) > 1:
+        raise _of_equal_skill(name, f"saved policies played {folder.root} after their training")
     if manifest.has_fixed_policy or manifest.agent == "random":  # Derived data has no settings.
         raise _of_equal_skill(name, f"one fixed policy played all of {folder.root}")
     # Only the 2019 data lacks a ROM hash.

@@ -16,7 +16,7 @@ from batch_rl.jobs._frozen import FrozenFiles
 from batch_rl.jobs._sweep import Combination, combinations
 from batch_rl.jobs.cost import disk_range
 from batch_rl.jobs.request import MAX_JOBS, Request, parse_games, parse_seeds
-from batch_rl.storage.discovery import full_path, runs_under, subfolders
+from batch_rl.storage.discovery import full_path, refuse_hiding, runs_under, subfolders
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import EnvironmentSpec, read_manifest
 from batch_rl.training.run import build_trainer
@@ -30,6 +30,8 @@ class Plan:
         self.label, request = combination.label, combination.request
         if request.subset and not request.replay_root:
             raise UserError("--subset applies to offline runs. Add --replay_root, or drop it.")
+        if request.replay_root:
+            refuse_hiding(request.replay_root, full_path(request.root))
         seeds, games = parse_seeds(request.seeds), _games(request)
         if len(seeds) * len(games) * count > MAX_JOBS:
             raise UserError(f"That is more than the limit of {MAX_JOBS:,} jobs. Launch fewer at a time.")

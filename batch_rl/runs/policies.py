@@ -10,7 +10,7 @@ from batch_rl.errors import UserError
 from batch_rl.runs.checkpoints import load_checkpoint
 from batch_rl.runs.saved import Saved, load, named_arrays, save
 from batch_rl.storage.copies import split_copies
-from batch_rl.storage.discovery import PathLike, find_runs, full_path
+from batch_rl.storage.discovery import PathLike, find_runs, full_path, named_folder
 from batch_rl.storage.files import parsing
 from batch_rl.storage.layout import RunFolder, iteration_of, numbered_files, run_of
 from batch_rl.storage.manifest import EnvironmentSpec, check_spec, read_manifest
@@ -80,7 +80,7 @@ def load_policy(path: PathLike, iteration: int | None = None) -> SavedPolicy:
     """
     file = full_path(path)
     if not file.is_file():
-        file = _find_policy(file, iteration)
+        file = _find_policy(named_folder(path), iteration)
     run = run_of(file)
     if run and file in dict(numbered_files(run.checkpoints)).values():
         policy = _policy_in_checkpoint(run, iteration_of(file))

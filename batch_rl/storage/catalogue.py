@@ -13,12 +13,16 @@ _LIST = "`batch-rl datasets` lists the names."
 
 
 def catalogue_names() -> list[str]:
-    return sorted(path.parent.name for path in CATALOGUE.glob("*/manifest.json"))
+    return sorted(path.parent.name for path in CATALOGUE.glob("[!.]*/manifest.json"))
+
+
+def is_catalogue(folder: Path) -> bool:
+    return folder.name == CATALOGUE.name and folder.resolve() == CATALOGUE.resolve()
 
 
 def catalogue_name(folder: Path) -> str | None:
     """Returns the name of the dataset in this folder, or None if that is not one of the catalogue's."""
-    return folder.name if folder.resolve().parent == CATALOGUE.resolve() else None
+    return real.name if is_catalogue((real := folder.resolve()).parent) else None
 
 
 def find_in_catalogue(typed: str) -> Path | None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from batch_rl.console.address import shown_url
 from batch_rl.errors import UserError
-from batch_rl.storage.catalogue import find_in_catalogue
+from batch_rl.storage.catalogue import catalogue_names, find_in_catalogue, is_catalogue
 from batch_rl.storage.files import damaged
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import Run, read_manifest
@@ -66,7 +66,8 @@ def runs_under(path: Path, depth: int) -> list[RunFolder]:
 def run_folders(path: Path, depth: int, *, nested: bool = False) -> list[RunFolder]:
     """Returns the folders that hold a run or data in the 2019 layout, whether or not they are intact.
 
-    It searches inside a run's folder for further runs only if `nested` is set.
+    It searches inside a run's folder for further runs only if `nested` is set. It passes over the catalogue, which
+    lies below a clone's root but holds none of the user's runs.
     """
     folder = RunFolder(path)
     if folder.looks_like_a_run() or os.path.exists(folder.job_record):
@@ -76,7 +77,8 @@ def run_folders(path: Path, depth: int, *, nested: bool = False) -> list[RunFold
         return [folder]
     else:
         found, children = [], subfolders(path) if depth else []
-    inner = (run_folders(child, depth - 1, nested=nested) for child in children if not _is_export(child))
+    children = [child for child in children if not _is_export(child) and not is_catalogue(child)]
+    inner = (run_folders(child, depth - 1, nested=nested) for child in children)
     return [*found, *itertools.chain(*inner)]
 
 
@@ -103,6 +105,15 @@ def named_folder(path: PathLike) -> Path:
     return root.parent if root.name == "replay_logs" else root
 
 
+def refuse_hiding(source: PathLike, output: Path) -> None:
+    """Refuses an output that would make a folder with the name of the catalogue's dataset that is being read."""
+    if output.is_relative_to(folder := full_path(source)) and is_catalogue(named_folder(source).parent):
+        raise UserError(
+            f"A folder called {source} would hide the dataset of that name, so this command could not resume. "
+            f"Write to another place, such as runs/{output.relative_to(folder.parent)}."
+        )
+
+
 def find_runs(paths: Paths, depth: int = SEARCH_DEPTH, *, with_data: bool = False) -> list[Run]:
     """Returns the runs under one or more paths, each once. `split_copies` tells their copies and backups apart.
 
@@ -110,21 +121,27 @@ def find_runs(paths: Paths, depth: int = SEARCH_DEPTH, *, with_data: bool = Fals
     holds no run raises UserError. `with_data` counts only the runs that have a finished shard.
     """
     runs: dict[Path, Run] = {}
-    for root in map(named_folder, [paths] if isinstance(paths, str | os.PathLike) else paths):
+    for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        root = named_folder(path)
         found = [(folder, read_manifest(folder)) for folder in runs_under(root, depth)]
         if not found:
             raise UserError(
-                f"{root} holds no run: no manifest.json is in it, or up to {depth} folders below."
+                f"{root} holds no run: no manifest.json is in it, or up to {depth} folders below.{_hidden(path)}"
             )
         if not (wanted := [run for run in found if run[1].shards or not with_data]):
             folder, manifest = found[0]
             why = "it is an offline training run" if manifest.offline else "no iteration has finished yet"
-            raise UserError(f"{folder.root} holds no data: {why}.")
+            raise UserError(f"{folder.root} holds no data: {why}.{_hidden(path)}")
         for run in wanted:
             runs.setdefault(run[0].root.resolve(), run)  # Two paths, or a link, may lead to one run.
     if not runs:
         raise UserError("No dataset was named. Give at least one run folder.")
     return list(runs.values())
+
+
+def _hidden(path: PathLike) -> str:
+    is_name = os.fspath(path) in catalogue_names()
+    return f" The folder {path} hides batch_rl's dataset of that name. Rename it." if is_name else ""
 
 
 def survey_runs(path: PathLike) -> list[RunFolder]:

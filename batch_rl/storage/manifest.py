@@ -169,7 +169,7 @@ class Manifest:
 
     @property
     def has_fixed_policy(self) -> bool:
-        """Whether one policy that never changed played all of it: a saved, a random or a Python one."""
+        """Whether no agent learned while it was played: its policy was a saved, a random or a Python one."""
         return (
             self.parent(Player) is not None
             or self.python_policy is not None

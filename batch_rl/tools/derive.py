@@ -17,7 +17,7 @@ from batch_rl.playback.checks import checked
 from batch_rl.playback.player import View
 from batch_rl.playback.replayer import Played, replaying
 from batch_rl.storage.appender import Appender
-from batch_rl.storage.discovery import PathLike, full_path, named_folder
+from batch_rl.storage.discovery import PathLike, full_path, named_folder, refuse_hiding
 from batch_rl.storage.episode import EpisodeLog
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.lock import RunLock
@@ -63,6 +63,7 @@ def derive_runs(source: PathLike, destination: PathLike, wanted: Wanted) -> Iter
     root, final, runs = named_folder(source), full_path(destination), read_runs(source)
     if final.resolve().is_relative_to(root.resolve()):
         raise UserError(f"{final} lies inside the source, {root}. Name a folder outside it.")
+    refuse_hiding(source, final)
     for folder, manifest in runs:
         if manifest.environment.kind != "atari" or "start_state" in manifest.missing:
             raise UserError(f"{folder.root} has no Atari emulator states, so it cannot be played again.")

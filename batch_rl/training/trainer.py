@@ -22,7 +22,7 @@ from batch_rl.runs.checkpoints import Checkpoint
 from batch_rl.runs.identity import finished_so_far
 from batch_rl.runs.policies import SavedPolicy
 from batch_rl.runs.saved import named_arrays
-from batch_rl.storage.discovery import PathLike, named_folder
+from batch_rl.storage.discovery import PathLike, named_folder, refuse_hiding
 from batch_rl.storage.episode import EpisodeLog
 from batch_rl.storage.layout import RunFolder
 from batch_rl.storage.manifest import EnvironmentSpec, Manifest
@@ -46,6 +46,11 @@ class RunPaths:
     init_checkpoint_dir: PathLike | None = None
     trust: bool = False  # Whether code that lies inside `replay_dirs` may run.
     behaviour_policy: SavedPolicy | None = None  # The one that the config names, if the caller has loaded it.
+
+    def __post_init__(self) -> None:
+        for data in self.replay_dirs:
+            if self.folder:
+                refuse_hiding(data, self.folder.root)
 
     def environment_code(self) -> contextlib.AbstractContextManager[None]:
         """Returns a context that imports the modules which playing the data's Gymnasium environment needs."""

@@ -18,7 +18,7 @@ from batch_rl.storage import catalogue
 def shipped(full_size_run, tmp_path, monkeypatch, cache):
     root = tmp_path / "package/catalogue"
     cli("export", full_size_run, root / "breakout-expert")
-    for name in ("breakout-mixed-nosticky", "battlezone-best"):
+    for name in ("breakout-mixed-nosticky", "battlezone-best", ".alien-expert.partial"):
         shutil.copytree(root / "breakout-expert", root / name)
     monkeypatch.setattr(catalogue, "CATALOGUE", root)
     (tmp_path / "here").mkdir()
@@ -92,8 +92,41 @@ def test_every_command_takes_a_name_and_leaves_the_package_alone(full_size_run, 
     assert cli("rebuild", name) == 0 and "should take about" not in capsys.readouterr().out
     assert_same_steps(batch_rl.open_dataset("copy"), batch_rl.open_dataset(full_size_run))
     assert batch_rl.open_games([name]).names == ["Breakout"]
-    with pytest.raises(UserError, match="is a part of batch_rl"):
-        cli("repair", name)
+    assert cli("repair", name) == 1 and "is a part of batch_rl" in capsys.readouterr().err
+    with pytest.raises(UserError, match="has no saved policy"):
+        cli("evaluate", name)
+    with pytest.raises(UserError, match="comes with batch_rl"):
+        cli("pull", name, "pulled")
+
+
+def test_a_search_passes_over_the_catalogue(shipped, tiny_run, cache, capsys):
+    own = shutil.copytree(tiny_run, shipped.parent / "data/1")
+    assert batch_rl.open_dataset(shipped.parent).runs == [own]
+    assert cli("rebuild", shipped.parent) == cli("repair", shipped.parent) == 0 and not cache.exists()
+
+
+@pytest.mark.parametrize("link", ["0", "2"])
+def test_a_link_to_a_shipped_dataset_does_not_hold_up_the_runs_beside_it(
+    link, shipped, full_size_run, capsys
+):
+    cli("export", full_size_run, "data/1")
+    Path("data", link).symlink_to(shipped / "breakout-expert")
+    assert cli("rebuild", "data") == 0 and digests(Path("data/1")) == digests(full_size_run)
+    assert cli("repair", "data") == 1 and "data/1: nothing to repair" in capsys.readouterr().out
+
+
+def test_no_command_hides_the_name_that_it_reads():
+    name, config = "breakout-expert", "--gin_files=configs/offline/bc.gin"
+    for command in (
+        ["train-offline", f"--replay_dir={name}", f"--base_dir={name}/bc", config],
+        ["launch", f"--replay_root={name}", f"--root={name}", config],
+        ["derive", name, name],
+    ):
+        with pytest.raises(UserError, match=f"would hide the dataset.*such as runs/{name}"):
+            cli(*command)
+    os.mkdir(name)
+    with pytest.raises(UserError, match="hides batch_rl's dataset of that name"):
+        batch_rl.load(name)
 
 
 def test_an_offline_run_records_the_name_and_resumes_after_the_package_has_moved(
@@ -125,7 +158,7 @@ def test_a_launch_gives_every_seed_the_one_dataset(is_folder, full_size_run, cap
 
 
 def test_an_online_launch_plays_the_game_of_its_one_dataset(tiny_run, capsys):
-    flags = "--root=runs", "--online", "--seeds=1", "--dry_run"
+    flags = "--root=runs", "--online", "--seeds=1", "--gin_bindings=Agent.offline_share=0.5", "--dry_run"
     assert cli("launch", *flags, "--replay_root=breakout-expert", "--gin_files=configs/dqn.gin") == 0
     assert re.search(r"baselines.train .*runs/Breakout/1 .*--game=Breakout", capsys.readouterr().out)
     assert cli("launch", *flags, f"--replay_root={tiny_run}", "--gin_files=configs/cartpole.gin") == 0
