@@ -53,7 +53,7 @@ ITERATIONS = {  # Of training.
     "NameThisGame": 100,
     "Phoenix": 100,
     "Pong": 46,
-    "Qbert": 63,
+    "Qbert": 100,
     "Seaquest": 100,
 }
 ALSO_WITHOUT_STICKY = ("Asterix", "Breakout", "Pong", "Qbert", "Seaquest")
