@@ -47,14 +47,14 @@ ROOT = Path(__file__).absolute().parents[1]
 LINES = {game: own["line"] for game, own in json.loads((ROOT / "benchmarks/lines.json").read_text()).items()}
 ITERATIONS = {  # Of training.
     "Asterix": 100,
-    "BattleZone": 100,
+    "BattleZone": 76,
     "Breakout": 40,
     "DoubleDunk": 100,
     "NameThisGame": 100,
     "Phoenix": 100,
     "Pong": 46,
     "Qbert": 100,
-    "Seaquest": 100,
+    "Seaquest": 101,
 }
 ALSO_WITHOUT_STICKY = ("Asterix", "Breakout", "Pong", "Qbert", "Seaquest")
 TRAINING_SEED = 101
