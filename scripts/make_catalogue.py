@@ -46,12 +46,12 @@ ROOT = Path(__file__).absolute().parents[1]
 # The 2019 agent's mean training return over its last ten iterations. An expert must reach it.
 LINES = {game: own["line"] for game, own in json.loads((ROOT / "benchmarks/lines.json").read_text()).items()}
 ITERATIONS = {  # Of training.
-    "Asterix": 100,
+    "Asterix": 105,
     "BattleZone": 76,
     "Breakout": 40,
     "DoubleDunk": 100,
     "NameThisGame": 100,
-    "Phoenix": 100,
+    "Phoenix": 135,
     "Pong": 46,
     "Qbert": 100,
     "Seaquest": 101,
@@ -103,10 +103,16 @@ class Maker:
                 yield from recorder.take_finished()
 
     def _play(self, stages: Sequence[Stage], steps: int, seed: int) -> Played:
-        """Gives each stage an equal share of the steps, in whole episodes and with at least one."""
-        rng, played, total = np.random.default_rng(seed), [], 0
+        """Gives each stage an equal share of the steps, in whole episodes and with at least one.
+
+        Without sticky actions, a short game may repeat an earlier one move for move. It is then left out.
+        """
+        rng, played, total, seen = np.random.default_rng(seed), [], 0, set()
         for number, stage in enumerate(stages, 1):
             for episode in self._episodes(stage, rng):
+                if (moves := episode.actions.tobytes()) in seen:
+                    continue
+                seen.add(moves)
                 played.append((stage, episode))
                 total += episode.length
                 if total >= steps * number / len(stages):
