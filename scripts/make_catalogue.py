@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from batch_rl.agents.exploration import linear_epsilon
 from batch_rl.agents.policy import Policy
@@ -39,6 +40,7 @@ from batch_rl.storage.manifest import Manifest, read_manifest
 from batch_rl.storage.metrics_file import read_metrics
 from batch_rl.storage.provenance import Player
 from batch_rl.storage.records import to_fields
+from batch_rl.storage.shard import Shard
 from batch_rl.storage.staged_folder import staged_folder
 from batch_rl.system.machine import usable_cores
 
@@ -51,7 +53,7 @@ ITERATIONS = {  # Of training.
     "Breakout": 40,
     "DoubleDunk": 100,
     "NameThisGame": 100,
-    "Phoenix": 135,
+    "Phoenix": 151,
     "Pong": 46,
     "Qbert": 100,
     "Seaquest": 101,
@@ -73,6 +75,17 @@ Played = list[tuple[Stage, EpisodeLog]]
 
 def mean_return(played: Played) -> float:
     return statistics.mean(episode.raw_return for _, episode in played)
+
+
+def stalls(rewards: ArrayLike) -> bool:
+    """Says whether over a third of the steps lie in stretches of more than 1,000 without a reward."""
+    stretches = np.diff(np.flatnonzero(rewards), prepend=0, append=np.size(rewards))
+    return bool(stretches[stretches > 1000].sum() > np.size(rewards) / 3)
+
+
+def merit(played: Played) -> tuple[bool, float]:
+    """Ranks play by its return, but below all others if it stalls: hiding until time is up teaches little."""
+    return not stalls(np.concatenate([episode.raw_rewards for _, episode in played])), mean_return(played)
 
 
 class Maker:
@@ -125,14 +138,28 @@ class Maker:
     def _play_for(self, kind: str, stages: Sequence[Stage]) -> Played:
         return self._play(stages, self._steps, self._seed(kind))
 
-    def _trial(self, iteration: int) -> float:
-        """Returns a policy's mean return over games that go into no dataset."""
-        return mean_return(self._play([Stage(iteration, EPSILON)], self._steps // 10, seed=0))
+    def _trial(self, iteration: int, tenths: int = 1) -> Played:
+        """Plays games that go into no dataset, for this many tenths of a dataset's steps."""
+        return self._play([Stage(iteration, EPSILON)], self._steps * tenths // 10, seed=0)
 
-    def _best(self) -> int:
-        """Tries the policies whose iterations, with the two before them, scored highest in training."""
+    def _expert(self) -> Played:
+        """Tries the policies whose iterations, with the two before them, scored highest in training.
+
+        Where the winner's play stalls or misses the line, more policies get a trial, and the best of them a longer one.
+        """
         returns = np.convolve([line["train_return"] for line in self._metrics], np.ones(3), "valid")
-        return max((np.argsort(returns)[-3:] + 2).tolist(), key=self._trial)
+        rising = (np.argsort(returns) + 2).tolist()
+        first = max(rising[-3:], key=lambda iteration: merit(self._trial(iteration)))
+        played = self._play_for("expert", [Stage(first, EPSILON)])
+        if merit(played) >= (True, LINES[self._spec.game]):
+            return played
+        lively = [
+            not stalls(Shard(self._run, self._trained, info).rewards()) for info in self._trained.shards
+        ]
+        others = sorted((other for other in rising if other != first), key=lively.__getitem__)[-12:]
+        finalists = sorted(others, key=lambda iteration: merit(self._trial(iteration)))[-4:]
+        second = max(finalists, key=lambda iteration: merit(self._trial(iteration, tenths=4)))
+        return max(played, self._play_for("expert", [Stage(second, EPSILON)]), key=merit)
 
     def _near(self, target: float, margin: float) -> int:
         """Searches for a policy whose trial's return is within `margin` of the `target`, or else for the nearest."""
@@ -142,7 +169,7 @@ class Maker:
         while len(tried) < TRIALS and high - low > 1:
             by_curve = low + 1 + int(np.argmin(np.abs(curve[low + 1 : high] - target)))
             iteration = by_curve if not tried else (low + high) // 2
-            tried[iteration] = self._trial(iteration)
+            tried[iteration] = mean_return(self._trial(iteration))
             if abs(tried[iteration] - target) < margin:
                 break
             low, high = (iteration, high) if tried[iteration] < target else (low, iteration)
@@ -187,7 +214,7 @@ class Maker:
         """Makes the dataset of this kind, unless it exists. `medium` needs `expert` first."""
         best = next(filter(Path.exists, map(self._folder, ("expert", "best"))), None)
         if kind == "expert" and not best:
-            self._write(kind, self._play_for(kind, [Stage(self._best(), EPSILON)]))
+            self._write(kind, self._expert())
         elif kind == "medium" and best and not self._folder(kind).exists():
             expert = json.loads((best / RECIPE).read_text())["played"][0]["mean_return"]
             self._write(kind, self._medium(expert))
