@@ -52,7 +52,7 @@ ITERATIONS = {  # Of training.
     "BattleZone": 76,
     "Breakout": 40,
     "DoubleDunk": 100,
-    "NameThisGame": 100,
+    "NameThisGame": 79,
     "Phoenix": 151,
     "Pong": 46,
     "Qbert": 100,
@@ -153,9 +153,7 @@ class Maker:
         played = self._play_for("expert", [Stage(first, EPSILON)])
         if merit(played) >= (True, LINES[self._spec.game]):
             return played
-        lively = [
-            not stalls(Shard(self._run, self._trained, info).rewards()) for info in self._trained.shards
-        ]
+        lively = [not stalls(Shard(self._run, self._trained, info).rewards) for info in self._trained.shards]
         others = sorted((other for other in rising if other != first), key=lively.__getitem__)[-12:]
         finalists = sorted(others, key=lambda iteration: merit(self._trial(iteration)))[-4:]
         second = max(finalists, key=lambda iteration: merit(self._trial(iteration, tenths=4)))
