@@ -9,6 +9,7 @@ from batch_rl.config.settings import Config
 from batch_rl.envs.games import rom_ids
 from batch_rl.errors import UserError
 from batch_rl.runs.policies import SavedPolicy, load_policy
+from batch_rl.storage.catalogue import catalogue_names
 from batch_rl.storage.copies import origin
 from batch_rl.storage.discovery import subfolders
 from batch_rl.storage.layout import RunFolder
@@ -77,7 +78,8 @@ def check_placing(
             f"--game={spec.game} if you mean that."
         )
     if not given.is_typed("Runner.seed"):
-        seeds = [run.seed for run in parents]
+        # Nobody names a folder for the seed of a dataset that has a name.
+        seeds = [None if run.path in catalogue_names() else run.seed for run in parents]
         if path := config.runner.behaviour_policy:
             seeds = [int((policy or load_policy(path)).settings["Runner.seed"])]
         try:
