@@ -10,7 +10,7 @@ from batch_rl.interop.export_2019 import export_2019
 from batch_rl.interop.export_minari import export_minari
 from batch_rl.publish.export import export_compact
 from batch_rl.storage.copies import copy_note, split_copies
-from batch_rl.storage.discovery import find_runs, named_folder
+from batch_rl.storage.discovery import find_runs, full_path, named_folder, refuse_hiding
 from batch_rl.storage.manifest import Run
 
 
@@ -43,6 +43,7 @@ def run(flags: argparse.Namespace) -> None:
     if not compact and (flags.pack or flags.storage_option):
         raise UserError("--pack and --storage_option belong to --format=compact.")
 
+    refuse_hiding(flags.source, full_path(flags.destination))
     runs, destination = _runs_to_export(flags.source), flags.destination
     if compact:
         lines = export_compact(runs, destination, flags.pack, dict(flags.storage_option))

@@ -8,7 +8,7 @@ from batch_rl.tools.render import render_episode
 
 
 def add_flags(parser: Parser) -> None:
-    parser.argument("path", "PATH", "a run, or a game's folder")
+    parser.argument("path", "PATH", "a run, a game's folder, or a dataset's name")
     parser.option(
         "--episode=N", "which episode, counting from 0, or from -1 for the last", type=int, default=-1
     )

@@ -39,8 +39,8 @@ def load(
 ) -> "Dataset":
     """Opens one of the datasets that come with batch_rl. `batch-rl datasets` lists them.
 
-    Its returns, actions and rewards are there at once. Its frames are made when they are first needed, and are kept
-    in a cache for next time.
+    Its episodes' returns, actions and rewards are there at once. Their frames are made when they are first needed,
+    and are kept in a cache for next time.
 
     Example:
         data = batch_rl.load("pong-expert", subset="10%")
@@ -175,7 +175,7 @@ class Dataset:
 
     def __repr__(self) -> str:
         size = f"runs={len(self.runs)}, steps={self.num_steps}, episodes={self.num_episodes}"
-        return f"Dataset({self.environment.game!r}, {size}, mean_return={self.returns.mean():.4g})"
+        return f"Dataset({self.environment.game!r}, {size}, mean_return={self.returns.mean():.1f})"
 
     @property
     def environment(self) -> EnvironmentSpec:

@@ -45,9 +45,8 @@ class Plan:
             self.trainer: Trainer = like.trainer if like else _build_trainer(first)
             self._weights = jax.tree.leaves(self.trainer.policy.weight_shapes())
             self.jobs = [draft.job(self.label, self.trainer.manifest) for draft in self.drafts]
-        self.notes = list(config.notes if like else self.trainer.config.notes)
-        if request.init_root:
-            self.notes += self.trainer.notes
+        self.config_notes = config.notes if like else self.trainer.config.notes
+        self.notes = list(self.trainer.notes) if request.init_root else []
         if request.offline and not first.begun:
             subset = first.describe_subset()
             self.notes.append(

@@ -104,6 +104,7 @@ class Launch:
         on_gpu = self._slurm.gpus if self._slurm else self._gpus.usable
         notes: list[str | None] = []
         for plan in self._plans:
+            notes += [self._with_scope(note) for note in plan.config_notes]
             notes += [*plan.notes, slowness_note() if on_gpu else plan.trainer.policy.compute.note]
         notes.append(note_on_repeats({plan.label: plan.experiment for plan in self._plans}))
         unsent = [job for job in self._jobs if self._request.wandb and job.finished and is_behind(job.folder)]
@@ -113,6 +114,11 @@ class Launch:
                 f"A run's own training command sends them, as in: {shlex.join(unsent[0].by_hand)}"
             )
         return [note for note in dict.fromkeys([*notes, self._gpus.note]) if note]
+
+    def _with_scope(self, note: str) -> str:
+        """Names a combination of the sweep that a note on the config is about, unless it is about all."""
+        labels = [plan.label for plan in self._plans if note in plan.config_notes]
+        return note if len(labels) == len(self._plans) else f"{note} One such run is in {labels[0]}."
 
     def dry_run(self) -> None:
         """Prints the jobs that are left, any script for Slurm, and the GPUs and disk space that the runs will take."""

@@ -8,7 +8,7 @@ from batch_rl.errors import UserError, closest
 CATALOGUE = Path(__file__).parents[1] / "catalogue"
 RECIPE = "recipe.json"  # Each dataset's record of how it was made.
 
-_NAME = re.compile(r"(?P<game>[a-z_ -]+?)[-_](?P<kind>expert|best|medium|mixed)(?P<rest>[-_].+)?")
+_NAME = re.compile(r"(?P<game>[a-z_ -]+?)[-_](?P<kind>expert|best|medium|mixed|random)(?P<rest>[-_].+)?")
 _LIST = "`batch-rl datasets` lists the names."
 
 
@@ -58,7 +58,7 @@ def _why_not(typed: str, game: str, kind: str, rest: str) -> str:
     own, sticky = _of_game(game), "-nosticky" if rest == "nosticky" else ""
     kinds = ("expert", "best") if kind in ("expert", "best") else (kind,)
     ours = next((name for name in own for one in kinds if name == f"{game}-{one}{sticky}"), None)
-    if re.fullmatch(r"v\d", rest):
+    if kind in ("expert", "medium", "mixed") and re.fullmatch(r"v\d", rest):
         return (
             f"{typed} is d4rl-atari's name for a part of the 2019 DQN Replay Dataset, which batch_rl does not have. "
             + (f"Its own {ours} is of the same game, but" if ours else f"{_LIST} That data is its own:")

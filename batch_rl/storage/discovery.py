@@ -109,7 +109,7 @@ def refuse_hiding(source: PathLike, output: Path) -> None:
     """Refuses an output that would make a folder with the name of the catalogue's dataset that is being read."""
     if output.is_relative_to(folder := full_path(source)) and is_catalogue(named_folder(source).parent):
         raise UserError(
-            f"A folder called {source} would hide the dataset of that name, so this command could not resume. "
+            f"A folder called {source} would hide the dataset of that name. "
             f"Write to another place, such as runs/{output.relative_to(folder.parent)}."
         )
 

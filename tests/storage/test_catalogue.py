@@ -48,6 +48,7 @@ def test_a_folder_of_that_name_wins(tiny_run):
         ("alien-mixed-v0", "2019.*`batch-rl datasets` lists"),
         ("battlezone-expert", "falls short of the 2019 agent's, and is called battlezone-best"),
         ("breakout-medium", "That game has breakout-expert, breakout-mixed-nosticky"),
+        ("breakout-random-v0", "That game has breakout-expert, breakout-mixed-nosticky"),
         ("Breakout", "Did you mean breakout-expert or breakout-mixed-nosticky"),
         ("brekout-expert", r"Did you mean breakout-expert\?"),
         ("breakout-exprt", r"Did you mean breakout-expert\?"),
@@ -121,12 +122,29 @@ def test_no_command_hides_the_name_that_it_reads():
         ["train-offline", f"--replay_dir={name}", f"--base_dir={name}/bc", config],
         ["launch", f"--replay_root={name}", f"--root={name}", config],
         ["derive", name, name],
+        ["export", name, name],
+        ["export", name, name, "--format=d4rl_atari"],
     ):
         with pytest.raises(UserError, match=f"would hide the dataset.*such as runs/{name}"):
             cli(*command)
     os.mkdir(name)
     with pytest.raises(UserError, match="hides batch_rl's dataset of that name"):
         batch_rl.load(name)
+
+
+def test_a_folder_is_not_taken_to_name_the_seed_of_a_shipped_dataset(shipped):
+    assert manifest(shipped / "breakout-expert")["seed"] == 1
+    with pytest.raises(UserError, match="names the seed 1, but the run would have seed 0"):
+        train_offline(Path("runs/Breakout/1"), "breakout-expert", *BRIEF)
+
+
+def test_a_note_on_a_sweep_says_which_runs_ignore_a_binding(capsys):
+    flags = "--root=runs", "--replay_root=breakout-expert", "--seeds=1", "--dry_run"
+    sweep = "--sweep=gin_files=configs/offline/cql.gin,configs/offline/bc.gin"
+    assert cli("launch", *flags, sweep, *as_flags([*BRIEF, "cql_loss.minq_weight=4"])) == 0
+    assert re.findall(r"Ignoring cql_loss.* One such run is in (\S+)\.", capsys.readouterr().out) == [
+        "gin_files=bc"
+    ]
 
 
 def test_an_offline_run_records_the_name_and_resumes_after_the_package_has_moved(
