@@ -51,7 +51,7 @@ ITERATIONS = {  # Of training.
     "Asterix": 105,
     "BattleZone": 76,
     "Breakout": 40,
-    "DoubleDunk": 100,
+    "DoubleDunk": 170,
     "NameThisGame": 79,
     "Phoenix": 151,
     "Pong": 46,
