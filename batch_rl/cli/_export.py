@@ -1,6 +1,8 @@
 """Publishes a dataset without its frames, or writes it in another format. The source is never changed."""
 
 import argparse
+import os
+from pathlib import Path
 
 from batch_rl.config.flags import add_storage_flag
 from batch_rl.console.output import say
@@ -10,7 +12,7 @@ from batch_rl.interop.export_2019 import export_2019
 from batch_rl.interop.export_minari import export_minari
 from batch_rl.publish.export import export_compact
 from batch_rl.storage.copies import copy_note, split_copies
-from batch_rl.storage.discovery import find_runs, full_path, named_folder, refuse_hiding
+from batch_rl.storage.discovery import find_runs, named_folder, refuse_hiding
 from batch_rl.storage.manifest import Run
 
 
@@ -43,7 +45,7 @@ def run(flags: argparse.Namespace) -> None:
     if not compact and (flags.pack or flags.storage_option):
         raise UserError("--pack and --storage_option belong to --format=compact.")
 
-    refuse_hiding(flags.source, full_path(flags.destination))
+    refuse_hiding(flags.source, Path(os.path.abspath(flags.destination)))  # A URL hides nothing.
     runs, destination = _runs_to_export(flags.source), flags.destination
     if compact:
         lines = export_compact(runs, destination, flags.pack, dict(flags.storage_option))
