@@ -1,6 +1,7 @@
 """Works out which of a launch's jobs are left to run, and starts them on this machine or on Slurm."""
 
 import contextlib
+import functools
 import shlex
 import sys
 import time
@@ -103,8 +104,9 @@ class Launch:
     def _notes(self) -> list[str]:
         on_gpu = self._slurm.gpus if self._slurm else self._gpus.usable
         notes: list[str | None] = []
+        with_scope = functools.cache(self._with_scope)  # It reads every plan, and many share a note.
         for plan in self._plans:
-            notes += [self._with_scope(note) for note in plan.config_notes]
+            notes += map(with_scope, plan.config_notes)
             notes += [*plan.notes, slowness_note() if on_gpu else plan.trainer.policy.compute.note]
         notes.append(note_on_repeats({plan.label: plan.experiment for plan in self._plans}))
         unsent = [job for job in self._jobs if self._request.wandb and job.finished and is_behind(job.folder)]

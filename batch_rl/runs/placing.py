@@ -79,7 +79,8 @@ def check_placing(
         )
     if not given.is_typed("Runner.seed"):
         # Nobody names a folder for the seed of a dataset that has a name.
-        seeds = [None if run.path in catalogue_names() else run.seed for run in parents]
+        shipped = catalogue_names()
+        seeds = [None if run.path in shipped else run.seed for run in parents]
         if path := config.runner.behaviour_policy:
             seeds = [int((policy or load_policy(path)).settings["Runner.seed"])]
         try:
