@@ -23,6 +23,7 @@ _ONLINE = """Runner.training_steps=250 Runner.max_steps_per_episode=170 Agent.mi
 _OFFLINE = "Runner.training_steps=88"
 _SMALL = "--game=Breakout Environment.screen_size=24"
 _PRIORITISED = "Agent.replay_scheme=prioritized"
+_PRIORITISED_MANY = f"{_SMALL} {_PRIORITISED} Runner.num_envs=3 Agent.update_horizon=3"
 _XLA = "Runner.compute_path=xla"  # Also for runs in which other rounding would soon change the data.
 _ACCELERATOR = "Runner.compute_path=accelerator"
 _EVALUATED = "Runner.evaluation_steps=50"
@@ -39,10 +40,8 @@ _RUNS = {
         f"{_SMALL} Runner.num_envs=5 Runner.num_workers=2 --nosticky_actions {_XLA}",
     ),
     "prioritised": ("dqn_adam", f"{_SMALL} {_PRIORITISED}"),
-    "prioritised-many": (
-        "c51",
-        f"{_SMALL} {_PRIORITISED} Runner.num_envs=3 Agent.update_horizon=3 Runner.seed=2",
-    ),
+    "prioritised-many": ("c51", f"{_PRIORITISED_MANY} Runner.seed=2"),
+    "prioritised-many-xla": ("c51", f"{_PRIORITISED_MANY} {_XLA}"),
     "xla": ("quantile", f"{_SMALL} {_XLA} QuantileNetwork.num_atoms=5 Agent.double_q=True"),
     "accelerator": ("dqn_adam", f"{_SMALL} {_ACCELERATOR} {_EVALUATED} Runner.concurrent_evaluation=True"),
     "accelerator-many": ("rem", f"{_SMALL} {_ACCELERATOR} {_PRIORITISED} Runner.num_envs=10"),
